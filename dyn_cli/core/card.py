@@ -1,0 +1,32 @@
+"""The model card: what every process must agree on about a model."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class ModelCard(Struct, frozen=True, kw_only=True):
+    """Resolved once by the launcher, before any worker starts."""
+
+    names: tuple[str, ...]
+    """The names that clients use. The first is the one in metrics and status."""
+    model_dir: str
+    tokenizer_dir: str
+    tokenizer_digest: str
+    chat_templates: dict[str, str]
+    """Jinja sources by name. Most models have only `default`, and base models have none."""
+    template_kwargs: dict[str, Any]
+    """Template variables that a request may override."""
+    special_tokens: dict[str, str]
+    """`bos_token`, `eos_token` and so on."""
+    eos_token_ids: tuple[int, ...]
+    vocab_size: int | None
+    context_length: int | None
+    """As the model's config states it. The engine has the last word, in `EngineInfo`."""
+    default_sampling: dict[str, Any]
+    """Fields of `Sampling` for requests that leave them out."""
+    max_tokens_cap: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]

@@ -1,0 +1,87 @@
+"""The error tree. Callers branch on type, never on text.
+
+DynError
+├── ConfigError        bad settings; exit status 2
+├── LaunchError        a process failed; exit status 1
+├── LinkError          a connection between dyn's processes ended or broke protocol
+└── RequestError       one request failed
+    ├── InvalidRequest
+    ├── Unauthorized
+    ├── UnknownModel
+    ├── TooLarge
+    ├── Unavailable    nothing can serve it now; retrying is safe
+    └── EngineError
+"""
+
+from typing import Self
+
+from msgspec import Struct
+
+
+class DynError(Exception):
+    """The message is for the user: it names the cause and, where there is one, the fix."""
+
+
+class ConfigError(DynError):
+    pass
+
+
+class LaunchError(DynError):
+    pass
+
+
+class LinkError(DynError):
+    pass
+
+
+class RequestError(DynError):
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    pass
+
+
+class Unauthorized(RequestError):
+    pass
+
+
+class UnknownModel(RequestError):
+    pass
+
+
+class TooLarge(RequestError):
+    pass
+
+
+class Unavailable(RequestError):
+    pass
+
+
+class EngineError(RequestError):
+    pass
+
+
+class Failure(Struct, frozen=True):
+    """An error on its way to another process, where it keeps its type."""
+
+    kind: str
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: DynError) -> Self:
+        param = error.param if isinstance(error, RequestError) else None
+        # Messages quote paths and arguments, which need not be valid Unicode.
+        message = str(error).encode(errors="backslashreplace").decode()
+        return cls(type(error).__name__, message, param)
+
+    def error(self) -> DynError:
+        if self.kind == ConfigError.__name__:
+            return ConfigError(self.message)
+        for kind in RequestError.__subclasses__():
+            if self.kind == kind.__name__:
+                return kind(self.message, self.param)
+        return LaunchError(self.message)

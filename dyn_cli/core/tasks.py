@@ -1,0 +1,45 @@
+"""Ways to wait for several things, which leave no task behind and raise errors unwrapped."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def race(*waits: Awaitable[Any]) -> None:
+    """Waits for the first to end, and cancels the rest."""
+    async with _running(waits) as tasks:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            if task in done:
+                task.result()
+
+
+async def together(*waits: Awaitable[T]) -> list[T]:
+    """Waits for all. The first error cancels the rest."""
+    async with _running(waits) as tasks:
+        return await asyncio.gather(*tasks)
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises its first error as it is, so that callers can branch on type."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+
+
+@asynccontextmanager
+async def _running(waits: Iterable[Awaitable[T]]) -> AsyncIterator[list[asyncio.Future[T]]]:
+    tasks: list[asyncio.Future[T]] = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""Messages between dyn's processes, framed on a socket."""

@@ -1,0 +1,55 @@
+"""Typed messages on a stream socket: a four-byte big-endian length, then msgpack."""
+
+import asyncio
+import struct
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from dyn_cli.core.errors import LinkError
+
+Incoming = TypeVar("Incoming")
+Outgoing = TypeVar("Outgoing")
+
+HEADER = struct.Struct(">I")
+MAX_FRAME_BYTES = 256 * 2**20
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: object) -> bytes:
+    payload = _encode(message)
+    return HEADER.pack(len(payload)) + payload
+
+
+class Channel(Generic[Incoming, Outgoing]):
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+
+    def send(self, message: Outgoing) -> None:
+        """Never blocks and never fails: a lost peer shows in `receive`."""
+        if not self._writer.is_closing():
+            self._writer.write(frame(message))
+
+    async def receive(self) -> Incoming:
+        try:
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            if size > MAX_FRAME_BYTES:
+                raise LinkError(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
+            return self._decoder.decode(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, OSError) as error:
+            raise LinkError("the connection closed") from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise LinkError(f"a frame could not be read: {error}") from error
+
+    async def close(self) -> None:
+        """Delivers what was sent, if the peer takes it promptly."""
+        self._writer.close()
+        try:
+            await asyncio.wait_for(self._writer.wait_closed(), 1)
+        except OSError:
+            self._writer.transport.abort()

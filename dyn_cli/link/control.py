@@ -1,0 +1,63 @@
+"""What the launcher and a child say on their private socket pair.
+
+The child's job comes first. It travels here and not in the command line, which every user of the
+machine can read.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from dyn_cli.core.backend import Probe
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import Failure
+
+
+class ServeModel(Struct, frozen=True, tag=True):
+    """Tells the frontend to load a model's preprocessor. It answers `Ready`."""
+
+    card: ModelCard
+
+
+class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
+    """Tells the frontend of a worker. It answers `Linked` once a `listening` one can serve."""
+
+    id: str
+    model: str
+    address: str
+    state: Literal["starting", "listening", "dead"]
+    restarts: int = 0
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """Finish what is open, then exit. A message, since engines replace signal handlers."""
+
+
+class Phase(Struct, frozen=True, tag=True):
+    name: str
+    done_bytes: int = 0
+    total_bytes: int = 0
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pass
+
+
+class Linked(Struct, frozen=True, tag=True):
+    worker: str
+
+
+class Probed(Struct, frozen=True, tag=True):
+    probe: Probe
+
+
+class Fetched(Struct, frozen=True, tag=True):
+    folder: str
+
+
+class Failed(Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+Command = ServeModel | WorkerUpdate | Drain
+Report = Phase | Ready | Linked | Probed | Fetched | Failed

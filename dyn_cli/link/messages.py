@@ -1,0 +1,68 @@
+"""What a frontend and a worker say on their link, one ordered connection.
+
+The worker opens with `Hello`. Records may gain optional fields without a new protocol version.
+"""
+
+from msgspec import Struct
+
+from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.engine import EngineInfo, RankLoad
+from dyn_cli.core.errors import Failure, RequestError
+from dyn_cli.core.request import Delta, Request
+
+PROTOCOL_VERSION = 1
+
+
+class Generate(Struct, frozen=True, tag=True):
+    stream: int
+    """The frontend's number for this sequence on this link."""
+    request: Request
+
+
+class Abort(Struct, frozen=True, tag=True):
+    stream: int
+
+
+class Hello(Struct, frozen=True, tag=True, kw_only=True):
+    protocol_version: int
+    pid: int
+    card: ModelCard
+    engine: EngineInfo
+    cached: list[list[CacheEvent]]
+    """For each rank, the events that rebuild its cache as it is now."""
+
+
+class Output(Struct, array_like=True, omit_defaults=True):
+    stream: int
+    delta: Delta | None
+    cached_tokens: int = 0
+    failure: Failure | None = None
+    """In place of a delta. It ends the sequence."""
+
+    @classmethod
+    def failed(cls, stream: int, error: RequestError) -> "Output":
+        return cls(stream, None, failure=Failure.of(error))
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    """Everything that one engine step produced."""
+
+    outputs: list[Output]
+
+
+class CacheUpdate(Struct, frozen=True, tag=True):
+    dp_rank: int
+    events: list[CacheEvent]
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    load: list[RankLoad]
+
+
+class Leaving(Struct, frozen=True, tag=True):
+    """The worker finishes what it has and wants nothing new."""
+
+
+ToWorker = Generate | Abort
+ToFrontend = Hello | Outputs | CacheUpdate | Heartbeat | Leaving

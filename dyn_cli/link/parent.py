@@ -1,0 +1,66 @@
+"""A child's side of the control socket, and the frame around its `main`."""
+
+import asyncio
+import logging
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+import msgspec
+
+from dyn_cli.core.errors import DynError, Failure, LaunchError
+from dyn_cli.link.channel import HEADER, Channel, frame
+from dyn_cli.link.control import Command, Drain, Failed, Report
+
+Job = TypeVar("Job")
+
+
+class Parent:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._sending = threading.Lock()
+
+    def report(self, report: Report) -> None:
+        """Works from any thread, with or without an event loop."""
+        # If the launcher is gone, the keeper is about to end this process.
+        with self._sending, suppress(ConnectionError):
+            self._control.sendall(frame(report))
+
+    async def drain_requested(self, obey: Callable[[Command], None] = lambda _: None) -> None:
+        """Passes the launcher's commands to `obey` until one is `Drain`."""
+        streams = await asyncio.open_unix_connection(sock=self._control.dup())
+        channel: Channel[Command, Report] = Channel(*streams, Command)
+        try:
+            while not isinstance(command := await channel.receive(), Drain):
+                obey(command)
+        finally:
+            await channel.close()
+
+
+def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoReturn:
+    """Reads the job from the descriptor named in `argv`, runs `main`, and reports how it failed."""
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("dyn_cli")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # engines reconfigure the root logger
+
+    control = socket.socket(fileno=int(sys.argv[1]))
+    control.set_inheritable(False)
+    (size,) = HEADER.unpack(control.recv(HEADER.size, socket.MSG_WAITALL))
+    job = msgspec.msgpack.decode(control.recv(size, socket.MSG_WAITALL), type=job_type)
+    parent = Parent(control)
+    try:
+        main(job, parent)
+    except DynError as error:
+        parent.report(Failed(Failure.of(error)))
+    except Exception as error:
+        traceback.print_exc()
+        parent.report(Failed(Failure.of(LaunchError(f"{type(error).__name__}: {error}"))))
+    else:
+        sys.exit(0)
+    sys.exit(1)

@@ -1,0 +1,1 @@
+"""Spawning children, and making sure that none is left behind."""

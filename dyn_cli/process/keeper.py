@@ -1,0 +1,114 @@
+"""Runs one command, and kills all of its descendants when it ends or the launcher goes.
+
+    keeper.py SPEC COMMAND...
+
+SPEC is JSON: `fds` to pass on, `cores` to run on, and `leftovers` to delete if the launcher dies.
+Standard input is the launcher's lifeline: a byte means kill, and end of file means that the
+launcher died. The exit status is the command's, or 128 plus the signal that ended it.
+
+A parent-death signal would miss the engine's own children, and a frozen worker cannot watch a
+pipe. This file runs as a script and imports only the standard library.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LIFELINE = 0
+
+
+def main() -> int:
+    spec, command = json.loads(sys.argv[1]), sys.argv[2:]
+    if sys.platform == "linux":
+        # Orphans become our children, even those that left the session.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        if spec["cores"]:
+            os.sched_setaffinity(0, spec["cores"])
+
+    wakeups, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    # Only the launcher decides when to stop. Handlers, since SIG_IGN would pass to the command.
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=spec["fds"])
+    for fd in spec["fds"]:
+        os.close(fd)
+
+    status = None
+    while status is None and _LIFELINE not in select.select([_LIFELINE, wakeups], [], [])[0]:
+        os.read(wakeups, 4096)
+        status = dict(_reap()).get(child.pid)
+
+    _kill_descendants()
+    if select.select([_LIFELINE], [], [], 0)[0] and not os.read(_LIFELINE, 1):
+        _delete(spec["leftovers"])
+    code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
+
+
+def _kill_descendants() -> None:
+    """Repeats until no child is left, since a process may fork while the table is being read."""
+    while True:
+        for pid in _descendants():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        time.sleep(0.01)
+
+
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in _process_table():
+        children.setdefault(parent, []).append(pid)
+    found = [os.getpid()]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found[1:]
+
+
+def _process_table() -> Iterator[tuple[int, int]]:
+    """Each process with its parent."""
+    if sys.platform == "linux":
+        for entry in Path("/proc").iterdir():
+            if entry.name.isdigit():
+                with contextlib.suppress(OSError, IndexError):
+                    after_name = (entry / "stat").read_bytes().rpartition(b")")[2]
+                    yield int(entry.name), int(after_name.split()[1])
+    else:
+        for line in subprocess.check_output(["ps", "-axo", "pid=,ppid="]).splitlines():
+            pid, parent = line.split()
+            yield int(pid), int(parent)
+
+
+def _delete(paths: list[str]) -> None:
+    for path in map(Path, paths):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
