@@ -1,0 +1,1 @@
+"""The syntax of settings: command line, variables and YAML."""

@@ -1,0 +1,95 @@
+"""Splits `dyn serve`'s arguments into dyn's own and the engine's."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dyn_cli.config import values
+from dyn_cli.config.layer import EngineFlag, Layer, Setting
+from dyn_cli.config.options import OPTIONS, Option, find_option
+from dyn_cli.core.errors import ConfigError
+
+ORIGIN = "command line"
+
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # not a negative number, nor text with a dash
+
+
+def read_command_line(args: Sequence[str]) -> Layer:
+    split = args.index("--") if "--" in args else len(args)
+    layer = Layer()
+    for group in _groups(args[:split]):
+        words = _read_flag(layer, EngineFlag(group, ORIGIN)) if _FLAG.match(group[0]) else group
+        for word in words:
+            _read_model(layer, word)
+    layer.engine_flags += [EngineFlag(g, ORIGIN, verbatim=True) for g in _groups(args[split + 1 :])]
+    return layer
+
+
+def _groups(args: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Each flag with the words after it. Words before the first flag are a group too."""
+    starts = [n for n, arg in enumerate(args) if n == 0 or _FLAG.match(arg)]
+    for start, end in zip(starts, [*starts[1:], len(args)], strict=False):
+        yield tuple(args[start:end])
+
+
+def _read_flag(layer: Layer, flag: EngineFlag) -> Sequence[str]:
+    """Returns the words that the flag does not take."""
+    name, _, keys = flag.name.partition(".")
+    option = find_option(name, ORIGIN) if flag.args[0].startswith("--") else None
+    if option is None or (keys and option.parse is not values.json_object):
+        layer.engine_flags.append(flag)
+        return ()
+    attached = "=" in flag.args[0]
+    if option.arity == "switch":
+        negated = name != option.name
+        if negated and attached:
+            raise ConfigError(f"{ORIGIN}: --{name} takes no value.")
+        if (
+            not negated
+            and flag.values
+            and (attached or flag.values[0].lower() in ("true", "false"))
+        ):
+            layer.set(option, flag.values[:1], ORIGIN)
+            return flag.values[1:]
+        layer.set(option, [str(not negated)], ORIGIN)
+        return flag.values
+    if not flag.values:
+        raise ConfigError(f"{ORIGIN}: --{name} needs a value: --{name} {option.metavar}")
+    if option.name == "model":
+        _set_model(layer, flag.values[0])
+    elif keys:
+        _set_key(layer, option, keys.split("."), flag.values[0])
+    elif option.arity == "many" and not attached:
+        layer.set(option, flag.values, ORIGIN)
+        return ()
+    else:
+        layer.set(option, flag.values[:1], ORIGIN)
+    return flag.values[1:]
+
+
+def _read_model(layer: Layer, word: str) -> None:
+    if layer.engine_flags:
+        raise ConfigError(
+            f"{ORIGIN}: {word!r} belongs to no flag. MODEL goes before the engine's flags."
+        )
+    _set_model(layer, word)
+
+
+def _set_model(layer: Layer, model: str) -> None:
+    if (first := layer.settings.get("model")) and first.value != model:
+        raise ConfigError(f"{ORIGIN}: both {first.value!r} and {model!r} are given as the model.")
+    layer.set(OPTIONS["model"], [model], ORIGIN)
+
+
+def _set_key(layer: Layer, option: Option, keys: list[str], text: str) -> None:
+    """`--flag.a.b 1`, which is vLLM's way to write `--flag '{"a": {"b": 1}}'`."""
+    inner: dict[str, Any] = layer.settings.setdefault(option.name, Setting({}, ORIGIN)).value
+    for key in keys[:-1]:
+        if not isinstance(inner.get(key), dict):
+            inner[key] = {}
+        inner = inner[key]
+    try:
+        inner[keys[-1]] = json.loads(text)
+    except ValueError:
+        inner[keys[-1]] = text

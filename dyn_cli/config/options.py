@@ -1,0 +1,143 @@
+"""The table of dyn's own options. Parsing, help and `--dry-run` all come from it."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dyn_cli.config import values
+from dyn_cli.core.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    name: str
+    """The long flag without its dashes, which is also the YAML key."""
+    metavar: str
+    help: str
+    parse: Callable[[str], Any] = values.word
+    default: Any = None
+    arity: Literal["one", "many", "switch"] = "one"
+    aliases: tuple[str, ...] = ()
+    secret: bool = False
+
+    @property
+    def variable(self) -> str:
+        # Kubernetes sets DYN_PORT for any service named dyn.
+        name = f"http-{self.name}" if self.name in ("host", "port") else self.name
+        return "DYN_" + name.removeprefix("dyn-").upper().replace("-", "_")
+
+
+def _switch(name: str, summary: str, default: bool | None = False) -> Option:
+    return Option(name, "", summary, values.boolean, default, "switch")
+
+
+# fmt: off
+GROUPS: dict[str, tuple[Option, ...]] = {
+    "Model and engine": (
+        Option("model", "MODEL", "A Hugging Face name or a folder.", default=DEFAULT_MODEL,
+               aliases=("model-path", "model-tag")),
+        Option("backend", "NAME", "vllm, transformers or sim. Default: the best one installed.",
+               lambda text: text.strip().lower()),
+        Option("served-model-name", "NAME...", "The names that clients use. Default: MODEL.",
+               default=(), arity="many"),
+        Option("revision", "REV", "The model's branch, tag or commit."),
+        Option("tokenizer", "MODEL", "Take the tokenizer from another model.",
+               aliases=("tokenizer-path",)),
+        Option("tokenizer-revision", "REV", "The tokenizer's branch, tag or commit."),
+        Option("tokenizer-mode", "MODE", "auto or hf; both mean tokenizer.json.",
+               values.choice("auto", "hf"), "auto"),
+        Option("download-dir", "DIR", "Where models are cached.", values.path),
+        _switch("trust-remote-code", "Let the engine run code that comes with the model."),
+    ),
+    "Prompts and sampling": (
+        Option("chat-template", "FILE", "A Jinja file, or the template itself.", str),
+        Option("default-chat-template-kwargs", "JSON", "Template variables for every request.",
+               values.json_object),
+        Option("generation-config", "SOURCE",
+               "Default sampling: auto (the model's), vllm (neutral) or a folder.", default="auto"),
+        Option("override-generation-config", "JSON", "Changes to the default sampling.",
+               values.json_object),
+    ),
+    "Process tree": (
+        Option("dyn-workers", "N", "Copies of the engine.", values.integer(1, 1024), 1),
+        Option("dyn-frontends", "N", "Frontend processes; only 1 so far.",
+               values.integer(1, 1024), 1),
+        Option("dyn-router", "POLICY", "kv, round-robin, least-loaded or random.",
+               values.choice("kv", "round-robin", "least-loaded", "random"), "kv"),
+        Option("dyn-python", "PATH", "The interpreter, or environment, that has the engine."),
+        Option("dyn-ready-file", "PATH", "Gets the URL and pid once every worker can serve.",
+               values.path),
+        Option("dyn-startup-timeout", "SECONDS", "How long a worker may take to start.",
+               values.seconds(0.1), 1800),
+        Option("dyn-stall-timeout", "SECONDS", "Silence after which a worker counts as dead.",
+               values.seconds(1), 10),
+        Option("dyn-drain-timeout", "SECONDS", "How long open requests may run after a stop.",
+               values.seconds(0), 30),
+    ),
+    "HTTP": (
+        Option("host", "HOST", "The address to listen on.", default="127.0.0.1"),
+        Option("port", "PORT", "0 picks a free one.", values.integer(0, 65535), 8000),
+        Option("api-key", "KEY...", "Require one of these keys.", default=(), arity="many",
+               secret=True),
+        Option("ssl-certfile", "FILE", "Serve HTTPS with this certificate.", values.path),
+        Option("ssl-keyfile", "FILE", "The certificate's private key.", values.path),
+        Option("root-path", "PATH", "The prefix under which a proxy serves dyn.", default=""),
+        Option("allowed-origins", "ORIGIN...", "Origins that browsers may call from.",
+               default=(), arity="many"),
+        Option("allowed-methods", "METHOD...", "Methods they may use.", default=("*",),
+               arity="many"),
+        Option("allowed-headers", "HEADER...", "Headers they may send.", default=("*",),
+               arity="many"),
+        _switch("allow-credentials", "Let them send cookies."),
+    ),
+    "This command": (
+        Option("config", "FILE", "A YAML file whose keys are long flag names."),
+        _switch("dry-run", "Print the resolved settings and start nothing."),
+        _switch("json", "With --dry-run, print one JSON object."),
+    ),
+}
+# fmt: on
+
+OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+COMMAND_LINE_ONLY = ("dry-run", "json")
+
+_BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliases)}
+
+# Names that belong to dyn, so no engine may get them, but whose feature does not exist yet.
+_RESERVED = frozenset(
+    {
+        "tool-call-parser",
+        "tool-parser",
+        "reasoning-parser",
+        "enable-auto-tool-choice",
+        "dyn-backend-preprocessor",
+        "dyn-backend-postprocessor",
+        "dyn-preprocessor",
+        "dyn-postprocessor",
+        "dyn-grammar-backend",
+        "dyn-kv-host-size",
+        "dyn-kv-disk-size",
+        "dyn-kv-disk-dir",
+        "dyn-discovery",
+        "dyn-ray",
+    }
+)
+
+
+def find_option(name: str, where: str) -> Option | None:
+    """The option that a dashed name spells or negates; None if the name is the engine's."""
+    positive = name.removeprefix("no-")
+    if option := _BY_SPELLING.get(name):
+        return option
+    if (option := _BY_SPELLING.get(positive)) and option.arity == "switch":
+        return option
+    if positive in _RESERVED:
+        raise ConfigError(f"{where}: --{positive} is not supported yet. Leave it out.")
+    if positive.lower() == "dyn" or positive.lower().startswith("dyn-"):
+        near = difflib.get_close_matches(positive.lower(), OPTIONS, 1)
+        fix = f"Did you mean --{near[0]}?" if near else "`dyn serve --help` lists the options."
+        raise ConfigError(f"{where}: --{name} is not an option of dyn. {fix}")
+    return None

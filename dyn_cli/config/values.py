@@ -1,0 +1,72 @@
+"""Parsers for option values. Every source gives text, and each raises `ValueError` on bad text."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def boolean(text: str) -> bool:
+    if (value := _TRUTH.get(text.strip().lower())) is None:
+        raise ValueError("must be true or false")
+    return value
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = _number(text)
+        if not (low <= number <= high and number.is_integer()):
+            raise ValueError(f"must be a whole number from {low} to {high}")
+        return int(number)
+
+    return parse
+
+
+def seconds(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        number = _number(text.strip().removesuffix("s"))
+        if not least <= number < math.inf:
+            raise ValueError(f"must be a number of seconds, {least:g} or more")
+        return number
+
+    return parse
+
+
+def choice(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (name := text.strip().lower().replace("_", "-")) not in names:
+            raise ValueError(f"must be one of {', '.join(names)}")
+        return name
+
+    return parse
+
+
+def word(text: str) -> str:
+    return text.strip()
+
+
+def path(text: str) -> str:
+    # Not resolved: following the link of a virtual environment's interpreter would leave it.
+    return str(Path(text).expanduser().absolute())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError('must be a JSON object, such as {"key": "value"}')
+    return value
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

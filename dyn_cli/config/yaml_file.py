@@ -1,0 +1,159 @@
+"""Reads a config file.
+
+Values are taken from the syntax tree as the user typed them. Loading them as Python objects would
+turn the revision `0123456` into an octal number and the name `1.10` into `1.1`.
+"""
+
+import codecs
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from dyn_cli.config.layer import EngineFlag, Layer, flag_name
+from dyn_cli.config.options import COMMAND_LINE_ONLY, Option, find_option
+from dyn_cli.core.errors import ConfigError
+
+_NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
+_KEY = re.compile(r"[A-Za-z][\w.+-]*")
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+# PyYAML follows YAML 1.1, where 1e-5 is a string.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_config_file(name: str) -> Layer:
+    text = _read_text(name)
+    layer = Layer()
+    try:
+        for key, (origin, node) in _entries(name, text).items():
+            _read_entry(layer, key, node, origin)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(_explain(name, text, error)) from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{name}:{line}: a control character is here. Delete it.") from error
+    except RecursionError:
+        raise ConfigError(f"{name}: a value contains itself or is nested too deeply.") from None
+    return layer
+
+
+def _read_text(name: str) -> str:
+    try:
+        data = Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"--config: cannot read {name}: {error.strerror}.") from error
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name}:{line}: this is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _entries(name: str, text: str) -> dict[str, tuple[str, yaml.Node]]:
+    """Each top-level key, as a flag name, with its place in the file and its value."""
+
+    def place(node: yaml.Node) -> str:
+        return f"{name}:{node.start_mark.line + 1}"
+
+    documents = [node for node in yaml.compose_all(text, _Loader) if node.tag != _NULL]
+    if not documents:
+        return {}
+    root, *others = documents
+    if others:
+        raise ConfigError(f"{place(others[0])}: a second document starts here. Remove the `---`.")
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{place(root)}: expected lines of `flag-name: value`.")
+
+    written = {key for key, _ in root.value if key.tag != _MERGE}
+    _Loader("").flatten_mapping(root)  # merged keys come first, so written ones replace them
+    entries: dict[str, tuple[str, yaml.Node]] = {}
+    first_written: dict[str, str] = {}
+    for key, value in root.value:
+        flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
+        if not _KEY.fullmatch(flag) or "=" in key.value:
+            raise ConfigError(f"{place(key)}: a key must be a flag's name, such as max-model-len.")
+        option = find_option(flag, place(key))
+        if key in written:
+            same = option.name if option else flag
+            if same in first_written:
+                raise ConfigError(
+                    f"{place(key)}: {flag} is already set at {first_written[same]}. Keep one."
+                )
+            first_written[same] = place(key)
+        entries[flag] = place(key), value
+    return entries
+
+
+def _read_entry(layer: Layer, key: str, node: yaml.Node, origin: str) -> None:
+    option = find_option(key, origin)
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    texts = [_text(item, origin) for item in items if item.tag != _NULL]
+    if not texts or (texts == [""] and not (option and option.secret)):
+        return
+    truth = _truth(node)
+    if option:
+        _read_option(layer, option, key, texts, truth, origin)
+    elif truth is None or "." in key:
+        words = texts if truth is None else [json.dumps(truth)]
+        dashed = len(words) == 1 and re.match(r"-\D", words[0])  # would be taken for a flag
+        args = (f"--{key}={words[0]}",) if dashed else (f"--{key}", *words)
+        layer.engine_flags.append(EngineFlag(args, origin))
+    else:
+        positive = key.removeprefix("no-")
+        on = truth == (key == positive)
+        layer.engine_flags.append(EngineFlag((f"--{'' if on else 'no-'}{positive}",), origin))
+
+
+def _read_option(
+    layer: Layer, option: Option, key: str, texts: list[str], truth: bool | None, origin: str
+) -> None:
+    if option.name in (*COMMAND_LINE_ONLY, "config"):
+        raise ConfigError(f"{origin}: --{key} works only on the command line.")
+    if key.startswith("no-"):
+        if truth is None:
+            raise ConfigError(f"{origin}: {key} must be true or false.")
+        texts = [str(not truth)]
+    elif option.arity != "switch" and truth is not None:
+        raise ConfigError(
+            f"{origin}: {key} takes {option.metavar}, not true or false. Empty means unset."
+        )
+    layer.set(option, texts, origin)
+
+
+def _truth(node: yaml.Node) -> bool | None:
+    if isinstance(node, yaml.ScalarNode):
+        word = node.value.lower()
+        if node.tag == _BOOL or word in ("true", "false"):
+            return word in ("true", "yes", "on")
+    return None
+
+
+def _text(node: yaml.Node, origin: str) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise ConfigError(f"{origin}: the tag {node.tag} is not supported. Quote the value.")
+        return str(node.value)
+    try:
+        return json.dumps(_Loader("").construct_document(node), default=str, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{origin}: this value cannot be passed as JSON: {error}.") from error
+
+
+def _explain(name: str, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
+    message = f"{name}:{line}: broken YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line + 1 != line:
+        message += f", {error.context} that starts on line {error.context_mark.line + 1}"
+    if mark and text[mark.index : mark.index + 1] == "\t":
+        return f"{message}. Use spaces in place of tabs."
+    return f"{message}. Check the indentation, quotes and brackets there."

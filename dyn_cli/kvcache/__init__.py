@@ -1,0 +1,1 @@
+"""Bookkeeping for blocks of KV cache."""
