@@ -1,0 +1,1 @@
+"""One package per engine, each imported only once it is chosen."""

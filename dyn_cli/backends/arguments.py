@@ -1,0 +1,71 @@
+"""Runs an engine's own argparse parser, and turns its exit into a `ConfigError`."""
+
+import argparse
+import difflib
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from dyn_cli.config.options import OPTIONS
+from dyn_cli.core.errors import ConfigError
+
+
+def parse_arguments(
+    parser: argparse.ArgumentParser, args: Sequence[str], engine: str
+) -> argparse.Namespace:
+    actions = parser._option_string_actions
+
+    def fail(message: str) -> NoReturn:
+        fix = f"`dyn serve --backend {parser.prog} --dry-run` shows what it gets, and from where."
+        if unknown := re.match(r"unrecognized arguments: (\S+)", message):
+            known = [*actions, *(f"--{name}" for name in OPTIONS)]
+            if not unknown[1].startswith("-"):
+                fix = "MODEL goes before the engine's flags."
+            elif near := difflib.get_close_matches(unknown[1].partition("=")[0], known, 1, 0.8):
+                fix = f"Did you mean {near[0]}?"
+        raise ConfigError(f"{engine} rejects its arguments: {message.rstrip('.')}. {fix}")
+
+    def is_idle_negation(arg: str) -> bool:
+        # `flag: false` in a file arrives as --no-flag, which a plain on-switch does not have.
+        switch = actions.get("--" + arg.removeprefix("--no-").replace("_", "-"))
+        return arg.startswith("--no-") and isinstance(switch, argparse._StoreTrueAction)
+
+    parser.error = fail  # type: ignore[method-assign]
+    return parser.parse_args([arg for arg in args if arg in actions or not is_idle_negation(arg)])
+
+
+class Parser(argparse.ArgumentParser):
+    """For the engines that dyn runs itself. Underscores work, and abbreviations do not."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend, add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+
+    def read(self, args: Sequence[str]) -> argparse.Namespace:
+        dashed = [re.sub(r"^--[^=]*", lambda flag: flag[0].replace("_", "-"), a) for a in args]
+        return parse_arguments(self, dashed, f"The {self.prog} backend")
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = _number(text)
+        if not (least <= number < 2**31 and number.is_integer()):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(number)
+
+    return parse
+
+
+def non_negative(text: str) -> float:
+    if not 0 <= (number := _number(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return number
+
+
+def _number(text: str) -> float:
+    """As in vLLM, `2k` is 2000 and `2K` is 2048."""
+    scale = {"k": 1000, "K": 1024}.get(text[-1:])
+    try:
+        return float(text[:-1]) * scale if scale else float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,1 @@
+"""Continuous batching over a paged prefix cache, for the engines that dyn runs itself."""

@@ -1,0 +1,40 @@
+"""The scheduler's flags, which have vLLM's names."""
+
+import argparse
+
+from dyn_cli.backends.arguments import Parser, whole_number
+from dyn_cli.backends.batching.scheduler import Limits
+from dyn_cli.core.errors import ConfigError
+
+
+def add_scheduler_flags(parser: Parser, *, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    count = whole_number(1)
+    parser.add_argument("--max-model-len", type=count)
+    parser.add_argument("--block-size", type=count, default=16)
+    parser.add_argument("--num-blocks", type=count)
+    parser.add_argument("--max-num-seqs", type=count, default=max_num_seqs)
+    parser.add_argument("--max-num-batched-tokens", type=count, default=max_num_batched_tokens)
+    parser.add_argument(
+        "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
+    )
+
+
+def limits_from(args: argparse.Namespace, default_num_blocks: int) -> Limits:
+    return Limits(
+        block_size=args.block_size,
+        num_blocks=args.num_blocks or default_num_blocks,
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=args.max_num_batched_tokens,
+        prefix_caching=args.enable_prefix_caching,
+    )
+
+
+def fit_context(asked: int | None, model_limit: int, limits: Limits) -> int:
+    """The context length: what the user asked for, or else as much as the cache can hold."""
+    capacity = limits.num_blocks * limits.block_size
+    if asked is not None and asked > capacity:
+        raise ConfigError(
+            f"--max-model-len is {asked}, but the cache holds only {capacity} tokens "
+            f"({limits.num_blocks} blocks of {limits.block_size}). Lower it or raise --num-blocks."
+        )
+    return asked or min(model_limit, capacity)

@@ -1,0 +1,87 @@
+"""An `Engine` made of one scheduler per rank and a model that computes their steps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
+from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
+from dyn_cli.core.request import EngineOutput, Request
+from dyn_cli.core.tasks import together
+
+
+class Model(Protocol):
+    def prepare(self, job: Job) -> None:
+        """Called before the job is queued. May raise `InvalidRequest`."""
+
+    def forget(self, job: Job) -> None:
+        """Called between steps, once the job has left."""
+
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+        """One result per chunk; None for those that do not sample. Must yield to the loop."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Rank:
+    scheduler: Scheduler
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    left: list[Job] = field(default_factory=list)
+    """Jobs whose callers have gone. A step in flight may still be writing to their blocks."""
+
+
+class BatchingEngine:
+    def __init__(self, info: EngineInfo, limits: Limits, model: Model) -> None:
+        self.info = info
+        self._model = model
+        self._ranks = [_Rank(Scheduler(limits)) for _ in range(info.dp_size)]
+        self._outputs: dict[Job, asyncio.Queue[EngineOutput]] = {}
+
+    async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
+        rank, job = self._ranks[request.dp_rank], Job(request, list(request.token_ids))
+        self._model.prepare(job)
+        outputs = self._outputs[job] = asyncio.Queue()
+        rank.scheduler.add(job)
+        rank.wake.set()
+        try:
+            while True:
+                output = await outputs.get()
+                yield output
+                if output.finish:
+                    return
+        finally:
+            del self._outputs[job]
+            rank.left.append(job)
+            rank.wake.set()
+
+    async def run(self, publish: PublishEvents) -> None:
+        await together(*(self._run_rank(n, publish) for n in range(len(self._ranks))))
+
+    def load(self) -> list[RankLoad]:
+        return [RankLoad(len(r.scheduler.running), len(r.scheduler.waiting)) for r in self._ranks]
+
+    def close(self) -> None:
+        self._model.close()
+
+    async def _run_rank(self, dp_rank: int, publish: PublishEvents) -> None:
+        rank = self._ranks[dp_rank]
+        scheduler = rank.scheduler
+        while True:
+            rank.wake.clear()
+            while rank.left:
+                job = rank.left.pop()
+                scheduler.remove(job)
+                self._model.forget(job)
+            chunks = scheduler.schedule()
+            if not chunks:
+                await rank.wake.wait()
+                continue
+            for chunk, sampled in zip(chunks, await self._model.step(chunks), strict=True):
+                output = scheduler.complete(chunk, sampled)
+                if output is not None and chunk.job in self._outputs:
+                    self._outputs[chunk.job].put_nowait(output)
+            # Before any caller sees its output, so a follow-up turn finds the index up to date.
+            if events := scheduler.pool.take_events():
+                publish(dp_rank, events)

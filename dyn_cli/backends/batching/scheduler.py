@@ -1,0 +1,157 @@
+"""Decides what each step computes. It has no clock, no I/O and no tensors."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
+from dyn_cli.core.request import EngineOutput, FinishReason, Request
+from dyn_cli.kvcache.block_pool import BlockPool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    block_size: int
+    num_blocks: int
+    """Enough for the longest sequence, so that the oldest one can always finish."""
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    prefix_caching: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request inside the scheduler."""
+
+    request: Request
+    token_ids: list[int]
+    """The prompt, then what was generated."""
+    computed: int = 0
+    """How many leading tokens have their KV in `blocks`."""
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[BlockHash] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """The prefix hit at first admission. A hit after preemption is the job's own work."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.request.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens `start` to `end` of a job, to be computed in this step."""
+
+    job: Job
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        """False for all but the last chunk of a prefill."""
+        return self.end == len(self.job.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token_ids: Sequence[int]
+    ends: bool = False
+    """The model has nothing more to say, even without a stop token."""
+
+
+class Scheduler:
+    """First come, first served. When blocks run out, the newest job goes back to the queue."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(job)
+
+    def remove(self, job: Job) -> None:
+        """Between steps only. A job that has already left is no error."""
+        if job in self.running:
+            self.running.remove(job)
+            self._release(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def schedule(self) -> list[Chunk]:
+        budget = self.limits.max_num_batched_tokens
+        chunks: list[Chunk] = []
+        while budget and (len(chunks) < len(self.running) or self._admit()):
+            job = self.running[len(chunks)]
+            if not self._grow(job):
+                break
+            end = min(len(job.token_ids), job.computed + budget)
+            chunks.append(Chunk(job, job.computed, end))
+            budget -= end - job.computed
+        return chunks
+
+    def complete(self, chunk: Chunk, sampled: Sampled | None) -> EngineOutput | None:
+        """Records a computed chunk. A job that finishes leaves the scheduler."""
+        job, size = chunk.job, self.limits.block_size
+        job.computed = chunk.end
+        if self.limits.prefix_caching:
+            for n in range(chunk.start // size, chunk.end // size):
+                self.pool.remember(job.blocks[n], self._hashes(job)[n])
+        if sampled is None:
+            return None
+        before = len(job.token_ids)
+        if finish := self._append(job, sampled):
+            self.remove(job)
+        return EngineOutput(job.token_ids[before:], finish, job.cached_tokens or 0)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
+            return False
+        job, size = self.waiting[0], self.limits.block_size
+        # The last token is always computed: its logits are needed, and only KV is cached.
+        cached = self.pool.match(self._hashes(job)[: (len(job.token_ids) - 1) // size])
+        blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
+        if blocks is None:
+            return False
+        job.blocks, job.computed = blocks, len(cached) * size
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _grow(self, job: Job) -> bool:
+        """Finds blocks for all of the job's tokens. False if the job itself had to yield."""
+        while (blocks := self.pool.acquire(self._blocks_needed(job) - len(job.blocks))) is None:
+            newest = self.running.pop()
+            self._release(newest)
+            self.waiting.appendleft(newest)
+            if newest is job:
+                return False
+        job.blocks += blocks
+        return True
+
+    def _append(self, job: Job, sampled: Sampled) -> FinishReason | None:
+        sampling = job.request.sampling
+        for token_id in sampled.token_ids:
+            job.token_ids.append(token_id)
+            if token_id in sampling.stop_token_ids and job.generated > sampling.min_tokens:
+                return "stop"
+            if job.generated >= sampling.max_tokens:
+                return "length"
+        return "stop" if sampled.ends else None
+
+    def _release(self, job: Job) -> None:
+        self.pool.release(job.blocks)
+        job.blocks, job.computed = [], 0
+
+    def _blocks_needed(self, job: Job) -> int:
+        return -(-len(job.token_ids) // self.limits.block_size)
+
+    def _hashes(self, job: Job) -> list[BlockHash]:
+        """Of all the job's full blocks."""
+        size = self.limits.block_size
+        if len(job.hashes) < len(job.token_ids) // size:
+            parent = job.hashes[-1] if job.hashes else root_hash(job.request.cache_salt)
+            job.hashes += hash_blocks(job.token_ids[len(job.hashes) * size :], size, parent)
+        return job.hashes

@@ -1,0 +1,126 @@
+"""Makes up tokens, and takes the time that computing them would."""
+
+import argparse
+import asyncio
+import re
+import time
+import zlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from tokenizers import Tokenizer
+
+from dyn_cli import __version__
+from dyn_cli.backends.batching.arguments import fit_context, limits_from
+from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
+from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.processing.tokenizer import load_tokenizer
+
+_DEFAULT_CACHE_TOKENS = 2**18
+_DEFAULT_CONTEXT = 8192
+_DEFAULT_PREFILL_TOKENS_PER_S = 20_000
+
+
+def start(launch: EngineLaunch) -> BatchingEngine:
+    args = parse(launch.args)
+    model_limit = launch.card.context_length or _DEFAULT_CONTEXT
+    cache_tokens = max(_DEFAULT_CACHE_TOKENS, args.max_model_len or model_limit)
+    limits = limits_from(args, -(-cache_tokens // args.block_size))
+    info = EngineInfo(
+        backend="sim",
+        version=__version__,
+        dp_size=args.data_parallel_size,
+        block_size=limits.block_size,
+        blocks_per_rank=limits.num_blocks,
+        context_length=fit_context(args.max_model_len, model_limit, limits),
+        takes_backend_options=True,
+    )
+    launch.announce("loading")
+    time.sleep(args.startup_s)
+    return BatchingEngine(info, limits, SimModel(load_tokenizer(launch.card), args))
+
+
+class _Options(msgspec.Struct, forbid_unknown_fields=True):
+    reply: str | None = None
+    tokens_per_step: Annotated[int, msgspec.Meta(ge=1)] = 1
+
+
+@dataclass(slots=True)
+class _Reply:
+    script: list[int] | None
+    length: int
+    tokens_per_step: int
+    checksum: int
+    """Of every token so far, which is all that the next one depends on."""
+
+
+class SimModel:
+    def __init__(self, tokenizer: Tokenizer, args: argparse.Namespace) -> None:
+        self._tokenizer = tokenizer
+        self._words = _word_ids(tokenizer)
+        self._reply_tokens: int = args.reply_tokens
+        self._step_s: float = args.step_ms / 1000
+        rate = args.prefill_tokens_per_s
+        if rate is None:
+            rate = _DEFAULT_PREFILL_TOKENS_PER_S if args.step_ms else 0
+        self._prefill_s_per_token: float = 1 / rate if rate else 0
+        self._replies: dict[Job, _Reply] = {}
+
+    def prepare(self, job: Job) -> None:
+        request, sampling = job.request, job.request.sampling
+        try:
+            options = msgspec.json.decode(request.backend_options or b"{}", type=_Options)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"dyn.sim: {error}", "dyn.sim") from error
+        script = None
+        if options.reply is not None:
+            script = self._tokenizer.encode(options.reply, add_special_tokens=False).ids
+            length = len(script)
+        elif sampling.ignore_eos:
+            length = sampling.max_tokens
+        else:
+            length = max(self._reply_tokens, sampling.min_tokens)
+        self._replies[job] = _Reply(script, length, options.tokens_per_step, _crc(job.token_ids))
+
+    def forget(self, job: Job) -> None:
+        del self._replies[job]
+
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+        prefill_tokens = sum(c.end - c.start for c in chunks if not c.job.generated)
+        await asyncio.sleep(self._step_s + prefill_tokens * self._prefill_s_per_token)
+        return [self._sample(chunk.job) if chunk.samples else None for chunk in chunks]
+
+    def close(self) -> None:
+        self._replies.clear()
+
+    def _sample(self, job: Job) -> Sampled:
+        reply, start = self._replies[job], job.generated
+        end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
+        if reply.script is not None:
+            return Sampled(reply.script[start:end], end == reply.length)
+        token_ids = []
+        for _ in range(start, end):
+            token_ids.append(self._words[reply.checksum % len(self._words)])
+            reply.checksum = _crc(token_ids[-1:], reply.checksum)
+        return Sampled(token_ids, end == reply.length)
+
+
+def _crc(token_ids: Sequence[int], earlier: int = 0) -> int:
+    return zlib.crc32(array("I", token_ids), earlier)
+
+
+def _word_ids(tokenizer: Tokenizer) -> list[int]:
+    """Tokens that are a word with its leading space, or failing that any run of letters."""
+    vocabulary = tokenizer.get_vocab(with_added_tokens=False)
+    for pattern in ("[Ġ▁][a-z]{3,}", "[A-Za-z]+"):
+        is_word = re.compile(pattern).fullmatch
+        if ids := sorted(n for token, n in vocabulary.items() if is_word(token)):
+            return ids
+    raise ConfigError("The sim backend needs a tokenizer with Latin letters. Pick another model.")

@@ -1,0 +1,21 @@
+"""The transformers backend's flags."""
+
+import argparse
+from collections.abc import Sequence
+
+from dyn_cli.backends.arguments import Parser
+from dyn_cli.backends.batching.arguments import add_scheduler_flags
+
+
+def parse(args: Sequence[str], *, from_dyn: bool = False) -> argparse.Namespace:
+    """`from_dyn` admits the flags that dyn hands on, which a user must not give the engine."""
+    parser = Parser("transformers")
+    if from_dyn:
+        parser.add_argument("--model")
+        parser.add_argument("--trust-remote-code", action="store_true")
+    add_scheduler_flags(parser, max_num_seqs=64, max_num_batched_tokens=512)
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    parser.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
+    )
+    return parser.read(args)

@@ -1,0 +1,37 @@
+"""The tensors behind the block pool."""
+
+import torch
+from torch import Tensor
+
+
+class KVStore:
+    """Per layer, keys and values of shape [slots, heads, width], made at the layer's first write.
+
+    Block `b` is the contiguous slots from `b * block_size`. The memory is never zeroed, so the
+    system commits it only as it is used, and no slot may be read before it is written.
+    """
+
+    def __init__(self, num_slots: int) -> None:
+        self._num_slots = num_slots
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(t.nbytes for layer in self.layers.values() for t in layer) // self._num_slots
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        if layer not in self.layers:
+            self.layers[layer] = self._allocate(keys), self._allocate(values)
+        for stored, new in zip(self.layers[layer], (keys, values), strict=True):
+            stored.index_copy_(0, slots, new)
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """From slots [sequences, length] to tensors [sequences, heads, length, width]."""
+        keys, values = (
+            stored.index_select(0, slots.flatten()).view(*slots.shape, *stored.shape[1:])
+            for stored in self.layers[layer]
+        )
+        return keys.transpose(1, 2), values.transpose(1, 2)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        return torch.empty((self._num_slots, *like.shape[1:]), dtype=like.dtype, device=like.device)

@@ -1,0 +1,157 @@
+"""Computes the scheduler's steps, each in one forward pass."""
+
+import argparse
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+
+from dyn_cli.backends.batching.arguments import fit_context, limits_from
+from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
+from dyn_cli.backends.transformers.arguments import parse
+from dyn_cli.backends.transformers.attention import UnsupportedAttention
+from dyn_cli.backends.transformers.batch import Batch
+from dyn_cli.backends.transformers.kv_store import KVStore
+from dyn_cli.backends.transformers.loading import (
+    context_limit,
+    load_config,
+    load_model,
+    unsupported,
+)
+from dyn_cli.backends.transformers.sampler import sample
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.request import Request, Sampling
+
+log = logging.getLogger(__name__)
+
+_GPU_CACHE_SHARE = 0.7  # of what the weights leave; the rest is for activations
+_CPU_CACHE_SHARE = 0.125
+_MAX_CPU_CACHE_BYTES = 4 * 2**30
+
+
+def start(launch: EngineLaunch) -> BatchingEngine:
+    # torch is slower when its work moves between threads, so one thread loads and steps.
+    thread = ThreadPoolExecutor(1, "torch")
+    try:
+        return thread.submit(_start, launch, thread).result()
+    except BaseException:
+        thread.shutdown(wait=False)
+        raise
+
+
+def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
+    args = parse(launch.args, from_dyn=True)
+    device, config = _device(args), load_config(args)
+    limit = context_limit(config)
+    if (args.max_model_len or 0) > limit:
+        raise ConfigError(
+            f"--max-model-len is {args.max_model_len}, but this model's context is {limit} tokens. "
+            "Lower it."
+        )
+    if args.num_blocks:
+        fit_context(args.max_model_len, limit, limits_from(args, args.num_blocks))
+
+    launch.announce("loading weights")
+    module = load_model(args, config, device)
+    block_bytes = args.block_size * _measure_slot(module)
+    useful_blocks = args.max_num_seqs * -(-(args.max_model_len or limit) // args.block_size)
+    limits = limits_from(args, max(1, min(_cache_bytes(device) // block_bytes, useful_blocks)))
+    info = EngineInfo(
+        backend="transformers",
+        version=transformers.__version__,
+        dp_size=1,
+        block_size=limits.block_size,
+        blocks_per_rank=limits.num_blocks,
+        context_length=fit_context(args.max_model_len, limit, limits),
+    )
+    log.info(
+        "%s on %s; context %d tokens; cache of %d blocks, %d MiB when full",
+        *(module.dtype, device, info.context_length),
+        *(limits.num_blocks, limits.num_blocks * block_bytes // 2**20),
+    )
+    store = KVStore(limits.num_blocks * limits.block_size)
+    _warm_up(module, store)
+    return BatchingEngine(info, limits, TorchModel(module, store, limits.block_size, thread))
+
+
+class TorchModel:
+    def __init__(
+        self, module: Any, store: KVStore, block_size: int, thread: ThreadPoolExecutor
+    ) -> None:
+        self._module = module
+        self._store = store
+        self._block_size = block_size
+        self._thread = thread
+
+    def prepare(self, job: Job) -> None:
+        """Sampling keeps no state of its own."""
+
+    def forget(self, job: Job) -> None:
+        """See `prepare`."""
+
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, chunks)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    @torch.inference_mode()
+    def _step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+        rows = iter(_forward(self._module, chunks, self._store, self._block_size))
+        return [Sampled([sample(next(rows), c.job)]) if c.samples else None for c in chunks]
+
+
+@torch.inference_mode()
+def _forward(module: Any, chunks: Sequence[Chunk], store: KVStore, block_size: int) -> torch.Tensor:
+    """One row of logits for each chunk that samples."""
+    batch = Batch(chunks, store, block_size, module.device)
+    logits: torch.Tensor = module(
+        input_ids=batch.token_ids,
+        position_ids=batch.positions,
+        use_cache=False,
+        logits_to_keep=batch.sampled_rows,
+        dyn_batch=batch,
+    ).logits
+    return logits[0].float()
+
+
+def _warm_up(module: Any, store: KVStore) -> torch.Tensor:
+    """Runs one token, which makes the store allocate its tensors."""
+    job = Job(Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1)), [0], blocks=[0])
+    return _forward(module, [Chunk(job, 0, 1)], store, block_size=1)
+
+
+def _measure_slot(module: Any) -> int:
+    """Bytes of KV per token. A trial run also shows whether every layer uses the paged cache."""
+    store = KVStore(1)
+    try:
+        _warm_up(module, store)
+    except UnsupportedAttention as error:
+        raise unsupported(module.config, str(error)) from error
+    if len(store.layers) != module.config.get_text_config().num_hidden_layers:
+        raise unsupported(module.config, "some of their layers are not attention")
+    return store.bytes_per_slot
+
+
+def _device(args: argparse.Namespace) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"--device cuda: torch {torch.__version__} finds no GPU. Install a CUDA build of "
+            "torch, or pass --device cpu."
+        )
+    return torch.device("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info()[0] * _GPU_CACHE_SHARE)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(int(memory * _CPU_CACHE_SHARE), _MAX_CPU_CACHE_BYTES)

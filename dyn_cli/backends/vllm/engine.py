@@ -1,0 +1,167 @@
+"""The running vLLM engine."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import vllm
+from vllm.config import KVEventsConfig
+from vllm.distributed.kv_events import ZmqEventPublisher
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from dyn_cli.backends.vllm.arguments import parse
+from dyn_cli.backends.vllm.events import EventFollower
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
+from dyn_cli.core.request import EngineOutput, Request, Sampling
+from dyn_cli.core.tasks import together
+
+_HEALTH_INTERVAL_S = 0.2
+_STATS_INTERVAL_S = 10
+_AS_A_SERVER = UsageContext.OPENAI_API_SERVER  # picks the batch sizes that `vllm serve` has
+
+
+def start(launch: EngineLaunch) -> "VllmEngine":
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
+    args = parse(launch.args)
+    args.served_model_name = list(launch.card.names)
+    args.kv_events_config = _events_config(launch.scratch_dir)
+    try:
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        config = engine_args.create_engine_config(usage_context=_AS_A_SERVER)
+    except (ValueError, NotImplementedError, VLLMClientError) as error:
+        raise ConfigError(f"vLLM rejects its settings: {_reason(error)}") from error
+    if config.model_config.runner_type != "generate":
+        raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
+
+    launch.announce("loading weights")
+    loads = [RankLoad()] * config.parallel_config.data_parallel_size
+    llm = AsyncLLM.from_vllm_config(
+        config,
+        usage_context=_AS_A_SERVER,
+        stat_loggers=[partial(_LoadLogger, loads)],
+        enable_log_requests=args.enable_log_requests,
+        aggregate_engine_logging=args.aggregate_engine_logging,
+        disable_log_stats=args.disable_log_stats,
+    )
+    return VllmEngine(llm, config, loads)
+
+
+class VllmEngine:
+    def __init__(self, llm: Any, config: Any, loads: list[RankLoad]) -> None:
+        self._llm = llm
+        self._config = config
+        self._loads = loads
+        cache = config.cache_config
+        self.info = EngineInfo(
+            backend="vllm",
+            version=vllm.__version__,
+            dp_size=len(loads),
+            block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
+            blocks_per_rank=cache.num_gpu_blocks // len(loads),
+            context_length=config.model_config.max_model_len,
+        )
+
+    async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
+        try:
+            results = self._llm.generate(
+                tokens_input(request.token_ids, cache_salt=request.cache_salt),
+                _sampling_params(request.sampling),
+                request.id,
+                data_parallel_rank=request.dp_rank if self.info.dp_size > 1 else None,
+            )
+            async with aclosing(results):
+                async for result in results:
+                    (output,) = result.outputs
+                    if output.finish_reason not in (None, "stop", "length"):
+                        raise EngineError(f"vLLM ended the request: {output.finish_reason}.")
+                    cached_tokens = result.num_cached_tokens or 0
+                    yield EngineOutput(list(output.token_ids), output.finish_reason, cached_tokens)
+        except VLLMClientError as error:
+            raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
+        except (GracefulHTTPError, EngineDeadError) as error:
+            raise Unavailable(f"vLLM cannot serve the request: {error}") from error
+
+    async def run(self, publish: PublishEvents) -> None:
+        ranks = [self._follower(n).run(partial(publish, n)) for n in range(self.info.dp_size)]
+        await together(self._watch_health(), self._log_stats(), *ranks)
+
+    def load(self) -> list[RankLoad]:
+        return self._loads
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    def _follower(self, dp_rank: int) -> EventFollower:
+        events = self._config.kv_events_config
+        return EventFollower(
+            ZmqEventPublisher.offset_endpoint_port(events.endpoint, dp_rank),
+            ZmqEventPublisher.offset_endpoint_port(events.replay_endpoint, dp_rank),
+            self.info.block_size,
+        )
+
+    async def _watch_health(self) -> None:
+        while not self._llm.errored:  # noqa: ASYNC110 (vLLM has nothing to wait on)
+            await asyncio.sleep(_HEALTH_INTERVAL_S)
+        raise LaunchError("vLLM's engine core died")
+
+    async def _log_stats(self) -> None:
+        while True:
+            await asyncio.sleep(_STATS_INTERVAL_S)
+            await self._llm.do_log_stats()
+
+
+class _LoadLogger:
+    """A stat logger for one rank, by vLLM's duck-typed interface."""
+
+    def __init__(self, loads: list[RankLoad], _config: Any, dp_rank: int = 0) -> None:
+        self._loads = loads
+        self._dp_rank = dp_rank
+
+    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        if stats := scheduler_stats:
+            self._loads[self._dp_rank] = RankLoad(stats.num_running_reqs, stats.num_waiting_reqs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The other hooks, which differ between versions, have nothing to do."""
+        return lambda *_, **__: None
+
+
+def _events_config(scratch_dir: Path) -> Any:
+    # Events hold prompts, so they go over private sockets and not TCP. vLLM derives the endpoints
+    # of further ranks only from TCP ones and from those with "inproc" in their name.
+    return KVEventsConfig(
+        enable_kv_cache_events=True,
+        endpoint=f"ipc://{scratch_dir}/inproc-kv",
+        replay_endpoint=f"ipc://{scratch_dir}/inproc-replay",
+    )
+
+
+def _sampling_params(sampling: Sampling) -> Any:
+    """The names are vLLM's, so a field that it lacks fails here and is never dropped."""
+    fields = msgspec.structs.asdict(sampling)
+    fields["stop_token_ids"] = list(sampling.stop_token_ids)
+    fields["logit_bias"] = sampling.logit_bias or None
+    return SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)
+
+
+def _reason(error: Exception) -> str:
+    """Without the dump of all arguments that pydantic appends."""
+    if callable(details := getattr(error, "errors", None)):
+        return "; ".join(
+            ": ".join([*map(str, item["loc"]), item["msg"].removeprefix("Value error, ")])
+            for item in details()
+        )
+    return str(error)
