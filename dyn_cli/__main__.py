@@ -1,0 +1,3 @@
+from dyn_cli.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The HTTP process: dialect, preprocessing, routing, links. It never imports an engine."""

@@ -1,0 +1,65 @@
+"""The table of routes."""
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.fleet import Fleet
+from dyn_cli.frontend.http.errors import error_body
+from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.http.gate import Gate
+from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.frontend.metrics import Metrics
+from dyn_cli.frontend.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.status import status
+
+
+def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> Starlette:
+    async def health(exchange: Exchange) -> None:
+        fleet.servable()
+        await exchange.respond({"status": "ready"})
+
+    async def live(exchange: Exchange) -> None:
+        await exchange.respond({"status": "live"})
+
+    async def prometheus(exchange: Exchange) -> None:
+        await exchange.respond_bytes(metrics.render(), CONTENT_TYPE_LATEST)
+
+    async def tree_status(exchange: Exchange) -> None:
+        await exchange.respond(status(fleet, job.router))
+
+    openai = OpenAIRoutes(fleet, metrics)
+    routes = [
+        gate.route("POST", "/v1/chat/completions", openai.chat),
+        gate.route("POST", "/v1/completions", openai.completions),
+        gate.route("GET", "/v1/models", openai.models),
+        gate.route("GET", "/v1/models/{name:path}", openai.model),
+        gate.route("POST", "/tokenize", openai.tokenize),
+        gate.route("POST", "/detokenize", openai.detokenize),
+        gate.route("GET", "/health", health, public=True),
+        gate.route("GET", "/live", live, public=True),
+        gate.route("GET", "/metrics", prometheus),
+        gate.route("GET", "/dyn/status", tree_status),
+    ]
+
+    async def no_route(request: Request, error: Exception) -> JSONResponse:
+        assert isinstance(error, HTTPException)
+        known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
+        message = f"There is no route {request.method} {request.url.path}. dyn serves {known}."
+        return JSONResponse(error_body(InvalidRequest(message)), error.status_code, error.headers)
+
+    app = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
+    if job.http.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=job.http.allowed_origins,
+            allow_methods=job.http.allowed_methods,
+            allow_headers=job.http.allowed_headers,
+            allow_credentials=job.http.allow_credentials,
+            expose_headers=("x-request-id", "x-dyn-worker", "x-dyn-dp-rank"),
+        )
+    return app

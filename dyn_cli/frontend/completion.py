@@ -1,0 +1,140 @@
+"""The one internal request that every dialect becomes, and its expansion into sequences."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.request import Decoding, Request, Sampling
+from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.fleet import ServedModel
+
+MAX_SEQUENCES = 1024
+
+
+class Pin(Struct, frozen=True):
+    worker: str | None = None
+    dp_rank: int | None = None
+
+
+class Completion(Struct, frozen=True, kw_only=True):
+    model: str | None
+    sources: Sequence[Chat | Text | Prompt]
+    n: int = 1
+    sampling: Mapping[str, Any] = {}
+    """The fields of `Sampling` that the client set. They are checked with the model's defaults."""
+    default_max_tokens: int | None = None
+    """The dialect's own default; without one, an answer may fill the context."""
+    decoding: Decoding = Decoding()
+    cache_salt: str | None = None
+    pin: Pin = Pin()
+    backend_options: Mapping[str, Any] = {}
+    """By backend name."""
+
+
+async def expand(
+    completion: Completion, model: ServedModel, request_id: str, size_bytes: int
+) -> list[list[Request]]:
+    """For each prompt, its `n` sequences. Whatever the frontend can refuse is refused here."""
+    total = len(completion.sources) * completion.n
+    if total > MAX_SEQUENCES:
+        raise InvalidRequest(
+            f"This request asks for {total} answers, and the limit is {MAX_SEQUENCES}.", "n"
+        )
+    backend_options = _backend_options(completion, model)
+    groups: list[list[Request]] = []
+    for source in completion.sources:
+        prompt = source if isinstance(source, Prompt) else await model.encode(source, size_bytes)
+        sampling = _sampling(completion, model, prompt)
+        first = len(groups) * completion.n
+        groups.append(
+            [
+                Request(
+                    id=request_id if total == 1 else f"{request_id}-{first + n}",
+                    token_ids=prompt.token_ids,
+                    sampling=_reseeded(sampling, n),
+                    decoding=completion.decoding,
+                    cache_salt=completion.cache_salt,
+                    backend_options=backend_options,
+                )
+                for n in range(completion.n)
+            ]
+        )
+    return groups
+
+
+def check_vocabulary(token_ids: Iterable[int], model: ServedModel, param: str) -> None:
+    """An id past the embedding table would crash some engines."""
+    size = model.card.vocab_size
+    if size and (highest := max(token_ids, default=0)) >= size:
+        raise InvalidRequest(
+            f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
+        )
+
+
+def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sampling:
+    card = model.card
+    limit = _max_tokens(completion, model, len(prompt.token_ids))
+    sampling = convert(
+        {**card.default_sampling, **completion.sampling, "max_tokens": limit}, Sampling
+    )
+    if sampling.min_tokens > limit:
+        raise InvalidRequest(
+            f"min_tokens is {sampling.min_tokens}, but the answer can have at most {limit} tokens.",
+            "min_tokens",
+        )
+    check_vocabulary(prompt.token_ids, model, "prompt")
+    check_vocabulary(sampling.logit_bias, model, "logit_bias")
+    check_vocabulary(sampling.stop_token_ids, model, "stop_token_ids")
+    eos = () if sampling.ignore_eos else card.eos_token_ids
+    stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *eos)))
+    return msgspec.structs.replace(sampling, stop_token_ids=stop_token_ids)
+
+
+def _max_tokens(completion: Completion, model: ServedModel, prompt_tokens: int) -> int:
+    context, card = model.context_length, model.card
+    room = context - prompt_tokens
+    if not prompt_tokens:
+        raise InvalidRequest("The prompt is empty.", "prompt")
+    if room < 1:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens, and this model's maximum context length is "
+            f"{context} tokens, the answer included. Shorten the prompt.",
+            "prompt",
+        )
+    if "max_tokens" not in completion.sampling:
+        default = card.default_sampling.get("max_tokens") or completion.default_max_tokens
+        return min(default or room, room)
+    asked = convert({"max_tokens": completion.sampling["max_tokens"]}, Sampling).max_tokens
+    asked = min(asked, card.max_tokens_cap or asked)
+    if asked > room:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and max_tokens is {asked}, but this model's "
+            f"maximum context length is {context} tokens. Ask for at most {room}.",
+            "max_tokens",
+        )
+    return asked
+
+
+def _reseeded(sampling: Sampling, n: int) -> Sampling:
+    """Choices must differ from each other, and from those of the neighbouring seeds."""
+    if n == 0 or sampling.seed is None:
+        return sampling
+    digest = hashlib.blake2b(f"{sampling.seed}/{n}".encode(), digest_size=7).digest()
+    return msgspec.structs.replace(sampling, seed=int.from_bytes(digest))
+
+
+def _backend_options(completion: Completion, model: ServedModel) -> bytes | None:
+    encoded = None
+    for name, options in completion.backend_options.items():
+        for engine in model.engines:
+            if engine.backend != name or not engine.takes_backend_options:
+                raise InvalidRequest(
+                    f"dyn.{name} has no meaning on the {engine.backend} backend.", f"dyn.{name}"
+                )
+        encoded = msgspec.json.encode(options)
+    return encoded

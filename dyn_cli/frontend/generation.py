@@ -1,0 +1,138 @@
+"""Routes one request's sequences, and gathers what comes back."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from types import TracebackType
+from typing import NamedTuple, Self
+
+import msgspec
+
+from dyn_cli.core.errors import DynError, InvalidRequest, Unavailable
+from dyn_cli.core.request import Delta, Request
+from dyn_cli.core.target import Target
+from dyn_cli.frontend.completion import Pin
+from dyn_cli.frontend.fleet import ServedModel
+from dyn_cli.link.messages import Output
+from dyn_cli.router.policy import Quote
+
+
+class ChoiceDelta(NamedTuple):
+    choice: int
+    delta: Delta
+
+
+@dataclass(slots=True)
+class Usage:
+    """A prompt counts once, however many answers it gets."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Leaving the `with` block aborts whatever still runs and releases its load."""
+
+    def __init__(self, model: ServedModel, prompts: list[list[Request]], pin: Pin) -> None:
+        self.model = model
+        self.prompts = prompts
+        self.usage = Usage(prompt_tokens=sum(len(group[0].token_ids) for group in prompts))
+        self.first_output_at: float | None = None
+        self._pin = pin
+        self._sequences: list[_Sequence] = []
+        self._unfinished = 0
+        self._deltas: list[ChoiceDelta] = []
+        self._error: DynError | None = None
+        self._news = asyncio.Event()
+
+    @property
+    def target(self) -> Target:
+        """Where the first prompt runs."""
+        return self._sequences[0].target
+
+    @property
+    def choices(self) -> int:
+        return len(self._sequences)
+
+    @property
+    def done(self) -> bool:
+        return not (self._unfinished or self._deltas)
+
+    def __enter__(self) -> Self:
+        targets = _eligible(self.model, self._pin)
+        for group in self.prompts:
+            quote = self.model.router.choose(targets, group[0].token_ids, group[0].cache_salt)
+            for request in group:
+                self._sequences.append(_Sequence(self, request, quote, request is group[0]))
+                self._unfinished += 1
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        for sequence in self._sequences:
+            sequence.close(finished=False)
+
+    async def receive(self) -> list[ChoiceDelta]:
+        """Everything that has arrived, at least one delta. An error comes after those before it."""
+        while not self._deltas:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def accept(self, choice: int, output: Output) -> None:
+        self._news.set()
+        if output.failure:
+            self._error = self._error or output.failure.error()
+        elif (delta := output.delta) and not self._error:
+            self.first_output_at = self.first_output_at or time.monotonic()
+            self.usage.completion_tokens += len(delta.token_ids)
+            self._deltas.append(ChoiceDelta(choice, delta))
+            self._unfinished -= delta.finish is not None
+
+
+class _Sequence:
+    def __init__(self, owner: Generation, request: Request, quote: Quote, leads: bool) -> None:
+        self.target = quote.target
+        self._owner = owner
+        self._choice = owner.choices
+        self._leads = leads
+        self._started = False
+        self._worker = owner.model.workers[quote.target.worker]
+        request = msgspec.structs.replace(request, dp_rank=quote.target.dp_rank)
+        self._stream = self._worker.open(request, self._deliver)
+        self._booking = owner.model.router.book(quote)
+
+    def close(self, *, finished: bool) -> None:
+        self._booking.release()
+        self._worker.close(self._stream, finished=finished)
+
+    def _deliver(self, output: Output) -> None:
+        if not self._started:
+            self._started = True
+            self._booking.prefilled()
+            if self._leads:
+                self._owner.usage.cached_tokens += output.cached_tokens
+        if output.delta is None or output.delta.finish:
+            self.close(finished=output.delta is not None)
+        self._owner.accept(self._choice, output)
+
+
+def _eligible(model: ServedModel, pin: Pin) -> list[Target]:
+    if pin.worker is not None and pin.worker not in model.workers:
+        raise InvalidRequest(
+            f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
+            "dyn.worker",
+        )
+    workers = [worker for worker in model.ready_workers if pin.worker in (None, worker.id)]
+    if not workers:
+        raise Unavailable(f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status.")
+    targets = [target for worker in workers for target in worker.targets]
+    if pinned := [target for target in targets if pin.dp_rank in (None, target.dp_rank)]:
+        return pinned
+    highest = max(target.dp_rank for target in targets)
+    raise InvalidRequest(f"dyn.dp_rank must be from 0 to {highest}.", "dyn.dp_rank")

@@ -1,0 +1,39 @@
+"""The one place where an error becomes a status and a body."""
+
+from typing import Any, NamedTuple
+
+from dyn_cli.core.errors import (
+    DynError,
+    InvalidRequest,
+    RequestError,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    UnknownModel,
+)
+
+
+class _Kind(NamedTuple):
+    status: int
+    type: str
+    code: str | None
+
+
+_KINDS: dict[type[DynError], _Kind] = {
+    InvalidRequest: _Kind(400, "invalid_request_error", None),
+    Unauthorized: _Kind(401, "authentication_error", "invalid_api_key"),
+    UnknownModel: _Kind(404, "invalid_request_error", "model_not_found"),
+    TooLarge: _Kind(413, "invalid_request_error", "request_too_large"),
+    Unavailable: _Kind(503, "server_error", "service_unavailable"),
+}
+_OTHER = _Kind(500, "server_error", None)
+
+
+def error_status(error: DynError) -> int:
+    return _KINDS.get(type(error), _OTHER).status
+
+
+def error_body(error: DynError) -> dict[str, Any]:
+    kind = _KINDS.get(type(error), _OTHER)
+    param = error.param if isinstance(error, RequestError) else None
+    return {"error": {"message": str(error), "type": kind.type, "param": param, "code": kind.code}}

@@ -1,0 +1,13 @@
+"""What the launcher asks of a frontend."""
+
+from msgspec import Struct
+
+from dyn_cli.config.settings import HttpSettings
+
+
+class FrontendJob(Struct, frozen=True, kw_only=True):
+    listener_fd: int
+    http: HttpSettings
+    router: str
+    stall_timeout_s: float
+    drain_timeout_s: float

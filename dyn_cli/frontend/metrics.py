@@ -1,0 +1,76 @@
+"""Prometheus metrics. They are updated once per request, never per token."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from dyn_cli.frontend.fleet import Fleet
+from dyn_cli.frontend.generation import Generation
+from dyn_cli.frontend.status import worker_statuses
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_RANK_GAUGES = {
+    "active_requests": "Sequences that the router has sent to a rank and not seen finish.",
+    "cached_blocks": "Blocks that the router knows a rank to hold.",
+    "capacity_blocks": "Blocks that a rank's cache can hold.",
+    "engine_running": "Sequences in a rank's batch, by the engine's own count.",
+    "engine_waiting": "Sequences in a rank's queue, by the engine's own count.",
+}
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self._registry = registry = CollectorRegistry()
+        registry.register(_FleetCollector(fleet))
+
+        def tokens(kind: str, summary: str) -> Counter:
+            return Counter(f"dyn_{kind}_tokens", summary, ["model"], registry=registry)
+
+        def seconds(name: str, summary: str) -> Histogram:
+            return Histogram(name, summary, ["model"], registry=registry, buckets=_SECONDS)
+
+        self._requests = Counter(
+            "dyn_requests", "Requests by how they ended.", ["route", "status"], registry=registry
+        )
+        self._prompt_tokens = tokens("prompt", "Prompt tokens.")
+        self._cached_tokens = tokens("cached", "Prompt tokens that engines found in their caches.")
+        self._completion_tokens = tokens("completion", "Generated tokens.")
+        self._first_token = seconds("dyn_time_to_first_token_seconds", "Arrival to first output.")
+        self._duration = seconds("dyn_request_duration_seconds", "Arrival to last output.")
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def observe(self, generation: Generation, arrived_at: float) -> None:
+        if generation.first_output_at is None:
+            return
+        model, usage = generation.model.card.name, generation.usage
+        self._prompt_tokens.labels(model).inc(usage.prompt_tokens)
+        self._cached_tokens.labels(model).inc(usage.cached_tokens)
+        self._completion_tokens.labels(model).inc(usage.completion_tokens)
+        self._first_token.labels(model).observe(generation.first_output_at - arrived_at)
+        self._duration.labels(model).observe(time.monotonic() - arrived_at)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _FleetCollector(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = worker_statuses(self._fleet)
+        ready = GaugeMetricFamily("dyn_worker_ready", "1 while it serves.", labels=["worker"])
+        for worker in workers:
+            ready.add_metric([worker.id], worker.state == "ready")
+        yield ready
+        for name, summary in _RANK_GAUGES.items():
+            gauge = GaugeMetricFamily(f"dyn_{name}", summary, labels=["worker", "dp_rank"])
+            for worker in workers:
+                for rank in worker.ranks:
+                    gauge.add_metric([worker.id, str(rank.dp_rank)], getattr(rank, name))
+            yield gauge

@@ -1,0 +1,1 @@
+"""The OpenAI dialect, with the extra fields and routes that vLLM has."""

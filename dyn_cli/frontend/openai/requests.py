@@ -1,0 +1,161 @@
+"""From the bodies of OpenAI requests to the internal request."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.request import Decoding, Sampling, TokenId
+from dyn_cli.frontend.completion import Completion, Pin
+from dyn_cli.frontend.fields import convert
+
+log = logging.getLogger(__name__)
+
+_MAX_STOPS = 256
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
+_MAX_NOTED_FIELDS = 256
+
+# Features that dyn lacks, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "store": (False,),
+    "use_beam_search": (False,),
+    "length_penalty": (1, 1.0),
+    "bad_words": ([],),
+    "priority": (0,),
+    "continue_final_message": (False,),
+    "spaces_between_special_tokens": (True,),
+    "return_tokens_as_token_ids": (False,),
+    **dict.fromkeys(
+        """prompt_logprobs structured_outputs guided_json guided_regex guided_choice guided_grammar
+        structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
+        prediction web_search_options prompt_embeds logits_processors kv_transfer_params
+        mm_processor_kwargs vllm_xargs thinking_token_budget""".split(),  # noqa: SIM905
+        (),
+    ),
+}
+# Labels and hints that by their definition do not change the answer.
+_INERT = {
+    "user",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "parallel_tool_calls",
+}
+_SAMPLING = frozenset(Sampling.__struct_fields__)
+
+_noted_fields: set[str] = set()
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    """The fields that both routes have, apart from sampling."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1)] = 1
+    stop: str | Annotated[list[str], Meta(max_length=_MAX_STOPS)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    dyn: dict[str, Any] = {}
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+    def chat(self) -> Chat:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return Chat(
+            messages=self.messages,
+            add_generation_prompt=self.add_generation_prompt,
+            add_special_tokens=self.add_special_tokens,
+            template_kwargs=effort | self.chat_template_kwargs,
+        )
+
+
+class TextBody(Body, kw_only=True):
+    prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
+    add_special_tokens: bool = True
+
+    def sources(self) -> list[Text | Prompt]:
+        items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        if token_ids := [item for item in items if isinstance(item, int)]:
+            if len(token_ids) < len(items):
+                raise InvalidRequest("prompt mixes token ids with whole prompts.", "prompt")
+            return [Prompt(token_ids)]
+        return [
+            Prompt(item) if isinstance(item, list) else Text(str(item), self.add_special_tokens)
+            for item in items
+        ]
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def read_body(fields: Mapping[str, Any], kind: type[AnyBody]) -> AnyBody:
+    for name in fields.keys() - _SAMPLING - _INERT - set(kind.__struct_fields__):
+        value = fields[name]
+        if name not in _UNSUPPORTED:
+            _note_unknown(name)
+        elif not any(type(value) is type(idle) and value == idle for idle in _UNSUPPORTED[name]):
+            raise InvalidRequest(f"{name} is not supported yet. Leave it out.", name)
+    return convert(fields, kind)
+
+
+def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Completion:
+    sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
+    if sampling.get("top_k") == -1:
+        sampling["top_k"] = 0
+    if isinstance(body, ChatBody) and body.max_completion_tokens:
+        sampling["max_tokens"] = body.max_completion_tokens
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    dyn = {name: value for name, value in body.dyn.items() if value is not None}
+    return Completion(
+        model=body.model,
+        sources=[body.chat()] if isinstance(body, ChatBody) else body.sources(),
+        n=body.n,
+        sampling=sampling,
+        default_max_tokens=None if isinstance(body, ChatBody) else _COMPLETION_MAX_TOKENS,
+        decoding=Decoding(
+            stop=tuple(filter(None, stops)),
+            include_stop_str_in_output=body.include_stop_str_in_output,
+            skip_special_tokens=body.skip_special_tokens,
+        ),
+        cache_salt=body.cache_salt,
+        pin=convert(dyn, Pin),
+        backend_options={name: dyn[name] for name in dyn.keys() - set(Pin.__struct_fields__)},
+    )
+
+
+def _note_unknown(name: str) -> None:
+    """Clients' frameworks add fields of their own, so refusing them would break those clients."""
+    name = name[:64]
+    if name not in _noted_fields and len(_noted_fields) < _MAX_NOTED_FIELDS:
+        _noted_fields.add(name)
+        log.warning("A request has the unknown field %r, which has no effect.", name)

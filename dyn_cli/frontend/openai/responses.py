@@ -1,0 +1,100 @@
+"""From deltas to the bodies and events of OpenAI responses."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec.json import encode
+
+from dyn_cli.core.request import Delta
+from dyn_cli.frontend.generation import ChoiceDelta, Generation, Usage
+from dyn_cli.frontend.openai.requests import Body, ChatBody
+
+Json = dict[str, Any]
+
+
+class Writer:
+    def __init__(self, body: Body, request_id: str, generation: Generation) -> None:
+        self._body = body
+        self._generation = generation
+        self._chat = isinstance(body, ChatBody)
+        options = body.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.continuous_usage_stats)
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._envelope = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}",
+            "object": chat_object if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": body.model or generation.model.card.name,
+        }
+        # Encoded once, and left open for each event's own fields.
+        self._head = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
+
+    def whole(self, deltas: Iterable[ChoiceDelta]) -> Json:
+        by_choice: list[list[Delta]] = [[] for _ in range(self._generation.choices)]
+        for choice, delta in deltas:
+            by_choice[choice].append(delta)
+        choices = [self._choice(n, _joined(parts), "message") for n, parts in enumerate(by_choice)]
+        return self._envelope | {"choices": choices, "usage": _usage(self._generation.usage)}
+
+    def opening_events(self) -> bytes:
+        if not self._chat:
+            return b""
+        opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return b"".join(
+            self._event({"index": n, "logprobs": None} | opening)
+            for n in range(self._generation.choices)
+        )
+
+    def events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
+        with_ids = self._body.return_token_ids
+        return b"".join(
+            [
+                self._event(self._choice(choice, delta, "delta"))
+                for choice, delta in deltas
+                if delta.content or delta.finish or with_ids
+            ]
+        )
+
+    def closing_events(self) -> bytes:
+        usage = self._event_with_usage(b"") if self._final_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def _choice(self, index: int, delta: Delta, key: str) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish}
+        if not self._chat:
+            choice["text"] = delta.content
+        elif key == "delta":
+            choice[key] = {"content": delta.content}
+        else:
+            choice[key] = {"role": "assistant", "content": delta.content, "refusal": None}
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    def _event(self, choice: Json) -> bytes:
+        if self._running_usage:
+            return self._event_with_usage(encode(choice))
+        return b"%b%b]}\n\n" % (self._head, encode(choice))
+
+    def _event_with_usage(self, choice: bytes) -> bytes:
+        usage = encode(_usage(self._generation.usage))
+        return b'%b%b],"usage":%b}\n\n' % (self._head, choice, usage)
+
+
+def _joined(deltas: Sequence[Delta]) -> Delta:
+    return Delta(
+        [token_id for delta in deltas for token_id in delta.token_ids],
+        "".join(delta.content for delta in deltas),
+        deltas[-1].finish,
+    )
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,76 @@
+"""The body of /dyn/status."""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from dyn_cli import __version__
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.frontend.fleet import Fleet, ServedModel
+from dyn_cli.frontend.worker_link import WorkerLink, WorkerState
+
+
+class RankStatus(Struct, frozen=True, kw_only=True):
+    dp_rank: int
+    active_requests: int
+    cached_blocks: int
+    capacity_blocks: int
+    engine_running: int
+    engine_waiting: int
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    model: str
+    pid: int | None
+    state: WorkerState
+    restarts: int
+    engine: dict[str, Any] | None
+    ranks: list[RankStatus]
+
+
+def status(fleet: Fleet, router: str) -> dict[str, Any]:
+    return {
+        "version": __version__,
+        "draining": fleet.draining,
+        "router": router,
+        "frontends": [{"pid": os.getpid()}],
+        "models": [{"names": model.card.names} for model in fleet.models],
+        "workers": worker_statuses(fleet),
+    }
+
+
+def worker_statuses(fleet: Fleet) -> list[WorkerStatus]:
+    return [_worker(model, worker) for model in fleet.models for worker in model.workers.values()]
+
+
+def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
+    return WorkerStatus(
+        id=worker.id,
+        model=model.card.name,
+        pid=worker.pid,
+        state=worker.state,
+        restarts=worker.restarts,
+        engine=_engine(worker.engine) if worker.engine else None,
+        ranks=[
+            RankStatus(
+                dp_rank=target.dp_rank,
+                active_requests=model.router.load(target).requests,
+                cached_blocks=model.router.cached_blocks(target),
+                capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
+                engine_running=load.running,
+                engine_waiting=load.waiting,
+            )
+            for target, load in zip(worker.targets, worker.engine_load, strict=True)
+        ],
+    )
+
+
+def _engine(info: EngineInfo) -> dict[str, Any]:
+    return {
+        "backend": info.backend,
+        "version": info.version,
+        "block_size": info.block_size,
+        "context_length": info.context_length,
+    }

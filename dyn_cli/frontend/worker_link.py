@@ -1,0 +1,152 @@
+"""The frontend's view of one worker, and its link to it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from itertools import count
+from typing import Literal
+
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.engine import EngineInfo, RankLoad
+from dyn_cli.core.errors import LinkError, Unavailable
+from dyn_cli.core.request import Request
+from dyn_cli.core.target import Target
+from dyn_cli.core.tasks import race
+from dyn_cli.link.channel import Channel
+from dyn_cli.link.messages import (
+    PROTOCOL_VERSION,
+    Abort,
+    CacheUpdate,
+    Generate,
+    Heartbeat,
+    Hello,
+    Leaving,
+    Output,
+    Outputs,
+    ToFrontend,
+    ToWorker,
+)
+from dyn_cli.router.router import Router
+
+log = logging.getLogger(__name__)
+
+WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead"]
+
+_REDIAL_S = 0.5
+_STALL_CHECKS = 10
+
+
+class WorkerLink:
+    def __init__(self, worker_id: str, card: ModelCard, router: Router) -> None:
+        self.id = worker_id
+        self.state: WorkerState = "starting"
+        self.restarts = 0
+        self.pid: int | None = None
+        self.engine: EngineInfo | None = None
+        self.targets: list[Target] = []
+        self.engine_load: list[RankLoad] = []
+        self._card = card
+        self._router = router
+        self._channel: Channel[ToFrontend, ToWorker] | None = None
+        self._streams: dict[int, Callable[[Output], None]] = {}
+        self._numbers = count()
+        self._drained = asyncio.Event()
+        self._silent_checks = 0
+
+    def open(self, request: Request, deliver: Callable[[Output], None]) -> int:
+        """Only while `ready`. The caller must `close` the stream, however it ends."""
+        assert self._channel is not None
+        stream = next(self._numbers)
+        self._channel.send(Generate(stream, request))
+        self._streams[stream] = deliver
+        return stream
+
+    def close(self, stream: int, *, finished: bool) -> None:
+        if self._streams.pop(stream, None) and not finished and self._channel:
+            self._channel.send(Abort(stream))
+        self._check_drained()
+
+    def fail_streams(self, reason: str) -> None:
+        for stream, deliver in list(self._streams.items()):
+            deliver(Output.failed(stream, Unavailable(reason)))
+
+    async def maintain(
+        self, address: str, stall_timeout_s: float, on_ready: Callable[[], None]
+    ) -> None:
+        """Keeps the link up until cancelled, or until the worker has drained."""
+        while True:
+            try:
+                await race(self._converse(address, on_ready), self._watch(stall_timeout_s))
+                return
+            except (LinkError, OSError) as error:
+                if self.state != "unreachable":
+                    log.warning("The link to %s is down: %s.", self.id, error)
+                self.state = "unreachable"
+            await asyncio.sleep(_REDIAL_S)
+
+    async def _converse(self, address: str, on_ready: Callable[[], None]) -> None:
+        channel: Channel[ToFrontend, ToWorker]
+        channel = Channel(*await asyncio.open_unix_connection(address), ToFrontend)
+        try:
+            self._join(channel, await channel.receive())
+            on_ready()
+            await race(self._listen(channel), self._drained.wait())
+        finally:
+            self._leave()
+            await channel.close()
+
+    def _join(self, channel: Channel[ToFrontend, ToWorker], hello: ToFrontend) -> None:
+        if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
+            raise LinkError("it runs another version of dyn")
+        if hello.card.tokenizer_digest != self._card.tokenizer_digest:
+            raise LinkError("it has another tokenizer")
+        if self.state == "unreachable":
+            log.info("The link to %s is up again.", self.id)
+        self._channel, self.pid, self.engine = channel, hello.pid, hello.engine
+        self.targets = [Target(self.id, rank) for rank in range(hello.engine.dp_size)]
+        self.engine_load = [RankLoad()] * hello.engine.dp_size
+        for target, events in zip(self.targets, hello.cached, strict=True):
+            self._router.add(target, hello.engine.block_size)
+            self._router.apply(target, events)
+        self.state = "ready"
+
+    def _leave(self) -> None:
+        """A lost link is a dead worker: its blocks leave the index and its requests end."""
+        if self._channel is not None:
+            self._channel = None
+            if self.state == "ready":
+                self.state = "draining"
+            self.fail_streams(f"{self.id} was lost while it served this request. Send it again.")
+            for target in self.targets:
+                self._router.drop(target)
+            self.targets, self.engine_load = [], []
+
+    async def _listen(self, channel: Channel[ToFrontend, ToWorker]) -> None:
+        while True:
+            message = await channel.receive()
+            self._silent_checks = 0
+            match message:
+                case Outputs(outputs):
+                    for output in outputs:
+                        # An abort and the outputs before it cross on the wire.
+                        if deliver := self._streams.get(output.stream):
+                            deliver(output)
+                case CacheUpdate(dp_rank, events):
+                    self._router.apply(self.targets[dp_rank], events)
+                case Heartbeat(load):
+                    self.engine_load = load
+                case Leaving():
+                    self.state = "draining"
+                    self._check_drained()
+
+    async def _watch(self, stall_timeout_s: float) -> None:
+        # Counts checks and not seconds, so that a pause of this process condemns no worker.
+        self._silent_checks = 0
+        while self._silent_checks < _STALL_CHECKS:
+            await asyncio.sleep(stall_timeout_s / _STALL_CHECKS)
+            self._silent_checks += 1
+        raise LinkError(f"it was silent for {stall_timeout_s:g} s")
+
+    def _check_drained(self) -> None:
+        if self.state == "draining" and self._channel and not self._streams:
+            self._drained.set()

@@ -1,0 +1,1 @@
+"""Starts, watches and stops the process tree. It is never on the request path."""

@@ -1,0 +1,135 @@
+"""One child of the launcher: its process, its control socket and its output."""
+
+import asyncio
+import re
+import socket
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
+from dyn_cli.core.tasks import race, together
+from dyn_cli.launcher.display import printable
+from dyn_cli.link.channel import Channel
+from dyn_cli.link.control import Failed, Phase, Report
+from dyn_cli.process.kept import KeptProcess, describe_exit
+
+Expected = TypeVar("Expected")
+
+_TAIL_LINES = 20
+_LAST_WORDS_S = 1
+# Engines end with "see root cause above", and stack frames would push that cause out of the tail.
+_STACK_FRAME = re.compile(r'(^|\] )(  File "|    )')
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChildSpec:
+    name: str
+    python: str
+    module: str
+    job: object
+    env: Mapping[str, str]
+    leftovers: Sequence[Path]
+    fds: Sequence[int] = ()
+    cores: Sequence[int] = ()
+
+
+class Child:
+    def __init__(self, name: str, process: KeptProcess, control: Channel[Report, object]) -> None:
+        self.name = name
+        self.status: int | None = None
+        """Set once the child and all of its descendants are gone."""
+        self.send = control.send
+        self._process = process
+        self._control = control
+        self._reports: asyncio.Queue[Report | None] = asyncio.Queue()
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._failure: DynError | None = None
+        self._gone = asyncio.Event()
+
+    @classmethod
+    async def spawn(cls, spec: ChildSpec) -> Self:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await KeptProcess.spawn(
+                # -P: a folder named like an engine in the working directory must not shadow it.
+                [spec.python, "-P", "-u", "-m", spec.module, str(theirs.fileno())],
+                env=spec.env,
+                fds=[theirs.fileno(), *spec.fds],
+                cores=spec.cores,
+                leftovers=spec.leftovers,
+            )
+        child = cls(
+            spec.name, process, Channel(*await asyncio.open_unix_connection(sock=ours), Report)
+        )
+        child.send(spec.job)
+        return child
+
+    async def attend(
+        self, on_line: Callable[[str], None], on_phase: Callable[[Phase], None]
+    ) -> None:
+        """Runs for the child's whole life. Its exit is watched apart from its output."""
+
+        async def exited() -> None:
+            self.status = await self._process.wait()
+            await asyncio.sleep(_LAST_WORDS_S)
+
+        try:
+            await race(together(self._read_output(on_line), self._read_reports(on_phase)), exited())
+            self.status = await self._process.wait()
+        finally:
+            self._process.kill()
+            self._gone.set()
+            self._reports.put_nowait(None)
+            await self._control.close()
+
+    async def expect(self, kind: type[Expected]) -> Expected:
+        """The next report of that kind. Raises if the child ends first."""
+        while (report := await self._reports.get()) is not None:
+            if isinstance(report, kind):
+                return report
+        self._reports.put_nowait(None)
+        raise self.error(" while starting")
+
+    async def gone(self) -> None:
+        await self._gone.wait()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def cause(self, when: str = "") -> str:
+        """Why the child is gone, in one line."""
+        if self._failure:
+            return f"{self.name} failed{when}: {str(self._failure).rstrip('.')}."
+        hint = ", perhaps for lack of memory" if self.status == -9 else ""
+        return f"{self.name} {describe_exit(self.status or 0)}{when}{hint}."
+
+    def error(self, when: str = "") -> DynError:
+        if isinstance(self._failure, ConfigError):
+            return self._failure
+        return LaunchError(self.cause(when) + self.last_lines())
+
+    def last_lines(self) -> str:
+        lines = "".join(f"\n  | {printable(line)}" for line in self._tail)
+        return f" Its last lines:{lines}" if lines else ""
+
+    async def _read_output(self, on_line: Callable[[str], None]) -> None:
+        async for line in self._process.lines():
+            if not _STACK_FRAME.search(line):
+                self._tail.append(line)
+            on_line(line)
+
+    async def _read_reports(self, on_phase: Callable[[Phase], None]) -> None:
+        with suppress(LinkError):
+            while True:
+                match await self._control.receive():
+                    case Phase() as phase:
+                        on_phase(phase)
+                    case Failed(failure):
+                        self._failure = failure.error()
+                        self._process.kill()  # a broken engine can hang on its way out
+                    case report:
+                        self._reports.put_nowait(report)

@@ -1,0 +1,58 @@
+"""The one printer. Messages and children's output go to standard error, behind a name."""
+
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TextIO
+
+from dyn_cli.link.control import Phase
+
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Display:
+    """Plain prefixed lines, for logs and CI."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, tuple[str, int]] = {}
+
+    def line(self, source: str, text: str) -> None:
+        write(sys.stderr, f"[{source}] {printable(text)}")
+
+    def say(self, text: str) -> None:
+        self.line("dyn", text)
+
+    def phase(self, source: str, phase: Phase, *, done: bool = False) -> None:
+        tenths = 10 * phase.done_bytes // phase.total_bytes if phase.total_bytes else 0
+        if self._shown.get(source) != (phase.name, tenths):
+            self._shown[source] = phase.name, tenths
+            self.line(source, f"{phase.name} {megabytes(phase)}".rstrip())
+
+    def settle(self) -> None:
+        """Start-up is over, one way or another, and nothing animates from here on."""
+
+
+def open_display(environ: Mapping[str, str]) -> Display:
+    if sys.stderr.isatty() and environ.get("TERM") != "dumb" and not environ.get("CI"):
+        from dyn_cli.launcher.terminal import TerminalDisplay  # rich is slow to import
+
+        return TerminalDisplay()
+    return Display()
+
+
+def write(stream: TextIO, text: str) -> None:
+    """A reader that has gone away is no reason to stop serving."""
+    with suppress(OSError):
+        print(text, file=stream, flush=True)
+
+
+def printable(text: str) -> str:
+    """Engines' logs can quote users' text, which must not steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+def megabytes(phase: Phase) -> str:
+    if not phase.total_bytes:
+        return ""
+    return f"{phase.done_bytes / 1e6:,.0f}/{phase.total_bytes / 1e6:,.0f} MB"

@@ -1,0 +1,79 @@
+"""The interpreter that runs the engine, and what is installed in it."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dyn_cli.core.backend import Backend
+from dyn_cli.core.errors import ConfigError
+
+_WORKER_REQUIRES = {"msgspec": "msgspec", "tokenizers": "tokenizers"}
+_TIMEOUT_S = 60
+
+# Finds the modules without importing them. Old interpreters must get far enough to be refused.
+_INVENTORY = """
+import json, sys
+found = {}
+if sys.version_info >= (3, 11):
+    from importlib import metadata, util
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    for name in filter(util.find_spec, sys.argv[1:]):
+        found[name] = next((d.version for d in metadata.distributions(name=name)), "")
+print(json.dumps([sys.version_info[:2], found]))
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Interpreter:
+    path: str
+
+    @classmethod
+    def find(cls, given: str | None) -> "Interpreter":
+        if given is None:
+            return cls(sys.executable)
+        path = Path(given).expanduser()
+        found = shutil.which(path / "bin" / "python") or shutil.which(str(path.absolute()))
+        if not (found := found or shutil.which(given)):
+            raise ConfigError(
+                f"--dyn-python: {given} is neither an interpreter nor a virtual environment."
+            )
+        return cls(str(Path(found).absolute()))
+
+    def installed(self, modules: Iterable[str]) -> dict[str, str]:
+        """The versions of those that are there."""
+        try:
+            result = subprocess.run(
+                [self.path, "-c", _INVENTORY, *modules],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TIMEOUT_S,
+            )
+            (major, minor), found = json.loads(result.stdout.splitlines()[-1])
+        except (OSError, subprocess.TimeoutExpired, IndexError, TypeError, ValueError) as error:
+            raise ConfigError(f"--dyn-python: {self.path} does not run as Python.") from error
+        if (major, minor) < (3, 11):
+            raise ConfigError(
+                f"--dyn-python: {self.path} is Python {major}.{minor}, and dyn needs 3.11 or later."
+            )
+        return dict(found)
+
+    def require(self, backend: Backend) -> None:
+        needs = {**backend.requires, **_WORKER_REQUIRES}
+        found = self.installed(needs)
+        if missing := [package for module, package in needs.items() if module not in found]:
+            raise ConfigError(
+                f"The {backend.name} backend needs {', '.join(missing)}, not installed for "
+                f"{self.path}. Run `{self._install_command(missing)}`, or point --dyn-python at "
+                "an environment that has the engine."
+            )
+
+    def _install_command(self, packages: list[str]) -> str:
+        if self.installed(["pip"]):
+            return shlex.join([self.path, "-m", "pip", "install", *packages])
+        return shlex.join(["uv", "pip", "install", "--python", self.path, *packages])

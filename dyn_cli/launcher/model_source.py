@@ -1,0 +1,88 @@
+"""Brings a pool's model onto this machine, and resolves its card."""
+
+import os
+from pathlib import Path
+
+from dyn_cli.config.settings import PoolSettings
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.launcher.children import Children
+from dyn_cli.launcher.fetch_job import FetchJob
+from dyn_cli.link.control import Fetched
+from dyn_cli.processing.model_files import read_card
+
+
+class ModelSource:
+    """The small files come first, so that a bad setting costs no download of weights."""
+
+    def __init__(self, pool: PoolSettings, children: Children) -> None:
+        self._pool = pool
+        self._children = children
+
+    async def card(self) -> ModelCard:
+        pool = self._pool
+        chat_template = _chat_template(pool.chat_template) if pool.chat_template else None
+        model_dir = tokenizer_dir = await self._folder(pool.model, pool.revision)
+        if pool.tokenizer or pool.tokenizer_revision:
+            tokenizer = pool.tokenizer or pool.model
+            tokenizer_dir = await self._folder(tokenizer, pool.tokenizer_revision)
+        return read_card(
+            names=pool.names,
+            model_dir=model_dir,
+            tokenizer_dir=tokenizer_dir,
+            chat_template=chat_template,
+            template_kwargs=pool.template_kwargs,
+            generation_config=pool.generation_config,
+            generation_overrides=pool.generation_overrides,
+        )
+
+    async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:
+        if patterns and not _local(self._pool.model):
+            # A snapshot's folder is named for its commit, so the weights match the card.
+            await self._download(self._pool.model, Path(card.model_dir).name, patterns)
+
+    async def _folder(self, name: str, revision: str | None) -> Path:
+        if (folder := _local(name)) is None:
+            return await self._download(name, revision)
+        if revision:
+            raise ConfigError(f"{name} is a folder, so it has no revision. Leave that flag out.")
+        return folder
+
+    async def _download(
+        self, repo: str, revision: str | None, weights: tuple[str, ...] = ()
+    ) -> Path:
+        job = FetchJob(
+            repo=repo,
+            revision=revision,
+            cache_dir=self._pool.download_dir,
+            with_code=self._pool.trust_remote_code,
+            weights=weights,
+        )
+        return Path(
+            (await self._children.ask("model", "dyn_cli.launcher.fetch", job, Fetched)).folder
+        )
+
+
+def _local(name: str) -> Path | None:
+    """None for a name on the hub."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)
+        return path.absolute()
+    if name.startswith(("/", ".", "~")) or os.path.lexists(path):
+        raise ConfigError(
+            f"{name} is not a folder. Pass the folder that holds config.json, or a model's name."
+        )
+    return None
+
+
+def _chat_template(given: str) -> str:
+    """`--chat-template` is a file's name or the template itself."""
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"--chat-template: cannot read {given}: {getattr(error, 'strerror', error)}. "
+            "Pass a UTF-8 Jinja file, or the template itself."
+        ) from error

@@ -1,0 +1,69 @@
+"""From a pool's settings to its backend and engine arguments. Nothing is started here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dyn_cli.backends.registry import load_backend
+from dyn_cli.config.engine_flags import merge, screen
+from dyn_cli.config.layer import EngineFlag
+from dyn_cli.config.settings import PoolSettings, Settings
+from dyn_cli.core.backend import Backend
+from dyn_cli.launcher.interpreter import Interpreter
+from dyn_cli.launcher.placement import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    settings: PoolSettings
+    backend: Backend
+    worker_ids: Sequence[str]
+    flags: Sequence[EngineFlag]
+    notices: Sequence[str]
+
+    @property
+    def user_args(self) -> list[str]:
+        return [arg for flag in self.flags for arg in flag.args]
+
+    def engine_args(self, model: str, tokenizer: str | None) -> list[str]:
+        """Workers get local folders for `model` and `tokenizer`, so that none downloads again."""
+        ours: dict[str, str | bool | None] = {
+            "model": model,
+            "tokenizer": tokenizer,
+            "trust-remote-code": self.settings.trust_remote_code,
+            "download-dir": self.settings.download_dir,
+        }
+        args = []
+        for name in self.backend.takes:
+            if value := ours[name]:
+                args += [f"--{name}"] if value is True else [f"--{name}", value]
+        return args + self.user_args
+
+
+def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> list[Pool]:
+    pools: list[Pool] = []
+    for pool in settings.pools:
+        notices = [f"No model was named, so this is {pool.model}."] if pool.model_is_default else []
+        name = pool.backend
+        if name is None:
+            name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
+            notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
+        backend = load_backend(name)
+        merged = merge(pool.file_flags, pool.command_line_flags, backend.aliases)
+        flags, needless = screen(merged, backend)
+        first = sum(len(earlier.worker_ids) for earlier in pools)
+        worker_ids = [f"worker-{first + n}" for n in range(pool.workers)]
+        pools.append(Pool(pool, backend, worker_ids, flags, notices + needless))
+    return pools
+
+
+def _best_backend(
+    python: Interpreter, machine: Machine, environ: Mapping[str, str]
+) -> tuple[str, str]:
+    """A name, and the reason for it."""
+    version = python.installed(["vllm"]).get("vllm")
+    if version is None:
+        return "transformers", "it is the default and vLLM is not installed"
+    build = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
+    if build.startswith("cu") and not machine.gpus:
+        return "transformers", "the installed vLLM needs a GPU and none is visible"
+    return "vllm", f"vLLM {version} is installed"

@@ -1,0 +1,90 @@
+"""The files of one run: its private folder and its ready file."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import dyn_cli
+from dyn_cli.core.errors import ConfigError
+
+_MAX_TEMP_PATH_BYTES = 48  # a socket's whole path may have only about 100
+
+
+@dataclass(frozen=True, slots=True)
+class RunFiles:
+    folder: Path
+    ready_file: Path | None
+
+    @property
+    def import_path(self) -> Path:
+        """Holds only a link to dyn, so that an engine never sees dyn's other packages."""
+        return self.folder / "python"
+
+    @property
+    def leftovers(self) -> list[Path]:
+        return [self.folder, self.ready_file] if self.ready_file else [self.folder]
+
+    def scratch_dir(self, worker_id: str) -> Path:
+        (path := self.folder / worker_id).mkdir(exist_ok=True)
+        return path
+
+    def announce(self, url: str) -> None:
+        if self.ready_file:
+            draft = _draft_of(self.ready_file)
+            draft.write_text(json.dumps({"url": url, "pid": os.getpid()}) + "\n")
+            draft.replace(self.ready_file)
+
+    def retract(self) -> None:
+        if self.ready_file:
+            self.ready_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def run_files(ready_file: str | None) -> Iterator[RunFiles]:
+    ready = Path(ready_file) if ready_file else None
+    if ready:
+        _claim(ready)
+    fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+    with tempfile.TemporaryDirectory(prefix="dyn-", dir=None if fits else "/tmp") as folder:
+        files = RunFiles(Path(folder), ready)
+        files.import_path.mkdir()
+        (files.import_path / "dyn_cli").symlink_to(Path(dyn_cli.__file__).parent)
+        try:
+            yield files
+        finally:
+            files.retract()
+
+
+def _claim(path: Path) -> None:
+    """Shows now that the file can be written later, and removes a stale one."""
+    try:
+        if path.exists():
+            _check_stale(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _draft_of(path).touch()
+        _draft_of(path).unlink()
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"--dyn-ready-file: cannot write {path}: {error.strerror}.") from error
+
+
+def _check_stale(path: Path) -> None:
+    if path.is_file() and not path.stat().st_size:  # as mktemp leaves it
+        return
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else None
+    except ValueError:
+        content = None
+    if not (isinstance(content, dict) and "url" in content and "pid" in content):
+        raise ConfigError(
+            f"--dyn-ready-file: {path} exists and is not a ready file, so dyn will not replace it. "
+            "Pass another path."
+        )
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}")

@@ -1,0 +1,206 @@
+"""The process tree: how it starts, what it survives, and how it stops."""
+
+import asyncio
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from dyn_cli.config.settings import Settings
+from dyn_cli.core.backend import Probe
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import LaunchError
+from dyn_cli.core.tasks import race, task_group, together
+from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.launcher.child import Child
+from dyn_cli.launcher.children import Children
+from dyn_cli.launcher.display import Display
+from dyn_cli.launcher.interpreter import Interpreter
+from dyn_cli.launcher.model_source import ModelSource
+from dyn_cli.launcher.placement import Machine, Placement, place
+from dyn_cli.launcher.plan import Pool
+from dyn_cli.launcher.run_files import RunFiles
+from dyn_cli.link.control import Drain, Linked, Phase, Probed, Ready, ServeModel, WorkerUpdate
+from dyn_cli.worker.jobs import ProbeJob, WorkerJob
+
+_EXIT_S = 10  # for a process that has nothing left to serve
+_MAX_HEARTBEAT_S = 0.25
+
+
+@dataclass(slots=True)
+class _Worker:
+    child: Child
+    update: WorkerUpdate
+    listening: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Surroundings:
+    files: RunFiles
+    display: Display
+    machine: Machine
+    environ: Mapping[str, str]
+
+
+class Tree:
+    def __init__(self, settings: Settings, children: Children, around: Surroundings) -> None:
+        self._settings = settings
+        self._children = children
+        self._around = around
+        self._display = around.display
+        self._frontend: Child | None = None
+        self._workers: list[_Worker] = []
+        self._cards: list[ModelCard] = []
+
+    async def start(self, pools: Sequence[Pool], listener: socket.socket) -> list[ModelCard]:
+        """Returns once every worker can serve. Any death before then ends the launch."""
+        settings = self._settings
+        job = FrontendJob(
+            listener_fd=listener.fileno(),
+            http=settings.http,
+            router=settings.router,
+            stall_timeout_s=settings.stall_timeout_s,
+            drain_timeout_s=settings.drain_timeout_s,
+        )
+        # First, so that /live and /health answer throughout a long download.
+        self._display.phase("frontend", Phase("starting"))
+        frontend = self._frontend = await self._children.spawn(
+            "frontend", "dyn_cli.frontend", job, fds=[listener.fileno()]
+        )
+        for pool in pools:
+            await race(self._start_pool(pool, frontend), _death(frontend))
+        return self._cards
+
+    async def watch(self) -> None:
+        """Raises once nothing can be served any more."""
+        assert self._frontend
+        await race(_death(self._frontend), self._outlive_workers(self._frontend))
+
+    async def drain(self) -> None:
+        """Lets open requests finish, then stops the engines. Raises if they had all died."""
+        serving = [worker.child for worker in self._workers if worker.listening]
+        if not (self._frontend and serving):
+            return
+        await _ask_to_exit([self._frontend], self._settings.drain_timeout_s + _EXIT_S)
+        await _ask_to_exit(serving, _EXIT_S)
+        if all(child.status for child in serving):
+            raise _none_left(serving[-1])
+
+    async def _start_pool(self, pool: Pool, frontend: Child) -> None:
+        python = Interpreter.find(pool.settings.python)
+        await asyncio.to_thread(python.require, pool.backend)
+        source = ModelSource(pool.settings, self._children)
+        self._display.phase("model", Phase(f"resolving {pool.settings.model}"))
+        async with task_group() as tasks:
+            introducing = tasks.create_task(self._introduce(source, frontend))
+            probe, placements = await self._probe(pool, python)
+        self._cards.append(card := introducing.result())
+        await source.fetch_weights(card, probe.weights)
+        self._display.phase("model", Phase("on disk"), done=True)
+
+        spawn = partial(self._spawn_worker, pool, python, card, frontend)
+        workers = [await spawn(*pair) for pair in zip(pool.worker_ids, placements, strict=True)]
+        try:
+            async with asyncio.timeout(self._settings.startup_timeout_s):
+                deaths = (_death(worker.child, " while starting") for worker in workers)
+                await race(self._link(workers, frontend), *deaths)
+        except TimeoutError:
+            late = next((worker.child for worker in workers if not worker.listening), frontend)
+            raise LaunchError(
+                f"{late.name} did not start within {self._settings.startup_timeout_s:g} s. If it "
+                f"is only slow, raise --dyn-startup-timeout.{late.last_lines()}"
+            ) from None
+
+    async def _introduce(self, source: ModelSource, frontend: Child) -> ModelCard:
+        card = await source.card()
+        frontend.send(ServeModel(card))
+        await frontend.expect(Ready)
+        self._display.phase("frontend", Phase("listening"), done=True)
+        return card
+
+    async def _probe(self, pool: Pool, python: Interpreter) -> tuple[Probe, list[Placement]]:
+        name, machine = pool.backend.name, self._around.machine
+        self._display.phase(name, Phase("checking its arguments"))
+        job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=len(machine.gpus))
+        probe = (
+            await self._children.ask(name, "dyn_cli.worker.probe", job, Probed, python.path)
+        ).probe
+        placements = place(
+            len(pool.worker_ids), probe.gpus_per_worker, machine, self._around.environ
+        )
+        self._display.phase(name, Phase("arguments accepted"), done=True)
+        return probe, placements
+
+    async def _spawn_worker(
+        self,
+        pool: Pool,
+        python: Interpreter,
+        card: ModelCard,
+        frontend: Child,
+        worker_id: str,
+        placement: Placement,
+    ) -> _Worker:
+        scratch_dir = self._around.files.scratch_dir(worker_id)
+        own_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
+        job = WorkerJob(
+            backend=pool.backend.name,
+            engine_args=pool.engine_args(card.model_dir, own_tokenizer),
+            card=card,
+            address=str(scratch_dir / "link"),
+            scratch_dir=str(scratch_dir),
+            heartbeat_s=min(self._settings.stall_timeout_s / 10, _MAX_HEARTBEAT_S),
+            drain_timeout_s=self._settings.drain_timeout_s,
+        )
+        where = f" on {placement.summary}" if placement.summary else ""
+        self._display.phase(worker_id, Phase(f"starting{where}"))
+        child = await self._children.spawn(
+            worker_id, "dyn_cli.worker", job, python=python.path, placement=placement
+        )
+        update = WorkerUpdate(id=worker_id, model=card.name, address=job.address, state="starting")
+        frontend.send(update)
+        self._workers.append(worker := _Worker(child, update))
+        return worker
+
+    async def _link(self, workers: Sequence[_Worker], frontend: Child) -> None:
+        async def announce(worker: _Worker) -> None:
+            await worker.child.expect(Ready)
+            worker.listening = True
+            frontend.send(msgspec.structs.replace(worker.update, state="listening"))
+
+        async def confirm() -> None:
+            unlinked = {worker.child.name for worker in workers}
+            while unlinked:
+                linked = await frontend.expect(Linked)
+                unlinked.discard(linked.worker)
+                self._display.phase(linked.worker, Phase("ready"), done=True)
+
+        await together(confirm(), *map(announce, workers))
+
+    async def _outlive_workers(self, frontend: Child) -> None:
+        async def outlive(worker: _Worker) -> None:
+            await worker.child.gone()
+            frontend.send(msgspec.structs.replace(worker.update, state="dead"))
+            if not (left := sum(other.child.status is None for other in self._workers)):
+                raise _none_left(worker.child)
+            self._display.say(f"{worker.child.cause()} Workers left: {left}.")
+
+        await together(*map(outlive, self._workers))
+
+
+async def _death(child: Child, when: str = "") -> None:
+    await child.gone()
+    raise child.error(when)
+
+
+def _none_left(last: Child) -> LaunchError:
+    return LaunchError(f"No worker is left: {last.cause()}{last.last_lines()}")
+
+
+async def _ask_to_exit(children: Sequence[Child], timeout_s: float) -> None:
+    for child in children:
+        child.send(Drain())
+    with suppress(TimeoutError):
+        await asyncio.wait_for(together(*(child.gone() for child in children)), timeout_s)

@@ -1,0 +1,1 @@
+"""The engine's process: link server, engine, postprocessing. It may run in another environment."""

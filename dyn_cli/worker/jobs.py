@@ -1,0 +1,21 @@
+"""What the launcher asks of the processes that run in the engine's environment."""
+
+from msgspec import Struct
+
+from dyn_cli.core.card import ModelCard
+
+
+class ProbeJob(Struct, frozen=True, kw_only=True):
+    backend: str
+    engine_args: list[str]
+    visible_gpus: int
+
+
+class WorkerJob(Struct, frozen=True, kw_only=True):
+    backend: str
+    engine_args: list[str]
+    card: ModelCard
+    address: str
+    scratch_dir: str
+    heartbeat_s: float
+    drain_timeout_s: float

@@ -1,0 +1,70 @@
+"""One link's sequences, each on its way through the engine and the postprocessor."""
+
+import asyncio
+import logging
+from contextlib import aclosing, suppress
+
+from dyn_cli.core.engine import Engine
+from dyn_cli.core.errors import EngineError, LinkError, RequestError
+from dyn_cli.core.processing import Postprocessor
+from dyn_cli.core.request import Request
+from dyn_cli.core.tasks import task_group
+from dyn_cli.link.channel import Channel
+from dyn_cli.link.messages import Abort, Generate, Output, Outputs, ToFrontend, ToWorker
+
+log = logging.getLogger(__name__)
+
+
+class Sequences:
+    def __init__(
+        self, link: Channel[ToWorker, ToFrontend], engine: Engine, postprocessor: Postprocessor
+    ) -> None:
+        self._link = link
+        self._engine = engine
+        self._postprocessor = postprocessor
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._unsent: list[Output] = []
+        self._loop = asyncio.get_running_loop()
+
+    async def serve(self) -> None:
+        """Returns when the link ends, having aborted whatever was still running."""
+        with suppress(LinkError):
+            async with task_group() as tasks:
+                while True:
+                    match await self._link.receive():
+                        case Generate(stream, request):
+                            self._running[stream] = tasks.create_task(self._run(stream, request))
+                        case Abort(stream) if stream in self._running:
+                            self._running.pop(stream).cancel()
+
+    async def _run(self, stream: int, request: Request) -> None:
+        try:
+            await self._generate(stream, request)
+        except RequestError as error:
+            self._emit(Output.failed(stream, error))
+        except Exception as error:  # one bad request must not take the others with it
+            log.exception("Request %s failed.", request.id)
+            message = f"The engine failed with {type(error).__name__}. The server's log has more."
+            self._emit(Output.failed(stream, EngineError(message)))
+        finally:
+            self._running.pop(stream, None)
+
+    async def _generate(self, stream: int, request: Request) -> None:
+        answer = self._postprocessor.begin(request)
+        async with aclosing(self._engine.generate(request)) as outputs:
+            async for output in outputs:
+                delta = answer.push(output.token_ids, output.finish)
+                self._emit(Output(stream, delta, output.cached_tokens))
+                if delta.finish:
+                    return
+        raise EngineError("The engine ended the answer without finishing it.")
+
+    def _emit(self, output: Output) -> None:
+        # A step wakes all of its sequences at once, and the flush runs after the last of them.
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(output)
+
+    def _flush(self) -> None:
+        outputs, self._unsent = self._unsent, []
+        self._link.send(Outputs(outputs))

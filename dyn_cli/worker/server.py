@@ -1,0 +1,96 @@
+"""Accepts frontends' links, and keeps them all informed of the engine's cache and load."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.engine import Engine
+from dyn_cli.core.processing import Postprocessor
+from dyn_cli.core.tasks import race
+from dyn_cli.kvcache.mirror import CacheMirror
+from dyn_cli.link.channel import Channel
+from dyn_cli.link.messages import (
+    PROTOCOL_VERSION,
+    CacheUpdate,
+    Heartbeat,
+    Hello,
+    Leaving,
+    ToFrontend,
+    ToWorker,
+)
+from dyn_cli.worker.sequences import Sequences
+
+
+class LinkServer:
+    def __init__(self, engine: Engine, postprocessor: Postprocessor, card: ModelCard) -> None:
+        self._engine = engine
+        self._postprocessor = postprocessor
+        self._card = card
+        self._caches = [CacheMirror() for _ in range(engine.info.dp_size)]
+        self._links: dict[Channel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
+        self._leaving = False
+
+    @asynccontextmanager
+    async def listening(self, address: str) -> AsyncIterator[None]:
+        server = await asyncio.start_unix_server(self._accept, address)
+        try:
+            yield
+        finally:
+            server.close()
+            for task in self._links.values():
+                task.cancel()
+            await self._links_closed()
+
+    async def run(self, heartbeat_s: float) -> None:
+        """Raises if the engine dies."""
+        await race(self._engine.run(self._publish), self._beat(heartbeat_s))
+
+    async def drain(self, timeout_s: float) -> None:
+        """Each frontend closes its link once its requests here are done."""
+        self._leaving = True
+        self._broadcast(Leaving())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._links_closed(), timeout_s)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._leaving:
+            writer.close()
+            return
+        link: Channel[ToWorker, ToFrontend] = Channel(reader, writer, ToWorker)
+        link.send(
+            Hello(
+                protocol_version=PROTOCOL_VERSION,
+                pid=os.getpid(),
+                card=self._card,
+                engine=self._engine.info,
+                cached=[cache.snapshot() for cache in self._caches],
+            )
+        )
+        self._links[link] = asyncio.create_task(self._serve(link))
+
+    async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
+        try:
+            await Sequences(link, self._engine, self._postprocessor).serve()
+        finally:
+            await link.close()
+            del self._links[link]
+
+    async def _links_closed(self) -> None:
+        if self._links:
+            await asyncio.wait(self._links.values())
+
+    def _publish(self, dp_rank: int, events: list[CacheEvent]) -> None:
+        self._caches[dp_rank].apply(events)
+        self._broadcast(CacheUpdate(dp_rank, events))
+
+    async def _beat(self, interval_s: float) -> None:
+        while True:
+            self._broadcast(Heartbeat(self._engine.load()))
+            await asyncio.sleep(interval_s)
+
+    def _broadcast(self, message: ToFrontend) -> None:
+        for link in self._links:
+            link.send(message)
