@@ -127,6 +127,10 @@ _RESERVED = frozenset(
 )
 
 
+def is_dyns(name: str) -> bool:
+    return name in _BY_SPELLING or name in _RESERVED
+
+
 def find_option(name: str, where: str) -> Option | None:
     """The option that a dashed name spells or negates; None if the name is the engine's."""
     positive = name.removeprefix("no-")

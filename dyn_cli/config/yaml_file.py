@@ -8,6 +8,7 @@ import codecs
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -20,7 +21,12 @@ _KEY = re.compile(r"[A-Za-z][\w.+-]*")
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """JSON's keys are strings, so `on` must not become `true`."""
+        self.flatten_mapping(node)
+        for key, _ in node.value:
+            key.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
 
 
 # PyYAML follows YAML 1.1, where 1e-5 is a string.

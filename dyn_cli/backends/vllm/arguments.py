@@ -10,7 +10,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dyn_cli.backends.arguments import parse_arguments
 from dyn_cli.backends.vllm.flags import SERVER_FLAGS
-from dyn_cli.config.options import OPTIONS
+from dyn_cli.config.options import is_dyns
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Probe, Refused
 from dyn_cli.core.errors import ConfigError
 
@@ -59,7 +59,7 @@ def _refuse_what_slipped_past(parsed: dict[str, Any], defaults: dict[str, Any]) 
     """Abbreviations, and flags after `--`, arrive here without dyn having seen them."""
     for key, value in parsed.items():
         name = key.replace("_", "-")
-        if name in OPTIONS and value != defaults[key]:
+        if is_dyns(name) and value != defaults[key]:
             raise ConfigError(f"dyn must see --{name} too. Spell it in full, before any `--`.")
         rule = SERVER_FLAGS.get(name)
         if isinstance(rule, Refused) and value != defaults[key]:

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import contextmanager
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.config.settings import HttpSettings
 from dyn_cli.core.errors import ConfigError
@@ -16,7 +16,7 @@ _KEEP_ALIVE_S = 75  # above the 60 s of common load balancers, so that they hang
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, http: HttpSettings) -> None:
         config = uvicorn.Config(
-            app,
+            _under(http.root_path, app) if http.root_path else app,
             http="httptools",
             ws="none",
             lifespan="off",
@@ -24,7 +24,6 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            root_path=http.root_path.rstrip("/"),
             ssl_certfile=http.ssl_certfile,
             ssl_keyfile=http.ssl_keyfile,
             timeout_keep_alive=_KEEP_ALIVE_S,
@@ -47,3 +46,13 @@ class HttpServer(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         """uvicorn would close the port at SIGTERM, where a drain keeps answering 503."""
         yield
+
+
+def _under(root_path: str, app: ASGIApp) -> ASGIApp:
+    """Routes match with or without the prefix. uvicorn's own setting needs a proxy to strip it."""
+    prefix = "/" + root_path.strip("/")
+
+    async def mounted(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "root_path": prefix.rstrip("/")}, receive, send)
+
+    return mounted

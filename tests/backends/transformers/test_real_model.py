@@ -1,0 +1,62 @@
+"""`dyn serve` on the real model, from the example config."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import transformers
+
+from tests.support.engines import ROOT
+from tests.support.models import model_dir
+from tests.support.server import HELLO, Server, wait_until
+
+pytestmark = pytest.mark.engine
+
+QUESTIONS = ["What is the capital of France?", "Write a poem about the sea. " * 50, "Hi"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    model_dir(weights=True)
+    with Server("--config", ROOT / "configs/transformers.yaml") as server:
+        yield server.ready()
+        assert server.stop() == 0
+
+
+def test_concurrent_streams_to_the_openai_client_equal_generate(server):
+    folder = model_dir(weights=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+
+    def generate(messages):
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=32)
+        return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+    def stream(messages):
+        chunks = client.chat.completions.create(
+            model="smol", messages=messages, temperature=0, max_tokens=32, stream=True
+        )
+        return "".join(chunk.choices[0].delta.content for chunk in chunks)
+
+    with server.openai() as client, ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(stream, chats))
+    assert answers == [generate(messages) for messages in chats]
+    assert "Paris" in answers[0]
+
+
+def test_a_repeated_prompt_is_cached_and_the_router_knows(server):
+    chat = [{"role": "user", "content": "Name a colour. " * 20}]
+    first, second = (server.chat(chat, temperature=0, max_tokens=4).json() for _ in range(2))
+    assert second["choices"] == first["choices"]
+    cached_tokens = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached_tokens == (second["usage"]["prompt_tokens"] - 1) // 16 * 16
+    assert server.total("cached_blocks") >= cached_tokens // 16
+
+
+def test_a_client_that_leaves_frees_the_engine(server):
+    with server.unanswered(messages=HELLO, ignore_eos=True):
+        wait_until(lambda: server.total("engine_running"))
+    server.wait_until_idle()

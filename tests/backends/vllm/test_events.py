@@ -1,0 +1,90 @@
+"""The follower against a publisher that loses batches, which the real one cannot be made to do."""
+
+import asyncio
+import tempfile
+
+import msgspec
+import pytest
+import zmq
+import zmq.asyncio
+
+from dyn_cli.backends.vllm.events import EventFollower
+from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
+
+OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
+
+
+def stored(block, parent, tokens, group=0, kind="full_attention", **more):
+    return {
+        "type": "BlockStored",
+        "block_hashes": [block],
+        "parent_block_hash": parent,
+        "token_ids": tokens,
+        "group_idx": group,
+        "kv_cache_spec_kind": kind,
+        "medium": "GPU",
+    } | more
+
+
+def removed(block, group=0):
+    return {"type": "BlockRemoved", "block_hashes": [block], "group_idx": group}
+
+
+async def follow(batches, *, lost=(), replayable=True):
+    """What the follower makes of the batches, up to a last one that marks the end."""
+    frames = [
+        [b"", n.to_bytes(8), msgspec.msgpack.encode([0.0, events, 0])]
+        for n, events in enumerate([*batches, [stored(99, None, [0, 0], group=None)]])
+    ]
+    last, seen = Stored(hash_blocks([0, 0], 2, root_hash())), asyncio.Queue()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zmq.asyncio.Context() as context,
+        context.socket(zmq.XPUB) as publisher,
+        context.socket(zmq.ROUTER) as replay,
+    ):
+        publisher.bind(f"ipc://{folder}/events")
+        replay.bind(f"ipc://{folder}/replay")
+        follower = EventFollower(f"ipc://{folder}/events", f"ipc://{folder}/replay", 2)
+        task = asyncio.create_task(follower.run(lambda events: [*map(seen.put_nowait, events)]))
+        async with asyncio.timeout(60):
+            await publisher.recv()  # the subscription
+            for n, frame in enumerate(frames):
+                if n not in lost:
+                    await publisher.send_multipart(frame)
+            if lost:
+                client, _, start = await replay.recv_multipart()
+                kept = frames[int.from_bytes(start) :] if replayable else []
+                for frame in [*kept, [b"", b"\xff" * 8, b""]]:
+                    await replay.send_multipart([client, b"", *frame])
+            events = []
+            while (event := await seen.get()) != last:
+                events.append(event)
+        task.cancel()
+        await asyncio.wait([task])
+    return events
+
+
+@pytest.mark.parametrize("lost", [(), (0,), (1,)])
+async def test_lost_batches_are_replayed(lost):
+    batches = [[stored(2**63, None, [1, 2])], [stored(11, 2**63, [3, 4])], [removed(11)]]
+    assert await follow(batches, lost=lost) == [
+        Stored(OURS[:1]),
+        Stored(OURS[1:]),
+        Removed(OURS[1:]),
+    ]
+
+
+async def test_a_gap_that_cannot_be_replayed_clears_the_rank():
+    batches = [[stored(10, None, [1, 2])], [removed(10)]]
+    assert await follow(batches, lost=(1,), replayable=False) == [Stored(OURS[:1]), Cleared()]
+
+
+async def test_only_the_full_attention_group_on_the_device_counts():
+    events = [
+        stored(10, None, [1, 2], group=0, kind="sliding_window"),
+        stored(10, None, [1, 2], group=1),
+        stored(11, 10, [3, 4], group=1, medium="CPU"),
+        removed(10, group=0),
+    ]
+    assert (await follow([events]))[-2:] == [Cleared(), Stored(OURS[:1])]

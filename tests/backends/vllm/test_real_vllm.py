@@ -1,0 +1,197 @@
+"""Real vLLM, in an environment that lacks dyn. One set of engines runs at a time."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
+from dyn_cli.config.options import is_dyns
+from tests.support.engines import ROOT, VLLM_ENV, VLLM_FLAGS, run_in_vllm, vllm_python
+from tests.support.models import MODEL, model_dir
+from tests.support.server import (
+    HELLO,
+    Server,
+    environment,
+    free_port,
+    is_running,
+    run_dyn,
+    wait_until,
+)
+
+pytestmark = pytest.mark.engine
+
+GREEDY = {"temperature": 0, "max_tokens": 24, "return_token_ids": True}
+REQUESTS = [
+    ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Capital of France?"}]}),
+    ("/v1/chat/completions", {"messages": [{"role": "system", "content": "Be brief. 雪"}, *HELLO]}),
+    ("/v1/completions", {"prompt": "def fibonacci(n):"}),
+    ("/v1/completions", {"prompt": "1, 2, 3,", "stop": [", 7"]}),
+    ("/v1/completions", {"prompt": "la la la", "repetition_penalty": 1.5, "frequency_penalty": 1}),
+    ("/v1/chat/completions", {"messages": HELLO, "min_tokens": 20, "logit_bias": {"2": 100}}),
+    ("/v1/chat/completions", {"messages": HELLO, "temperature": 1, "seed": 7, "top_k": 40}),
+]
+
+
+def answers(http):
+    bodies = [
+        http.post(path, json={"model": MODEL} | GREEDY | body).json() for path, body in REQUESTS
+    ]
+    return [
+        {
+            "token_ids": choice["token_ids"],
+            "text": choice["text"] if "text" in choice else choice["message"]["content"],
+            "finish_reason": choice["finish_reason"],
+            "prompt_tokens": body["usage"]["prompt_tokens"],
+        }
+        for body in bodies
+        for choice in body["choices"]
+    ]
+
+
+def start(*args):
+    model_dir(weights=True)
+    return Server(*args, "--dyn-python", vllm_python(), *VLLM_FLAGS, env=VLLM_ENV)
+
+
+def story(topic):
+    return [{"role": "user", "content": f"{topic} is what this story is about. " * 12}]
+
+
+def cached_tokens(response):
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture(scope="module")
+def plain_vllm_answers(tmp_path_factory):
+    port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
+    command = [
+        *(Path(vllm_python()).with_name("vllm"), "serve", model_dir(weights=True), *VLLM_FLAGS),
+        *("--served-model-name", MODEL, "--max-model-len", "2048"),
+        *("--host", "127.0.0.1", "--port", str(port)),
+    ]
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            command, env=environment(**VLLM_ENV), stdout=output, stderr=output
+        ) as vllm,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,
+    ):
+        try:
+            wait_until(
+                lambda: "startup complete" in log.read_text() or vllm.poll() is not None, 500
+            )
+            assert vllm.poll() is None, log.read_text()
+            return answers(http)
+        finally:
+            for process in psutil.Process(vllm.pid).children(recursive=True):
+                process.kill()
+            vllm.kill()
+
+
+class TestTwoWorkers:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(plain_vllm_answers):
+        with start("--config", ROOT / "configs/vllm.yaml") as server:
+            yield server.ready()
+            processes = server.descendants()
+            assert server.stop() == 0, server.log
+            assert not any(map(is_running, processes))
+
+    def test_tokens_equal_those_of_plain_vllm_serve(self, server, plain_vllm_answers):
+        assert answers(server.http) == plain_vllm_answers
+
+    def test_the_openai_client_streams(self, server, plain_vllm_answers):
+        with server.openai() as client:
+            chunks = client.chat.completions.create(
+                model=MODEL, stream=True, temperature=0, max_tokens=24, **REQUESTS[0][1]
+            )
+            pieces = [chunk.choices[0].delta.content for chunk in chunks]
+        assert len(pieces) > 2
+        assert "".join(pieces) == plain_vllm_answers[0]["text"]
+
+    def test_the_flags_reached_the_engine(self, server):
+        engines = [worker["engine"] for worker in server.workers()]
+        assert [(e["block_size"], e["context_length"]) for e in engines] == [(32, 2048)] * 2
+
+    @pytest.mark.parametrize("salt", [None, "tenant"])
+    def test_a_follow_up_goes_to_the_worker_that_holds_its_prefix(self, server, salt):
+        openings = {"worker-0": story("A fox"), "worker-1": story("The moon")}
+        for worker, messages in openings.items():
+            blocks = server.total("cached_blocks")
+            first = server.chat(messages, max_tokens=4, cache_salt=salt, dyn={"worker": worker})
+            messages += [first.json()["choices"][0]["message"], *HELLO]
+            wait_until(lambda: server.total("cached_blocks") >= blocks + 3)  # noqa: B023
+        for worker in ("worker-1", "worker-1", "worker-0", "worker-0"):
+            follow_up = server.chat(openings[worker], max_tokens=1, cache_salt=salt)
+            assert follow_up.headers["x-dyn-worker"] == worker
+            assert cached_tokens(follow_up) >= 96
+
+    @pytest.mark.parametrize("stream", [True, False])
+    def test_a_client_that_leaves_aborts_its_request_in_the_engine(self, server, stream):
+        with server.unanswered(messages=HELLO, ignore_eos=True, stream=stream):
+            wait_until(lambda: server.total("engine_running"))
+        server.wait_until_idle()
+
+
+@pytest.mark.usefixtures("plain_vllm_answers")
+def test_ranks_have_their_own_caches_and_the_death_of_a_core_ends_the_launch():
+    with start(MODEL, "--backend", "vllm", "-dp", "2", "--max-model-len", "512") as server:
+        server.ready().chat(story("A fox"), max_tokens=1, dyn={"dp_rank": 1})
+        wait_until(lambda: server.total("cached_blocks"))
+        assert [rank["cached_blocks"] > 0 for rank in server.workers()[0]["ranks"]] == [False, True]
+        again = server.chat(story("A fox"), max_tokens=1)
+        assert (again.headers["x-dyn-dp-rank"], cached_tokens(again) > 0) == ("1", True)
+
+        processes = server.descendants()
+        next(process for process in processes if "EngineCore" in process.cmdline()[0]).kill()
+        assert server.exit_status() == 1
+        assert "No worker is left: worker-0 failed: vLLM's engine core died" in server.log
+        assert not any(map(is_running, processes))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-modle-len", "8"], "Did you mean --max-model-len?"),
+        (["--", "--tokenizer", "other"], "dyn must see --tokenizer too"),
+        (["--no-disable-log-stats", "--max-model-len", "99999"], "max_position_embeddings=8192"),
+    ],
+)
+def test_flags_that_vllm_rejects_fail_before_weights_load(flags, message):
+    own = ("--backend", "vllm", "--dyn-python", vllm_python(), "--port", 0)
+    result = run_dyn("serve", model_dir(weights=True), *own, *flags, env=VLLM_ENV)
+    assert result.returncode == 2
+    assert message in result.stderr.splitlines()[-1]
+    assert "loading weights" not in result.stderr
+
+
+def test_every_server_flag_is_sorted_and_every_alias_is_known():
+    facts = json.loads(
+        run_in_vllm("""
+import importlib.util, json
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser
+def flags(parser):
+    return [action.option_strings for action in parser._actions if action.option_strings]
+print(json.dumps({
+    "serve": flags(make_arg_parser(Parser(add_help=False))),
+    "engine": flags(AsyncEngineArgs.add_cli_args(Parser(add_help=False))),
+    "has_dyn": bool(importlib.util.find_spec("dyn_cli")),
+}))""")
+    )
+
+    def name(spellings):
+        return next(flag[2:] for flag in spellings if flag.startswith("--"))
+
+    serve, engine = (set(map(name, facts[parser])) for parser in ("serve", "engine"))
+    assert {flag for flag in serve - engine - set(SERVER_FLAGS) if not is_dyns(flag)} == set()
+    assert set(SERVER_FLAGS) - serve == set()
+    shorts = {s[1:]: name(group) for group in facts["serve"] for s in group if s[1] != "-"}
+    assert shorts == ALIASES
+    assert not facts["has_dyn"]

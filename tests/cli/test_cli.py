@@ -1,0 +1,89 @@
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from dyn_cli.config.options import OPTIONS
+from tests.support.engines import ROOT
+from tests.support.models import MODEL
+from tests.support.server import DYN, HELLO, Server, environment, run_dyn
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, dyn_cli.cli.main; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not modules & {"torch", "transformers", "tokenizers", "rich", "uvicorn", "asyncio"}
+
+
+def test_help_and_the_docs_list_every_option():
+    shown, documented = run_dyn("serve", "m", "-h").stdout, (ROOT / "docs/settings.md").read_text()
+    assert [name for name in OPTIONS if f"--{name} " not in shown] == []
+    assert [name for name in OPTIONS if f"`--{name}" not in documented] == []
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+def test_a_dry_run_of_each_example_needs_no_engine(config):
+    result = run_dyn(
+        "serve", "--config", config, "--dry-run", "--json", "--dyn-python", "/no/python"
+    )
+    assert json.loads(result.stdout)["settings"]["backend"]["value"] == config.stem
+
+
+def test_a_dry_run_shows_origins_and_engine_arguments():
+    result = run_dyn("serve", "--backend=vllm", "--dry-run", "-tp", 2, env={"DYN_WORKERS": 2})
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert ["dyn-workers", "2", "DYN_WORKERS"] in rows
+    assert ["-tp", "2", "command", "line"] in rows
+    assert rows[-1] == ["worker-1:", "vllm", "--model", MODEL, "-tp", "2"]
+    assert f"No model was named, so this is {MODEL}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "gpus", "backend"),
+    [("1.0", "0", "vllm"), ("1.0", "", "transformers"), ("1.0+cpu", "", "vllm")],
+)
+def test_vllm_is_picked_where_it_can_run(tmp_path, version, gpus, backend):
+    venv.create(tmp_path)
+    site = next(tmp_path.glob("lib/*/site-packages"))
+    (site / "vllm.py").touch()
+    (site / "vllm-1.dist-info").mkdir()
+    (site / "vllm-1.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    env = {"CUDA_VISIBLE_DEVICES": gpus, "VLLM_TARGET_DEVICE": None}
+    result = run_dyn("serve", "--dry-run", "--dyn-python", tmp_path, env=env)
+    assert f"Using the {backend} backend, because" in result.stderr
+
+
+@pytest.mark.usefixtures("model")
+def test_the_sim_example_serves_the_openai_client():
+    with Server("--config", ROOT / "configs/sim.yaml") as server, server.ready().openai() as client:
+        chunks = client.chat.completions.create(model="sim", messages=HELLO, stream=True)
+        assert len("".join(chunk.choices[0].delta.content for chunk in chunks).split()) == 32
+
+
+def test_yaml_false_turns_caching_off_and_a_list_serves_two_names(start_sim, tmp_path):
+    config = tmp_path / "c.yaml"
+    config.write_text("enable-prefix-caching: false\nserved-model-name: [red, blue]\nstep-ms: 0")
+    with start_sim("--config", config) as server:
+        usages = [server.ready().chat(model=name).json()["usage"] for name in ("red", "blue")]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0]
+
+
+def test_a_terminal_gets_the_live_display_and_its_cursor_back(model):
+    ours, theirs = pty.openpty()
+    command = [DYN, "serve", model, "--backend", "sim", "--port", "0"]
+    env, screen = environment(TERM="xterm", CI=None, LC_ALL="C.UTF-8"), b""
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):
+            while b"Try it" not in screen:
+                screen += os.read(ours, 4096)
+        process.terminate()
+    os.close(ours)
+    assert process.returncode == 0
+    assert "✓" in screen.decode()
+    assert screen.rindex(b"\x1b[?25h") > screen.rindex(b"\x1b[?25l")

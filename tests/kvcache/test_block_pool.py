@@ -1,0 +1,37 @@
+from dyn_cli.core.blocks import Removed, Stored, hash_blocks, root_hash
+from dyn_cli.kvcache.block_pool import BlockPool
+
+
+def cache(pool, tokens):
+    hashes = hash_blocks(tokens, 1, root_hash())
+    blocks = pool.acquire(len(tokens))
+    for block, block_hash in zip(blocks, hashes, strict=True):
+        pool.remember(block, block_hash)
+    pool.release(blocks)
+    return hashes
+
+
+def test_the_oldest_chain_loses_its_tail_first():
+    pool = BlockPool(4)
+    old, new = cache(pool, [1, 2]), cache(pool, [3, 4])
+    assert pool.acquire(1)
+    assert (len(pool.match(old)), len(pool.match(new))) == (1, 2)
+    assert pool.take_events() == [Stored(old + new), Removed(old[1:])]
+
+
+def test_a_hit_is_not_evicted_to_make_room_for_its_own_sequence():
+    pool = BlockPool(3)
+    hit = pool.match(cache(pool, [1, 2]))
+    assert pool.acquire(2, hit) is None
+    assert pool.free_blocks == 3
+    assert pool.acquire(1, hit)[:2] == hit
+
+
+def test_a_shared_block_stays_until_its_last_holder_leaves():
+    pool = BlockPool(1)
+    hit = pool.match(cache(pool, [1]))
+    first, second = pool.acquire(0, hit), pool.acquire(0, hit)
+    pool.release(first)
+    assert pool.acquire(1) is None
+    pool.release(second)
+    assert pool.acquire(1) == hit

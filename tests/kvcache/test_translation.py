@@ -1,0 +1,28 @@
+from dyn_cli.core.blocks import hash_blocks, root_hash
+from dyn_cli.kvcache.translation import HashTranslator
+
+OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
+
+
+def test_blocks_stored_one_by_one_get_the_hashes_that_the_router_computes():
+    translator = HashTranslator(block_size=2)
+    assert translator.store([10], None, [1, 2]).hashes == OURS[:1]
+    assert translator.store([11], 10, [3, 4]).hashes == OURS[1:]
+
+
+def test_a_block_stored_twice_goes_with_its_second_removal():
+    translator = HashTranslator(block_size=2)
+    translator.store([10], None, [1, 2])
+    translator.store([10], None, [1, 2])
+    assert [translator.remove([10]).hashes for _ in range(3)] == [[], OURS[:1], []]
+
+
+def test_a_salt_changes_every_hash():
+    salted = HashTranslator(block_size=2).store([10, 11], None, [1, 2, 3, 4], "tenant")
+    assert not set(salted.hashes) & set(OURS)
+
+
+def test_orphans_and_partial_blocks_are_left_out():
+    translator = HashTranslator(block_size=2)
+    assert translator.store([11], 10, [3, 4]) is None
+    assert translator.store([10], None, [1]) is None

@@ -1,0 +1,70 @@
+"""A stand-in for the Hugging Face Hub on loopback, with the calls that downloads use."""
+
+import collections
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+COMMIT = "c" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    """Has `org/model` with the given files, and `org/gated`."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = files
+        self.downloads = collections.Counter()
+        self.weights_may_flow = threading.Event()
+        self.weights_may_flow.set()
+
+
+@contextlib.contextmanager
+def running_hub(files):
+    with Hub(files) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,)).start()
+        try:
+            yield hub
+        finally:
+            hub.weights_may_flow.set()
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files = self.server.files
+        match urlsplit(self.path).path.strip("/").split("/"):
+            case ["api", "models", "org", "model" | "gated" as name, *revision]:
+                if revision and revision[1] not in ("main", COMMIT):
+                    return self._send(404, {"X-Error-Code": "RevisionNotFound"})
+                siblings = [{"rfilename": file, "size": len(data)} for file, data in files.items()]
+                info = {"id": f"org/{name}", "sha": COMMIT, "siblings": siblings}
+                return self._send(200, {}, json.dumps(info).encode())
+            case ["org", "gated", *_]:
+                return self._send(403, {"X-Error-Code": "GatedRepo"})
+            case ["org", "model", "resolve", _, file] if file in files:
+                if self.command == "GET":
+                    self.server.downloads[file] += 1
+                    if file.endswith(".safetensors"):
+                        self.server.weights_may_flow.wait(120)
+                etag = hashlib.sha256(files[file]).hexdigest()
+                return self._send(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, files[file])
+        return self._send(404, {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, headers, body=b""):
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,36 @@
+"""The model that tests serve."""
+
+import functools
+import json
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from dyn_cli.processing.model_files import read_card
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+
+
+@functools.cache
+def model_dir(*, weights=False):
+    for name in (*SMALL_FILES, *["model.safetensors"] * weights):
+        path = hub.try_to_load_from_cache(MODEL, name)
+        if not isinstance(path, str):
+            path = hub.hf_hub_download(MODEL, name)
+    return Path(path).parent
+
+
+def copy_model(folder, **changes):
+    """The small files in `folder`. `config={...}` changes keys of config.json, and so on."""
+    folder.mkdir(exist_ok=True)
+    for name in SMALL_FILES:
+        data = (model_dir() / name).read_bytes()
+        if change := changes.get(name.removesuffix(".json")):
+            data = json.dumps(json.loads(data) | change).encode()
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def card_of(folder, **options):
+    return read_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)

@@ -1,0 +1,184 @@
+"""Runs the real `dyn` command, and talks to it as a client would."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+DYN = str(Path(sys.executable).with_name("dyn"))
+HELLO = [{"role": "user", "content": "Hello!"}]
+
+
+def wait_until(condition, timeout_s=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {condition}"
+        time.sleep(0.02)
+    return value
+
+
+def environment(**changes):
+    """Without the developer's own settings, offline, and with telemetry off. None unsets."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("DYN_")}
+    env |= {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONDONTWRITEBYTECODE": None,  # engines start three times slower without bytecode
+    }
+    return {name: str(value) for name, value in (env | changes).items() if value is not None}
+
+
+def run_dyn(*args, env=None, cwd=None):
+    """For commands that end by themselves."""
+    command = [DYN, *map(str, args)]
+    env = environment(**env or {})
+    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=300)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def events_of(response):
+    """The JSON of each server-sent event, and "[DONE]" as it is."""
+    for line in filter(None, response.iter_lines()):
+        assert line.startswith("data: ")
+        yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
+
+
+class Server:
+    """A `dyn serve` that is ended, with all of its descendants, when its block ends."""
+
+    def __init__(self, *args, env=None, port=0, cwd=None, dyn=DYN):
+        self._folder = tempfile.TemporaryDirectory(prefix="t-")
+        self.folder = Path(self._folder.name)
+        self.ready_file = self.folder / "ready.json"
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        own = ["--port", port, "--dyn-ready-file", self.ready_file]
+        with (self.folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                [dyn, "serve", *map(str, [*own, *args])],
+                stdout=log,
+                stderr=log,
+                env=environment(TMPDIR=self.folder, **env or {}),
+                cwd=cwd,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind:
+            print(self.log)
+        processes = self.descendants()
+        self.http.close()
+        self.process.kill()
+        self.process.wait()
+        wait_until(lambda: not any(map(is_running, processes)))
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def ready(self, timeout_s=500):
+        wait_until(lambda: self.ready_file.exists() or self.process.poll() is not None, timeout_s)
+        assert self.process.poll() is None, self.log
+        self.url = self.http.base_url = json.loads(self.ready_file.read_text())["url"]
+        return self
+
+    def wait_for_log(self, text, timeout_s=60):
+        wait_until(lambda: text in self.log, timeout_s)
+
+    def exit_status(self):
+        return self.process.wait(120)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.exit_status()
+
+    def press_ctrl_c(self):
+        """A terminal signals the whole foreground group."""
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def descendants(self):
+        if self.process.poll() is not None:
+            return []
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def openai(self):
+        client = httpx.Client(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=client
+        )
+
+    def health(self):
+        return self.http.get("/health").status_code
+
+    def workers(self):
+        return self.http.get("/dyn/status").json()["workers"]
+
+    def total(self, field):
+        return sum(rank[field] for worker in self.workers() for rank in worker["ranks"])
+
+    def wait_until_idle(self):
+        fields = ("active_requests", "engine_running", "engine_waiting")
+        wait_until(lambda: not any(map(self.total, fields)))
+
+    def chat(self, messages=HELLO, **fields):
+        return self.http.post("/v1/chat/completions", json={"messages": messages, **fields})
+
+    def complete(self, prompt, **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+
+    @contextlib.contextmanager
+    def stream(self, messages=HELLO, *, after=0, **fields):
+        """The events of a streamed chat, from number `after` on."""
+        body = {"messages": messages, "stream": True, **fields}
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            events = events_of(response)
+            assert len(list(itertools.islice(events, after))) == after
+            yield events
+
+    @contextlib.contextmanager
+    def unanswered(self, route="/v1/chat/completions", **fields):
+        """Sends a request, reads nothing, and hangs up when the block ends."""
+        body, url = json.dumps(fields).encode(), httpx.URL(self.url)
+        head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        with socket.create_connection((url.host, url.port)) as connection:
+            connection.sendall(head.encode() + body)
+            yield
+
+
+def text_of(events):
+    return "".join(
+        choice["delta"].get("content") or ""
+        for event in events
+        if event != "[DONE]"
+        for choice in event["choices"]
+    )
