@@ -18,6 +18,8 @@ from dyn_cli.core.errors import ConfigError
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
+# Web pages put no-break spaces in the indentation and after the colon, where YAML takes them as text.
+_PASTED_SPACES = re.compile(r"^[ \xa0]*([\w.-]+:[ \xa0]*|-[ \xa0]+)?", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,7 +38,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_config_file(name: str) -> Layer:
-    text = _read_text(name)
+    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), _read_text(name))
     layer = Layer()
     try:
         for key, (origin, node) in _entries(name, text).items():

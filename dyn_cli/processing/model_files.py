@@ -53,6 +53,7 @@ def read_card(
         _read_json(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
     )
     chosen = _chosen_generation_config(generation_config, generation_overrides or {})
+    sampling = _sampling((generation if generation_config == "auto" else {}) | chosen)
     return ModelCard(
         names=tuple(names),
         model_dir=str(model_dir),
@@ -68,8 +69,8 @@ def read_card(
         eos_token_ids=_eos_token_ids(config | generation, tokenizer_file, special_tokens),
         vocab_size=config.get("vocab_size"),
         context_length=next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None),
-        default_sampling=_sampling((generation if generation_config == "auto" else {}) | chosen),
-        max_tokens_cap=chosen.get("max_new_tokens"),
+        default_sampling=sampling,
+        max_tokens_cap=sampling.get("max_tokens") if "max_new_tokens" in chosen else None,
     )
 
 
@@ -161,13 +162,14 @@ def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
         for theirs, ours in _SAMPLING_KEYS.items()
         if generation.get(theirs) is not None
     }
-    if sampling.get("top_k") == -1:
+    if sampling.get("top_k") in (-1, "-1"):
         sampling["top_k"] = 0
     try:
-        msgspec.convert({"max_tokens": 1} | sampling, Sampling)
+        # Not strict, since YAML files often quote their numbers.
+        checked = msgspec.convert({"max_tokens": 1} | sampling, Sampling, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(
             f"The default sampling is not valid: {error}. Correct it with "
             "--override-generation-config, or drop the model's with --generation-config vllm."
         ) from error
-    return sampling
+    return {name: getattr(checked, name) for name in sampling}

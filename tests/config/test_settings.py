@@ -176,6 +176,7 @@ class TestYaml:
             "\ufeff" + PLAIN,
             PLAIN.replace("\n", "\r\n"),
             PLAIN.encode("utf-16"),
+            PLAIN.replace(" ", "\xa0"),
             PLAIN.replace("-", "_"),
             PLAIN.replace(": 2\n", ': "2"\n').replace("2048", "'2048'").replace("true", '"True"'),
             PLAIN.replace("true", "yes"),

@@ -13,7 +13,7 @@ def test_default_sampling_comes_from_the_model_unless_flags_say_otherwise(tmp_pa
     folder = copy_model(tmp_path, generation_config={"temperature": 0.6, "top_k": 20})
     assert card_of(folder).default_sampling == {"temperature": 0.6, "top_k": 20}
     assert card_of(folder, generation_config="vllm").default_sampling == {}
-    card = card_of(folder, generation_overrides={"top_k": -1, "max_new_tokens": 9})
+    card = card_of(folder, generation_overrides={"top_k": -1, "max_new_tokens": "9"})
     assert card.default_sampling == {"temperature": 0.6, "top_k": 0, "max_tokens": 9}
     assert card.max_tokens_cap == 9
 

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.server import environment
+
 ROOT = Path(__file__).parents[2]
 
 VLLM_ENV = {
     "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": None,  # an empty one makes vLLM expect Triton
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -37,7 +40,7 @@ def vllm_python():
 
 def run_in_vllm(code):
     """The last line that `code` prints, run in vLLM's environment."""
-    env = os.environ | VLLM_ENV
+    env = environment(**VLLM_ENV)
     result = subprocess.run(
         [vllm_python(), "-P", "-c", code], env=env, capture_output=True, text=True
     )
