@@ -18,7 +18,7 @@ from dyn_cli.core.errors import ConfigError
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
-# Web pages put no-break spaces in the indentation and after the colon, where YAML takes them as text.
+# Web pages put no-break spaces in indentation and after colons, where YAML takes them as text.
 _PASTED_SPACES = re.compile(r"^[ \xa0]*([\w.-]+:[ \xa0]*|-[ \xa0]+)?", re.MULTILINE)
 
 
