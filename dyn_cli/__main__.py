@@ -1,3 +1,17 @@
-from dyn_cli.cli.main import main
+"""The entry point. It imports little, so that a stop is clean from the first moment."""
 
-main()
+import signal
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        for number in (signal.SIGINT, signal.SIGTERM):  # until the launcher takes them over
+            signal.signal(number, lambda *_: sys.exit(0))
+    from dyn_cli.cli.main import run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

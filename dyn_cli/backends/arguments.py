@@ -22,7 +22,7 @@ def parse_arguments(
             known = [*actions, *(f"--{name}" for name in OPTIONS)]
             if not unknown[1].startswith("-"):
                 fix = "MODEL goes before the engine's flags."
-            elif near := difflib.get_close_matches(unknown[1].partition("=")[0], known, 1, 0.8):
+            elif near := difflib.get_close_matches(unknown[1].partition("=")[0], known, 1, 0.81):
                 fix = f"Did you mean {near[0]}?"
         raise ConfigError(f"{engine} rejects its arguments: {message.rstrip('.')}. {fix}")
 

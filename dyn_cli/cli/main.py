@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
-from dyn_cli.cli.passthrough import PassthroughCommand
+from dyn_cli.cli.passthrough import CheckCommand, ServeCommand
 from dyn_cli.core.errors import ConfigError, DynError
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
@@ -35,19 +35,25 @@ def dyn(
     """Serve a language model with one command."""
 
 
-@app.command(cls=PassthroughCommand)
+@app.command(cls=ServeCommand)
 def serve(context: typer.Context) -> None:
     """Start a model's workers, frontend and router."""
-    try:
-        from dyn_cli.config.settings import resolve
-        from dyn_cli.launcher.launch import launch
+    from dyn_cli.config.settings import resolve
+    from dyn_cli.launcher.launch import launch
 
-        launch(resolve(context.args, os.environ), os.environ)
-    except KeyboardInterrupt:  # before the launcher handles signals, when nothing runs yet
-        pass
+    launch(resolve(context.args, os.environ), os.environ)
 
 
-def main() -> None:
+@app.command(cls=CheckCommand)
+def check(context: typer.Context) -> None:
+    """Compare dyn's processing of a model with the engine's."""
+    from dyn_cli.config.settings import resolve
+    from dyn_cli.tools.check import check
+
+    raise typer.Exit(0 if check(resolve(context.args, os.environ), os.environ) else 1)
+
+
+def run() -> None:
     """The one place where an error becomes an exit status."""
     try:
         app(prog_name="dyn")

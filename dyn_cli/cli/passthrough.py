@@ -1,19 +1,19 @@
-"""A command whose arguments typer must leave alone, since most of them are the engine's."""
+"""Commands whose arguments typer must leave alone, since most of them are the engine's."""
 
+from collections.abc import Container
 from itertools import takewhile
 from typing import Any
 
 from typer.core import TyperCommand
 
-from dyn_cli.config.options import GROUPS, Option
-
-_EPILOGUE = (
-    "Every other flag, and everything after --, goes to the engine's own parser. Flags beat "
-    "variables (DYN_WORKERS, DYN_HTTP_PORT and so on), which beat the --config file."
-)
+from dyn_cli.config.options import CHECK_OPTIONS, GROUPS, OPTIONS, Option
 
 
-class PassthroughCommand(TyperCommand):
+class _PassthroughCommand(TyperCommand):
+    usage: tuple[str, ...]
+    shown: Container[str]
+    closing: str
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if {"-h", "--help"} & set(takewhile("--".__ne__, args)):
             return super().parse_args(ctx, ["--help"])
@@ -21,17 +21,34 @@ class PassthroughCommand(TyperCommand):
         return args
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[MODEL]", "[OPTIONS]", "[ENGINE FLAGS]"]
+        return list(self.usage)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         for title, options in GROUPS.items():
-            with formatter.section(title):
-                formatter.write_dl([_row(option) for option in options])
+            if rows := [_row(option) for option in options if option.name in self.shown]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
         formatter.write_paragraph()
-        formatter.write_text(_EPILOGUE)
+        formatter.write_text(self.closing)
+
+
+class ServeCommand(_PassthroughCommand):
+    usage = ("[MODEL]", "[OPTIONS]", "[ENGINE FLAGS]")
+    shown = OPTIONS
+    closing = (
+        "Every other flag, and everything after --, goes to the engine's own parser; "
+        "docs/backends.md lists those of transformers and sim. Flags beat variables (DYN_WORKERS, "
+        "DYN_HTTP_PORT and so on), which beat the --config file."
+    )
+
+
+class CheckCommand(_PassthroughCommand):
+    usage = ("[MODEL]", "[OPTIONS]")
+    shown = CHECK_OPTIONS
+    closing = "It loads no weights. The exit status is 1 if token ids or parsed results differ."
 
 
 def _row(option: Option) -> tuple[str, str]:
-    shown = option.default and not isinstance(option.default, tuple)
+    shown = option.default and option.arity == "one"
     default = f" Default: {option.default}." if shown else ""
     return f"--{option.name} {option.metavar}".rstrip(), option.help + default

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from dyn_cli.config import values
-from dyn_cli.config.layer import EngineFlag, Layer, Setting
+from dyn_cli.config.layer import EngineFlag, Layer
 from dyn_cli.config.options import OPTIONS, Option, find_option
 from dyn_cli.core.errors import ConfigError
 
@@ -56,6 +55,8 @@ def _read_flag(layer: Layer, flag: EngineFlag) -> Sequence[str]:
         return flag.values
     if not flag.values:
         raise ConfigError(f"{ORIGIN}: --{name} needs a value: --{name} {option.metavar}")
+    if option.name == "config" and "config" in layer.settings:
+        raise ConfigError(f"{ORIGIN}: --config is given twice. Merge the files.")
     if option.name == "model":
         _set_model(layer, flag.values[0])
     elif keys:
@@ -77,6 +78,8 @@ def _read_model(layer: Layer, word: str) -> None:
 
 
 def _set_model(layer: Layer, model: str) -> None:
+    if model.endswith((".yaml", ".yml")):
+        raise ConfigError(f"{ORIGIN}: {model} is no model. Did you mean --config {model}?")
     if (first := layer.settings.get("model")) and first.value != model:
         raise ConfigError(f"{ORIGIN}: both {first.value!r} and {model!r} are given as the model.")
     layer.set(OPTIONS["model"], [model], ORIGIN)
@@ -84,12 +87,8 @@ def _set_model(layer: Layer, model: str) -> None:
 
 def _set_key(layer: Layer, option: Option, keys: list[str], text: str) -> None:
     """`--flag.a.b 1`, which is vLLM's way to write `--flag '{"a": {"b": 1}}'`."""
-    inner: dict[str, Any] = layer.settings.setdefault(option.name, Setting({}, ORIGIN)).value
-    for key in keys[:-1]:
-        if not isinstance(inner.get(key), dict):
-            inner[key] = {}
-        inner = inner[key]
     try:
-        inner[keys[-1]] = json.loads(text)
+        value = json.loads(text)
     except ValueError:
-        inner[keys[-1]] = text
+        value = text
+    layer.dotted.setdefault(option.name, {})[tuple(keys)] = value

@@ -38,6 +38,8 @@ class EngineFlag:
 class Layer:
     settings: dict[str, Setting] = field(default_factory=dict)
     engine_flags: list[EngineFlag] = field(default_factory=list)
+    dotted: dict[str, dict[tuple[str, ...], Any]] = field(default_factory=dict)
+    """Single keys of JSON options, which go on top of the value from whichever source."""
 
     def set(self, option: Option, texts: Sequence[str], origin: str) -> None:
         """The one path by which text becomes a setting, whatever its source."""

@@ -47,8 +47,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("tokenizer", "MODEL", "Take the tokenizer from another model.",
                aliases=("tokenizer-path",)),
         Option("tokenizer-revision", "REV", "The tokenizer's branch, tag or commit."),
-        Option("tokenizer-mode", "MODE", "auto or hf; both mean tokenizer.json.",
-               values.choice("auto", "hf"), "auto"),
+        Option("tokenizer-mode", "MODE", "auto, or one of the engine's, such as mistral.",
+               default="auto"),
         Option("download-dir", "DIR", "Where models are cached.", values.path),
         _switch("trust-remote-code", "Let the engine run code that comes with the model."),
     ),
@@ -60,6 +60,21 @@ GROUPS: dict[str, tuple[Option, ...]] = {
                "Default sampling: auto (the model's), vllm (neutral) or a folder.", default="auto"),
         Option("override-generation-config", "JSON", "Changes to the default sampling.",
                values.json_object),
+    ),
+    "Processing": (
+        Option("tool-call-parser", "NAME", "The model's format for tool calls, or none.",
+               default="auto", aliases=("tool-parser",)),
+        Option("reasoning-parser", "NAME", "The model's format for reasoning, or none.",
+               default="auto"),
+        _switch("enable-auto-tool-choice", "Take requests with tools. On unless negated.", True),
+        _switch("dyn-stop-in-reasoning", "Let stop strings match inside reasoning too."),
+        _switch("dyn-backend-preprocessor",
+                "Use the engine's own code. Unset: only if dyn's cannot handle the model.", None),
+        _switch("dyn-backend-postprocessor", "The same for the other stage.", None),
+        Option("dyn-preprocessor", "MODULE:FACTORY", "Use your own.", values.factory),
+        Option("dyn-postprocessor", "MODULE:FACTORY", "Use your own.", values.factory),
+        Option("dyn-preprocessor-helpers", "N", "Processes for a preprocessor that is not dyn's.",
+               values.integer(1, 64), 1),
     ),
     "Process tree": (
         Option("dyn-workers", "N", "Copies of the engine.", values.integer(1, 1024), 1),
@@ -96,27 +111,24 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "This command": (
         Option("config", "FILE", "A YAML file whose keys are long flag names."),
         _switch("dry-run", "Print the resolved settings and start nothing."),
-        _switch("json", "With --dry-run, print one JSON object."),
+        _switch("json", "Print the result of a check or a dry run as JSON."),
     ),
 }
 # fmt: on
 
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 COMMAND_LINE_ONLY = ("dry-run", "json")
+CHECK_OPTIONS = frozenset(
+    """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
+    trust-remote-code chat-template default-chat-template-kwargs tool-call-parser reasoning-parser
+    dyn-python config json""".split()  # noqa: SIM905
+)
 
 _BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliases)}
 
 # Names that belong to dyn, so no engine may get them, but whose feature does not exist yet.
 _RESERVED = frozenset(
     {
-        "tool-call-parser",
-        "tool-parser",
-        "reasoning-parser",
-        "enable-auto-tool-choice",
-        "dyn-backend-preprocessor",
-        "dyn-backend-postprocessor",
-        "dyn-preprocessor",
-        "dyn-postprocessor",
         "dyn-grammar-backend",
         "dyn-kv-host-size",
         "dyn-kv-disk-size",
@@ -125,6 +137,10 @@ _RESERVED = frozenset(
         "dyn-ray",
     }
 )
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED
 
 
 def is_dyns(name: str) -> bool:
@@ -141,7 +157,8 @@ def find_option(name: str, where: str) -> Option | None:
     if positive in _RESERVED:
         raise ConfigError(f"{where}: --{positive} is not supported yet. Leave it out.")
     if positive.lower() == "dyn" or positive.lower().startswith("dyn-"):
-        near = difflib.get_close_matches(positive.lower(), OPTIONS, 1)
+        typed = positive.lower()
+        near = difflib.get_close_matches(typed, OPTIONS, 1) if typed != "dyn" else ["dyn-workers"]
         fix = f"Did you mean --{near[0]}?" if near else "`dyn serve --help` lists the options."
         raise ConfigError(f"{where}: --{name} is not an option of dyn. {fix}")
     return None

@@ -1,12 +1,14 @@
 """Resolves the three sources into frozen settings. Flags beat variables, which beat the file."""
 
+import copy
+import os.path
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
-from dyn_cli.config.command_line import read_command_line
+from dyn_cli.config.command_line import ORIGIN, read_command_line
 from dyn_cli.config.layer import EngineFlag, Layer, Setting, read_variables
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.yaml_file import read_config_file
@@ -28,6 +30,23 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     allow_credentials: bool
 
 
+@dataclass(frozen=True, slots=True)
+class StageSettings:
+    engine: bool | None
+    """None allows the engine's code as a fallback, and False forbids it."""
+    factory: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessingSettings:
+    pre: StageSettings
+    post: StageSettings
+    helpers: int
+    tool_parser: str
+    reasoning_parser: str
+    stop_in_reasoning: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolSettings:
     """Identical workers: one model on one engine."""
@@ -38,12 +57,14 @@ class PoolSettings:
     revision: str | None
     tokenizer: str | None
     tokenizer_revision: str | None
+    tokenizer_mode: str
     download_dir: str | None
     trust_remote_code: bool
     chat_template: str | None
     template_kwargs: Mapping[str, Any] | None
     generation_config: str
     generation_overrides: Mapping[str, Any] | None
+    processing: ProcessingSettings
     backend: str | None
     python: str | None
     workers: int
@@ -72,6 +93,8 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     file = read_config_file(config.value) if config else Layer()
     defaults = {name: Setting(option.default, DEFAULT) for name, option in OPTIONS.items()}
     resolved = defaults | file.settings | variables.settings | command_line.settings
+    for name, keys in command_line.dotted.items():
+        resolved[name] = Setting(_overlaid(resolved[name].value or {}, keys), ORIGIN)
     _check_combination(resolved, command_line)
 
     value = {name: setting.value for name, setting in resolved.items()}
@@ -82,12 +105,14 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         revision=value["revision"],
         tokenizer=value["tokenizer"],
         tokenizer_revision=value["tokenizer-revision"],
+        tokenizer_mode=value["tokenizer-mode"],
         download_dir=value["download-dir"],
         trust_remote_code=value["trust-remote-code"],
         chat_template=value["chat-template"],
         template_kwargs=value["default-chat-template-kwargs"],
         generation_config=value["generation-config"],
         generation_overrides=value["override-generation-config"],
+        processing=_processing(value),
         backend=value["backend"],
         python=value["dyn-python"],
         workers=value["dyn-workers"],
@@ -120,8 +145,30 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     )
 
 
+def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(base))
+    for (*parents, last), value in keys.items():
+        inner = result
+        for key in parents:
+            if not isinstance(inner.get(key), dict):
+                inner[key] = {}
+            inner = inner[key]
+        inner[last] = value
+    return result
+
+
+def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
+    return ProcessingSettings(
+        pre=StageSettings(value["dyn-backend-preprocessor"], value["dyn-preprocessor"]),
+        post=StageSettings(value["dyn-backend-postprocessor"], value["dyn-postprocessor"]),
+        helpers=value["dyn-preprocessor-helpers"],
+        tool_parser=value["tool-call-parser"] if value["enable-auto-tool-choice"] else "none",
+        reasoning_parser=value["reasoning-parser"],
+        stop_in_reasoning=value["dyn-stop-in-reasoning"],
+    )
+
+
 _NEEDS = {
-    "json": "dry-run",
     "ssl-keyfile": "ssl-certfile",
     "allow-credentials": "allowed-origins",
 }
@@ -131,12 +178,22 @@ def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> 
     for name, needed in _NEEDS.items():
         if resolved[name].value and not resolved[needed].value:
             raise ConfigError(f"{resolved[name].origin}: --{name} works only with --{needed}.")
+    for stage in ("preprocessor", "postprocessor"):
+        if resolved[f"dyn-{stage}"].value and (clash := resolved[f"dyn-backend-{stage}"]).value:
+            raise ConfigError(
+                f"{clash.origin}: --dyn-backend-{stage} and --dyn-{stage} both name the code for "
+                "one stage. Keep one."
+            )
     if (frontends := resolved["dyn-frontends"]).value > 1:
         raise ConfigError(f"{frontends.origin}: --dyn-frontends above 1 is not supported yet.")
     if resolved["model"].origin == DEFAULT:
         for name, setting in command_line.settings.items():
-            if OPTIONS[name].arity == "many" and len(setting.value) > 1:
+            if OPTIONS[name].arity == "many" and any(map(_looks_like_a_model, setting.value[1:])):
                 raise ConfigError(
                     f"{setting.origin}: no MODEL is given, and --{name} takes every word after "
                     f"it. Put MODEL first: dyn serve MODEL --{name} ..."
                 )
+
+
+def _looks_like_a_model(word: str) -> bool:
+    return ("/" in word and "://" not in word) or os.path.isdir(word)  # noqa: PTH112 (never raises)

@@ -55,6 +55,13 @@ def path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
+def factory(text: str) -> str:
+    module, _, name = text.strip().rpartition(":")
+    if not (module and name.isidentifier()):
+        raise ValueError("must look like my_module:make or path/to/file.py:make")
+    return text.strip()
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

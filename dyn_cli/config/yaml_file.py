@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from dyn_cli.config.layer import EngineFlag, Layer, flag_name
-from dyn_cli.config.options import COMMAND_LINE_ONLY, Option, find_option
+from dyn_cli.config.options import COMMAND_LINE_ONLY, Option, find_option, is_reserved
 from dyn_cli.core.errors import ConfigError
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
@@ -89,6 +89,8 @@ def _entries(name: str, text: str) -> dict[str, tuple[str, yaml.Node]]:
         flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
         if not _KEY.fullmatch(flag) or "=" in key.value:
             raise ConfigError(f"{place(key)}: a key must be a flag's name, such as max-model-len.")
+        if is_reserved(flag) and (value.tag == _NULL or not value.value or _truth(value) is False):
+            continue
         option = find_option(flag, place(key))
         if key in written:
             same = option.name if option else flag

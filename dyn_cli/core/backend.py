@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
+from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 HUGGING_FACE_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.bin")
 
@@ -57,6 +58,13 @@ class Backend:
     probe: Callable[[Sequence[str], int], Probe]
     """Takes the user's engine arguments and the number of visible GPUs. Loads no weights."""
     start: Callable[[EngineLaunch], Engine]
+    preprocessor: PreprocessorFactory
+    """The engine's own. It runs in a helper process that sees no GPU."""
+    postprocessor: PostprocessorFactory
+    has_parsers: bool = False
+    """Whether that postprocessor knows parser names that dyn does not."""
+    processors_require: Mapping[str, str] = field(default_factory=dict)
+    """What those two need beyond `requires`."""
     requires: Mapping[str, str] = field(default_factory=dict)
     """Importable module to the package that provides it, the engine first."""
     takes: Sequence[str] = ()

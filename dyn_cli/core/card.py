@@ -13,19 +13,26 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     model_dir: str
     tokenizer_dir: str
     tokenizer_digest: str
+    tokenizer_mode: str = "auto"
+    has_tokenizer_code: bool = False
+    trust_remote_code: bool = False
     chat_templates: dict[str, str]
     """Jinja sources by name. Most models have only `default`, and base models have none."""
+    has_custom_template: bool = False
+    """`--chat-template` replaced the model's."""
     template_kwargs: dict[str, Any]
     """Template variables that a request may override."""
     special_tokens: dict[str, str]
     """`bos_token`, `eos_token` and so on."""
     eos_token_ids: tuple[int, ...]
-    vocab_size: int | None
     context_length: int | None
     """As the model's config states it. The engine has the last word, in `EngineInfo`."""
     default_sampling: dict[str, Any]
     """Fields of `Sampling` for requests that leave them out."""
     max_tokens_cap: int | None = None
+    tool_parser: str | None = None
+    """The format's name, as the user gave it or as it was detected."""
+    reasoning_parser: str | None = None
 
     @property
     def name(self) -> str:

@@ -21,6 +21,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     block_size: int
     blocks_per_rank: int
     context_length: int
+    vocab_size: int
     takes_backend_options: bool = False
 
 

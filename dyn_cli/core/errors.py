@@ -64,6 +64,9 @@ class EngineError(RequestError):
     pass
 
 
+_TRAVELLING: tuple[type[DynError], ...] = (ConfigError, InvalidRequest, Unavailable, EngineError)
+
+
 class Failure(Struct, frozen=True):
     """An error on its way to another process, where it keeps its type."""
 
@@ -76,12 +79,11 @@ class Failure(Struct, frozen=True):
         param = error.param if isinstance(error, RequestError) else None
         # Messages quote paths and arguments, which need not be valid Unicode.
         message = str(error).encode(errors="backslashreplace").decode()
-        return cls(type(error).__name__, message, param)
+        kind = next((k for k in _TRAVELLING if isinstance(error, k)), LaunchError)
+        return cls(kind.__name__, message, param)
 
     def error(self) -> DynError:
-        if self.kind == ConfigError.__name__:
-            return ConfigError(self.message)
-        for kind in RequestError.__subclasses__():
-            if self.kind == kind.__name__:
-                return kind(self.message, self.param)
-        return LaunchError(self.message)
+        kind = next((k for k in _TRAVELLING if k.__name__ == self.kind), LaunchError)
+        return (
+            kind(self.message, self.param) if issubclass(kind, RequestError) else kind(self.message)
+        )

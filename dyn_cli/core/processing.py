@@ -1,17 +1,25 @@
 """The seams around the engine: a preprocessor before it, a postprocessor after it."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from dyn_cli.core.request import Delta, FinishReason, Request
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.request import Delta, FinishReason, Request, TokenId
 
 
 class Chat(Struct, frozen=True, kw_only=True, tag=True):
-    """A conversation, with messages in OpenAI's shape."""
+    """A conversation in OpenAI's shape, already checked.
+
+    Every message has `content`, a string or a list of text parts. Earlier reasoning is under
+    `reasoning_content`, and the `arguments` of earlier calls are strings.
+    """
 
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = []
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: dict[str, Any] = {}
 
@@ -26,7 +34,15 @@ class Text(Struct, frozen=True, tag=True):
 class Prompt(Struct, frozen=True):
     """What the engine is to continue, and what that asks of the request."""
 
-    token_ids: list[int]
+    token_ids: list[TokenId]
+    sampling: dict[str, Any] = {}
+    """Fields of `Sampling` that replace the client's."""
+    stop: tuple[str, ...] = ()
+    """In addition to the client's."""
+    eos_token_ids: tuple[TokenId, ...] = ()
+    """In addition to the model card's."""
+    reasoning_open: bool | None = None
+    """Whether the prompt ends inside a thinking block. None lets the postprocessor look."""
 
 
 class Preprocessor(Protocol):
@@ -45,6 +61,19 @@ class Answer(Protocol):
 
 
 class Postprocessor(Protocol):
-    """One per worker."""
+    """One per worker. It runs on the link's event loop, so it must be quick."""
 
     def begin(self, request: Request) -> Answer: ...
+
+
+PreprocessorFactory = Callable[[ModelCard], Preprocessor]
+PostprocessorFactory = Callable[[ModelCard], Postprocessor]
+
+
+class Stage(Struct, frozen=True, omit_defaults=True):
+    """Whose code does pre- or postprocessing, and why."""
+
+    code: Literal["dyn", "engine", "user"]
+    reason: str
+    factory: str | None = None
+    """A user's `MODULE:FACTORY`."""

@@ -1,10 +1,10 @@
 """The one vocabulary for a single sequence, from the frontend to the engine and back."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -35,7 +35,22 @@ class Decoding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
+    stop_in_reasoning: bool = False
     skip_special_tokens: bool = True
+
+
+class ChatContext(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a postprocessor must know of the conversation that it answers."""
+
+    tools: list[dict[str, Any]] = []
+    """In OpenAI's shape. With `tool_choice: none` there are none."""
+    tool_choice: str | dict[str, Any] = "auto"
+    template_kwargs: dict[str, Any] = {}
+    """The request's, over the server's."""
+    continues: str | None = None
+    """The text of the final message, if the answer continues it."""
+    reasoning_open: bool | None = None
+    """Whether the prompt ends inside a thinking block, if the preprocessor said."""
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -46,6 +61,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     token_ids: list[int]
     sampling: Sampling
     decoding: Decoding = Decoding()
+    chat: ChatContext | None = None
+    """None for a plain completion, whose text is not parsed."""
     dp_rank: int = 0
     cache_salt: str | None = None
     backend_options: bytes | None = None
@@ -60,9 +77,20 @@ class EngineOutput(Struct, frozen=True):
     cached_tokens: int = 0
 
 
+class ToolCallDelta(Struct, array_like=True):
+    index: int
+    """Counts an answer's calls from 0."""
+    name: str | None = None
+    """On a call's first delta only."""
+    arguments: str = ""
+    """The next piece of their JSON."""
+
+
 class Delta(Struct, array_like=True, omit_defaults=True):
     """A piece of the answer. It carries its token ids even while their text is held back."""
 
     token_ids: list[int]
     content: str = ""
     finish: FinishReason | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = []

@@ -9,9 +9,11 @@ from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Decoding, Request, Sampling
+from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.fields import convert
 from dyn_cli.frontend.fleet import ServedModel
+from dyn_cli.frontend.prompt_size import encode_within
+from dyn_cli.processing.chat.normalize import text_of
 
 MAX_SEQUENCES = 1024
 
@@ -30,7 +32,10 @@ class Completion(Struct, frozen=True, kw_only=True):
     default_max_tokens: int | None = None
     """The dialect's own default; without one, an answer may fill the context."""
     decoding: Decoding = Decoding()
+    stop_in_reasoning: bool | None = None
+    """None leaves it to the server."""
     cache_salt: str | None = None
+    parallel_tool_calls: bool = True
     pin: Pin = Pin()
     backend_options: Mapping[str, Any] = {}
     """By backend name."""
@@ -48,7 +53,12 @@ async def expand(
     backend_options = _backend_options(completion, model)
     groups: list[list[Request]] = []
     for source in completion.sources:
-        prompt = source if isinstance(source, Prompt) else await model.encode(source, size_bytes)
+        if isinstance(source, Chat) and source.tools:
+            _check_takes_tools(model)
+        if isinstance(source, Prompt):
+            prompt = source
+        else:
+            prompt = await encode_within(model.context_length, model, source, size_bytes)
         sampling = _sampling(completion, model, prompt)
         first = len(groups) * completion.n
         groups.append(
@@ -57,7 +67,8 @@ async def expand(
                     id=request_id if total == 1 else f"{request_id}-{first + n}",
                     token_ids=prompt.token_ids,
                     sampling=_reseeded(sampling, n),
-                    decoding=completion.decoding,
+                    decoding=_decoding(completion, model, prompt),
+                    chat=_context(source, model, prompt) if isinstance(source, Chat) else None,
                     cache_salt=completion.cache_salt,
                     backend_options=backend_options,
                 )
@@ -69,19 +80,44 @@ async def expand(
 
 def check_vocabulary(token_ids: Iterable[int], model: ServedModel, param: str) -> None:
     """An id past the embedding table would crash some engines."""
-    size = model.card.vocab_size
-    if size and (highest := max(token_ids, default=0)) >= size:
+    if (highest := max(token_ids, default=0)) >= (size := model.vocab_size):
         raise InvalidRequest(
             f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
         )
 
 
+def _check_takes_tools(model: ServedModel) -> None:
+    if not (model.card.tool_parser or model.plan.postprocessor.code == "user"):
+        raise InvalidRequest(
+            f"{model.card.name} is served without a tool-call parser, so it cannot use tools. "
+            "Start dyn with --tool-call-parser, or with a --chat-template that has tool calls.",
+            "tools",
+        )
+
+
+def _context(chat: Chat, model: ServedModel, prompt: Prompt) -> ChatContext:
+    return ChatContext(
+        tools=chat.tools,
+        template_kwargs=model.card.template_kwargs | chat.template_kwargs,
+        continues=text_of(chat.messages[-1]["content"]) if chat.continue_final_message else None,
+        reasoning_open=prompt.reasoning_open,
+    )
+
+
+def _decoding(completion: Completion, model: ServedModel, prompt: Prompt) -> Decoding:
+    asked = completion.stop_in_reasoning
+    return msgspec.structs.replace(
+        completion.decoding,
+        stop=tuple(filter(None, (*completion.decoding.stop, *prompt.stop))),
+        stop_in_reasoning=model.plan.stop_in_reasoning if asked is None else asked,
+    )
+
+
 def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sampling:
     card = model.card
-    limit = _max_tokens(completion, model, len(prompt.token_ids))
-    sampling = convert(
-        {**card.default_sampling, **completion.sampling, "max_tokens": limit}, Sampling
-    )
+    given = {**completion.sampling, **prompt.sampling}
+    limit = _max_tokens(given, completion.default_max_tokens, model, len(prompt.token_ids))
+    sampling = convert({**card.default_sampling, **given, "max_tokens": limit}, Sampling)
     if sampling.min_tokens > limit:
         raise InvalidRequest(
             f"min_tokens is {sampling.min_tokens}, but the answer can have at most {limit} tokens.",
@@ -90,12 +126,15 @@ def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sam
     check_vocabulary(prompt.token_ids, model, "prompt")
     check_vocabulary(sampling.logit_bias, model, "logit_bias")
     check_vocabulary(sampling.stop_token_ids, model, "stop_token_ids")
-    eos = () if sampling.ignore_eos else card.eos_token_ids
-    stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *eos)))
+    eos = () if sampling.ignore_eos else card.eos_token_ids + prompt.eos_token_ids
+    known_eos = (token_id for token_id in eos if token_id < model.vocab_size)
+    stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *known_eos)))
     return msgspec.structs.replace(sampling, stop_token_ids=stop_token_ids)
 
 
-def _max_tokens(completion: Completion, model: ServedModel, prompt_tokens: int) -> int:
+def _max_tokens(
+    given: Mapping[str, Any], default: int | None, model: ServedModel, prompt_tokens: int
+) -> int:
     context, card = model.context_length, model.card
     room = context - prompt_tokens
     if not prompt_tokens:
@@ -106,10 +145,9 @@ def _max_tokens(completion: Completion, model: ServedModel, prompt_tokens: int) 
             f"{context} tokens, the answer included. Shorten the prompt.",
             "prompt",
         )
-    if "max_tokens" not in completion.sampling:
-        default = card.default_sampling.get("max_tokens") or completion.default_max_tokens
-        return min(default or room, room)
-    asked = convert({"max_tokens": completion.sampling["max_tokens"]}, Sampling).max_tokens
+    if "max_tokens" not in given:
+        return min(card.default_sampling.get("max_tokens") or default or room, room)
+    asked = convert({"max_tokens": given["max_tokens"]}, Sampling).max_tokens
     asked = min(asked, card.max_tokens_cap or asked)
     if asked > room:
         raise InvalidRequest(

@@ -1,26 +1,28 @@
 """The models that a frontend serves, each with its preprocessor, router and workers."""
 
-import asyncio
 import time
 from dataclasses import dataclass, field
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import Unavailable, UnknownModel
-from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.frontend.preprocessing import Preprocessing
 from dyn_cli.frontend.worker_link import WorkerLink
+from dyn_cli.link.control import ServeModel
 from dyn_cli.router.router import Router
-
-_INLINE_BYTES = 2**14  # a few milliseconds of work; more would stall other clients' streams
 
 
 @dataclass(slots=True)
 class ServedModel:
-    card: ModelCard
-    preprocessor: Preprocessor
+    plan: ServeModel
+    preprocessing: Preprocessing
     router: Router
     workers: dict[str, WorkerLink] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def card(self) -> ModelCard:
+        return self.plan.card
 
     @property
     def ready_workers(self) -> list[WorkerLink]:
@@ -38,10 +40,9 @@ class ServedModel:
     def context_length(self) -> int:
         return min(engine.context_length for engine in self.engines)
 
-    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt:
-        if size_bytes <= _INLINE_BYTES:
-            return self.preprocessor.encode(source)
-        return await asyncio.to_thread(self.preprocessor.encode, source)
+    @property
+    def vocab_size(self) -> int:
+        return min(engine.vocab_size for engine in self.engines)
 
 
 @dataclass(slots=True)

@@ -5,7 +5,6 @@ import signal
 from contextlib import suppress
 from random import Random
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.tasks import race, task_group, together
 from dyn_cli.frontend.app import build_app
 from dyn_cli.frontend.fleet import Fleet, ServedModel
@@ -13,10 +12,11 @@ from dyn_cli.frontend.http.gate import Gate
 from dyn_cli.frontend.http.server import HttpServer
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.metrics import Metrics
+from dyn_cli.frontend.preprocessing import Helpers, InProcess, Preprocessing
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.link.control import Command, Linked, Ready, ServeModel, WorkerUpdate
 from dyn_cli.link.parent import Parent
-from dyn_cli.processing.preprocessor import DynPreprocessor
+from dyn_cli.processing.preprocessor import default_preprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import Router
 
@@ -48,21 +48,27 @@ class Frontend:
         self._server.should_exit = True
 
     async def _obey(self) -> None:
-        async with task_group() as links:
+        async with task_group() as tasks:
             while True:
                 match await self._commands.get():
-                    case ServeModel(card):
-                        await self._add_model(card)
+                    case ServeModel() as plan:
+                        await self._add_model(plan, tasks)
                     case WorkerUpdate() as update:
-                        await self._update_worker(update, links)
+                        await self._update_worker(update, tasks)
 
-    async def _add_model(self, card: ModelCard) -> None:
-        preprocessor = await asyncio.to_thread(DynPreprocessor, card)
+    async def _add_model(self, plan: ServeModel, tasks: asyncio.TaskGroup) -> None:
+        preprocessing: Preprocessing
+        if plan.helpers:
+            preprocessing, started = Helpers(plan.helpers), asyncio.Event()
+            tasks.create_task(preprocessing.run(started))
+            await started.wait()
+        else:
+            preprocessing = InProcess(await asyncio.to_thread(default_preprocessor, plan.card))
         router = Router(POLICIES[self._job.router], Random())
-        self._fleet.models.append(ServedModel(card, preprocessor, router))
+        self._fleet.models.append(ServedModel(plan, preprocessing, router))
         self._parent.report(Ready())
 
-    async def _update_worker(self, update: WorkerUpdate, links: asyncio.TaskGroup) -> None:
+    async def _update_worker(self, update: WorkerUpdate, tasks: asyncio.TaskGroup) -> None:
         model = next(model for model in self._fleet.models if model.card.name == update.model)
         if old_link := self._links.pop(update.id, None):
             old_link.cancel()
@@ -72,7 +78,7 @@ class Frontend:
         worker = model.workers[update.id]
         worker.restarts = update.restarts
         if update.state == "listening":
-            self._links[update.id] = links.create_task(
+            self._links[update.id] = tasks.create_task(
                 worker.maintain(
                     update.address,
                     self._job.stall_timeout_s,

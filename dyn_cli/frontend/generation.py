@@ -1,6 +1,7 @@
 """Routes one request's sequences, and gathers what comes back."""
 
 import asyncio
+import secrets
 import time
 from dataclasses import dataclass
 from types import TracebackType
@@ -11,7 +12,7 @@ import msgspec
 from dyn_cli.core.errors import DynError, InvalidRequest, Unavailable
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.core.target import Target
-from dyn_cli.frontend.completion import Pin
+from dyn_cli.frontend.completion import Completion, Pin
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.link.messages import Output
 from dyn_cli.router.policy import Quote
@@ -34,12 +35,16 @@ class Usage:
 class Generation:
     """Leaving the `with` block aborts whatever still runs and releases its load."""
 
-    def __init__(self, model: ServedModel, prompts: list[list[Request]], pin: Pin) -> None:
+    def __init__(
+        self, model: ServedModel, prompts: list[list[Request]], completion: Completion
+    ) -> None:
         self.model = model
         self.prompts = prompts
         self.usage = Usage(prompt_tokens=sum(len(group[0].token_ids) for group in prompts))
         self.first_output_at: float | None = None
-        self._pin = pin
+        self._pin = completion.pin
+        self._parallel_calls = completion.parallel_tool_calls
+        self._call_ids: dict[tuple[int, int], str] = {}
         self._sequences: list[_Sequence] = []
         self._unfinished = 0
         self._deltas: list[ChoiceDelta] = []
@@ -58,6 +63,10 @@ class Generation:
     @property
     def done(self) -> bool:
         return not (self._unfinished or self._deltas)
+
+    def call_id(self, choice: int, index: int) -> str:
+        """Minted here and not by the worker, so that it can outlive the worker."""
+        return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
         targets = _eligible(self.model, self._pin)
@@ -91,6 +100,8 @@ class Generation:
         elif (delta := output.delta) and not self._error:
             self.first_output_at = self.first_output_at or time.monotonic()
             self.usage.completion_tokens += len(delta.token_ids)
+            if delta.tool_calls and not self._parallel_calls:
+                delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
             self._deltas.append(ChoiceDelta(choice, delta))
             self._unfinished -= delta.finish is not None
 

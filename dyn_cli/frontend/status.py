@@ -36,13 +36,24 @@ def status(fleet: Fleet, router: str) -> dict[str, Any]:
         "draining": fleet.draining,
         "router": router,
         "frontends": [{"pid": os.getpid()}],
-        "models": [{"names": model.card.names} for model in fleet.models],
+        "models": [_model(model) for model in fleet.models],
         "workers": worker_statuses(fleet),
     }
 
 
 def worker_statuses(fleet: Fleet) -> list[WorkerStatus]:
     return [_worker(model, worker) for model in fleet.models for worker in model.workers.values()]
+
+
+def _model(model: ServedModel) -> dict[str, Any]:
+    return {
+        "names": model.card.names,
+        "preprocessor": model.plan.preprocessor,
+        "postprocessor": model.plan.postprocessor,
+        "helper_pids": model.preprocessing.helper_pids,
+        "tool_call_parser": model.card.tool_parser,
+        "reasoning_parser": model.card.reasoning_parser,
+    }
 
 
 def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import TypeVar
 
 from dyn_cli.core.tasks import task_group, together
-from dyn_cli.launcher.child import Child, ChildSpec
 from dyn_cli.launcher.display import Display
 from dyn_cli.launcher.placement import Placement
 from dyn_cli.launcher.run_files import RunFiles
 from dyn_cli.link.control import Phase
+from dyn_cli.process.child import Child, ChildSpec
 
 Answer = TypeVar("Answer")
 

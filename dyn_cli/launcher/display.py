@@ -1,14 +1,11 @@
 """The one printer. Messages and children's output go to standard error, behind a name."""
 
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TextIO
 
 from dyn_cli.link.control import Phase
-
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display:
@@ -18,7 +15,7 @@ class Display:
         self._shown: dict[str, tuple[str, int]] = {}
 
     def line(self, source: str, text: str) -> None:
-        write(sys.stderr, f"[{source}] {printable(text)}")
+        write(sys.stderr, f"[{source}] {text}")
 
     def say(self, text: str) -> None:
         self.line("dyn", text)
@@ -45,11 +42,6 @@ def write(stream: TextIO, text: str) -> None:
     """A reader that has gone away is no reason to stop serving."""
     with suppress(OSError):
         print(text, file=stream, flush=True)
-
-
-def printable(text: str) -> str:
-    """Engines' logs can quote users' text, which must not steer the terminal."""
-    return _CONTROL.sub("", text)
 
 
 def megabytes(phase: Phase) -> str:

@@ -3,6 +3,7 @@
 It is a process of its own so that Ctrl-C ends it at once, in the middle of any transfer.
 """
 
+import re
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -23,7 +24,7 @@ from dyn_cli.link.parent import Parent, run_child
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer*")
 _TRAINING_FILES = ("*_results.json", "trainer_state.json", "training_args.bin", "optimizer*")
-_ANCHORS = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_ANCHORS = ("config.json", "tokenizer.json", "tokenizer_config.json", "params.json")
 _LISTING_TIMEOUT_S = 30
 _PARALLEL_FILES = 8
 _REPORT_INTERVAL_S = 0.1
@@ -92,9 +93,15 @@ def _cached(job: FetchJob) -> Path | None:
         path = hub.try_to_load_from_cache(job.repo, anchor, job.cache_dir, job.revision)
         if isinstance(path, str):
             folder = Path(path).parent
-            has_weights = any(next(folder.glob(pattern), None) for pattern in job.weights)
-            return folder if has_weights or not job.weights else None
+            return folder if not job.weights or _has_all_weights(folder, job.weights) else None
     return None
+
+
+def _has_all_weights(folder: Path, patterns: Iterable[str]) -> bool:
+    """A shard's name, `model-00001-of-00004.safetensors`, says how many there should be."""
+    names = next(filter(None, ([path.name for path in folder.glob(p)] for p in patterns)), [])
+    totals = (re.search(r"-\d+-of-(\d+)\.", name) for name in names)
+    return len(names) >= max((int(total[1]) for total in totals if total), default=1)
 
 
 class _Progress:

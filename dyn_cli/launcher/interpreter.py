@@ -63,8 +63,10 @@ class Interpreter:
             )
         return dict(found)
 
-    def require(self, backend: Backend) -> None:
+    def require(self, backend: Backend, *, processors: bool = False) -> None:
         needs = {**backend.requires, **_WORKER_REQUIRES}
+        if processors:
+            needs |= backend.processors_require
         found = self.installed(needs)
         if missing := [package for module, package in needs.items() if module not in found]:
             raise ConfigError(

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dyn_cli import __version__
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.tasks import race
 from dyn_cli.launcher.children import children_of
 from dyn_cli.launcher.display import open_display, write
@@ -20,11 +21,14 @@ from dyn_cli.launcher.listener import is_loopback, listen, url_of
 from dyn_cli.launcher.placement import inspect_machine
 from dyn_cli.launcher.plan import Pool, plan
 from dyn_cli.launcher.run_files import run_files
-from dyn_cli.launcher.tree import Surroundings, Tree
+from dyn_cli.launcher.surroundings import Surroundings
+from dyn_cli.launcher.tree import Tree
 
 
 def launch(settings: Settings, environ: Mapping[str, str]) -> None:
     """Returns after a requested stop, and raises a `DynError` for any other end."""
+    if settings.json and not settings.dry_run:
+        raise ConfigError("--json works only with --dry-run.")
     display = open_display(environ)
     if not settings.dry_run:
         display.say(f"dyn {__version__}: serving {', '.join(p.model for p in settings.pools)}")
@@ -88,7 +92,7 @@ def _greeting(url: str, card: ModelCard, needs_key: bool) -> str:
         if card.chat_templates
         else ("completions", {"prompt": "Once upon a time"})
     )
-    key = ' -H "Authorization: Bearer $DYN_API_KEY"' if needs_key else ""
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if needs_key else ""
     return (
         f"\nServing {card.name} at {url}\nTry it:\n"
         f"  curl {url}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}\n"

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dyn_cli.config.settings import PoolSettings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
@@ -26,7 +28,7 @@ class ModelSource:
         if pool.tokenizer or pool.tokenizer_revision:
             tokenizer = pool.tokenizer or pool.model
             tokenizer_dir = await self._folder(tokenizer, pool.tokenizer_revision)
-        return read_card(
+        card = read_card(
             names=pool.names,
             model_dir=model_dir,
             tokenizer_dir=tokenizer_dir,
@@ -34,6 +36,9 @@ class ModelSource:
             template_kwargs=pool.template_kwargs,
             generation_config=pool.generation_config,
             generation_overrides=pool.generation_overrides,
+        )
+        return replace(
+            card, tokenizer_mode=pool.tokenizer_mode, trust_remote_code=pool.trust_remote_code
         )
 
     async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:

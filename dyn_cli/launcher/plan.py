@@ -29,6 +29,7 @@ class Pool:
         ours: dict[str, str | bool | None] = {
             "model": model,
             "tokenizer": tokenizer,
+            "tokenizer-mode": mode if (mode := self.settings.tokenizer_mode) != "auto" else None,
             "trust-remote-code": self.settings.trust_remote_code,
             "download-dir": self.settings.download_dir,
         }

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class RunFiles:
             draft.replace(self.ready_file)
 
     def retract(self) -> None:
-        if self.ready_file:
+        if self.ready_file and _owner_of(self.ready_file) == os.getpid():
             self.ready_file.unlink(missing_ok=True)
 
 
@@ -75,15 +75,25 @@ def _claim(path: Path) -> None:
 def _check_stale(path: Path) -> None:
     if path.is_file() and not path.stat().st_size:  # as mktemp leaves it
         return
-    try:
-        content = json.loads(path.read_bytes()) if path.is_file() else None
-    except ValueError:
-        content = None
-    if not (isinstance(content, dict) and "url" in content and "pid" in content):
+    if (pid := _owner_of(path)) is None:
         raise ConfigError(
             f"--dyn-ready-file: {path} exists and is not a ready file, so dyn will not replace it. "
             "Pass another path."
         )
+    with suppress(OSError):  # pids are reused, so a live one is not enough
+        if pid != os.getpid() and b"\0serve\0" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            raise ConfigError(
+                f"--dyn-ready-file: {path} belongs to a running dyn, pid {pid}. Stop that one, or "
+                "pass another path."
+            )
+
+
+def _owner_of(path: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        match json.loads(path.read_bytes()) if path.is_file() else None:
+            case {"url": str(), "pid": int(pid)}:
+                return pid
+    return None
 
 
 def _draft_of(path: Path) -> Path:

@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from dyn_cli.launcher.display import Display, megabytes, printable
+from dyn_cli.launcher.display import Display, megabytes
 from dyn_cli.link.control import Phase
 
 
@@ -34,7 +34,7 @@ class TerminalDisplay(Display):
     def line(self, source: str, text: str) -> None:
         style = "bold cyan" if source == "dyn" else "dim"
         with suppress(OSError):
-            line = Text.assemble((f"[{source}] ", style), printable(text))
+            line = Text.assemble((f"[{source}] ", style), text)
             self._console.print(line, soft_wrap=True)
 
     def phase(self, source: str, phase: Phase, *, done: bool = False) -> None:

@@ -2,29 +2,25 @@
 
 import asyncio
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import msgspec
 
 from dyn_cli.config.settings import Settings
-from dyn_cli.core.backend import Probe
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import LaunchError
-from dyn_cli.core.tasks import race, task_group, together
+from dyn_cli.core.tasks import race, together
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.launcher.child import Child
 from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.display import Display
-from dyn_cli.launcher.interpreter import Interpreter
-from dyn_cli.launcher.model_source import ModelSource
-from dyn_cli.launcher.placement import Machine, Placement, place
+from dyn_cli.launcher.placement import Placement
 from dyn_cli.launcher.plan import Pool
-from dyn_cli.launcher.run_files import RunFiles
-from dyn_cli.link.control import Drain, Linked, Phase, Probed, Ready, ServeModel, WorkerUpdate
-from dyn_cli.worker.jobs import ProbeJob, WorkerJob
+from dyn_cli.launcher.preparation import Preparation, PreparedPool
+from dyn_cli.launcher.surroundings import Surroundings
+from dyn_cli.link.control import Drain, Linked, Phase, Ready, WorkerUpdate
+from dyn_cli.process.child import Child
+from dyn_cli.worker.jobs import WorkerJob
 
 _EXIT_S = 10  # for a process that has nothing left to serve
 _MAX_HEARTBEAT_S = 0.25
@@ -35,14 +31,6 @@ class _Worker:
     child: Child
     update: WorkerUpdate
     listening: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Surroundings:
-    files: RunFiles
-    display: Display
-    machine: Machine
-    environ: Mapping[str, str]
 
 
 class Tree:
@@ -85,24 +73,19 @@ class Tree:
         if not (self._frontend and serving):
             return
         await _ask_to_exit([self._frontend], self._settings.drain_timeout_s + _EXIT_S)
+        self._display.say(f"Stopping the workers, which get {_EXIT_S} s.")
         await _ask_to_exit(serving, _EXIT_S)
         if all(child.status for child in serving):
             raise _none_left(serving[-1])
 
     async def _start_pool(self, pool: Pool, frontend: Child) -> None:
-        python = Interpreter.find(pool.settings.python)
-        await asyncio.to_thread(python.require, pool.backend)
-        source = ModelSource(pool.settings, self._children)
-        self._display.phase("model", Phase(f"resolving {pool.settings.model}"))
-        async with task_group() as tasks:
-            introducing = tasks.create_task(self._introduce(source, frontend))
-            probe, placements = await self._probe(pool, python)
-        self._cards.append(card := introducing.result())
-        await source.fetch_weights(card, probe.weights)
-        self._display.phase("model", Phase("on disk"), done=True)
-
-        spawn = partial(self._spawn_worker, pool, python, card, frontend)
-        workers = [await spawn(*pair) for pair in zip(pool.worker_ids, placements, strict=True)]
+        preparation = Preparation(pool, self._children, self._around)
+        prepared = await preparation.run(frontend, self._settings.startup_timeout_s)
+        self._cards.append(prepared.stages.card)
+        workers = [
+            await self._spawn_worker(prepared, worker_id, placement, frontend)
+            for worker_id, placement in zip(pool.worker_ids, prepared.placements, strict=True)
+        ]
         try:
             async with asyncio.timeout(self._settings.startup_timeout_s):
                 deaths = (_death(worker.child, " while starting") for worker in workers)
@@ -114,41 +97,17 @@ class Tree:
                 f"is only slow, raise --dyn-startup-timeout.{late.last_lines()}"
             ) from None
 
-    async def _introduce(self, source: ModelSource, frontend: Child) -> ModelCard:
-        card = await source.card()
-        frontend.send(ServeModel(card))
-        await frontend.expect(Ready)
-        self._display.phase("frontend", Phase("listening"), done=True)
-        return card
-
-    async def _probe(self, pool: Pool, python: Interpreter) -> tuple[Probe, list[Placement]]:
-        name, machine = pool.backend.name, self._around.machine
-        self._display.phase(name, Phase("checking its arguments"))
-        job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=len(machine.gpus))
-        probe = (
-            await self._children.ask(name, "dyn_cli.worker.probe", job, Probed, python.path)
-        ).probe
-        placements = place(
-            len(pool.worker_ids), probe.gpus_per_worker, machine, self._around.environ
-        )
-        self._display.phase(name, Phase("arguments accepted"), done=True)
-        return probe, placements
-
     async def _spawn_worker(
-        self,
-        pool: Pool,
-        python: Interpreter,
-        card: ModelCard,
-        frontend: Child,
-        worker_id: str,
-        placement: Placement,
+        self, prepared: PreparedPool, worker_id: str, placement: Placement, frontend: Child
     ) -> _Worker:
+        pool, card = prepared.pool, prepared.stages.card
         scratch_dir = self._around.files.scratch_dir(worker_id)
         own_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
         job = WorkerJob(
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
             card=card,
+            postprocessor=prepared.stages.postprocessor,
             address=str(scratch_dir / "link"),
             scratch_dir=str(scratch_dir),
             heartbeat_s=min(self._settings.stall_timeout_s / 10, _MAX_HEARTBEAT_S),
@@ -157,7 +116,7 @@ class Tree:
         where = f" on {placement.summary}" if placement.summary else ""
         self._display.phase(worker_id, Phase(f"starting{where}"))
         child = await self._children.spawn(
-            worker_id, "dyn_cli.worker", job, python=python.path, placement=placement
+            worker_id, "dyn_cli.worker", job, python=prepared.python.path, placement=placement
         )
         update = WorkerUpdate(id=worker_id, model=card.name, address=job.address, state="starting")
         frontend.send(update)

@@ -4,19 +4,33 @@ The child's job comes first. It travels here and not in the command line, which 
 machine can read.
 """
 
-from typing import Literal
+import os
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import Failure
+from dyn_cli.core.processing import Stage
+from dyn_cli.link.helper import HelperJob, HelperReply
 
 
-class ServeModel(Struct, frozen=True, tag=True):
+class HelperPlan(Struct, frozen=True, kw_only=True):
+    job: HelperJob
+    python: str
+    count: int
+    startup_timeout_s: float
+
+
+class ServeModel(Struct, frozen=True, tag=True, kw_only=True):
     """Tells the frontend to load a model's preprocessor. It answers `Ready`."""
 
     card: ModelCard
+    preprocessor: Stage
+    postprocessor: Stage
+    helpers: HelperPlan | None
+    stop_in_reasoning: bool
 
 
 class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
@@ -40,7 +54,7 @@ class Phase(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
-    pass
+    pid: int = field(default_factory=os.getpid)
 
 
 class Linked(Struct, frozen=True, tag=True):
@@ -55,9 +69,13 @@ class Fetched(Struct, frozen=True, tag=True):
     folder: str
 
 
+class Tried(Struct, frozen=True, tag=True):
+    outcomes: list[dict[str, Any]]
+
+
 class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
 
 Command = ServeModel | WorkerUpdate | Drain
-Report = Phase | Ready | Linked | Probed | Fetched | Failed
+Report = Phase | Ready | Linked | Probed | Fetched | Tried | HelperReply | Failed

@@ -8,11 +8,11 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from dyn_cli.core.errors import DynError, Failure, LaunchError
+from dyn_cli.core.errors import DynError, Failure, LaunchError, LinkError
 from dyn_cli.link.channel import HEADER, Channel, frame
 from dyn_cli.link.control import Command, Drain, Failed, Report
 
@@ -29,6 +29,19 @@ class Parent:
         # If the launcher is gone, the keeper is about to end this process.
         with self._sending, suppress(ConnectionError):
             self._control.sendall(frame(report))
+
+    def receive(self, kind: Any) -> Any:
+        """Blocks for the next message, so it is for use outside an event loop."""
+        (size,) = HEADER.unpack(self._read(HEADER.size))
+        return msgspec.msgpack.decode(self._read(size), type=kind)
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self._control.recv(size - len(data))):
+                raise LinkError("the parent process has gone")
+            data += more
+        return bytes(data)
 
     async def drain_requested(self, obey: Callable[[Command], None] = lambda _: None) -> None:
         """Passes the launcher's commands to `obey` until one is `Drain`."""
@@ -51,11 +64,9 @@ def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoRet
 
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
-    (size,) = HEADER.unpack(control.recv(HEADER.size, socket.MSG_WAITALL))
-    job = msgspec.msgpack.decode(control.recv(size, socket.MSG_WAITALL), type=job_type)
     parent = Parent(control)
     try:
-        main(job, parent)
+        main(parent.receive(job_type), parent)
     except DynError as error:
         parent.report(Failed(Failure.of(error)))
     except Exception as error:

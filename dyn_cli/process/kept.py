@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Self
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _MAX_LINE_BYTES = 2**16
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class KeptProcess:
@@ -68,9 +70,9 @@ class KeptProcess:
                 if len(rest) > _MAX_LINE_BYTES:
                     lines, rest = [*lines, rest], b""
                 for line in filter(bytes.strip, lines):
-                    yield line.decode(errors="replace")
+                    yield _printable(line)
             if rest.strip():
-                yield rest.decode(errors="replace")
+                yield _printable(rest)
         finally:
             transport.close()
 
@@ -90,6 +92,11 @@ class KeptProcess:
                 os.killpg(self._keeper.pid, signal.SIGKILL)
         self.kill()
         return 128 - status if status - 128 in signal.valid_signals() else status
+
+
+def _printable(line: bytes) -> str:
+    """Engines' logs can quote users' text, which must not steer the terminal."""
+    return _CONTROL.sub("", line.decode(errors="replace"))
 
 
 def describe_exit(status: int) -> str:

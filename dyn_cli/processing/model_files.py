@@ -36,16 +36,14 @@ def read_card(
     generation_overrides: Mapping[str, Any] | None = None,
 ) -> ModelCard:
     """`chat_template` is a source. `generation_config` is `auto`, `vllm` (none) or a folder."""
-    if not (model_dir / "config.json").is_file():
+    config_files = (model_dir / "config.json", model_dir / "params.json")  # the second is Mistral's
+    if not (config_file := next(filter(Path.is_file, config_files), None)):
         raise ConfigError(
             f"{model_dir} has no config.json. MODEL must be a model in Hugging Face format."
         )
     tokenizer_file = tokenizer_dir / "tokenizer.json"
-    if not tokenizer_file.is_file():
-        raise ConfigError(
-            f"{tokenizer_dir} has no tokenizer.json. Pass --tokenizer with a model that has one."
-        )
-    config = _read_json(model_dir / "config.json")
+    tokenizer_data = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
+    config = _read_json(config_file)
     config |= config.get("text_config") or {}
     generation = _read_json(model_dir / "generation_config.json")
     tokenizer_config = _read_json(tokenizer_dir / "tokenizer_config.json")
@@ -58,16 +56,17 @@ def read_card(
         names=tuple(names),
         model_dir=str(model_dir),
         tokenizer_dir=str(tokenizer_dir),
-        tokenizer_digest=hashlib.sha256(tokenizer_file.read_bytes()).hexdigest(),
+        tokenizer_digest=hashlib.sha256(tokenizer_data).hexdigest(),
+        has_tokenizer_code="auto_map" in tokenizer_config,
         chat_templates=(
             {"default": chat_template}
             if chat_template
             else _chat_templates(tokenizer_dir, tokenizer_config)
         ),
+        has_custom_template=bool(chat_template),
         template_kwargs=dict(template_kwargs or {}),
         special_tokens=special_tokens,
-        eos_token_ids=_eos_token_ids(config | generation, tokenizer_file, special_tokens),
-        vocab_size=config.get("vocab_size"),
+        eos_token_ids=_eos_token_ids(config | generation, tokenizer_data, special_tokens),
         context_length=next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None),
         default_sampling=sampling,
         max_tokens_cap=sampling.get("max_tokens") if "max_new_tokens" in chosen else None,
@@ -116,7 +115,7 @@ def _chat_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[s
 
 
 def _eos_token_ids(
-    config: Mapping[str, Any], tokenizer_file: Path, special_tokens: Mapping[str, str]
+    config: Mapping[str, Any], tokenizer_data: bytes, special_tokens: Mapping[str, str]
 ) -> tuple[int, ...]:
     """The config's ids and the tokenizer's, which often ends a chat turn with another."""
 
@@ -128,11 +127,9 @@ def _eos_token_ids(
         added_tokens: list[AddedToken] = []
 
     try:
-        added = msgspec.json.decode(tokenizer_file.read_bytes(), type=TokenizerFile).added_tokens
-    except msgspec.DecodeError as error:
-        raise ConfigError(
-            f"{tokenizer_file} cannot be read: {error}. Mend it or fetch it again."
-        ) from error
+        added = msgspec.json.decode(tokenizer_data, type=TokenizerFile).added_tokens
+    except msgspec.DecodeError:
+        added = []  # the engine's preprocessor will take over, and it names its own
     stated = config.get("eos_token_id")
     ids = [stated] if isinstance(stated, int) else list(stated or ())
     ids += [token.id for token in added if token.content == special_tokens.get("eos_token")]

@@ -1,46 +1,91 @@
-"""dyn's own postprocessor: text and stop strings."""
+"""dyn's own postprocessor: text, stop strings, reasoning and tool calls."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.request import Delta, FinishReason, Request
+from dyn_cli.core.processing import Postprocessor
+from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
 from dyn_cli.processing.detokenizer import Detokenizer
-from dyn_cli.processing.stops import StopScanner
+from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.formats import literals, reasoning_format, tool_format
+from dyn_cli.processing.parsing.reasoning import Block
 from dyn_cli.processing.tokenizer import load_tokenizer
 
-
-class DynPostprocessor:
-    def __init__(self, card: ModelCard) -> None:
-        tokenizer = load_tokenizer(card)
-        self._decode = partial(tokenizer.decode, skip_special_tokens=False)
-        added = tokenizer.get_added_tokens_decoder()
-        self._special_ids = frozenset(n for n, token in added.items() if token.special)
-
-    def begin(self, request: Request) -> "TextAnswer":
-        skipped = self._special_ids if request.decoding.skip_special_tokens else ()
-        return TextAnswer(request, Detokenizer(self._decode, request.token_ids, skipped))
+_PROMPT_END_TOKENS = 16
 
 
-class TextAnswer:
-    def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
+def default_postprocessor(card: ModelCard) -> Postprocessor:
+    tokenizer = load_tokenizer(card)
+    added = tokenizer.get_added_tokens_decoder()
+    special = {n: token.content for n, token in added.items() if token.special}
+    return ParsingPostprocessor(card, partial(tokenizer.decode, skip_special_tokens=False), special)
+
+
+class ParsingPostprocessor:
+    def __init__(
+        self, card: ModelCard, decode: Callable[[list[int]], str], special: Mapping[int, str]
+    ) -> None:
+        """`decode` must keep special tokens."""
+        self._decode = decode
+        self._tool_format = tool_format(card.tool_parser)
+        self._reasoning_format = reasoning_format(card.reasoning_parser)
+
+        def all_but_markers(*formats: object) -> frozenset[int]:
+            markup = "\0".join(literals(formats))
+            return frozenset(n for n, text in special.items() if text not in markup)
+
+        self._skipped_in_text = all_but_markers()
+        self._skipped_in_chat = all_but_markers(self._reasoning_format)
+        self._skipped_with_tools = all_but_markers(self._reasoning_format, self._tool_format)
+
+    def begin(self, request: Request) -> "ParsedAnswer":
+        chat, decoding = request.chat, request.decoding
+        if chat is None:
+            parser, skipped = AnswerParser(decoding, ChatContext()), self._skipped_in_text
+        else:
+            chat = replace(chat, reasoning_open=self._reasoning_is_open(request, chat))
+            tools = self._tool_format if chat.tools else None
+            parser = AnswerParser(decoding, chat, tools, self._reasoning_format)
+            skipped = self._skipped_with_tools if tools else self._skipped_in_chat
+        detokenizer = Detokenizer(
+            self._decode, request.token_ids, skipped if decoding.skip_special_tokens else ()
+        )
+        return ParsedAnswer(request, detokenizer, parser)
+
+    def _reasoning_is_open(self, request: Request, chat: ChatContext) -> bool:
+        """The prompt tells, whichever preprocessor made it and whatever its switches were."""
+        block = self._reasoning_format
+        if chat.reasoning_open is not None or not isinstance(block, Block):
+            return bool(chat.reasoning_open)
+        if chat.continues:
+            return chat.continues.rfind(block.open) > chat.continues.rfind(block.close)
+        return block.is_open_after(self._decode(request.token_ids[-_PROMPT_END_TOKENS:]))
+
+
+class ParsedAnswer:
+    def __init__(self, request: Request, detokenizer: Detokenizer, parser: AnswerParser) -> None:
         keep_stop = request.decoding.include_stop_str_in_output
         self._detokenizer = detokenizer
-        self._stops = StopScanner(request.decoding.stop, keep_match=keep_stop)
+        self._parser = parser
         self._silent_ids = () if keep_stop else request.sampling.stop_token_ids
         self._unarmed_tokens = request.sampling.min_tokens
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        content = ""
+        parser = self._parser
         # Token by token, so that the count of tokens used does not depend on their chunking.
         for used, token_id in enumerate(token_ids, 1):
             if finish == "stop" and used == len(token_ids) and token_id in self._silent_ids:
                 break
             self._unarmed_tokens -= 1
-            text = self._detokenizer.push(token_id)
-            content += self._stops.push(text, armed=self._unarmed_tokens < 0)
-            if self._stops.stopped:
-                return Delta(token_ids[:used], content, "stop")
+            parser.armed = self._unarmed_tokens < 0
+            parser.feed(self._detokenizer.push(token_id))
+            if parser.stops.stopped:
+                token_ids, finish = token_ids[:used], "stop"
+                break
         if finish:
-            content += self._stops.push(self._detokenizer.flush(), armed=self._unarmed_tokens < 0)
-            content += self._stops.flush()
-        return Delta(token_ids, content, "stop" if self._stops.stopped else finish)
+            parser.feed(self._detokenizer.flush())
+            parser.end(cut_off=finish == "length")
+        return parser.parts.take(token_ids, "stop" if parser.stops.stopped else finish)

@@ -10,17 +10,18 @@ from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.tasks import race
 from dyn_cli.link.control import Phase, Ready
 from dyn_cli.link.parent import Parent, run_child
-from dyn_cli.processing.postprocessor import DynPostprocessor
 from dyn_cli.worker.jobs import WorkerJob
+from dyn_cli.worker.processors import load_postprocessor
 from dyn_cli.worker.server import LinkServer
 
 
 def main(job: WorkerJob, parent: Parent) -> None:
-    postprocessor = DynPostprocessor(job.card)
+    backend = load_backend(job.backend)
+    postprocessor = load_postprocessor(job.postprocessor, backend, job.card)  # before any weights
     launch = EngineLaunch(
         job.engine_args, job.card, Path(job.scratch_dir), lambda name: parent.report(Phase(name))
     )
-    engine = load_backend(job.backend).start(launch)
+    engine = backend.start(launch)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         runner.run(_serve(job, parent, LinkServer(engine, postprocessor, job.card)))
         # After a failure the keeper cleans up, which cannot hang.

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 from dyn_cli.core.card import ModelCard
+from dyn_cli.core.processing import Stage
+from dyn_cli.processing.trials import Trial
 
 
 class ProbeJob(Struct, frozen=True, kw_only=True):
@@ -11,10 +13,17 @@ class ProbeJob(Struct, frozen=True, kw_only=True):
     visible_gpus: int
 
 
+class TrialJob(Struct, frozen=True, kw_only=True):
+    backend: str
+    card: ModelCard
+    trials: list[Trial]
+
+
 class WorkerJob(Struct, frozen=True, kw_only=True):
     backend: str
     engine_args: list[str]
     card: ModelCard
+    postprocessor: Stage
     address: str
     scratch_dir: str
     heartbeat_s: float

@@ -44,7 +44,7 @@ class Sequences:
             self._emit(Output.failed(stream, error))
         except Exception as error:  # one bad request must not take the others with it
             log.exception("Request %s failed.", request.id)
-            message = f"The engine failed with {type(error).__name__}. The server's log has more."
+            message = f"The worker failed with {type(error).__name__}. The server's log has more."
             self._emit(Output.failed(stream, EngineError(message)))
         finally:
             self._running.pop(stream, None)

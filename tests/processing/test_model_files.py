@@ -40,7 +40,7 @@ def test_bad_sampling_flags(model, options, message):
         card_of(model, **options)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
 def test_a_broken_file_is_named(tmp_path, name):
     (copy_model(tmp_path) / name).write_text("{")
     with pytest.raises(ConfigError, match=f"{name} cannot be read"):

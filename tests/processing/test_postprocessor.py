@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from dyn_cli.core.request import Decoding, Request, Sampling
 from dyn_cli.processing.detokenizer import Detokenizer
-from dyn_cli.processing.postprocessor import DynPostprocessor
+from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.stops import StopScanner
 from dyn_cli.processing.tokenizer import load_tokenizer
 
@@ -21,7 +21,7 @@ def tokenizer(card):
 
 @pytest.fixture(scope="module")
 def answer(card):
-    postprocessor = DynPostprocessor(card)
+    postprocessor = default_postprocessor(card)
 
     def run(chunks, *, finish="length", min_tokens=0, **decoding):
         """The text, the number of tokens used and the finish reason."""

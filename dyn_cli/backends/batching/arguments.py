@@ -9,7 +9,9 @@ from dyn_cli.core.errors import ConfigError
 
 def add_scheduler_flags(parser: Parser, *, max_num_seqs: int, max_num_batched_tokens: int) -> None:
     count = whole_number(1)
-    parser.add_argument("--max-model-len", type=count)
+    parser.add_argument(
+        "--max-model-len", type=lambda text: None if text == "auto" else count(text)
+    )
     parser.add_argument("--block-size", type=count, default=16)
     parser.add_argument("--num-blocks", type=count)
     parser.add_argument("--max-num-seqs", type=count, default=max_num_seqs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dyn_cli.backends import transformers_processing
 from dyn_cli.backends.sim.arguments import parse
 from dyn_cli.core.backend import Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
@@ -18,4 +19,12 @@ def _start(launch: EngineLaunch) -> Engine:
     return start(launch)
 
 
-BACKEND = Backend(name="sim", probe=_probe, start=_start, aliases={"dp": "data-parallel-size"})
+BACKEND = Backend(
+    name="sim",
+    probe=_probe,
+    start=_start,
+    preprocessor=transformers_processing.preprocessor,
+    postprocessor=transformers_processing.postprocessor,
+    processors_require=transformers_processing.REQUIRES,
+    aliases={"dp": "data-parallel-size"},
+)

@@ -6,19 +6,21 @@ import re
 import time
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import msgspec
-from tokenizers import Tokenizer
 
 from dyn_cli import __version__
 from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
 from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.backends.transformers_processing import auto_tokenizer
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.processing.tokenizer import load_tokenizer
@@ -29,7 +31,7 @@ _DEFAULT_PREFILL_TOKENS_PER_S = 20_000
 
 
 def start(launch: EngineLaunch) -> BatchingEngine:
-    args = parse(launch.args)
+    args, vocabulary = parse(launch.args), _vocabulary(launch.card)
     model_limit = launch.card.context_length or _DEFAULT_CONTEXT
     cache_tokens = max(_DEFAULT_CACHE_TOKENS, args.max_model_len or model_limit)
     limits = limits_from(args, -(-cache_tokens // args.block_size))
@@ -40,11 +42,29 @@ def start(launch: EngineLaunch) -> BatchingEngine:
         block_size=limits.block_size,
         blocks_per_rank=limits.num_blocks,
         context_length=fit_context(args.max_model_len, model_limit, limits),
+        vocab_size=max(vocabulary.ids.values()) + 1,
         takes_backend_options=True,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
-    return BatchingEngine(info, limits, SimModel(load_tokenizer(launch.card), args))
+    return BatchingEngine(info, limits, SimModel(vocabulary, args))
+
+
+@dataclass(frozen=True, slots=True)
+class _Vocabulary:
+    ids: Mapping[str, int]
+    encode: Callable[[str], list[int]]
+
+
+def _vocabulary(card: ModelCard) -> _Vocabulary:
+    try:
+        ours = load_tokenizer(card)
+    except ConfigError:
+        theirs = auto_tokenizer(card)
+        return _Vocabulary(theirs.get_vocab(), partial(theirs.encode, add_special_tokens=False))
+    return _Vocabulary(
+        ours.get_vocab(), lambda text: ours.encode(text, add_special_tokens=False).ids
+    )
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -62,9 +82,9 @@ class _Reply:
 
 
 class SimModel:
-    def __init__(self, tokenizer: Tokenizer, args: argparse.Namespace) -> None:
-        self._tokenizer = tokenizer
-        self._words = _word_ids(tokenizer)
+    def __init__(self, vocabulary: _Vocabulary, args: argparse.Namespace) -> None:
+        self._encode = vocabulary.encode
+        self._words = _word_ids(vocabulary.ids)
         self._reply_tokens: int = args.reply_tokens
         self._step_s: float = args.step_ms / 1000
         rate = args.prefill_tokens_per_s
@@ -81,7 +101,7 @@ class SimModel:
             raise InvalidRequest(f"dyn.sim: {error}", "dyn.sim") from error
         script = None
         if options.reply is not None:
-            script = self._tokenizer.encode(options.reply, add_special_tokens=False).ids
+            script = self._encode(options.reply)
             length = len(script)
         elif sampling.ignore_eos:
             length = sampling.max_tokens
@@ -116,9 +136,8 @@ def _crc(token_ids: Sequence[int], earlier: int = 0) -> int:
     return zlib.crc32(array("I", token_ids), earlier)
 
 
-def _word_ids(tokenizer: Tokenizer) -> list[int]:
+def _word_ids(vocabulary: Mapping[str, int]) -> list[int]:
     """Tokens that are a word with its leading space, or failing that any run of letters."""
-    vocabulary = tokenizer.get_vocab(with_added_tokens=False)
     for pattern in ("[Ġ▁][a-z]{3,}", "[A-Za-z]+"):
         is_word = re.compile(pattern).fullmatch
         if ids := sorted(n for token, n in vocabulary.items() if is_word(token)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dyn_cli.backends import transformers_processing
 from dyn_cli.backends.transformers.arguments import parse
 from dyn_cli.core.backend import Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
@@ -27,6 +28,9 @@ BACKEND = Backend(
     name="transformers",
     probe=_probe,
     start=_start,
+    preprocessor=transformers_processing.preprocessor,
+    postprocessor=transformers_processing.postprocessor,
+    processors_require=transformers_processing.REQUIRES,
     requires={"transformers": "transformers", "torch": "torch"},
     takes=("model", "trust-remote-code"),
 )

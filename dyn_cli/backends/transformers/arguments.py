@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dyn_cli.backends.arguments import Parser
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
 
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # as in vLLM
+
 
 def parse(args: Sequence[str], *, from_dyn: bool = False) -> argparse.Namespace:
     """`from_dyn` admits the flags that dyn hands on, which a user must not give the engine."""
@@ -16,6 +18,9 @@ def parse(args: Sequence[str], *, from_dyn: bool = False) -> argparse.Namespace:
     add_scheduler_flags(parser, max_num_seqs=64, max_num_batched_tokens=512)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument(
-        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
+        "--dtype",
+        type=lambda name: _DTYPE_ALIASES.get(name, name),
+        choices=("auto", "float32", "bfloat16", "float16"),
+        default="auto",
     )
     return parser.read(args)

@@ -71,6 +71,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         block_size=limits.block_size,
         blocks_per_rank=limits.num_blocks,
         context_length=fit_context(args.max_model_len, limit, limits),
+        vocab_size=config.get_text_config().vocab_size,
     )
     log.info(
         "%s on %s; context %d tokens; cache of %d blocks, %d MiB when full",

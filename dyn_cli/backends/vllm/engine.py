@@ -8,24 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import vllm
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.backends.vllm.events import EventFollower
+from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
+from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
-from dyn_cli.core.request import EngineOutput, Request, Sampling
+from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
 
 _HEALTH_INTERVAL_S = 0.2
@@ -37,12 +38,13 @@ def start(launch: EngineLaunch) -> "VllmEngine":
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     args = parse(launch.args)
     args.served_model_name = list(launch.card.names)
+    args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
     try:
         engine_args = AsyncEngineArgs.from_cli_args(args)
         config = engine_args.create_engine_config(usage_context=_AS_A_SERVER)
     except (ValueError, NotImplementedError, VLLMClientError) as error:
-        raise ConfigError(f"vLLM rejects its settings: {_reason(error)}") from error
+        raise ConfigError(f"vLLM rejects its settings: {reason(error)}") from error
     if config.model_config.runner_type != "generate":
         raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
 
@@ -56,11 +58,12 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         aggregate_engine_logging=args.aggregate_engine_logging,
         disable_log_stats=args.disable_log_stats,
     )
-    return VllmEngine(llm, config, loads)
+    return VllmEngine(llm, config, loads, launch.card)
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, config: Any, loads: list[RankLoad]) -> None:
+    def __init__(self, llm: Any, config: Any, loads: list[RankLoad], card: ModelCard) -> None:
+        self._eos_token_ids = card.eos_token_ids
         self._llm = llm
         self._config = config
         self._loads = loads
@@ -72,13 +75,14 @@ class VllmEngine:
             block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
             blocks_per_rank=cache.num_gpu_blocks // len(loads),
             context_length=config.model_config.max_model_len,
+            vocab_size=config.model_config.get_vocab_size(),
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         try:
             results = self._llm.generate(
                 tokens_input(request.token_ids, cache_salt=request.cache_salt),
-                _sampling_params(request.sampling),
+                sampling_params(request.sampling, self._eos_token_ids),
                 request.id,
                 data_parallel_rank=request.dp_rank if self.info.dp_size > 1 else None,
             )
@@ -147,21 +151,3 @@ def _events_config(scratch_dir: Path) -> Any:
         endpoint=f"ipc://{scratch_dir}/inproc-kv",
         replay_endpoint=f"ipc://{scratch_dir}/inproc-replay",
     )
-
-
-def _sampling_params(sampling: Sampling) -> Any:
-    """The names are vLLM's, so a field that it lacks fails here and is never dropped."""
-    fields = msgspec.structs.asdict(sampling)
-    fields["stop_token_ids"] = list(sampling.stop_token_ids)
-    fields["logit_bias"] = sampling.logit_bias or None
-    return SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)
-
-
-def _reason(error: Exception) -> str:
-    """Without the dump of all arguments that pydantic appends."""
-    if callable(details := getattr(error, "errors", None)):
-        return "; ".join(
-            ": ".join([*map(str, item["loc"]), item["msg"].removeprefix("Value error, ")])
-            for item in details()
-        )
-    return str(error)

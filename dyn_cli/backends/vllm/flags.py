@@ -40,6 +40,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-prompt-tokens-details": Needless("usage always includes cached tokens."),
     "enable-request-id-headers": Needless("every answer has an x-request-id header."),
     "enable-server-load-tracking": Needless("/dyn/status and /metrics always show the load."),
+    "exclude-tools-when-tool-choice-none": Needless("dyn always leaves them out then."),
     "disable-fastapi-docs": Needless("dyn serves no documentation pages."),
     **_all(
         Needless("dyn logs no requests and no prompts."),
@@ -80,7 +81,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     **_all(
         Refused(_NOT_YET),
         """lora-modules trust-request-chat-template trust-request-mm-kwargs reasoning-effort-map
-        return-tokens-as-token-ids exclude-tools-when-tool-choice-none tool-parser-plugin
+        return-tokens-as-token-ids reasoning-parser-plugin tool-parser-plugin
         tool-strict-level enable-per-request-metrics enable-force-include-usage enable-log-outputs
         enable-log-deltas fingerprint-value max-tokenize-tokens""",
     ),

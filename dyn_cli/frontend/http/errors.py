@@ -29,11 +29,15 @@ _KINDS: dict[type[DynError], _Kind] = {
 _OTHER = _Kind(500, "server_error", None)
 
 
+def _kind(error: DynError) -> _Kind:
+    return next((kind for base, kind in _KINDS.items() if isinstance(error, base)), _OTHER)
+
+
 def error_status(error: DynError) -> int:
-    return _KINDS.get(type(error), _OTHER).status
+    return _kind(error).status
 
 
 def error_body(error: DynError) -> dict[str, Any]:
-    kind = _KINDS.get(type(error), _OTHER)
+    kind = _kind(error)
     param = error.param if isinstance(error, RequestError) else None
     return {"error": {"message": str(error), "type": kind.type, "param": param, "code": kind.code}}

@@ -11,6 +11,7 @@ from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding, Sampling, TokenId
 from dyn_cli.frontend.completion import Completion, Pin
 from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.openai.conversation import check_portable, read_messages, read_tools
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _MAX_STOPS = 256
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
 _MAX_NOTED_FIELDS = 256
 
-# Features that dyn lacks, each with the values that ask for nothing.
+# Features that dyn or this route lacks, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -27,6 +28,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
+    "return_token_strs": (False,),
+    "verbosity": ("medium",),
+    "include_reasoning": (True,),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -43,7 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
         """prompt_logprobs structured_outputs guided_json guided_regex guided_choice guided_grammar
         structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
         prediction web_search_options prompt_embeds logits_processors kv_transfer_params
-        mm_processor_kwargs vllm_xargs thinking_token_budget""".split(),  # noqa: SIM905
+        mm_processor_kwargs vllm_xargs thinking_token_budget repetition_detection""".split(),  # noqa: SIM905
         (),
     ),
 }
@@ -54,7 +58,6 @@ _INERT = {
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
-    "parallel_tool_calls",
 }
 _SAMPLING = frozenset(Sampling.__struct_fields__)
 
@@ -66,15 +69,21 @@ class _StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class _Pinned(Struct):
+    dyn: Pin
+
+
 class Body(Struct, kw_only=True):
     """The fields that both routes have, apart from sampling."""
 
     model: str | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1)] = 1
     stop: str | Annotated[list[str], Meta(max_length=_MAX_STOPS)] = []
     include_stop_str_in_output: bool = False
+    stop_in_reasoning: bool | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
@@ -83,17 +92,36 @@ class Body(Struct, kw_only=True):
 
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
-    add_generation_prompt: bool = True
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
 
     def chat(self) -> Chat:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        if self.tool_choice not in ("auto", "none"):
+            raise InvalidRequest(
+                "tool_choice must be auto or none. Forcing a call is not supported yet.",
+                "tool_choice",
+            )
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                "continue_final_message",
+            )
+        for name in ("messages", "tools", "chat_template_kwargs"):
+            check_portable(getattr(self, name), name)
         return Chat(
-            messages=self.messages,
-            add_generation_prompt=self.add_generation_prompt,
+            messages=read_messages(self.messages),
+            tools=read_tools(self.tools) if self.tool_choice == "auto" else [],
+            add_generation_prompt=(
+                self.add_generation_prompt is not False and not self.continue_final_message
+            ),
+            continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
             template_kwargs=effort | self.chat_template_kwargs,
         )
@@ -132,7 +160,7 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
     sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
-    if isinstance(body, ChatBody) and body.max_completion_tokens:
+    if body.max_completion_tokens:
         sampling["max_tokens"] = body.max_completion_tokens
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     dyn = {name: value for name, value in body.dyn.items() if value is not None}
@@ -143,12 +171,14 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
         sampling=sampling,
         default_max_tokens=None if isinstance(body, ChatBody) else _COMPLETION_MAX_TOKENS,
         decoding=Decoding(
-            stop=tuple(filter(None, stops)),
+            stop=tuple(stops),
             include_stop_str_in_output=body.include_stop_str_in_output,
             skip_special_tokens=body.skip_special_tokens,
         ),
+        stop_in_reasoning=body.stop_in_reasoning,
+        parallel_tool_calls=not isinstance(body, ChatBody) or body.parallel_tool_calls,
         cache_salt=body.cache_salt,
-        pin=convert(dyn, Pin),
+        pin=convert({"dyn": dyn}, _Pinned).dyn,
         backend_options={name: dyn[name] for name in dyn.keys() - set(Pin.__struct_fields__)},
     )
 

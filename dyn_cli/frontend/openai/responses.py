@@ -1,12 +1,13 @@
 """From deltas to the bodies and events of OpenAI responses."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.json import encode
 
-from dyn_cli.core.request import Delta
+from dyn_cli.core.deltas import join_calls, join_deltas
+from dyn_cli.core.request import Delta, ToolCallDelta
 from dyn_cli.frontend.generation import ChoiceDelta, Generation, Usage
 from dyn_cli.frontend.openai.requests import Body, ChatBody
 
@@ -35,7 +36,9 @@ class Writer:
         by_choice: list[list[Delta]] = [[] for _ in range(self._generation.choices)]
         for choice, delta in deltas:
             by_choice[choice].append(delta)
-        choices = [self._choice(n, _joined(parts), "message") for n, parts in enumerate(by_choice)]
+        choices = [
+            self._choice(n, join_deltas(parts), "message") for n, parts in enumerate(by_choice)
+        ]
         return self._envelope | {"choices": choices, "usage": _usage(self._generation.usage)}
 
     def opening_events(self) -> bytes:
@@ -53,7 +56,7 @@ class Writer:
             [
                 self._event(self._choice(choice, delta, "delta"))
                 for choice, delta in deltas
-                if delta.content or delta.finish or with_ids
+                if delta.content or delta.reasoning or delta.tool_calls or delta.finish or with_ids
             ]
         )
 
@@ -66,12 +69,37 @@ class Writer:
         if not self._chat:
             choice["text"] = delta.content
         elif key == "delta":
-            choice[key] = {"content": delta.content}
+            choice[key] = self._message(index, delta)
         else:
-            choice[key] = {"role": "assistant", "content": delta.content, "refusal": None}
+            choice[key] = {"role": "assistant", "content": None, "refusal": None}
+            choice[key] |= self._message(index, delta)
+            for call in choice[key].get("tool_calls", ()):
+                del call["index"]
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _message(self, choice: int, delta: Delta) -> Json:
+        if not (delta.reasoning or delta.tool_calls):
+            return {"content": delta.content}
+        message: Json = {"content": delta.content} if delta.content else {}
+        if delta.reasoning:  # clients know one name or the other
+            message["reasoning_content"] = message["reasoning"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [
+                self._call(choice, call) for call in join_calls(delta.tool_calls)
+            ]
+        return message
+
+    def _call(self, choice: int, call: ToolCallDelta) -> Json:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        return {
+            "index": call.index,
+            "id": self._generation.call_id(choice, call.index),
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
 
     def _event(self, choice: Json) -> bytes:
         if self._running_usage:
@@ -81,14 +109,6 @@ class Writer:
     def _event_with_usage(self, choice: bytes) -> bytes:
         usage = encode(_usage(self._generation.usage))
         return b'%b%b],"usage":%b}\n\n' % (self._head, choice, usage)
-
-
-def _joined(deltas: Sequence[Delta]) -> Delta:
-    return Delta(
-        [token_id for delta in deltas for token_id in delta.token_ids],
-        "".join(delta.content for delta in deltas),
-        deltas[-1].finish,
-    )
 
 
 def _usage(usage: Usage) -> Json:

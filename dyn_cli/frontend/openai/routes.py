@@ -16,6 +16,7 @@ from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
 from dyn_cli.frontend.openai.responses import Writer
+from dyn_cli.frontend.prompt_size import encode_within
 
 
 class _Detokenize(Struct):
@@ -54,7 +55,7 @@ class OpenAIRoutes:
         else:
             raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
         model = self._fleet.find(fields.get("model"))
-        tokens = (await model.encode(source, exchange.body_bytes)).token_ids
+        tokens = (await encode_within(_limit(model), model, source, exchange.body_bytes)).token_ids
         await exchange.respond(
             {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens}
         )
@@ -62,8 +63,10 @@ class OpenAIRoutes:
     async def detokenize(self, exchange: Exchange) -> None:
         body = convert(await exchange.json(), _Detokenize)
         model = self._fleet.find(body.model)
+        if len(body.tokens) > _limit(model):
+            raise InvalidRequest(f"Send up to {_limit(model)} tokens at a time.", "tokens")
         check_vocabulary(body.tokens, model, "tokens")
-        await exchange.respond({"prompt": model.preprocessor.decode(body.tokens)})
+        await exchange.respond({"prompt": await model.preprocessing.decode(body.tokens)})
 
     async def _complete(self, exchange: Exchange, kind: type[ChatBody] | type[TextBody]) -> None:
         fields = await exchange.json()
@@ -71,7 +74,7 @@ class OpenAIRoutes:
         completion = to_completion(body, fields)
         model = self._fleet.find(completion.model)
         prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
-        with Generation(model, prompts, completion.pin) as generation:
+        with Generation(model, prompts, completion) as generation:
             exchange.headers["x-dyn-worker"] = generation.target.worker
             exchange.headers["x-dyn-dp-rank"] = str(generation.target.dp_rank)
             writer = Writer(body, exchange.id, generation)
@@ -99,6 +102,11 @@ async def _respond(exchange: Exchange, generation: Generation, writer: Writer) -
     while not generation.done:
         deltas += await generation.receive()
     await exchange.respond(writer.whole(deltas))
+
+
+def _limit(model: ServedModel) -> int:
+    """Clients tokenize to learn by how much a text is too long, so this is above the context."""
+    return max(2 * model.context_length, 2**16)
 
 
 def _entry(model: ServedModel, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One child of the launcher: its process, its control socket and its output."""
+"""One child: its process, its control socket and its output."""
 
 import asyncio
 import re
@@ -12,7 +12,6 @@ from typing import Self, TypeVar
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
 from dyn_cli.core.tasks import race, together
-from dyn_cli.launcher.display import printable
 from dyn_cli.link.channel import Channel
 from dyn_cli.link.control import Failed, Phase, Report
 from dyn_cli.process.kept import KeptProcess, describe_exit
@@ -21,6 +20,7 @@ Expected = TypeVar("Expected")
 
 _TAIL_LINES = 20
 _LAST_WORDS_S = 1
+_EXCEPTION = re.compile(r"\b\w+(Error|Exception): .+")
 # Engines end with "see root cause above", and stack frames would push that cause out of the tail.
 _STACK_FRAME = re.compile(r'(^|\] )(  File "|    )')
 
@@ -32,7 +32,7 @@ class ChildSpec:
     module: str
     job: object
     env: Mapping[str, str]
-    leftovers: Sequence[Path]
+    leftovers: Sequence[Path] = ()
     fds: Sequence[int] = ()
     cores: Sequence[int] = ()
 
@@ -103,8 +103,9 @@ class Child:
     def cause(self, when: str = "") -> str:
         """Why the child is gone, in one line."""
         if self._failure:
-            return f"{self.name} failed{when}: {str(self._failure).rstrip('.')}."
-        hint = ", perhaps for lack of memory" if self.status == -9 else ""
+            return f"{self.name} failed{when}: {self._root_cause().rstrip('.')}."
+        hints = {-9: ", perhaps for lack of memory", 0: ", as it does after a SIGTERM"}
+        hint = hints.get(self.status or 0, "")
         return f"{self.name} {describe_exit(self.status or 0)}{when}{hint}."
 
     def error(self, when: str = "") -> DynError:
@@ -113,8 +114,16 @@ class Child:
         return LaunchError(self.cause(when) + self.last_lines())
 
     def last_lines(self) -> str:
-        lines = "".join(f"\n  | {printable(line)}" for line in self._tail)
+        lines = "".join(f"\n  | {line}" for line in self._tail)
         return f" Its last lines:{lines}" if lines else ""
+
+    def _root_cause(self) -> str:
+        """An engine's subprocess logs the real error, and its parent only points to it."""
+        reported = str(self._failure)
+        if "root cause" in reported:
+            logged = filter(None, map(_EXCEPTION.search, reversed(self._tail)))
+            return next((found[0] for found in logged if "root cause" not in found[0]), reported)
+        return reported
 
     async def _read_output(self, on_line: Callable[[str], None]) -> None:
         async for line in self._process.lines():

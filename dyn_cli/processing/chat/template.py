@@ -1,7 +1,7 @@
 """Chat templates, run in a sandbox with the helpers that transformers gives them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,6 +12,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+
+
+class TemplateRefusal(InvalidRequest):
+    """The template works, and says that it does not take this conversation."""
 
 
 class _GenerationTag(Extension):
@@ -25,7 +29,7 @@ class _GenerationTag(Extension):
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise InvalidRequest(f"The model's chat template refuses this request: {message}", "messages")
+    raise TemplateRefusal(f"The model's chat template refuses this request: {message}", "messages")
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **style: Any) -> str:
@@ -41,22 +45,25 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
-class Template:
-    def __init__(self, source: str) -> None:
-        try:
-            self._template = _ENVIRONMENT.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(
-                f"The chat template has an error on line {error.lineno}: {error.message} "
-                "Mend it, or pass another with --chat-template."
-            ) from error
+def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
+    try:
+        template = _ENVIRONMENT.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        problem = str(error.message).rstrip(".")
+        raise ConfigError(
+            f"the chat template has an error on line {error.lineno}: {problem}"
+        ) from error
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def run(variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(variables)
-        except InvalidRequest:
+            text = template.render(variables)
+            text.encode()  # an escape in a tool call's arguments can be half a character
+        except TemplateRefusal:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
                 f"The model's chat template cannot render this request: {error}", "messages"
             ) from error
+        return text
+
+    return run

@@ -1,0 +1,165 @@
+"""vLLM's own detokenizer and parsers."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.parser import ParserManager
+from vllm.reasoning import ReasoningParserManager
+from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.tool_parsers import ToolParserManager
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+from dyn_cli.backends.vllm.model_config import model_config, reason
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request, ToolCallDelta
+from dyn_cli.processing.parsing.formats import reasoning_format, tool_format
+from dyn_cli.processing.parsing.parts import Parts
+from dyn_cli.processing.stops import StopScanner
+
+
+class VllmPostprocessor:
+    def __init__(self, card: ModelCard) -> None:
+        tools = _name("--tool-call-parser", card.tool_parser, tool_format, ToolParserManager)
+        reasoning = _name(
+            "--reasoning-parser", card.reasoning_parser, reasoning_format, ReasoningParserManager
+        )
+        self._reasons = reasoning is not None
+        self._model = model_config(card)
+        try:
+            self._tokenizer = cached_tokenizer_from_config(self._model)
+            self._parser_class = ParserManager.get_parser(
+                tool_parser_name=tools,
+                reasoning_parser_name=reasoning,
+                enable_auto_tools=tools is not None,
+                is_harmony=self._model.hf_config.model_type == "gpt_oss",
+                tokenizer=self._tokenizer,
+            )
+        except (ValueError, TypeError, RuntimeError, OSError) as error:
+            raise ConfigError(
+                f"vLLM cannot postprocess for this model: {reason(error)} Check "
+                "--tool-call-parser and --reasoning-parser; `none` turns either off."
+            ) from error
+
+    def begin(self, request: Request) -> "_Answer":
+        decoding = request.decoding
+        parser = None
+        if (chat := request.chat) and self._parser_class and (chat.tools or self._reasons):
+            parser = _Parser(self._parser_class, self._tokenizer, self._model, request, chat)
+        # vLLM's own matching would also fire inside the reasoning.
+        stops_later = parser is not None and self._reasons and not decoding.stop_in_reasoning
+        params = SamplingParams(
+            max_tokens=request.sampling.max_tokens,
+            min_tokens=request.sampling.min_tokens,
+            stop=[] if stops_later else list(decoding.stop),
+            include_stop_str_in_output=decoding.include_stop_str_in_output,
+            skip_special_tokens=(parser.body if parser else decoding).skip_special_tokens,
+            spaces_between_special_tokens=False,
+        )
+        detokenizer = IncrementalDetokenizer.from_new_request(
+            self._tokenizer, _core_request(request, params)
+        )
+        stops = StopScanner(
+            decoding.stop if stops_later else (), keep_match=decoding.include_stop_str_in_output
+        )
+        return _Answer(request, detokenizer, parser, stops)
+
+
+class _Parser:
+    def __init__(
+        self, parser_class: Any, tokenizer: Any, model: Any, request: Request, chat: ChatContext
+    ) -> None:
+        try:
+            body = ChatCompletionRequest(
+                messages=[],
+                tools=chat.tools or None,
+                chat_template_kwargs=chat.template_kwargs,
+                skip_special_tokens=request.decoding.skip_special_tokens,
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"vLLM refuses these tools: {reason(error)}", "tools") from error
+        self._prompt = request.token_ids
+        self._parser = parser_class(
+            tokenizer, body.tools, chat_template_kwargs=chat.template_kwargs, model_config=model
+        )
+        self._parser.set_prompt_token_ids(self._prompt)
+        self.body = self._parser.adjust_request(body)
+
+    def parse(self, text: str, token_ids: list[int], parts: Parts, *, finished: bool) -> str:
+        """Puts reasoning and calls into `parts`, and returns the content."""
+        message = self._parser.parse_delta(
+            text, token_ids, self.body, prompt_token_ids=self._prompt, finished=finished
+        )
+        if message is None:
+            return ""
+        parts.reasoning.append(message.reasoning or "")
+        for call in message.tool_calls or ():
+            if call.function is not None:
+                is_new = call.index >= parts.calls_begun
+                parts.calls_begun = parts.calls_completed = max(parts.calls_begun, call.index + 1)
+                name = call.function.name if is_new else None
+                parts.calls.append(ToolCallDelta(call.index, name, call.function.arguments or ""))
+        return str(message.content or "")
+
+
+class _Answer:
+    def __init__(
+        self, request: Request, detokenizer: Any, parser: _Parser | None, stops: StopScanner
+    ) -> None:
+        self._sampling = request.sampling
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = stops
+        self._parts = Parts()
+        self._generated = 0
+
+    def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+        # Token by token: some of vLLM's parsers lose a call that arrives in one piece.
+        for used, token_id in enumerate(token_ids, 1):
+            if ended := self._step([token_id], finish if used == len(token_ids) else None):
+                return self._parts.take(token_ids[:used], ended)
+        return self._parts.take(token_ids, self._step([], finish) if finish else None)
+
+    def _step(self, token_ids: list[int], finish: FinishReason | None) -> FinishReason | None:
+        self._generated += len(token_ids)
+        is_stop_token = finish == "stop" and set(token_ids) <= set(self._sampling.stop_token_ids)
+        if self._detokenizer.update(token_ids, is_stop_token):
+            finish = "stop"
+        text = self._detokenizer.get_next_output_text(finished=bool(finish), delta=True)
+        if self._parser:
+            text = self._parser.parse(text, token_ids, self._parts, finished=bool(finish))
+        armed = self._generated > self._sampling.min_tokens
+        self._parts.content.append(self._stops.push(text, armed=armed))
+        if finish:
+            self._parts.content.append(self._stops.flush())
+        return "stop" if self._stops.stopped else finish
+
+
+def _core_request(request: Request, params: Any) -> Any:
+    return EngineCoreRequest(
+        request_id=request.id,
+        prompt_token_ids=request.token_ids,
+        mm_features=None,
+        sampling_params=params,
+        pooling_params=None,
+        arrival_time=0,
+        lora_request=None,
+        cache_salt=None,
+        data_parallel_rank=None,
+    )
+
+
+def _name(flag: str, given: str | None, find_format: Any, manager: Any) -> str | None:
+    """vLLM's name for a parser that the user may have named as SGLang does."""
+    known: Sequence[str] = manager.list_registered()
+    if given is None or given in known:
+        return given
+    if (fmt := find_format(given)) and fmt.names[0] in known:
+        return str(fmt.names[0])
+    near = difflib.get_close_matches(given, known, 1)
+    fix = f"Did you mean {near[0]}?" if near else f"vLLM has {', '.join(sorted(known))}."
+    raise ConfigError(f"{flag}: neither dyn nor vLLM knows {given!r}. {fix}")

@@ -1,0 +1,124 @@
+"""Runs a preprocessor without holding up the event loop: dyn's here, any other in helpers."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from dyn_cli.core.errors import DynError, EngineError
+from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.core.tasks import race, task_group, together
+from dyn_cli.link.control import HelperPlan, Ready
+from dyn_cli.link.helper import Decode, HelperReply
+from dyn_cli.process.child import Child, ChildSpec
+
+log = logging.getLogger(__name__)
+
+_INLINE_BYTES = 2**14  # a few milliseconds of work; more would stall other clients' streams
+_REPLY_TIMEOUT_S = 120
+_TRIES = 2  # a request that kills helpers must not kill them for ever
+
+_Question = Chat | Text | Decode
+
+
+class Preprocessing(Protocol):
+    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt: ...
+
+    async def decode(self, token_ids: list[int]) -> str: ...
+
+    @property
+    def helper_pids(self) -> list[int]: ...
+
+
+class InProcess:
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._preprocessor = preprocessor
+        self.helper_pids: list[int] = []
+
+    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt:
+        if size_bytes <= _INLINE_BYTES:
+            return self._preprocessor.encode(source)
+        return await asyncio.to_thread(self._preprocessor.encode, source)
+
+    async def decode(self, token_ids: list[int]) -> str:
+        return await asyncio.to_thread(self._preprocessor.decode, token_ids)
+
+
+class Helpers:
+    """Each takes the next question when it is free. Questions wait while one is replaced."""
+
+    def __init__(self, plan: HelperPlan) -> None:
+        self._plan = plan
+        self._questions: asyncio.Queue[tuple[_Question, asyncio.Future[HelperReply | None]]]
+        self._questions = asyncio.Queue()
+        self._pids: dict[str, int] = {}
+
+    @property
+    def helper_pids(self) -> list[int]:
+        return list(self._pids.values())
+
+    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt:
+        prompt = (await self._ask(source)).prompt
+        assert prompt is not None
+        return prompt
+
+    async def decode(self, token_ids: list[int]) -> str:
+        return (await self._ask(Decode(token_ids))).text
+
+    async def run(self, started: asyncio.Event) -> None:
+        """Raises if a helper cannot start."""
+
+        def count_in() -> None:
+            if len(self._pids) == self._plan.count:
+                started.set()
+
+        await together(*(self._keep(f"helper-{n}", count_in) for n in range(self._plan.count)))
+
+    async def _ask(self, question: _Question) -> HelperReply:
+        for _ in range(_TRIES):
+            future: asyncio.Future[HelperReply | None] = asyncio.get_running_loop().create_future()
+            self._questions.put_nowait((question, future))
+            if (reply := await future) is not None:
+                if reply.failure:
+                    raise reply.failure.error()
+                return reply
+        raise EngineError("The preprocessor died on this request. The server's log has more.")
+
+    async def _keep(self, name: str, on_ready: Callable[[], None]) -> None:
+        plan = self._plan
+        spec = ChildSpec(
+            name=name,
+            python=plan.python,
+            module="dyn_cli.worker.helper",
+            job=plan.job,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
+        )
+        while True:
+            child = await Child.spawn(spec)
+            async with task_group() as tasks:
+                tasks.create_task(child.attend(partial(log.info, "%s: %s", name), lambda _: None))
+                ready = await asyncio.wait_for(child.expect(Ready), plan.startup_timeout_s)
+                self._pids[name] = ready.pid
+                on_ready()
+                await race(child.gone(), self._serve(child))
+                del self._pids[name]
+                child.kill()
+            log.warning("%s Starting another.", child.cause())
+
+    async def _serve(self, child: Child) -> None:
+        """Returns if the helper hangs or dies."""
+        while True:
+            question, future = await self._questions.get()
+            if future.done():
+                continue
+            reply = None
+            try:
+                child.send(question)
+                reply = await asyncio.wait_for(child.expect(HelperReply), _REPLY_TIMEOUT_S)
+            except (TimeoutError, DynError):
+                return
+            finally:
+                if not future.done():
+                    future.set_result(reply)

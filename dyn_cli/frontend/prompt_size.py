@@ -1,0 +1,41 @@
+"""Refuses a hopeless prompt early. Tokenizing it whole takes over 100 times its size in memory."""
+
+from collections.abc import Iterator
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.frontend.fleet import ServedModel
+from dyn_cli.processing.chat.normalize import text_of
+
+_PIECE_CHARS = 2**15
+_PLAUSIBLE_BYTES_PER_TOKEN = 8
+_MARGIN = 2  # cuts add tokens, and templates may drop text
+
+
+async def encode_within(
+    limit_tokens: int, model: ServedModel, source: Chat | Text, size_bytes: int
+) -> Prompt:
+    """The result may still be over the limit, by a small factor."""
+    suspect = size_bytes > max(_PIECE_CHARS, limit_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
+    if suspect and model.plan.preprocessor.code != "user":  # theirs may shorten it on purpose
+        text, count = "".join(_texts(source)), 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = Text(text[start : start + _PIECE_CHARS], add_special_tokens=False)
+            count += len((await model.preprocessing.encode(piece, size_bytes)).token_ids)
+            if count > _MARGIN * limit_tokens:
+                raise InvalidRequest(
+                    f"The prompt has more than {count} tokens, and this model's maximum context "
+                    f"length is {model.context_length} tokens. Shorten the prompt.",
+                    "prompt",
+                )
+    return await model.preprocessing.encode(source, size_bytes)
+
+
+def _texts(source: Chat | Text) -> Iterator[str]:
+    if isinstance(source, Text):
+        yield source.text
+        return
+    for message in source.messages:
+        yield text_of(message["content"])
+        yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    yield from map(str, source.tools)

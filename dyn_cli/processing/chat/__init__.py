@@ -1,0 +1,1 @@
+"""From OpenAI's messages to the text of a prompt."""

@@ -1,0 +1,1 @@
+"""Splits streamed text into reasoning, content and tool calls."""

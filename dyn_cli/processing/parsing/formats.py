@@ -1,0 +1,149 @@
+"""The formats that dyn parses, as data. Names are vLLM's and SGLang's."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+
+from dyn_cli.processing.parsing.json_calls import JsonObject, NameThenJson
+from dyn_cli.processing.parsing.python_calls import PythonCall
+from dyn_cli.processing.parsing.reasoning import Block, Channels
+from dyn_cli.processing.parsing.tagged_calls import Tagged
+from dyn_cli.processing.parsing.tool_calls import Layout, ToolFormat
+
+_ARGUMENTS = '{"city": "Oslo", "days": 2}'
+
+
+def _deepseek(word: str) -> str:
+    return f"<\uff5ctool\u2581{word.replace(' ', chr(0x2581))}\uff5c>"
+
+
+_CALLS, _CALL, _SEP = _deepseek("calls begin"), _deepseek("call begin"), _deepseek("sep")
+_CALL_END, _CALLS_END = _deepseek("call end"), _deepseek("calls end")
+
+TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
+    ToolFormat(
+        names=("hermes", "qwen", "qwen25", "qwen3_json"),
+        opens=("<tool_call>",),
+        layouts=(Layout(JsonObject(), after_call=("</tool_call>",)),),
+        example=f'<tool_call>\n{{"name": "get_weather", "arguments": {_ARGUMENTS}}}\n</tool_call>',
+    ),
+    ToolFormat(
+        names=("qwen3_coder", "qwen3_xml"),
+        opens=("<tool_call>",),
+        layouts=(
+            Layout(
+                Tagged(
+                    start="<function=",
+                    after_name=">",
+                    before_key="<parameter=",
+                    after_key=(">",),
+                    after_value="</parameter>",
+                    end="</function>",
+                    framed=True,
+                ),
+                close=("</tool_call>",),
+            ),
+        ),
+        example=(
+            "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n"
+            "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+        ),
+    ),
+    ToolFormat(
+        names=("glm45", "glm47", "glm"),
+        opens=("<tool_call>",),
+        layouts=(
+            Layout(
+                Tagged(
+                    before_key="<arg_key>",
+                    after_key=("</arg_key>", "<arg_value>"),
+                    after_value="</arg_value>",
+                    end="</tool_call>",
+                )
+            ),
+        ),
+        example=(
+            "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+            "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"
+        ),
+    ),
+    ToolFormat(
+        names=("mistral",),
+        opens=("[TOOL_CALLS]",),
+        layouts=(
+            Layout(JsonObject(), lead="[", separator=",", close=("]",)),
+            Layout(NameThenJson(between=("[ARGS]",))),
+        ),
+        example=f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_ARGUMENTS}}}]',
+    ),
+    ToolFormat(
+        names=("deepseek_v3", "deepseekv3"),
+        opens=(_CALLS,),
+        layouts=(
+            Layout(
+                NameThenJson(f"{_CALL}function{_SEP}", between=("```json",)),
+                after_call=("```", _CALL_END),
+                close=(_CALLS_END,),
+            ),
+        ),
+        example=(
+            f"{_CALLS}{_CALL}function{_SEP}get_weather\n```json\n{_ARGUMENTS}\n```"
+            f"{_CALL_END}{_CALLS_END}"
+        ),
+    ),
+    ToolFormat(
+        names=("deepseek_v31", "deepseekv31"),
+        opens=(_CALLS,),
+        layouts=(
+            Layout(
+                NameThenJson(_CALL, between=(_SEP,)), after_call=(_CALL_END,), close=(_CALLS_END,)
+            ),
+        ),
+        example=f"{_CALLS}{_CALL}get_weather{_SEP}{_ARGUMENTS}{_CALL_END}{_CALLS_END}",
+    ),
+    ToolFormat(
+        names=("llama3_json", "llama4_json", "llama3"),
+        opens=("<|python_tag|>",),
+        bare="{",
+        layouts=(Layout(JsonObject(), separator=";"),),
+        example=f'{{"name": "get_weather", "parameters": {_ARGUMENTS}}}',
+    ),
+    ToolFormat(
+        names=("pythonic", "llama4_pythonic"),
+        opens=("<|python_start|>",),
+        bare="[",
+        layouts=(Layout(PythonCall(), lead="[", separator=",", close=("]", "<|python_end|>")),),
+        example='[get_weather(city="Oslo", days=2)]',
+    ),
+    Channels(names=("openai", "gpt_oss", "harmony")),
+)
+
+REASONING_FORMATS: tuple[Block | Channels, ...] = (
+    Block(
+        names=("qwen3", "glm45", "glm47", "deepseek_v3", "think"), open="<think>", close="</think>"
+    ),
+    Block(names=("deepseek_r1", "qwen3_thinking"), open="<think>", close="</think>", implied=True),
+    Block(names=("mistral",), open="[THINK]", close="[/THINK]"),
+    Channels(names=("openai_gptoss", "gpt_oss", "harmony")),
+)
+
+_TOOLS_BY_NAME = {name: fmt for fmt in TOOL_FORMATS for name in fmt.names}
+_REASONING_BY_NAME = {name: fmt for fmt in REASONING_FORMATS for name in fmt.names}
+
+
+def tool_format(name: str | None) -> ToolFormat | Channels | None:
+    return _TOOLS_BY_NAME.get((name or "").replace("-", "_"))
+
+
+def reasoning_format(name: str | None) -> Block | Channels | None:
+    return _REASONING_BY_NAME.get((name or "").replace("-", "_"))
+
+
+def literals(part: object) -> Iterator[str]:
+    """Every string in a format, which tells the special tokens that its scanner must see."""
+    if isinstance(part, str):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from literals(item)
+    elif is_dataclass(part):
+        yield from literals(tuple(getattr(part, field.name) for field in fields(part)))

@@ -1,0 +1,45 @@
+"""A frontend's helper process, which runs the engine's preprocessor or a user's."""
+
+import logging
+
+from dyn_cli.backends.registry import load_backend
+from dyn_cli.core.errors import ConfigError, EngineError, Failure, InvalidRequest
+from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.link.control import Ready
+from dyn_cli.link.helper import Decode, HelperJob, HelperReply
+from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.worker.processors import checked, load_preprocessor
+
+log = logging.getLogger("dyn_cli.helper")
+
+
+def main(job: HelperJob, parent: Parent) -> None:
+    preprocessor = load_preprocessor(job.stage, load_backend(job.backend), job.card)
+    if job.must_chat:
+        try:
+            preprocessor.encode(Chat(messages=[{"role": "user", "content": "Hello"}]))
+        except InvalidRequest as error:
+            raise ConfigError(
+                f"No code can chat with this model. For dyn, {job.stage.reason}. "
+                f"{str(error).rstrip('.')}. Pass a template that works with --chat-template."
+            ) from error
+    parent.report(Ready())
+    while True:
+        parent.report(_answer(preprocessor, parent.receive(Chat | Text | Decode)))
+
+
+def _answer(preprocessor: Preprocessor, question: Chat | Text | Decode) -> HelperReply:
+    try:
+        if isinstance(question, Decode):
+            return HelperReply(text=checked(preprocessor.decode(question.token_ids), str))
+        return HelperReply(prompt=checked(preprocessor.encode(question), Prompt))
+    except InvalidRequest as error:
+        return HelperReply(failure=Failure.of(error))
+    except Exception as error:  # one bad request must not cost a restart
+        log.exception("The preprocessor failed.")
+        message = f"The preprocessor failed with {type(error).__name__}. The server's log has more."
+        return HelperReply(failure=Failure.of(EngineError(message)))
+
+
+if __name__ == "__main__":
+    run_child(HelperJob, main)

@@ -1,0 +1,17 @@
+"""The short process that runs `dyn check`'s trials through the engine's own code."""
+
+from dyn_cli.backends.registry import load_backend
+from dyn_cli.link.control import Tried
+from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.processing.trials import run_trial
+from dyn_cli.worker.jobs import TrialJob
+
+
+def main(job: TrialJob, parent: Parent) -> None:
+    backend = load_backend(job.backend)
+    pre, post = backend.preprocessor(job.card), backend.postprocessor(job.card)
+    parent.report(Tried([run_trial(trial, pre, post) for trial in job.trials]))
+
+
+if __name__ == "__main__":
+    run_child(TrialJob, main)
