@@ -83,7 +83,14 @@ class _Preprocessor:
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
         }
-        return self._apply(None, self._template_kwargs | chat.template_kwargs | variables)
+        try:
+            return self._apply(None, self._template_kwargs | chat.template_kwargs | variables)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                "The model has no chat template: use /v1/completions, or start dyn with "
+                f"--chat-template. {error}",
+                "messages",
+            ) from error
 
     def _apply(self, source: str | None, variables: Mapping[str, Any]) -> str:
         rest = {name: value for name, value in variables.items() if name != "messages"}

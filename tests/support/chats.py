@@ -82,7 +82,7 @@ class Parsing:
                 return
 
     def streamed(self, text, **options):
-        return list(self.deltas([[n] for n in self.ids(text)], **options))
+        return list(self.deltas([[n] for n in self.ids(text)] or [[]], **options))
 
     def __call__(self, text, **options):
         """The answer to one chunk, having checked that single tokens give the same."""

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import huggingface_hub as hub
+import tokenizers
 
 from dyn_cli.processing.model_files import read_card
 
@@ -34,3 +35,11 @@ def copy_model(folder, **changes):
 
 def card_of(folder, **options):
     return read_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)
+
+
+def model_without_tokenizer_json(folder):
+    """The test model's real tokenizer in its older format, which only transformers loads."""
+    file = copy_model(folder) / "tokenizer.json"
+    tokenizers.Tokenizer.from_file(str(file)).model.save(str(folder))
+    file.unlink()
+    return folder

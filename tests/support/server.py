@@ -139,6 +139,12 @@ class Server:
     def health(self):
         return self.http.get("/health").status_code
 
+    def model(self):
+        return self.http.get("/dyn/status").json()["models"][0]
+
+    def stages(self):
+        return self.model()["preprocessor"]["code"], self.model()["postprocessor"]["code"]
+
     def workers(self):
         return self.http.get("/dyn/status").json()["workers"]
 

@@ -21,7 +21,8 @@ class Parts:
         self.calls_completed = 0
 
     def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        if finish == "stop" and self.calls_completed:
+        # Clients run every call of such an answer, so none may be broken.
+        if finish == "stop" and 0 < self.calls_completed == self.calls_begun:
             finish = "tool_calls"
         delta = Delta(token_ids, "".join(self.content), finish, "".join(self.reasoning), self.calls)
         self.content.clear()

@@ -62,6 +62,8 @@ def reference(model):
             for made in message.get("tool_calls", ()):
                 if name not in ("deepseekv3", "qwen3"):
                     made["function"]["arguments"] = json.loads(made["function"]["arguments"])
+            if name == "hermes2_pro_tool_use" and message["role"] == "tool":
+                message["name"] = "get_weather"
             if name == "gptoss" and "reasoning_content" in message:
                 message["thinking"] = message.pop("reasoning_content")
         if name == "hermes2_pro_tool_use":

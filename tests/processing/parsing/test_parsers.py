@@ -100,6 +100,11 @@ class TestToolCalls:
         answer = parsing(name)(text)
         assert (answer.content, answer.finish) == (text, "stop")
 
+    def test_an_answer_with_one_broken_call_does_not_finish_with_tool_calls(self):
+        broken = '<tool_call>{"name": "get_weather", "arguments": {"city": Oslo}}</tool_call>'
+        answer = parsing("hermes")(hermes("get_time") + broken)
+        assert (answer.content, answer.finish) == (broken, "stop")
+
     @pytest.mark.parametrize(
         "text",
         [
@@ -169,7 +174,9 @@ class TestToolCalls:
         assert summary(parsing("pythonic")(text)) == ("", text, [], "stop")
 
     def test_markers_that_are_special_tokens_are_seen_and_others_are_not(self, tmp_path):
-        tokenizer = parsing().tokenizer.from_file(file := str(copy_model(tmp_path) / "tokenizer.json"))
+        tokenizer = parsing().tokenizer.from_file(
+            file := str(copy_model(tmp_path) / "tokenizer.json")
+        )
         tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"])
         tokenizer.save(file)
         parse = Parsing(card_of(tmp_path), "mistral", "mistral")

@@ -1,0 +1,28 @@
+"""Installed as `sgl_kernel` in the test environment, since no registry has SGLang's CPU kernels.
+
+With `--attention-backend torch_native`, SGLang imports many of them and calls one: the hash
+behind seeded sampling.
+"""
+
+import zlib
+
+import torch
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _hash(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Not MurmurHash, but like it a function of seed, position and column alone."""
+    rows = []
+    for pair in zip(seeds.tolist(), positions.tolist(), strict=True):
+        generator = torch.Generator().manual_seed(zlib.crc32(repr(pair).encode()))
+        rows.append(torch.randint(2**32, columns.shape, generator=generator))
+    return torch.stack(rows)
+
+
+def __getattr__(name):
+    def absent(*_, **__):
+        raise NotImplementedError(f"The test environment has no kernel {name}.")
+
+    if name.endswith("_cpu"):
+        return absent
+    raise AttributeError(name)
