@@ -1,4 +1,4 @@
-"""Measures start-up, batching and memory. Run it with .venv/bin/python on a quiet machine."""
+"""Measures parsing, start-up, batching and memory. Run it with .venv/bin/python on a quiet machine."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,12 @@ from pathlib import Path
 
 import httpx
 import psutil
+
+from dyn_cli.core.request import ChatContext, Decoding
+from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.formats import TOOL_FORMATS
+from dyn_cli.processing.parsing.reasoning import Channels
+from dyn_cli.processing.parsing.tool_calls import ToolFormat
 
 DYN = str(Path(sys.executable).with_name("dyn"))
 ROUNDS = 5
@@ -97,7 +103,26 @@ def measure_memory() -> None:
         report("frontend memory, after 64 streams of 4k", loaded, "MiB")
 
 
+def measure_parsing() -> None:
+    """One call with a long argument, four characters at a time."""
+
+    def seconds_per_piece(fmt: ToolFormat | Channels, words: int) -> float:
+        text = fmt.example.replace("Oslo", "word " * words)
+        tools = [{"type": "function", "function": {"name": "get_weather"}}]
+        parser = AnswerParser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
+        start = time.perf_counter()
+        for at in range(0, len(text), 4):
+            parser.feed(text[at : at + 4])
+            parser.parts.take([], None)
+        return (time.perf_counter() - start) / (len(text) / 4)
+
+    pairs = [[seconds_per_piece(fmt, n) for n in (1000, 100_000)] for fmt in TOOL_FORMATS]
+    report("parsing a piece of a short call", [short * 1e6 for short, _ in pairs], "us")
+    report("  of one 100 times longer, over that", [long / short for short, long in pairs], "times")
+
+
 if __name__ == "__main__":
+    measure_parsing()
     measure_help()
     measure_batching()
     measure_memory()

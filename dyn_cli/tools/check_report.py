@@ -31,6 +31,9 @@ class Comparison:
         return self.dyn == self.engine or ("refused" in self.dyn and "refused" in self.engine)
 
     def diff(self) -> Iterator[str]:
+        if self.dyn.keys() != self.engine.keys():
+            yield from (f"-{_fate(self.dyn)}", f"+{_fate(self.engine)}")
+            return
         ours, theirs = _lines(self.dyn), _lines(self.engine)
         if ours != theirs:
             yield from list(difflib.unified_diff(ours, theirs, n=1, lineterm=""))[3:]
@@ -96,6 +99,10 @@ class Report:
             f"{len(differing)} of {len(self.comparisons)} cases differ. "
             f"To get the engine's behaviour, serve with {flags}."
         )
+
+
+def _fate(outcome: dict[str, Any]) -> str:
+    return next((f"{k}: {outcome[k]}" for k in ("refused", "crashed") if k in outcome), "accepted")
 
 
 def _lines(outcome: dict[str, Any]) -> list[str]:

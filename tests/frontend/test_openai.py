@@ -138,6 +138,13 @@ def test_bad_bodies(sim, body):
     assert sim.http.post("/v1/completions", content=body).status_code == 400
 
 
+@pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
+def test_a_hopeless_prompt_is_refused_before_all_of_it_is_tokenized(sim, route):
+    response = sim.http.post(route, json={"prompt": "word " * 10**6})
+    assert response.status_code == 400
+    assert "The prompt has more than" in response.json()["error"]["message"]
+
+
 def test_an_oversized_body(sim):
     assert sim.http.post("/v1/completions", content=b" " * (2**25 + 1)).status_code == 413
 

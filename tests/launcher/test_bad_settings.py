@@ -25,6 +25,10 @@ def refusal(*args, **options):
         (["--dyn-python", "/bin/false"], "does not run as Python"),
         (["--chat-template", "missing.jinja"], "cannot read missing.jinja"),
         (["--chat-template", "{% if %}"], "error on line 1"),
+        (["--tool-call-parser", "hermez"], "Did you mean hermes?"),
+        (["--dyn-preprocessor", "a:b", "--dyn-backend-preprocessor"], "Keep one"),
+        (["--json"], "works only with --dry-run"),
+        (["--config", "a", "--config", "b"], "given twice"),
         (["--ssl-certfile", "missing.pem"], "Cannot load the certificate"),
         (["--revision", "v2"], "is a folder, so it has no revision"),
         (["--dyn-ready-file", "/proc/ready"], "cannot write /proc/ready"),
@@ -68,3 +72,9 @@ def test_a_users_file_is_never_replaced_by_the_ready_file(model, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("precious")
     assert "not a ready file" in refusal(model, "--backend", "sim", "--dyn-ready-file", notes)
     assert notes.read_text() == "precious"
+
+
+def test_a_running_dyn_keeps_its_ready_file(model, sim):
+    message = refusal(model, "--backend", "sim", "--dyn-ready-file", sim.ready_file)
+    assert f"belongs to a running dyn, pid {sim.process.pid}" in message
+    assert sim.ready_file.exists()

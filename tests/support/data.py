@@ -1,4 +1,4 @@
-"""Public test data, which is kept outside the project. docs/contributing.md says where it is from."""
+"""Public test data, which is kept outside the project. docs/contributing.md has its source."""
 
 import os
 from pathlib import Path

@@ -30,13 +30,19 @@ class VllmPostprocessor:
         )
         self._reasons = reasoning is not None
         self._model = model_config(card)
+        is_harmony = self._model.hf_config.model_type == "gpt_oss"
+        if not is_harmony and (tools == "openai" or reasoning == "openai_gptoss"):
+            raise ConfigError(
+                "vLLM reads gpt-oss channels only from gpt-oss models. Use dyn's postprocessor."
+            )
         try:
             self._tokenizer = cached_tokenizer_from_config(self._model)
             self._parser_class = ParserManager.get_parser(
                 tool_parser_name=tools,
                 reasoning_parser_name=reasoning,
                 enable_auto_tools=tools is not None,
-                is_harmony=self._model.hf_config.model_type == "gpt_oss",
+                model_name=card.name,
+                is_harmony=is_harmony,
                 tokenizer=self._tokenizer,
             )
         except (ValueError, TypeError, RuntimeError, OSError) as error:
