@@ -1,4 +1,4 @@
-"""Measures parsing, start-up, batching and memory. Run it with .venv/bin/python on a quiet machine."""
+"""Measures parsing, start-up, batching and memory. Run it with .venv/bin/python, on idle cores."""
 
 import asyncio
 import contextlib

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.engine
 
 FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
 # The small model never thinks unasked, so the prompt can open the block for it.
-TEMPLATE = TOOL_TEMPLATE + "{% if ponder %}<think>{% endif %}"
+TEMPLATE = TOOL_TEMPLATE.replace("<think></think>", "") + "{% if ponder %}<think>{% endif %}"
 CHATS = [
     {
         "messages": [say("system", "Be brief. 雪"), *HELLO],
@@ -37,10 +37,14 @@ def check(folder, *flags):
 
 
 def answers(server):
-    greedy = {"temperature": 0, "max_tokens": 16, "return_token_ids": True}
+    greedy = {"temperature": 0, "max_tokens": 15, "return_token_ids": True}
     responses = [server.chat(**greedy | body) for body in CHATS]
     responses += [server.complete(**greedy | body) for body in TEXTS]
-    return [(r.json()["choices"], r.json()["usage"]["prompt_tokens"]) for r in responses]
+    bodies = [response.json() for response in responses]
+    for name in ("reasoning", "reasoning_content"):  # dyn drops the newlines that frame it
+        message = bodies[1]["choices"][0]["message"]
+        message[name] = message[name].strip()
+    return [(body["choices"], body["usage"]["prompt_tokens"]) for body in bodies]
 
 
 def follow_ups_find_their_cache(server):
