@@ -1,11 +1,15 @@
-"""The public Python surface: what it takes to write a preprocessor or a postprocessor.
+"""The public Python surface: what it takes to write a preprocessor, a postprocessor or a backend.
 
 These names keep working from release to release. Records may gain optional fields, so build them
 with keywords. Every other module of `dyn_cli` is private.
 """
 
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Needless, Probe, Refused
+from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.engine import Engine, EngineInfo, PublishEvents, RankLoad
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
+from dyn_cli.core.features import Features
 from dyn_cli.core.processing import (
     Answer,
     Chat,
@@ -16,27 +20,56 @@ from dyn_cli.core.processing import (
     Prompt,
     Text,
 )
-from dyn_cli.core.request import Delta, FinishReason, Request, ToolCallDelta
+from dyn_cli.core.request import (
+    ChatContext,
+    Decoding,
+    Delta,
+    EngineOutput,
+    FinishReason,
+    Logprob,
+    Request,
+    Sampling,
+    Speculation,
+    ToolCallDelta,
+)
+from dyn_cli.kvcache.translation import HashTranslator
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.preprocessor import default_preprocessor
-
-API_VERSION = 1
 
 __all__ = [
     "API_VERSION",
     "Answer",
+    "Backend",
+    "CacheEvent",
     "Chat",
+    "ChatContext",
     "ConfigError",
+    "Decoding",
     "Delta",
+    "Engine",
+    "EngineError",
+    "EngineInfo",
+    "EngineLaunch",
+    "EngineOutput",
+    "Features",
     "FinishReason",
+    "HashTranslator",
     "InvalidRequest",
+    "Logprob",
     "ModelCard",
+    "Needless",
     "Postprocessor",
     "PostprocessorFactory",
     "Preprocessor",
     "PreprocessorFactory",
+    "Probe",
     "Prompt",
+    "PublishEvents",
+    "RankLoad",
+    "Refused",
     "Request",
+    "Sampling",
+    "Speculation",
     "Text",
     "ToolCallDelta",
     "default_postprocessor",

@@ -16,7 +16,7 @@ import httpx
 import psutil
 
 from dyn_cli.core.request import ChatContext, Decoding
-from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.answer_parser import dyns_parser
 from dyn_cli.processing.parsing.formats import TOOL_FORMATS
 from dyn_cli.processing.parsing.reasoning import Channels
 from dyn_cli.processing.parsing.tool_calls import ToolFormat
@@ -109,11 +109,11 @@ def measure_parsing() -> None:
     def seconds_per_piece(fmt: ToolFormat | Channels, words: int) -> float:
         text = fmt.example.replace("Oslo", "word " * words)
         tools = [{"type": "function", "function": {"name": "get_weather"}}]
-        parser = AnswerParser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
+        parser = dyns_parser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
         start = time.perf_counter()
         for at in range(0, len(text), 4):
             parser.feed(text[at : at + 4])
-            parser.parts.take([], None)
+            parser.take([], None)
         return (time.perf_counter() - start) / (len(text) / 4)
 
     pairs = [[seconds_per_piece(fmt, n) for n in (1000, 100_000)] for fmt in TOOL_FORMATS]

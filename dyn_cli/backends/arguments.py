@@ -4,10 +4,11 @@ import argparse
 import difflib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from dyn_cli.config.options import OPTIONS
+from dyn_cli.config.options import OPTIONS, is_dyns
+from dyn_cli.core.backend import Refused
 from dyn_cli.core.errors import ConfigError
 
 
@@ -33,6 +34,20 @@ def parse_arguments(
 
     parser.error = fail  # type: ignore[method-assign]
     return parser.parse_args([arg for arg in args if arg in actions or not is_idle_negation(arg)])
+
+
+def refuse_what_slipped_past(
+    parser: argparse.ArgumentParser, parsed: argparse.Namespace, rules: Mapping[str, object]
+) -> None:
+    """Abbreviations, and flags after `--`, arrive here without dyn having seen them."""
+    for action in parser._actions:
+        name, value = action.dest.replace("_", "-"), getattr(parsed, action.dest, action.default)
+        if value == action.default or str(value) == action.default:
+            continue
+        if is_dyns(name):
+            raise ConfigError(f"dyn must see --{name} too. Spell it in full, before any `--`.")
+        if isinstance(rule := rules.get(name), Refused):
+            raise ConfigError(f"dyn does not support --{name}. {rule.reason}")
 
 
 class Parser(argparse.ArgumentParser):

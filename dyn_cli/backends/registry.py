@@ -1,25 +1,58 @@
-"""The backends by name."""
+"""The backends by name: dyn's own, and those that installed packages add."""
 
 import difflib
-import pkgutil
+import sys
+from importlib.metadata import EntryPoint, entry_points
 
-from dyn_cli.core.backend import Backend
+from dyn_cli.core.backend import API_VERSION, Backend
 from dyn_cli.core.errors import ConfigError
 
-_BACKENDS = {
-    "vllm": "dyn_cli.backends.vllm:BACKEND",
-    "transformers": "dyn_cli.backends.transformers:BACKEND",
-    "sim": "dyn_cli.backends.sim:BACKEND",
-}
-_RESERVED = ("sglang", "trtllm")
+GROUP = "dyn.backends"
+FASTER_THAN_DEFAULT = ("vllm", "sglang", "trtllm")
+"""In the order in which dyn picks them, if they are installed."""
+DEFAULT = "transformers"
+BUILT_IN = (*FASTER_THAN_DEFAULT, DEFAULT, "sim")
+
+
+def backend_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=GROUP).names)]))
 
 
 def load_backend(name: str) -> Backend:
     """Imports the backend's declarations, and not its engine."""
-    if name in _BACKENDS:
-        backend: Backend = pkgutil.resolve_name(_BACKENDS[name])
-        return backend
-    problem = "is not supported yet" if name in _RESERVED else "is not a backend"
-    near = difflib.get_close_matches(name, _BACKENDS, 1, cutoff=0.7)
-    fix = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(_BACKENDS)}."
-    raise ConfigError(f"--backend: {name!r} {problem}. {fix}")
+    entry = _find(name)
+    package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "dyn"
+    try:
+        backend = entry.load()
+    except Exception as error:  # a plug-in's import can fail in any way
+        raise ConfigError(
+            f"The {name} backend of {package} cannot be loaded: {type(error).__name__}: {error}. "
+            f"Install a release of it that is written for version {API_VERSION} of dyn's API."
+        ) from error
+    if not isinstance(backend, Backend) or backend.name != name:
+        raise ConfigError(f"{entry.value} of {package} must be a dyn_cli.api.Backend named {name}.")
+    if backend.api_version != API_VERSION:
+        raise ConfigError(
+            f"The {name} backend of {package} is written for version {backend.api_version} of "
+            f"dyn's API, and this dyn has version {API_VERSION}. Upgrade whichever is older."
+        )
+    return backend
+
+
+def _find(name: str) -> EntryPoint:
+    if name in BUILT_IN:  # not through metadata, which a worker's interpreter may lack
+        return EntryPoint(name, f"dyn_cli.backends.{name}:BACKEND", GROUP)
+    match list(entry_points(group=GROUP, name=name)):
+        case [entry]:
+            return entry
+        case [first, second, *_]:
+            raise ConfigError(
+                f"Both {first.value} and {second.value} are the {name} backend. Uninstall one."
+            )
+    names = backend_names()
+    near = difflib.get_close_matches(name, names, 1, cutoff=0.7)
+    fix = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(names)}."
+    raise ConfigError(
+        f"--backend: {name!r} is not a backend. {fix} A plug-in must be installed for "
+        f"{sys.executable}."
+    )

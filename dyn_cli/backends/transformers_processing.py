@@ -1,4 +1,4 @@
-"""transformers' own templating and decoding: the engine's code for `transformers` and `sim`."""
+"""transformers' own templating and decoding: for backends that bring none."""
 
 from collections.abc import Mapping
 from functools import cache, partial
@@ -7,8 +7,6 @@ from typing import Any
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Prompt, Text
-
-REQUIRES = {"transformers": "transformers", "jinja2": "jinja2"}
 
 
 def preprocessor(card: ModelCard) -> Preprocessor:
@@ -20,16 +18,21 @@ def postprocessor(card: ModelCard) -> Postprocessor:
     from dyn_cli.processing.postprocessor import ParsingPostprocessor
 
     tokenizer = auto_tokenizer(card)
-    special = {n: tokenizer.convert_ids_to_tokens(n) for n in tokenizer.all_special_ids}
-    added = getattr(tokenizer, "added_tokens_decoder", {})
-    special |= {n: token.content for n, token in added.items() if token.special}
     decode = partial(tokenizer.decode, skip_special_tokens=False)
-    return ParsingPostprocessor(card, decode, special)
+    return ParsingPostprocessor(card, decode, special_tokens(tokenizer))
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    named = {n: tokenizer.convert_ids_to_tokens(n) for n in tokenizer.all_special_ids}
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    return named | {n: token.content for n, token in added.items() if token.special}
 
 
 def auto_tokenizer(card: ModelCard) -> Any:
     if card.tokenizer_mode not in ("auto", "hf"):
-        raise ConfigError(f"--tokenizer-mode {card.tokenizer_mode} needs --backend vllm.")
+        raise ConfigError(
+            f"This backend has no --tokenizer-mode {card.tokenizer_mode}. Leave it out."
+        )
     return _load(card.tokenizer_dir, card.trust_remote_code)
 
 

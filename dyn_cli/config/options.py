@@ -39,11 +39,11 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "Model and engine": (
         Option("model", "MODEL", "A Hugging Face name or a folder.", default=DEFAULT_MODEL,
                aliases=("model-path", "model-tag")),
-        Option("backend", "NAME", "vllm, transformers or sim. Default: the best one installed.",
+        Option("backend", "NAME", "One that `dyn backends` lists. Default: the best one installed.",
                lambda text: text.strip().lower()),
         Option("served-model-name", "NAME...", "The names that clients use. Default: MODEL.",
                default=(), arity="many"),
-        Option("revision", "REV", "The model's branch, tag or commit."),
+        Option("revision", "REV", "The model's branch, tag or commit.", aliases=("hf-revision",)),
         Option("tokenizer", "MODEL", "Take the tokenizer from another model.",
                aliases=("tokenizer-path",)),
         Option("tokenizer-revision", "REV", "The tokenizer's branch, tag or commit."),
@@ -91,6 +91,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
                values.seconds(1), 10),
         Option("dyn-drain-timeout", "SECONDS", "How long open requests may run after a stop.",
                values.seconds(0), 30),
+        _switch("dyn-log-speculation", "Log each request's speculative acceptance."),
     ),
     "HTTP": (
         Option("host", "HOST", "The address to listen on.", default="127.0.0.1"),
@@ -99,7 +100,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
                secret=True),
         Option("ssl-certfile", "FILE", "Serve HTTPS with this certificate.", values.path),
         Option("ssl-keyfile", "FILE", "The certificate's private key.", values.path),
-        Option("root-path", "PATH", "The prefix under which a proxy serves dyn.", default=""),
+        Option("root-path", "PATH", "The prefix under which a proxy serves dyn.", default="",
+               aliases=("fastapi-root-path",)),
         Option("allowed-origins", "ORIGIN...", "Origins that browsers may call from.",
                default=(), arity="many"),
         Option("allowed-methods", "METHOD...", "Methods they may use.", default=("*",),
@@ -111,7 +113,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "This command": (
         Option("config", "FILE", "A YAML file whose keys are long flag names."),
         _switch("dry-run", "Print the resolved settings and start nothing."),
-        _switch("json", "Print the result of a check or a dry run as JSON."),
+        _switch("json", "Print the result as JSON; for serve, that of a dry run."),
     ),
 }
 # fmt: on

@@ -68,6 +68,7 @@ class PoolSettings:
     backend: str | None
     python: str | None
     workers: int
+    log_speculation: bool
     file_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
 
@@ -116,6 +117,7 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         backend=value["backend"],
         python=value["dyn-python"],
         workers=value["dyn-workers"],
+        log_speculation=value["dyn-log-speculation"],
         file_flags=file.engine_flags,
         command_line_flags=command_line.engine_flags,
     )

@@ -8,7 +8,11 @@ from msgspec import Struct
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.features import Features
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
+
+API_VERSION = 1
 
 HUGGING_FACE_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.bin")
 
@@ -34,6 +38,8 @@ class Probe(Struct, frozen=True, kw_only=True):
     gpus_per_worker: int = 0
     weights: tuple[str, ...] = HUGGING_FACE_WEIGHTS
     """File patterns in order of preference. The first that matches anything is downloaded."""
+    adapters: tuple[str, ...] = ()
+    """The names that the arguments give to LoRA adapters."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,14 @@ class EngineLaunch:
     """Private to this worker, and short enough for socket paths."""
     announce: Callable[[str], None]
     """Tells the user which phase the start is in."""
+    wants_speculation: bool = False
+    """The user asked for each request's `speculation`, which some engines must be told."""
+
+
+def _takes_no_flags(args: Sequence[str], visible_gpus: int) -> Probe:
+    if args:
+        raise ConfigError(f"{args[0]} is not an option of dyn, and this backend has none.")
+    return Probe()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,20 +69,26 @@ class Backend:
     """
 
     name: str
-    probe: Callable[[Sequence[str], int], Probe]
-    """Takes the user's engine arguments and the number of visible GPUs. Loads no weights."""
+    api_version: int
+    """The `API_VERSION` that it was written for. A plug-in spells the number out."""
+    features: Features
     start: Callable[[EngineLaunch], Engine]
-    preprocessor: PreprocessorFactory
-    """The engine's own. It runs in a helper process that sees no GPU."""
-    postprocessor: PostprocessorFactory
-    has_parsers: bool = False
-    """Whether that postprocessor knows parser names that dyn does not."""
-    processors_require: Mapping[str, str] = field(default_factory=dict)
-    """What those two need beyond `requires`."""
+    probe: Callable[[Sequence[str], int], Probe] = _takes_no_flags
+    """Takes the user's engine arguments and the number of visible GPUs. Loads no weights."""
+    preprocessor: PreprocessorFactory | None = None
+    """The engine's own, or else transformers'. It runs in a helper process that sees no GPU."""
+    postprocessor: PostprocessorFactory | None = None
+    """The engine's own, which may know parsers that dyn does not, or else transformers'."""
     requires: Mapping[str, str] = field(default_factory=dict)
     """Importable module to the package that provides it, the engine first."""
-    takes: Sequence[str] = ()
-    """Which of dyn's own flags the engine needs too."""
+    tested: tuple[str, str] | None = None
+    """The oldest and newest releases of that engine that are known to work, such as `1.2`."""
+    caveat: str | None = None
+    """A sentence that every launch prints."""
+    needs_gpu: Callable[[str, Mapping[str, str]], bool] = lambda version, environ: False
+    """Given the installed version and the variables. dyn then picks it only beside a GPU."""
+    takes: Mapping[str, str] = field(default_factory=dict)
+    """Those of dyn's options that the engine needs too, each with the engine's flag for it."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of the engine's flags, so that one on the command line beats the file."""
     server_flags: Mapping[str, Needless | Refused] = field(default_factory=dict)

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NewType
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 BlockHash = NewType("BlockHash", bytes)
 
-_DIGEST_BYTES = 16
+DIGEST_BYTES = 16
 
 
-def root_hash(cache_salt: str | None = None) -> BlockHash:
+def root_hash(cache_salt: str | None = None, adapter: str | None = None) -> BlockHash:
     """The parent of a sequence's first block."""
-    seed = (cache_salt or "").encode()
-    return BlockHash(blake2b(seed, digest_size=_DIGEST_BYTES, person=b"root").digest())
+    seed = msgpack.encode((cache_salt, adapter))
+    return BlockHash(blake2b(seed, digest_size=DIGEST_BYTES, person=b"root").digest())
 
 
 def hash_blocks(token_ids: Sequence[int], block_size: int, parent: BlockHash) -> list[BlockHash]:
@@ -30,7 +30,7 @@ def hash_blocks(token_ids: Sequence[int], block_size: int, parent: BlockHash) ->
     hashes = []
     for end in range(stride, len(data) + 1, stride):
         block = data[end - stride : end]
-        parent = BlockHash(blake2b(parent + block, digest_size=_DIGEST_BYTES).digest())
+        parent = BlockHash(blake2b(parent + block, digest_size=DIGEST_BYTES).digest())
         hashes.append(parent)
     return hashes
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from dyn_cli.core.blocks import CacheEvent
-from dyn_cli.core.request import EngineOutput, Request
+from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 PublishEvents = Callable[[int, list[CacheEvent]], None]
 """Takes a data-parallel rank and what just happened to its cache."""
@@ -17,11 +17,18 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     backend: str
     version: str
-    dp_size: int
-    block_size: int
-    blocks_per_rank: int
     context_length: int
     vocab_size: int
+    dp_size: int = 1
+    block_size: int = 16
+    """Of the blocks in its cache events."""
+    blocks_per_rank: int = 0
+    adapters: tuple[str, ...] = ()
+    """The names of its LoRA adapters."""
+    refusals: dict[str, str] = {}
+    """Request fields that its settings rule out, each with the fix as a sentence."""
+    reports_speculation: bool = False
+    """Whether outputs carry their request's `speculation`."""
     takes_backend_options: bool = False
 
 
@@ -30,10 +37,16 @@ class RankLoad(Struct, frozen=True):
 
     running: int = 0
     waiting: int = 0
+    speculation: Speculation | None = None
+    """Since the start. Without it, the worker adds up what the requests report."""
 
 
 class Engine(Protocol):
-    """Every method but `close` is called on the worker's event loop and must not block it."""
+    """Every method but `close` is called on the worker's event loop and must not block it.
+
+    An engine may also have `async def warm_up()`, for what needs that loop and must succeed before
+    the first request.
+    """
 
     @property
     def info(self) -> EngineInfo: ...
@@ -41,7 +54,8 @@ class Engine(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         """Yields until an output has `finish`. Closing or cancelling it aborts the request.
 
-        A `RequestError` reaches the client as it is.
+        The worker also closes it at `max_tokens` and at any of `stop_token_ids`. A `RequestError`
+        reaches the client as it is.
         """
 
     async def run(self, publish: PublishEvents) -> None:

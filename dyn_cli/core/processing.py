@@ -57,7 +57,10 @@ class Answer(Protocol):
     """Turns one sequence's tokens into deltas. The result must not depend on their chunking."""
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        """A delta with `finish` set is the last, and the worker then stops the engine."""
+        """The delta's ids are those that it used, which usage counts.
+
+        A delta with `finish` set is the last, and the worker then stops the engine.
+        """
 
 
 class Postprocessor(Protocol):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -28,6 +29,11 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[TokenId, ...] = ()
     """Includes the model's end-of-sequence ids, unless `ignore_eos`."""
     ignore_eos: bool = False
+    logprobs: Alternatives | None = None
+    """Asks for each generated token's `Logprob`, with this many of the likeliest beside it."""
+    prompt_logprobs: Alternatives | None = None
+    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
+    """Of the requests that wait, the lowest goes first."""
 
 
 class Decoding(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -65,8 +71,39 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None for a plain completion, whose text is not parsed."""
     dp_rank: int = 0
     cache_salt: str | None = None
+    adapter: str | None = None
+    """One of `EngineInfo.adapters`."""
     backend_options: bytes | None = None
     """JSON that only the backend understands."""
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """Under the model's own distribution, before temperature and the filters."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]] = []
+    """The likeliest ids at this position with their values, best first."""
+
+
+class Speculation(Struct, frozen=True):
+    """Counts of speculative decoding."""
+
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(
+            self.drafts + other.drafts,
+            self.drafted_tokens + other.drafted_tokens,
+            self.accepted_tokens + other.accepted_tokens,
+        )
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        """Tokens per verifying step, the model's own one included."""
+        return 1 + self.accepted_tokens / (self.drafts or 1)
 
 
 class EngineOutput(Struct, frozen=True):
@@ -75,6 +112,12 @@ class EngineOutput(Struct, frozen=True):
     token_ids: list[int]
     finish: FinishReason | None = None
     cached_tokens: int = 0
+    logprobs: list[Logprob] | None = None
+    """If asked for, one for each of `token_ids`."""
+    prompt_logprobs: list[Logprob] | None = None
+    """If asked for, with the first output: one for each prompt token but the first."""
+    speculation: Speculation | None = None
+    """The request's counts so far."""
 
 
 class ToolCallDelta(Struct, array_like=True):

@@ -60,6 +60,11 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> S
             allow_methods=job.http.allowed_methods,
             allow_headers=job.http.allowed_headers,
             allow_credentials=job.http.allow_credentials,
-            expose_headers=("x-request-id", "x-dyn-worker", "x-dyn-dp-rank"),
+            expose_headers=(
+                "x-request-id",
+                "x-dyn-worker",
+                "x-dyn-dp-rank",
+                "x-dyn-expected-cached-tokens",
+            ),
         )
     return app

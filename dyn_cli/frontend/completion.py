@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.features import asks_for
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.fields import convert
@@ -51,6 +52,7 @@ async def expand(
             f"This request asks for {total} answers, and the limit is {MAX_SEQUENCES}.", "n"
         )
     backend_options = _backend_options(completion, model)
+    adapter = None if completion.model in model.card.names else completion.model or None
     groups: list[list[Request]] = []
     for source in completion.sources:
         if isinstance(source, Chat) and source.tools:
@@ -70,11 +72,13 @@ async def expand(
                     decoding=_decoding(completion, model, prompt),
                     chat=_context(source, model, prompt) if isinstance(source, Chat) else None,
                     cache_salt=completion.cache_salt,
+                    adapter=adapter,
                     backend_options=backend_options,
                 )
                 for n in range(completion.n)
             ]
         )
+        _check_honoured(groups[-1][0], model)
     return groups
 
 
@@ -84,6 +88,16 @@ def check_vocabulary(token_ids: Iterable[int], model: ServedModel, param: str) -
         raise InvalidRequest(
             f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
         )
+
+
+def _check_honoured(request: Request, model: ServedModel) -> None:
+    for engine in model.engines:
+        for name, note in engine.refusals.items():
+            if asks_for(request, name):
+                fix = note or "Leave it out."
+                raise InvalidRequest(
+                    f"The {engine.backend} backend cannot honour {name}. {fix}", name
+                )
 
 
 def _check_takes_tools(model: ServedModel) -> None:

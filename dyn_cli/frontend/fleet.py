@@ -37,6 +37,16 @@ class ServedModel:
         raise Unavailable(f"No worker can serve {self.card.name}: {states or 'none has started'}.")
 
     @property
+    def adapters(self) -> list[str]:
+        """Also those of workers that are down, so that a client gets a 503 and not a 404."""
+        engines = filter(None, (worker.engine for worker in self.workers.values()))
+        return list(dict.fromkeys(name for engine in engines for name in engine.adapters))
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.card.names, *self.adapters]
+
+    @property
     def context_length(self) -> int:
         return min(engine.context_length for engine in self.engines)
 
@@ -72,7 +82,7 @@ class Fleet:
         if not name:
             return servable[0]
         for model in self.models:
-            if name in model.card.names:
+            if name in model.card.names or name in model.adapters:
                 return model
-        served = ", ".join(known for model in self.models for known in model.card.names)
+        served = ", ".join(known for model in self.models for known in model.names)
         raise UnknownModel(f"The model {name!r} is not served here. Use one of: {served}.", "model")

@@ -9,18 +9,20 @@ from typing import NamedTuple, Self
 
 import msgspec
 
+from dyn_cli.core.blocks import root_hash
 from dyn_cli.core.errors import DynError, InvalidRequest, Unavailable
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.core.target import Target
 from dyn_cli.frontend.completion import Completion, Pin
 from dyn_cli.frontend.fleet import ServedModel
-from dyn_cli.link.messages import Output
+from dyn_cli.link.messages import Output, Scores
 from dyn_cli.router.policy import Quote
 
 
 class ChoiceDelta(NamedTuple):
     choice: int
     delta: Delta
+    scores: Scores | None
 
 
 @dataclass(slots=True)
@@ -52,9 +54,9 @@ class Generation:
         self._news = asyncio.Event()
 
     @property
-    def target(self) -> Target:
-        """Where the first prompt runs."""
-        return self._sequences[0].target
+    def quote(self) -> Quote:
+        """The router's decision for the first prompt."""
+        return self._sequences[0].quote
 
     @property
     def choices(self) -> int:
@@ -69,9 +71,11 @@ class Generation:
         return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
-        targets = _eligible(self.model, self._pin)
+        first = self.prompts[0][0]
+        targets = _eligible(self.model, self._pin, first.adapter)
+        root = root_hash(first.cache_salt, first.adapter)
         for group in self.prompts:
-            quote = self.model.router.choose(targets, group[0].token_ids, group[0].cache_salt)
+            quote = self.model.router.choose(targets, group[0].token_ids, root)
             for request in group:
                 self._sequences.append(_Sequence(self, request, quote, request is group[0]))
                 self._unfinished += 1
@@ -102,13 +106,13 @@ class Generation:
             self.usage.completion_tokens += len(delta.token_ids)
             if delta.tool_calls and not self._parallel_calls:
                 delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
-            self._deltas.append(ChoiceDelta(choice, delta))
+            self._deltas.append(ChoiceDelta(choice, delta, output.scores))
             self._unfinished -= delta.finish is not None
 
 
 class _Sequence:
     def __init__(self, owner: Generation, request: Request, quote: Quote, leads: bool) -> None:
-        self.target = quote.target
+        self.quote = quote
         self._owner = owner
         self._choice = owner.choices
         self._leads = leads
@@ -133,7 +137,7 @@ class _Sequence:
         self._owner.accept(self._choice, output)
 
 
-def _eligible(model: ServedModel, pin: Pin) -> list[Target]:
+def _eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
     if pin.worker is not None and pin.worker not in model.workers:
         raise InvalidRequest(
             f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
@@ -142,6 +146,10 @@ def _eligible(model: ServedModel, pin: Pin) -> list[Target]:
     workers = [worker for worker in model.ready_workers if pin.worker in (None, worker.id)]
     if not workers:
         raise Unavailable(f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status.")
+    if adapter is not None:
+        workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
+        if not workers:
+            raise Unavailable(f"No worker that could take this request holds {adapter}.")
     targets = [target for worker in workers for target in worker.targets]
     if pinned := [target for target in targets if pin.dp_rank in (None, target.dp_rank)]:
         return pinned

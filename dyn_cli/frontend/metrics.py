@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dyn_cli.frontend.fleet import Fleet
@@ -18,6 +18,12 @@ _RANK_GAUGES = {
     "capacity_blocks": "Blocks that a rank's cache can hold.",
     "engine_running": "Sequences in a rank's batch, by the engine's own count.",
     "engine_waiting": "Sequences in a rank's queue, by the engine's own count.",
+}
+_SPECULATION: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str]] = {
+    "drafts": (CounterMetricFamily, "Steps that verified a draft."),
+    "drafted_tokens": (CounterMetricFamily, "Tokens in those drafts."),
+    "accepted_tokens": (CounterMetricFamily, "Drafted tokens that the model kept."),
+    "mean_acceptance_length": (GaugeMetricFamily, "Tokens per such step, since the start."),
 }
 
 
@@ -62,7 +68,7 @@ class _FleetCollector(Collector):
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         workers = worker_statuses(self._fleet)
         ready = GaugeMetricFamily("dyn_worker_ready", "1 while it serves.", labels=["worker"])
         for worker in workers:
@@ -74,3 +80,10 @@ class _FleetCollector(Collector):
                 for rank in worker.ranks:
                     gauge.add_metric([worker.id, str(rank.dp_rank)], getattr(rank, name))
             yield gauge
+        for name, (kind, summary) in _SPECULATION.items():
+            family = kind(f"dyn_spec_{name}", summary, labels=["worker", "dp_rank"])
+            for worker in workers:
+                for rank in worker.ranks:
+                    if counts := rank.speculation:
+                        family.add_metric([worker.id, str(rank.dp_rank)], getattr(counts, name))
+            yield family

@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from dyn_cli.core.errors import DynError, EngineError
+from dyn_cli.core.errors import DynError, EngineError, Unavailable
 from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
 from dyn_cli.core.tasks import race, task_group, together
 from dyn_cli.link.control import HelperPlan, Ready
@@ -18,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 2**14  # a few milliseconds of work; more would stall other clients' streams
 _REPLY_TIMEOUT_S = 120
+_RETRY_S = 1
 _TRIES = 2  # a request that kills helpers must not kill them for ever
 
 _Question = Chat | Text | Decode
@@ -69,12 +69,7 @@ class Helpers:
 
     async def run(self, started: asyncio.Event) -> None:
         """Raises if a helper cannot start."""
-
-        def count_in() -> None:
-            if len(self._pids) == self._plan.count:
-                started.set()
-
-        await together(*(self._keep(f"helper-{n}", count_in) for n in range(self._plan.count)))
+        await together(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
 
     async def _ask(self, question: _Question) -> HelperReply:
         for _ in range(_TRIES):
@@ -86,7 +81,7 @@ class Helpers:
                 return reply
         raise EngineError("The preprocessor died on this request. The server's log has more.")
 
-    async def _keep(self, name: str, on_ready: Callable[[], None]) -> None:
+    async def _keep(self, name: str, started: asyncio.Event) -> None:
         plan = self._plan
         spec = ChildSpec(
             name=name,
@@ -99,13 +94,30 @@ class Helpers:
             child = await Child.spawn(spec)
             async with task_group() as tasks:
                 tasks.create_task(child.attend(partial(log.info, "%s: %s", name), lambda _: None))
-                ready = await asyncio.wait_for(child.expect(Ready), plan.startup_timeout_s)
-                self._pids[name] = ready.pid
-                on_ready()
-                await race(child.gone(), self._serve(child))
-                del self._pids[name]
+                if ran := await self._admit(child, started):
+                    await race(child.gone(), self._serve(child))
+                    del self._pids[name]
                 child.kill()
             log.warning("%s Starting another.", child.cause())
+            if not ran:
+                await asyncio.sleep(_RETRY_S)
+
+    async def _admit(self, child: Child, started: asyncio.Event) -> bool:
+        """Only a failure of the first start is fatal. Later, requests get a 503 for a while."""
+        try:
+            ready = await asyncio.wait_for(child.expect(Ready), self._plan.startup_timeout_s)
+        except (TimeoutError, DynError):
+            if not started.is_set():
+                raise
+            refusal = Unavailable("The preprocessor cannot restart. The server's log has more.")
+            while not (self._pids or self._questions.empty()):
+                if not (future := self._questions.get_nowait()[1]).done():
+                    future.set_exception(refusal)
+            return False
+        self._pids[child.name] = ready.pid
+        if len(self._pids) == self._plan.count:
+            started.set()
+        return True
 
     async def _serve(self, child: Child) -> None:
         """Returns if the helper hangs or dies."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dyn_cli import __version__
 from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.request import Speculation
 from dyn_cli.frontend.fleet import Fleet, ServedModel
 from dyn_cli.frontend.worker_link import WorkerLink, WorkerState
 
@@ -18,6 +19,7 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     capacity_blocks: int
     engine_running: int
     engine_waiting: int
+    speculation: Speculation | None
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -72,6 +74,7 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
                 capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
                 engine_running=load.running,
                 engine_waiting=load.waiting,
+                speculation=load.speculation,
             )
             for target, load in zip(worker.targets, worker.engine_load, strict=True)
         ],
@@ -84,4 +87,6 @@ def _engine(info: EngineInfo) -> dict[str, Any]:
         "version": info.version,
         "block_size": info.block_size,
         "context_length": info.context_length,
+        "adapters": info.adapters,
+        "refuses": list(info.refusals),
     }

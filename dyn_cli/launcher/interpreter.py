@@ -1,11 +1,12 @@
 """The interpreter that runs the engine, and what is installed in it."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
 
 _WORKER_REQUIRES = {"msgspec": "msgspec", "tokenizers": "tokenizers"}
+_DEFAULT_PROCESSORS_REQUIRE = {"transformers": "transformers", "jinja2": "jinja2"}
 _TIMEOUT_S = 60
 
 # Finds the modules without importing them. Old interpreters must get far enough to be refused.
@@ -27,6 +29,34 @@ if sys.version_info >= (3, 11):
         found[name] = next((d.version for d in metadata.distributions(name=name)), "")
 print(json.dumps([sys.version_info[:2], found]))
 """
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    backend: Backend
+    version: str | None
+    """The engine's."""
+    missing: Sequence[str]
+
+    @property
+    def warnings(self) -> list[str]:
+        backend = self.backend
+        warnings = [backend.caveat] if backend.caveat else []
+        if self.version is not None and backend.tested:
+            oldest, newest = map(_release, backend.tested)
+            if not (oldest <= (found := _release(self.version)) and found[: len(newest)] <= newest):
+                warnings.append(
+                    f"The {backend.name} backend is made for version "
+                    f"{' to '.join(dict.fromkeys(backend.tested))} of its engine, and this one is "
+                    f"{self.version or 'unknown'}. `dyn verify` shows whether it works."
+                )
+        return warnings
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """`1.3.0rc2+cu13` is (1, 3, 0)."""
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,19 +93,30 @@ class Interpreter:
             )
         return dict(found)
 
-    def require(self, backend: Backend, *, processors: bool = False) -> None:
+    def inspect(self, backend: Backend, *, processors: bool = False) -> Installation:
         needs = {**backend.requires, **_WORKER_REQUIRES}
-        if processors:
-            needs |= backend.processors_require
+        if processors and not (backend.preprocessor and backend.postprocessor):
+            needs |= _DEFAULT_PROCESSORS_REQUIRE
         found = self.installed(needs)
-        if missing := [package for module, package in needs.items() if module not in found]:
-            raise ConfigError(
-                f"The {backend.name} backend needs {', '.join(missing)}, not installed for "
-                f"{self.path}. Run `{self._install_command(missing)}`, or point --dyn-python at "
-                "an environment that has the engine."
-            )
+        missing = [package for module, package in needs.items() if module not in found]
+        return Installation(backend, found.get(next(iter(backend.requires), "")), missing)
 
-    def _install_command(self, packages: list[str]) -> str:
+    def require(self, backend: Backend, *, processors: bool = False) -> Installation:
+        installation = self.inspect(backend, processors=processors)
+        if problem := self.problem_with(installation):
+            raise ConfigError(problem)
+        return installation
+
+    def problem_with(self, installation: Installation) -> str | None:
+        if not (missing := installation.missing):
+            return None
+        return (
+            f"The {installation.backend.name} backend needs {', '.join(missing)}, not installed "
+            f"for {self.path}. Run `{self.install_command(missing)}`, or point --dyn-python at "
+            "an environment that has the engine."
+        )
+
+    def install_command(self, packages: Sequence[str]) -> str:
         if self.installed(["pip"]):
             return shlex.join([self.path, "-m", "pip", "install", *packages])
         return shlex.join(["uv", "pip", "install", "--python", self.path, *packages])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dyn_cli.backends.registry import load_backend
+from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
 from dyn_cli.config.engine_flags import merge, screen
 from dyn_cli.config.layer import EngineFlag
 from dyn_cli.config.settings import PoolSettings, Settings
@@ -34,9 +34,9 @@ class Pool:
             "download-dir": self.settings.download_dir,
         }
         args = []
-        for name in self.backend.takes:
+        for name, flag in self.backend.takes.items():
             if value := ours[name]:
-                args += [f"--{name}"] if value is True else [f"--{name}", value]
+                args += [flag] if value is True else [flag, value]
         return args + self.user_args
 
 
@@ -61,10 +61,11 @@ def _best_backend(
     python: Interpreter, machine: Machine, environ: Mapping[str, str]
 ) -> tuple[str, str]:
     """A name, and the reason for it."""
-    version = python.installed(["vllm"]).get("vllm")
-    if version is None:
-        return "transformers", "it is the default and vLLM is not installed"
-    build = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
-    if build.startswith("cu") and not machine.gpus:
-        return "transformers", "the installed vLLM needs a GPU and none is visible"
-    return "vllm", f"vLLM {version} is installed"
+    backends = {next(iter(b.requires)): b for b in map(load_backend, FASTER_THAN_DEFAULT)}
+    reason = "it is the default and no other engine is installed"
+    for module, version in python.installed(backends).items():
+        backend = backends[module]
+        if machine.gpus or not backend.needs_gpu(version, environ):
+            return backend.name, f"{module} {version} is installed"
+        reason = f"the installed {module} needs a GPU and none is visible"
+    return DEFAULT, reason

@@ -1,11 +1,14 @@
 """All that happens to a pool before its workers start, and so before any weights load."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from dyn_cli.core.backend import Probe
+from dyn_cli.core.backend import Backend, Probe
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.features import is_neutral
 from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
 from dyn_cli.launcher.interpreter import Interpreter
@@ -39,7 +42,9 @@ class Preparation:
         self._source = ModelSource(pool.settings, children)
 
     async def run(self, frontend: Child, startup_timeout_s: float) -> PreparedPool:
-        await asyncio.to_thread(self._python.require, self._pool.backend)
+        installation = await asyncio.to_thread(self._python.require, self._pool.backend)
+        for warning in installation.warnings:
+            self._display.say(f"Warning: {warning}")
         self._display.phase("model", Phase(f"resolving {self._pool.settings.model}"))
         async with task_group() as tasks:
             introducing = tasks.create_task(self._introduce(frontend, startup_timeout_s))
@@ -53,9 +58,12 @@ class Preparation:
         """Tells the frontend of the model, and waits until it can preprocess for it."""
         backend, settings = self._pool.backend, self._pool.settings.processing
         card = await self._source.card()
+        _check_default_sampling(card, backend)
         found = await asyncio.to_thread(survey, card)
-        require = partial(self._python.require, backend, processors=True)
-        stages = await asyncio.to_thread(choose_stages, card, found, settings, backend, require)
+        engine_problem = await asyncio.to_thread(
+            lambda: self._python.problem_with(self._python.inspect(backend, processors=True))
+        )
+        stages = choose_stages(card, found, settings, backend, engine_problem)
         for notice in stages.notices:
             self._display.say(notice)
 
@@ -91,7 +99,21 @@ class Preparation:
         answer = await self._children.ask(
             name, "dyn_cli.worker.probe", job, Probed, self._python.path
         )
+        names = Counter([*pool.settings.names, *answer.probe.adapters])
+        if (commonest := names.most_common(1)[0])[1] > 1:
+            raise ConfigError(f"Two models or adapters are named {commonest[0]}. Rename one.")
         gpus = answer.probe.gpus_per_worker
         placements = place(len(pool.worker_ids), gpus, machine, self._around.environ)
         self._display.phase(name, Phase("arguments accepted"), done=True)
         return answer.probe, placements
+
+
+def _check_default_sampling(card: ModelCard, backend: Backend) -> None:
+    """Otherwise every request would be refused, for a field that its client never sent."""
+    for name in backend.features.refusals().keys() & card.default_sampling.keys():
+        if not is_neutral(name, card.default_sampling[name]):
+            raise ConfigError(
+                f"The default sampling sets {name}, which the {backend.name} backend cannot "
+                "honour. Change it with --override-generation-config, or drop the model's "
+                "defaults with --generation-config vllm."
+            )

@@ -1,7 +1,7 @@
 """Decides whose code does pre- and postprocessing, and with which parsers."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.processing import Stage
 from dyn_cli.processing.parsing import formats
+from dyn_cli.processing.parsing.reasoning import Channels
 from dyn_cli.processing.survey import Survey
 
 
@@ -29,9 +30,9 @@ def choose_stages(
     found: Survey,
     settings: ProcessingSettings,
     backend: Backend,
-    require_engine_code: Callable[[], None],
+    engine_problem: str | None = None,
 ) -> Stages:
-    """`require_engine_code` raises if the engine's processors are not installed."""
+    """`engine_problem` says why the engine's own processors cannot run."""
     card = replace(
         card,
         tool_parser=_parser(settings.tool_parser, found.tool_parser),
@@ -40,16 +41,22 @@ def choose_stages(
     foreign = None if settings.post.factory else _foreign_parser(card, backend)
     pre = _choose("preprocessor", settings.pre, found.tokenizer_problem or found.template_problem)
     post = _choose("postprocessor", settings.post, found.tokenizer_problem or foreign)
-    if "engine" in (pre.code, post.code):
-        try:
-            require_engine_code()
-        except ConfigError as error:
-            only_lacks_a_template = not (card.chat_templates or found.tokenizer_problem)
-            if settings.pre.engine or post.code == "engine" or not only_lacks_a_template:
-                reason = (pre if pre.code == "engine" else post).reason
-                raise ConfigError(f"The engine's own code is needed: {reason}. {error}") from error
-            pre = Stage("dyn", f"{pre.reason}, so only completions work")
-    return Stages(card, pre, post, list(_notices(card, found, pre, post, backend)))
+    if engine_problem and pre.reason == found.template_problem and not card.chat_templates:
+        pre = Stage("dyn", f"{pre.reason}, so only completions work")
+    for stage in (pre, post):
+        if engine_problem and stage.code == "engine":
+            raise ConfigError(f"The engine's own code is needed: {stage.reason}. {engine_problem}")
+    if isinstance(formats.tool_format(card.tool_parser), Channels) and not isinstance(
+        formats.reasoning_format(card.reasoning_parser), Channels
+    ):
+        raise ConfigError(
+            "gpt-oss writes calls and reasoning in the same channels, so its tool-call parser "
+            "needs --reasoning-parser gpt-oss. Pass that, or --tool-call-parser none."
+        )
+    notices = list(_notices(card, found, pre, post, backend))
+    if settings.helpers > 1 and pre.code == "dyn":
+        notices.append("--dyn-preprocessor-helpers is not needed: dyn's own runs in the frontend.")
+    return Stages(card, pre, post, notices)
 
 
 def _parser(given: str, detected: str | None) -> str | None:
@@ -83,7 +90,7 @@ def _foreign_parser(card: ModelCard, backend: Backend) -> str | None:
     ):
         if name is None or find(name):
             continue
-        if backend.has_parsers:
+        if backend.postprocessor:
             return f"{flag} {name} is not one of dyn's"
         names = [fmt.names[0] for fmt in known]
         near = difflib.get_close_matches(name, names, 1)
@@ -101,6 +108,9 @@ def _notices(
     if card.tool_parser or card.reasoning_parser:
         tools, reasoning = card.tool_parser or "none", card.reasoning_parser or "none"
         yield f"Tool-call parser: {tools}. Reasoning parser: {reasoning}."
+    written, read = map(formats.tool_format, (found.tool_parser, card.tool_parser))
+    if written and read and written is not read:
+        yield f"Warning: the chat template's calls are {found.tool_parser}, not {card.tool_parser}."
     if card.tool_parser and found.template_losses and pre.code != "user":
         yield (
             f"Warning: the chat template leaves out {' and '.join(found.template_losses)}. "

@@ -24,6 +24,7 @@ from dyn_cli.worker.jobs import WorkerJob
 
 _EXIT_S = 10  # for a process that has nothing left to serve
 _MAX_HEARTBEAT_S = 0.25
+HUNG_AT_EXIT = "did not exit by itself, so it is killed."
 
 
 @dataclass(slots=True)
@@ -75,6 +76,9 @@ class Tree:
         await _ask_to_exit([self._frontend], self._settings.drain_timeout_s + _EXIT_S)
         self._display.say(f"Stopping the workers, which get {_EXIT_S} s.")
         await _ask_to_exit(serving, _EXIT_S)
+        for child in serving:
+            if child.status is None:
+                self._display.say(f"{child.name} {HUNG_AT_EXIT}")
         if all(child.status for child in serving):
             raise _none_left(serving[-1])
 
@@ -112,6 +116,7 @@ class Tree:
             scratch_dir=str(scratch_dir),
             heartbeat_s=min(self._settings.stall_timeout_s / 10, _MAX_HEARTBEAT_S),
             drain_timeout_s=self._settings.drain_timeout_s,
+            log_speculation=pool.settings.log_speculation,
         )
         where = f" on {placement.summary}" if placement.summary else ""
         self._display.phase(worker_id, Phase(f"starting{where}"))

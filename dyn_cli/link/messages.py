@@ -9,7 +9,7 @@ from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import Failure, RequestError
-from dyn_cli.core.request import Delta, Request
+from dyn_cli.core.request import Delta, Logprob, Request
 
 PROTOCOL_VERSION = 1
 
@@ -33,12 +33,20 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     """For each rank, the events that rebuild its cache as it is now."""
 
 
+class Scores(Struct, frozen=True, array_like=True):
+    tokens: list[Logprob]
+    prompt: list[Logprob]
+    spellings: dict[int, bytes]
+    """Of every token that those two name."""
+
+
 class Output(Struct, array_like=True, omit_defaults=True):
     stream: int
     delta: Delta | None
     cached_tokens: int = 0
     failure: Failure | None = None
     """In place of a delta. It ends the sequence."""
+    scores: Scores | None = None
 
     @classmethod
     def failed(cls, stream: int, error: RequestError) -> "Output":

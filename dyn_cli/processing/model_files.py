@@ -108,7 +108,13 @@ def _chat_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[s
         case str(source):
             return {"default": source}
         case list(entries):
-            return {entry["name"]: entry["template"] for entry in entries}
+            try:
+                return {entry["name"]: entry["template"] for entry in entries}
+            except (KeyError, TypeError) as error:
+                raise ConfigError(
+                    f"Each chat_template in {folder} must have a name and a template. Mend its "
+                    "tokenizer_config.json, or pass --chat-template."
+                ) from error
         case dict(named):
             return named
     return {}
@@ -143,7 +149,7 @@ def _chosen_generation_config(source: str, overrides: Mapping[str, Any]) -> dict
             f"--override-generation-config cannot set {', '.join(sorted(unknown))}. "
             f"It takes {', '.join(_SAMPLING_KEYS)}."
         )
-    if source in ("auto", "vllm"):
+    if source in ("auto", "vllm", "trtllm"):  # the engines name their neutral defaults
         return dict(overrides)
     file = Path(source).expanduser() / "generation_config.json"
     if not file.is_file():

@@ -1,8 +1,10 @@
 """Loads a user's own processor from `MODULE:FACTORY`."""
 
-import importlib
+import importlib.util
 import sys
+import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from dyn_cli.core.card import ModelCard
@@ -12,24 +14,39 @@ from dyn_cli.core.errors import ConfigError
 def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
     """MODULE is a module's name, also in the working directory, or the path of a Python file."""
     module_name, _, factory_name = spec.rpartition(":")
-    folder = Path.cwd()
-    if module_name.endswith(".py"):
-        file = Path(module_name).expanduser().absolute()
-        folder, module_name = file.parent, file.stem
-    sys.path.append(str(folder))  # last, so that nothing there shadows the engine
     try:
-        module = importlib.import_module(module_name)
-        factory = getattr(module, factory_name, None)
-        if not callable(factory):
+        module = _import(module_name)
+        if not callable(factory := getattr(module, factory_name, None)):
             raise ConfigError(f"{flag}: {module.__file__} has no function or class {factory_name}.")
         processor = factory(card)
+    except ConfigError:
+        raise
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"{flag} {spec}: {error}. Check the name, or install it for {sys.executable}."
         ) from error
+    except Exception as error:  # the user's code can fail in any way
+        traceback.print_exc()
+        raise ConfigError(f"{flag} {spec} failed: {type(error).__name__}: {error}") from error
     if missing := [name for name in methods if not callable(getattr(processor, name, None))]:
         raise ConfigError(
             f"{flag} {spec} returned {type(processor).__name__}, which lacks "
             f"{' and '.join(missing)}(). See the protocols in dyn_cli.api."
         )
     return processor
+
+
+def _import(name: str) -> ModuleType:
+    """Its folder goes last on the path, so that nothing there shadows the engine."""
+    if not name.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(name)
+    if not (file := Path(name).expanduser().absolute()).is_file():
+        raise ConfigError(f"The processor's file {file} does not exist.")
+    sys.path.append(str(file.parent))
+    spec = importlib.util.spec_from_file_location("_dyn_plugin", file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

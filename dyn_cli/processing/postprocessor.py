@@ -9,12 +9,12 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
 from dyn_cli.processing.detokenizer import Detokenizer
-from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.answer_parser import AnswerParser, dyns_parser
 from dyn_cli.processing.parsing.formats import literals, reasoning_format, tool_format
 from dyn_cli.processing.parsing.reasoning import Block
 from dyn_cli.processing.tokenizer import load_tokenizer
 
-_PROMPT_END_TOKENS = 16
+PROMPT_END_TOKENS = 16
 
 
 def default_postprocessor(card: ModelCard) -> Postprocessor:
@@ -44,11 +44,11 @@ class ParsingPostprocessor:
     def begin(self, request: Request) -> "ParsedAnswer":
         chat, decoding = request.chat, request.decoding
         if chat is None:
-            parser, skipped = AnswerParser(decoding, ChatContext()), self._skipped_in_text
+            parser, skipped = AnswerParser(decoding), self._skipped_in_text
         else:
             chat = replace(chat, reasoning_open=self._reasoning_is_open(request, chat))
             tools = self._tool_format if chat.tools else None
-            parser = AnswerParser(decoding, chat, tools, self._reasoning_format)
+            parser = dyns_parser(decoding, chat, tools, self._reasoning_format)
             skipped = self._skipped_with_tools if tools else self._skipped_in_chat
         detokenizer = Detokenizer(
             self._decode, request.token_ids, skipped if decoding.skip_special_tokens else ()
@@ -61,8 +61,10 @@ class ParsingPostprocessor:
         if chat.reasoning_open is not None or not isinstance(block, Block):
             return bool(chat.reasoning_open)
         if chat.continues:
-            return chat.continues.rfind(block.open) > chat.continues.rfind(block.close)
-        return block.is_open_after(self._decode(request.token_ids[-_PROMPT_END_TOKENS:]))
+            return (
+                chat.continues.lstrip().startswith(block.open) and block.close not in chat.continues
+            )
+        return block.is_open_after(self._decode(request.token_ids[-PROMPT_END_TOKENS:]))
 
 
 class ParsedAnswer:
@@ -74,18 +76,16 @@ class ParsedAnswer:
         self._unarmed_tokens = request.sampling.min_tokens
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        parser = self._parser
         # Token by token, so that the count of tokens used does not depend on their chunking.
         for used, token_id in enumerate(token_ids, 1):
             if finish == "stop" and used == len(token_ids) and token_id in self._silent_ids:
                 break
             self._unarmed_tokens -= 1
-            parser.armed = self._unarmed_tokens < 0
-            parser.feed(self._detokenizer.push(token_id))
-            if parser.stops.stopped:
-                token_ids, finish = token_ids[:used], "stop"
-                break
+            if self._feed(self._detokenizer.push(token_id)):
+                return self._parser.take(token_ids[:used], "stop")
         if finish:
-            parser.feed(self._detokenizer.flush())
-            parser.end(cut_off=finish == "length")
-        return parser.parts.take(token_ids, "stop" if parser.stops.stopped else finish)
+            self._feed(self._detokenizer.flush())
+        return self._parser.take(token_ids, finish)
+
+    def _feed(self, text: str) -> bool:
+        return self._parser.feed(text, may_stop=self._unarmed_tokens < 0)

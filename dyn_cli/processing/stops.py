@@ -11,16 +11,18 @@ class StopScanner:
         self._keep_match = keep_match
         self._held = ""
         self.stopped = False
+        self.armed = True
+        """A match that ends while this is off is ordinary text."""
 
-    def push(self, text: str, *, armed: bool = True) -> str:
-        """The text that is safe to send. A match that ends while not `armed` is ordinary text."""
+    def push(self, text: str) -> str:
+        """The text that is safe to send."""
         if not self._stops:
             return text
         seen, text = len(self._held), self._held + text
         spans = [
             (start + len(stop), start)
             for stop in self._stops
-            if armed and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+            if self.armed and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
         ]
         if spans:
             end, start = min(spans)

@@ -97,6 +97,8 @@ def _prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
         result = say("tool", "Snow.", tool_call_id=_CALL["id"])
         yield "tools offered", Chat(messages=[_QUESTION], tools=[_TOOL])
         yield "tool result", Chat(messages=[_QUESTION, call, result], tools=[_TOOL])
+        bare = {"type": "function", "function": {"name": "get_time", "parameters": {}}}
+        yield "tool without a description", Chat(messages=[_QUESTION], tools=[bare])
 
 
 def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:
@@ -121,6 +123,8 @@ def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:
         yield "chat answer", reply(f"{think(plain)}{final}It is cold.", plain)
         if fmt := tool_format(card.tool_parser):
             yield "tool call", reply(think(with_tools) + fmt.example, with_tools)
+            digits = fmt.example.replace("Oslo", "007")
+            yield "string of digits", reply(think(with_tools) + digits, with_tools)
             yield "no tool call", reply(f"{think(with_tools)}{final}No {{need}}.", with_tools)
 
 

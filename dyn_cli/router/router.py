@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from random import Random
 
-from dyn_cli.core.blocks import CacheEvent, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlockHash, CacheEvent, hash_blocks, root_hash
 from dyn_cli.core.target import Target
 from dyn_cli.router.index import PrefixIndex
 from dyn_cli.router.load import Booking, Load
 from dyn_cli.router.policy import Policy, Quote
+
+_PLAIN = root_hash()
 
 
 class Router:
@@ -41,21 +43,21 @@ class Router:
         return self._index(target).cached_blocks(target)
 
     def quotes(
-        self, targets: Sequence[Target], token_ids: Sequence[int], cache_salt: str | None = None
+        self, targets: Sequence[Target], token_ids: Sequence[int], root: BlockHash = _PLAIN
     ) -> list[Quote]:
         cached_tokens = {}
         for size in {self._block_sizes[target] for target in targets}:
             # Engines always compute the last token, since its logits are not cached.
-            hashes = hash_blocks(token_ids[:-1], size, root_hash(cache_salt))
+            hashes = hash_blocks(token_ids[:-1], size, root)
             for target, blocks in self._indexes[size].overlap_blocks(hashes).items():
                 cached_tokens[target] = blocks * size
         return [Quote(t, len(token_ids), cached_tokens[t], self._loads[t]) for t in targets]
 
     def choose(
-        self, targets: Sequence[Target], token_ids: Sequence[int], cache_salt: str | None = None
+        self, targets: Sequence[Target], token_ids: Sequence[int], root: BlockHash = _PLAIN
     ) -> Quote:
         """Book the result before the next `await`, or a burst will pile onto one idle target."""
-        return self._policy(self.quotes(targets, token_ids, cache_salt), self._random)
+        return self._policy(self.quotes(targets, token_ids, root), self._random)
 
     def book(self, quote: Quote) -> Booking:
         self._turn += 1

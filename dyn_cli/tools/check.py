@@ -64,7 +64,7 @@ async def _compare(pool: Pool, display: Display, environ: Mapping[str, str]) -> 
     with run_files(None) as files:
         async with children_of(files, display, environ) as children:
             card = await ModelSource(pool.settings, children).card()
-            stages = choose_stages(card, survey(card), settings, pool.backend, lambda: None)
+            stages = choose_stages(card, survey(card), settings, pool.backend)
             if ours := _dyns_outcomes(stages):
                 display.phase(name, Phase("running its own processors"))
                 job = TrialJob(backend=name, card=stages.card, trials=[trial for trial, _ in ours])
@@ -72,7 +72,7 @@ async def _compare(pool: Pool, display: Display, environ: Mapping[str, str]) -> 
                 display.phase(name, Phase("done"), done=True)
                 pairs = zip(ours, theirs.outcomes, strict=True)
                 comparisons = [Comparison(*mine, engines) for mine, engines in pairs]
-    return Report(pool.settings.model, name, stages, comparisons)
+    return Report(pool.settings.model, pool.backend, stages, comparisons)
 
 
 def _dyns_outcomes(stages: Stages) -> list[tuple[Trial, dict[str, Any]]]:

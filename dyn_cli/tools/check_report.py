@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from dyn_cli.core.backend import Backend
 from dyn_cli.launcher.stages import Stages
 from dyn_cli.processing.trials import Reply, Trial
 
@@ -49,7 +50,7 @@ class Comparison:
 @dataclass(frozen=True, slots=True)
 class Report:
     model: str
-    backend: str
+    backend: Backend
     stages: Stages
     comparisons: Sequence[Comparison]
 
@@ -60,7 +61,7 @@ class Report:
     def as_json(self) -> str:
         report = {
             "model": self.model,
-            "backend": self.backend,
+            "backend": self.backend.name,
             "same": self.agrees,
             "preprocessor": self.stages.preprocessor,
             "postprocessor": self.stages.postprocessor,
@@ -80,11 +81,18 @@ class Report:
         return msgspec.json.encode(report).decode()
 
     def as_text(self) -> str:
-        lines = [f"{self.model}: dyn (-) against {self.backend} (+)", *self.stages.notices, ""]
+        lines = [f"{self.model}: dyn (-) against {self.backend.name} (+)", *self.stages.notices]
+        if not self.backend.postprocessor:
+            lines.append(
+                "This backend uses dyn's parsers, so only rendering and decoding can differ."
+            )
+        lines.append("")
         for comparison in self.comparisons:
             verdict = "same" if comparison.agrees else "DIFFERS"
             lines.append(f"{verdict:8} {comparison.stage}: {comparison.trial.name}")
-            if not comparison.agrees:
+            if comparison.agrees and "refused" in comparison.dyn:
+                lines.append(f"    both {_fate(comparison.dyn)}")
+            elif not comparison.agrees:
                 lines += [f"    {line}" for line in comparison.diff()]
         return "\n".join([*lines, "", self._advice()])
 

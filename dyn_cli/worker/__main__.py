@@ -1,9 +1,12 @@
 """The worker process: starts the engine, then serves it until told to drain."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Callable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.backend import EngineLaunch
@@ -11,19 +14,38 @@ from dyn_cli.core.tasks import race
 from dyn_cli.link.control import Phase, Ready
 from dyn_cli.link.parent import Parent, run_child
 from dyn_cli.worker.jobs import WorkerJob
+from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.processors import load_postprocessor
+from dyn_cli.worker.scoring import Scorer
 from dyn_cli.worker.server import LinkServer
+from dyn_cli.worker.speculation import SpeculationTally
+
+log = logging.getLogger("dyn_cli.worker")
 
 
 def main(job: WorkerJob, parent: Parent) -> None:
     backend = load_backend(job.backend)
     postprocessor = load_postprocessor(job.postprocessor, backend, job.card)  # before any weights
     launch = EngineLaunch(
-        job.engine_args, job.card, Path(job.scratch_dir), lambda name: parent.report(Phase(name))
+        job.engine_args,
+        job.card,
+        Path(job.scratch_dir),
+        lambda name: parent.report(Phase(name)),
+        wants_speculation=job.log_speculation,
     )
     engine = backend.start(launch)
+    info = replace(engine.info, refusals=backend.features.refusals() | engine.info.refusals)
+    if job.log_speculation and not info.reports_speculation:
+        log.warning(
+            "Warning: --dyn-log-speculation will log nothing. This engine does not speculate, or "
+            "does not report it for each request."
+        )
+    tally = SpeculationTally(logs=job.log_speculation)
+    pipeline = Pipeline(engine, postprocessor, Scorer(job.card), tally)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-        runner.run(_serve(job, parent, LinkServer(engine, postprocessor, job.card)))
+        if warm_up := getattr(engine, "warm_up", None):
+            runner.run(warm_up())
+        runner.run(_serve(job, parent, LinkServer(pipeline, info, job.card)))
         # After a failure the keeper cleans up, which cannot hang.
         engine.close()
 

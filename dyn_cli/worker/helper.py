@@ -4,11 +4,11 @@ import logging
 
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.errors import ConfigError, EngineError, Failure, InvalidRequest
-from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.core.processing import Chat, Preprocessor, Text
 from dyn_cli.link.control import Ready
 from dyn_cli.link.helper import Decode, HelperJob, HelperReply
 from dyn_cli.link.parent import Parent, run_child
-from dyn_cli.worker.processors import checked, load_preprocessor
+from dyn_cli.worker.processors import checked, checked_prompt, load_preprocessor
 
 log = logging.getLogger("dyn_cli.helper")
 
@@ -32,7 +32,7 @@ def _answer(preprocessor: Preprocessor, question: Chat | Text | Decode) -> Helpe
     try:
         if isinstance(question, Decode):
             return HelperReply(text=checked(preprocessor.decode(question.token_ids), str))
-        return HelperReply(prompt=checked(preprocessor.encode(question), Prompt))
+        return HelperReply(prompt=checked_prompt(preprocessor.encode(question)))
     except InvalidRequest as error:
         return HelperReply(failure=Failure.of(error))
     except Exception as error:  # one bad request must not cost a restart

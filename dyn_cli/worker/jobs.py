@@ -28,3 +28,4 @@ class WorkerJob(Struct, frozen=True, kw_only=True):
     scratch_dir: str
     heartbeat_s: float
     drain_timeout_s: float
+    log_speculation: bool

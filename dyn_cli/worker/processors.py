@@ -4,20 +4,29 @@ from typing import TypeVar
 
 import msgspec
 
+from dyn_cli.backends import transformers_processing
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, Stage
-from dyn_cli.core.request import Delta, FinishReason, Request
+from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, Prompt, Stage
+from dyn_cli.core.request import Delta, FinishReason, Request, Sampling
 from dyn_cli.processing.plugins import load_plugin
 from dyn_cli.processing.postprocessor import default_postprocessor
 
 Record = TypeVar("Record")
 
 
+def engines_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
+    return (backend.preprocessor or transformers_processing.preprocessor)(card)
+
+
+def engines_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
+    return (backend.postprocessor or transformers_processing.postprocessor)(card)
+
+
 def load_preprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Preprocessor:
     """For a helper process. dyn's own runs in the frontend."""
     if stage.factory is None:
-        return backend.preprocessor(card)
+        return engines_preprocessor(backend, card)
     plugin: Preprocessor = load_plugin(
         "--dyn-preprocessor", stage.factory, card, "encode", "decode"
     )
@@ -29,7 +38,9 @@ def load_postprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Postp
         return _CheckedPostprocessor(
             load_plugin("--dyn-postprocessor", stage.factory, card, "begin")
         )
-    return backend.postprocessor(card) if stage.code == "engine" else default_postprocessor(card)
+    if stage.code == "engine":
+        return engines_postprocessor(backend, card)
+    return default_postprocessor(card)
 
 
 def checked(value: object, kind: type[Record]) -> Record:
@@ -38,6 +49,15 @@ def checked(value: object, kind: type[Record]) -> Record:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
     except (msgspec.ValidationError, TypeError) as error:
         raise TypeError(f"expected a valid {kind.__name__}: {error}") from error
+
+
+def checked_prompt(value: object) -> Prompt:
+    """The frontend would blame the client for a bad field."""
+    prompt = checked(value, Prompt)
+    if unknown := prompt.sampling.keys() - set(Sampling.__struct_fields__):
+        raise TypeError(f"Sampling has no field {min(unknown)}")
+    msgspec.convert({"max_tokens": 1} | prompt.sampling, Sampling, str_keys=True)
+    return prompt
 
 
 class _CheckedPostprocessor:
@@ -51,8 +71,13 @@ class _CheckedPostprocessor:
 class _CheckedAnswer:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
+        self._named_calls: set[int] = set()
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
         delta = checked(self._answer.push(token_ids, finish), Delta)
+        self._named_calls.update(call.index for call in delta.tool_calls if call.name)
+        if not self._named_calls.issuperset(call.index for call in delta.tool_calls):
+            raise TypeError("a call's first ToolCallDelta needs a name")
+        delta.token_ids = delta.token_ids or token_ids  # usage is counted from them
         delta.finish = delta.finish or finish
         return delta

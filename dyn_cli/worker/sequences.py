@@ -1,27 +1,23 @@
-"""One link's sequences, each on its way through the engine and the postprocessor."""
+"""One link's sequences: their tasks, and the frames that carry their outputs."""
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
-from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import EngineError, LinkError, RequestError
-from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import Request
 from dyn_cli.core.tasks import task_group
 from dyn_cli.link.channel import Channel
 from dyn_cli.link.messages import Abort, Generate, Output, Outputs, ToFrontend, ToWorker
+from dyn_cli.worker.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 
 class Sequences:
-    def __init__(
-        self, link: Channel[ToWorker, ToFrontend], engine: Engine, postprocessor: Postprocessor
-    ) -> None:
+    def __init__(self, link: Channel[ToWorker, ToFrontend], pipeline: Pipeline) -> None:
         self._link = link
-        self._engine = engine
-        self._postprocessor = postprocessor
+        self._pipeline = pipeline
         self._running: dict[int, asyncio.Task[None]] = {}
         self._unsent: list[Output] = []
         self._loop = asyncio.get_running_loop()
@@ -39,7 +35,7 @@ class Sequences:
 
     async def _run(self, stream: int, request: Request) -> None:
         try:
-            await self._generate(stream, request)
+            await self._pipeline.run(stream, request, self._emit)
         except RequestError as error:
             self._emit(Output.failed(stream, error))
         except Exception as error:  # one bad request must not take the others with it
@@ -48,16 +44,6 @@ class Sequences:
             self._emit(Output.failed(stream, EngineError(message)))
         finally:
             self._running.pop(stream, None)
-
-    async def _generate(self, stream: int, request: Request) -> None:
-        answer = self._postprocessor.begin(request)
-        async with aclosing(self._engine.generate(request)) as outputs:
-            async for output in outputs:
-                delta = answer.push(output.token_ids, output.finish)
-                self._emit(Output(stream, delta, output.cached_tokens))
-                if delta.finish:
-                    return
-        raise EngineError("The engine ended the answer without finishing it.")
 
     def _emit(self, output: Output) -> None:
         # A step wakes all of its sequences at once, and the flush runs after the last of them.

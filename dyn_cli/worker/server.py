@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.engine import Engine
-from dyn_cli.core.processing import Postprocessor
+from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.tasks import race
 from dyn_cli.kvcache.mirror import CacheMirror
 from dyn_cli.link.channel import Channel
@@ -21,15 +20,17 @@ from dyn_cli.link.messages import (
     ToFrontend,
     ToWorker,
 )
+from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.sequences import Sequences
 
 
 class LinkServer:
-    def __init__(self, engine: Engine, postprocessor: Postprocessor, card: ModelCard) -> None:
-        self._engine = engine
-        self._postprocessor = postprocessor
+    def __init__(self, pipeline: Pipeline, info: EngineInfo, card: ModelCard) -> None:
+        self._engine = pipeline.engine
+        self._pipeline = pipeline
+        self._info = info
         self._card = card
-        self._caches = [CacheMirror() for _ in range(engine.info.dp_size)]
+        self._caches = [CacheMirror() for _ in range(info.dp_size)]
         self._links: dict[Channel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
         self._leaving = False
 
@@ -65,7 +66,7 @@ class LinkServer:
                 protocol_version=PROTOCOL_VERSION,
                 pid=os.getpid(),
                 card=self._card,
-                engine=self._engine.info,
+                engine=self._info,
                 cached=[cache.snapshot() for cache in self._caches],
             )
         )
@@ -73,7 +74,7 @@ class LinkServer:
 
     async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
         try:
-            await Sequences(link, self._engine, self._postprocessor).serve()
+            await Sequences(link, self._pipeline).serve()
         finally:
             await link.close()
             del self._links[link]
@@ -88,7 +89,7 @@ class LinkServer:
 
     async def _beat(self, interval_s: float) -> None:
         while True:
-            self._broadcast(Heartbeat(self._engine.load()))
+            self._broadcast(Heartbeat(self._pipeline.tally.added_to(self._engine.load())))
             await asyncio.sleep(interval_s)
 
     def _broadcast(self, message: ToFrontend) -> None:

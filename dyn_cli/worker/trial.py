@@ -5,11 +5,12 @@ from dyn_cli.link.control import Tried
 from dyn_cli.link.parent import Parent, run_child
 from dyn_cli.processing.trials import run_trial
 from dyn_cli.worker.jobs import TrialJob
+from dyn_cli.worker.processors import engines_postprocessor, engines_preprocessor
 
 
 def main(job: TrialJob, parent: Parent) -> None:
     backend = load_backend(job.backend)
-    pre, post = backend.preprocessor(job.card), backend.postprocessor(job.card)
+    pre, post = engines_preprocessor(backend, job.card), engines_postprocessor(backend, job.card)
     parent.report(Tried([run_trial(trial, pre, post) for trial in job.trials]))
 
 

@@ -88,12 +88,22 @@ def test_a_request_can_let_stops_match_in_the_reasoning(server, inside, content)
         ({"messages": [say("user", [{"type": "image_url", "image_url": {}}])]}, "Images, audio"),
         ({"messages": [say("user", [{"type": "input_audio"}])]}, "Images, audio"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
+        ({"chat_template_kwargs": {"tools": []}}, "as a field of the request"),
     ],
 )
 def test_what_cannot_be_served_is_a_400(server, fields, message):
     response = server.chat(**fields)
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("begun", "field"), [("<think>So", "reasoning"), ("A <think> is", "content")]
+)
+def test_a_continued_message_goes_on_where_it_was(server, begun, field):
+    messages = [*HELLO, say("assistant", begun)]
+    answer = choice(server, " this.", messages=messages, continue_final_message=True)
+    assert answer["message"][field] == " this."
 
 
 def test_tools_for_a_model_without_a_format_are_refused(sim):

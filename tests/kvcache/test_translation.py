@@ -5,24 +5,40 @@ OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
 
 
 def test_blocks_stored_one_by_one_get_the_hashes_that_the_router_computes():
-    translator = HashTranslator(block_size=2)
+    translator = HashTranslator(2, min_block_size=2)
     assert translator.store([10], None, [1, 2]).hashes == OURS[:1]
     assert translator.store([11], 10, [3, 4]).hashes == OURS[1:]
 
 
 def test_a_block_stored_twice_goes_with_its_second_removal():
-    translator = HashTranslator(block_size=2)
+    translator = HashTranslator(2, min_block_size=2)
     translator.store([10], None, [1, 2])
     translator.store([10], None, [1, 2])
     assert [translator.remove([10]).hashes for _ in range(3)] == [[], OURS[:1], []]
 
 
 def test_a_salt_changes_every_hash():
-    salted = HashTranslator(block_size=2).store([10, 11], None, [1, 2, 3, 4], "tenant")
+    salted = HashTranslator(2, min_block_size=2).store([10, 11], None, [1, 2, 3, 4], "tenant")
     assert not set(salted.hashes) & set(OURS)
 
 
 def test_orphans_and_partial_blocks_are_left_out():
-    translator = HashTranslator(block_size=2)
+    translator = HashTranslator(2, min_block_size=2)
     assert translator.store([11], 10, [3, 4]) is None
     assert translator.store([10], None, [1]) is None
+
+
+def test_an_adapter_is_no_salt():
+    stores = [
+        HashTranslator(2, min_block_size=2).store([10], None, [1, 2], *keys).hashes[0]
+        for keys in [("a", None), (None, "a"), ("a", "a"), (None, None)]
+    ]
+    assert len(set(stores)) == 4
+
+
+def test_pages_of_one_token_merge_into_blocks_that_go_with_their_last_page():
+    translator = HashTranslator(1, min_block_size=2)
+    assert translator.store([10], None, [1]).hashes == []
+    assert translator.store([11, 12, 13, 14], 10, [2, 3, 4, 5]).hashes == OURS
+    assert translator.store([21], 10, [9]).hashes == hash_blocks([1, 9], 2, root_hash())
+    assert [translator.remove([page]).hashes for page in (14, 13, 12)] == [[], OURS[1:], []]

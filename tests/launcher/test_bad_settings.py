@@ -27,6 +27,7 @@ def refusal(*args, **options):
         (["--chat-template", "{% if %}"], "error on line 1"),
         (["--tool-call-parser", "hermez"], "Did you mean hermes?"),
         (["--dyn-preprocessor", "a:b", "--dyn-backend-preprocessor"], "Keep one"),
+        (["--tool-call-parser", "openai"], "needs --reasoning-parser gpt-oss"),
         (["--json"], "works only with --dry-run"),
         (["--config", "a", "--config", "b"], "given twice"),
         (["--ssl-certfile", "missing.pem"], "Cannot load the certificate"),

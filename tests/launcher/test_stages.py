@@ -20,6 +20,7 @@ from dyn_cli import api
 
 class Pre:
     def __init__(self, card):
+        assert not os.path.exists("broken")
         self.default = api.default_preprocessor(card)
         self.decode = self.default.decode
     def encode(self, source):
@@ -28,6 +29,7 @@ class Pre:
             case "raise": raise KeyError("secret")
             case "junk": return [1, 2]
             case "huge id": return api.Prompt([10**6])
+            case "typo": return api.Prompt([5], sampling={"temprature": 0})
             case "short": return api.Prompt([5], sampling={"max_tokens": 2})
         return self.default.encode(source)
 
@@ -148,6 +150,7 @@ class TestUsersOwn:
             ("die", 4, 500),
             ("raise", 4, 500),
             ("junk", 4, 500),
+            ("typo", 4, 500),
             ("huge id", 4, 400),
             ("Hi", 13, 500),
         ],
@@ -158,6 +161,14 @@ class TestUsersOwn:
         assert faulty.complete("Hi").status_code == 200
         wait_until(lambda: len(faulty.model()["helper_pids"]) == 2)
 
+    def test_while_helpers_cannot_restart_requests_get_503(self, faulty):
+        (broken := Path(psutil.Process(faulty.process.pid).cwd(), "broken")).touch()
+        for pid in faulty.model()["helper_pids"]:
+            psutil.Process(pid).kill()
+        wait_until(lambda: faulty.complete("Hi").status_code == 503)
+        broken.unlink()
+        wait_until(lambda: faulty.complete("Hi").status_code == 200)
+
     def test_a_preprocessor_can_adjust_the_sampling(self, faulty):
         assert faulty.complete("short", max_tokens=9).json()["usage"]["completion_tokens"] == 2
 
@@ -167,9 +178,10 @@ class TestUsersOwn:
             ("--dyn-preprocessor", "no_such_module:make", "No module named 'no_such_module'"),
             ("--dyn-preprocessor", f"{EXAMPLES}:Shouting", "lacks encode and decode()"),
             ("--dyn-postprocessor", f"{EXAMPLES}:nothing", "has no function or class nothing"),
+            ("--dyn-postprocessor", "gone.py:make", "gone.py does not exist"),
             ("--dyn-postprocessor", "plain", "must look like my_module:make"),
         ],
-        ids=["module", "protocol", "factory", "syntax"],
+        ids=["module", "protocol", "factory", "file", "syntax"],
     )
     def test_one_that_cannot_load_ends_the_launch(self, model, flag, spec, message):
         result = run_dyn("serve", model, "--backend", "sim", "--port", 0, flag, spec)

@@ -42,7 +42,7 @@ def test_the_last_token_never_counts_as_cached():
 def test_another_salt_matches_nothing():
     router = router_with()
     warm(router, TARGETS[0], PROMPT)
-    assert router.choose(TARGETS, PROMPT, "tenant").cached_tokens == 0
+    assert router.choose(TARGETS, PROMPT, root_hash("tenant")).cached_tokens == 0
 
 
 def test_block_sizes_may_differ_between_targets():

@@ -1,11 +1,12 @@
 """Decides what each step computes. It has no clock, no I/O and no tensors."""
 
+from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
-from dyn_cli.core.request import EngineOutput, FinishReason, Request
+from dyn_cli.core.request import EngineOutput, FinishReason, Logprob, Request, Speculation
 from dyn_cli.kvcache.block_pool import BlockPool
 
 
@@ -32,6 +33,15 @@ class Job:
     hashes: list[BlockHash] = field(default_factory=list)
     cached_tokens: int | None = None
     """The prefix hit at first admission. A hit after preemption is the job's own work."""
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """The model adds to these, for the `scored` positions of each chunk."""
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits `prompt_logprobs` still needs."""
+        if self.request.sampling.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), len(self.request.token_ids) - 1)
 
     @property
     def generated(self) -> int:
@@ -51,16 +61,24 @@ class Chunk:
         """False for all but the last chunk of a prefill."""
         return self.end == len(self.job.token_ids)
 
+    @property
+    def scored(self) -> range:
+        unscored = self.job.unscored
+        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
     token_ids: Sequence[int]
     ends: bool = False
     """The model has nothing more to say, even without a stop token."""
+    logprobs: Sequence[Logprob] | None = None
+    speculation: Speculation | None = None
+    """The job's counts so far."""
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest job goes back to the queue."""
+    """By priority, then by arrival. When blocks run out, the newest job goes back to the queue."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -69,7 +87,7 @@ class Scheduler:
         self.running: list[Job] = []
 
     def add(self, job: Job) -> None:
-        self.waiting.append(job)
+        insort_right(self.waiting, job, key=_priority)
 
     def remove(self, job: Job) -> None:
         """Between steps only. A job that has already left is no error."""
@@ -100,17 +118,26 @@ class Scheduler:
                 self.pool.remember(job.blocks[n], self._hashes(job)[n])
         if sampled is None:
             return None
-        before = len(job.token_ids)
+        before, is_first = len(job.token_ids), not job.generated
         if finish := self._append(job, sampled):
             self.remove(job)
-        return EngineOutput(job.token_ids[before:], finish, job.cached_tokens or 0)
+        token_ids = job.token_ids[before:]
+        return EngineOutput(
+            token_ids,
+            finish,
+            job.cached_tokens or 0,
+            list(sampled.logprobs[: len(token_ids)]) if sampled.logprobs else None,
+            job.prompt_logprobs if is_first else None,
+            sampled.speculation,
+        )
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
             return False
         job, size = self.waiting[0], self.limits.block_size
-        # The last token is always computed: its logits are needed, and only KV is cached.
-        cached = self.pool.match(self._hashes(job)[: (len(job.token_ids) - 1) // size])
+        # Only KV is cached, so a position whose logits are needed is always computed.
+        first_needed = job.unscored.start if job.unscored else len(job.token_ids) - 1
+        cached = self.pool.match(self._hashes(job)[: first_needed // size])
         blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
         if blocks is None:
             return False
@@ -125,7 +152,7 @@ class Scheduler:
         while (blocks := self.pool.acquire(self._blocks_needed(job) - len(job.blocks))) is None:
             newest = self.running.pop()
             self._release(newest)
-            self.waiting.appendleft(newest)
+            insort_left(self.waiting, newest, key=_priority)
             if newest is job:
                 return False
         job.blocks += blocks
@@ -155,3 +182,7 @@ class Scheduler:
             parent = job.hashes[-1] if job.hashes else root_hash(job.request.cache_salt)
             job.hashes += hash_blocks(job.token_ids[len(job.hashes) * size :], size, parent)
         return job.hashes
+
+
+def _priority(job: Job) -> int:
+    return job.request.sampling.priority

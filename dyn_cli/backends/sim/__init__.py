@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
-from dyn_cli.backends import transformers_processing
 from dyn_cli.backends.sim.arguments import parse
-from dyn_cli.core.backend import Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
+from dyn_cli.core.features import ENGINE_FIELDS, Features
+
+_HONOURED = {
+    *("min_tokens", "ignore_eos", "logprobs", "prompt_logprobs", "priority", "cache_salt"),
+    *("cache_events", "dp_ranks", "speculation_metrics"),
+}
 
 
 def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
@@ -21,10 +26,13 @@ def _start(launch: EngineLaunch) -> Engine:
 
 BACKEND = Backend(
     name="sim",
+    api_version=API_VERSION,
+    features=Features(
+        honoured=_HONOURED,
+        inert=set(ENGINE_FIELDS) - _HONOURED,
+        notes={"speculation_metrics": "A request's `tokens_per_step` above 1 counts as drafts."},
+    ),
     probe=_probe,
     start=_start,
-    preprocessor=transformers_processing.preprocessor,
-    postprocessor=transformers_processing.postprocessor,
-    processors_require=transformers_processing.REQUIRES,
     aliases={"dp": "data-parallel-size"},
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import re
 import time
 import zlib
@@ -23,11 +24,13 @@ from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.request import Logprob, Speculation
 from dyn_cli.processing.tokenizer import load_tokenizer
 
 _DEFAULT_CACHE_TOKENS = 2**18
 _DEFAULT_CONTEXT = 8192
 _DEFAULT_PREFILL_TOKENS_PER_S = 20_000
+_HALF = math.log(0.5)
 
 
 def start(launch: EngineLaunch) -> BatchingEngine:
@@ -43,6 +46,7 @@ def start(launch: EngineLaunch) -> BatchingEngine:
         blocks_per_rank=limits.num_blocks,
         context_length=fit_context(args.max_model_len, model_limit, limits),
         vocab_size=max(vocabulary.ids.values()) + 1,
+        reports_speculation=True,
         takes_backend_options=True,
     )
     launch.announce("loading")
@@ -79,6 +83,7 @@ class _Reply:
     tokens_per_step: int
     checksum: int
     """Of every token so far, which is all that the next one depends on."""
+    speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
 
 
 class SimModel:
@@ -115,6 +120,12 @@ class SimModel:
     async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
         prefill_tokens = sum(c.end - c.start for c in chunks if not c.job.generated)
         await asyncio.sleep(self._step_s + prefill_tokens * self._prefill_s_per_token)
+        for chunk in chunks:
+            if scored := chunk.scored:
+                job, following = chunk.job, slice(scored.start + 1, scored.stop + 1)
+                job.prompt_logprobs += self._logprobs(
+                    job.token_ids[following], job.request.sampling.prompt_logprobs
+                )
         return [self._sample(chunk.job) if chunk.samples else None for chunk in chunks]
 
     def close(self) -> None:
@@ -124,12 +135,31 @@ class SimModel:
         reply, start = self._replies[job], job.generated
         end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
         if reply.script is not None:
-            return Sampled(reply.script[start:end], end == reply.length)
-        token_ids = []
-        for _ in range(start, end):
-            token_ids.append(self._words[reply.checksum % len(self._words)])
-            reply.checksum = _crc(token_ids[-1:], reply.checksum)
-        return Sampled(token_ids, end == reply.length)
+            token_ids = reply.script[start:end]
+        else:
+            token_ids = [self._next_word(reply) for _ in range(start, end)]
+        if drafted := reply.tokens_per_step - 1:
+            reply.speculation += Speculation(1, drafted, len(token_ids[1:]))
+        logprobs = self._logprobs(token_ids, job.request.sampling.logprobs)
+        return Sampled(
+            token_ids, end == reply.length, logprobs, reply.speculation if drafted else None
+        )
+
+    def _next_word(self, reply: _Reply) -> int:
+        token_id = self._words[reply.checksum % len(self._words)]
+        reply.checksum = _crc([token_id], reply.checksum)
+        return token_id
+
+    def _logprobs(self, token_ids: list[int], alternatives: int | None) -> list[Logprob]:
+        """Each token has one chance in two, and each alternative half that of the one before."""
+        if alternatives is None:
+            return []
+        logprobs = []
+        for token_id in token_ids:
+            ranked = [*dict.fromkeys([token_id, *self._words[:alternatives]])][:alternatives]
+            top = [(n, rank * _HALF) for rank, n in enumerate(ranked, 1)]
+            logprobs.append(Logprob(token_id, _HALF, top))
+        return logprobs
 
 
 def _crc(token_ids: Sequence[int], earlier: int = 0) -> int:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from dyn_cli.backends import transformers_processing
 from dyn_cli.backends.transformers.arguments import parse
-from dyn_cli.core.backend import Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
+from dyn_cli.core.features import ENGINE_FIELDS, Features
 
 
 def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
@@ -26,11 +26,11 @@ def _start(launch: EngineLaunch) -> Engine:
 
 BACKEND = Backend(
     name="transformers",
+    api_version=API_VERSION,
+    features=Features(honoured={*ENGINE_FIELDS, "cache_events"}),
     probe=_probe,
     start=_start,
-    preprocessor=transformers_processing.preprocessor,
-    postprocessor=transformers_processing.postprocessor,
-    processors_require=transformers_processing.REQUIRES,
     requires={"transformers": "transformers", "torch": "torch"},
-    takes=("model", "trust-remote-code"),
+    tested=("5.25", "5.27"),
+    takes={"model": "--model", "trust-remote-code": "--trust-remote-code"},
 )

@@ -50,7 +50,7 @@ class Batch:
         self.token_ids = tensor([[t for c in chunks for t in c.job.token_ids[c.start : c.end]]])
         self.positions = tensor([[p for c in chunks for p in range(c.start, c.end)]])
         self.new_slots = torch.cat([slots[c][c.start :] for c in chunks]).to(device)
-        self.sampled_rows = tensor([rows[c][-1] for c in chunks if c.samples])
+        self.logit_rows = tensor([rows[c][p - c.start] for c in chunks for p in _with_logits(c)])
         self.groups = [
             Group(
                 tensor([rows[c] for c in group]),
@@ -59,6 +59,10 @@ class Batch:
             )
             for group in _groups(chunks)
         ]
+
+
+def _with_logits(chunk: Chunk) -> list[int]:
+    return [*chunk.scored, chunk.end - 1] if chunk.samples else [*chunk.scored]
 
 
 def _slots(chunk: Chunk, block_size: int) -> Tensor:

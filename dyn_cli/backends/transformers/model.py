@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +24,7 @@ from dyn_cli.backends.transformers.loading import (
     load_model,
     unsupported,
 )
-from dyn_cli.backends.transformers.sampler import sample
+from dyn_cli.backends.transformers.sampler import sample, score
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
@@ -107,18 +107,33 @@ class TorchModel:
     @torch.inference_mode()
     def _step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
         rows = iter(_forward(self._module, chunks, self._store, self._block_size))
-        return [Sampled([sample(next(rows), c.job)]) if c.samples else None for c in chunks]
+        return [_finish(chunk, rows) for chunk in chunks]
+
+
+def _finish(chunk: Chunk, rows: Iterator[torch.Tensor]) -> Sampled | None:
+    job, sampling = chunk.job, chunk.job.request.sampling
+    job.prompt_logprobs += [
+        score(next(rows), job.token_ids[position + 1], sampling.prompt_logprobs or 0)
+        for position in chunk.scored
+    ]
+    if not chunk.samples:
+        return None
+    logits = next(rows)
+    if sampling.logprobs is None:
+        return Sampled([sample(logits, job)])
+    token_id = sample(logits.clone(), job)
+    return Sampled([token_id], logprobs=[score(logits, token_id, sampling.logprobs)])
 
 
 @torch.inference_mode()
 def _forward(module: Any, chunks: Sequence[Chunk], store: KVStore, block_size: int) -> torch.Tensor:
-    """One row of logits for each chunk that samples."""
+    """For each chunk, a row of logits per scored position, and then one if it samples."""
     batch = Batch(chunks, store, block_size, module.device)
     logits: torch.Tensor = module(
         input_ids=batch.token_ids,
         position_ids=batch.positions,
         use_cache=False,
-        logits_to_keep=batch.sampled_rows,
+        logits_to_keep=batch.logit_rows,
         dyn_batch=batch,
     ).logits
     return logits[0].float()

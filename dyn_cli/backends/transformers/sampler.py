@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dyn_cli.backends.batching.scheduler import Job
-from dyn_cli.core.request import Sampling
+from dyn_cli.core.request import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
 
@@ -24,6 +24,13 @@ def sample(logits: Tensor, job: Job) -> int:
     index = int(torch.searchsorted(cumulative, cumulative[-1] * draw, right=True))
     index = min(index, len(cumulative) - 1)
     return index if token_ids is None else int(token_ids[index])
+
+
+def score(logits: Tensor, token_id: int, alternatives: int) -> Logprob:
+    logprobs = logits.log_softmax(-1)
+    values, token_ids = logprobs.topk(alternatives)
+    top = list(zip(token_ids.tolist(), values.tolist(), strict=True))
+    return Logprob(token_id, float(logprobs[token_id]), top)
 
 
 def _adjust(logits: Tensor, job: Job) -> None:

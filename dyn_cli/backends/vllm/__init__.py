@@ -1,11 +1,12 @@
 """Stock vLLM through `AsyncLLM`, with token ids in and out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
-from dyn_cli.core.backend import Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
+from dyn_cli.core.features import FEATURES, Features
 from dyn_cli.core.processing import Postprocessor, Preprocessor
 
 
@@ -34,15 +35,34 @@ def _postprocessor(card: ModelCard) -> Postprocessor:
     return VllmPostprocessor(card)
 
 
+def _needs_gpu(version: str, environ: Mapping[str, str]) -> bool:
+    build = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
+    return build.startswith("cu")
+
+
 BACKEND = Backend(
     name="vllm",
+    api_version=API_VERSION,
+    features=Features(
+        honoured=set(FEATURES),
+        notes={
+            "logit_bias": "Up to 1024 tokens.",
+            "min_tokens": "With up to 128 stop tokens.",
+            "priority": "Start dyn with `--scheduling-policy priority`.",
+            "lora": "`--enable-lora --lora-modules NAME=PATH`.",
+        },
+    ),
     probe=_probe,
     start=_start,
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,
-    has_parsers=True,
     requires={"vllm": "vllm", "zmq": "pyzmq"},
-    takes=("model", "tokenizer", "tokenizer-mode", "trust-remote-code", "download-dir"),
+    tested=("0.35", "0.35"),
+    needs_gpu=_needs_gpu,
+    takes={
+        name: f"--{name}"
+        for name in ("model", "tokenizer", "tokenizer-mode", "trust-remote-code", "download-dir")
+    },
     aliases=ALIASES,
     server_flags=SERVER_FLAGS,
 )

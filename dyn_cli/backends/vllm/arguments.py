@@ -2,16 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import LoRAParserAction
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from dyn_cli.backends.arguments import parse_arguments
+from dyn_cli.backends.arguments import parse_arguments, refuse_what_slipped_past
 from dyn_cli.backends.vllm.flags import SERVER_FLAGS
-from dyn_cli.config.options import is_dyns
-from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Probe, Refused
+from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
 
 _PARALLEL_SIZES = ("tensor", "pipeline", "data", "prefill_context")
@@ -31,7 +30,9 @@ def parse(args: Sequence[str]) -> argparse.Namespace:
 def probe(args: Sequence[str]) -> Probe:
     parser = _parser()
     parsed = parse_arguments(parser, args, "vLLM")
-    _refuse_what_slipped_past(vars(parsed), vars(parser.parse_args([])))
+    refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
+    if parsed.lora_modules and not parsed.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora.")
     gpus = 1
     for kind in _PARALLEL_SIZES:
         size = getattr(parsed, f"{kind}_parallel_size", 1)
@@ -41,6 +42,7 @@ def probe(args: Sequence[str]) -> Probe:
     return Probe(
         gpus_per_worker=gpus if current_platform.is_cuda_alike() else 0,
         weights=_WEIGHTS_BY_LOAD_FORMAT.get(parsed.load_format, HUGGING_FACE_WEIGHTS),
+        adapters=tuple(module.name for module in parsed.lora_modules),
     )
 
 
@@ -52,15 +54,5 @@ def _parser() -> argparse.ArgumentParser:
         )
     parser: argparse.ArgumentParser = FlexibleArgumentParser(prog="vllm", add_help=False)
     AsyncEngineArgs.add_cli_args(parser)
+    parser.add_argument("--lora-modules", nargs="+", action=LoRAParserAction, default=[])
     return parser
-
-
-def _refuse_what_slipped_past(parsed: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Abbreviations, and flags after `--`, arrive here without dyn having seen them."""
-    for key, value in parsed.items():
-        name = key.replace("_", "-")
-        if is_dyns(name) and value != defaults[key]:
-            raise ConfigError(f"dyn must see --{name} too. Spell it in full, before any `--`.")
-        rule = SERVER_FLAGS.get(name)
-        if isinstance(rule, Refused) and value != defaults[key]:
-            raise ConfigError(f"dyn does not support --{name}. {rule.reason}")

@@ -14,20 +14,24 @@ from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from dyn_cli.backends.sampling import from_mapping
+from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
-from dyn_cli.backends.vllm.events import EventFollower
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
 from dyn_cli.backends.vllm.sampling import sampling_params
+from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
-from dyn_cli.core.request import EngineOutput, Request
+from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
+from dyn_cli.kvcache.translation import HashTranslator
 
 _HEALTH_INTERVAL_S = 0.2
 _STATS_INTERVAL_S = 10
@@ -40,6 +44,13 @@ def start(launch: EngineLaunch) -> "VllmEngine":
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
+    per_request = "per_request_spec_decode_metrics"
+    if (
+        launch.wants_speculation
+        and args.speculative_config
+        and vars(args).get(per_request) == "none"
+    ):
+        setattr(args, per_request, "summary")
     try:
         engine_args = AsyncEngineArgs.from_cli_args(args)
         config = engine_args.create_engine_config(usage_context=_AS_A_SERVER)
@@ -58,24 +69,47 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         aggregate_engine_logging=args.aggregate_engine_logging,
         disable_log_stats=args.disable_log_stats,
     )
-    return VllmEngine(llm, config, loads, launch.card)
+    adapters = {
+        module.name: LoRARequest(
+            module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight
+        )
+        for number, module in enumerate(args.lora_modules, 1)
+    }
+    return VllmEngine(llm, config, loads, launch.card, adapters)
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, config: Any, loads: list[RankLoad], card: ModelCard) -> None:
+    def __init__(
+        self,
+        llm: Any,
+        config: Any,
+        loads: list[RankLoad],
+        card: ModelCard,
+        adapters: dict[str, Any],
+    ) -> None:
+        self._adapters = adapters
         self._eos_token_ids = card.eos_token_ids
         self._llm = llm
         self._config = config
         self._loads = loads
         cache = config.cache_config
+        page_size = getattr(cache, "effective_attention_block_size", None) or cache.block_size
+        self._translators = [HashTranslator(page_size) for _ in loads]
+        block_size = self._translators[0].block_size
+        per_request = getattr(
+            config.observability_config, "per_request_spec_decode_metrics", "none"
+        )
         self.info = EngineInfo(
             backend="vllm",
             version=vllm.__version__,
             dp_size=len(loads),
-            block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
-            blocks_per_rank=cache.num_gpu_blocks // len(loads),
+            block_size=block_size,
+            blocks_per_rank=cache.num_gpu_blocks * page_size // block_size // len(loads),
             context_length=config.model_config.max_model_len,
             vocab_size=config.model_config.get_vocab_size(),
+            adapters=tuple(adapters),
+            refusals=_refusals(config),
+            reports_speculation=per_request != "none",
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
@@ -84,19 +118,26 @@ class VllmEngine:
                 tokens_input(request.token_ids, cache_salt=request.cache_salt),
                 sampling_params(request.sampling, self._eos_token_ids),
                 request.id,
+                lora_request=self._adapters[request.adapter] if request.adapter else None,
+                priority=request.sampling.priority,
                 data_parallel_rank=request.dp_rank if self.info.dp_size > 1 else None,
             )
             async with aclosing(results):
                 async for result in results:
-                    (output,) = result.outputs
-                    if output.finish_reason not in (None, "stop", "length"):
-                        raise EngineError(f"vLLM ended the request: {output.finish_reason}.")
-                    cached_tokens = result.num_cached_tokens or 0
-                    yield EngineOutput(list(output.token_ids), output.finish_reason, cached_tokens)
+                    yield _output(request, result)
         except VLLMClientError as error:
             raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
         except (GracefulHTTPError, EngineDeadError) as error:
             raise Unavailable(f"vLLM cannot serve the request: {error}") from error
+
+    async def warm_up(self) -> None:
+        for adapter in self._adapters.values():
+            try:
+                await self._llm.add_lora(adapter)
+            except Exception as error:  # the engine's core sends only the text of its error
+                raise ConfigError(
+                    f"vLLM cannot load the adapter {adapter.lora_name}: {error}"
+                ) from error
 
     async def run(self, publish: PublishEvents) -> None:
         ranks = [self._follower(n).run(partial(publish, n)) for n in range(self.info.dp_size)]
@@ -113,7 +154,7 @@ class VllmEngine:
         return EventFollower(
             ZmqEventPublisher.offset_endpoint_port(events.endpoint, dp_rank),
             ZmqEventPublisher.offset_endpoint_port(events.replay_endpoint, dp_rank),
-            self.info.block_size,
+            self._translators[dp_rank],
         )
 
     async def _watch_health(self) -> None:
@@ -136,11 +177,42 @@ class _LoadLogger:
 
     def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
         if stats := scheduler_stats:
-            self._loads[self._dp_rank] = RankLoad(stats.num_running_reqs, stats.num_waiting_reqs)
+            total = self._loads[self._dp_rank].speculation
+            if step := getattr(stats, "spec_decoding_stats", None):
+                new = Speculation(step.num_drafts, step.num_draft_tokens, step.num_accepted_tokens)
+                total = total + new if total else new
+            load = RankLoad(stats.num_running_reqs, stats.num_waiting_reqs, total)
+            self._loads[self._dp_rank] = load
 
     def __getattr__(self, name: str) -> Any:
         """The other hooks, which differ between versions, have nothing to do."""
         return lambda *_, **__: None
+
+
+def _refusals(config: Any) -> dict[str, str]:
+    """vLLM would take a priority and ignore it."""
+    if config.scheduler_config.policy == "priority":
+        return {}
+    return {"priority": BACKEND.features.notes["priority"]}
+
+
+def _output(request: Request, result: Any) -> EngineOutput:
+    (output,) = result.outputs
+    if output.finish_reason not in (None, "stop", "length"):
+        raise EngineError(f"vLLM ended the request: {output.finish_reason}.")
+    speculation = None
+    if metrics := getattr(output, "spec_decode_metrics", None):
+        accepted = sum(length * steps for length, steps in enumerate(metrics.histogram))
+        speculation = Speculation(sum(metrics.histogram), metrics.num_draft_tokens, accepted)
+    prompt = result.prompt_logprobs
+    return EngineOutput(
+        list(output.token_ids),
+        output.finish_reason,
+        result.num_cached_tokens or 0,
+        list(map(from_mapping, output.token_ids, output.logprobs or ())),
+        list(map(from_mapping, request.token_ids[1:], prompt[1:])) if prompt else None,
+        speculation,
+    )
 
 
 def _events_config(scratch_dir: Path) -> Any:

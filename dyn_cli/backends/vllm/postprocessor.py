@@ -1,7 +1,5 @@
 """vLLM's own detokenizer and parsers."""
 
-import difflib
-from collections.abc import Sequence
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -13,20 +11,22 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
+from dyn_cli.backends.engine_parsers import parser_names
 from dyn_cli.backends.vllm.model_config import model_config, reason
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request, ToolCallDelta
-from dyn_cli.processing.parsing.formats import reasoning_format, tool_format
+from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
 from dyn_cli.processing.parsing.parts import Parts
 from dyn_cli.processing.stops import StopScanner
 
 
 class VllmPostprocessor:
     def __init__(self, card: ModelCard) -> None:
-        tools = _name("--tool-call-parser", card.tool_parser, tool_format, ToolParserManager)
-        reasoning = _name(
-            "--reasoning-parser", card.reasoning_parser, reasoning_format, ReasoningParserManager
+        tools, reasoning = parser_names(
+            card,
+            "vLLM",
+            ToolParserManager.list_registered(),
+            ReasoningParserManager.list_registered(),
         )
         self._reasons = reasoning is not None
         self._model = model_config(card)
@@ -89,6 +89,7 @@ class _Parser:
         except ValueError as error:
             raise InvalidRequest(f"vLLM refuses these tools: {reason(error)}", "tools") from error
         self._prompt = request.token_ids
+        self._indices: dict[int, int] = {}
         self._parser = parser_class(
             tokenizer, body.tools, chat_template_kwargs=chat.template_kwargs, model_config=model
         )
@@ -105,10 +106,10 @@ class _Parser:
         parts.reasoning.append(message.reasoning or "")
         for call in message.tool_calls or ():
             if call.function is not None:
-                is_new = call.index >= parts.calls_begun
-                parts.calls_begun = parts.calls_completed = max(parts.calls_begun, call.index + 1)
-                name = call.function.name if is_new else None
-                parts.calls.append(ToolCallDelta(call.index, name, call.function.arguments or ""))
+                if call.index not in self._indices:
+                    self._indices[call.index] = len(self._indices)
+                    parts.begin_call(call.function.name or "")
+                parts.add_arguments(call.function.arguments or "", self._indices[call.index])
         return str(message.content or "")
 
 
@@ -138,8 +139,8 @@ class _Answer:
         text = self._detokenizer.get_next_output_text(finished=bool(finish), delta=True)
         if self._parser:
             text = self._parser.parse(text, token_ids, self._parts, finished=bool(finish))
-        armed = self._generated > self._sampling.min_tokens
-        self._parts.content.append(self._stops.push(text, armed=armed))
+        self._stops.armed = self._generated > self._sampling.min_tokens
+        self._parts.content.append(self._stops.push(text))
         if finish:
             self._parts.content.append(self._stops.flush())
         return "stop" if self._stops.stopped else finish
@@ -157,15 +158,3 @@ def _core_request(request: Request, params: Any) -> Any:
         cache_salt=None,
         data_parallel_rank=None,
     )
-
-
-def _name(flag: str, given: str | None, find_format: Any, manager: Any) -> str | None:
-    """vLLM's name for a parser that the user may have named as SGLang does."""
-    known: Sequence[str] = manager.list_registered()
-    if given is None or given in known:
-        return given
-    if (fmt := find_format(given)) and fmt.names[0] in known:
-        return str(fmt.names[0])
-    near = difflib.get_close_matches(given, known, 1)
-    fix = f"Did you mean {near[0]}?" if near else f"vLLM has {', '.join(sorted(known))}."
-    raise ConfigError(f"{flag}: neither dyn nor vLLM knows {given!r}. {fix}")

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Decoding, Sampling, TokenId
+from dyn_cli.core.request import Alternatives, Decoding, Sampling, TokenId
 from dyn_cli.frontend.completion import Completion, Pin
 from dyn_cli.frontend.fields import convert
 from dyn_cli.frontend.openai.conversation import check_portable, read_messages, read_tools
@@ -21,7 +21,6 @@ _MAX_NOTED_FIELDS = 256
 
 # Features that dyn or this route lacks, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "logprobs": (False,),
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
@@ -39,12 +38,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1, 1.0),
     "bad_words": ([],),
-    "priority": (0,),
     "continue_final_message": (False,),
     "spaces_between_special_tokens": (True,),
     "return_tokens_as_token_ids": (False,),
     **dict.fromkeys(
-        """prompt_logprobs structured_outputs guided_json guided_regex guided_choice guided_grammar
+        """structured_outputs guided_json guided_regex guided_choice guided_grammar
         structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
         prediction web_search_options prompt_embeds logits_processors kv_transfer_params
         mm_processor_kwargs vllm_xargs thinking_token_budget repetition_detection""".split(),  # noqa: SIM905
@@ -59,7 +57,7 @@ _INERT = {
     "safety_identifier",
     "prompt_cache_key",
 }
-_SAMPLING = frozenset(Sampling.__struct_fields__)
+_SAMPLING = frozenset(Sampling.__struct_fields__) - {"logprobs"}  # each route has its own way
 
 _noted_fields: set[str] = set()
 
@@ -86,6 +84,7 @@ class Body(Struct, kw_only=True):
     stop_in_reasoning: bool | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    prompt_logprobs: Alternatives | None = None
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     dyn: dict[str, Any] = {}
 
@@ -100,9 +99,15 @@ class ChatBody(Body, kw_only=True):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
 
     def chat(self) -> Chat:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         if self.tool_choice not in ("auto", "none"):
             raise InvalidRequest(
                 "tool_choice must be auto or none. Forcing a call is not supported yet.",
@@ -113,6 +118,22 @@ class ChatBody(Body, kw_only=True):
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 "continue_final_message",
             )
+        if self.continue_final_message and self.messages[-1].get("tool_calls"):
+            raise InvalidRequest(
+                "A message with tool calls cannot be continued.", "continue_final_message"
+            )
+        for name in self.chat_template_kwargs.keys() & {
+            "messages",
+            "tools",
+            "add_generation_prompt",
+        }:
+            raise InvalidRequest(
+                f"Send {name} as a field of the request, and not in chat_template_kwargs.",
+                "chat_template_kwargs",
+            )
+        effort: dict[str, object] = {}
+        if level := self.reasoning_effort:  # templates know one switch or the other
+            effort = {"reasoning_effort": level, "enable_thinking": level != "none"}
         for name in ("messages", "tools", "chat_template_kwargs"):
             check_portable(getattr(self, name), name)
         return Chat(
@@ -130,6 +151,10 @@ class ChatBody(Body, kw_only=True):
 class TextBody(Body, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
+    logprobs: Alternatives | bool = False
+
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is False else int(self.logprobs)
 
     def sources(self) -> list[Text | Prompt]:
         items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
@@ -160,6 +185,9 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
     sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
+    sampling["logprobs"] = body.alternatives()
+    if body.stream and body.prompt_logprobs is not None:
+        raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
     if body.max_completion_tokens:
         sampling["max_tokens"] = body.max_completion_tokens
     stops = [body.stop] if isinstance(body.stop, str) else body.stop

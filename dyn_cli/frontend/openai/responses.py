@@ -9,16 +9,20 @@ from msgspec.json import encode
 from dyn_cli.core.deltas import join_calls, join_deltas
 from dyn_cli.core.request import Delta, ToolCallDelta
 from dyn_cli.frontend.generation import ChoiceDelta, Generation, Usage
-from dyn_cli.frontend.openai.requests import Body, ChatBody
+from dyn_cli.frontend.openai import logprobs
+from dyn_cli.frontend.openai.requests import ChatBody, TextBody
+from dyn_cli.link.messages import Scores
 
 Json = dict[str, Any]
 
 
 class Writer:
-    def __init__(self, body: Body, request_id: str, generation: Generation) -> None:
+    def __init__(self, body: ChatBody | TextBody, request_id: str, generation: Generation) -> None:
         self._body = body
         self._generation = generation
         self._chat = isinstance(body, ChatBody)
+        self._shows_logprobs = body.alternatives() is not None
+        self._text_offsets = [0] * generation.choices
         options = body.stream_options
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and options.continuous_usage_stats)
@@ -33,13 +37,17 @@ class Writer:
         self._head = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> Json:
-        by_choice: list[list[Delta]] = [[] for _ in range(self._generation.choices)]
-        for choice, delta in deltas:
-            by_choice[choice].append(delta)
-        choices = [
-            self._choice(n, join_deltas(parts), "message") for n, parts in enumerate(by_choice)
-        ]
-        return self._envelope | {"choices": choices, "usage": _usage(self._generation.usage)}
+        by_choice: list[list[ChoiceDelta]] = [[] for _ in range(self._generation.choices)]
+        for part in deltas:
+            by_choice[part.choice].append(part)
+        body: Json = self._envelope | {"choices": [], "usage": _usage(self._generation.usage)}
+        for n, parts in enumerate(by_choice):
+            scores = logprobs.join_scores(part.scores for part in parts)
+            choice = self._choice(n, join_deltas([p.delta for p in parts]), scores, "message")
+            if scores and self._body.prompt_logprobs is not None:
+                (body if self._chat else choice)["prompt_logprobs"] = logprobs.for_prompt(scores)
+            body["choices"].append(choice)
+        return body
 
     def opening_events(self) -> bytes:
         if not self._chat:
@@ -51,12 +59,12 @@ class Writer:
         )
 
     def events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        with_ids = self._body.return_token_ids
+        always = self._body.return_token_ids or self._shows_logprobs
         return b"".join(
             [
-                self._event(self._choice(choice, delta, "delta"))
-                for choice, delta in deltas
-                if delta.content or delta.reasoning or delta.tool_calls or delta.finish or with_ids
+                self._event(self._choice(choice, delta, scores, "delta"))
+                for choice, delta, scores in deltas
+                if delta.content or delta.reasoning or delta.tool_calls or delta.finish or always
             ]
         )
 
@@ -64,7 +72,7 @@ class Writer:
         usage = self._event_with_usage(b"") if self._final_usage else b""
         return usage + b"data: [DONE]\n\n"
 
-    def _choice(self, index: int, delta: Delta, key: str) -> Json:
+    def _choice(self, index: int, delta: Delta, scores: Scores | None, key: str) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish}
         if not self._chat:
             choice["text"] = delta.content
@@ -77,7 +85,16 @@ class Writer:
                 del call["index"]
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if scores and self._shows_logprobs:
+            choice["logprobs"] = self._logprobs(index, scores)
         return choice
+
+    def _logprobs(self, choice: int, scores: Scores) -> Json:
+        if self._chat:
+            return logprobs.for_chat(scores)
+        offsets = self._text_offsets
+        shown, offsets[choice] = logprobs.for_completion(scores, offsets[choice])
+        return shown
 
     def _message(self, choice: int, delta: Delta) -> Json:
         if not (delta.reasoning or delta.tool_calls):

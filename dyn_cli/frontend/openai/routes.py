@@ -30,9 +30,7 @@ class OpenAIRoutes:
         self._metrics = metrics
 
     async def models(self, exchange: Exchange) -> None:
-        data = [
-            _entry(model, name) for model in self._fleet.servable() for name in model.card.names
-        ]
+        data = [_entry(model, name) for model in self._fleet.servable() for name in model.names]
         await exchange.respond({"object": "list", "data": data})
 
     async def model(self, exchange: Exchange) -> None:
@@ -75,8 +73,10 @@ class OpenAIRoutes:
         model = self._fleet.find(completion.model)
         prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
         with Generation(model, prompts, completion) as generation:
-            exchange.headers["x-dyn-worker"] = generation.target.worker
-            exchange.headers["x-dyn-dp-rank"] = str(generation.target.dp_rank)
+            quote = generation.quote
+            exchange.headers["x-dyn-worker"] = quote.target.worker
+            exchange.headers["x-dyn-dp-rank"] = str(quote.target.dp_rank)
+            exchange.headers["x-dyn-expected-cached-tokens"] = str(quote.cached_tokens)
             writer = Writer(body, exchange.id, generation)
             answer = _stream if body.stream else _respond
             try:
@@ -116,4 +116,5 @@ def _entry(model: ServedModel, name: str) -> dict[str, Any]:
         "created": model.created,
         "owned_by": "dyn",
         "max_model_len": model.context_length,
+        "parent": None if name in model.card.names else model.card.name,
     }

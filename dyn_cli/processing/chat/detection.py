@@ -13,7 +13,7 @@ from dyn_cli.processing.chat.shape import (
     Prober,
     tool_turn,
 )
-from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.answer_parser import dyns_parser
 from dyn_cli.processing.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
 from dyn_cli.processing.parsing.reasoning import Block, Channels
 from dyn_cli.processing.parsing.tool_calls import ToolFormat
@@ -45,10 +45,9 @@ def detect_reasoning_parser(template: ShapedTemplate) -> str | None:
 
 
 def _reads_back(fmt: ToolFormat | Channels, text: str) -> bool:
-    parser = AnswerParser(Decoding(), ChatContext(tools=list(TOOLS)), fmt)
+    parser = dyns_parser(Decoding(), ChatContext(tools=list(TOOLS)), fmt)
     parser.feed(text)
-    parser.end(cut_off=False)
-    delta = parser.parts.take([], "stop")
+    delta = parser.take([], "stop")
     if delta.finish != "tool_calls" or len(delta.tool_calls) != 1:
         return False
     (call,) = delta.tool_calls

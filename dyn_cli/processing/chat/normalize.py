@@ -18,6 +18,9 @@ class Shape:
 
     system: Literal["anywhere", "first", "folded"] = "anywhere"
     """Where system messages can stand. `folded` puts them into the first user message."""
+    system_needs_a_user: bool = False
+    system_needs_a_user_last: bool = False
+    """Mistral's puts it into the last message, and only if that is a user's."""
     developer: bool = False
     roles_with_parts: frozenset[str] = frozenset()
     tools_always_a_list: bool = False
@@ -38,7 +41,12 @@ def normalize(messages: Sequence[Message], shape: Shape) -> list[Message]:
         shaped = list(_named_results(shaped))
     if shape.tool_turns_as_text:
         shaped = _tool_turns_as_text(shaped)
-    return shaped if shape.system == "anywhere" else _gather_instructions(shaped, shape)
+    users = [n for n, message in enumerate(shaped) if message["role"] == "user"]
+    if shape.system == "folded" or (shape.system_needs_a_user and not users):
+        return _fold_instructions(shaped, last=False)
+    if shape.system_needs_a_user_last and shaped[-1]["role"] != "user":
+        return _fold_instructions(shaped, last=True)
+    return _gather_instructions(shaped) if shape.system == "first" else shaped
 
 
 def normalize_tools(tools: Sequence[dict[str, Any]], shape: Shape) -> list[dict[str, Any]] | None:
@@ -153,14 +161,24 @@ def _call_text(function: dict[str, Any]) -> str:
     return f'<tool_call>\n{{"name": {name}, "arguments": {function["arguments"]}}}\n</tool_call>'
 
 
-def _gather_instructions(messages: list[Message], shape: Shape) -> list[Message]:
+def _gather_instructions(messages: list[Message]) -> list[Message]:
     instructions = [message for message in messages if message["role"] in _INSTRUCTING]
-    if not instructions or (shape.system == "first" and instructions == messages[:1]):
+    if not instructions or instructions == messages[:1]:
         return messages
     text = "\n\n".join(text_of(message["content"]) for message in instructions)
     rest = [message for message in messages if message["role"] not in _INSTRUCTING]
-    if shape.system == "first":
-        return [instructions[0] | {"content": text}, *rest]
-    if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": f"{text}\n\n{text_of(rest[0]['content'])}"}, *rest[1:]]
-    return [{"role": "user", "content": text}, *rest]
+    return [instructions[0] | {"content": text}, *rest]
+
+
+def _fold_instructions(messages: list[Message], *, last: bool) -> list[Message]:
+    """Into the last user message, or into a first one."""
+    first, *rest = _gather_instructions(messages)
+    if first["role"] not in _INSTRUCTING:
+        return messages
+    text = text_of(first["content"])
+    users = [n for n, message in enumerate(rest if last else rest[:1]) if message["role"] == "user"]
+    if not users:
+        return [{"role": "user", "content": text}, *rest]
+    user = rest[users[-1]]
+    rest[users[-1]] = user | {"content": f"{text}\n\n{text_of(user['content'])}"}
+    return rest

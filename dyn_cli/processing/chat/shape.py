@@ -100,6 +100,9 @@ def learn_shape(render: Render, source: str) -> Shape:
     prober.settle(prober.shows([system, question], "PROBE_SYSTEM"), {"system": "folded"})
     late = [system, question, say("assistant", "Yes."), say("system", "PROBE_LATE"), question]
     prober.settle(prober.shows(late, "PROBE_SYSTEM", "PROBE_LATE"), {"system": "first"})
+    prober.settle(prober.shows([system], "PROBE_SYSTEM"), {"system_needs_a_user": True})
+    answered = prober.shows([system, question, say("assistant", "Yes.")], "PROBE_SYSTEM")
+    prober.settle(answered, {"system_needs_a_user_last": True})
     # A template that just prints any role it is given has not been trained on this one.
     if "developer" in source:
         shows = prober.shows([say("developer", "PROBE_SYSTEM"), question], "PROBE_SYSTEM")

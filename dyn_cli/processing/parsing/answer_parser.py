@@ -1,66 +1,89 @@
 """One answer's text, through its stages: reasoning, stop strings, tool calls."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
-from dyn_cli.core.request import ChatContext, Decoding
+from dyn_cli.core.request import ChatContext, Decoding, Delta, FinishReason
 from dyn_cli.processing.parsing.parts import Parts
-from dyn_cli.processing.parsing.reader import Reader, Sink
+from dyn_cli.processing.parsing.reader import Reader, Scan, Sink
 from dyn_cli.processing.parsing.reasoning import Block, Channels
-from dyn_cli.processing.parsing.tool_calls import ToolCallScanner, ToolFormat
+from dyn_cli.processing.parsing.tool_calls import ToolFormat
 from dyn_cli.processing.stops import StopScanner
+
+
+class TextStage(Protocol):
+    def feed(self, text: str) -> None: ...
+
+    def end(self, *, cut_off: bool) -> None: ...
+
+
+MakeStage = Callable[[Parts, Sink], TextStage]
+"""The stage puts what it recognises into the parts, and passes the other text on."""
 
 
 class AnswerParser:
     def __init__(
-        self,
-        decoding: Decoding,
-        chat: ChatContext,
-        tool_format: ToolFormat | Channels | None = None,
-        reasoning_format: Block | Channels | None = None,
+        self, decoding: Decoding, reasoning: MakeStage | None = None, calls: MakeStage | None = None
     ) -> None:
-        self.parts = parts = Parts()
-        self.stops = StopScanner(decoding.stop, keep_match=decoding.include_stop_str_in_output)
-        self.armed = True
-        """Whether stop strings count yet."""
-        self._stages: list[Reader | _Stops] = []  # last first
-        self.feed: Sink = parts.content.append
+        self._parts = Parts()
+        self._stops = StopScanner(decoding.stop, keep_match=decoding.include_stop_str_in_output)
+        stops = partial(_Stops, self._stops) if decoding.stop else None
+        order = (
+            (stops, reasoning, calls) if decoding.stop_in_reasoning else (reasoning, stops, calls)
+        )
+        self._stages: list[TextStage] = []
+        self._feed: Sink = self._parts.content.append
+        for make in filter(None, reversed(order)):
+            self._stages.insert(0, make(self._parts, self._feed))
+            self._feed = self._stages[0].feed
 
-        if isinstance(tool_format, ToolFormat) and chat.tools:
-            self._prepend(Reader(ToolCallScanner(tool_format, chat.tools, parts).scan))
-        if not decoding.stop_in_reasoning:
-            self._prepend_stops(decoding)
-        channels = tool_format if isinstance(tool_format, Channels) else reasoning_format
-        if isinstance(channels, Channels):
-            scan = partial(channels.scan, parts=parts, answer=self.feed, tools=chat.tools)
-            self._prepend(Reader(scan))
-        elif isinstance(reasoning_format, Block):
-            is_open = bool(chat.reasoning_open)
-            scan = partial(reasoning_format.scan, parts=parts, answer=self.feed, is_open=is_open)
-            self._prepend(Reader(scan))
-        if decoding.stop_in_reasoning:
-            self._prepend_stops(decoding)
+    def feed(self, text: str, *, may_stop: bool = True) -> bool:
+        """True if a stop string has ended the answer."""
+        self._stops.armed = may_stop
+        self._feed(text)
+        return self._stops.stopped
 
-    def end(self, *, cut_off: bool) -> None:
-        for stage in reversed(self._stages):
-            stage.end(cut_off=cut_off and not self.stops.stopped)
+    def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+        """What was found since the last delta. With `finish`, nothing is held back."""
+        for stage in self._stages if finish else ():
+            stage.end(cut_off=finish == "length" and not self._stops.stopped)
+        return self._parts.take(token_ids, "stop" if self._stops.stopped else finish)
 
-    def _prepend(self, stage: "Reader | _Stops") -> None:
-        self._stages.append(stage)
-        self.feed = stage.feed
 
-    def _prepend_stops(self, decoding: Decoding) -> None:
-        if decoding.stop:
-            self._prepend(_Stops(self, self.feed))
+def dyns_parser(
+    decoding: Decoding,
+    chat: ChatContext,
+    tool_format: ToolFormat | Channels | None = None,
+    reasoning_format: Block | Channels | None = None,
+) -> AnswerParser:
+    tools = tool_format if chat.tools else None
+    if isinstance(tools, Channels):  # they hold the reasoning too
+        return AnswerParser(decoding, _scanning(tools.scan, tools=chat.tools))
+    reasoning = None
+    if isinstance(reasoning_format, Channels):
+        reasoning = _scanning(reasoning_format.scan, tools=())
+    elif reasoning_format:
+        opens = tools.opens if tools else ()
+        reasoning = _scanning(
+            reasoning_format.scan, is_open=bool(chat.reasoning_open), call_opens=opens
+        )
+    calls = _scanning(tools.scan, tools=chat.tools) if tools else None
+    return AnswerParser(decoding, reasoning, calls)
+
+
+def _scanning(scan: Callable[..., Scan[None]], **options: object) -> MakeStage:
+    return lambda parts, sink: Reader(lambda reader: scan(reader, parts, sink, **options))
 
 
 class _Stops:
-    def __init__(self, owner: AnswerParser, sink: Sink) -> None:
-        self._owner = owner
+    def __init__(self, scanner: StopScanner, parts: Parts, sink: Sink) -> None:
+        self._scanner = scanner
         self._sink = sink
 
     def feed(self, text: str) -> None:
-        if not self._owner.stops.stopped:
-            self._sink(self._owner.stops.push(text, armed=self._owner.armed))
+        if not self._scanner.stopped:
+            self._sink(self._scanner.push(text))
 
     def end(self, *, cut_off: bool) -> None:
-        self._sink(self._owner.stops.flush())
+        self._sink(self._scanner.flush())

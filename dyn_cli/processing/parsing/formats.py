@@ -1,4 +1,4 @@
-"""The formats that dyn parses, as data. Names are vLLM's and SGLang's."""
+"""The formats that dyn parses, as data. Names are the engines'."""
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
@@ -21,7 +21,7 @@ _CALL_END, _CALLS_END = _deepseek("call end"), _deepseek("calls end")
 
 TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
     ToolFormat(
-        names=("hermes", "qwen", "qwen25", "qwen3_json"),
+        names=("hermes", "qwen", "qwen25", "qwen3", "qwen3_json"),
         opens=("<tool_call>",),
         layouts=(Layout(JsonObject(), after_call=("</tool_call>",)),),
         example=f'<tool_call>\n{{"name": "get_weather", "arguments": {_ARGUMENTS}}}\n</tool_call>',
@@ -49,7 +49,7 @@ TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
         ),
     ),
     ToolFormat(
-        names=("glm45", "glm47", "glm"),
+        names=("glm45", "glm47", "glm", "glm4"),
         opens=("<tool_call>",),
         layouts=(
             Layout(
@@ -139,11 +139,12 @@ def reasoning_format(name: str | None) -> Block | Channels | None:
 
 
 def literals(part: object) -> Iterator[str]:
-    """Every string in a format, which tells the special tokens that its scanner must see."""
+    """A format's markup, which tells the special tokens that its scanner must see."""
     if isinstance(part, str):
         yield part
     elif isinstance(part, tuple):
         for item in part:
             yield from literals(item)
     elif is_dataclass(part):
-        yield from literals(tuple(getattr(part, field.name) for field in fields(part)))
+        names = {field.name for field in fields(part)} - {"names", "example"}
+        yield from literals(tuple(getattr(part, name) for name in sorted(names)))

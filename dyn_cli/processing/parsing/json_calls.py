@@ -2,12 +2,11 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from dyn_cli.processing.parsing.parts import Call
 from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan, Sink
+from dyn_cli.processing.parsing.values import load
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_BRACKETS = re.compile(r"[\s\w.+,:-]*")
@@ -22,7 +21,7 @@ class JsonObject:
     start: str = "{"
 
     def scan(self, reader: Reader, call: Call) -> Scan[None]:
-        arguments = "{}"
+        arguments, has_strays = None, False
         yield from reader.expect("{")
         while True:
             key = load((yield from _value(reader)))
@@ -31,19 +30,20 @@ class JsonObject:
             if key == "name":
                 call.set_name(load((yield from _value(reader))))
             elif key not in ("arguments", "parameters"):
+                has_strays |= key not in ("id", "type")
                 yield from _value(reader)
             elif call.name and (yield from reader.peek()) == "{":
                 yield from stream_arguments(reader, call)
-                yield from _skip_other_keys(reader)
+                call.leftover = yield from _other_keys(reader)
                 return
             else:
                 arguments = _as_object((yield from _value(reader)))
             if not (yield from reader.accept(",")):
                 break
         yield from reader.expect("}")
-        if not call.name:
+        if not call.name or (has_strays and arguments is None):  # they may be the arguments
             raise Malformed
-        call.write(arguments)
+        call.write(arguments or "{}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,20 +78,6 @@ def stream_arguments(reader: Reader, call: Call) -> Scan[None]:
     load("".join(written))
 
 
-def load(text: str) -> Any:
-    """Strict JSON, since clients will parse what is passed on."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
-    try:
-        value = json.loads(text, parse_constant=refuse)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # lone surrogates, 1e999
-    except (ValueError, RecursionError) as error:
-        raise Malformed from error
-    return value
-
-
 def _as_object(text: str) -> str:
     """Models also write their arguments as null, or as JSON inside a string."""
     if isinstance(value := load(text), str):
@@ -103,14 +89,18 @@ def _as_object(text: str) -> str:
     return text
 
 
-def _skip_other_keys(reader: Reader) -> Scan[None]:
-    """The call is whole by now, so a missing brace does not undo it."""
-    with suppress(Malformed):
+def _other_keys(reader: Reader) -> Scan[str]:
+    """The call is whole by now, so nothing here undoes it. Returns what was read and is no key."""
+    reader.start_recording()
+    try:
         while (yield from reader.accept(",")):
             yield from _value(reader)
             yield from reader.expect(":")
             yield from _value(reader)
         yield from reader.accept("}")
+    except Malformed:
+        return reader.stop_recording()
+    return ""
 
 
 def _value(reader: Reader) -> Scan[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dyn_cli.core.request import Delta, FinishReason, ToolCallDelta
 from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan, Sink
+from dyn_cli.processing.parsing.values import load
 
 _NAME = re.compile(r"[\w.:/-]*")
 
@@ -16,19 +17,42 @@ class Parts:
     def __init__(self) -> None:
         self.content: list[str] = []
         self.reasoning: list[str] = []
-        self.calls: list[ToolCallDelta] = []
-        self.calls_begun = 0
-        self.calls_completed = 0
+        self._calls: list[ToolCallDelta] = []
+        self._arguments: list[list[str]] = []  # of every call since the answer began
+
+    def begin_call(self, name: str) -> None:
+        self._calls.append(ToolCallDelta(len(self._arguments), name))
+        self._arguments.append([])
+
+    def add_arguments(self, text: str, index: int = -1) -> None:
+        if not (text and self._arguments):
+            return
+        index %= len(self._arguments)
+        self._arguments[index].append(text)
+        if self._calls and self._calls[-1].index == index:
+            self._calls[-1].arguments += text
+        else:
+            self._calls.append(ToolCallDelta(index, None, text))
 
     def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        # Clients run every call of such an answer, so none may be broken.
-        if finish == "stop" and 0 < self.calls_completed == self.calls_begun:
-            finish = "tool_calls"
-        delta = Delta(token_ids, "".join(self.content), finish, "".join(self.reasoning), self.calls)
+        if finish == "stop" and self._arguments:
+            for index in [n for n, pieces in enumerate(self._arguments) if not pieces]:
+                self.add_arguments("{}", index)
+            # Clients run every call of such an answer, so none may be broken.
+            if all(map(_is_whole, self._arguments)):
+                finish = "tool_calls"
+        calls, self._calls = self._calls, []
+        delta = Delta(token_ids, "".join(self.content), finish, "".join(self.reasoning), calls)
         self.content.clear()
         self.reasoning.clear()
-        self.calls = []
         return delta
+
+
+def _is_whole(arguments: list[str]) -> bool:
+    try:
+        return isinstance(load("".join(arguments)), dict)
+    except Malformed:
+        return False
 
 
 class Trimmed:
@@ -60,16 +84,17 @@ class Trimmed:
 
 
 class Call:
-    """One tool call. Nothing is sent before `begin`, so until then it can still become content."""
+    """One tool call. Nothing is sent before `write`, so until then it can still become content."""
 
     def __init__(self, parts: Parts, tools: Sequence[Mapping[str, Any]], *, marked: bool) -> None:
         self._parts = parts
         self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         self._marked = marked
-        self._index = parts.calls_begun
         self._keys = 0
         self.name = ""
         self.begun = False
+        self.leftover = ""
+        """Text after a whole call that was read as its markup, and is none."""
 
     @property
     def schema(self) -> Mapping[str, Any]:
@@ -87,20 +112,12 @@ class Call:
             raise Malformed
         self.name = name
 
-    def begin(self) -> None:
-        if not self.begun:
-            self.begun = True
-            self._parts.calls_begun += 1
-            self._parts.calls.append(ToolCallDelta(self._index, self.name))
-
     def write(self, text: str) -> None:
         """More of the arguments' JSON."""
-        self.begin()
-        calls = self._parts.calls
-        if calls and calls[-1].index == self._index:
-            calls[-1].arguments += text
-        elif text:
-            calls.append(ToolCallDelta(self._index, None, text))
+        if not self.begun:
+            self.begun = True
+            self._parts.begin_call(self.name)
+        self._parts.add_arguments(text)
 
     def write_key(self, quoted_key: str) -> None:
         self.write(f"{', ' if self._keys else '{'}{quoted_key}: ")
@@ -108,6 +125,3 @@ class Call:
 
     def close_keys(self) -> None:
         self.write("}" if self._keys else "{}")
-
-    def complete(self) -> None:
-        self._parts.calls_completed += 1

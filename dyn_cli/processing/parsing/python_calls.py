@@ -1,18 +1,15 @@
 """Calls written as Python: `f(city="Oslo", days=2)`."""
 
-import ast
 import re
-import warnings
 from dataclasses import dataclass
 
 from dyn_cli.processing.parsing.parts import Call
 from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan
-from dyn_cli.processing.parsing.tagged_calls import quote
+from dyn_cli.processing.parsing.values import load_python, quote
 
 _KEY = re.compile(r"[\w-]*")
 _PLAIN = re.compile(r"""[^'"()\[\]{},]*""")
 _IN_STRING = re.compile(r"""[^'"\\]*""")
-_JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +24,7 @@ class PythonCall:
         while not (yield from reader.accept(")")):
             key = yield from reader.word(_KEY)
             yield from reader.expect("=")
-            value = _to_json((yield from _literal(reader)))
+            value = quote(load_python((yield from _literal(reader))))
             call.write_key(quote(key))
             call.write(value)
             yield from reader.accept(",")
@@ -64,17 +61,3 @@ def _string(reader: Reader, mark: str) -> Scan[str]:
         parts.append(
             character + (yield from reader.character()) if character == "\\" else character
         )
-
-
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
-
-
-def _to_json(source: str) -> str:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes such as \d
-            tree = ast.parse(source.strip(), mode="eval")
-        return quote(ast.literal_eval(_JsonWords().visit(tree))).encode().decode()
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
-        raise Malformed from error

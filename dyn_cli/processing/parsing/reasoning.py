@@ -26,14 +26,27 @@ class Block:
         end = prompt_end.rstrip()
         return end.endswith(self.open) or (self.implied and not end.endswith(self.close))
 
-    def scan(self, reader: Reader, parts: Parts, answer: Sink, *, is_open: bool) -> Scan[None]:
+    def scan(
+        self,
+        reader: Reader,
+        parts: Parts,
+        answer: Sink,
+        *,
+        is_open: bool,
+        call_opens: tuple[str, ...],
+    ) -> Scan[None]:
         space = yield from reader.space()
         if (yield from reader.take(self.open)):
             is_open, space = True, ""
         if is_open:
             reasoning = Trimmed(parts.reasoning.append, "\n")
             reasoning(space)
-            yield from reader.until((self.close,), reasoning)
+            marker = yield from reader.until((self.close, *call_opens), reasoning)
+            if marker and marker != self.close:
+                # Models both muse about calls and forget to close the block. The end tells which.
+                held = [marker]
+                closed = yield from reader.until((self.close,), held.append)
+                (reasoning if closed or reader.cut_off else answer)("".join(held))
             yield from reader.word(_NEWLINES)
         else:
             answer(space)
@@ -89,7 +102,6 @@ class Channels:
         try:
             call.set_name(name)
             yield from stream_arguments(reader, call)
-            call.complete()
         except Malformed:
             if not (call.begun and reader.cut_off and reader.exhausted):
                 answer(header + reader.stop_recording())

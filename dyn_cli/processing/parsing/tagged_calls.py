@@ -1,17 +1,16 @@
 """Calls whose arguments are plain text between tags, to be typed by the tool's schema."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dyn_cli.processing.parsing.json_calls import load
 from dyn_cli.processing.parsing.parts import Call
 from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan
+from dyn_cli.processing.parsing.values import load, load_python, quote
 
 _KEY = re.compile(r"[^<>\n]*")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _JSON_TYPES: dict[type, str] = {
     str: "string",
     bool: "boolean",
@@ -39,44 +38,49 @@ class Tagged:
         yield from reader.expect(self.start)
         yield from call.read_name(reader)
         yield from reader.expect(self.after_name)
-        while (yield from reader.accept(self.before_key)):
+        ahead = ""
+        while ahead == self.before_key or (
+            not ahead and (yield from reader.accept(self.before_key))
+        ):
             key = (yield from reader.word(_KEY)).strip()
             yield from reader.expect(*self.after_key)
             call.write_key(quote(key))
-            yield from self._value(reader, call, _types_of(key, call.schema))
+            ahead = yield from self._value(reader, call, _types_of(key, call.schema))
         # A model may stop right after the last value.
-        if reader.cut_off or not (call.begun and reader.exhausted):
+        if not ahead and (reader.cut_off or not (call.begun and reader.exhausted)):
             yield from reader.expect(self.end)
         call.close_keys()
 
-    def _value(self, reader: Reader, call: Call, types: set[str]) -> Scan[None]:
+    def _value(self, reader: Reader, call: Call, types: set[str]) -> Scan[str]:
+        """If the model left the value unclosed, returns the tag that ended it."""
         ends: tuple[str, ...] = (self.after_value,)
         if self.framed:
             yield from reader.take("\n")
-            ends = ("\n" + self.after_value, *ends)
+            ends = (*(f"\n{tag}" for tag in (self.after_value, self.before_key, self.end)), *ends)
         if types == {"string"}:
             call.write('"')
-            if not (yield from reader.until(ends, lambda text: call.write(quote(text)[1:-1]))):
+            end = yield from reader.until(ends, lambda text: call.write(quote(text)[1:-1]))
+            if not end:
                 raise Malformed
             call.write('"')
         else:
             parts: list[str] = []
-            if not (yield from reader.until(ends, parts.append)):
+            if not (end := (yield from reader.until(ends, parts.append))):
                 raise Malformed
             call.write(quote(_typed("".join(parts), types)))
-
-
-def quote(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        return end.lstrip("\n").removeprefix(self.after_value)
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    try:
-        value = load(_PYTHON_WORDS.get(text.strip(), text))
-    except Malformed:
-        return text
-    kind = _JSON_TYPES[type(value)]
-    return text if "string" in types and (kind == "string" or kind not in types) else value
+    with suppress(Malformed):
+        value = load(text)
+        kind = _JSON_TYPES[type(value)]
+        return text if "string" in types and (kind == "string" or kind not in types) else value
+    with suppress(Malformed):  # Jinja prints values as Python does, and models learn that
+        value = load_python(text)
+        if _JSON_TYPES[type(value)] in (types or {"boolean", "null"}) - {"string"}:
+            return value
+    return text
 
 
 def _types_of(key: str, schema: Mapping[str, Any]) -> set[str]:

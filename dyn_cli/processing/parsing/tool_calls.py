@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dyn_cli.processing.parsing.parts import Call, Parts, Trimmed
-from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan
+from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan, Sink
 
 
 class CallSyntax(Protocol):
@@ -39,13 +39,20 @@ class ToolFormat:
     example: str
     """A call of `get_weather(city="Oslo", days=2)`."""
 
+    def scan(
+        self, reader: Reader, parts: Parts, content: Sink, *, tools: Sequence[Mapping[str, Any]]
+    ) -> Scan[None]:
+        return _Scanner(self, tools, parts, content).scan(reader)
 
-class ToolCallScanner:
-    def __init__(self, fmt: ToolFormat, tools: Sequence[Mapping[str, Any]], parts: Parts) -> None:
+
+class _Scanner:
+    def __init__(
+        self, fmt: ToolFormat, tools: Sequence[Mapping[str, Any]], parts: Parts, content: Sink
+    ) -> None:
         self._format = fmt
         self._tools = tools
         self._parts = parts
-        self._content = Trimmed(parts.content.append, left=False)  # space around calls is markup
+        self._content = Trimmed(content, left=False)  # space around calls is markup
         self._ends_with_call = False
 
     def scan(self, reader: Reader) -> Scan[None]:
@@ -84,9 +91,11 @@ class ToolCallScanner:
         except Malformed:
             self._give_up(reader, call, marker)
             return False
-        call.complete()
         self._content.drop_held()
         self._ends_with_call = True
+        if call.leftover:
+            self._text(call.leftover)
+            return False
         yield from _skip(reader, layout.after_call)
         separated = bool(layout.separator) and (yield from reader.accept(layout.separator))
         if separated and not (layout.close and (yield from reader.accept(layout.close[0]))):

@@ -190,7 +190,9 @@ print(json.dumps({
         return next(flag[2:] for flag in spellings if flag.startswith("--"))
 
     serve, engine = (set(map(name, facts[parser])) for parser in ("serve", "engine"))
-    assert {flag for flag in serve - engine - set(SERVER_FLAGS) if not is_dyns(flag)} == set()
+    assert {flag for flag in serve - engine - set(SERVER_FLAGS) if not is_dyns(flag)} == {
+        "lora-modules"
+    }
     assert set(SERVER_FLAGS) - serve == set()
     shorts = {s[1:]: name(group) for group in facts["serve"] for s in group if s[1] != "-"}
     assert shorts == ALIASES

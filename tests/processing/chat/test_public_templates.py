@@ -144,6 +144,8 @@ def test_the_detected_parser_reads_back_what_the_template_writes(reference, name
         pytest.param([say("system", "alpha"), say("system", "beta"), QUESTION], id="two systems"),
         pytest.param([say("system", "alpha"), say("developer", "beta"), QUESTION], id="both"),
         pytest.param([QUESTION, ASKED, RESULT | {"content": "alpha beta"}], id="tool result"),
+        pytest.param([say("system", "alpha"), say("user", "beta"), ASKED, RESULT], id="agent"),
+        pytest.param([say("system", "alpha beta")], id="system alone"),
     ],
 )
 def test_nothing_that_a_user_wrote_is_dropped(name, messages):
@@ -229,6 +231,13 @@ def test_with_thinking_off_the_answer_is_not_reasoning(name):
     prompt = render(name, [QUESTION], chat_template_kwargs={"enable_thinking": False})
     answer = parse("Cold.", prompt=prompt)
     assert (answer.reasoning, answer.content) == ("", "Cold.")
+
+
+def test_no_effort_turns_thinking_off():
+    off = render("qwen3", [QUESTION], chat_template_kwargs={"enable_thinking": False})
+    assert (
+        render("qwen3", [QUESTION], reasoning_effort="none") == off != render("qwen3", [QUESTION])
+    )
 
 
 @pytest.mark.parametrize("name", ["deepseekv3", "qwen3_5_think"])

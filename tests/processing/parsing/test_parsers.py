@@ -8,7 +8,7 @@ import pytest
 from dyn_cli.core.deltas import join_deltas
 from dyn_cli.core.request import ChatContext, Decoding
 from dyn_cli.processing.parsing import formats
-from dyn_cli.processing.parsing.answer_parser import AnswerParser
+from dyn_cli.processing.parsing.answer_parser import dyns_parser
 from tests.support.chats import CLOCK, WEATHER, Parsing, calls_of, hermes, tool
 from tests.support.models import card_of, copy_model, model_dir
 
@@ -112,6 +112,7 @@ class TestToolCalls:
             '<tool_call>{"arguments": {}}</tool_call>',
             '<tool_call>{"name": 7}</tool_call>',
             '<tool_call>{"name": "get_time", "arguments": [1]}</tool_call>',
+            '<tool_call>{"name": "get_time", "args": {"zone": "CET"}}</tool_call>',
             "Use <tool_call> tags.",
             "<tool_call>" + "[" * 5000,
         ],
@@ -148,6 +149,7 @@ class TestToolCalls:
             ({"enum": ["1", "2"]}, "1", "1"),
             ({"$ref": "#/properties/v"}, "[1]", [1]),
             ({"type": "integer"}, "many", "many"),
+            ({"type": "object"}, "{'a': None}", {"a": None}),
         ],
     )
     @pytest.mark.parametrize(
@@ -163,6 +165,14 @@ class TestToolCalls:
     ):
         output = f"<tool_call>{markup.format(text)}\n</tool_call>"
         assert calls_of(parsing(name)(output, tools=[tool("f", v=schema)])) == [("f", {"v": value})]
+
+    def test_text_that_trails_a_whole_call_is_kept(self):
+        answer = parsing("hermes")('<tool_call>{"name": "get_time", "arguments": {}, "oh" well')
+        assert summary(answer) == ("", ', "oh" well', [TIME], "tool_calls")
+
+    def test_a_value_that_the_model_leaves_unclosed_ends_at_the_next_tag(self):
+        text = formats.tool_format("qwen3_coder").example.replace("</parameter>\n", "")
+        assert summary(parsing("qwen3_coder")(text)) == ("", "", [OSLO], "tool_calls")
 
     def test_python_literals_become_json(self):
         text = "[get_time(a=None, b=[1, (2.5, -3)], c={'k': true}, d='it\\'s, (ok)\\n')]"
@@ -212,6 +222,10 @@ class TestReasoning:
         answer = parse(TWO_CALLS["hermes"], prompt="<think>\n\n</think>\n\n")
         assert summary(answer) == ("", "", [TIME, OSLO], "tool_calls")
 
+    def test_a_call_ends_thinking_that_is_never_closed(self):
+        answer = parsing("hermes", "qwen3")(f"<think>Plan.\n{hermes('get_time')}")
+        assert summary(answer) == ("Plan.", "", [TIME], "tool_calls")
+
     def test_a_call_inside_the_thinking_is_only_a_thought(self):
         answer = parsing("hermes", "qwen3")(f"<think>{hermes('get_time')}</think>No.")
         assert summary(answer) == (hermes("get_time"), "No.", [], "stop")
@@ -248,11 +262,10 @@ def test_any_chunking_gives_the_unstreamed_answer(name, reasoning):
     syntax = formats.tool_format(name), formats.reasoning_format(reasoning)
 
     def from_text(pieces, finish, **decoding):
-        parser = AnswerParser(Decoding(**decoding), ChatContext(tools=[WEATHER, CLOCK]), *syntax)
+        parser = dyns_parser(Decoding(**decoding), ChatContext(tools=[WEATHER, CLOCK]), *syntax)
         for piece in pieces:
             parser.feed(piece)
-        parser.end(cut_off=finish == "length")
-        return join_deltas([parser.parts.take([], finish)])
+        return join_deltas([parser.take([], finish)])
 
     for _ in range(40):
         text = mangled(random, name, reasoning)

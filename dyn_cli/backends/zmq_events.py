@@ -1,4 +1,4 @@
-"""Follows one rank's KV cache events, which vLLM publishes over ZeroMQ."""
+"""Follows one rank's KV cache events, which vLLM and SGLang publish alike over ZeroMQ."""
 
 import asyncio
 import logging
@@ -29,16 +29,21 @@ class _Event(msgspec.Struct):
     type: str
     block_hashes: list[EngineHash] = []
     parent_block_hash: EngineHash | None = None
-    token_ids: list[int] = []
+    token_ids: list[int | tuple[int, int]] = []
+    """With EAGLE, SGLang keys its cache by each token and the next."""
+    cache_salt: str | None = None
+    lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     medium: str | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
 
     @property
-    def cache_salt(self) -> str | None:
-        keys = self.extra_keys[0] if self.extra_keys else None
-        return next((key for key in keys or () if isinstance(key, str)), None)
+    def salt(self) -> str | None:
+        """vLLM lists it among the first block's keys, after any adapter's name."""
+        keys = (self.extra_keys[0] if self.extra_keys else None) or []
+        others = keys[1:] if self.lora_name else keys
+        return self.cache_salt or next((key for key in others if isinstance(key, str)), None)
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -50,10 +55,10 @@ _decode_batch = msgspec.msgpack.Decoder(_Batch).decode
 
 
 class EventFollower:
-    def __init__(self, endpoint: str, replay_endpoint: str, block_size: int) -> None:
+    def __init__(self, endpoint: str, replay_endpoint: str, translator: HashTranslator) -> None:
         self._endpoint = endpoint
         self._replay_endpoint = replay_endpoint
-        self._translator = HashTranslator(block_size)
+        self._translator = translator
         self._next_sequence = 0
         self._group: _Group | None = None
         self._warned = False
@@ -72,7 +77,7 @@ class EventFollower:
                 publish(list(self._accept(sequence, payload)))
 
     async def _replay(self, context: zmq.asyncio.Context) -> list[tuple[int, bytes]]:
-        """The batches from the first missed one on, as far as vLLM still has them."""
+        """The batches from the first missed one on, as far as the engine still has them."""
         batches = []
         with context.socket(zmq.DEALER) as socket:
             socket.linger = 0
@@ -83,7 +88,7 @@ class EventFollower:
                     while (frames := await socket.recv_multipart())[-1]:
                         batches.append((int.from_bytes(frames[-2]), frames[-1]))
             except TimeoutError:
-                log.warning("vLLM did not answer a request to replay its cache events.")
+                log.warning("The engine did not answer a request to replay its cache events.")
         return batches
 
     def _accept(self, sequence: int, payload: bytes) -> Iterator[CacheEvent]:
@@ -113,8 +118,10 @@ class EventFollower:
     def _translate(self, event: _Event) -> Iterator[CacheEvent]:
         if event.type == "BlockRemoved":
             yield self._translator.remove(event.block_hashes)
-        elif stored := self._translator.store(
-            event.block_hashes, event.parent_block_hash, event.token_ids, event.cache_salt
+            return
+        token_ids = [key if isinstance(key, int) else key[0] for key in event.token_ids]
+        if stored := self._translator.store(
+            event.block_hashes, event.parent_block_hash, token_ids, event.salt, event.lora_name
         ):
             yield stored
         elif not self._warned:

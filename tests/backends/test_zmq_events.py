@@ -8,8 +8,9 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from dyn_cli.backends.vllm.events import EventFollower
+from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
+from dyn_cli.kvcache.translation import HashTranslator
 
 OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
 
@@ -45,7 +46,9 @@ async def follow(batches, *, lost=(), replayable=True):
     ):
         publisher.bind(f"ipc://{folder}/events")
         replay.bind(f"ipc://{folder}/replay")
-        follower = EventFollower(f"ipc://{folder}/events", f"ipc://{folder}/replay", 2)
+        follower = EventFollower(
+            f"ipc://{folder}/events", f"ipc://{folder}/replay", HashTranslator(2, min_block_size=2)
+        )
         task = asyncio.create_task(follower.run(lambda events: [*map(seen.put_nowait, events)]))
         async with asyncio.timeout(60):
             await publisher.recv()  # the subscription
@@ -88,3 +91,18 @@ async def test_only_the_full_attention_group_on_the_device_counts():
         removed(10, group=0),
     ]
     assert (await follow([events]))[-2:] == [Cleared(), Stored(OURS[:1])]
+
+
+@pytest.mark.parametrize(
+    ("fields", "salt", "adapter"),
+    [
+        ({"extra_keys": [["s"]]}, "s", None),
+        ({"extra_keys": [["a"]], "lora_name": "a"}, None, "a"),
+        ({"extra_keys": [["a", "s"]], "lora_name": "a"}, "s", "a"),
+        ({"cache_salt": "s", "lora_name": "a"}, "s", "a"),
+        ({"token_ids": [[1, 2], [2, 3]]}, None, None),
+    ],
+)
+async def test_each_engines_way_to_write_salts_adapters_and_tokens(fields, salt, adapter):
+    expected = hash_blocks([1, 2], 2, root_hash(salt, adapter))
+    assert await follow([[stored(10, None, [1, 2], **fields)]]) == [Stored(expected)]

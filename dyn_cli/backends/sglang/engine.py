@@ -1,0 +1,124 @@
+"""The running SGLang engine."""
+
+import asyncio
+import signal
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import sglang
+from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
+
+from dyn_cli.backends.sglang import BACKEND
+from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
+from dyn_cli.backends.zmq_events import EventFollower
+from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
+from dyn_cli.core.errors import EngineError, InvalidRequest, LaunchError, RequestError, Unavailable
+from dyn_cli.core.request import EngineOutput, Request, Speculation
+from dyn_cli.core.tasks import together
+from dyn_cli.kvcache.translation import HashTranslator
+
+_LOAD_INTERVAL_S = 0.1
+_ABORTS: dict[object, type[RequestError]] = {
+    HTTPStatus.BAD_REQUEST: InvalidRequest,
+    HTTPStatus.TOO_MANY_REQUESTS: Unavailable,
+    HTTPStatus.SERVICE_UNAVAILABLE: Unavailable,
+}
+
+
+class SglangEngine:
+    def __init__(
+        self, engine: Any, adapters: tuple[str, ...], events_endpoint: str, replay_endpoint: str
+    ) -> None:
+        self._engine = engine
+        self._manager = manager = engine.tokenizer_manager
+        self._endpoints = events_endpoint, replay_endpoint
+        self._child_died = asyncio.Event()
+        settings = engine.server_args.resolved_dict()
+        self._priority_sign = None
+        if settings["enable_priority_scheduling"]:
+            self._priority_sign = 1 if settings["schedule_low_priority_values_first"] else -1
+        ranks = settings["dp_size"] * settings.get("attn_dp_size", 1)
+        page_size = settings["page_size"] * settings.get("dcp_size", 1)
+        self._translators = [HashTranslator(page_size) for _ in range(ranks)]
+        self._loads = [RankLoad()] * ranks
+        block_size = self._translators[0].block_size
+        capacity = engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        self.info = EngineInfo(
+            backend="sglang",
+            version=sglang.__version__,
+            dp_size=ranks,
+            block_size=block_size,
+            blocks_per_rank=capacity // block_size,
+            context_length=manager.max_req_len - manager.num_reserved_tokens,
+            vocab_size=manager.model_config.vocab_size,
+            adapters=adapters,
+            refusals={}
+            if self._priority_sign
+            else {"priority": BACKEND.features.notes["priority"]},
+            reports_speculation=bool(settings["speculative_algorithm"]),
+        )
+
+    async def warm_up(self) -> None:
+        """SGLang takes signals over when it first meets the loop, so that must come before dyn."""
+        self._manager.auto_create_handle_loop()
+        # Its own handler would kill this process, which looks like a lack of memory.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._child_died.set)
+
+    async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
+        arguments = generate_arguments(request, self._priority_sign)
+        try:
+            # Closing the stream aborts the request.
+            async with aclosing(await self._engine.async_generate(**arguments)) as chunks:
+                async for chunk in chunks:
+                    yield _output(request, chunk["output_ids"], chunk["meta_info"])
+        except ValueError as error:
+            raise InvalidRequest(f"SGLang refuses this request: {error}") from error
+
+    async def run(self, publish: PublishEvents) -> None:
+        ranks = [self._follower(n).run(partial(publish, n)) for n in range(self.info.dp_size)]
+        await together(self._watch_children(), self._watch_load(), *ranks)
+
+    def load(self) -> list[RankLoad]:
+        return self._loads
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+    def _follower(self, dp_rank: int) -> EventFollower:
+        events, replay = (
+            ZmqEventPublisher.offset_endpoint_port(e, dp_rank) for e in self._endpoints
+        )
+        return EventFollower(events, replay, self._translators[dp_rank])
+
+    async def _watch_children(self) -> None:
+        await self._child_died.wait()
+        raise LaunchError("one of SGLang's processes died")
+
+    async def _watch_load(self) -> None:
+        while True:
+            for rank in await self._manager.get_loads():
+                self._loads[rank.dp_rank] = RankLoad(rank.num_running_reqs, rank.num_waiting_reqs)
+            await asyncio.sleep(_LOAD_INTERVAL_S)
+
+
+def _output(request: Request, token_ids: list[int], meta: Mapping[str, Any]) -> EngineOutput:
+    finish = meta.get("finish_reason") or {}
+    if finish.get("type") == "abort":
+        kind = _ABORTS.get(finish.get("status_code"), EngineError)
+        raise kind(f"SGLang ended the request: {finish.get('message')}")
+    speculation = None
+    if drafts := meta.get("spec_verify_ct"):
+        counts = meta["spec_num_proposed_drafts"], meta["spec_num_correct_drafts"]
+        speculation = Speculation(drafts, *counts)
+    sampling = request.sampling
+    return EngineOutput(
+        list(token_ids),
+        finish.get("type"),
+        meta.get("cached_tokens") or 0,
+        None if sampling.logprobs is None else logprobs(meta, "output"),
+        None if sampling.prompt_logprobs is None else logprobs(meta, "input"),
+        speculation,
+    )

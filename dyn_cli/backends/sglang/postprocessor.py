@@ -1,0 +1,74 @@
+"""SGLang's own tokenizer and parsers."""
+
+from functools import partial
+from typing import Any
+
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Tool
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+
+from dyn_cli.backends.engine_parsers import (
+    EnginePostprocessor,
+    FindCalls,
+    SplitReasoning,
+    parser_names,
+)
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.request import ChatContext, ToolCallDelta
+
+
+def postprocessor(card: ModelCard) -> EnginePostprocessor:
+    tools, reasoning = parser_names(
+        card, "SGLang", FunctionCallParser.ToolCallParserEnum, ReasoningParser.DetectorMap
+    )
+    try:
+        tokenizer = get_tokenizer(
+            card.tokenizer_dir,
+            tokenizer_mode=card.tokenizer_mode,
+            trust_remote_code=card.trust_remote_code,
+        )
+    except (ValueError, OSError, RuntimeError) as error:
+        raise ConfigError(f"SGLang cannot load the tokenizer: {error}") from error
+    return EnginePostprocessor(
+        tokenizer,
+        partial(_reasoning, reasoning, tokenizer) if reasoning else None,
+        partial(_calls, tools, tokenizer) if tools else None,
+    )
+
+
+def _reasoning(name: str, tokenizer: Any, chat: ChatContext, prompt_end: str) -> SplitReasoning:
+    make = partial(
+        ReasoningParser,
+        name,
+        request=ChatCompletionRequest(messages=[], chat_template_kwargs=chat.template_kwargs),
+        tokenizer=tokenizer,
+        tool_call_parser_active=bool(chat.tools),
+    )
+    parser, is_open = make(), chat.reasoning_open
+    if is_open is None:  # SGLang's server tells this from the template, which is not here
+        opening, closing = parser.detector.think_start_token, parser.detector.think_end_token
+        if (end := prompt_end.rstrip()).endswith((opening, closing)):
+            is_open = end.endswith(opening)
+    if is_open is not None:
+        parser = make(force_reasoning=is_open)
+    return lambda text: (
+        parser.parse_stream_end() if text is None else parser.parse_stream_chunk(text)
+    )
+
+
+def _calls(name: str, tokenizer: Any, chat: ChatContext) -> FindCalls:
+    try:
+        tools = [Tool.model_validate(tool) for tool in chat.tools]
+    except ValueError as error:
+        raise InvalidRequest(f"SGLang refuses these tools: {error}", "tools") from error
+    parser = FunctionCallParser(tools, name, tokenizer=tokenizer)
+
+    def find(text: str | None) -> tuple[str, list[ToolCallDelta]]:
+        content, items = (
+            parser.parse_stream_end() if text is None else parser.parse_stream_chunk(text)
+        )
+        return content, [ToolCallDelta(c.tool_index, c.name, c.parameters or "") for c in items]
+
+    return find

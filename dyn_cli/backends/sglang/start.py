@@ -1,0 +1,68 @@
+"""Starts SGLang, on sockets that no other worker shares."""
+
+import argparse
+import json
+import logging
+import os
+import random
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import sglang
+from sglang.srt.server_args import ServerArgs
+
+from dyn_cli.backends.sglang.arguments import adapter_names, parse
+from dyn_cli.backends.sglang.engine import SglangEngine
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import ConfigError, LaunchError
+
+_ATTENTION_DP_PORTS = 8
+_BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)
+
+
+def start(launch: EngineLaunch) -> SglangEngine:
+    args = parse(launch.args)
+    # Events hold prompts, so they go over private sockets and not TCP.
+    endpoints = f"ipc://{launch.scratch_dir}/kv", f"ipc://{launch.scratch_dir}/replay"
+    args.kv_events_config = json.dumps(
+        {
+            "publisher": "zmq",
+            "bind": True,
+            "endpoint": endpoints[0],
+            "replay_endpoint": endpoints[1],
+            "format": "dynamo",  # in the default one, an adapter's pages have the model's hashes
+        }
+    )
+    args.incremental_streaming_output = True
+    args.served_model_name = launch.card.name.replace(":", "_")  # it reserves colons for adapters
+    _keep_ranks_private(args, launch.scratch_dir)
+    os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature, as on other engines
+    logging.basicConfig(level=args.log_level.upper(), format="%(message)s")
+
+    launch.announce("loading weights")
+    try:
+        engine = sglang.Engine(server_args=ServerArgs.from_cli_args(args))
+    except (ValueError, AssertionError, NotImplementedError) as error:
+        raise ConfigError(f"SGLang rejects its settings: {error}") from error
+    if not engine.tokenizer_manager.is_generation:
+        raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
+    return SglangEngine(engine, adapter_names(args), *endpoints)
+
+
+def _keep_ranks_private(args: argparse.Namespace, scratch_dir: Path) -> None:
+    if args.dp_size == 1:  # replicas would all meet in the one file, so they keep SGLang's ports
+        rendezvous = (scratch_dir / "rendezvous").as_uri()
+        os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", rendezvous)
+    if getattr(args, "attn_dp_size", 1) > 1 or getattr(args, "enable_dp_attention", False):
+        args.dist_init_addr = f"127.0.0.1:{_free_port_range()}"  # or all workers use the same
+
+
+def _free_port_range() -> int:
+    """Its first port. A random one, since workers look at the same moment."""
+    for first in random.sample(_BELOW_EPHEMERAL_PORTS, 100):
+        with suppress(OSError), ExitStack() as held:
+            for port in range(first, first + _ATTENTION_DP_PORTS):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise LaunchError(f"No {_ATTENTION_DP_PORTS} neighbouring ports are free for attention DP")

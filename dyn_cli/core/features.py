@@ -1,0 +1,50 @@
+"""What a request may ask of an engine, and what an engine says that it can do."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+from dyn_cli.core.request import Request, Sampling
+
+# The frontend and the worker see to these themselves, so they work on every backend.
+COMMON_FIELDS = (
+    *("max_tokens", "n", "stop", "stop_token_ids"),
+    *("include_stop_str_in_output", "skip_special_tokens"),
+)
+_NEUTRAL = Sampling(max_tokens=1)
+_SAMPLING_FIELDS = tuple(name for name in Sampling.__struct_fields__ if name not in COMMON_FIELDS)
+ENGINE_FIELDS = (*_SAMPLING_FIELDS, "cache_salt")
+ABILITIES = ("cache_events", "dp_ranks", "lora", "speculation_metrics")
+FEATURES = (*ENGINE_FIELDS, *ABILITIES)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Features:
+    """Names from `FEATURES`. What is not listed is refused, fields that dyn gains later too."""
+
+    honoured: Set[str] = frozenset()
+    inert: Set[str] = frozenset()
+    """Accepted without effect, which suits only an engine that makes its tokens up."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """A condition or a limit of a feature, or why it is missing. Each is a sentence."""
+
+    def __post_init__(self) -> None:
+        if unknown := {*self.honoured, *self.inert, *self.notes} - set(FEATURES):
+            raise ValueError(
+                f"{', '.join(sorted(unknown))}: no such feature. Use {', '.join(FEATURES)}."
+            )
+
+    def refusals(self) -> dict[str, str]:
+        """The request fields that cannot be honoured, each with its note if it has one."""
+        taken = {*self.honoured, *self.inert}
+        return {name: self.notes.get(name, "") for name in ENGINE_FIELDS if name not in taken}
+
+
+def is_neutral(name: str, value: object) -> bool:
+    """Whether one of the `ENGINE_FIELDS` asks for nothing with this value."""
+    return value == getattr(_NEUTRAL, name, None)
+
+
+def asks_for(request: Request, name: str) -> bool:
+    return not is_neutral(
+        name, getattr(request if name == "cache_salt" else request.sampling, name)
+    )

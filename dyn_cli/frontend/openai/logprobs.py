@@ -1,0 +1,71 @@
+"""Logprobs in the three shapes that clients know."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from dyn_cli.core.request import Logprob
+from dyn_cli.link.messages import Scores
+
+Json = dict[str, Any]
+
+
+def join_scores(parts: Iterable[Scores | None]) -> Scores | None:
+    if not (given := [part for part in parts if part]):
+        return None
+    spellings = {n: spelling for part in given for n, spelling in part.spellings.items()}
+    return Scores([entry for part in given for entry in part.tokens], given[0].prompt, spellings)
+
+
+def for_chat(scores: Scores) -> Json:
+    def token(token_id: int, logprob: float) -> Json:
+        spelling = list(scores.spellings[token_id])
+        return {"token": _text(scores, token_id), "logprob": logprob, "bytes": spelling}
+
+    content = [
+        token(entry.token_id, entry.logprob) | {"top_logprobs": [token(*t) for t in entry.top]}
+        for entry in scores.tokens
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_completion(scores: Scores, offset: int) -> tuple[Json, int]:
+    """Also returns the offset of the next token."""
+    texts = [_text(scores, entry.token_id) for entry in scores.tokens]
+    *offsets, end = accumulate((_characters(scores, e) for e in scores.tokens), initial=offset)
+    return {
+        "tokens": texts,
+        "token_logprobs": [entry.logprob for entry in scores.tokens],
+        "top_logprobs": [
+            {_text(scores, n): value for n, value in _with_chosen(entry).items()}
+            for entry in scores.tokens
+        ],
+        "text_offset": offsets,
+    }, end
+
+
+def for_prompt(scores: Scores) -> list[Json | None]:
+    """As vLLM has it, except that a token outside the likeliest has no rank."""
+
+    def position(entry: Logprob) -> Json:
+        ranks = {n: rank for rank, (n, _) in enumerate(entry.top, 1)}
+        return {
+            str(n): {"logprob": value, "rank": ranks.get(n), "decoded_token": _text(scores, n)}
+            for n, value in _with_chosen(entry).items()
+        }
+
+    return [None, *map(position, scores.prompt)]
+
+
+def _with_chosen(entry: Logprob) -> dict[int, float]:
+    return {entry.token_id: entry.logprob, **dict(entry.top)}
+
+
+def _text(scores: Scores, token_id: int) -> str:
+    """Part of a character is escaped, so that two such tokens stay apart as keys."""
+    return scores.spellings[token_id].decode(errors="backslashreplace")
+
+
+def _characters(scores: Scores, entry: Logprob) -> int:
+    """That begin in this token: every byte of UTF-8 but those that continue one."""
+    return sum(byte & 0xC0 != 0x80 for byte in scores.spellings[entry.token_id])
