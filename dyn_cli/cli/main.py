@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
-from dyn_cli.cli.passthrough import CheckCommand, ServeCommand
+from dyn_cli.cli.passthrough import CheckCommand, ServeCommand, VerifyCommand
 from dyn_cli.core.errors import ConfigError, DynError
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
@@ -51,6 +51,28 @@ def check(context: typer.Context) -> None:
     from dyn_cli.tools.check import check
 
     raise typer.Exit(0 if check(resolve(context.args, os.environ), os.environ) else 1)
+
+
+@app.command(cls=VerifyCommand)
+def verify(context: typer.Context) -> None:
+    """Start a backend and run the conformance suite against it."""
+    from dyn_cli.tools.verify.command import verify
+
+    raise typer.Exit(0 if verify(context.args, os.environ) else 1)
+
+
+@app.command()
+def backends(
+    python: Annotated[
+        str | None,
+        typer.Option("--dyn-python", envvar="DYN_PYTHON", help="Look in this interpreter."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the backends: what is installed, and what each can do."""
+    from dyn_cli.tools.backends import list_backends
+
+    print(list_backends(python, as_json=as_json))
 
 
 def run() -> None:

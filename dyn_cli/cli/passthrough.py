@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from dyn_cli.config.options import CHECK_OPTIONS, GROUPS, OPTIONS, Option
+from dyn_cli.config.options import CHECK_OPTIONS, GROUPS, NOT_FOR_VERIFY, OPTIONS, Option
 
 
 class _PassthroughCommand(TyperCommand):
@@ -46,6 +46,12 @@ class CheckCommand(_PassthroughCommand):
     usage = ("[MODEL]", "[OPTIONS]")
     shown = CHECK_OPTIONS
     closing = "It loads no weights. The exit status is 1 if token ids or parsed results differ."
+
+
+class VerifyCommand(_PassthroughCommand):
+    usage = ServeCommand.usage
+    shown = OPTIONS.keys() - NOT_FOR_VERIFY
+    closing = "Every other flag goes to the engine. The exit status is 1 if a check fails."
 
 
 def _row(option: Option) -> tuple[str, str]:

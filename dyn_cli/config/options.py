@@ -120,6 +120,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
 
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 COMMAND_LINE_ONLY = ("dry-run", "json")
+NOT_FOR_VERIFY = ("host", "port", "dyn-ready-file", "dry-run")
 CHECK_OPTIONS = frozenset(
     """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
     trust-remote-code chat-template default-chat-template-kwargs tool-call-parser reasoning-parser

@@ -34,7 +34,8 @@ def main(job: WorkerJob, parent: Parent) -> None:
         wants_speculation=job.log_speculation,
     )
     engine = backend.start(launch)
-    info = replace(engine.info, refusals=backend.features.refusals() | engine.info.refusals)
+    refusals = backend.features.refusals() | engine.info.refusals
+    info = replace(engine.info, backend=backend.name, refusals=refusals)
     if job.log_speculation and not info.reports_speculation:
         log.warning(
             "Warning: --dyn-log-speculation will log nothing. This engine does not speculate, or "
