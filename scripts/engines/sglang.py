@@ -4,6 +4,7 @@ With `--attention-backend torch_native`, SGLang imports many of them and calls o
 behind seeded sampling.
 """
 
+import functools
 import zlib
 
 import torch
@@ -17,6 +18,19 @@ def _hash(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -
         generator = torch.Generator().manual_seed(zlib.crc32(repr(pair).encode()))
         rows.append(torch.randint(2**32, columns.shape, generator=generator))
     return torch.stack(rows)
+
+
+def _unpinned(make):
+    @functools.wraps(make)
+    def make_unpinned(*args, pin_memory=False, **options):
+        return make(*args, **options)
+
+    return make_unpinned
+
+
+# SGLang's LoRA code asks for pinned memory, which only an accelerator has.
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 def __getattr__(name):

@@ -64,7 +64,6 @@ class SglangEngine:
     async def warm_up(self) -> None:
         """SGLang takes signals over when it first meets the loop, so that must come before dyn."""
         self._manager.auto_create_handle_loop()
-        # Its own handler would kill this process, which looks like a lack of memory.
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._child_died.set)
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:

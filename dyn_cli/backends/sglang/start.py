@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import os
 import random
 import socket
@@ -36,9 +35,9 @@ def start(launch: EngineLaunch) -> SglangEngine:
     )
     args.incremental_streaming_output = True
     args.served_model_name = launch.card.name.replace(":", "_")  # it reserves colons for adapters
+    args.custom_sigquit_handler = _child_failed
     _keep_ranks_private(args, launch.scratch_dir)
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature, as on other engines
-    logging.basicConfig(level=args.log_level.upper(), format="%(message)s")
 
     launch.announce("loading weights")
     try:
@@ -48,6 +47,11 @@ def start(launch: EngineLaunch) -> SglangEngine:
     if not engine.tokenizer_manager.is_generation:
         raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
     return SglangEngine(engine, adapter_names(args), *endpoints)
+
+
+def _child_failed(*_: object) -> None:
+    """SGLang's own handler would kill this process, which looks like a lack of memory."""
+    raise LaunchError("one of SGLang's processes failed; see the root cause above")
 
 
 def _keep_ranks_private(args: argparse.Namespace, scratch_dir: Path) -> None:

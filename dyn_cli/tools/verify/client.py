@@ -106,6 +106,12 @@ class Client:
         self._check(response := await self._http.get(route))
         return dict(response.json())
 
+    async def is_serving(self) -> bool:
+        try:
+            return (await self._http.get("/health", timeout=10)).is_success
+        except httpx.TransportError:
+            return False
+
     async def tokenize(self, text: str) -> list[int]:
         return list((await self.post("/tokenize", prompt=text)).body["tokens"])
 

@@ -62,7 +62,10 @@ async def _run(
             backend = load_backend(status["workers"][0]["engine"]["backend"])
             client = Client(http, status, backend.features)
             for name in CHECKS:
-                record(await run_check(name, client))
+                record(verdict := await run_check(name, client))
+                if verdict.result == "FAIL" and not await client.is_serving():
+                    record(Verdict("the other checks", "skipped", "nothing serves any more"))
+                    break
         record(await tree.stop())
     if any(verdict.result == "FAIL" for verdict in verdicts):
         write(sys.stderr, "\n".join(["The tree's last lines:", *tree.tail]))
