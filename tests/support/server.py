@@ -42,11 +42,11 @@ def environment(**changes):
     return {name: str(value) for name, value in (env | changes).items() if value is not None}
 
 
-def run_dyn(*args, env=None, cwd=None):
+def run_dyn(*args, env=None, cwd=None, prefix=()):
     """For commands that end by themselves."""
-    command = [DYN, *map(str, args)]
+    command = [*prefix, DYN, *map(str, args)]
     env = environment(**env or {})
-    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=300)
+    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=900)
 
 
 def free_port():

@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.hf_transformers import get_tokenizer
 from sglang.srt.parser.reasoning_parser import ReasoningParser
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 from dyn_cli.backends.engine_parsers import (
     EnginePostprocessor,

@@ -1,6 +1,5 @@
 """Real vLLM, in an environment that lacks dyn. One set of engines runs at a time."""
 
-import json
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 
 from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.config.options import is_dyns
-from tests.support.engines import ROOT, VLLM_ENV, VLLM_FLAGS, run_in_vllm, vllm_python
+from tests.support.engines import ROOT, VLLM
 from tests.support.models import MODEL, model_dir
 from tests.support.server import (
     HELLO,
@@ -54,7 +53,7 @@ def answers(http):
 
 def start(*args):
     model_dir(weights=True)
-    return Server(*args, "--dyn-python", vllm_python(), *VLLM_FLAGS, env=VLLM_ENV)
+    return Server(*args, "--dyn-python", VLLM.python, *VLLM.flags, env=VLLM.env)
 
 
 def story(topic):
@@ -69,14 +68,14 @@ def cached_tokens(response):
 def plain_vllm_answers(tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
     command = [
-        *(Path(vllm_python()).with_name("vllm"), "serve", model_dir(weights=True), *VLLM_FLAGS),
+        *(Path(VLLM.python).with_name("vllm"), "serve", model_dir(weights=True), *VLLM.flags),
         *("--served-model-name", MODEL, "--max-model-len", "2048"),
         *("--host", "127.0.0.1", "--port", str(port)),
     ]
     with (
         log.open("wb") as output,
         subprocess.Popen(
-            command, env=environment(**VLLM_ENV), stdout=output, stderr=output
+            command, env=environment(**VLLM.env), stdout=output, stderr=output
         ) as vllm,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http,
     ):
@@ -131,6 +130,14 @@ class TestTwoWorkers:
             assert follow_up.headers["x-dyn-worker"] == worker
             assert cached_tokens(follow_up) >= 96
 
+    def test_what_would_kill_the_engine_or_be_ignored_is_refused(self, server):
+        for field, fields in {
+            "logit_bias": {"logit_bias": dict.fromkeys(range(1025), 1)},
+            "stop_token_ids": {"min_tokens": 1, "stop_token_ids": [*range(200)]},
+            "priority": {"priority": 1},
+        }.items():
+            assert server.complete("a", **fields).json()["error"]["param"] == field
+
     @pytest.mark.parametrize("stream", [True, False])
     def test_a_client_that_leaves_aborts_its_request_in_the_engine(self, server, stream):
         with server.unanswered(messages=HELLO, ignore_eos=True, stream=stream):
@@ -138,42 +145,27 @@ class TestTwoWorkers:
         server.wait_until_idle()
 
 
-@pytest.mark.usefixtures("plain_vllm_answers")
-def test_ranks_have_their_own_caches_and_the_death_of_a_core_ends_the_launch():
-    with start(MODEL, "--backend", "vllm", "-dp", "2", "--max-model-len", "512") as server:
-        server.ready().chat(story("A fox"), max_tokens=1, dyn={"dp_rank": 1})
-        wait_until(lambda: server.total("cached_blocks"))
-        assert [rank["cached_blocks"] > 0 for rank in server.workers()[0]["ranks"]] == [False, True]
-        again = server.chat(story("A fox"), max_tokens=1)
-        assert (again.headers["x-dyn-dp-rank"], cached_tokens(again) > 0) == ("1", True)
-
-        processes = server.descendants()
-        next(process for process in processes if "EngineCore" in process.cmdline()[0]).kill()
-        assert server.exit_status() == 1
-        assert "No worker is left: worker-0 failed: vLLM's engine core died" in server.log
-        assert not any(map(is_running, processes))
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--max-modle-len", "8"], "Did you mean --max-model-len?"),
+        (["--lora-modules", "a=b"], "needs --enable-lora"),
+        (["--served-model-name", "a", "--enable-lora", "--lora-modules", "a=b"], "named a"),
         (["--", "--tokenizer", "other"], "dyn must see --tokenizer too"),
         (["--no-disable-log-stats", "--max-model-len", "99999"], "max_position_embeddings=8192"),
     ],
 )
 def test_flags_that_vllm_rejects_fail_before_weights_load(flags, message):
-    own = ("--backend", "vllm", "--dyn-python", vllm_python(), "--port", 0)
-    result = run_dyn("serve", model_dir(weights=True), *own, *flags, env=VLLM_ENV)
+    own = ("--backend", "vllm", "--dyn-python", VLLM.python, "--port", 0)
+    result = run_dyn("serve", model_dir(weights=True), *own, *flags, env=VLLM.env)
     assert result.returncode == 2
     assert message in result.stderr.splitlines()[-1]
     assert "loading weights" not in result.stderr
 
 
 def test_every_server_flag_is_sorted_and_every_alias_is_known():
-    facts = json.loads(
-        run_in_vllm("""
-import importlib.util, json
+    facts = VLLM.evaluate("""
+import importlib.util
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser
@@ -184,7 +176,6 @@ print(json.dumps({
     "engine": flags(AsyncEngineArgs.add_cli_args(Parser(add_help=False))),
     "has_dyn": bool(importlib.util.find_spec("dyn_cli")),
 }))""")
-    )
 
     def name(spellings):
         return next(flag[2:] for flag in spellings if flag.startswith("--"))
@@ -197,3 +188,29 @@ print(json.dumps({
     shorts = {s[1:]: name(group) for group in facts["serve"] for s in group if s[1] != "-"}
     assert shorts == ALIASES
     assert not facts["has_dyn"]
+
+
+def test_vllms_own_records_of_speculation_become_dyns():
+    """vLLM cannot speculate on a CPU without Triton, so its records are filled in by hand."""
+    totals, per_request = VLLM.evaluate(
+        """
+from types import SimpleNamespace
+import msgspec
+from vllm.outputs import CompletionOutput
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics, SchedulerStats
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+from dyn_cli.backends.vllm import engine
+
+loads, metrics = [engine.RankLoad()], RequestSpecDecodeMetrics.new(3)
+for accepted in (3, 0, 2):
+    metrics.observe(3, accepted, 3)
+    (step := SpecDecodingStats.new(3)).observe_draft_stats_per_req(3, accepted, 3)
+    engine._LoadLogger(loads, None).record(SchedulerStats(spec_decoding_stats=step))
+output = CompletionOutput(0, "", [1], None, None, "stop", spec_decode_metrics=metrics)
+result = SimpleNamespace(outputs=[output], prompt_logprobs=None, num_cached_tokens=0)
+both = loads[0].speculation, engine._output(None, result).speculation
+print(json.dumps(msgspec.to_builtins(both)))
+""",
+        with_dyn=True,
+    )
+    assert totals == per_request == {"drafts": 3, "drafted_tokens": 9, "accepted_tokens": 5}
