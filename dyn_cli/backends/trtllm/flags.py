@@ -1,0 +1,43 @@
+"""The flags of `trtllm-serve`, and keys of its YAML, that are neither dyn's nor the engine's."""
+
+from dyn_cli.backends.server_flags import NO_SUCH_ROUTE, NOT_YET, ONE_HOST, USE_A_PROXY, each
+from dyn_cli.core.backend import Needless, Refused
+
+ALIASES = {
+    "tp-size": "tensor-parallel-size",
+    "pp-size": "pipeline-parallel-size",
+    "cp-size": "context-parallel-size",
+    "ep-size": "moe-expert-parallel-size",
+    "cluster-size": "moe-cluster-parallel-size",
+    "kv-cache-free-gpu-memory-fraction": "free-gpu-memory-fraction",
+}
+
+NO_ADAPTERS = "`trtllm-serve` has no flag that names adapters, so merge one into the model."
+_ONLY_TEXT = "dyn only takes and generates text."
+
+SERVER_FLAGS: dict[str, Needless | Refused] = {
+    "num-input-processor-workers": Needless("dyn's frontend does the tokenizing."),
+    "num-media-load-workers": Needless("dyn loads no media."),
+    "postprocess-tokenizer-dir": Needless("dyn's workers decode with the model's tokenizer."),
+    "num-postprocess-workers": Refused("dyn's workers do the postprocessing.", harmless=("0",)),
+    "num-serve-frontends": Refused("dyn runs one frontend of its own.", harmless=("1",)),
+    "post-processor-hook": Refused("Use --dyn-postprocessor."),
+    "custom-tokenizer": Refused("Give its name to --tokenizer-mode, so that dyn uses it too."),
+    "report-addr": Refused("Use --dyn-ready-file."),
+    "middleware": Refused(USE_A_PROXY),
+    "max-beam-width": Refused("dyn has no beam search.", harmless=("1",)),
+    "orchestrator-type": Refused(ONE_HOST, harmless=("rpc",)),
+    "lora-config": Refused(NO_ADAPTERS),
+    "agent-percentage": Refused(NOT_YET, harmless=("0", "0.0")),
+    **each(Refused(NO_SUCH_ROUTE), "grpc grpc-protocol internal-request-auth-key"),
+    **each(
+        Refused(_ONLY_TEXT),
+        """enable-visual-gen visual-gen-args media-io-kwargs video-pruning-rate mm-encoder-only
+        encode-only""",
+    ),
+    **each(
+        Refused(NOT_YET),
+        """allow-request-chat-template agent-types server-role metadata-server-config-file
+        disagg-cluster-uri disagg-cluster cache-transceiver-config""",
+    ),
+}

@@ -1,0 +1,48 @@
+"""TensorRT-LLM's tokenizer for a model. `--tokenizer-mode` stands for its `custom_tokenizer`."""
+
+import pkgutil
+from typing import Any
+
+from tensorrt_llm.llmapi import llm_args
+from tensorrt_llm.llmapi.tokenizer import tokenizer_factory
+
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError
+
+_PLAIN_MODES = ("auto", "hf", "slow")
+
+
+def tokenizer_options(card: ModelCard) -> dict[str, str]:
+    """For `LLM`."""
+    options = {} if card.tokenizer_dir == card.model_dir else {"tokenizer": card.tokenizer_dir}
+    if _custom_class(card):
+        options["custom_tokenizer"] = card.tokenizer_mode
+    elif card.tokenizer_mode == "slow":
+        options["tokenizer_mode"] = "slow"
+    return options
+
+
+def load_tokenizer(card: ModelCard) -> Any:
+    """The engine's wrapper, whose `tokenizer` is transformers' own."""
+    # Unless it is told, the engine trusts a tokenizer's code.
+    folder, trust = card.tokenizer_dir, card.trust_remote_code
+    custom = _custom_class(card)
+    try:
+        if custom:
+            return pkgutil.resolve_name(custom).from_pretrained(folder, trust_remote_code=trust)
+        is_fast = card.tokenizer_mode != "slow"
+        return tokenizer_factory(folder, trust_remote_code=trust, use_fast=is_fast)
+    except Exception as error:  # it passes on whatever transformers' many loaders raise
+        raise ConfigError(f"TensorRT-LLM cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _custom_class(card: ModelCard) -> str | None:
+    mode, aliases = card.tokenizer_mode, getattr(llm_args, "TOKENIZER_ALIASES", {})
+    if mode in _PLAIN_MODES:
+        return None
+    if mode not in aliases and "." not in mode:
+        raise ConfigError(
+            f"TensorRT-LLM has no --tokenizer-mode {mode}. Use one of "
+            f"{', '.join([*_PLAIN_MODES, *aliases])}, or the dotted path of a class."
+        )
+    return str(aliases.get(mode, mode))
