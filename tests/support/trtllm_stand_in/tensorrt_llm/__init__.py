@@ -1,0 +1,13 @@
+"""A stand-in for the part of TensorRT-LLM's API that dyn uses. It shares no code with either.
+
+It keeps the real one's names, defaults, refusals and quirks, as its documentation and sources give
+them. Behind them, `_stand_in` has a made-up model, a prefix cache and a scheduler.
+
+TRTLLM_STAND_IN_CRASH_FILE names a file whose appearance kills the executor.
+"""
+
+from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.sampling_params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
+__version__ = "1.3.0rc29"

@@ -1,0 +1,6 @@
+class RequestError(RuntimeError):
+    pass
+
+
+class EngineDeadError(RuntimeError):
+    pass

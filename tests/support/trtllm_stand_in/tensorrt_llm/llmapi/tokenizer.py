@@ -1,0 +1,44 @@
+import json
+from functools import cached_property
+from pathlib import Path
+
+
+class TransformersTokenizer:
+    """Loads transformers only when it must, which keeps workers quick to start."""
+
+    def __init__(self, folder, options):
+        self._folder = folder
+        self._options = options
+        config = json.loads(Path(folder, "tokenizer_config.json").read_text())
+        ids = {t["content"]: int(n) for n, t in config["added_tokens_decoder"].items()}
+        self.eos_token_id = ids[config["eos_token"]]
+
+    @classmethod
+    def from_pretrained(cls, folder, **options):
+        return cls(folder, options)
+
+    @cached_property
+    def tokenizer(self):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder, **self._options)
+
+    def encode(self, text, **options):
+        return self.tokenizer.encode(text, **options)
+
+    def decode(self, token_ids, **options):
+        return self.tokenizer.decode(token_ids, **options)
+
+    def apply_chat_template(self, conversation, **options):
+        return self.tokenizer.apply_chat_template(conversation, **options)
+
+
+class DeepseekV32Tokenizer(TransformersTokenizer):
+    """Stands for those that render chats with code, and not with a template."""
+
+    def apply_chat_template(self, conversation, **options):
+        return "".join(f"[{m['role']}]{m['content']}" for m in conversation) + "[assistant]"
+
+
+def tokenizer_factory(folder, **options):
+    return TransformersTokenizer.from_pretrained(folder, **{"trust_remote_code": True} | options)
