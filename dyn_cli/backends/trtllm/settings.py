@@ -97,8 +97,9 @@ def _is_for_the_engine(name: str, value: Any, rule: Refused | None) -> bool:
         near = difflib.get_close_matches(name, TorchLlmArgs.model_fields, 1, 0.75)
         fix = f"Did you mean {near[0]}?" if near else "Its options are TorchLlmArgs' fields."
         raise ConfigError(f"TensorRT-LLM has no option {name}. {fix}")
-    if value is True and TorchLlmArgs.model_fields[name].annotation in (int, int | None):
-        raise ConfigError(f"{name} needs a number.")  # or pydantic would take it for 1
+    # pydantic would take a bare --max_batch_size for 1.
+    if isinstance(value, bool) and "bool" not in str(TorchLlmArgs.model_fields[name].annotation):
+        raise ConfigError(f"{name} is not a switch. Give it a value.")
     return True
 
 

@@ -1,0 +1,31 @@
+"""Histories of events that a healthy engine does not produce on demand."""
+
+from dyn_cli.backends.trtllm.events import CacheEvents
+from dyn_cli.core.blocks import Cleared, Stored, hash_blocks, root_hash
+
+PAGE = list(range(16))
+STORED = Stored(hash_blocks(PAGE, 16, root_hash()))
+
+
+def stored(event_id, block_hash, *, parent=None, window=100, **more):
+    block = {"block_hash": block_hash, "tokens": [{"token_id": n} for n in PAGE]}
+    data = {"type": "stored", "parent_hash": parent, "blocks": [block]}
+    return {"event_id": event_id, "window_size": window, "data": data, **more}
+
+
+def test_a_gap_clears_only_its_rank_and_orphans_stay_out(caplog):
+    news = CacheEvents(2, 16).translate(
+        [
+            stored(0, "a"),
+            stored(0, "a", attention_dp_rank=1),
+            stored(2, "b", parent="a", attention_dp_rank=1),
+            stored(3, "c", attention_dp_rank=1),
+        ]
+    )
+    assert news == {0: [STORED], 1: [STORED, Cleared(), STORED]}
+    assert "event_buffer_max_size" in caplog.text
+
+
+def test_the_widest_window_takes_over_even_if_its_creation_was_missed():
+    history = [stored(5, "a", window=8), stored(6, "a"), stored(7, "b", parent="a", window=8)]
+    assert CacheEvents(1, 16).translate(history) == {0: [STORED, Cleared(), STORED]}

@@ -1,0 +1,56 @@
+"""The `dyn` command on the stand-in."""
+
+import pytest
+
+from tests.support.engines import ROOT
+from tests.support.server import Server, run_dyn, wait_until
+from tests.support.trtllm import TRTLLM_ENV, TRTLLM_FLAGS
+
+pytestmark = pytest.mark.slow
+
+NGRAM = "speculative_config={decoding_type: NGram, max_draft_len: 3}"
+
+
+def test_it_conforms_with_attention_dp(model):
+    result = run_dyn("verify", model, "--backend", "trtllm", *TRTLLM_FLAGS, env=TRTLLM_ENV)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.split() for line in result.stdout.partition("\n\n")[0].splitlines()]
+    assert [name for name, verdict, *_ in rows if verdict != "pass"] == ["lora"]
+    assert "has not yet run on the real engine" in result.stderr
+
+
+def test_the_example_serves_with_the_engines_processors_and_speculation(model):
+    args = (
+        *(model, "--config", ROOT / "configs/trtllm.yaml", "--dyn-workers", 1, *TRTLLM_FLAGS),
+        *("--dyn-backend-preprocessor", "--dyn-backend-postprocessor", "--dyn-log-speculation"),
+        *("--set", NGRAM),
+    )
+    with Server(*args, env=TRTLLM_ENV) as server:
+        answer = server.ready().chat(temperature=0, return_token_ids=True, dyn={"dp_rank": 1})
+        (choice,), usage = answer.json()["choices"], answer.json()["usage"]
+        assert server.stages() == ("engine", "engine")
+        assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", 2)
+        assert usage["completion_tokens"] == len(choice["token_ids"])
+        server.wait_for_log("speculation: request=")
+        drafts = 'dyn_spec_drafts_total{dp_rank="1",worker="worker-0"}'
+        wait_until(lambda: drafts in server.http.get("/metrics").text)
+        assert server.stop() == 0
+
+
+def test_bad_options_end_the_launch_before_any_worker(model, tmp_path):
+    (file := tmp_path / "options.yaml").write_text("kv_cache_config: {dtipe: fp8}")
+    args = ("--backend", "trtllm", "--port", 0, "--extra_llm_api_options", file)
+    result = run_dyn("serve", model, *args, env=TRTLLM_ENV)
+    assert result.returncode == 2
+    assert "dtipe" in result.stderr
+    assert "worker-0" not in result.stderr
+
+
+def test_the_engines_death_fails_the_launch(model, tmp_path):
+    env = TRTLLM_ENV | {"TRTLLM_STAND_IN_CRASH_FILE": tmp_path / "crash"}
+    with Server(model, "--backend", "trtllm", env=env) as server:
+        with server.ready().stream(after=2, ignore_eos=True, max_tokens=8000) as events:
+            (tmp_path / "crash").touch()
+            assert any("error" in event for event in list(events)[-2:])
+        assert server.exit_status() == 1
+        assert "TensorRT-LLM's executor died" in server.log
