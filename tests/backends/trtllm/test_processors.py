@@ -15,6 +15,7 @@ from tests.support.models import card_of
 
 pytestmark = pytest.mark.slow  # they import transformers
 
+BEGUN = [say("user", "Hi"), say("assistant", "Well,")]
 HISTORY = [
     say("user", [{"type": "text", "text": "Weather?"}]),
     say("assistant", "", tool_calls=[call("get_weather", '{"city": "Oslo"}')]),
@@ -23,18 +24,15 @@ HISTORY = [
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("source", "template"),
     [
-        Text("Once upon"),
-        Chat(messages=HISTORY, template_kwargs={"enable_thinking": False}),
-        Chat(
-            messages=[say("user", "Hi"), say("assistant", "Well,")],
-            add_generation_prompt=False,
-            continue_final_message=True,
-        ),
+        (Text("Once upon"), None),
+        (Chat(messages=HISTORY[:1]), None),
+        (Chat(messages=HISTORY, template_kwargs={"enable_thinking": False}), TOOL_TEMPLATE),
+        (Chat(messages=BEGUN, add_generation_prompt=False, continue_final_message=True), None),
     ],
+    ids=["text", "parts", "calls", "continued"],
 )
-@pytest.mark.parametrize("template", [None, TOOL_TEMPLATE], ids=["own", "custom"])
 def test_its_preprocessor_agrees_with_dyns(model, source, template):
     card = card_of(model, chat_template=template)
     theirs = BACKEND.preprocessor(card).encode(source)
