@@ -1,9 +1,16 @@
-# dyn serve --config configs/sglang.yaml
+# Two SGLang workers behind the KV-aware router:
+#
+#   dyn serve --config configs/sglang.yaml
+#
+# Keys are long flag names. Flags and DYN_* variables beat this file.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 backend: sglang
-dyn-workers: 2
-# dyn-python: /path/to/the/venv/with/sglang
 
-# SGLang's own flags
+# Each worker gets its own GPUs, so this file needs two. With one, add --dyn-workers 1.
+dyn-workers: 2
+# If SGLang is installed in another environment:
+# dyn-python: ~/venvs/sglang
+
+# Every other key is SGLang's own, as in an `sglang serve --config` file.
 context-length: 2048
 page-size: 32

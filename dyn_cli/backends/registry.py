@@ -49,6 +49,8 @@ def _find(name: str) -> EntryPoint:
             raise ConfigError(
                 f"Both {first.value} and {second.value} are the {name} backend. Uninstall one."
             )
+    if name == "pytorch":  # from a pasted trtllm-serve command
+        raise ConfigError("--backend: for TensorRT-LLM's PyTorch backend, pass --backend trtllm.")
     names = backend_names()
     near = difflib.get_close_matches(name, names, 1, cutoff=0.7)
     fix = f"Did you mean {near[0]}?" if near else f"Choose one of {', '.join(names)}."

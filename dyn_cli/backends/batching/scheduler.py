@@ -179,7 +179,8 @@ class Scheduler:
         """Of all the job's full blocks."""
         size = self.limits.block_size
         if len(job.hashes) < len(job.token_ids) // size:
-            parent = job.hashes[-1] if job.hashes else root_hash(job.request.cache_salt)
+            salt, adapter = job.request.cache_salt, job.request.adapter
+            parent = job.hashes[-1] if job.hashes else root_hash(salt, adapter)
             job.hashes += hash_blocks(job.token_ids[len(job.hashes) * size :], size, parent)
         return job.hashes
 

@@ -90,3 +90,15 @@ def test_every_job_sees_its_own_kv_through_sharing_eviction_preemption_and_abort
     assert all(job.generated == job.request.sampling.max_tokens for job in set(jobs) - aborted)
     assert scheduler.pool.free_blocks == 10
     assert len(scheduler.pool.match(mirror.snapshot()[0].hashes)) == len(mirror) > 0
+
+
+def test_waiting_jobs_go_by_priority_and_then_by_arrival():
+    scheduler = scheduler_with(max_num_seqs=1)
+    jobs = [
+        add(scheduler, [n], max_tokens=1, priority=level) for n, level in enumerate([0, 5, -1, 0])
+    ]
+    order = []
+    while chunks := scheduler.schedule():
+        order.append(jobs.index(chunks[0].job))
+        scheduler.complete(chunks[0], Sampled([9]))
+    assert order == [2, 0, 3, 1]

@@ -5,6 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 from random import Random
 
 import pytest
+import torch
 
 from dyn_cli.backends.transformers import BACKEND
 from dyn_cli.core.backend import EngineLaunch
@@ -125,3 +126,22 @@ async def test_models_that_it_would_get_wrong_are_refused(tmp_path, model_type, 
     with pytest.raises(ConfigError, match=f"cannot serve {model_type} models"):
         async with running(tmp_path):
             pass
+
+
+async def test_logprobs_are_the_models_own_through_chunks_the_cache_and_preemption(llama):
+    folder, model = llama
+    asks = {"logprobs": 2, "prompt_logprobs": 1, "temperature": 0.7, "repetition_penalty": 1.5}
+
+    async def check(prompt):
+        outputs = [output async for output in engine.generate(request(prompt, **asks))]
+        scored = outputs[0].prompt_logprobs + [entry for o in outputs for entry in o.logprobs]
+        token_ids = prompt + [token for output in outputs for token in output.token_ids]
+        expected = model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1).detach()
+        assert [entry.token_id for entry in scored] == token_ids[1:]
+        for entry, row in zip(scored, expected, strict=True):
+            assert entry.logprob == pytest.approx(float(row[entry.token_id]), abs=1e-3)
+            assert entry.top[0][0] == row.argmax()
+
+    async with running(folder, *SMALL, "--num-blocks", "16") as engine:
+        for _cold_then_cached in range(2):
+            await asyncio.gather(*map(check, PROMPTS))
