@@ -50,18 +50,17 @@ class Faulty:
     async def generate(self, request):
         if "dies" in self._faults:
             os._exit(1)
-        outputs, so_far = self._sim.generate(self._as_the_engine_sees(request)), []
-        try:
+        request, so_far = self._as_the_engine_sees(request), []
+        if "no_abort" in self._faults and request.sampling.max_tokens > 1000:
+            self._orphans.add(asyncio.create_task(_drain(self._sim.generate(request))))
+        async with aclosing(self._sim.generate(request)) as outputs:
             async for output in outputs:
-                so_far += output.token_ids
-                yield (
-                    replace(output, token_ids=so_far[:]) if "cumulative" in self._faults else output
+                so_far = (
+                    [*so_far, *output.token_ids]
+                    if "cumulative" in self._faults
+                    else output.token_ids
                 )
-        finally:
-            if "no_abort" in self._faults:
-                self._orphans.add(asyncio.create_task(_drain(outputs)))
-            else:
-                await outputs.aclose()
+                yield replace(output, token_ids=so_far)
 
     async def run(self, publish):
         await self._sim.run((lambda *_: None) if "no_events" in self._faults else publish)
