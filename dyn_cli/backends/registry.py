@@ -25,15 +25,16 @@ def load_backend(name: str) -> Backend:
     try:
         backend = entry.load()
     except Exception as error:  # a plug-in's import can fail in any way
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
         raise ConfigError(
-            f"The {name} backend of {package} cannot be loaded: {type(error).__name__}: {error}. "
-            f"Install a release of it that is written for version {API_VERSION} of dyn's API."
+            f"The {name} backend of {package} cannot be loaded: {cause}. Mend it, or install a "
+            f"release of it for version {API_VERSION} of dyn's API."
         ) from error
     if not isinstance(backend, Backend) or backend.name != name:
         raise ConfigError(f"{entry.value} of {package} must be a dyn_cli.api.Backend named {name}.")
     if backend.api_version != API_VERSION:
         raise ConfigError(
-            f"The {name} backend of {package} is written for version {backend.api_version} of "
+            f"The {name} backend of {package} is written for version {backend.api_version!r} of "
             f"dyn's API, and this dyn has version {API_VERSION}. Upgrade whichever is older."
         )
     return backend

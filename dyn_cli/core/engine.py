@@ -1,13 +1,14 @@
 """The narrow protocol between the worker and a running engine."""
 
 from collections.abc import AsyncGenerator, Callable
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
+_Positive = Annotated[int, Meta(ge=1)]
 PublishEvents = Callable[[int, list[CacheEvent]], None]
 """Takes a data-parallel rank and what just happened to its cache."""
 
@@ -17,10 +18,10 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     backend: str
     version: str
-    context_length: int
-    vocab_size: int
-    dp_size: int = 1
-    block_size: int = 16
+    context_length: _Positive
+    vocab_size: _Positive
+    dp_size: _Positive = 1
+    block_size: _Positive = 16
     """Of the blocks in its cache events."""
     blocks_per_rank: int = 0
     adapters: tuple[str, ...] = ()
@@ -59,7 +60,7 @@ class Engine(Protocol):
         """
 
     async def run(self, publish: PublishEvents) -> None:
-        """Does the engine's background work until cancelled. Raises if the engine dies."""
+        """Does any background work, until cancelled. Raises if the engine dies."""
 
     def load(self) -> list[RankLoad]: ...
 

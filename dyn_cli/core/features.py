@@ -1,8 +1,10 @@
 """What a request may ask of an engine, and what an engine says that it can do."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 
+from dyn_cli.core.card import ModelCard
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.request import Request, Sampling
 
 # The frontend and the worker see to these themselves, so they work on every backend.
@@ -28,7 +30,7 @@ class Features:
     """A condition or a limit of a feature, or why it is missing. Each is a sentence."""
 
     def __post_init__(self) -> None:
-        if unknown := {*self.honoured, *self.inert, *self.notes} - set(FEATURES):
+        if unknown := {*self.honoured, *self.inert, *self.notes} - {*FEATURES, *COMMON_FIELDS}:
             raise ValueError(
                 f"{', '.join(sorted(unknown))}: no such feature. Use {', '.join(FEATURES)}."
             )
@@ -39,12 +41,23 @@ class Features:
         return {name: self.notes.get(name, "") for name in ENGINE_FIELDS if name not in taken}
 
 
-def is_neutral(name: str, value: object) -> bool:
+def _is_neutral(name: str, value: object) -> bool:
     """Whether one of the `ENGINE_FIELDS` asks for nothing with this value."""
     return value == getattr(_NEUTRAL, name, None)
 
 
 def asks_for(request: Request, name: str) -> bool:
-    return not is_neutral(
+    return not _is_neutral(
         name, getattr(request if name == "cache_salt" else request.sampling, name)
     )
+
+
+def check_default_sampling(card: ModelCard, backend: str, refused: Collection[str]) -> None:
+    """Otherwise every request would be refused, for a field that its client never sent."""
+    for name, value in card.default_sampling.items():
+        if name in refused and not _is_neutral(name, value):
+            raise ConfigError(
+                f"The default sampling sets {name}, which the {backend} backend cannot honour. "
+                "Change it with --override-generation-config, or drop the model's defaults with "
+                "--generation-config vllm."
+            )

@@ -17,6 +17,9 @@ from dyn_cli.frontend.prompt_size import encode_within
 from dyn_cli.processing.chat.normalize import text_of
 
 MAX_SEQUENCES = 1024
+_MAX_STOP_TOKENS = 100  # vLLM takes 128 with the model's own, and a whole vocabulary kills SGLang
+_MAX_LOGPROBS = 2**19  # each takes some 500 bytes on its way out
+_USUAL_ANSWER_TOKENS = 1024
 
 
 class Pin(Struct, frozen=True):
@@ -53,7 +56,10 @@ async def expand(
         )
     backend_options = _backend_options(completion, model)
     adapter = None if completion.model in model.card.names else completion.model or None
+    # Engines differ in the salts that they take, and some put them into file names.
+    salt = completion.cache_salt and hashlib.sha256(completion.cache_salt.encode()).hexdigest()
     groups: list[list[Request]] = []
+    logprobs = 0
     for source in completion.sources:
         if isinstance(source, Chat) and source.tools:
             _check_takes_tools(model)
@@ -71,7 +77,7 @@ async def expand(
                     sampling=_reseeded(sampling, n),
                     decoding=_decoding(completion, model, prompt),
                     chat=_context(source, model, prompt) if isinstance(source, Chat) else None,
-                    cache_salt=completion.cache_salt,
+                    cache_salt=salt,
                     adapter=adapter,
                     backend_options=backend_options,
                 )
@@ -79,6 +85,12 @@ async def expand(
             ]
         )
         _check_honoured(groups[-1][0], model)
+        if (logprobs := logprobs + completion.n * _logprobs_in(groups[-1][0])) > _MAX_LOGPROBS:
+            raise InvalidRequest(
+                f"This request asks for over {_MAX_LOGPROBS} logprobs. Ask for fewer alternatives, "
+                "or split it up.",
+                "logprobs" if sampling.prompt_logprobs is None else "prompt_logprobs",
+            )
     return groups
 
 
@@ -88,6 +100,16 @@ def check_vocabulary(token_ids: Iterable[int], model: ServedModel, param: str) -
         raise InvalidRequest(
             f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
         )
+
+
+def _logprobs_in(request: Request) -> int:
+    """An answer counts at a usual length, since `max_tokens` is often the whole context."""
+    sampling = request.sampling
+    sides = (
+        (sampling.prompt_logprobs, len(request.token_ids)),
+        (sampling.logprobs, min(sampling.max_tokens, _USUAL_ANSWER_TOKENS)),
+    )
+    return sum((top + 1) * tokens for top, tokens in sides if top is not None)
 
 
 def _check_honoured(request: Request, model: ServedModel) -> None:
@@ -136,6 +158,10 @@ def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sam
         raise InvalidRequest(
             f"min_tokens is {sampling.min_tokens}, but the answer can have at most {limit} tokens.",
             "min_tokens",
+        )
+    if len(sampling.stop_token_ids) > _MAX_STOP_TOKENS:
+        raise InvalidRequest(
+            f"stop_token_ids takes up to {_MAX_STOP_TOKENS} ids.", "stop_token_ids"
         )
     check_vocabulary(prompt.token_ids, model, "prompt")
     check_vocabulary(sampling.logit_bias, model, "logit_bias")

@@ -53,6 +53,7 @@ def _model(model: ServedModel) -> dict[str, Any]:
         "preprocessor": model.plan.preprocessor,
         "postprocessor": model.plan.postprocessor,
         "helper_pids": model.preprocessing.helper_pids,
+        "max_tokens_cap": model.card.max_tokens_cap,
         "tool_call_parser": model.card.tool_parser,
         "reasoning_parser": model.card.reasoning_parser,
     }

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dyn_cli.core.backend import Backend, Probe
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.features import is_neutral
+from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
 from dyn_cli.launcher.interpreter import Interpreter
@@ -58,7 +57,7 @@ class Preparation:
         """Tells the frontend of the model, and waits until it can preprocess for it."""
         backend, settings = self._pool.backend, self._pool.settings.processing
         card = await self._source.card()
-        _check_default_sampling(card, backend)
+        check_default_sampling(card, backend.name, backend.features.refusals())
         found = await asyncio.to_thread(survey, card)
         engine_problem = await asyncio.to_thread(
             lambda: self._python.problem_with(self._python.inspect(backend, processors=True))
@@ -106,14 +105,3 @@ class Preparation:
         placements = place(len(pool.worker_ids), gpus, machine, self._around.environ)
         self._display.phase(name, Phase("arguments accepted"), done=True)
         return answer.probe, placements
-
-
-def _check_default_sampling(card: ModelCard, backend: Backend) -> None:
-    """Otherwise every request would be refused, for a field that its client never sent."""
-    for name in backend.features.refusals().keys() & card.default_sampling.keys():
-        if not is_neutral(name, card.default_sampling[name]):
-            raise ConfigError(
-                f"The default sampling sets {name}, which the {backend.name} backend cannot "
-                "honour. Change it with --override-generation-config, or drop the model's "
-                "defaults with --generation-config vllm."
-            )

@@ -52,6 +52,8 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
         yield f"  {'install':10}{entry['install']}"  # on one line, to be copied
     for key in ("honoured", "inert", "lacks"):
         yield from _row(key, ", ".join(entry[key]))
+    for feature, note in entry["notes"].items():
+        yield from _row("note", f"{feature}: {note}")
     for warning in entry["warnings"]:
         yield from _row("warning", warning)
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dyn_cli.backends.registry import load_backend
+from dyn_cli.backends.registry import BUILT_IN, load_backend
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import race
 from dyn_cli.link.control import Phase, Ready
 from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.worker.checking import CheckedEngine
 from dyn_cli.worker.jobs import WorkerJob
 from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.processors import load_postprocessor
@@ -34,8 +36,11 @@ def main(job: WorkerJob, parent: Parent) -> None:
         wants_speculation=job.log_speculation,
     )
     engine = backend.start(launch)
+    if backend.name not in BUILT_IN:
+        engine = CheckedEngine(engine)
     refusals = backend.features.refusals() | engine.info.refusals
     info = replace(engine.info, backend=backend.name, refusals=refusals)
+    check_default_sampling(job.card, backend.name, refusals)
     if job.log_speculation and not info.reports_speculation:
         log.warning(
             "Warning: --dyn-log-speculation will log nothing. This engine does not speculate, or "

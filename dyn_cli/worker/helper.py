@@ -8,7 +8,8 @@ from dyn_cli.core.processing import Chat, Preprocessor, Text
 from dyn_cli.link.control import Ready
 from dyn_cli.link.helper import Decode, HelperJob, HelperReply
 from dyn_cli.link.parent import Parent, run_child
-from dyn_cli.worker.processors import checked, checked_prompt, load_preprocessor
+from dyn_cli.worker.checking import checked
+from dyn_cli.worker.processors import checked_prompt, load_preprocessor
 
 log = logging.getLogger("dyn_cli.helper")
 

@@ -1,13 +1,16 @@
 """The short process that runs an engine's own parser, so that the launcher never imports one."""
 
 from dyn_cli.backends.registry import load_backend
+from dyn_cli.core.backend import Probe
 from dyn_cli.link.control import Probed
 from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.worker.checking import checked
 from dyn_cli.worker.jobs import ProbeJob
 
 
 def main(job: ProbeJob, parent: Parent) -> None:
-    parent.report(Probed(load_backend(job.backend).probe(job.engine_args, job.visible_gpus)))
+    probe = load_backend(job.backend).probe(job.engine_args, job.visible_gpus)
+    parent.report(Probed(checked(probe, Probe)))
 
 
 if __name__ == "__main__":

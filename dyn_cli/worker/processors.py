@@ -1,7 +1,5 @@
 """Makes the preprocessor or postprocessor that a stage calls for."""
 
-from typing import TypeVar
-
 import msgspec
 
 from dyn_cli.backends import transformers_processing
@@ -11,8 +9,7 @@ from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, Prompt,
 from dyn_cli.core.request import Delta, FinishReason, Request, Sampling
 from dyn_cli.processing.plugins import load_plugin
 from dyn_cli.processing.postprocessor import default_postprocessor
-
-Record = TypeVar("Record")
+from dyn_cli.worker.checking import checked
 
 
 def engines_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
@@ -41,14 +38,6 @@ def load_postprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Postp
     if stage.code == "engine":
         return engines_postprocessor(backend, card)
     return default_postprocessor(card)
-
-
-def checked(value: object, kind: type[Record]) -> Record:
-    """A wrong type must fail its own request here, and not the connection that carries others."""
-    try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise TypeError(f"expected a valid {kind.__name__}: {error}") from error
 
 
 def checked_prompt(value: object) -> Prompt:

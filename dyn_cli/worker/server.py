@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.tasks import race
+from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.mirror import CacheMirror
 from dyn_cli.link.channel import Channel
 from dyn_cli.link.messages import (
@@ -47,7 +47,7 @@ class LinkServer:
 
     async def run(self, heartbeat_s: float) -> None:
         """Raises if the engine dies."""
-        await race(self._engine.run(self._publish), self._beat(heartbeat_s))
+        await together(self._engine.run(self._publish), self._beat(heartbeat_s))
 
     async def drain(self, timeout_s: float) -> None:
         """Each frontend closes its link once its requests here are done."""

@@ -29,7 +29,7 @@ class HelloEngine:
             self._running -= 1
 
     async def run(self, publish: api.PublishEvents) -> None:
-        await asyncio.Event().wait()  # an engine with a cache would publish its events here
+        """An engine with a cache would publish its events here."""
 
     def load(self) -> list[api.RankLoad]:
         return [api.RankLoad(running=self._running)]

@@ -104,3 +104,15 @@ def test_dyn_backends(tmp_path):
 def test_the_docs_table_is_what_the_backends_declare():
     script, page = ROOT / "scripts/feature_table.py", (ROOT / "docs/backends.md").read_text()
     assert subprocess.check_output([sys.executable, script, "--print"], text=True) in page
+
+
+def test_a_plugins_bad_records_are_named_and_cost_no_other_request(model, tmp_path):
+    env = install(tmp_path, faulty="FAULTY")
+    with Server(model, "--backend", "faulty", "--step-ms", 0, env=env | {"FAULTS": ""}) as server:
+        response = server.ready().complete([13])
+        assert (response.status_code, "$.finish" in response.text) == (500, True)
+        assert server.complete([14]).status_code == 200
+    result = run_dyn(
+        "serve", model, "--backend", "faulty", "--port", 0, env=env | {"FAULTS": "no_blocks"}
+    )
+    assert (result.returncode, "$.block_size" in result.stderr) == (2, True)

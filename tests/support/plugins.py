@@ -32,6 +32,8 @@ class Faulty:
         self._faults = os.environ["FAULTS"].split()
         self._count, self._orphans = itertools.count(), set()
         self.info, self.load = self._sim.info, self._sim.load
+        if "no_blocks" in self._faults:
+            self.info = replace(self.info, block_size=0)
 
     def _as_the_engine_sees(self, request):
         sampling = request.sampling
@@ -50,6 +52,8 @@ class Faulty:
     async def generate(self, request):
         if "dies" in self._faults:
             os._exit(1)
+        if request.token_ids == [13]:
+            yield api.EngineOutput([1], finish="eos")
         request, so_far = self._as_the_engine_sees(request), []
         if "no_abort" in self._faults and request.sampling.max_tokens > 1000:
             self._orphans.add(asyncio.create_task(_drain(self._sim.generate(request))))

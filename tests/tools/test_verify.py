@@ -24,7 +24,12 @@ def verify(model, backend, *flags, env=None):
 def test_sim_passes_behind_an_api_key(model):
     results = verify(model, "sim", *QUICK_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
     assert results.keys() == {"pass", "inert", "skipped"}
-    assert results["skipped"] == {"lora"}
+    assert results["skipped"] == {"lora", "speculation_metrics"}
+
+
+def test_tight_limits_are_no_failure(model):
+    cap = ("--override-generation-config", '{"max_new_tokens": 20}')
+    assert "FAIL" not in verify(model, "sim", "--step-ms", 1, "--max-model-len", 64, *cap)
 
 
 def test_the_example_backend_passes_or_refuses(model):
@@ -37,7 +42,10 @@ def test_the_example_backend_passes_or_refuses(model):
 @pytest.mark.engine
 def test_transformers_passes():
     results = verify(model_dir(weights=True), "transformers")
-    assert (results.keys(), results["skipped"]) == ({"pass", "skipped"}, {"lora", "rank_pinning"})
+    assert (results.keys(), results["skipped"]) == (
+        {"pass", "skipped"},
+        {"lora", "rank_pinning", "speculation_metrics"},
+    )
 
 
 @pytest.mark.slow

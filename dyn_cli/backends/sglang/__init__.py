@@ -41,6 +41,7 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES),
         notes={
+            "min_p": "Not with speculative decoding.",
             "repetition_penalty": "Up to 2. It counts the answer's tokens, and not the prompt's.",
             "logprobs": "They include the effect of `logit_bias` and the penalties.",
             "priority": "Start dyn with `--enable-priority-scheduling`.",

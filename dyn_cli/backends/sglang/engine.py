@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 import sglang
+from msgspec.structs import replace
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
 
 from dyn_cli.backends.sglang import BACKEND
@@ -16,7 +17,7 @@ from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError, InvalidRequest, LaunchError, RequestError, Unavailable
-from dyn_cli.core.request import EngineOutput, Request, Speculation
+from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
 from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.translation import HashTranslator
 
@@ -46,6 +47,8 @@ class SglangEngine:
         self._loads = [RankLoad()] * ranks
         block_size = self._translators[0].block_size
         capacity = engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        refused = [] if self._priority_sign else ["priority"]
+        refused += ["min_p"] if settings["speculative_algorithm"] else []
         self.info = EngineInfo(
             backend="sglang",
             version=sglang.__version__,
@@ -55,9 +58,7 @@ class SglangEngine:
             context_length=manager.max_req_len - manager.num_reserved_tokens,
             vocab_size=manager.model_config.vocab_size,
             adapters=adapters,
-            refusals={}
-            if self._priority_sign
-            else {"priority": BACKEND.features.notes["priority"]},
+            refusals={name: BACKEND.features.notes[name] for name in refused},
             reports_speculation=bool(settings["speculative_algorithm"]),
         )
 
@@ -67,12 +68,14 @@ class SglangEngine:
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._child_died.set)
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
-        arguments = generate_arguments(request, self._priority_sign)
+        arguments, sampling = generate_arguments(request, self._priority_sign), request.sampling
         try:
             # Closing the stream aborts the request.
             async with aclosing(await self._engine.async_generate(**arguments)) as chunks:
                 async for chunk in chunks:
-                    yield _output(request, chunk["output_ids"], chunk["meta_info"])
+                    yield _output(sampling, chunk["output_ids"], chunk["meta_info"])
+                    if sampling.prompt_logprobs is not None:  # every chunk repeats them
+                        sampling = replace(sampling, prompt_logprobs=None)
         except ValueError as error:
             raise InvalidRequest(f"SGLang refuses this request: {error}") from error
 
@@ -103,7 +106,7 @@ class SglangEngine:
             await asyncio.sleep(_LOAD_INTERVAL_S)
 
 
-def _output(request: Request, token_ids: list[int], meta: Mapping[str, Any]) -> EngineOutput:
+def _output(sampling: Sampling, token_ids: list[int], meta: Mapping[str, Any]) -> EngineOutput:
     finish = meta.get("finish_reason") or {}
     if finish.get("type") == "abort":
         kind = _ABORTS.get(finish.get("status_code"), EngineError)
@@ -112,7 +115,6 @@ def _output(request: Request, token_ids: list[int], meta: Mapping[str, Any]) -> 
     if drafts := meta.get("spec_verify_ct"):
         counts = meta["spec_num_proposed_drafts"], meta["spec_num_correct_drafts"]
         speculation = Speculation(drafts, *counts)
-    sampling = request.sampling
     return EngineOutput(
         list(token_ids),
         finish.get("type"),

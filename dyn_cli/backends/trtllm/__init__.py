@@ -52,7 +52,7 @@ BACKEND = Backend(
     start=_start,
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,
-    requires={"tensorrt_llm": "tensorrt-llm"},
+    requires={"tensorrt_llm": "tensorrt-llm>=1.3.0rc29,<1.4"},
     tested=("1.3", "1.3"),
     caveat=(
         "The trtllm backend has not yet run on the real engine, only on a stand-in for "

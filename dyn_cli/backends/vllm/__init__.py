@@ -47,7 +47,6 @@ BACKEND = Backend(
         honoured=set(FEATURES),
         notes={
             "logit_bias": "Up to 1024 tokens.",
-            "min_tokens": "With up to 128 stop tokens.",
             "priority": "Start dyn with `--scheduling-policy priority`.",
             "lora": "`--enable-lora --lora-modules NAME=PATH`.",
         },

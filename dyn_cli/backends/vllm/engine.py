@@ -26,7 +26,6 @@ from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
 from dyn_cli.core.request import EngineOutput, Request, Speculation
@@ -44,12 +43,9 @@ def start(launch: EngineLaunch) -> "VllmEngine":
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
+    speculates = any(map(vars(args).get, ("speculative_config", "spec_method", "spec_model")))
     per_request = "per_request_spec_decode_metrics"
-    if (
-        launch.wants_speculation
-        and args.speculative_config
-        and vars(args).get(per_request) == "none"
-    ):
+    if launch.wants_speculation and speculates and vars(args).get(per_request) == "none":
         setattr(args, per_request, "summary")
     try:
         engine_args = AsyncEngineArgs.from_cli_args(args)
@@ -75,7 +71,7 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         )
         for number, module in enumerate(args.lora_modules, 1)
     }
-    return VllmEngine(llm, config, loads, launch.card, adapters)
+    return VllmEngine(llm, config, loads, adapters)
 
 
 class VllmEngine:
@@ -84,11 +80,9 @@ class VllmEngine:
         llm: Any,
         config: Any,
         loads: list[RankLoad],
-        card: ModelCard,
         adapters: dict[str, Any],
     ) -> None:
         self._adapters = adapters
-        self._eos_token_ids = card.eos_token_ids
         self._llm = llm
         self._config = config
         self._loads = loads
@@ -116,7 +110,7 @@ class VllmEngine:
         try:
             results = self._llm.generate(
                 tokens_input(request.token_ids, cache_salt=request.cache_salt),
-                sampling_params(request.sampling, self._eos_token_ids),
+                sampling_params(request.sampling),
                 request.id,
                 lora_request=self._adapters[request.adapter] if request.adapter else None,
                 priority=request.sampling.priority,

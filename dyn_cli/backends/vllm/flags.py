@@ -62,6 +62,8 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "device-ids": Refused(OWN_GPUS),
     "kv-events-config": Refused(OWN_EVENTS),
     "hf-token": Refused("Set HF_TOKEN, which stays out of the process list."),
+    "logprobs-mode": Refused("They are the model's own everywhere.", harmless=("raw_logprobs",)),
+    "max-logprobs": Refused("The limit is 20 on every backend.", harmless=("20",)),
     "uds": Refused("Use --host and --port."),
     "response-role": Refused(NOT_YET, harmless=("assistant",)),
     "chat-template-content-format": Refused(NOT_YET, harmless=("auto",)),

@@ -185,6 +185,8 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
     sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
+    if sampling.get("seed") == -1:  # which vLLM and llama.cpp take as none
+        del sampling["seed"]
     sampling["logprobs"] = body.alternatives()
     if body.stream and body.prompt_logprobs is not None:
         raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")

@@ -41,7 +41,8 @@ async def usage(client: Client) -> None:
 
 async def max_tokens(client: Client) -> None:
     skip_unless(client.takes("ignore_eos"), "the backend refuses ignore_eos")
-    for limit in (1, min(_PAST_ENGINE_DEFAULTS, client.engine["context_length"] // 2)):
+    room = client.max_tokens_cap or client.engine["context_length"] // 2
+    for limit in (1, min(_PAST_ENGINE_DEFAULTS, room)):
         reply = await client.complete(max_tokens=limit)
         expect_equal((len(reply.token_ids), reply.finish), (limit, "length"), "length and reason")
 
@@ -92,9 +93,24 @@ async def min_tokens(client: Client) -> None:
     expect_equal(len(reply.token_ids), least, "length")
 
 
+async def speculation_metrics(client: Client) -> str:
+    """Of the checks so far, and of one prompt that any drafter can guess."""
+    await client.complete("red green blue " * 8, max_tokens=24)
+
+    async def counts() -> list[Json]:
+        workers = (await client.get("/dyn/status"))["workers"]
+        return [rank["speculation"] for w in workers for rank in w["ranks"] if rank["speculation"]]
+
+    skip_unless(await eventually(counts, 1), "no rank reports any speculation")
+    first = (await counts())[0]
+    expect(first["drafts"] and first["accepted_tokens"] <= first["drafted_tokens"], f"odd: {first}")
+    return f"{first['accepted_tokens']} of {first['drafted_tokens']} drafted tokens were accepted"
+
+
 async def abort(client: Client) -> None:
     skip_unless(client.takes("ignore_eos"), "the backend refuses ignore_eos")
     length = client.engine["context_length"] - len(await client.tokenize(COUNTING))
+    length = min(length, client.max_tokens_cap or length)
     count, was_running = 0, False
 
     async def idle() -> bool:

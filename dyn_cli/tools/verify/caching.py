@@ -18,6 +18,8 @@ async def cache_events(client: Client) -> None:
 
 
 async def cache_salt(client: Client) -> None:
+    await client.complete(max_tokens=1, cache_salt="one")  # a refusal comes first
+    skip_unless("cache_events" in client.features.honoured, "the backend reports no cache")
     await _expect_apart(client, {"cache_salt": "one"}, {"cache_salt": "two"}, {})
 
 
@@ -25,6 +27,9 @@ async def lora(client: Client) -> None:
     skip_unless(adapters := client.engine["adapters"], "no adapter is loaded")
     listed = {model["id"] for model in (await client.get("/v1/models"))["data"]}
     expect(listed.issuperset(adapters), "/v1/models lacks an adapter")
+    scored: dict[str, Any] = {"logprobs": 0} if client.takes("logprobs") else {}
+    base, adapted = [await client.complete(model=name, **scored) for name in (None, adapters[0])]
+    expect(adapted.choice != base.choice, f"{adapters[0]} answers exactly as the model does")
     await _expect_apart(client, {}, *({"model": name} for name in adapters[:2]))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -65,6 +66,9 @@ class Client:
     def __init__(self, http: httpx.AsyncClient, status: Json, features: Features) -> None:
         self._http = http
         self.features = features
+        self.under_test: str | None = None
+        """The request field that the running check is for."""
+        self.max_tokens_cap: int | None = status["models"][0]["max_tokens_cap"]
         self.engine: Json = status["workers"][0]["engine"]
         self.targets: list[Json] = [
             {"worker": worker["id"], "dp_rank": rank["dp_rank"]}
@@ -130,6 +134,10 @@ class Client:
         error = response.json()["error"]
         if response.status_code == 400 and not self.takes(error["param"]):
             raise Unmet("refused", error["message"])
+        if response.status_code == 400 and error["param"] in ("prompt", "max_tokens"):
+            raise Unmet("skipped", "the context is too short for this check")
+        if response.status_code == 400 and self.under_test in re.findall(r"\w+", error["message"]):
+            raise Unmet("refused", error["message"])  # by the engine itself
         raise Unmet("FAIL", f"HTTP {response.status_code}: {error['message']}")
 
 

@@ -36,18 +36,18 @@ async def seed(client: Client) -> None:
     expect(other.token_ids != zero.token_ids, "two seeds gave the same answer")
 
 
-async def _changes_the_answer(name: str, values: tuple[float, float], client: Client) -> None:
-    plain = await client.complete(_STORY, max_tokens=32)
-    for value in values:
-        fields: dict[str, Any] = {name: value}
-        if (await client.complete(_STORY, max_tokens=32, **fields)).token_ids != plain.token_ids:
-            return
-    expect(False, f"neither {values[0]} nor {values[1]} changed the answer")
+async def _curbs_repeats(name: str, values: tuple[float, float], client: Client) -> None:
+    """The first value encourages them, and the second discourages them."""
+    fields: list[dict[str, Any]] = [{name: value} for value in values]
+    low, high = [
+        len(set((await client.complete(_STORY, max_tokens=32, **f)).token_ids)) for f in fields
+    ]
+    expect(0 < low < high, f"{low} different tokens with {values[0]}, and {high} with {values[1]}")
 
 
-presence_penalty = partial(_changes_the_answer, "presence_penalty", (-2, 2))
-frequency_penalty = partial(_changes_the_answer, "frequency_penalty", (-2, 2))
-repetition_penalty = partial(_changes_the_answer, "repetition_penalty", (0.5, 2))
+presence_penalty = partial(_curbs_repeats, "presence_penalty", (-2, 2))
+frequency_penalty = partial(_curbs_repeats, "frequency_penalty", (-2, 2))
+repetition_penalty = partial(_curbs_repeats, "repetition_penalty", (0.5, 2))
 
 
 async def logit_bias(client: Client) -> None:

@@ -22,7 +22,7 @@ CHECKS: dict[str, Check] = {
         *("streaming", "determinism", "usage"),
         *COMMON_FIELDS,
         *ENGINE_FIELDS,
-        *("cache_events", "rank_pinning", "lora", "abort"),
+        *("cache_events", "rank_pinning", "lora", "speculation_metrics", "abort"),
     )
 }
 
@@ -30,6 +30,7 @@ CHECKS: dict[str, Check] = {
 async def run_check(name: str, client: Client) -> Verdict:
     if name in client.features.inert:
         return Verdict(name, "inert", "declared as accepted without effect")
+    client.under_test = name if name in ENGINE_FIELDS else None
     try:
         async with asyncio.timeout(_CHECK_TIMEOUT_S):
             return Verdict(name, "pass", await CHECKS[name](client) or "")

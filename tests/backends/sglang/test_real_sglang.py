@@ -104,15 +104,14 @@ def test_sglangs_own_record_of_speculation_becomes_dyns():
 import msgspec
 from sglang.srt.speculative.spec_decoding_metrics import populate_spec_info
 from dyn_cli.backends.sglang.engine import _output
-from dyn_cli.core.request import Request, Sampling
+from dyn_cli.core.request import Sampling
 
 populate_spec_info(
     meta := {}, num_draft_tokens=4, completion_tokens=8, verify_ct=3, num_correct_drafts=5,
     num_cap_tokens=None, num_block_accept_tokens=None, correct_drafts_histogram=None,
     cap_lens_histogram=None,
 )
-request = Request(id="", token_ids=[1], sampling=Sampling(max_tokens=8))
-print(json.dumps(msgspec.to_builtins(_output(request, [1], meta).speculation)))
+print(json.dumps(msgspec.to_builtins(_output(Sampling(max_tokens=8), [1], meta).speculation)))
 """,
         with_dyn=True,
     )

@@ -12,7 +12,8 @@ NGRAM = "speculative_config={decoding_type: NGram, max_draft_len: 3}"
 
 
 def test_it_conforms_with_attention_dp(model):
-    result = run_dyn("verify", model, "--backend", "trtllm", *TRTLLM_FLAGS, env=TRTLLM_ENV)
+    flags = ("--backend", "trtllm", *TRTLLM_FLAGS, "--set", NGRAM)
+    result = run_dyn("verify", model, *flags, env=TRTLLM_ENV)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split() for line in result.stdout.partition("\n\n")[0].splitlines()]
     assert [name for name, verdict, *_ in rows if verdict != "pass"] == ["lora"]

@@ -133,7 +133,6 @@ class TestTwoWorkers:
     def test_what_would_kill_the_engine_or_be_ignored_is_refused(self, server):
         for field, fields in {
             "logit_bias": {"logit_bias": dict.fromkeys(range(1025), 1)},
-            "stop_token_ids": {"min_tokens": 1, "stop_token_ids": [*range(200)]},
             "priority": {"priority": 1},
         }.items():
             assert server.complete("a", **fields).json()["error"]["param"] == field
