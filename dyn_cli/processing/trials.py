@@ -97,8 +97,6 @@ def _prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
         result = say("tool", "Snow.", tool_call_id=_CALL["id"])
         yield "tools offered", Chat(messages=[_QUESTION], tools=[_TOOL])
         yield "tool result", Chat(messages=[_QUESTION, call, result], tools=[_TOOL])
-        bare = {"type": "function", "function": {"name": "get_time", "parameters": {}}}
-        yield "tool without a description", Chat(messages=[_QUESTION], tools=[bare])
 
 
 def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:

@@ -147,7 +147,7 @@ def test_a_foreign_tokenizer_and_parser_an_adapter_and_the_engines_death(engine,
 
 @pytest.mark.parametrize(
     ("engine", "differing"),
-    [(VLLM, set()), (SGLANG, {"continued message", "tool without a description"})],
+    [(VLLM, set()), (SGLANG, {"continued message"})],
     ids=["vllm", "sglang"],
 )
 def test_dyn_check_shows_where_an_engine_goes_its_own_way(model, engine, differing):

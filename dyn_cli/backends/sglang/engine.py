@@ -47,6 +47,8 @@ class SglangEngine:
         self._loads = [RankLoad()] * ranks
         block_size = self._translators[0].block_size
         capacity = engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        # It takes a request that would fill the whole cache, and then never finds room to start it.
+        longest = min(manager.max_req_len, capacity - 2 * page_size - 1)
         refused = [] if self._priority_sign else ["priority"]
         refused += ["min_p"] if settings["speculative_algorithm"] else []
         self.info = EngineInfo(
@@ -55,7 +57,7 @@ class SglangEngine:
             dp_size=ranks,
             block_size=block_size,
             blocks_per_rank=capacity // block_size,
-            context_length=manager.max_req_len - manager.num_reserved_tokens,
+            context_length=longest - manager.num_reserved_tokens,
             vocab_size=manager.model_config.vocab_size,
             adapters=adapters,
             refusals={name: BACKEND.features.notes[name] for name in refused},

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -43,6 +44,8 @@ def start(launch: EngineLaunch) -> "VllmEngine":
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
+    if not any(arg.startswith("--seed") for arg in launch.args):
+        args.seed = secrets.randbits(31)  # with vLLM's 0, all workers would draw the same answers
     speculates = any(map(vars(args).get, ("speculative_config", "spec_method", "spec_model")))
     per_request = "per_request_spec_decode_metrics"
     if launch.wants_speculation and speculates and vars(args).get(per_request) == "none":

@@ -14,7 +14,8 @@ _LOGPROB_TOLERANCE = 0.25  # 16-bit arithmetic varies with the batch
 async def temperature(client: Client) -> None:
     """Unseeded, and with each way to leave top_k off, so no engine's default can hide."""
     for off in (0, -1):
-        first, second = [await client.complete(temperature=_HOT, top_k=off) for _ in range(2)]
+        fields: dict[str, Any] = {"temperature": _HOT, "top_k": off, "dyn": client.targets[0]}
+        first, second = [await client.complete(**fields) for _ in range(2)]
         expect(first.token_ids != second.token_ids, f"two draws with top_k {off} were the same")
 
 

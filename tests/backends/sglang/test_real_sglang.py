@@ -30,9 +30,9 @@ class TestTheExampleConfig:
             assert server.stop() == 0, server.log
             assert not any(map(is_running, processes))
 
-    def test_the_flags_reached_the_engine(self, server):
+    def test_the_flags_reached_the_engine_and_the_context_leaves_it_room(self, server):
         (engine,) = (worker["engine"] for worker in server.workers())
-        assert (engine["block_size"], engine["context_length"]) == (32, 2048)
+        assert (engine["block_size"], engine["context_length"]) == (32, 2048 - 65)
 
     def test_only_dyn_listens_on_a_port_that_others_could_reach(self, server):
         sockets = [s for process in server.descendants() for s in process.net_connections()]
