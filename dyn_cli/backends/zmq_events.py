@@ -9,12 +9,17 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.blocks import CacheEvent, Tier
 from dyn_cli.kvcache.translation import EngineHash, HashTranslator
 
 log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 5
+_TIERS: dict[str | None, Tier] = {
+    **dict.fromkeys((None, "GPU"), "device"),
+    **dict.fromkeys(("CPU", "CPU_PINNED"), "host"),
+    **dict.fromkeys(("DISK", "STORAGE"), "disk"),
+}
 _FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention")
 
 
@@ -101,10 +106,11 @@ class EventFollower:
         for event in _decode_batch(payload).events:
             if event.type == "AllBlocksCleared":
                 yield self._translator.clear()
-            elif event.medium in (None, "GPU"):
-                yield from self._choose_group(event)
+            elif tier := _TIERS.get(event.medium):
+                if tier == "device":
+                    yield from self._choose_group(event)
                 if self._group and event.group_idx in (None, self._group.number):
-                    yield from self._translate(event)
+                    yield from self._translate(event, tier)
 
     def _choose_group(self, event: _Event) -> Iterator[CacheEvent]:
         """Hybrid models report each group of layers. Full attention keeps whole prefixes."""
@@ -115,13 +121,15 @@ class EventFollower:
             self._group = group
             yield self._translator.clear()
 
-    def _translate(self, event: _Event) -> Iterator[CacheEvent]:
-        if event.type == "BlockRemoved":
-            yield self._translator.remove(event.block_hashes)
-            return
+    def _translate(self, event: _Event, tier: Tier) -> Iterator[CacheEvent]:
+        hashes = event.block_hashes
         token_ids = [key if isinstance(key, int) else key[0] for key in event.token_ids]
-        if stored := self._translator.store(
-            event.block_hashes, event.parent_block_hash, token_ids, event.salt, event.lora_name
+        if event.type == "BlockRemoved":
+            yield self._translator.remove(hashes, tier)
+        elif tier != "device" and (copied := self._translator.copy(hashes, tier)).hashes:
+            yield copied
+        elif stored := self._translator.store(
+            hashes, event.parent_block_hash, token_ids, event.salt, event.lora_name, tier
         ):
             yield stored
         elif not self._warned:

@@ -8,6 +8,7 @@ import typer
 
 from dyn_cli import __version__
 from dyn_cli.cli.passthrough import CheckCommand, ServeCommand, VerifyCommand
+from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
@@ -73,6 +74,9 @@ def backends(
     from dyn_cli.tools.backends import list_backends
 
     print(list_backends(python, as_json=as_json))
+
+
+app.command()(replay)
 
 
 def run() -> None:

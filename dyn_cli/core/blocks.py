@@ -5,16 +5,20 @@ index of them is a flat map. BLAKE2 is in the standard library, which is all tha
 count on, and at 128 bits no client can forge another's prefix.
 """
 
+import struct
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import NewType
+from typing import Literal, NewType, cast
 
 from msgspec import Struct, msgpack
 
 BlockHash = NewType("BlockHash", bytes)
+Tier = Literal["device", "host", "disk"]
+TIERS: tuple[Tier, ...] = ("device", "host", "disk")
 
 DIGEST_BYTES = 16
+_BLANK = blake2b(digest_size=DIGEST_BYTES)
 
 
 def root_hash(cache_salt: str | None = None, adapter: str | None = None) -> BlockHash:
@@ -25,26 +29,30 @@ def root_hash(cache_salt: str | None = None, adapter: str | None = None) -> Bloc
 
 def hash_blocks(token_ids: Sequence[int], block_size: int, parent: BlockHash) -> list[BlockHash]:
     """One hash for each full block; a partial last block has none."""
-    words = array("I", token_ids)
-    data, stride = words.tobytes(), block_size * words.itemsize
-    hashes = []
-    for end in range(stride, len(data) + 1, stride):
-        block = data[end - stride : end]
-        parent = BlockHash(blake2b(parent + block, digest_size=DIGEST_BYTES).digest())
-        hashes.append(parent)
-    return hashes
+    # This is half of a routing decision. Each choice here is the quickest of its kind.
+    words = array("I")
+    words.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
+    del words[len(words) - len(words) % block_size :]
+    hashes, digest, blank = [], bytes(parent), _BLANK.copy
+    for (block,) in struct.iter_unpack(f"{block_size * words.itemsize}s", words):
+        hasher = blank()
+        hasher.update(digest + block)
+        hashes.append(digest := hasher.digest())
+    return cast("list[BlockHash]", hashes)
 
 
 class Stored(Struct, frozen=True, tag=True):
     hashes: list[BlockHash]
+    tier: Tier = "device"
 
 
 class Removed(Struct, frozen=True, tag=True):
     hashes: list[BlockHash]
+    tier: Tier = "device"
 
 
 class Cleared(Struct, frozen=True, tag=True):
-    pass
+    """Every tier."""
 
 
 CacheEvent = Stored | Removed | Cleared

@@ -1,7 +1,7 @@
 """The narrow protocol between the worker and a running engine."""
 
 from collections.abc import AsyncGenerator, Callable
-from typing import Annotated, Protocol
+from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
@@ -9,6 +9,8 @@ from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]
+CacheKnowledge = Literal["events", "predicted", "none"]
+"""How the router learns what a rank holds. With `none`, it holds nothing."""
 PublishEvents = Callable[[int, list[CacheEvent]], None]
 """Takes a data-parallel rank and what just happened to its cache."""
 
@@ -24,6 +26,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     block_size: _Positive = 16
     """Of the blocks in its cache events."""
     blocks_per_rank: int = 0
+    prefix_caching: bool = True
+    cache_events: bool = True
+    """If not, and it has `blocks_per_rank`, the router predicts what they hold."""
     adapters: tuple[str, ...] = ()
     """The names of its LoRA adapters."""
     refusals: dict[str, str] = {}
@@ -31,6 +36,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     reports_speculation: bool = False
     """Whether outputs carry their request's `speculation`."""
     takes_backend_options: bool = False
+
+    @property
+    def cache_knowledge(self) -> CacheKnowledge:
+        if self.prefix_caching and self.cache_events:
+            return "events"
+        return "predicted" if self.prefix_caching and self.blocks_per_rank else "none"
 
 
 class RankLoad(Struct, frozen=True):

@@ -1,5 +1,7 @@
 """The table of routes."""
 
+from functools import partial
+
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -8,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.explain import explain
 from dyn_cli.frontend.fleet import Fleet
 from dyn_cli.frontend.http.errors import error_body
 from dyn_cli.frontend.http.exchange import Exchange
@@ -44,6 +47,7 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> S
         gate.route("GET", "/live", live, public=True),
         gate.route("GET", "/metrics", prometheus),
         gate.route("GET", "/dyn/status", tree_status),
+        gate.route("POST", "/dyn/explain", partial(explain, fleet, job.router)),
     ]
 
     async def no_route(request: Request, error: Exception) -> JSONResponse:

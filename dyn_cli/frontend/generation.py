@@ -1,6 +1,7 @@
 """Routes one request's sequences, and gathers what comes back."""
 
 import asyncio
+import logging
 import secrets
 import time
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ from typing import NamedTuple, Self
 import msgspec
 
 from dyn_cli.core.blocks import root_hash
-from dyn_cli.core.errors import DynError, InvalidRequest, Unavailable
+from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, Request
-from dyn_cli.core.target import Target
-from dyn_cli.frontend.completion import Completion, Pin
+from dyn_cli.frontend.completion import Completion
+from dyn_cli.frontend.eligibility import eligible
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.link.messages import Output, Scores
-from dyn_cli.router.policy import Quote
+from dyn_cli.router.router import Quote
+
+log = logging.getLogger(__name__)
 
 
 class ChoiceDelta(NamedTuple):
@@ -72,7 +75,7 @@ class Generation:
 
     def __enter__(self) -> Self:
         first = self.prompts[0][0]
-        targets = _eligible(self.model, self._pin, first.adapter)
+        targets = eligible(self.model, self._pin, first.adapter)
         root = root_hash(first.cache_salt, first.adapter)
         for group in self.prompts:
             quote = self.model.router.choose(targets, group[0].token_ids, root)
@@ -116,11 +119,12 @@ class _Sequence:
         self._owner = owner
         self._choice = owner.choices
         self._leads = leads
+        self._uses_cache = request.sampling.prompt_logprobs is None
         self._started = False
         self._worker = owner.model.workers[quote.target.worker]
         request = msgspec.structs.replace(request, dp_rank=quote.target.dp_rank)
-        self._stream = self._worker.open(request, self._deliver)
-        self._booking = owner.model.router.book(quote)
+        self._stream = self._worker.open(request, quote.prefill_tokens * leads, self._deliver)
+        self._booking = owner.model.router.book(quote, shares_prefill=not leads)
 
     def close(self, *, finished: bool) -> None:
         self._booking.release()
@@ -130,28 +134,17 @@ class _Sequence:
         if not self._started:
             self._started = True
             self._booking.prefilled()
-            if self._leads:
+            if self._leads and output.delta:
                 self._owner.usage.cached_tokens += output.cached_tokens
+                self._confirm(output.cached_tokens)
         if output.delta is None or output.delta.finish:
             self.close(finished=output.delta is not None)
         self._owner.accept(self._choice, output)
 
-
-def _eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
-    if pin.worker is not None and pin.worker not in model.workers:
-        raise InvalidRequest(
-            f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
-            "dyn.worker",
-        )
-    workers = [worker for worker in model.ready_workers if pin.worker in (None, worker.id)]
-    if not workers:
-        raise Unavailable(f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status.")
-    if adapter is not None:
-        workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
-        if not workers:
-            raise Unavailable(f"No worker that could take this request holds {adapter}.")
-    targets = [target for worker in workers for target in worker.targets]
-    if pinned := [target for target in targets if pin.dp_rank in (None, target.dp_rank)]:
-        return pinned
-    highest = max(target.dp_rank for target in targets)
-    raise InvalidRequest(f"dyn.dp_rank must be from 0 to {highest}.", "dyn.dp_rank")
+    def _confirm(self, cached_tokens: int) -> None:
+        if self._uses_cache and self._owner.model.router.confirm(self.quote, cached_tokens):
+            log.warning(
+                "Warning: %s rank %d does not hold what the router expects, so routing suffers. "
+                "Its cache may be too small for its queue, or its events wrong; see `dyn verify`.",
+                *self.quote.target,
+            )

@@ -1,7 +1,7 @@
 """Prometheus metrics. They are updated once per request, never per token."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,15 +11,23 @@ from dyn_cli.frontend.fleet import Fleet
 from dyn_cli.frontend.generation import Generation
 from dyn_cli.frontend.status import worker_statuses
 
+_Kind = type[CounterMetricFamily | GaugeMetricFamily]
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RANK_GAUGES = {
     "active_requests": "Sequences that the router has sent to a rank and not seen finish.",
     "cached_blocks": "Blocks that the router knows a rank to hold.",
+    "host_blocks": "The same in host memory.",
+    "disk_blocks": "The same on disk.",
+    "cache_drift": "1 while a rank's cached tokens are not what the router expects.",
     "capacity_blocks": "Blocks that a rank's cache can hold.",
     "engine_running": "Sequences in a rank's batch, by the engine's own count.",
     "engine_waiting": "Sequences in a rank's queue, by the engine's own count.",
 }
-_SPECULATION: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str]] = {
+_RANK_COUNTERS = {
+    "predicted_cached_tokens": "Prompt tokens that the router expected a rank to have cached.",
+    "actual_cached_tokens": "Those that its engine found.",
+}
+_SPECULATION: dict[str, tuple[_Kind, str]] = {
     "drafts": (CounterMetricFamily, "Steps that verified a draft."),
     "drafted_tokens": (CounterMetricFamily, "Tokens in those drafts."),
     "accepted_tokens": (CounterMetricFamily, "Drafted tokens that the model kept."),
@@ -74,16 +82,20 @@ class _FleetCollector(Collector):
         for worker in workers:
             ready.add_metric([worker.id], worker.state == "ready")
         yield ready
+        ranks = {(w.id, str(rank.dp_rank)): rank for w in workers for rank in w.ranks}
         for name, summary in _RANK_GAUGES.items():
-            gauge = GaugeMetricFamily(f"dyn_{name}", summary, labels=["worker", "dp_rank"])
-            for worker in workers:
-                for rank in worker.ranks:
-                    gauge.add_metric([worker.id, str(rank.dp_rank)], getattr(rank, name))
-            yield gauge
+            yield _by_rank(GaugeMetricFamily, "dyn", name, summary, ranks)
+        for name, summary in _RANK_COUNTERS.items():
+            yield _by_rank(CounterMetricFamily, "dyn", name, summary, ranks)
+        speculating = {key: rank.speculation for key, rank in ranks.items() if rank.speculation}
         for name, (kind, summary) in _SPECULATION.items():
-            family = kind(f"dyn_spec_{name}", summary, labels=["worker", "dp_rank"])
-            for worker in workers:
-                for rank in worker.ranks:
-                    if counts := rank.speculation:
-                        family.add_metric([worker.id, str(rank.dp_rank)], getattr(counts, name))
-            yield family
+            yield _by_rank(kind, "dyn_spec", name, summary, speculating)
+
+
+def _by_rank(
+    kind: _Kind, prefix: str, name: str, summary: str, records: Mapping[tuple[str, str], object]
+) -> Metric:
+    family = kind(f"{prefix}_{name}", summary, labels=["worker", "dp_rank"])
+    for labels, record in records.items():
+        family.add_metric(labels, getattr(record, name))
+    return family

@@ -16,7 +16,12 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     dp_rank: int
     active_requests: int
     cached_blocks: int
+    host_blocks: int
+    disk_blocks: int
     capacity_blocks: int
+    predicted_cached_tokens: int
+    actual_cached_tokens: int
+    cache_drift: bool
     engine_running: int
     engine_waiting: int
     speculation: Speculation | None
@@ -70,8 +75,13 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
         ranks=[
             RankStatus(
                 dp_rank=target.dp_rank,
-                active_requests=model.router.load(target).requests,
+                active_requests=model.router.standing(target).load.requests,
                 cached_blocks=model.router.cached_blocks(target),
+                host_blocks=model.router.cached_blocks(target, "host"),
+                disk_blocks=model.router.cached_blocks(target, "disk"),
+                predicted_cached_tokens=model.router.accuracy(target).predicted_tokens,
+                actual_cached_tokens=model.router.accuracy(target).actual_tokens,
+                cache_drift=model.router.accuracy(target).drifting,
                 capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
                 engine_running=load.running,
                 engine_waiting=load.waiting,
@@ -88,6 +98,7 @@ def _engine(info: EngineInfo) -> dict[str, Any]:
         "version": info.version,
         "block_size": info.block_size,
         "context_length": info.context_length,
+        "cache_knowledge": info.cache_knowledge,
         "adapters": info.adapters,
         "refuses": list(info.refusals),
     }

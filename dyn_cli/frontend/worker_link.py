@@ -53,11 +53,11 @@ class WorkerLink:
         self._drained = asyncio.Event()
         self._silent_checks = 0
 
-    def open(self, request: Request, deliver: Callable[[Output], None]) -> int:
+    def open(self, request: Request, prefill_tokens: int, deliver: Callable[[Output], None]) -> int:
         """Only while `ready`. The caller must `close` the stream, however it ends."""
         assert self._channel is not None
         stream = next(self._numbers)
-        self._channel.send(Generate(stream, request))
+        self._channel.send(Generate(stream, request, prefill_tokens))
         self._streams[stream] = deliver
         return stream
 
@@ -105,8 +105,11 @@ class WorkerLink:
         self._channel, self.pid, self.engine = channel, hello.pid, hello.engine
         self.targets = [Target(self.id, rank) for rank in range(hello.engine.dp_size)]
         self.engine_load = [RankLoad()] * hello.engine.dp_size
+        engine = hello.engine
         for target, events in zip(self.targets, hello.cached, strict=True):
-            self._router.add(target, hello.engine.block_size)
+            self._router.add(
+                target, engine.block_size, engine.blocks_per_rank, engine.cache_knowledge
+            )
             self._router.apply(target, events)
         self.state = "ready"
 
@@ -133,8 +136,10 @@ class WorkerLink:
                             deliver(output)
                 case CacheUpdate(dp_rank, events):
                     self._router.apply(self.targets[dp_rank], events)
-                case Heartbeat(load):
+                case Heartbeat(load, others, frontends):
                     self.engine_load = load
+                    for target, booked in zip(self.targets, others, strict=True):
+                        self._router.report_others(target, booked, frontends)
                 case Leaving():
                     self.state = "draining"
                     self._check_drained()

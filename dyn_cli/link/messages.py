@@ -9,6 +9,7 @@ from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import Failure, RequestError
+from dyn_cli.core.load import Load
 from dyn_cli.core.request import Delta, Logprob, Request
 
 PROTOCOL_VERSION = 1
@@ -18,6 +19,8 @@ class Generate(Struct, frozen=True, tag=True):
     stream: int
     """The frontend's number for this sequence on this link."""
     request: Request
+    prefill_tokens: int = 0
+    """As the frontend booked them, for the worker to tell the other frontends."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -66,6 +69,9 @@ class CacheUpdate(Struct, frozen=True, tag=True):
 
 class Heartbeat(Struct, frozen=True, tag=True):
     load: list[RankLoad]
+    others: list[Load]
+    """For each rank, what the other frontends have booked."""
+    other_frontends: int
 
 
 class Leaving(Struct, frozen=True, tag=True):

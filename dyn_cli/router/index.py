@@ -1,75 +1,110 @@
-"""Which targets hold which blocks, for one model and block size."""
+"""Which targets hold which blocks. A target is one bit here, so a set of them is an integer."""
 
-from collections.abc import Iterable
-from itertools import count
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby, repeat, takewhile
+from operator import and_, or_
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Cleared, Removed, Stored
-from dyn_cli.core.target import Target
+from dyn_cli.core.blocks import TIERS, BlockHash, CacheEvent, Cleared, Removed, Stored, Tier
+
+Depths = list[tuple[int, int]]
+"""Pairs of a set of targets and a number of leading blocks that they all hold, shallowest first.
+
+Each set lies within the one before, so a target's own depth is that of the last pair that has it.
+"""
+
+
+class Holders:
+    """A flat map from block hash to the set of its holders. Hashes cover their whole prefix."""
+
+    def __init__(self) -> None:
+        self._sets: dict[BlockHash, int] = {}
+        self.counts: Counter[int] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._sets)
+
+    def of(self, hashes: Iterable[BlockHash]) -> Iterator[int]:
+        return map(self._sets.get, hashes, repeat(0))
+
+    def store(self, bit: int, hashes: Iterable[BlockHash]) -> None:
+        sets, added = self._sets, 0
+        for block_hash in hashes:
+            if (holders := sets.get(block_hash)) is None:
+                sets[block_hash] = bit  # most blocks have one holder, and so share this object
+            elif holders & bit:
+                continue
+            else:
+                sets[block_hash] = holders | bit
+            added += 1
+        self.counts[bit] += added
+
+    def remove(self, bit: int, hashes: Iterable[BlockHash]) -> None:
+        sets, removed = self._sets, 0
+        for block_hash in hashes:
+            if (holders := sets.get(block_hash, 0)) == bit:
+                del sets[block_hash]
+            elif holders & bit:
+                sets[block_hash] = holders ^ bit
+            else:
+                continue
+            removed += 1
+        self.counts[bit] -= removed
+
+    def clear(self, bit: int) -> None:
+        if self.counts[bit]:
+            self.remove(bit, [held for held, holders in self._sets.items() if holders & bit])
+        del self.counts[bit]
 
 
 class PrefixIndex:
-    """A flat map from block hash to a bit set of its holders. Hashes cover their whole prefix."""
+    """For one model and block size."""
 
     def __init__(self) -> None:
-        self._holders: dict[BlockHash, int] = {}
-        self._bits: dict[Target, int] = {}
-        self._block_counts: dict[Target, int] = {}
+        self.tiers: dict[Tier, Holders] = {tier: Holders() for tier in TIERS}
 
-    def add(self, target: Target) -> None:
-        used = set(self._bits.values())
-        self._bits[target] = next(1 << n for n in count() if 1 << n not in used)
-        self._block_counts[target] = 0
-
-    def drop(self, target: Target) -> None:
-        self.apply(target, Cleared())
-        del self._bits[target], self._block_counts[target]
-
-    def cached_blocks(self, target: Target) -> int:
-        return self._block_counts[target]
-
-    def apply(self, target: Target, event: CacheEvent) -> None:
+    def apply(self, bit: int, event: CacheEvent) -> None:
         """Storing a held block, or removing an absent one, changes nothing."""
         match event:
-            case Stored(hashes):
-                self._store(target, hashes)
-            case Removed(hashes):
-                self._remove(target, hashes)
+            case Stored(hashes, tier):
+                self.tiers[tier].store(bit, hashes)
+            case Removed(hashes, tier):
+                self.tiers[tier].remove(bit, hashes)
             case Cleared():
-                self._remove(target, list(self._holders))
+                for holders in self.tiers.values():
+                    holders.clear(bit)
 
-    def overlap_blocks(self, hashes: Iterable[BlockHash]) -> dict[Target, int]:
-        """How many of the leading blocks each target holds without a gap."""
-        depths: dict[int, int] = {}
-        matching, depth = sum(self._bits.values()), 0
-        for block_hash in hashes:
-            still_matching = matching & self._holders.get(block_hash, 0)
-            if not still_matching:
-                break
-            if still_matching != matching:
-                depths[matching ^ still_matching] = depth
-            matching, depth = still_matching, depth + 1
-        depths[matching] = depth
-        return {
-            target: next(depth for group, depth in depths.items() if group & bit)
-            for target, bit in self._bits.items()
-        }
+    def overlap(self, hashes: Sequence[BlockHash]) -> dict[Tier, Depths]:
+        """For each tier in use: how far a prompt gets with that tier and the faster ones."""
+        found: dict[Tier, Depths] = {}
+        in_use = [holders for holders in self.tiers.values() if holders]
+        for tier, holders in self.tiers.items():
+            if holders:
+                sets = holders.of(hashes)
+                for faster in in_use[: len(found)]:
+                    sets = map(or_, sets, faster.of(hashes))
+                found[tier] = depths(sets)
+        return found
 
-    def _store(self, target: Target, hashes: Iterable[BlockHash]) -> None:
-        bit = self._bits[target]
-        for block_hash in hashes:
-            holders = self._holders.get(block_hash, 0)
-            if not holders & bit:
-                self._holders[block_hash] = holders | bit
-                self._block_counts[target] += 1
 
-    def _remove(self, target: Target, hashes: Iterable[BlockHash]) -> None:
-        bit = self._bits[target]
-        for block_hash in hashes:
-            holders = self._holders.get(block_hash, 0)
-            if holders == bit:
-                del self._holders[block_hash]
-            elif holders & bit:
-                self._holders[block_hash] = holders ^ bit
-            else:
-                continue
-            self._block_counts[target] -= 1
+def depths(sets: Iterable[int]) -> Depths:
+    """From the holders of each block in turn. A gap ends a target's run, as it does in an engine.
+
+    The loop over blocks stays inside itertools, which makes an exact walk as quick as a search.
+    """
+    found, depth = [], 0
+    for holders, run in groupby(takewhile(bool, accumulate(sets, and_))):
+        depth += len(list(run))
+        found.append((holders, depth))
+    return found
+
+
+def depth_of(slot: int, found: Depths) -> int:
+    """A target's slot is the position of its bit."""
+    return next((depth for holders, depth in reversed(found) if holders >> slot & 1), 0)
+
+
+def slots_in(targets: int) -> Iterator[int]:
+    while targets:
+        yield (slot := targets.bit_length() - 1)
+        targets ^= 1 << slot

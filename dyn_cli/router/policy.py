@@ -1,44 +1,78 @@
 """Cost and pick, as pure functions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from random import Random
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dyn_cli.core.target import Target
-from dyn_cli.router.load import Load
+from dyn_cli.core.load import Load
 
-# A token that is already in a running sequence costs far less than one still to be prefilled.
-_CONTEXT_WEIGHT = 0.1
-
-
-@dataclass(frozen=True, slots=True)
-class Quote:
-    """What sending one prompt to one target would mean."""
-
-    target: Target
-    prompt_tokens: int
-    cached_tokens: int
-    load: Load
-
-    @property
-    def prefill_tokens(self) -> int:
-        return self.prompt_tokens - self.cached_tokens
-
-    @property
-    def cost(self) -> float:
-        """In tokens of prefill."""
-        queued = self.load.prefill_tokens + _CONTEXT_WEIGHT * self.load.context_tokens
-        return self.prefill_tokens + queued
+# The weights of `kv_cost`, against one token that waits for prefill ahead of the prompt.
+_OWN_PREFILL = 2  # it delays this request, and about as many again that queue or decode behind it
+_PUSHED_OUT = 0.5  # not all that is evicted would have been asked for again
+_CONTEXT = 0.05  # attending to a token is far cheaper than computing it
+_FAIR_SHARE = 1.1
+_CROWDING = 12  # so that near 1.3 times its share, even a fully cached prompt goes elsewhere
 
 
-Policy = Callable[[Sequence[Quote], Random], Quote]
+@dataclass(slots=True)
+class Standing:
+    """All that a policy knows of a target, apart from what it holds of the prompt."""
 
-# Ties go to the target that has waited longest for its turn.
-POLICIES: dict[str, Policy] = {
-    "kv": lambda quotes, _: min(quotes, key=lambda q: (q.cost, q.load.last_turn)),
-    "round-robin": lambda quotes, _: min(quotes, key=lambda q: q.load.last_turn),
-    "least-loaded": lambda quotes, _: min(
-        quotes, key=lambda q: (q.load.requests, q.load.last_turn)
-    ),
-    "random": lambda quotes, random: random.choice(quotes),
+    capacity_tokens: int
+    free_tokens: int
+    """Room in its cache that holds nothing yet."""
+    load: Load = field(default_factory=Load)
+    others: Load = field(default_factory=Load)
+    """Other frontends' load as last reported, plus a guess at what they have sent since."""
+    recent_requests: int = 0
+    recent_prefill_tokens: int = 0
+
+
+class Usual(NamedTuple):
+    """Recent averages over all targets. With these the weights need no unit and no tuning."""
+
+    prompt_tokens: float
+    requests: float
+    turnover: float
+    """Prefill per token of cache."""
+
+
+Cost = Callable[[float, Standing, Usual], float]
+"""Its first argument is the prefill that the prompt would need on that target."""
+
+
+def kv_cost(prefill_tokens: float, target: Standing, usual: Usual) -> float:
+    """In tokens of prefill."""
+    own, others = target.load, target.others
+    cost = (
+        _OWN_PREFILL * prefill_tokens
+        + (own.prefill_tokens + others.prefill_tokens)
+        + _CONTEXT * (own.context_tokens + others.context_tokens)
+    )
+    # The faster a cache turns over, the younger are the blocks that it would lose.
+    if (pushed_out := prefill_tokens - target.free_tokens) > 0 and target.capacity_tokens:
+        turnover = target.recent_prefill_tokens / target.capacity_tokens
+        cost += _PUSHED_OUT * pushed_out * turnover / usual.turnover
+    # Without this, a popular prefix would stay on one target for as long as that keeps up.
+    if (excess := target.recent_requests / usual.requests - _FAIR_SHARE) > 0:
+        cost += _CROWDING * excess * usual.prompt_tokens
+    return cost
+
+
+class Policy(NamedTuple):
+    cost: Cost
+    random_ties: bool = False
+
+
+POLICIES = {
+    "kv": Policy(kv_cost),
+    "round-robin": Policy(lambda *_: 0),
+    "least-loaded": Policy(lambda _, target, __: target.load.requests + target.others.requests),
+    "random": Policy(lambda *_: 0, random_ties=True),
 }
+
+
+def pick(costs: Sequence[float], turn: Callable[[int], float]) -> int:
+    """The position of the lowest cost, and among equals that of the lowest turn."""
+    lowest = min(costs)
+    return min((n for n, cost in enumerate(costs) if cost == lowest), key=turn)

@@ -1,68 +1,169 @@
 """One model's targets, with their caches and their load."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from random import Random
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, root_hash
+from dyn_cli.core.engine import CacheKnowledge
+from dyn_cli.core.load import Booking, Load
 from dyn_cli.core.target import Target
-from dyn_cli.router.index import PrefixIndex
-from dyn_cli.router.load import Booking, Load
-from dyn_cli.router.policy import Policy, Quote
+from dyn_cli.router.accuracy import Accuracy
+from dyn_cli.router.caches import Caches, CacheView, Match, Source
+from dyn_cli.router.history import History
+from dyn_cli.router.policy import Policy, Standing, pick
 
 _PLAIN = root_hash()
+
+
+@dataclass(frozen=True, slots=True)
+class Quote:
+    """What sending one prompt to one target would mean."""
+
+    target: Target
+    prompt_tokens: int
+    reach: Mapping[Source, int]
+    """How many leading tokens each source has there. A tier includes the faster ones."""
+    cost: float
+    hashes: Sequence[BlockHash] = field(repr=False)
+
+    @property
+    def cached_tokens(self) -> int:
+        return max(self.reach.values())
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+
+@dataclass(slots=True)
+class _Member:
+    cache: CacheView
+    block_size: int
+    standing: Standing
+    turn: float
+    """When it was last picked. Its first is random, so that frontends do not move in step."""
+    other_frontends: int = 0
+    accuracy: Accuracy = field(default_factory=Accuracy)
 
 
 class Router:
     def __init__(self, policy: Policy, random: Random) -> None:
         self._policy = policy
         self._random = random
-        self._indexes: defaultdict[int, PrefixIndex] = defaultdict(PrefixIndex)  # by block size
-        self._block_sizes: dict[Target, int] = {}
-        self._loads: dict[Target, Load] = {}
-        self._turn = 0
+        self._caches: dict[int, Caches] = {}  # by block size
+        self._members: dict[Target, _Member] = {}
+        self._turns = count(1)
+        self._history = History()
+        self._capacity_tokens = 0
 
-    def add(self, target: Target, block_size: int) -> None:
-        self._block_sizes[target] = block_size
-        self._loads[target] = Load()
-        self._index(target).add(target)
+    def add(
+        self,
+        target: Target,
+        block_size: int,
+        capacity_blocks: int,
+        knowledge: CacheKnowledge = "events",
+    ) -> None:
+        caches = self._caches.setdefault(block_size, Caches(block_size))
+        capacity = capacity_blocks * block_size
+        self._capacity_tokens += capacity
+        self._members[target] = _Member(
+            caches.add(capacity_blocks, knowledge),
+            block_size,
+            Standing(capacity, capacity),
+            self._random.random(),
+        )
 
     def drop(self, target: Target) -> None:
-        self._index(target).drop(target)
-        del self._block_sizes[target], self._loads[target]
+        member = self._members.pop(target)
+        member.cache.drop()
+        if not self._caches[member.block_size].used_slots:
+            del self._caches[member.block_size]
+        self._capacity_tokens -= member.standing.capacity_tokens
 
     def apply(self, target: Target, events: Iterable[CacheEvent]) -> None:
-        index = self._index(target)
-        for event in events:
-            index.apply(target, event)
+        member = self._members[target]
+        member.cache.apply(events)
+        self._note_room(member)
 
-    def load(self, target: Target) -> Load:
-        return self._loads[target]
+    def report_others(self, target: Target, load: Load, frontends: int) -> None:
+        """What so many other frontends have booked there, as the worker counts it."""
+        member = self._members[target]
+        member.standing.others, member.other_frontends = load, frontends
 
-    def cached_blocks(self, target: Target) -> int:
-        return self._index(target).cached_blocks(target)
+    def standing(self, target: Target) -> Standing:
+        return self._members[target].standing
+
+    def accuracy(self, target: Target) -> Accuracy:
+        return self._members[target].accuracy
+
+    def cached_blocks(self, target: Target, tier: Tier = "device") -> int:
+        return self._members[target].cache.blocks(tier)
 
     def quotes(
         self, targets: Sequence[Target], token_ids: Sequence[int], root: BlockHash = _PLAIN
     ) -> list[Quote]:
-        cached_tokens = {}
-        for size in {self._block_sizes[target] for target in targets}:
-            # Engines always compute the last token, since its logits are not cached.
-            hashes = hash_blocks(token_ids[:-1], size, root)
-            for target, blocks in self._indexes[size].overlap_blocks(hashes).items():
-                cached_tokens[target] = blocks * size
-        return [Quote(t, len(token_ids), cached_tokens[t], self._loads[t]) for t in targets]
+        members, matches, costs = self._weigh(targets, token_ids, root)
+        return [
+            _quote(target, member, matches, cost)
+            for target, member, cost in zip(targets, members, costs, strict=True)
+        ]
 
     def choose(
         self, targets: Sequence[Target], token_ids: Sequence[int], root: BlockHash = _PLAIN
     ) -> Quote:
         """Book the result before the next `await`, or a burst will pile onto one idle target."""
-        return self._policy(self.quotes(targets, token_ids, root), self._random)
+        members, matches, costs = self._weigh(targets, token_ids, root)
+        if self._policy.random_ties:
+            best = pick(costs, lambda _: self._random.random())
+        else:
+            best = pick(costs, lambda n: members[n].turn)
+        return _quote(targets[best], members[best], matches, costs[best])
 
-    def book(self, quote: Quote) -> Booking:
-        self._turn += 1
-        quote.load.last_turn = self._turn
-        return Booking(quote.load, quote.prefill_tokens, quote.prompt_tokens)
+    def book(self, quote: Quote, *, shares_prefill: bool = False) -> Booking:
+        """`shares_prefill` is for further answers to a prompt that was just booked."""
+        member, hashes = self._members[quote.target], quote.hashes
+        standing, prefill_tokens = member.standing, 0 if shares_prefill else quote.prefill_tokens
+        member.turn = next(self._turns)
+        self._history.record(standing, quote.prompt_tokens, prefill_tokens, len(self._members))
+        # The others see what this one sees, and so are likely to be doing the same.
+        if others := member.other_frontends:
+            standing.others.requests += others
+            standing.others.prefill_tokens += others * prefill_tokens
+            standing.others.context_tokens += others * quote.prompt_tokens
+        close = member.cache.open(hashes)
+        self._note_room(member)
+        return Booking(standing.load, prefill_tokens, quote.prompt_tokens, close)
 
-    def _index(self, target: Target) -> PrefixIndex:
-        return self._indexes[self._block_sizes[target]]
+    def confirm(self, quote: Quote, cached_tokens: int) -> bool:
+        """Takes what the engine really found. True when that begins to drift from the quotes."""
+        member = self._members[quote.target]
+        # An open prompt may not be computed yet, or may reach past its last mark.
+        held = max((n for source, n in quote.reach.items() if source != "open"), default=0)
+        most = max(held, quote.reach["open"] * 9 // 8) + member.block_size
+        return member.accuracy.observe(
+            quote.prompt_tokens, range(held, most), quote.cached_tokens, cached_tokens
+        )
+
+    def _weigh(
+        self, targets: Sequence[Target], token_ids: Sequence[int], root: BlockHash
+    ) -> tuple[list[_Member], dict[int, Match], list[float]]:
+        members = list(map(self._members.__getitem__, targets))
+        matches = {size: caches.match(token_ids, root) for size, caches in self._caches.items()}
+        usual = self._history.usual(len(self._members), self._capacity_tokens)
+        cost = self._policy.cost
+        costs = [
+            cost(matches[m.block_size].prefill_tokens[m.cache.slot], m.standing, usual)
+            for m in members
+        ]
+        return members, matches, costs
+
+    def _note_room(self, member: _Member) -> None:
+        held_tokens = member.cache.blocks("device") * member.block_size
+        member.standing.free_tokens = max(0, member.standing.capacity_tokens - held_tokens)
+
+
+def _quote(target: Target, member: _Member, matches: Mapping[int, Match], cost: float) -> Quote:
+    match = matches[member.block_size]
+    return Quote(target, match.prompt_tokens, match.reach(member.cache.slot), cost, match.hashes)

@@ -39,7 +39,10 @@ def main(job: WorkerJob, parent: Parent) -> None:
     if backend.name not in BUILT_IN:
         engine = CheckedEngine(engine)
     refusals = backend.features.refusals() | engine.info.refusals
-    info = replace(engine.info, backend=backend.name, refusals=refusals)
+    events = engine.info.cache_events and "cache_events" in backend.features.honoured
+    info = replace(engine.info, backend=backend.name, refusals=refusals, cache_events=events)
+    if info.cache_knowledge == "predicted":
+        log.info("This engine gives no cache events, so the router predicts what it holds.")
     check_default_sampling(job.card, backend.name, refusals)
     if job.log_speculation and not info.reports_speculation:
         log.warning(

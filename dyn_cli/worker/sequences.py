@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from dyn_cli.core.errors import EngineError, LinkError, RequestError
-from dyn_cli.core.request import Request
+from dyn_cli.core.load import Booking, Load
 from dyn_cli.core.tasks import task_group
 from dyn_cli.link.channel import Channel
 from dyn_cli.link.messages import Abort, Generate, Output, Outputs, ToFrontend, ToWorker
@@ -19,6 +19,7 @@ class Sequences:
         self._link = link
         self._pipeline = pipeline
         self._running: dict[int, asyncio.Task[None]] = {}
+        self.booked = [Load() for _ in range(pipeline.engine.info.dp_size)]
         self._unsent: list[Output] = []
         self._loop = asyncio.get_running_loop()
 
@@ -28,14 +29,24 @@ class Sequences:
             async with task_group() as tasks:
                 while True:
                     match await self._link.receive():
-                        case Generate(stream, request):
-                            self._running[stream] = tasks.create_task(self._run(stream, request))
+                        case Generate(stream) as order:
+                            self._running[stream] = tasks.create_task(self._run(order))
                         case Abort(stream) if stream in self._running:
                             self._running.pop(stream).cancel()
 
-    async def _run(self, stream: int, request: Request) -> None:
+    async def _run(self, order: Generate) -> None:
+        stream, request = order.stream, order.request
+        booking = Booking(
+            self.booked[request.dp_rank], order.prefill_tokens, len(request.token_ids)
+        )
+
+        def emit(output: Output) -> None:
+            if booking.prefill_tokens:
+                booking.prefilled()
+            self._emit(output)
+
         try:
-            await self._pipeline.run(stream, request, self._emit)
+            await self._pipeline.run(stream, request, emit)
         except RequestError as error:
             self._emit(Output.failed(stream, error))
         except Exception as error:  # one bad request must not take the others with it
@@ -43,6 +54,7 @@ class Sequences:
             message = f"The worker failed with {type(error).__name__}. The server's log has more."
             self._emit(Output.failed(stream, EngineError(message)))
         finally:
+            booking.release()
             self._running.pop(stream, None)
 
     def _emit(self, output: Output) -> None:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.load import Load
 from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.mirror import CacheMirror
 from dyn_cli.link.channel import Channel
@@ -32,6 +33,7 @@ class LinkServer:
         self._card = card
         self._caches = [CacheMirror() for _ in range(info.dp_size)]
         self._links: dict[Channel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
+        self._sequences: dict[Channel[ToWorker, ToFrontend], Sequences] = {}
         self._leaving = False
 
     @asynccontextmanager
@@ -73,9 +75,11 @@ class LinkServer:
         self._links[link] = asyncio.create_task(self._serve(link))
 
     async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
+        sequences = self._sequences[link] = Sequences(link, self._pipeline)
         try:
-            await Sequences(link, self._pipeline).serve()
+            await sequences.serve()
         finally:
+            del self._sequences[link]
             await link.close()
             del self._links[link]
 
@@ -89,7 +93,11 @@ class LinkServer:
 
     async def _beat(self, interval_s: float) -> None:
         while True:
-            self._broadcast(Heartbeat(self._pipeline.tally.added_to(self._engine.load())))
+            load = self._pipeline.tally.added_to(self._engine.load())
+            for link in self._sequences:
+                others = [s.booked for other, s in self._sequences.items() if other is not link]
+                totals = [sum((booked[n] for booked in others), Load()) for n in range(len(load))]
+                link.send(Heartbeat(load, totals, len(others)))
             await asyncio.sleep(interval_s)
 
     def _broadcast(self, message: ToFrontend) -> None:

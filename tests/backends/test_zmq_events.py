@@ -83,11 +83,10 @@ async def test_a_gap_that_cannot_be_replayed_clears_the_rank():
     assert await follow(batches, lost=(1,), replayable=False) == [Stored(OURS[:1]), Cleared()]
 
 
-async def test_only_the_full_attention_group_on_the_device_counts():
+async def test_only_the_full_attention_group_counts():
     events = [
         stored(10, None, [1, 2], group=0, kind="sliding_window"),
         stored(10, None, [1, 2], group=1),
-        stored(11, 10, [3, 4], group=1, medium="CPU"),
         removed(10, group=0),
     ]
     assert (await follow([events]))[-2:] == [Cleared(), Stored(OURS[:1])]
@@ -106,3 +105,21 @@ async def test_only_the_full_attention_group_on_the_device_counts():
 async def test_each_engines_way_to_write_salts_adapters_and_tokens(fields, salt, adapter):
     expected = hash_blocks([1, 2], 2, root_hash(salt, adapter))
     assert await follow([[stored(10, None, [1, 2], **fields)]]) == [Stored(expected)]
+
+
+async def test_each_medium_is_a_tier_of_its_own():
+    events = [
+        stored(10, None, [1, 2]),
+        stored(10, None, [], medium="CPU"),  # vLLM's connector need not repeat the tokens
+        removed(10),
+        stored(11, 10, [3, 4], medium="CPU_PINNED"),
+        stored(11, 10, [3, 4], medium="EXTERNAL"),
+        removed(10) | {"medium": "CPU"},
+    ]
+    assert await follow([events]) == [
+        Stored(OURS[:1]),
+        Stored(OURS[:1], "host"),
+        Removed(OURS[:1]),
+        Stored(OURS[1:], "host"),
+        Removed(OURS[:1], "host"),
+    ]

@@ -83,5 +83,5 @@ class BatchingEngine:
                 if output is not None and chunk.job in self._outputs:
                     self._outputs[chunk.job].put_nowait(output)
             # Before any caller sees its output, so a follow-up turn finds the index up to date.
-            if events := scheduler.pool.take_events():
+            if (events := scheduler.pool.take_events()) and self.info.cache_events:
                 publish(dp_rank, events)

@@ -57,6 +57,7 @@ class SglangEngine:
             dp_size=ranks,
             block_size=block_size,
             blocks_per_rank=capacity // block_size,
+            prefix_caching=not settings["disable_radix_cache"],
             context_length=longest - manager.num_reserved_tokens,
             vocab_size=manager.model_config.vocab_size,
             adapters=adapters,

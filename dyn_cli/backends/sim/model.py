@@ -19,6 +19,7 @@ from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
 from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.backends.sim.pace import Pace
 from dyn_cli.backends.transformers_processing import auto_tokenizer
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
@@ -29,7 +30,6 @@ from dyn_cli.processing.tokenizer import load_tokenizer
 
 _DEFAULT_CACHE_TOKENS = 2**18
 _DEFAULT_CONTEXT = 8192
-_DEFAULT_PREFILL_TOKENS_PER_S = 20_000
 _HALF = math.log(0.5)
 
 
@@ -44,6 +44,8 @@ def start(launch: EngineLaunch) -> BatchingEngine:
         dp_size=args.data_parallel_size,
         block_size=limits.block_size,
         blocks_per_rank=limits.num_blocks,
+        prefix_caching=limits.prefix_caching,
+        cache_events=args.cache_events,
         context_length=fit_context(args.max_model_len, model_limit, limits),
         vocab_size=max(vocabulary.ids.values()) + 1,
         reports_speculation=True,
@@ -91,11 +93,7 @@ class SimModel:
         self._encode = vocabulary.encode
         self._words = _word_ids(vocabulary.ids)
         self._reply_tokens: int = args.reply_tokens
-        self._step_s: float = args.step_ms / 1000
-        rate = args.prefill_tokens_per_s
-        if rate is None:
-            rate = _DEFAULT_PREFILL_TOKENS_PER_S if args.step_ms else 0
-        self._prefill_s_per_token: float = 1 / rate if rate else 0
+        self._pace = Pace.from_flags(args)
         self._replies: dict[Job, _Reply] = {}
 
     def prepare(self, job: Job) -> None:
@@ -118,8 +116,7 @@ class SimModel:
         del self._replies[job]
 
     async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
-        prefill_tokens = sum(c.end - c.start for c in chunks if not c.job.generated)
-        await asyncio.sleep(self._step_s + prefill_tokens * self._prefill_s_per_token)
+        await asyncio.sleep(self._pace.step_s(chunks))
         for chunk in chunks:
             if scored := chunk.scored:
                 job, following = chunk.job, slice(scored.start + 1, scored.stop + 1)

@@ -70,6 +70,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         dp_size=1,
         block_size=limits.block_size,
         blocks_per_rank=limits.num_blocks,
+        prefix_caching=limits.prefix_caching,
         context_length=fit_context(args.max_model_len, limit, limits),
         vocab_size=config.get_text_config().vocab_size,
     )

@@ -56,6 +56,8 @@ class TrtllmEngine:
             dp_size=ranks,
             block_size=self._events.block_size,
             blocks_per_rank=cache_tokens // self._events.block_size,
+            prefix_caching=args.kv_cache_config.enable_block_reuse,
+            cache_events=bool(args.kv_cache_config.event_buffer_max_size),
             # The engine shortens the context to fit its cache, and does not say so here.
             context_length=min(context_length, cache_tokens or context_length),
             vocab_size=vocab_size,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
-from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.blocks import TIERS, CacheEvent
 from dyn_cli.kvcache.translation import HashTranslator
 
 log = logging.getLogger(__name__)
@@ -52,11 +52,16 @@ class _Rank:
             self._window = window
         if window < self._window:
             return
-        # An `updated` block has moved to or from host memory, and is reused from either.
         if data["type"] == "stored":
             yield from self._store(data)
         elif data["type"] == "removed":
-            yield self.translator.remove(data["block_hashes"])
+            removals = (self.translator.remove(data["block_hashes"], tier) for tier in TIERS)
+            yield from (removed for removed in removals if removed.hashes)
+        elif data["type"] == "updated" and (level := data.get("cache_level")):
+            old, new = TIERS[level["old_value"]], TIERS[level["new_value"]]
+            if old != new:
+                yield self.translator.copy([data["block_hash"]], new)
+                yield self.translator.remove([data["block_hash"]], old)
 
     def _store(self, data: Mapping[str, Any]) -> Iterator[CacheEvent]:
         """A sequence's partial last block is left out, so its removal later finds nothing."""
@@ -68,6 +73,7 @@ class _Rank:
             data["parent_hash"],
             [token["token_id"] for block in whole for token in block["tokens"]],
             whole[0].get("cache_salt", data.get("cache_salt")),
+            tier=TIERS[whole[0].get("cache_level") or 0],
         ):
             yield stored
         elif not self._warned:

@@ -102,6 +102,7 @@ class VllmEngine:
             dp_size=len(loads),
             block_size=block_size,
             blocks_per_rank=cache.num_gpu_blocks * page_size // block_size // len(loads),
+            prefix_caching=bool(cache.enable_prefix_caching),
             context_length=config.model_config.max_model_len,
             vocab_size=config.model_config.get_vocab_size(),
             adapters=tuple(adapters),

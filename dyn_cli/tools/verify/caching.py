@@ -4,14 +4,14 @@ import secrets
 from typing import Any
 
 from dyn_cli.tools.verify.client import Client, eventually
-from dyn_cli.tools.verify.verdict import Unmet, expect, expect_equal, skip_unless
+from dyn_cli.tools.verify.verdict import expect, expect_equal, skip_unless
 
 _BLOCKS = 4
 _EVENTS_S = 10
 
 
 async def cache_events(client: Client) -> None:
-    skip_unless("cache_events" in client.features.honoured, "the backend reports none")
+    skip_unless(client.engine["cache_knowledge"] == "events", "the engine reports none")
     prompt = await _new_prompt(client)
     await _expect_cold(client, prompt, "a new prompt")
     await _expect_warm(client, prompt)
@@ -19,7 +19,7 @@ async def cache_events(client: Client) -> None:
 
 async def cache_salt(client: Client) -> None:
     await client.complete(max_tokens=1, cache_salt="one")  # a refusal comes first
-    skip_unless("cache_events" in client.features.honoured, "the backend reports no cache")
+    skip_unless(_has_cache(client), "the engine has no prefix cache")
     await _expect_apart(client, {"cache_salt": "one"}, {"cache_salt": "two"}, {})
 
 
@@ -36,7 +36,7 @@ async def lora(client: Client) -> None:
 async def rank_pinning(client: Client) -> None:
     """The cache shows where a request really ran."""
     skip_unless(len(client.targets) > 1, "there is one rank")
-    skip_unless("cache_events" in client.features.honoured, "the backend reports no cache")
+    skip_unless(_has_cache(client), "the engine has no prefix cache")
     await _expect_apart(client, *({"dyn": target} for target in client.targets))
     for target in client.targets:
         prompt = await _new_prompt(client)
@@ -52,7 +52,7 @@ async def _expect_apart(client: Client, *variants: dict[str, Any]) -> None:
     prompt = await _new_prompt(client)
     for fields in variants:
         await _expect_cold(client, prompt, f"a first request with {fields}", **fields)
-        if "cache_events" in client.features.honoured:
+        if _has_cache(client):
             await _expect_warm(client, prompt, **fields)
 
 
@@ -70,15 +70,18 @@ async def _expect_warm(client: Client, prompt: list[int], **fields: Any) -> None
     async def agree() -> bool:
         nonlocal counts
         reply = await client.complete(prompt, max_tokens=1, **fields)
-        if not (any(counts := (reply.cached_tokens, reply.expected_cached_tokens))):
-            raise Unmet("skipped", "the engine's prefix cache is off")
+        counts = reply.cached_tokens, reply.expected_cached_tokens
         return all(counts) and abs(counts[0] - counts[1]) <= size
 
     agreed = await eventually(agree, _EVENTS_S)
-    expect(agreed, f"the engine found {counts[0]} cached tokens; its events said {counts[1]}")
+    expect(agreed, f"the engine found {counts[0]} cached tokens; the router expected {counts[1]}")
 
 
 async def _new_prompt(client: Client) -> list[int]:
     length = _BLOCKS * client.engine["block_size"] + 3
     skip_unless(length < client.engine["context_length"] - 16, "the context has too few blocks")
     return (await client.tokenize(secrets.token_hex(4 * length)))[:length]
+
+
+def _has_cache(client: Client) -> bool:
+    return bool(client.engine["cache_knowledge"] != "none")

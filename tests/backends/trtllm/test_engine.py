@@ -45,7 +45,8 @@ class Running:
         return (await self.outputs(*args, max_tokens=1, **fields))[0].cached_tokens
 
     async def until_held(self, hashes, dp_rank=0):
-        await until(lambda: set(self.caches[dp_rank].snapshot()[0].hashes) == set(hashes))
+        tiers = self.caches[dp_rank].snapshot
+        await until(lambda: {held for tier in tiers() for held in tier.hashes} == set(hashes))
 
 
 async def until(condition):

@@ -1,7 +1,7 @@
 """Histories of events that a healthy engine does not produce on demand."""
 
 from dyn_cli.backends.trtllm.events import CacheEvents
-from dyn_cli.core.blocks import Cleared, Stored, hash_blocks, root_hash
+from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
 
 PAGE = list(range(16))
 STORED = Stored(hash_blocks(PAGE, 16, root_hash()))
@@ -29,3 +29,16 @@ def test_a_gap_clears_only_its_rank_and_orphans_stay_out(caplog):
 def test_the_widest_window_takes_over_even_if_its_creation_was_missed():
     history = [stored(5, "a", window=8), stored(6, "a"), stored(7, "b", parent="a", window=8)]
     assert CacheEvents(1, 16).translate(history) == {0: [STORED, Cleared(), STORED]}
+
+
+def test_a_block_moves_to_host_memory_and_is_removed_from_there():
+    moved = {"type": "updated", "block_hash": "a", "cache_level": {"old_value": 0, "new_value": 1}}
+    later = [moved, {"type": "removed", "block_hashes": ["a"]}]
+    history = [
+        stored(0, "a"),
+        *(stored(n, "a") | {"data": data} for n, data in enumerate(later, 1)),
+    ]
+    hashes = STORED.hashes
+    assert CacheEvents(1, 16).translate(history) == {
+        0: [STORED, Stored(hashes, "host"), Removed(hashes), Removed(hashes, "host")]
+    }

@@ -1,0 +1,26 @@
+"""The filter before the router: which targets may take a request."""
+
+from dyn_cli.core.errors import InvalidRequest, Unavailable
+from dyn_cli.core.target import Target
+from dyn_cli.frontend.completion import Pin
+from dyn_cli.frontend.fleet import ServedModel
+
+
+def eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
+    if pin.worker is not None and pin.worker not in model.workers:
+        raise InvalidRequest(
+            f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
+            "dyn.worker",
+        )
+    workers = [worker for worker in model.ready_workers if pin.worker in (None, worker.id)]
+    if not workers:
+        raise Unavailable(f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status.")
+    if adapter is not None:
+        workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
+        if not workers:
+            raise Unavailable(f"No worker that could take this request holds {adapter}.")
+    targets = [target for worker in workers for target in worker.targets]
+    if pinned := [target for target in targets if pin.dp_rank in (None, target.dp_rank)]:
+        return pinned
+    highest = max(target.dp_rank for target in targets)
+    raise InvalidRequest(f"dyn.dp_rank must be from 0 to {highest}.", "dyn.dp_rank")

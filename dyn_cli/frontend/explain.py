@@ -1,0 +1,62 @@
+"""/dyn/explain: how a request would be routed. Nothing is generated or booked."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from dyn_cli.core.blocks import root_hash
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.completion import expand
+from dyn_cli.frontend.eligibility import eligible
+from dyn_cli.frontend.fleet import Fleet
+from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
+from dyn_cli.router.caches import PRICES
+from dyn_cli.router.router import Quote, Router
+
+
+async def explain(fleet: Fleet, policy: str, exchange: Exchange) -> None:
+    fields = await exchange.json()
+    body = read_body(fields, TextBody) if "prompt" in fields else read_body(fields, ChatBody)
+    completion = to_completion(body, fields)
+    if len(completion.sources) > 1:
+        raise InvalidRequest("Send one prompt at a time.", "prompt")
+    model = fleet.find(completion.model)
+    ((request, *_),) = await expand(completion, model, exchange.id, exchange.body_bytes)
+    prompt = await model.preprocessing.decode(request.token_ids)
+
+    router, root = model.router, root_hash(request.cache_salt, request.adapter)
+    targets = eligible(model, completion.pin, request.adapter)
+    await exchange.respond(
+        {
+            "prompt": prompt,
+            "prompt_tokens": len(request.token_ids),
+            "router": policy,
+            "chosen": router.choose(targets, request.token_ids, root).target._asdict(),
+            "ranks": [_rank(router, q) for q in router.quotes(targets, request.token_ids, root)],
+        }
+    )
+
+
+def _rank(router: Router, quote: Quote) -> dict[str, Any]:
+    standing = router.standing(quote.target)
+    return {
+        **quote.target._asdict(),
+        "cost": round(quote.cost, 1),
+        "cached_tokens": quote.cached_tokens,
+        "overlap_tokens": _by_source(quote),
+        "load": asdict(standing.load + standing.others),
+        "free_tokens": standing.free_tokens,
+        "recent_requests": standing.recent_requests,
+        "recent_prefill_tokens": standing.recent_prefill_tokens,
+    }
+
+
+def _by_source(quote: Quote) -> dict[str, int]:
+    """What each source adds to the faster ones, so that the parts sum to `cached_tokens`."""
+    parts: dict[str, int] = {}
+    reached = 0
+    for source in PRICES:
+        parts[source] = max(0, quote.reach.get(source, 0) - reached)
+        reached += parts[source]
+    return parts

@@ -1,0 +1,1 @@
+"""`dyn replay`: a trace, on a virtual clock, through the real router and scheduler."""
