@@ -51,6 +51,8 @@ class RankLoad(Struct, frozen=True):
     waiting: int = 0
     speculation: Speculation | None = None
     """Since the start. Without it, the worker adds up what the requests report."""
+    unplaced_pages: int = 0
+    """Since the start: those in its cache events that `HashTranslator` had to leave out."""
 
 
 class Engine(Protocol):

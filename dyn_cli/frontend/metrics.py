@@ -26,6 +26,7 @@ _RANK_GAUGES = {
 _RANK_COUNTERS = {
     "predicted_cached_tokens": "Prompt tokens that the router expected a rank to have cached.",
     "actual_cached_tokens": "Those that its engine found.",
+    "unplaced_pages": "Pages in a rank's cache events that could not be put into the index.",
 }
 _SPECULATION: dict[str, tuple[_Kind, str]] = {
     "drafts": (CounterMetricFamily, "Steps that verified a draft."),

@@ -22,6 +22,7 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     predicted_cached_tokens: int
     actual_cached_tokens: int
     cache_drift: bool
+    unplaced_pages: int
     engine_running: int
     engine_waiting: int
     speculation: Speculation | None
@@ -83,6 +84,7 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
                 actual_cached_tokens=model.router.accuracy(target).actual_tokens,
                 cache_drift=model.router.accuracy(target).drifting,
                 capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
+                unplaced_pages=load.unplaced_pages,
                 engine_running=load.running,
                 engine_waiting=load.waiting,
                 speculation=load.speculation,

@@ -4,6 +4,8 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from dyn_cli.core.blocks import (
     DIGEST_BYTES,
     TIERS,
@@ -15,6 +17,7 @@ from dyn_cli.core.blocks import (
     hash_blocks,
     root_hash,
 )
+from dyn_cli.core.engine import RankLoad
 
 EngineHash = int | bytes
 """Opaque: it only ties a removal to its store, and a page to its parent."""
@@ -33,6 +36,7 @@ class HashTranslator:
         # For each page: the hash of the last whole block, then the tokens that follow that block.
         self._pages: dict[Tier, dict[EngineHash, bytes]] = {tier: {} for tier in TIERS}
         self._spare_copies: Counter[EngineHash] = Counter()  # on the device
+        self.unplaced_pages = 0
 
     def store(
         self,
@@ -47,6 +51,7 @@ class HashTranslator:
         size = self._page_size
         before = root_hash(cache_salt, adapter) if parent is None else self._find(parent)
         if before is None or len(token_ids) != len(hashes) * size:
+            self.unplaced_pages += len(hashes)
             return None
         last, tokens, pages = (
             BlockHash(before[:DIGEST_BYTES]),
@@ -93,3 +98,8 @@ class HashTranslator:
             if len(page) == DIGEST_BYTES:
                 blocks.append(BlockHash(page))
         return Stored(blocks, tier)
+
+
+def with_unplaced(loads: Iterable[RankLoad], ranks: Iterable[HashTranslator]) -> list[RankLoad]:
+    pairs = zip(loads, ranks, strict=True)
+    return [replace(load, unplaced_pages=rank.unplaced_pages) for load, rank in pairs]

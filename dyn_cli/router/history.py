@@ -1,6 +1,7 @@
 """The router's latest decisions, which stand in for a clock."""
 
 from collections import deque
+from typing import NamedTuple
 
 from dyn_cli.router.policy import Standing, Usual
 
@@ -8,29 +9,35 @@ _DECISIONS_PER_TARGET = 64
 _MIN_USUAL_REQUESTS = 4  # so that a few requests on an idle fleet count as no crowd
 
 
+class Decision(NamedTuple):
+    target: Standing
+    prompt_tokens: int
+    prefill_tokens: int
+    free: bool
+    """Whether there was a choice. Pinned requests must not drive others from their caches."""
+
+
 class History:
     def __init__(self) -> None:
-        self._decisions: deque[tuple[Standing, int, int]] = deque()
-        self._prompt_tokens = 0
-        self._prefill_tokens = 0
+        self._decisions: deque[Decision] = deque()
+        self._requests = self._prompt_tokens = self._prefill_tokens = 0
 
-    def record(
-        self, target: Standing, prompt_tokens: int, prefill_tokens: int, targets: int
-    ) -> None:
-        self._decisions.append(decision := (target, prompt_tokens, prefill_tokens))
-        self._count(1, *decision)
+    def record(self, decision: Decision, targets: int) -> None:
+        self._decisions.append(decision)
+        self._count(decision, 1)
         while len(self._decisions) > _DECISIONS_PER_TARGET * targets:
-            self._count(-1, *self._decisions.popleft())
+            self._count(self._decisions.popleft(), -1)
 
     def usual(self, targets: int, capacity_tokens: int) -> Usual:
         return Usual(
             prompt_tokens=self._prompt_tokens / (len(self._decisions) or 1),
-            requests=max(len(self._decisions) / targets, _MIN_USUAL_REQUESTS),
+            requests=max(self._requests / targets, _MIN_USUAL_REQUESTS),
             turnover=(self._prefill_tokens or 1) / (capacity_tokens or 1),
         )
 
-    def _count(self, sign: int, target: Standing, prompt_tokens: int, prefill_tokens: int) -> None:
-        target.recent_requests += sign
-        target.recent_prefill_tokens += sign * prefill_tokens
-        self._prompt_tokens += sign * prompt_tokens
-        self._prefill_tokens += sign * prefill_tokens
+    def _count(self, decision: Decision, sign: int) -> None:
+        decision.target.recent_requests += sign * decision.free
+        decision.target.recent_prefill_tokens += sign * decision.prefill_tokens
+        self._requests += sign * decision.free
+        self._prompt_tokens += sign * decision.prompt_tokens
+        self._prefill_tokens += sign * decision.prefill_tokens

@@ -11,7 +11,7 @@ from dyn_cli.core.load import Booking, Load
 from dyn_cli.core.target import Target
 from dyn_cli.router.accuracy import Accuracy
 from dyn_cli.router.caches import Caches, CacheView, Match, Source
-from dyn_cli.router.history import History
+from dyn_cli.router.history import Decision, History
 from dyn_cli.router.policy import Policy, Standing, pick
 
 _PLAIN = root_hash()
@@ -26,6 +26,8 @@ class Quote:
     reach: Mapping[Source, int]
     """How many leading tokens each source has there. A tier includes the faster ones."""
     cost: float
+    rivals: int
+    """How many other targets could have taken it."""
     hashes: Sequence[BlockHash] = field(repr=False)
 
     @property
@@ -106,7 +108,7 @@ class Router:
     ) -> list[Quote]:
         members, matches, costs = self._weigh(targets, token_ids, root)
         return [
-            _quote(target, member, matches, cost)
+            _quote(target, member, matches, cost, len(targets) - 1)
             for target, member, cost in zip(targets, members, costs, strict=True)
         ]
 
@@ -119,14 +121,15 @@ class Router:
             best = pick(costs, lambda _: self._random.random())
         else:
             best = pick(costs, lambda n: members[n].turn)
-        return _quote(targets[best], members[best], matches, costs[best])
+        return _quote(targets[best], members[best], matches, costs[best], len(targets) - 1)
 
     def book(self, quote: Quote, *, shares_prefill: bool = False) -> Booking:
         """`shares_prefill` is for further answers to a prompt that was just booked."""
         member, hashes = self._members[quote.target], quote.hashes
         standing, prefill_tokens = member.standing, 0 if shares_prefill else quote.prefill_tokens
         member.turn = next(self._turns)
-        self._history.record(standing, quote.prompt_tokens, prefill_tokens, len(self._members))
+        decision = Decision(standing, quote.prompt_tokens, prefill_tokens, quote.rivals > 0)
+        self._history.record(decision, len(self._members))
         # The others see what this one sees, and so are likely to be doing the same.
         if others := member.other_frontends:
             standing.others.requests += others
@@ -164,6 +167,10 @@ class Router:
         member.standing.free_tokens = max(0, member.standing.capacity_tokens - held_tokens)
 
 
-def _quote(target: Target, member: _Member, matches: Mapping[int, Match], cost: float) -> Quote:
+def _quote(
+    target: Target, member: _Member, matches: Mapping[int, Match], cost: float, rivals: int
+) -> Quote:
     match = matches[member.block_size]
-    return Quote(target, match.prompt_tokens, match.reach(member.cache.slot), cost, match.hashes)
+    return Quote(
+        target, match.prompt_tokens, match.reach(member.cache.slot), cost, rivals, match.hashes
+    )

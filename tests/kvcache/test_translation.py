@@ -1,5 +1,6 @@
 from dyn_cli.core.blocks import hash_blocks, root_hash
-from dyn_cli.kvcache.translation import HashTranslator
+from dyn_cli.core.engine import RankLoad
+from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
 
 OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
 
@@ -22,10 +23,11 @@ def test_a_salt_changes_every_hash():
     assert not set(salted.hashes) & set(OURS)
 
 
-def test_orphans_and_partial_blocks_are_left_out():
+def test_orphans_and_partial_blocks_are_left_out_and_counted():
     translator = HashTranslator(2, min_block_size=2)
     assert translator.store([11], 10, [3, 4]) is None
     assert translator.store([10], None, [1]) is None
+    assert with_unplaced([RankLoad(running=1)], [translator]) == [RankLoad(1, unplaced_pages=2)]
 
 
 def test_an_adapter_is_no_salt():

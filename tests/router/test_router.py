@@ -164,6 +164,12 @@ class TestPolicy:
             picks[target] += 1
         assert max(picks.values()) <= 1.3 * 100
 
+    def test_pinned_requests_drive_no_conversation_from_its_cache(self):
+        warm(router := router_with(), TARGETS[0], PROMPT)
+        for _ in range(100):
+            send(router, PROMPT, TARGETS[:1])[1].release()
+        assert router.choose(TARGETS, PROMPT).target == TARGETS[0]
+
     def test_frontends_that_cannot_see_each_others_burst_do_not_stampede(self):
         def picks(frontends_known):
             counts = Counter()

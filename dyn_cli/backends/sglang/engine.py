@@ -19,7 +19,7 @@ from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError, InvalidRequest, LaunchError, RequestError, Unavailable
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
 from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.translation import HashTranslator
+from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
 
 _LOAD_INTERVAL_S = 0.1
 _ABORTS: dict[object, type[RequestError]] = {
@@ -87,7 +87,7 @@ class SglangEngine:
         await together(self._watch_children(), self._watch_load(), *ranks)
 
     def load(self) -> list[RankLoad]:
-        return self._loads
+        return with_unplaced(self._loads, self._translators)
 
     def close(self) -> None:
         self._engine.shutdown()

@@ -27,6 +27,7 @@ from dyn_cli.core.errors import (
 )
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
+from dyn_cli.kvcache.translation import with_unplaced
 
 _EVENTS_INTERVAL_S = 0.01
 _LOAD_INTERVAL_S = 0.1
@@ -91,7 +92,7 @@ class TrtllmEngine:
         )
 
     def load(self) -> list[RankLoad]:
-        return self._loads.current()
+        return with_unplaced(self._loads.current(), self._events.translators)
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 class CacheEvents:
     def __init__(self, ranks: int, page_size: int) -> None:
         self._ranks = [_Rank(page_size) for _ in range(ranks)]
-        self.block_size = self._ranks[0].translator.block_size
+        self.translators = [rank.translator for rank in self._ranks]
+        self.block_size = self.translators[0].block_size
 
     def translate(self, events: Iterable[Mapping[str, Any]]) -> dict[int, list[CacheEvent]]:
         """By rank, for those with news."""

@@ -31,7 +31,7 @@ from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.translation import HashTranslator
+from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
 
 _HEALTH_INTERVAL_S = 0.2
 _STATS_INTERVAL_S = 10
@@ -142,7 +142,7 @@ class VllmEngine:
         await together(self._watch_health(), self._log_stats(), *ranks)
 
     def load(self) -> list[RankLoad]:
-        return self._loads
+        return with_unplaced(self._loads, self._translators)
 
     def close(self) -> None:
         self._llm.shutdown()

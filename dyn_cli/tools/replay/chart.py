@@ -38,7 +38,7 @@ def draw_chart(report: Report, path: Path) -> None:
     for axis, (title, values) in zip(axes, panels.items(), strict=True):
         axis.bar_label(axis.barh([r.policy for r in results], values), fmt="{:,.0f}", padding=3)
         axis.set_title(title)
-        axis.margins(x=0.2)
+        axis.margins(x=0.3)
     axes[0].axvline(100 * report.hit_rate_ceiling, color="gray", linestyle=":", label="ceiling")
     axes[0].legend(loc="lower right")
     axes[0].invert_yaxis()

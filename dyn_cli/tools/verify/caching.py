@@ -43,8 +43,8 @@ async def rank_pinning(client: Client) -> None:
         await client.complete(prompt, max_tokens=1, dyn=target)
         await _expect_warm(client, prompt, dyn=target)
         if (await client.get("/dyn/status"))["router"] == "kv":
-            free = await client.complete(prompt, max_tokens=1)
-            expect_equal(free.target, target, "where an unpinned repeat went")
+            free = await client.complete(prompt + prompt[:5], max_tokens=1)
+            expect_equal(free.target, target, "where an unpinned follow-up went")
 
 
 async def _expect_apart(client: Client, *variants: dict[str, Any]) -> None:
