@@ -212,7 +212,9 @@ def _backend_options(completion: Completion, model: ServedModel) -> bytes | None
         for engine in model.engines:
             if engine.backend != name or not engine.takes_backend_options:
                 raise InvalidRequest(
-                    f"dyn.{name} has no meaning on the {engine.backend} backend.", f"dyn.{name}"
+                    f"dyn.{name} has no meaning on the {engine.backend} backend. To pin a "
+                    "request, use dyn.worker and dyn.dp_rank.",
+                    f"dyn.{name}",
                 )
         encoded = msgspec.json.encode(options)
     return encoded

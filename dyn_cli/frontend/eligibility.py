@@ -1,6 +1,10 @@
-"""The filter before the router: which targets may take a request."""
+"""What comes before the router: which targets may take a request, and which blocks it may use."""
 
+import secrets
+
+from dyn_cli.core.blocks import BlockHash, root_hash
 from dyn_cli.core.errors import InvalidRequest, Unavailable
+from dyn_cli.core.request import Request
 from dyn_cli.core.target import Target
 from dyn_cli.frontend.completion import Pin
 from dyn_cli.frontend.fleet import ServedModel
@@ -24,3 +28,9 @@ def eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
         return pinned
     highest = max(target.dp_rank for target in targets)
     raise InvalidRequest(f"dyn.dp_rank must be from 0 to {highest}.", "dyn.dp_rank")
+
+
+def cache_root(request: Request) -> BlockHash:
+    if request.sampling.prompt_logprobs is not None:  # engines compute such a prompt whole
+        return root_hash(secrets.token_hex(16))
+    return root_hash(request.cache_salt, request.adapter)

@@ -4,10 +4,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from dyn_cli.core.blocks import root_hash
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.completion import expand
-from dyn_cli.frontend.eligibility import eligible
+from dyn_cli.frontend.eligibility import cache_root, eligible
 from dyn_cli.frontend.fleet import Fleet
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
@@ -25,7 +24,7 @@ async def explain(fleet: Fleet, policy: str, exchange: Exchange) -> None:
     ((request, *_),) = await expand(completion, model, exchange.id, exchange.body_bytes)
     prompt = await model.preprocessing.decode(request.token_ids)
 
-    router, root = model.router, root_hash(request.cache_salt, request.adapter)
+    router, root = model.router, cache_root(request)
     targets = eligible(model, completion.pin, request.adapter)
     await exchange.respond(
         {

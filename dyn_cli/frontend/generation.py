@@ -10,11 +10,10 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from dyn_cli.core.blocks import root_hash
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.completion import Completion
-from dyn_cli.frontend.eligibility import eligible
+from dyn_cli.frontend.eligibility import cache_root, eligible
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.link.messages import Output, Scores
 from dyn_cli.router.router import Quote
@@ -47,6 +46,8 @@ class Generation:
         self.prompts = prompts
         self.usage = Usage(prompt_tokens=sum(len(group[0].token_ids) for group in prompts))
         self.first_output_at: float | None = None
+        self.pinned = False
+        """Whether a pin or an adapter narrowed the router's choice."""
         self._pin = completion.pin
         self._parallel_calls = completion.parallel_tool_calls
         self._call_ids: dict[tuple[int, int], str] = {}
@@ -76,7 +77,8 @@ class Generation:
     def __enter__(self) -> Self:
         first = self.prompts[0][0]
         targets = eligible(self.model, self._pin, first.adapter)
-        root = root_hash(first.cache_salt, first.adapter)
+        root = cache_root(first)
+        self.pinned = len(targets) < sum(len(worker.targets) for worker in self.model.ready_workers)
         for group in self.prompts:
             quote = self.model.router.choose(targets, group[0].token_ids, root)
             for request in group:
@@ -119,12 +121,13 @@ class _Sequence:
         self._owner = owner
         self._choice = owner.choices
         self._leads = leads
-        self._uses_cache = request.sampling.prompt_logprobs is None
         self._started = False
         self._worker = owner.model.workers[quote.target.worker]
         request = msgspec.structs.replace(request, dp_rank=quote.target.dp_rank)
         self._stream = self._worker.open(request, quote.prefill_tokens * leads, self._deliver)
-        self._booking = owner.model.router.book(quote, shares_prefill=not leads)
+        self._booking = owner.model.router.book(
+            quote, pinned=owner.pinned, shares_prefill=not leads
+        )
 
     def close(self, *, finished: bool) -> None:
         self._booking.release()
@@ -142,7 +145,7 @@ class _Sequence:
         self._owner.accept(self._choice, output)
 
     def _confirm(self, cached_tokens: int) -> None:
-        if self._uses_cache and self._owner.model.router.confirm(self.quote, cached_tokens):
+        if self._owner.model.router.confirm(self.quote, cached_tokens):
             log.warning(
                 "Warning: %s rank %d does not hold what the router expects, so routing suffers. "
                 "Its cache may be too small for its queue, or its events wrong; see `dyn verify`.",

@@ -120,8 +120,7 @@ class WorkerLink:
             if self.state == "ready":
                 self.state = "draining"
             self.fail_streams(f"{self.id} was lost while it served this request. Send it again.")
-            for target in self.targets:
-                self._router.drop(target)
+            self._router.drop(*self.targets)
             self.targets, self.engine_load = [], []
 
     async def _listen(self, channel: Channel[ToFrontend, ToWorker]) -> None:

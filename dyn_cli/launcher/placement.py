@@ -25,8 +25,12 @@ class Placement:
 
 
 def inspect_machine(environ: Mapping[str, str]) -> Machine:
+    return Machine(_visible_gpus(environ), usable_cores())
+
+
+def usable_cores() -> list[int]:
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
-    return Machine(_visible_gpus(environ), sorted(affinity(0)))
+    return sorted(affinity(0))
 
 
 def place(

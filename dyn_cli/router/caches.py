@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal, NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Cleared, Tier, hash_blocks
+from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, hash_blocks
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.router.foresight import OpenPrompts, PredictedCache
 from dyn_cli.router.index import Depths, PrefixIndex, depth_of, slots_in
@@ -46,6 +46,13 @@ class Caches:
         self.used_slots.add(slot)
         self._slots = max(self._slots, slot + 1)
         return CacheView(self, slot, capacity_blocks, knowledge)
+
+    def drop(self, views: Sequence["CacheView"]) -> None:
+        self.index.clear(sum(1 << view.slot for view in views))
+        for view in views:
+            view.keeps_prompts = False
+            self.open_prompts.drop(1 << view.slot)
+            self.used_slots.remove(view.slot)
 
     def match(self, token_ids: Sequence[int], root: BlockHash) -> Match:
         size, tokens = self._block_size, len(token_ids)
@@ -92,7 +99,7 @@ class CacheView:
         self.slot = slot
         self._bit = 1 << slot
         self._caches = caches
-        self._keeps_prompts = knowledge != "none"
+        self.keeps_prompts = knowledge != "none"
         self._predicted = PredictedCache(capacity_blocks) if knowledge == "predicted" else None
 
     def blocks(self, tier: Tier) -> int:
@@ -106,17 +113,11 @@ class CacheView:
         """Notes that a prompt was sent there. Call the result when its request has ended."""
 
         def close() -> None:
-            if self._keeps_prompts:  # after `drop`, the slot may be another target's
+            if self.keeps_prompts:  # after `drop`, the slot may be another target's
                 self._caches.open_prompts.remove(self._bit, hashes)
 
-        if self._keeps_prompts:
+        if self.keeps_prompts:
             self._caches.open_prompts.add(self._bit, hashes)
         if self._predicted:
             self.apply(self._predicted.use(hashes))
         return close
-
-    def drop(self) -> None:
-        self._keeps_prompts = False
-        self.apply([Cleared()])
-        self._caches.open_prompts.drop(self._bit)
-        self._caches.used_slots.remove(self.slot)

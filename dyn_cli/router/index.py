@@ -51,10 +51,13 @@ class Holders:
             removed += 1
         self.counts[bit] -= removed
 
-    def clear(self, bit: int) -> None:
-        if self.counts[bit]:
-            self.remove(bit, [held for held, holders in self._sets.items() if holders & bit])
-        del self.counts[bit]
+    def clear(self, targets: int) -> None:
+        if not sum(self.counts.pop(1 << slot, 0) for slot in slots_in(targets)):
+            return
+        sets = self._sets
+        for block_hash in [held for held, holders in sets.items() if holders & targets]:
+            if others := sets.pop(block_hash) & ~targets:
+                sets[block_hash] = others
 
 
 class PrefixIndex:
@@ -71,8 +74,11 @@ class PrefixIndex:
             case Removed(hashes, tier):
                 self.tiers[tier].remove(bit, hashes)
             case Cleared():
-                for holders in self.tiers.values():
-                    holders.clear(bit)
+                self.clear(bit)
+
+    def clear(self, targets: int) -> None:
+        for holders in self.tiers.values():
+            holders.clear(targets)
 
     def overlap(self, hashes: Sequence[BlockHash]) -> dict[Tier, Depths]:
         """For each tier in use: how far a prompt gets with that tier and the faster ones."""

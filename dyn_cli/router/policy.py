@@ -53,8 +53,9 @@ def kv_cost(prefill_tokens: float, target: Standing, usual: Usual) -> float:
     if (pushed_out := prefill_tokens - target.free_tokens) > 0 and target.capacity_tokens:
         turnover = target.recent_prefill_tokens / target.capacity_tokens
         cost += _PUSHED_OUT * pushed_out * turnover / usual.turnover
-    # Without this, a popular prefix would stay on one target for as long as that keeps up.
-    if (excess := target.recent_requests / usual.requests - _FAIR_SHARE) > 0:
+    # This spreads a popular prefix. An idle target crowds nobody, so a lone user stays put.
+    excess = target.recent_requests / usual.requests - _FAIR_SHARE
+    if excess > 0 and (own.requests or others.requests):
         cost += _CROWDING * excess * usual.prompt_tokens
     return cost
 

@@ -26,8 +26,6 @@ class Quote:
     reach: Mapping[Source, int]
     """How many leading tokens each source has there. A tier includes the faster ones."""
     cost: float
-    rivals: int
-    """How many other targets could have taken it."""
     hashes: Sequence[BlockHash] = field(repr=False)
 
     @property
@@ -77,12 +75,14 @@ class Router:
             self._random.random(),
         )
 
-    def drop(self, target: Target) -> None:
-        member = self._members.pop(target)
-        member.cache.drop()
-        if not self._caches[member.block_size].used_slots:
-            del self._caches[member.block_size]
-        self._capacity_tokens -= member.standing.capacity_tokens
+    def drop(self, *targets: Target) -> None:
+        """It takes a pass over the index, so drop a worker's ranks together."""
+        members = [self._members.pop(target) for target in targets]
+        for size in {member.block_size for member in members}:
+            self._caches[size].drop([m.cache for m in members if m.block_size == size])
+            if not self._caches[size].used_slots:
+                del self._caches[size]
+        self._capacity_tokens -= sum(member.standing.capacity_tokens for member in members)
 
     def apply(self, target: Target, events: Iterable[CacheEvent]) -> None:
         member = self._members[target]
@@ -108,7 +108,7 @@ class Router:
     ) -> list[Quote]:
         members, matches, costs = self._weigh(targets, token_ids, root)
         return [
-            _quote(target, member, matches, cost, len(targets) - 1)
+            _quote(target, member, matches, cost)
             for target, member, cost in zip(targets, members, costs, strict=True)
         ]
 
@@ -121,15 +121,16 @@ class Router:
             best = pick(costs, lambda _: self._random.random())
         else:
             best = pick(costs, lambda n: members[n].turn)
-        return _quote(targets[best], members[best], matches, costs[best], len(targets) - 1)
+        return _quote(targets[best], members[best], matches, costs[best])
 
-    def book(self, quote: Quote, *, shares_prefill: bool = False) -> Booking:
+    def book(self, quote: Quote, *, pinned: bool = False, shares_prefill: bool = False) -> Booking:
         """`shares_prefill` is for further answers to a prompt that was just booked."""
         member, hashes = self._members[quote.target], quote.hashes
         standing, prefill_tokens = member.standing, 0 if shares_prefill else quote.prefill_tokens
         member.turn = next(self._turns)
-        decision = Decision(standing, quote.prompt_tokens, prefill_tokens, quote.rivals > 0)
-        self._history.record(decision, len(self._members))
+        if not shares_prefill:
+            decision = Decision(standing, quote.prompt_tokens, prefill_tokens, free=not pinned)
+            self._history.record(decision, len(self._members))
         # The others see what this one sees, and so are likely to be doing the same.
         if others := member.other_frontends:
             standing.others.requests += others
@@ -167,10 +168,6 @@ class Router:
         member.standing.free_tokens = max(0, member.standing.capacity_tokens - held_tokens)
 
 
-def _quote(
-    target: Target, member: _Member, matches: Mapping[int, Match], cost: float, rivals: int
-) -> Quote:
+def _quote(target: Target, member: _Member, matches: Mapping[int, Match], cost: float) -> Quote:
     match = matches[member.block_size]
-    return Quote(
-        target, match.prompt_tokens, match.reach(member.cache.slot), cost, rivals, match.hashes
-    )
+    return Quote(target, match.prompt_tokens, match.reach(member.cache.slot), cost, match.hashes)

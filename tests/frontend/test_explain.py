@@ -47,3 +47,9 @@ def test_events_that_do_not_match_the_cache_raise_a_warning_and_a_metric(model, 
     assert f"dyn_cache_drift{labels} 1.0" in metrics
     assert f"dyn_predicted_cached_tokens_total{labels} 0.0" in metrics
     assert f"dyn_actual_cached_tokens_total{labels} {31 * 96}.0" in metrics
+
+
+def test_a_prompt_that_is_scored_is_expected_to_be_computed_whole(sim):
+    sim.complete([9] * 99, max_tokens=1)
+    response = sim.complete([9] * 99, max_tokens=1, prompt_logprobs=0)
+    assert response.headers["x-dyn-expected-cached-tokens"] == "0"

@@ -1,4 +1,4 @@
-from collections import Counter
+from collections import Counter, deque
 from random import Random
 
 import pytest
@@ -76,6 +76,18 @@ class TestWhatIsHeld:
         booking.release()
         assert router.choose(TARGETS, PROMPT).cached_tokens == 0
         assert router.standing(TARGETS[0]).load == Load()
+
+    def test_a_workers_ranks_leave_together_and_take_only_their_own(self):
+        router = router_with()
+        for target in TARGETS:
+            warm(router, target, PROMPT)
+        router.drop(*TARGETS[:2])
+        router.add(TARGETS[1], 10, 1000)
+        assert [quote.cached_tokens for quote in router.quotes(TARGETS[1:], PROMPT)] == [
+            0,
+            100,
+            100,
+        ]
 
     def test_without_events_it_predicts_within_the_engines_capacity(self):
         router = router_with(blocks=15, knowledge="predicted")
@@ -155,19 +167,33 @@ class TestPolicy:
             warm(router, target, [n] * 100 if n != 2 else [])
         assert router.choose(TARGETS, PROMPT).target == TARGETS[2]
 
-    def test_one_popular_prefix_does_not_keep_an_idle_fleet_on_one_target(self):
-        router, picks = router_with(), Counter()
+    def test_a_popular_prefix_spreads_although_nothing_waits(self):
+        router, picks, decoding = router_with(), Counter(), deque()
         for n in range(400):
             target, booking = send(router, [*PROMPT, n])
             warm(router, target, PROMPT)
-            booking.release()
+            booking.prefilled()
+            decoding.append(booking)
+            if len(decoding) > 8:
+                decoding.popleft().release()
             picks[target] += 1
         assert max(picks.values()) <= 1.3 * 100
 
-    def test_pinned_requests_drive_no_conversation_from_its_cache(self):
+    def test_a_lone_user_stays_on_their_cache(self):
         warm(router := router_with(), TARGETS[0], PROMPT)
         for _ in range(100):
-            send(router, PROMPT, TARGETS[:1])[1].release()
+            target, booking = send(router, PROMPT)
+            booking.release()
+            assert target == TARGETS[0]
+
+    @pytest.mark.parametrize("how", ["pinned", "shares_prefill"])
+    def test_pins_and_further_answers_drive_no_conversation_from_its_cache(self, how):
+        warm(router := router_with(), TARGETS[0], PROMPT)
+        bookings = [
+            router.book(router.choose(TARGETS[:1], PROMPT), **{how: True}) for _ in range(99)
+        ]
+        for booking in bookings[1:]:
+            booking.release()
         assert router.choose(TARGETS, PROMPT).target == TARGETS[0]
 
     def test_frontends_that_cannot_see_each_others_burst_do_not_stampede(self):

@@ -37,7 +37,7 @@ def test_figures_that_can_be_worked_out_by_hand(trace):
     sizes = ("--workers", 2, "--trace-block-size", 100, "--cache-tokens", 1000)
     report, results = replay(path, *sizes, "--prefill-tokens-per-s", 1000)
     assert list(results) == ["kv", "round-robin", "least-loaded", "dynamo", "dynamo-tuned"]
-    assert report["hit_rate_ceiling"] == 200 / 5500
+    assert report["hit_rate_ceiling"] == 0.4
     kv, turns = results["kv"], results["round-robin"]
     assert (kv["hit_rate"], kv["busiest_share"], kv["served"], kv["rejected"]) == (0.4, 2, 2, 1)
     assert kv["first_token_ms"] == {"mean": 160, "p50": 110, "p90": 210, "p99": 210}
@@ -47,6 +47,11 @@ def test_figures_that_can_be_worked_out_by_hand(trace):
         1,
     )
     assert kv["inter_token_ms"]["p99"] == 10
+
+
+def test_the_ceiling_counts_only_as_much_of_a_block_as_was_sent(trace):
+    read = read_trace(trace(line(0, 600, [1, 2]), line(1, 1400, [1, 2, 3])), 512)
+    assert (read.ceiling(512, 9999), read.ceiling(8, 9999)) == (512 / 2000, 600 / 2000)
 
 
 def test_the_table_and_the_chart(trace, tmp_path):
@@ -69,9 +74,8 @@ def test_on_real_traffic_kv_beats_the_other_policies():
 
 
 def test_the_ceiling_of_the_whole_trace():
-    assert read_trace(data_file("mooncake/conversation_trace.jsonl"), 512).ceiling(
-        1
-    ) == pytest.approx(0.37, abs=0.01)
+    read = read_trace(data_file("mooncake/conversation_trace.jsonl"), 512)
+    assert read.ceiling(512, 2**20) == pytest.approx(0.37, abs=0.01)
 
 
 @pytest.mark.parametrize(("end", "encoding"), [("\r\n", "utf-8-sig"), ("\n\n", "utf-16")])
@@ -103,6 +107,7 @@ def test_a_bad_line_is_named(trace, bad, message):
         ("--chart", "c.gif"),
         ("--cache-tokens", 9),
         ("--step-ms", "nan"),
+        ("--max-model-len", 1),
     ],
     ids=str,
 )

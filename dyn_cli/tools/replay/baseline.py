@@ -2,7 +2,8 @@
 
     cost = scale * (blocks waiting for prefill + the prompt's uncached blocks) + active blocks
 
-A block that several open requests share is active once. Ties are broken at random.
+A block that several open requests share is active once, and each request also has a partial last
+block of its own. Ties are broken at random.
 """
 
 from collections import Counter
@@ -52,7 +53,7 @@ class DynamoRouter:
             member = self._members[target]
             prefill_blocks = (member.load.prefill_tokens + uncached_tokens(member)) / size
             shared = sum(1 for _ in takewhile(member.active.__contains__, hashes))
-            active_blocks = len(member.active) + len(hashes) - shared
+            active_blocks = len(member.active) + member.load.requests + len(hashes) - shared
             return self._scale * prefill_blocks + active_blocks, self._random.random()
 
         member = self._members[target := min(self._members, key=cost)]

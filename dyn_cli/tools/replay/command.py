@@ -1,11 +1,10 @@
 """Replays a trace under each policy, and prints the comparison."""
 
 import math
-import multiprocessing
-import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,9 @@ import msgspec
 
 from dyn_cli.backends.batching.scheduler import Limits
 from dyn_cli.backends.sim.pace import Pace
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.display import write
+from dyn_cli.launcher.placement import usable_cores
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.tools.replay.baseline import SCALES
 from dyn_cli.tools.replay.chart import check_chart, draw_chart
@@ -51,17 +51,21 @@ class ReplayOptions:
 def replay(options: ReplayOptions) -> None:
     policies, fleet = _policies(options.policies), _fleet(options)
     if not 1e-6 <= options.speed < math.inf:
-        raise ConfigError("--speed must be a number above 0.")
+        raise ConfigError("--speed must be a number of 0.000001 or more.")
     if options.chart:
         check_chart(options.chart)
     trace = read_trace(options.trace, options.trace_block_size, options.limit)
+    if not any(arrival.fits(fleet.context_length) for arrival in trace.arrivals):
+        raise ConfigError(
+            f"Every request is longer than {fleet.context_length} tokens. Raise --max-model-len "
+            "or --cache-tokens."
+        )
     write(sys.stderr, f"Replaying {len(trace.arrivals):,} requests under {', '.join(policies)}.")
-    with multiprocessing.Pool(min(len(policies), os.cpu_count() or 1), _leave_ctrl_c) as pool:
-        results = pool.map(partial(_run, trace, fleet, options.speed), policies, chunksize=1)
+    results = _run_all(partial(_run, trace, fleet, options.speed), policies)
     report = Report(
         requests=len(trace.arrivals),
         ranks=len(fleet.targets),
-        hit_rate_ceiling=trace.ceiling(fleet.limits.block_size),
+        hit_rate_ceiling=trace.ceiling(fleet.limits.block_size, fleet.context_length),
         results=results,
     )
     write(sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(report))
@@ -69,9 +73,16 @@ def replay(options: ReplayOptions) -> None:
         draw_chart(report, options.chart)
 
 
-def _leave_ctrl_c() -> None:
-    """To the parent, which then ends the pool."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _run_all(run: Callable[[str], Result], policies: Sequence[str]) -> list[Result]:
+    processes = min(len(policies), len(usable_cores()))
+    quiet_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    try:
+        with ProcessPoolExecutor(processes, initializer=quiet_ctrl_c) as pool:
+            return list(pool.map(run, policies))
+    except BrokenProcessPool as error:
+        raise LaunchError(
+            "A replay was killed, perhaps for lack of memory. Lower --limit or raise --block-size."
+        ) from error
 
 
 def _run(trace: Trace, fleet: Fleet, speed: float, policy: str) -> Result:
@@ -89,7 +100,10 @@ def _fleet(options: ReplayOptions) -> Fleet:
     block_size = options.block_size or options.trace_block_size
     blocks = options.cache_tokens // block_size
     if not blocks or (options.max_model_len or 0) > blocks * block_size:
-        raise ConfigError("--cache-tokens must hold a block, and --max-model-len. Raise it.")
+        raise ConfigError(
+            f"--cache-tokens holds {blocks * block_size} tokens in whole blocks of {block_size}, "
+            f"and must hold {options.max_model_len or block_size}. Raise it."
+        )
     rates = (options.step_ms, options.prefill_tokens_per_s, options.context_tokens_per_s)
     if not all(map(math.isfinite, rates)):
         raise ConfigError("--step-ms and the two rates must be finite numbers.")

@@ -98,10 +98,10 @@ class Simulation:
         start_ms = trace.arrivals[0].timestamp
         for arrival in trace.arrivals:
             self.run_until((arrival.timestamp - start_ms) / 1000 / speed)
-            if arrival.input_length + max(arrival.output_length, 1) > self._fleet.context_length:
-                self.tally.rejected += 1
+            if arrival.fits(self._fleet.context_length):
+                self.submit(trace.token_ids(arrival), arrival.max_tokens)
             else:
-                self.submit(trace.token_ids(arrival), max(arrival.output_length, 1))
+                self.tally.rejected += 1
         self.run_until(float("inf"))
         return self.tally
 

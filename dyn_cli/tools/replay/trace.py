@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
-from itertools import chain, repeat, takewhile
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +20,13 @@ class Arrival(msgspec.Struct, frozen=True):
     output_length: _Length
     hash_ids: list[int]
 
+    @property
+    def max_tokens(self) -> int:
+        return max(self.output_length, 1)
+
+    def fits(self, context_length: int) -> bool:
+        return self.input_length + self.max_tokens <= context_length
+
 
 class Trace(msgspec.Struct, frozen=True):
     arrivals: Sequence[Arrival]
@@ -31,16 +38,19 @@ class Trace(msgspec.Struct, frozen=True):
         del tokens[arrival.input_length :]
         return tokens
 
-    def ceiling(self, engine_block_size: int) -> float:
-        """The share of prompt tokens that one cache without limit would hit."""
-        seen: set[int] = set()
-        hits = 0
+    def ceiling(self, engine_block_size: int, context_length: int) -> float:
+        """The share of the served prompts' tokens that one cache without limit would hit."""
+        stored_to: dict[int, int] = {}  # for each id, how far a prompt has reached into its block
+        hits = total = 0
         for arrival in self.arrivals:
-            known = sum(1 for _ in takewhile(seen.__contains__, arrival.hash_ids))
-            reusable = min(known * self.block_size, arrival.input_length - 1)
-            hits += reusable - reusable % engine_block_size
-            seen.update(arrival.hash_ids)
-        return hits / sum(arrival.input_length for arrival in self.arrivals)
+            if arrival.fits(context_length):
+                length, known = arrival.input_length, 0
+                for end, n in zip(count(self.block_size, self.block_size), arrival.hash_ids):
+                    known = max(known, stored := stored_to.get(n, 0))
+                    stored_to[n] = max(stored, min(end, length))
+                hits += min(known, length - 1) // engine_block_size * engine_block_size
+                total += length
+        return hits / (total or 1)
 
 
 def read_trace(path: Path, block_size: int, limit: int | None = None) -> Trace:
