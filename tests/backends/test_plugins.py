@@ -15,8 +15,9 @@ from tests.support.models import copy_model
 from tests.support.plugins import DATED, install
 from tests.support.server import Server, run_dyn, wait_until
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_example_gets_the_router_the_api_and_both_processor_flags(model):
     flags = ("--dyn-backend-preprocessor", "--dyn-backend-postprocessor", "--dyn-workers", 2)
     with Server(model, "--backend", "hello", *flags) as server:

@@ -84,9 +84,16 @@ def on_transformers():
         return answers(server.ready()), scores(server)
 
 
-@every_engine
-@pytest.mark.parametrize("pre", STAGE_FLAGS)
-@pytest.mark.parametrize("post", STAGE_FLAGS)
+@pytest.mark.parametrize(
+    ("engine", "pre", "post"),
+    [
+        *((VLLM, pre, post) for pre in STAGE_FLAGS for post in STAGE_FLAGS),
+        *(
+            (SGLANG, code, code) for code in STAGE_FLAGS
+        ),  # the stages never meet, and starts are slow
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_no_backend_or_stage_changes_an_answer_or_the_routing(on_transformers, engine, pre, post):
     flags = STAGE_FLAGS[pre].format("preprocessor"), STAGE_FLAGS[post].format("postprocessor")
     flags += ("--dyn-workers", 2, "--chat-template", TEMPLATE, *CONTEXT[engine.name])

@@ -4,6 +4,8 @@ from tests.support.hub import running_hub
 from tests.support.server import Server, is_running, run_dyn, wait_until
 from tests.support.tiny_models import make_tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -26,7 +28,6 @@ def hub(files, tmp_path):
         yield hub
 
 
-@pytest.mark.slow
 def test_two_workers_cost_one_download_of_one_set_of_weights(hub):
     with Server("org/model", "--dyn-workers", 2, env=hub.env) as server:
         assert server.ready().chat(max_tokens=1).status_code == 200

@@ -10,6 +10,8 @@ from tests.support.engines import ROOT
 from tests.support.models import copy_model, model_without_tokenizer_json
 from tests.support.server import HELLO, Server, run_dyn, wait_until
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples/processors.py"
 FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
 REPLY = f"<think>Hm.</think>雪🦊 {hermes('get_weather', city='Oslo')}"
@@ -55,7 +57,6 @@ def scripted(server, reply, messages=HELLO, **fields):
     return server.chat(messages, dyn={"sim": {"reply": reply}}, **fields)
 
 
-@pytest.mark.slow
 def test_all_four_combinations_give_one_answer(start_sim):
     answers = []
     for pre, post in [(pre, post) for pre in FLAGS for post in FLAGS]:
@@ -67,7 +68,6 @@ def test_all_four_combinations_give_one_answer(start_sim):
     assert answers == answers[:1] * 4
 
 
-@pytest.mark.slow
 class TestFallback:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -109,7 +109,6 @@ def test_the_fallback_can_be_forbidden(tmp_path, stage):
     assert f"dyn's own {stage} cannot be used: the model has no tokenizer.json" in result.stderr
 
 
-@pytest.mark.slow
 def test_a_model_without_a_template_completes_and_refuses_to_chat(tmp_path):
     folder = copy_model(tmp_path, tokenizer_config={"chat_template": None})
     with Server(folder, "--backend", "sim", "--step-ms", 0) as server:

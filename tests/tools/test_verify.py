@@ -6,6 +6,8 @@ from tests.support.models import model_dir
 from tests.support.plugins import install
 from tests.support.server import run_dyn
 
+pytestmark = pytest.mark.slow
+
 QUICK_SIM = ("--step-ms", 1, "--max-model-len", 16384)
 
 
@@ -48,7 +50,6 @@ def test_transformers_passes():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "caught_by"),
     [
@@ -63,7 +64,6 @@ def test_a_broken_backend_fails_just_the_checks_of_its_faults(model, tmp_path, f
     assert verify(model, "faulty", *QUICK_SIM, "-dp", 2, env=env)["FAIL"] == caught_by
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "caught_by"), [("random", "determinism"), ("cumulative", "usage")]
 )
@@ -72,7 +72,6 @@ def test_wrong_tokens_are_caught(model, tmp_path, fault, caught_by):
     assert caught_by in verify(model, "faulty", *QUICK_SIM, env=env)["FAIL"]
 
 
-@pytest.mark.slow
 def test_a_field_that_is_claimed_and_has_no_effect_is_caught(model, tmp_path):
     failed = verify(model, "boastful", *QUICK_SIM, env=install(tmp_path, boastful="BOASTFUL"))[
         "FAIL"
