@@ -10,6 +10,7 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine, EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.features import Features
+from dyn_cli.core.grammar import Grammar
 from dyn_cli.core.processing import (
     Answer,
     Chat,
@@ -53,6 +54,7 @@ __all__ = [
     "EngineOutput",
     "Features",
     "FinishReason",
+    "Grammar",
     "HashTranslator",
     "InvalidRequest",
     "Logprob",

@@ -51,6 +51,7 @@ class EnginePostprocessor:
         tokenizer: Any,
         reasoning: Callable[[ChatContext, str], SplitReasoning] | None,
         calls: Callable[[ChatContext], FindCalls] | None,
+        reasoning_markers: Callable[[], tuple[str, str] | None] = lambda: None,
     ) -> None:
         """`tokenizer` is one of transformers'. `reasoning` also gets the end of the prompt."""
         self._decode = partial(tokenizer.decode, skip_special_tokens=False)
@@ -58,6 +59,7 @@ class EnginePostprocessor:
         self._eos = frozenset([tokenizer.eos_token_id])
         self._reasoning = reasoning
         self._calls = calls
+        self.reasoning_markers = reasoning_markers
 
     def begin(self, request: Request) -> ParsedAnswer:
         chat, reasoning, calls = request.chat, None, None

@@ -75,6 +75,10 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dyn-postprocessor", "MODULE:FACTORY", "Use your own.", values.factory),
         Option("dyn-preprocessor-helpers", "N", "Processes for a preprocessor that is not dyn's.",
                values.integer(1, 64), 1),
+        Option("dyn-grammar-backend", "NAME", "For shapes: auto, xgrammar or llguidance.",
+               values.choice("auto", "xgrammar", "llguidance"), "auto"),
+        Option("dyn-grammar-timeout", "SECONDS", "How long a grammar may take to compile.",
+               values.seconds(0.1), 10),
     ),
     "Process tree": (
         Option("dyn-workers", "N", "Copies of the engine.", values.integer(1, 1024), 1),
@@ -132,7 +136,6 @@ _BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliase
 # Names that belong to dyn, so no engine may get them, but whose feature does not exist yet.
 _RESERVED = frozenset(
     {
-        "dyn-grammar-backend",
         "dyn-kv-host-size",
         "dyn-kv-disk-size",
         "dyn-kv-disk-dir",

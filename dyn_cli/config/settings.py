@@ -69,6 +69,8 @@ class PoolSettings:
     python: str | None
     workers: int
     log_speculation: bool
+    grammar_backend: str
+    grammar_timeout_s: float
     file_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
 
@@ -118,6 +120,8 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         python=value["dyn-python"],
         workers=value["dyn-workers"],
         log_speculation=value["dyn-log-speculation"],
+        grammar_backend=value["dyn-grammar-backend"],
+        grammar_timeout_s=value["dyn-grammar-timeout"],
         file_flags=file.engine_flags,
         command_line_flags=command_line.engine_flags,
     )

@@ -10,6 +10,7 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import Features
+from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1
@@ -52,6 +53,8 @@ class EngineLaunch:
     """Tells the user which phase the start is in."""
     wants_speculation: bool = False
     """The user asked for each request's `speculation`, which some engines must be told."""
+    grammar_backends: tuple[GrammarBackend, ...] = ()
+    """Those that are installed here and that the user allows, the best first."""
 
 
 def _takes_no_flags(args: Sequence[str], visible_gpus: int) -> Probe:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Protocol
 from msgspec import Meta, Struct
 
 from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]
@@ -36,6 +37,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     reports_speculation: bool = False
     """Whether outputs carry their request's `speculation`."""
     takes_backend_options: bool = False
+    grammar_backends: tuple[GrammarBackend, ...] = ()
+    """Those of `EngineLaunch.grammar_backends` whose `Grammar` it enforces, the best first."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:

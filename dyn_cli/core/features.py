@@ -14,7 +14,8 @@ COMMON_FIELDS = (
 )
 _NEUTRAL = Sampling(max_tokens=1)
 _SAMPLING_FIELDS = tuple(name for name in Sampling.__struct_fields__ if name not in COMMON_FIELDS)
-ENGINE_FIELDS = (*_SAMPLING_FIELDS, "cache_salt")
+_REQUEST_FIELDS = ("cache_salt", "structured_outputs")
+ENGINE_FIELDS = (*_SAMPLING_FIELDS, *_REQUEST_FIELDS)
 ABILITIES = ("cache_events", "dp_ranks", "lora", "speculation_metrics")
 FEATURES = (*ENGINE_FIELDS, *ABILITIES)
 
@@ -48,7 +49,7 @@ def _is_neutral(name: str, value: object) -> bool:
 
 def asks_for(request: Request, name: str) -> bool:
     return not _is_neutral(
-        name, getattr(request if name == "cache_salt" else request.sampling, name)
+        name, getattr(request if name in _REQUEST_FIELDS else request.sampling, name)
     )
 
 

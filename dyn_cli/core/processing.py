@@ -64,7 +64,11 @@ class Answer(Protocol):
 
 
 class Postprocessor(Protocol):
-    """One per worker. It runs on the link's event loop, so it must be quick."""
+    """One per worker. It runs on the link's event loop, so it must be quick.
+
+    For a reasoning format that dyn lacks, it may also have `reasoning_markers()`, which gives the
+    two strings around the thinking. Structured output needs them.
+    """
 
     def begin(self, request: Request) -> Answer: ...
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from dyn_cli.core.grammar import Grammar, StructuredOutputs
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -75,6 +77,9 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One of `EngineInfo.adapters`."""
     backend_options: bytes | None = None
     """JSON that only the backend understands."""
+    structured_outputs: StructuredOutputs | None = None
+    grammar: Grammar | None = None
+    """What the worker makes of `structured_outputs`, for the engine. It covers every token."""
 
 
 class Logprob(Struct, frozen=True, array_like=True):

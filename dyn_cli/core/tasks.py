@@ -1,9 +1,9 @@
 """Ways to wait for several things, which leave no task behind and raise errors unwrapped."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -32,6 +32,25 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
         raise first from first.__cause__
+
+
+class Background:
+    """Owns tasks that outlive the call that started them. Leaving its block cancels them."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with _running(list(self._tasks)):
+            pass
 
 
 @asynccontextmanager

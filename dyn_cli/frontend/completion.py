@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.features import asks_for
+from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.fields import convert
@@ -39,6 +40,7 @@ class Completion(Struct, frozen=True, kw_only=True):
     stop_in_reasoning: bool | None = None
     """None leaves it to the server."""
     cache_salt: str | None = None
+    structured_outputs: StructuredOutputs | None = None
     parallel_tool_calls: bool = True
     pin: Pin = Pin()
     backend_options: Mapping[str, Any] = {}
@@ -58,10 +60,14 @@ async def expand(
     adapter = None if completion.model in model.card.names else completion.model or None
     # Engines differ in the salts that they take, and some put them into file names.
     salt = completion.cache_salt and hashlib.sha256(completion.cache_salt.encode()).hexdigest()
+    shape = completion.structured_outputs
+    forces_calls = shape and shape.calls and shape.calls.required
+    if shape:
+        _check_can_end(completion, shape)
     groups: list[list[Request]] = []
     logprobs = 0
     for source in completion.sources:
-        if isinstance(source, Chat) and source.tools:
+        if isinstance(source, Chat) and source.tools and not forces_calls:
             _check_takes_tools(model)
         if isinstance(source, Prompt):
             prompt = source
@@ -80,6 +86,7 @@ async def expand(
                     cache_salt=salt,
                     adapter=adapter,
                     backend_options=backend_options,
+                    structured_outputs=shape,
                 )
                 for n in range(completion.n)
             ]
@@ -120,6 +127,15 @@ def _check_honoured(request: Request, model: ServedModel) -> None:
                 raise InvalidRequest(
                     f"The {engine.backend} backend cannot honour {name}. {fix}", name
                 )
+
+
+def _check_can_end(completion: Completion, shape: StructuredOutputs) -> None:
+    """Only the grammar may say where the answer ends."""
+    given = {**completion.sampling, "stop": any(completion.decoding.stop)}
+    for name in filter(given.get, ("stop", "stop_token_ids", "min_tokens", "ignore_eos")):
+        raise InvalidRequest(
+            f"{name} could break the shape that {shape.param} asks for. Leave it out.", name
+        )
 
 
 def _check_takes_tools(model: ServedModel) -> None:

@@ -102,5 +102,6 @@ def _engine(info: EngineInfo) -> dict[str, Any]:
         "context_length": info.context_length,
         "cache_knowledge": info.cache_knowledge,
         "adapters": info.adapters,
+        "grammar_backends": info.grammar_backends,
         "refuses": list(info.refusals),
     }

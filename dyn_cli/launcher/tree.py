@@ -117,6 +117,8 @@ class Tree:
             heartbeat_s=min(self._settings.stall_timeout_s / 10, _MAX_HEARTBEAT_S),
             drain_timeout_s=self._settings.drain_timeout_s,
             log_speculation=pool.settings.log_speculation,
+            grammar_backend=pool.settings.grammar_backend,
+            grammar_timeout_s=pool.settings.grammar_timeout_s,
         )
         where = f" on {placement.summary}" if placement.summary else ""
         self._display.phase(worker_id, Phase(f"starting{where}"))

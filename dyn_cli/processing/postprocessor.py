@@ -56,15 +56,9 @@ class ParsingPostprocessor:
         return ParsedAnswer(request, detokenizer, parser)
 
     def _reasoning_is_open(self, request: Request, chat: ChatContext) -> bool:
-        """The prompt tells, whichever preprocessor made it and whatever its switches were."""
-        block = self._reasoning_format
-        if chat.reasoning_open is not None or not isinstance(block, Block):
+        if not isinstance(block := self._reasoning_format, Block):
             return bool(chat.reasoning_open)
-        if chat.continues:
-            return (
-                chat.continues.lstrip().startswith(block.open) and block.close not in chat.continues
-            )
-        return block.is_open_after(self._decode(request.token_ids[-PROMPT_END_TOKENS:]))
+        return block.is_open_in(chat, lambda: self._decode(request.token_ids[-PROMPT_END_TOKENS:]))
 
 
 class ParsedAnswer:

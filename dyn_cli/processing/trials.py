@@ -140,8 +140,8 @@ def _thinker(
 
             return think, ""
         case Channels() as channels:
-            thought = f"{channels.thinking}<|message|>Hm.<|end|><|start|>assistant"
-            return lambda _: thought, "<|channel|>final<|message|>"
+            thought = f"{channels.open}Hm.{channels.close}{channels.next_message}"
+            return lambda _: thought, f"{channels.final}<|message|>"
     return lambda _: "", ""
 
 

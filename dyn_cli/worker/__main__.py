@@ -3,24 +3,31 @@
 import asyncio
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from dyn_cli.backends.registry import BUILT_IN, load_backend
-from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.backend import Backend, EngineLaunch
+from dyn_cli.core.engine import Engine, EngineInfo
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
-from dyn_cli.core.tasks import race
+from dyn_cli.core.processing import Postprocessor
+from dyn_cli.core.tasks import Background, race
+from dyn_cli.grammar.libraries import allowed_backends
 from dyn_cli.link.control import Phase, Ready
 from dyn_cli.link.parent import Parent, run_child
 from dyn_cli.worker.checking import CheckedEngine
+from dyn_cli.worker.grammars import Grammars
 from dyn_cli.worker.jobs import WorkerJob
 from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.processors import load_postprocessor
-from dyn_cli.worker.scoring import Scorer
 from dyn_cli.worker.server import LinkServer
+from dyn_cli.worker.shaping import Shaper
 from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.spellings import Spellings
 
 log = logging.getLogger("dyn_cli.worker")
 
@@ -34,11 +41,34 @@ def main(job: WorkerJob, parent: Parent) -> None:
         Path(job.scratch_dir),
         lambda name: parent.report(Phase(name)),
         wants_speculation=job.log_speculation,
+        grammar_backends=allowed_backends(job.grammar_backend) if job.card.eos_token_ids else (),
     )
     engine = backend.start(launch)
     if backend.name not in BUILT_IN:
         engine = CheckedEngine(engine)
+    info = _info(job, backend, engine)
+    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        if warm_up := getattr(engine, "warm_up", None):
+            runner.run(warm_up())
+        runner.run(_serve(job, parent, engine, info, postprocessor))
+        # After a failure the keeper cleans up, which cannot hang.
+        engine.close()
+
+
+def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:
+    """What the engine says of itself, within what its backend declares."""
     refusals = backend.features.refusals() | engine.info.refusals
+    if "structured_outputs" not in refusals and not engine.info.grammar_backends:
+        refusals["structured_outputs"] = (
+            f"Run `pip install llguidance` for {sys.executable}."
+            if job.card.eos_token_ids
+            else "The model has no end-of-sequence token, with which a grammar could end."
+        )
+    if "structured_outputs" in refusals and job.grammar_backend != "auto":
+        raise ConfigError(
+            f"--dyn-grammar-backend: the {backend.name} backend cannot enforce grammars. "
+            f"{refusals['structured_outputs'] or 'Leave it out.'}"
+        )
     events = engine.info.cache_events and "cache_events" in backend.features.honoured
     info = replace(engine.info, backend=backend.name, refusals=refusals, cache_events=events)
     if info.cache_knowledge == "predicted":
@@ -49,17 +79,18 @@ def main(job: WorkerJob, parent: Parent) -> None:
             "Warning: --dyn-log-speculation will log nothing. This engine does not speculate, or "
             "does not report it for each request."
         )
+    return info
+
+
+async def _serve(
+    job: WorkerJob, parent: Parent, engine: Engine, info: EngineInfo, postprocessor: Postprocessor
+) -> None:
+    background, spellings = Background(), Spellings(job.card)
+    grammars = Grammars(job.card, info, job.grammar_timeout_s, background)
+    shaper = Shaper(job.card, postprocessor, spellings, grammars)
     tally = SpeculationTally(logs=job.log_speculation)
-    pipeline = Pipeline(engine, postprocessor, Scorer(job.card), tally)
-    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-        if warm_up := getattr(engine, "warm_up", None):
-            runner.run(warm_up())
-        runner.run(_serve(job, parent, LinkServer(pipeline, info, job.card)))
-        # After a failure the keeper cleans up, which cannot hang.
-        engine.close()
+    server = LinkServer(Pipeline(engine, postprocessor, shaper, spellings, tally), info, job.card)
 
-
-async def _serve(job: WorkerJob, parent: Parent, server: LinkServer) -> None:
     async def until_drained() -> None:
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
@@ -67,7 +98,7 @@ async def _serve(job: WorkerJob, parent: Parent, server: LinkServer) -> None:
         await race(terminated.wait(), parent.drain_requested())
         await server.drain(job.drain_timeout_s)
 
-    async with server.listening(job.address):
+    async with background, server.listening(job.address):
         await race(server.run(job.heartbeat_s), until_drained())
 
 

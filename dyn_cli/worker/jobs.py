@@ -1,8 +1,9 @@
-"""What the launcher asks of the processes that run in the engine's environment."""
+"""What is asked of the processes that run in the engine's environment."""
 
 from msgspec import Struct
 
 from dyn_cli.core.card import ModelCard
+from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.processing import Stage
 from dyn_cli.processing.trials import Trial
 
@@ -29,3 +30,11 @@ class WorkerJob(Struct, frozen=True, kw_only=True):
     heartbeat_s: float
     drain_timeout_s: float
     log_speculation: bool
+    grammar_backend: str
+    grammar_timeout_s: float
+
+
+class ExaminerJob(Struct, frozen=True, kw_only=True):
+    backend: GrammarBackend
+    card: ModelCard
+    vocab_size: int

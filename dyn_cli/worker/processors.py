@@ -52,6 +52,7 @@ def checked_prompt(value: object) -> Prompt:
 class _CheckedPostprocessor:
     def __init__(self, plugin: Postprocessor) -> None:
         self._plugin = plugin
+        self.reasoning_markers = getattr(plugin, "reasoning_markers", lambda: None)
 
     def begin(self, request: Request) -> Answer:
         return _CheckedAnswer(self._plugin.begin(request))

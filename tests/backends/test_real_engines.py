@@ -5,19 +5,20 @@ import json
 import pytest
 
 from tests.support.adapters import make_adapter
-from tests.support.chats import TOOL_TEMPLATE, WEATHER, say
+from tests.support.chats import PONDERING_TEMPLATE, WEATHER, say
 from tests.support.data import data_file
 from tests.support.engines import SGLANG, VLLM, loopback_only
 from tests.support.models import model_dir, model_without_tokenizer_json
 from tests.support.server import HELLO, Server, is_running, wait_until
+from tests.support.shapes import NEEDS_LLGUIDANCE, check_shapes, check_thinking, json_schema
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
 every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engine: engine.name)
 
 CONTEXT = {"vllm": ("--max-model-len", 1024), "sglang": ("--context-length", 1024)}
 STAGE_FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
-# The small model never thinks unasked, so the prompt can open the block for it.
-TEMPLATE = TOOL_TEMPLATE.replace("<think></think>", "") + "{% if ponder %}<think>{% endif %}"
+GRAMMARS = {"dyn": "llguidance", "engine": "xgrammar"}
+TEMPLATE = PONDERING_TEMPLATE.replace("<think></think>", "")
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
 CHATS = [
     {"messages": [say("user", "Weather in Oslo?")], "chat_template_kwargs": {"ponder": True}},
@@ -77,6 +78,20 @@ def follow_ups_find_their_cache(server):
             assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
 
 
+def check_structured_output(server, engine, pre, post):
+    """Spread over the starts, which give SGLang each of its libraries."""
+    backend = GRAMMARS[post]
+    check_thinking(server, backend)
+    if pre == post:
+        check_shapes(server, backend)
+    narrow = server.chat(**PLAIN, **json_schema(NEEDS_LLGUIDANCE))
+    if engine is SGLANG and backend == "xgrammar":
+        assert "maxLength and pattern" in narrow.json()["error"]["message"]
+    else:
+        assert narrow.json()["choices"][0]["message"]["content"] in ('"a"', '"aa"')
+    assert server.chat(max_tokens=2).is_success
+
+
 @pytest.fixture(scope="module")
 def on_transformers():
     flags = ("--backend", "transformers", "--chat-template", TEMPLATE)
@@ -88,20 +103,22 @@ def on_transformers():
     ("engine", "pre", "post"),
     [
         *((VLLM, pre, post) for pre in STAGE_FLAGS for post in STAGE_FLAGS),
-        *(
-            (SGLANG, code, code) for code in STAGE_FLAGS
-        ),  # the stages never meet, and starts are slow
+        # The stages never meet, and starts are slow.
+        *((SGLANG, code, code) for code in STAGE_FLAGS),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_no_backend_or_stage_changes_an_answer_or_the_routing(on_transformers, engine, pre, post):
     flags = STAGE_FLAGS[pre].format("preprocessor"), STAGE_FLAGS[post].format("postprocessor")
     flags += ("--dyn-workers", 2, "--chat-template", TEMPLATE, *CONTEXT[engine.name])
+    if engine is SGLANG and post == "engine":
+        flags += ("--dyn-grammar-backend", "xgrammar")
     with engine.serve(model_dir(weights=True), *flags) as server:
         assert server.ready().stages() == (pre, post)
         assert answers(server) == on_transformers[0]
         assert scores(server) == pytest.approx(on_transformers[1], abs=0.01)
         follow_ups_find_their_cache(server)
+        check_structured_output(server, engine, pre, post)
 
 
 @every_engine

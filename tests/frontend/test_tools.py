@@ -83,7 +83,7 @@ def test_a_request_can_let_stops_match_in_the_reasoning(server, inside, content)
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": [{"type": "function"}]}, "tools[0] must look like"),
         ({"messages": [say("user", [{"type": "image_url", "image_url": {}}])]}, "Images, audio"),
         ({"messages": [say("user", [{"type": "input_audio"}])]}, "Images, audio"),

@@ -24,6 +24,8 @@ TOOL_TEMPLATE = """\
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+# The small model never thinks unasked, so this prompt can open the block for it.
+PONDERING_TEMPLATE = TOOL_TEMPLATE + "{% if ponder %}<think>{% endif %}"
 
 
 def tool(name, **properties):
@@ -48,7 +50,7 @@ def call(name, arguments, call_id="abcDEF123"):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def hermes(name, **arguments):
+def hermes(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 

@@ -7,18 +7,19 @@ from typing import Protocol
 
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
+from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
 
 
 class Model(Protocol):
-    def prepare(self, job: Job) -> None:
+    async def prepare(self, job: Job) -> None:
         """Called before the job is queued. May raise `InvalidRequest`."""
 
     def forget(self, job: Job) -> None:
         """Called between steps, once the job has left."""
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
         """One result per chunk; None for those that do not sample. Must yield to the loop."""
 
     def close(self) -> None: ...
@@ -37,17 +38,18 @@ class BatchingEngine:
         self.info = info
         self._model = model
         self._ranks = [_Rank(Scheduler(limits)) for _ in range(info.dp_size)]
-        self._outputs: dict[Job, asyncio.Queue[EngineOutput]] = {}
+        self._outputs: dict[Job, asyncio.Queue[EngineOutput | EngineError]] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         rank, job = self._ranks[request.dp_rank], Job(request, list(request.token_ids))
-        self._model.prepare(job)
+        await self._model.prepare(job)
         outputs = self._outputs[job] = asyncio.Queue()
         rank.scheduler.add(job)
         rank.wake.set()
         try:
             while True:
-                output = await outputs.get()
+                if isinstance(output := await outputs.get(), EngineError):
+                    raise output
                 yield output
                 if output.finish:
                     return
@@ -79,7 +81,12 @@ class BatchingEngine:
                 await rank.wake.wait()
                 continue
             for chunk, sampled in zip(chunks, await self._model.step(chunks), strict=True):
-                output = scheduler.complete(chunk, sampled)
+                output: EngineOutput | EngineError | None
+                if isinstance(sampled, EngineError):
+                    scheduler.remove(chunk.job)
+                    output = sampled
+                else:
+                    output = scheduler.complete(chunk, sampled)
                 if output is not None and chunk.job in self._outputs:
                     self._outputs[chunk.job].put_nowait(output)
             # Before any caller sees its output, so a follow-up turn finds the index up to date.

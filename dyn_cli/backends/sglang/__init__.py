@@ -45,6 +45,7 @@ BACKEND = Backend(
             "repetition_penalty": "Up to 2. It counts the answer's tokens, and not the prompt's.",
             "logprobs": "They include the effect of `logit_bias` and the penalties.",
             "priority": "Start dyn with `--enable-priority-scheduling`.",
+            "structured_outputs": "It holds one grammar backend; for `auto`, that is llguidance.",
             "lora": "`--lora-paths NAME=PATH`.",
             "speculation_metrics": "Of the requests that SGLang itself ends.",
         },

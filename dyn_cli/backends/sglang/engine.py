@@ -51,6 +51,9 @@ class SglangEngine:
         longest = min(manager.max_req_len, capacity - 2 * page_size - 1)
         refused = [] if self._priority_sign else ["priority"]
         refused += ["min_p"] if settings["speculative_algorithm"] else []
+        refusals = {name: BACKEND.features.notes[name] for name in refused}
+        if (grammars := settings["grammar_backend"]) == "none" or settings["skip_tokenizer_init"]:
+            refusals["structured_outputs"] = "It runs without a grammar backend or a tokenizer."
         self.info = EngineInfo(
             backend="sglang",
             version=sglang.__version__,
@@ -61,8 +64,9 @@ class SglangEngine:
             context_length=longest - manager.num_reserved_tokens,
             vocab_size=manager.model_config.vocab_size,
             adapters=adapters,
-            refusals={name: BACKEND.features.notes[name] for name in refused},
+            refusals=refusals,
             reports_speculation=bool(settings["speculative_algorithm"]),
+            grammar_backends=() if "structured_outputs" in refusals else (grammars,),
         )
 
     async def warm_up(self) -> None:

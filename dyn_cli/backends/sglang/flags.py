@@ -6,6 +6,7 @@ from dyn_cli.backends.server_flags import (
     ONE_HOST,
     OWN_EVENTS,
     OWN_GPUS,
+    OWN_JSON,
     USE_A_PROXY,
     each,
 )
@@ -59,6 +60,11 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "disaggregation-mode": Refused(NOT_YET, harmless=("null",)),
     "load-balance-method": Refused("dyn picks the rank; see --dyn-router.", harmless=("auto",)),
     "tokenizer-worker-num": Refused("dyn's frontend does the tokenizing.", harmless=("1",)),
+    **each(
+        Refused(OWN_JSON),
+        """constrained-json-whitespace-pattern constrained-json-disable-any-whitespace
+        constrained-json-max-whitespace-cnt""",
+    ),
     "is-embedding": Refused("dyn only generates text."),
     "sampling-defaults": Refused("Use --generation-config.", harmless=("model",)),
     "preferred-sampling-params": Refused("Use --override-generation-config."),

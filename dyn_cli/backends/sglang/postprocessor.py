@@ -35,7 +35,14 @@ def postprocessor(card: ModelCard) -> EnginePostprocessor:
         tokenizer,
         partial(_reasoning, reasoning, tokenizer) if reasoning else None,
         partial(_calls, tools, tokenizer) if tools else None,
+        partial(_markers, reasoning, tokenizer),
     )
+
+
+def _markers(name: str | None, tokenizer: Any) -> tuple[str, str] | None:
+    detector = ReasoningParser(name, tokenizer=tokenizer).detector
+    markers = detector.think_start_token, detector.think_end_token
+    return markers if all(markers) else None
 
 
 def _reasoning(name: str, tokenizer: Any, chat: ChatContext, prompt_end: str) -> SplitReasoning:

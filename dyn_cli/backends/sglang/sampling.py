@@ -31,6 +31,8 @@ def generate_arguments(request: Request, priority_sign: int | None) -> dict[str,
         "stop_token_ids": list(sampling.stop_token_ids),
         "logit_bias": {str(n): bias for n, bias in sampling.logit_bias.items()} or None,
     }
+    if grammar := request.grammar:
+        params["structural_tag" if grammar.backend == "xgrammar" else "ebnf"] = grammar.source
     alternatives = [n for n in (sampling.logprobs, sampling.prompt_logprobs) if n is not None]
     return {
         # SGLang needs unique ids, aborts by prefix, and gives some prefixes a meaning.

@@ -11,6 +11,7 @@ from pathlib import Path
 import sglang
 from sglang.srt.server_args import ServerArgs
 
+from dyn_cli.backends.grammar_choice import grammar_backends
 from dyn_cli.backends.sglang.arguments import adapter_names, parse
 from dyn_cli.backends.sglang.engine import SglangEngine
 from dyn_cli.core.backend import EngineLaunch
@@ -36,6 +37,9 @@ def start(launch: EngineLaunch) -> SglangEngine:
     args.incremental_streaming_output = True
     args.served_model_name = launch.card.name.replace(":", "_")  # it reserves colons for adapters
     args.custom_sigquit_handler = _child_failed
+    if args.grammar_backend != "none":
+        usable = grammar_backends(launch, "--grammar-backend", args.grammar_backend)
+        args.grammar_backend = usable[0] if usable else "none"
     _keep_ranks_private(args, launch.scratch_dir)
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature, as on other engines
 

@@ -9,7 +9,7 @@ from dyn_cli.core.features import ENGINE_FIELDS, Features
 
 _HONOURED = {
     *("min_tokens", "ignore_eos", "logprobs", "prompt_logprobs", "priority", "cache_salt"),
-    *("cache_events", "dp_ranks", "speculation_metrics"),
+    *("cache_events", "dp_ranks", "speculation_metrics", "structured_outputs"),
 }
 
 
@@ -30,7 +30,10 @@ BACKEND = Backend(
     features=Features(
         honoured=_HONOURED,
         inert=set(ENGINE_FIELDS) - _HONOURED,
-        notes={"speculation_metrics": "A request's `tokens_per_step` above 1 counts as drafts."},
+        notes={
+            "structured_outputs": "With llguidance or xgrammar installed.",
+            "speculation_metrics": "A request's `tokens_per_step` above 1 counts as drafts.",
+        },
     ),
     probe=_probe,
     start=_start,

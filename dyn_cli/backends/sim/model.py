@@ -20,12 +20,15 @@ from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
 from dyn_cli.backends.sim.arguments import parse
 from dyn_cli.backends.sim.pace import Pace
+from dyn_cli.backends.sim.steering import Steering, check_script
 from dyn_cli.backends.transformers_processing import auto_tokenizer
+from dyn_cli.backends.vocabulary import vocabulary_of
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.request import Logprob, Speculation
+from dyn_cli.grammar.libraries import Libraries
 from dyn_cli.processing.tokenizer import load_tokenizer
 
 _DEFAULT_CACHE_TOKENS = 2**18
@@ -50,10 +53,12 @@ def start(launch: EngineLaunch) -> BatchingEngine:
         vocab_size=max(vocabulary.ids.values()) + 1,
         reports_speculation=True,
         takes_backend_options=True,
+        grammar_backends=launch.grammar_backends,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
-    return BatchingEngine(info, limits, SimModel(vocabulary, args))
+    grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
+    return BatchingEngine(info, limits, SimModel(launch.card, vocabulary, grammars, args))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,17 +91,26 @@ class _Reply:
     checksum: int
     """Of every token so far, which is all that the next one depends on."""
     speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
+    steering: Steering | None = None
 
 
 class SimModel:
-    def __init__(self, vocabulary: _Vocabulary, args: argparse.Namespace) -> None:
+    def __init__(
+        self,
+        card: ModelCard,
+        vocabulary: _Vocabulary,
+        grammars: Libraries,
+        args: argparse.Namespace,
+    ) -> None:
+        self._card = card
+        self._grammars = grammars
         self._encode = vocabulary.encode
         self._words = _word_ids(vocabulary.ids)
         self._reply_tokens: int = args.reply_tokens
         self._pace = Pace.from_flags(args)
         self._replies: dict[Job, _Reply] = {}
 
-    def prepare(self, job: Job) -> None:
+    async def prepare(self, job: Job) -> None:
         request, sampling = job.request, job.request.sampling
         try:
             options = msgspec.json.decode(request.backend_options or b"{}", type=_Options)
@@ -106,16 +120,25 @@ class SimModel:
         if options.reply is not None:
             script = self._encode(options.reply)
             length = len(script)
-        elif sampling.ignore_eos:
+        elif sampling.ignore_eos or request.grammar:
             length = sampling.max_tokens
         else:
             length = max(self._reply_tokens, sampling.min_tokens)
-        self._replies[job] = _Reply(script, length, options.tokens_per_step, _crc(job.token_ids))
+        reply = _Reply(script, length, options.tokens_per_step, _crc(job.token_ids))
+        if request.grammar:
+            matcher = await self._grammars.matcher(request.grammar)
+            if script is None:
+                reply.steering = Steering(
+                    matcher, self._grammars, request, self._card, self._encode
+                )
+            else:
+                await asyncio.to_thread(check_script, matcher, script)
+        self._replies[job] = reply
 
     def forget(self, job: Job) -> None:
         del self._replies[job]
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
         await asyncio.sleep(self._pace.step_s(chunks))
         for chunk in chunks:
             if scored := chunk.scored:
@@ -128,13 +151,16 @@ class SimModel:
     def close(self) -> None:
         self._replies.clear()
 
-    def _sample(self, job: Job) -> Sampled:
+    def _sample(self, job: Job) -> Sampled | EngineError:
         reply, start = self._replies[job], job.generated
         end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
         if reply.script is not None:
             token_ids = reply.script[start:end]
         else:
-            token_ids = [self._next_word(reply) for _ in range(start, end)]
+            try:
+                token_ids = self._make_up(job, range(start, end))
+            except EngineError as error:
+                return error
         if drafted := reply.tokens_per_step - 1:
             reply.speculation += Speculation(1, drafted, len(token_ids[1:]))
         logprobs = self._logprobs(token_ids, job.request.sampling.logprobs)
@@ -142,10 +168,18 @@ class SimModel:
             token_ids, end == reply.length, logprobs, reply.speculation if drafted else None
         )
 
-    def _next_word(self, reply: _Reply) -> int:
-        token_id = self._words[reply.checksum % len(self._words)]
-        reply.checksum = _crc([token_id], reply.checksum)
-        return token_id
+    def _make_up(self, job: Job, positions: range) -> list[int]:
+        reply, token_ids = self._replies[job], []
+        for position in positions:
+            token_id = self._words[reply.checksum % len(self._words)]
+            if reply.steering:
+                wraps_up = position >= self._reply_tokens
+                token_id = reply.steering.next_token(token_id, reply.checksum, wraps_up=wraps_up)
+            token_ids.append(token_id)
+            reply.checksum = _crc([token_id], reply.checksum)
+            if reply.steering and token_id in job.request.sampling.stop_token_ids:
+                break
+        return token_ids
 
     def _logprobs(self, token_ids: list[int], alternatives: int | None) -> list[Logprob]:
         """Each token has one chance in two, and each alternative half that of the one before."""

@@ -24,11 +24,14 @@ from dyn_cli.backends.transformers.loading import (
     load_model,
     unsupported,
 )
-from dyn_cli.backends.transformers.sampler import sample, score
+from dyn_cli.backends.transformers.sampler import restrict, sample, score
+from dyn_cli.backends.vocabulary import vocabulary_of
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.errors import ConfigError, EngineError
 from dyn_cli.core.request import Request, Sampling
+from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
+from dyn_cli.grammar.protocol import Matcher
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +76,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         prefix_caching=limits.prefix_caching,
         context_length=fit_context(args.max_model_len, limit, limits),
         vocab_size=config.get_text_config().vocab_size,
+        grammar_backends=launch.grammar_backends,
     )
     log.info(
         "%s on %s; context %d tokens; cache of %d blocks, %d MiB when full",
@@ -81,49 +85,68 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
     )
     store = KVStore(limits.num_blocks * limits.block_size)
     _warm_up(module, store)
-    return BatchingEngine(info, limits, TorchModel(module, store, limits.block_size, thread))
+    grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
+    model = TorchModel(module, store, limits.block_size, thread, grammars)
+    return BatchingEngine(info, limits, model)
 
 
 class TorchModel:
     def __init__(
-        self, module: Any, store: KVStore, block_size: int, thread: ThreadPoolExecutor
+        self,
+        module: Any,
+        store: KVStore,
+        block_size: int,
+        thread: ThreadPoolExecutor,
+        grammars: Libraries,
     ) -> None:
         self._module = module
         self._store = store
         self._block_size = block_size
         self._thread = thread
+        self._grammars = grammars
+        self._matchers: dict[Job, Matcher] = {}
 
-    def prepare(self, job: Job) -> None:
-        """Sampling keeps no state of its own."""
+    async def prepare(self, job: Job) -> None:
+        if grammar := job.request.grammar:
+            self._matchers[job] = await self._grammars.matcher(grammar)
 
     def forget(self, job: Job) -> None:
-        """See `prepare`."""
+        self._matchers.pop(job, None)
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, chunks)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     @torch.inference_mode()
-    def _step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    def _step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
         rows = iter(_forward(self._module, chunks, self._store, self._block_size))
-        return [_finish(chunk, rows) for chunk in chunks]
+        return [self._finish(chunk, rows) for chunk in chunks]
 
+    def _finish(self, chunk: Chunk, rows: Iterator[torch.Tensor]) -> Sampled | EngineError | None:
+        job, sampling = chunk.job, chunk.job.request.sampling
+        job.prompt_logprobs += [
+            score(next(rows), job.token_ids[position + 1], sampling.prompt_logprobs or 0)
+            for position in chunk.scored
+        ]
+        if not chunk.samples:
+            return None
+        logits = next(rows)
+        try:
+            token_id = self._draw(logits if sampling.logprobs is None else logits.clone(), job)
+        except EngineError as error:
+            return error
+        if sampling.logprobs is None:
+            return Sampled([token_id])
+        return Sampled([token_id], logprobs=[score(logits, token_id, sampling.logprobs)])
 
-def _finish(chunk: Chunk, rows: Iterator[torch.Tensor]) -> Sampled | None:
-    job, sampling = chunk.job, chunk.job.request.sampling
-    job.prompt_logprobs += [
-        score(next(rows), job.token_ids[position + 1], sampling.prompt_logprobs or 0)
-        for position in chunk.scored
-    ]
-    if not chunk.samples:
-        return None
-    logits = next(rows)
-    if sampling.logprobs is None:
-        return Sampled([sample(logits, job)])
-    token_id = sample(logits.clone(), job)
-    return Sampled([token_id], logprobs=[score(logits, token_id, sampling.logprobs)])
+    def _draw(self, logits: torch.Tensor, job: Job) -> int:
+        if (matcher := self._matchers.get(job)) is None:
+            return sample(logits, job)
+        restrict(logits, next_tokens(matcher, self._grammars.vocabulary))
+        advance(matcher, token_id := sample(logits, job))
+        return token_id
 
 
 @torch.inference_mode()

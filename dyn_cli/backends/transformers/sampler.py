@@ -9,6 +9,7 @@ from dyn_cli.backends.batching.scheduler import Job
 from dyn_cli.core.request import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
+_BITS = torch.tensor([1 << n for n in range(8)], dtype=torch.uint8)
 
 
 def sample(logits: Tensor, job: Job) -> int:
@@ -24,6 +25,13 @@ def sample(logits: Tensor, job: Job) -> int:
     index = int(torch.searchsorted(cumulative, cumulative[-1] * draw, right=True))
     index = min(index, len(cumulative) - 1)
     return index if token_ids is None else int(token_ids[index])
+
+
+def restrict(logits: Tensor, mask: bytearray) -> None:
+    """Rules out the tokens whose bits are clear."""
+    packed = torch.frombuffer(mask, dtype=torch.uint8).to(logits.device)
+    bits = packed[:, None] & _BITS.to(logits.device)
+    logits.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
 
 
 def score(logits: Tensor, token_id: int, alternatives: int) -> Logprob:

@@ -44,6 +44,7 @@ BACKEND = Backend(
             "min_tokens": "Stop tokens other than the tokenizer's own may appear before then.",
             "prompt_logprobs": "Such a request shares no cached blocks with others.",
             "priority": "Start dyn with `--set scheduler_config.waiting_queue_policy=priority`.",
+            "structured_outputs": "It holds one grammar backend; for `auto`, that is llguidance.",
             "dp_ranks": "`--enable_attention_dp` makes one of each tensor-parallel rank.",
             "lora": NO_ADAPTERS,
         },

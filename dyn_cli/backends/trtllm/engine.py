@@ -64,6 +64,7 @@ class TrtllmEngine:
             vocab_size=vocab_size,
             refusals=self._requests.refusals,
             reports_speculation=args.speculative_config is not None,
+            grammar_backends=tuple(filter(None, [args.guided_decoding_backend])),
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:

@@ -27,7 +27,14 @@ def postprocessor(card: ModelCard) -> EnginePostprocessor:
         getattr(tokenizer, "tokenizer", tokenizer),
         partial(_reasoning, reasoning) if reasoning else None,
         partial(_calls, tools) if tools else None,
+        partial(_markers, reasoning),
     )
+
+
+def _markers(name: str | None) -> tuple[str, str] | None:
+    parser = ReasoningParserFactory.create_reasoning_parser(name, {})
+    markers = getattr(parser, "reasoning_start", ""), getattr(parser, "reasoning_end", "")
+    return markers if all(markers) else None
 
 
 def _reasoning(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorrt_llm
 from tensorrt_llm import SamplingParams
+from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
 from dyn_cli.backends.sampling import renamed
@@ -90,6 +91,10 @@ class Requests:
         }
         if self._can_skip_prompt and (sampling.presence_penalty or sampling.frequency_penalty):
             fields["prompt_ignore_length"] = len(request.token_ids)
+        if grammar := request.grammar:
+            kind = "structural_tag" if grammar.backend == "xgrammar" else "grammar"
+            fields["guided_decoding"] = GuidedDecodingParams(**{kind: grammar.source})
+            fields["ignore_eos"] = False  # its matcher takes no token after the end
         return SamplingParams(**fields)
 
     def _bias(self, sampling: Sampling) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from tensorrt_llm import LLM
 from tensorrt_llm.logger import logger
 
+from dyn_cli.backends.grammar_choice import grammar_backends
 from dyn_cli.backends.trtllm import settings
 from dyn_cli.backends.trtllm.arguments import merged
 from dyn_cli.backends.trtllm.engine import TrtllmEngine
@@ -20,6 +21,7 @@ from dyn_cli.core.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _EVENT_BUFFER = 100_000
+_GRAMMARS = "guided_decoding_backend"
 
 
 def start(launch: EngineLaunch) -> TrtllmEngine:
@@ -33,6 +35,9 @@ def start(launch: EngineLaunch) -> TrtllmEngine:
     card = launch.card
     options = settings.constructor_arguments(_with_reports(arguments.options))
     options |= tokenizer_options(card)
+    usable = grammar_backends(launch, _GRAMMARS, options.get(_GRAMMARS))
+    if usable and not options.get("skip_tokenizer_init"):
+        options[_GRAMMARS] = usable[0]
 
     launch.announce("loading weights")
     try:

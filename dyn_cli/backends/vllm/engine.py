@@ -23,12 +23,14 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from dyn_cli.backends.sampling import from_mapping
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
+from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
+from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
@@ -41,6 +43,7 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER  # picks the batch sizes that `vll
 def start(launch: EngineLaunch) -> "VllmEngine":
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     args = parse(launch.args)
+    grammar_backends = usable_backends(launch, args.structured_outputs_config)
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
@@ -57,6 +60,7 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         raise ConfigError(f"vLLM rejects its settings: {reason(error)}") from error
     if config.model_config.runner_type != "generate":
         raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
+    config.structured_outputs_config.reasoning_parser = ""  # it would hold dyn's grammars back
 
     launch.announce("loading weights")
     loads = [RankLoad()] * config.parallel_config.data_parallel_size
@@ -68,13 +72,14 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         aggregate_engine_logging=args.aggregate_engine_logging,
         disable_log_stats=args.disable_log_stats,
     )
+    leave_the_choice_to_dyn(llm)
     adapters = {
         module.name: LoRARequest(
             module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight
         )
         for number, module in enumerate(args.lora_modules, 1)
     }
-    return VllmEngine(llm, config, loads, adapters)
+    return VllmEngine(llm, config, loads, adapters, grammar_backends)
 
 
 class VllmEngine:
@@ -84,6 +89,7 @@ class VllmEngine:
         config: Any,
         loads: list[RankLoad],
         adapters: dict[str, Any],
+        grammar_backends: tuple[GrammarBackend, ...] = (),
     ) -> None:
         self._adapters = adapters
         self._llm = llm
@@ -108,13 +114,14 @@ class VllmEngine:
             adapters=tuple(adapters),
             refusals=_refusals(config),
             reports_speculation=per_request != "none",
+            grammar_backends=grammar_backends,
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         try:
             results = self._llm.generate(
                 tokens_input(request.token_ids, cache_salt=request.cache_salt),
-                sampling_params(request.sampling),
+                sampling_params(request),
                 request.id,
                 lora_request=self._adapters[request.adapter] if request.adapter else None,
                 priority=request.sampling.priority,
@@ -188,10 +195,12 @@ class _LoadLogger:
 
 
 def _refusals(config: Any) -> dict[str, str]:
-    """vLLM would take a priority and ignore it."""
-    if config.scheduler_config.policy == "priority":
-        return {}
-    return {"priority": BACKEND.features.notes["priority"]}
+    refusals = {}
+    if config.scheduler_config.policy != "priority":  # it would take one and ignore it
+        refusals["priority"] = BACKEND.features.notes["priority"]
+    if config.model_config.skip_tokenizer_init or config.model_config.is_diffusion:
+        refusals["structured_outputs"] = "It needs a tokenizer, and a model that writes in order."
+    return refusals
 
 
 def _output(request: Request, result: Any) -> EngineOutput:

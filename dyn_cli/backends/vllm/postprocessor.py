@@ -28,6 +28,7 @@ class VllmPostprocessor:
             ToolParserManager.list_registered(),
             ReasoningParserManager.list_registered(),
         )
+        self._reasoning = reasoning
         self._reasons = reasoning is not None
         self._model = model_config(card)
         is_harmony = self._model.hf_config.model_type == "gpt_oss"
@@ -50,6 +51,11 @@ class VllmPostprocessor:
                 f"vLLM cannot postprocess for this model: {reason(error)} Check "
                 "--tool-call-parser and --reasoning-parser; `none` turns either off."
             ) from error
+
+    def reasoning_markers(self) -> tuple[str, str] | None:
+        parser = ReasoningParserManager.get_reasoning_parser(self._reasoning)(self._tokenizer)
+        markers = parser.reasoning_start_str, parser.reasoning_end_str
+        return markers if all(markers) else None
 
     def begin(self, request: Request) -> "_Answer":
         decoding = request.decoding

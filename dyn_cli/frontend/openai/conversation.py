@@ -17,14 +17,14 @@ def read_messages(messages: Sequence[Json]) -> list[Json]:
 
 
 def read_tools(tools: Sequence[Json]) -> list[Json]:
+    names = set()
     for n, tool in enumerate(tools):
         where = f"tools[{n}]"
         match tool:
             case {"type": "function", "function": {"name": str(name)} as function} if name:
-                if function.get("strict"):
-                    raise InvalidRequest(
-                        f"{where}: strict tools are not supported yet. Set strict to false.", where
-                    )
+                if name in names:
+                    raise InvalidRequest(f"Two tools are named {name!r}. Rename one.", where)
+                names.add(name)
                 if not isinstance(function.get("parameters") or {}, dict):
                     raise InvalidRequest(f"{where}.function.parameters must be an object.", where)
             case _:

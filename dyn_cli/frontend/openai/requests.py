@@ -7,11 +7,18 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Alternatives, Decoding, Sampling, TokenId
 from dyn_cli.frontend.completion import Completion, Pin
 from dyn_cli.frontend.fields import convert
 from dyn_cli.frontend.openai.conversation import check_portable, read_messages, read_tools
+from dyn_cli.frontend.openai.structured import (
+    ShapeFields,
+    ToolChoice,
+    read_tool_choice,
+    structured_outputs,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +39,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "include_reasoning": (True,),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
     "use_beam_search": (False,),
@@ -42,7 +48,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "spaces_between_special_tokens": (True,),
     "return_tokens_as_token_ids": (False,),
     **dict.fromkeys(
-        """structured_outputs guided_json guided_regex guided_choice guided_grammar
+        """guided_whitespace_pattern
         structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
         prediction web_search_options prompt_embeds logits_processors kv_transfer_params
         mm_processor_kwargs vllm_xargs thinking_token_budget repetition_detection""".split(),  # noqa: SIM905
@@ -58,6 +64,7 @@ _INERT = {
     "prompt_cache_key",
 }
 _SAMPLING = frozenset(Sampling.__struct_fields__) - {"logprobs"}  # each route has its own way
+_SHAPES = frozenset(ShapeFields.__struct_fields__)
 
 _noted_fields: set[str] = set()
 
@@ -107,12 +114,13 @@ class ChatBody(Body, kw_only=True):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
+    def shape(self, fields: ShapeFields) -> StructuredOutputs | None:
+        """Call `chat` first, which checks the tools."""
+        tools = [] if self.tool_choice == "none" else self.tools
+        choice = read_tool_choice(self.tool_choice, tools)
+        return structured_outputs(fields, tools, choice, parallel=self.parallel_tool_calls)
+
     def chat(self) -> Chat:
-        if self.tool_choice not in ("auto", "none"):
-            raise InvalidRequest(
-                "tool_choice must be auto or none. Forcing a call is not supported yet.",
-                "tool_choice",
-            )
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest(
                 "continue_final_message and add_generation_prompt cannot both be true.",
@@ -138,7 +146,7 @@ class ChatBody(Body, kw_only=True):
             check_portable(getattr(self, name), name)
         return Chat(
             messages=read_messages(self.messages),
-            tools=read_tools(self.tools) if self.tool_choice == "auto" else [],
+            tools=[] if self.tool_choice == "none" else read_tools(self.tools),
             add_generation_prompt=(
                 self.add_generation_prompt is not False and not self.continue_final_message
             ),
@@ -156,6 +164,9 @@ class TextBody(Body, kw_only=True):
     def alternatives(self) -> int | None:
         return None if self.logprobs is False else int(self.logprobs)
 
+    def shape(self, fields: ShapeFields) -> StructuredOutputs | None:
+        return structured_outputs(fields, [], ToolChoice("none"), parallel=False)
+
     def sources(self) -> list[Text | Prompt]:
         items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
         if token_ids := [item for item in items if isinstance(item, int)]:
@@ -172,7 +183,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def read_body(fields: Mapping[str, Any], kind: type[AnyBody]) -> AnyBody:
-    for name in fields.keys() - _SAMPLING - _INERT - set(kind.__struct_fields__):
+    for name in fields.keys() - _SAMPLING - _SHAPES - _INERT - set(kind.__struct_fields__):
         value = fields[name]
         if name not in _UNSUPPORTED:
             _note_unknown(name)
@@ -197,6 +208,7 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
     return Completion(
         model=body.model,
         sources=[body.chat()] if isinstance(body, ChatBody) else body.sources(),
+        structured_outputs=body.shape(convert(fields, ShapeFields)),
         n=body.n,
         sampling=sampling,
         default_max_tokens=None if isinstance(body, ChatBody) else _COMPLETION_MAX_TOKENS,

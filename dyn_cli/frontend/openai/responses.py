@@ -21,6 +21,8 @@ class Writer:
         self._body = body
         self._generation = generation
         self._chat = isinstance(body, ChatBody)
+        is_named = isinstance(body, ChatBody) and "function" in body.tool_choice
+        self._after_calls = "stop" if is_named else "tool_calls"  # as OpenAI has it
         self._shows_logprobs = body.alternatives() is not None
         self._text_offsets = [0] * generation.choices
         options = body.stream_options
@@ -73,7 +75,8 @@ class Writer:
         return usage + b"data: [DONE]\n\n"
 
     def _choice(self, index: int, delta: Delta, scores: Scores | None, key: str) -> Json:
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish}
+        finish = self._after_calls if delta.finish == "tool_calls" else delta.finish
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": finish}
         if not self._chat:
             choice["text"] = delta.content
         elif key == "delta":

@@ -16,8 +16,8 @@ def _deepseek(word: str) -> str:
     return f"<\uff5ctool\u2581{word.replace(' ', chr(0x2581))}\uff5c>"
 
 
-_CALLS, _CALL, _SEP = _deepseek("calls begin"), _deepseek("call begin"), _deepseek("sep")
-_CALL_END, _CALLS_END = _deepseek("call end"), _deepseek("calls end")
+CALLS, CALL, SEP = _deepseek("calls begin"), _deepseek("call begin"), _deepseek("sep")
+CALL_END, CALLS_END = _deepseek("call end"), _deepseek("calls end")
 
 TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
     ToolFormat(
@@ -77,28 +77,26 @@ TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
     ),
     ToolFormat(
         names=("deepseek_v3", "deepseekv3"),
-        opens=(_CALLS,),
+        opens=(CALLS,),
         layouts=(
             Layout(
-                NameThenJson(f"{_CALL}function{_SEP}", between=("```json",)),
-                after_call=("```", _CALL_END),
-                close=(_CALLS_END,),
+                NameThenJson(f"{CALL}function{SEP}", between=("```json",)),
+                after_call=("```", CALL_END),
+                close=(CALLS_END,),
             ),
         ),
         example=(
-            f"{_CALLS}{_CALL}function{_SEP}get_weather\n```json\n{_ARGUMENTS}\n```"
-            f"{_CALL_END}{_CALLS_END}"
+            f"{CALLS}{CALL}function{SEP}get_weather\n```json\n{_ARGUMENTS}\n```"
+            f"{CALL_END}{CALLS_END}"
         ),
     ),
     ToolFormat(
         names=("deepseek_v31", "deepseekv31"),
-        opens=(_CALLS,),
+        opens=(CALLS,),
         layouts=(
-            Layout(
-                NameThenJson(_CALL, between=(_SEP,)), after_call=(_CALL_END,), close=(_CALLS_END,)
-            ),
+            Layout(NameThenJson(CALL, between=(SEP,)), after_call=(CALL_END,), close=(CALLS_END,)),
         ),
-        example=f"{_CALLS}{_CALL}get_weather{_SEP}{_ARGUMENTS}{_CALL_END}{_CALLS_END}",
+        example=f"{CALLS}{CALL}get_weather{SEP}{_ARGUMENTS}{CALL_END}{CALLS_END}",
     ),
     ToolFormat(
         names=("llama3_json", "llama4_json", "llama3"),

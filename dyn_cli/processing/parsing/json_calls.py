@@ -103,12 +103,18 @@ def _other_keys(reader: Reader) -> Scan[str]:
     return ""
 
 
-def _value(reader: Reader) -> Scan[str]:
+def stream_value(reader: Reader, sink: Sink) -> Scan[None]:
+    """Finds the end of one JSON value, and does not check it."""
     yield from reader.space()
-    if (yield from reader.peek()) not in ("{", "[", '"'):
-        return (yield from reader.word(_SCALAR))
+    if (yield from reader.peek()) in ("{", "[", '"'):
+        yield from _brackets(reader, sink, depth=0)
+    else:
+        yield from reader.span(_SCALAR, sink)
+
+
+def _value(reader: Reader) -> Scan[str]:
     parts: list[str] = []
-    yield from _brackets(reader, parts.append, depth=0)
+    yield from stream_value(reader, parts.append)
     return "".join(parts)
 
 

@@ -1,10 +1,11 @@
 """Splits a model's thinking from its answer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dyn_cli.core.request import ChatContext
 from dyn_cli.processing.parsing.json_calls import stream_arguments
 from dyn_cli.processing.parsing.parts import Call, Parts, Trimmed
 from dyn_cli.processing.parsing.reader import Malformed, Reader, Scan, Sink
@@ -22,8 +23,13 @@ class Block:
     implied: bool = False
     """The model thinks even if nothing opened the block."""
 
-    def is_open_after(self, prompt_end: str) -> bool:
-        end = prompt_end.rstrip()
+    def is_open_in(self, chat: ChatContext, prompt_end: Callable[[], str]) -> bool:
+        """The prompt tells, whichever preprocessor made it and whatever its switches were."""
+        if chat.reasoning_open is not None:
+            return chat.reasoning_open
+        if begun := chat.continues:
+            return begun.lstrip().startswith(self.open) and self.close not in begun
+        end = prompt_end().rstrip()
         return end.endswith(self.open) or (self.implied and not end.endswith(self.close))
 
     def scan(
@@ -62,12 +68,22 @@ class Channels:
     header_end: str = "<|message|>"
     ends: tuple[str, ...] = ("<|end|>", "<|call|>", "<|return|>")
     thinking: str = "<|channel|>analysis"
+    final: str = "<|channel|>final"
+    next_message: str = "<|start|>assistant"
     recipient: str = r"to=functions\.([^\s<]+)"
     others: tuple[str, ...] = ("<|constrain|>",)
     example: str = (
         "<|channel|>commentary to=functions.get_weather <|constrain|>json"
         '<|message|>{"city": "Oslo", "days": 2}'
     )
+
+    @property
+    def open(self) -> str:
+        return self.thinking + self.header_end
+
+    @property
+    def close(self) -> str:
+        return self.ends[0]
 
     def scan(
         self, reader: Reader, parts: Parts, answer: Sink, *, tools: Sequence[Mapping[str, Any]]

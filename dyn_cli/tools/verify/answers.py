@@ -1,5 +1,6 @@
 """Checks of how answers come, and how they end."""
 
+import re
 import time
 from collections.abc import AsyncIterator
 
@@ -91,6 +92,23 @@ async def min_tokens(client: Client) -> None:
     least = len((await _natural_answer(client)).token_ids) + 4
     reply = await client.chat(_SHORT_QUESTION, ignore_eos=False, min_tokens=least, max_tokens=least)
     expect_equal(len(reply.token_ids), least, "length")
+
+
+async def structured_outputs(client: Client) -> str:
+    """No model writes these by chance."""
+    schema = {"type": "array", "items": {"enum": [7, "x"]}, "minItems": 2, "maxItems": 2}
+    free: Json = {"ignore_eos": False, "max_tokens": 128}
+    for backend in client.engine["grammar_backends"] or [None]:
+        asked = {"regex": "[a-c]{2}-[0-9]", "backend": backend}
+        reply = await client.complete(structured_outputs=asked, **free)
+        expect(re.fullmatch("[a-c]{2}-[0-9]", reply.text), f"{backend} let {reply.text!r} through")
+        expect_equal(reply.finish, "stop", "the reason")
+        reply = await client.complete(
+            structured_outputs={"json": schema, "backend": backend}, **free
+        )
+        text = "".join(reply.text.split())
+        expect(re.fullmatch(r'\[(7|"x"),(7|"x")]', text), f"{backend} let {reply.text!r} through")
+    return " and ".join(client.engine["grammar_backends"])
 
 
 async def speculation_metrics(client: Client) -> str:

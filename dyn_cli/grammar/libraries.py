@@ -1,0 +1,66 @@
+"""Finds and loads the grammar libraries. Importing xgrammar can create a CUDA context."""
+
+import asyncio
+import pkgutil
+import sys
+import threading
+from importlib.util import find_spec
+
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
+from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Grammar, GrammarBackend
+from dyn_cli.grammar.protocol import Library, Matcher, Vocabulary
+
+
+def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
+    """Those that `--dyn-grammar-backend` admits and this interpreter has. Imports none."""
+    names = tuple(n for n in GRAMMAR_BACKENDS if setting in ("auto", n) and find_spec(n))
+    if not names and setting != "auto":
+        raise ConfigError(
+            f"--dyn-grammar-backend {setting}: it is not installed for {sys.executable}. Run "
+            f"`pip install {setting}` there, or leave the flag out."
+        )
+    return names
+
+
+def load_library(name: GrammarBackend, vocabulary: Vocabulary) -> Library:
+    library: Library = pkgutil.resolve_name(f"dyn_cli.grammar.{name}:load")(vocabulary)
+    return library
+
+
+def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> bytearray:
+    """A mask with at least one bit set."""
+    matcher.fill(mask := vocabulary.new_mask())
+    if mask.count(0) == len(mask):
+        raise EngineError("The grammar has a dead end: no token can continue this answer.")
+    return mask
+
+
+def advance(matcher: Matcher, token_id: int) -> None:
+    if not matcher.accept(token_id):
+        raise EngineError("The grammar refuses a token that its own mask allowed.")
+
+
+def examine(library: Library, source: str, vocabulary: Vocabulary) -> None:
+    """Goes as far as an engine does before its first token."""
+    try:
+        next_tokens(library.compile(source), vocabulary)
+    except EngineError as error:
+        raise InvalidRequest("no answer can fit it") from error
+
+
+class Libraries:
+    """For an engine that dyn runs itself. Each is loaded for the first request that needs it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._loaded: dict[GrammarBackend, Library] = {}
+        self._loading = {name: threading.Lock() for name in GRAMMAR_BACKENDS}
+
+    async def matcher(self, grammar: Grammar) -> Matcher:
+        return await asyncio.to_thread(self._compile, grammar)
+
+    def _compile(self, grammar: Grammar) -> Matcher:
+        with self._loading[name := grammar.backend]:
+            if name not in self._loaded:
+                self._loaded[name] = load_library(name, self.vocabulary)
+        return self._loaded[name].compile(grammar.source)

@@ -1,0 +1,150 @@
+"""llguidance. It refuses most of what it cannot enforce by itself."""
+
+import json
+import re
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from dyn_cli.core import grammar as g
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, Vocabulary
+from dyn_cli.grammar.schema import Node, nodes, plain_schema
+
+_ANYTHING = "/(?s:.*)/"
+_OPTIONS = {"x-guidance": {"whitespace_pattern": rf"[ \t\n]{{1,{MAX_JSON_SPACE}}}"}}
+
+
+def load(vocabulary: Vocabulary) -> Library:
+    return _Library(vocabulary)
+
+
+class _Library:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        source, eos = vocabulary.tokenizer_json(), list(vocabulary.eos_token_ids)
+        try:
+            self._tokenizer = LLTokenizer(source, vocabulary.size, eos)
+        except TypeError:  # old releases, such as TensorRT-LLM's, take one id
+            self._tokenizer = LLTokenizer(source, vocabulary.size, eos[0])
+        except ValueError as error:
+            raise ConfigError(f"it cannot read the tokenizer: {error}") from error
+        self._fresh = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def translate(self, rule: g.Rule) -> str:
+        lark = _Lark(self._tokenizer)
+        return "\n".join([f"start: {lark.expression(rule)}", *lark.definitions])
+
+    def compile(self, source: str) -> "_Matcher":
+        return _Matcher(self._fresh(source).deep_copy())
+
+    def _compile(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(source), log_level=0)
+        if problem := matcher.get_error():
+            raise InvalidRequest(_without_listing(problem))
+        return matcher
+
+
+class _Matcher:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def fill(self, mask: bytearray) -> None:
+        mask[:] = self._matcher.compute_bitmask()[: len(mask)]
+        if problem := self._matcher.get_error():  # its mask would end the answer as if whole
+            raise EngineError(f"llguidance gave up on this answer: {_without_listing(problem)}.")
+
+    def accept(self, token_id: int) -> bool:
+        return self._matcher.consume_token(token_id)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._matcher.is_error() and self._matcher.is_accepting()
+
+
+class _Lark:
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.definitions: list[str] = []
+
+    def expression(self, rule: g.Rule) -> str:
+        match rule:
+            case g.Json():
+                schema = _enforceable(plain_schema(rule))
+                return self._define("json", f"%json {json.dumps(schema | _OPTIONS)}")
+            case g.Regex(pattern):
+                return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # ASCII \d and \w
+            case g.Choice(options):
+                return f"({' | '.join(map(_quoted, options))})"
+            case g.Ebnf():
+                return self._define("grammar", f"%lark {{\n{_as_lark(rule)}\n}}")
+            case g.Markup(text):
+                return self._markup(text)
+            case g.Prose():
+                return self._prose(rule)
+            case g.Chain(rules):
+                return f"({' '.join(map(self.expression, rules))})"
+            case g.Either(rules):
+                return f"({' | '.join(map(self.expression, rules))})"
+            case g.Maybe(inner):
+                return f"({self.expression(inner)})?"
+            case g.Series(inner, separator):
+                item = self._define("item", self.expression(inner))
+                return f"{item} ({self.expression(separator)} {item})*"
+
+    def _define(self, kind: str, body: str, attributes: str = "") -> str:
+        name = f"{kind}_{len(self.definitions)}"
+        self.definitions.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _markup(self, text: str) -> str:
+        """No string matches a special token here, so those go by id."""
+        if not (special := self._special_tokens(text)):
+            return _quoted(text)
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, special))})", text))
+        return " ".join(f"<[{special[p]}]>" if p in special else _quoted(p) for p in pieces)
+
+    def _prose(self, prose: g.Prose) -> str:
+        is_token = prose.until in self._special_tokens(prose.until)
+        # Ordinary tokens can spell a special one, and a reader of the text cannot tell them apart.
+        excludes = {*prose.excludes, prose.until} if is_token else {*prose.excludes} - {prose.until}
+        without = (f" & ~({_ANYTHING} {_quoted(text)} {_ANYTHING})" for text in sorted(excludes))
+        text = self._define("TEXT", _ANYTHING + "".join(without))
+        if is_token:
+            return f"{text} {self._markup(prose.until)}"
+        if prose.until:
+            return self._define("head", f"{text} {_quoted(prose.until)}", "[lazy]")
+        return text
+
+    def _special_tokens(self, text: str) -> dict[str, int]:
+        ids = self._tokenizer.tokenize_str(text, parse_special=True)
+        return {
+            self._tokenizer.decode_str([n]): n for n in ids if self._tokenizer.is_special_token(n)
+        }
+
+
+def _enforceable(schema: Node) -> Node:
+    for node in nodes(schema):
+        # It counts a repeated key twice.
+        if node.get("minProperties", 0) > len(set(node.get("required", ()))) + 1:
+            raise InvalidRequest("it cannot enforce minProperties")
+        if "patternProperties" in node:  # spelled with \u, a key would escape its pattern
+            node["additionalProperties"] = False
+    return schema
+
+
+def _as_lark(grammar: g.Ebnf) -> str:
+    try:
+        return grammar.source if grammar.is_lark else gbnf_to_lark(grammar.source)
+    except Exception as error:  # the converter raises nothing narrower
+        raise InvalidRequest(str(error).strip().partition("\n")[0]) from error
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _without_listing(problem: str) -> str:
+    """The positions and lines are those of dyn's grammar, which the client never saw."""
+    message = re.split(r"\n\s*(?:\d+ \||<state>)", problem)[0]
+    return " ".join(re.sub(r"at \d+\(\d+\): ", "", message).split())[:500].rstrip(".")

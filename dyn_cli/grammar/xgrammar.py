@@ -1,0 +1,104 @@
+"""xgrammar. It compiles nearly any schema and skips what it lacks, so dyn decides what it gets."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+import torch
+import xgrammar
+
+from dyn_cli.core import grammar as g
+from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, Vocabulary
+from dyn_cli.grammar.schema import plain_schema
+from dyn_cli.grammar.xgrammar_schema import check_regex, enforceable
+
+_THREADS = 2
+
+
+def load(vocabulary: Vocabulary) -> Library:
+    return _Library(vocabulary)
+
+
+class _Library:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        try:
+            tokenizer = xgrammar.TokenizerInfo.from_huggingface(
+                vocabulary.transformers_tokenizer(),
+                vocab_size=vocabulary.size,
+                stop_token_ids=list(vocabulary.eos_token_ids),
+            )
+        except (ValueError, RuntimeError) as error:
+            raise ConfigError(f"it cannot read the tokenizer: {error}") from error
+        self._compiler = xgrammar.GrammarCompiler(
+            tokenizer, max_threads=_THREADS, cache_enabled=False
+        )
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def translate(self, rule: g.Rule) -> str:
+        return json.dumps({"type": "structural_tag", "format": _format(rule)}, ensure_ascii=False)
+
+    def compile(self, source: str) -> "_Matcher":
+        return _Matcher(xgrammar.GrammarMatcher(self._compiled(source)))
+
+    def _compile(self, source: str) -> Any:
+        try:
+            return self._compiler.compile_structural_tag(source)
+        except (RuntimeError, ValueError) as error:
+            message = re.sub(r"\[[\d:]+\] \S+: (Check failed: .*? is false: )?", "", str(error))
+            raise InvalidRequest(" ".join(message.split())[:500].rstrip(".")) from error
+
+
+class _Matcher:
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+
+    def fill(self, mask: bytearray) -> None:
+        self._matcher.fill_next_token_bitmask(torch.frombuffer(mask, dtype=torch.int32))
+
+    def accept(self, token_id: int) -> bool:
+        return bool(self._matcher.accept_token(token_id))
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self._matcher.is_completed())
+
+
+def _format(rule: g.Rule) -> dict[str, Any]:
+    match rule:
+        case g.Json():
+            schema = enforceable(plain_schema(rule))
+            return {
+                "type": "json_schema",
+                "json_schema": schema,
+                "max_whitespace_cnt": MAX_JSON_SPACE,
+            }
+        case g.Regex(""):
+            return _format(g.Markup(""))
+        case g.Regex(pattern):
+            check_regex(pattern)
+            return {"type": "regex", "pattern": pattern}
+        case g.Choice(options):
+            return _format(g.Either(tuple(map(g.Markup, options))))
+        case g.Ebnf(source) if rule.is_lark:
+            if "%json" in source:
+                raise InvalidRequest("it may skip keywords inside %json")
+            return {"type": "grammar", "grammar": source, "syntax": "lark"}
+        case g.Ebnf(source):
+            return {"type": "grammar", "grammar": source}
+        case g.Markup(text):
+            return {"type": "const_string", "value": text}
+        case g.Prose(excludes, until):
+            free = {"type": "any_text", "excludes": [e for e in excludes if e != until]}
+            return {"type": "tag", "begin": "", "content": free, "end": until} if until else free
+        case g.Chain(rules):
+            return {"type": "sequence", "elements": list(map(_format, rules))}
+        case g.Either(rules):
+            return {"type": "or", "elements": list(map(_format, rules))}
+        case g.Maybe(inner):
+            return {"type": "optional", "content": _format(inner)}
+        case g.Series(inner, separator):
+            first = _format(inner)
+            more = {"type": "sequence", "elements": [_format(separator), first]}
+            return {"type": "sequence", "elements": [first, {"type": "star", "content": more}]}

@@ -1,0 +1,105 @@
+"""Structured output as every real engine must give it."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+
+from tests.support.chats import say
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "pets": {"type": "array", "items": {"enum": ["cat", "dog"]}, "maxItems": 2},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+}
+NEEDS_LLGUIDANCE = {"type": "string", "pattern": "^a+$", "maxLength": 2}
+ASK = [say("user", "Make up a person, as JSON.")]
+THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = pydantic.Field(ge=0, le=4)
+
+
+class Owner(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=12)
+    pet: Pet | None
+
+
+def json_schema(schema):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    }
+
+
+def forced(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def check_shapes(server, backend):
+    """At temperature 1, and in one batch with a free request."""
+    hot = {"temperature": 1, "seed": 1, "max_tokens": 150}
+    named = {"structured_outputs": {"backend": backend}, **THINKING_OFF}
+    shapes = [
+        {"json": PERSON},
+        {"regex": r"[A-Z]{2}-\d{3}"},
+        {"choice": ["snow 雪", "rain"]},
+        {"grammar": 'root ::= "(" [a-c] ")"'},
+    ]
+    bodies = [
+        hot | named | {"structured_outputs": s | {"backend": backend}, "n": 3} for s in shapes
+    ]
+    with ThreadPoolExecutor(5) as threads:
+        free = threads.submit(server.chat, temperature=0, max_tokens=8, **THINKING_OFF)
+        responses = list(threads.map(lambda body: server.chat(ASK, **body), bodies))
+    assert free.result().json()["choices"][0]["message"]["content"].startswith("Hello")
+    people, codes, weathers, letters = map(_finished, responses)
+    for text in people:
+        jsonschema.validate(json.loads(text), PERSON)
+    assert all(re.fullmatch(r"[A-Z]{2}-\d{3}", text) for text in codes)
+    assert set(weathers) <= {"snow 雪", "rain"}
+    assert set(letters) <= {"(a)", "(b)", "(c)"}
+
+    cut = server.chat(ASK, max_tokens=3, **named, **json_schema(PERSON))
+    assert cut.json()["choices"][0]["finish_reason"] == "length"
+    with server.openai() as client:
+        common = {"model": "", "messages": ASK, "extra_body": named, **hot}
+        parsed = client.chat.completions.parse(response_format=Owner, **common)
+        assert isinstance(parsed.choices[0].message.parsed, Owner)
+        tools = [openai.pydantic_function_tool(Pet)]
+        called = client.chat.completions.parse(tools=tools, tool_choice=forced("Pet"), **common)
+        (call,) = called.choices[0].message.tool_calls
+        assert isinstance(call.function.parsed_arguments, Pet)
+
+
+def check_thinking(server, backend):
+    """The template must open a block for `ponder`. The small model closes it as its examples do."""
+    fields = {"temperature": 0, "max_tokens": 40, "structured_outputs": {"backend": backend}}
+    fields |= json_schema({"enum": [[7]]})
+    (direct,) = server.chat(**fields, **THINKING_OFF).json()["choices"]
+    assert (json.loads(direct["message"]["content"]), direct["finish_reason"]) == ([7], "stop")
+    assert "reasoning" not in direct["message"]
+
+    question = say("user", "Go on.")
+    chat = [question, say("assistant", "Done.", reasoning_content="Let me see")] * 4 + [question]
+    (choice,) = server.chat(chat, **fields, chat_template_kwargs={"ponder": True}).json()["choices"]
+    assert choice["message"]["reasoning"] == "Let me see"
+    assert json.loads(choice["message"]["content"]) == [7]
+
+
+def _finished(response):
+    assert response.status_code == 200, response.text
+    choices = response.json()["choices"]
+    texts = [c["message"]["content"] for c in choices if c["finish_reason"] == "stop"]
+    assert texts, choices
+    return texts
