@@ -3,10 +3,13 @@ import os
 import hypothesis
 import pytest
 
+from tests.support.chats import TOOL_TEMPLATE
 from tests.support.models import card_of, model_dir
 from tests.support.server import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -39,4 +42,12 @@ def sim(start_sim):
     names = ("--served-model-name", "red", "blue")
     flags = ("--step-ms", 0, "--data-parallel-size", 2, "--max-model-len", 1024)
     with start_sim("--dyn-workers", 2, *names, *flags) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def agent_sim(start_sim):
+    """Shared too: one worker, whose template has tools and thinking."""
+    flags = ("--step-ms", 0, "--max-model-len", 2048, "--chat-template", TOOL_TEMPLATE)
+    with start_sim("--served-model-name", "red", *flags) as server:
         yield server.ready()

@@ -78,7 +78,7 @@ def _read_model(layer: Layer, word: str) -> None:
 
 
 def _set_model(layer: Layer, model: str) -> None:
-    if model.endswith((".yaml", ".yml")):
+    if model.endswith((".yaml", ".yml", ".properties")):
         raise ConfigError(f"{ORIGIN}: {model} is no model. Did you mean --config {model}?")
     if (first := layer.settings.get("model")) and first.value != model:
         raise ConfigError(f"{ORIGIN}: both {first.value!r} and {model!r} are given as the model.")

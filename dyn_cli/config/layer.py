@@ -23,6 +23,8 @@ class EngineFlag:
     origin: str
     verbatim: bool = False
     """It came after `--`, so dyn does not screen it."""
+    counts_gpus: bool = False
+    """Its value stands for the number of GPUs that a worker can have."""
 
     @property
     def name(self) -> str:
@@ -40,6 +42,7 @@ class Layer:
     engine_flags: list[EngineFlag] = field(default_factory=list)
     dotted: dict[str, dict[tuple[str, ...], Any]] = field(default_factory=dict)
     """Single keys of JSON options, which go on top of the value from whichever source."""
+    notices: list[str] = field(default_factory=list)
 
     def set(self, option: Option, texts: Sequence[str], origin: str) -> None:
         """The one path by which text becomes a setting, whatever its source."""

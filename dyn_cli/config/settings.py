@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from dyn_cli.config.command_line import ORIGIN, read_command_line
 from dyn_cli.config.layer import EngineFlag, Layer, Setting, read_variables
+from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.yaml_file import read_config_file
 from dyn_cli.core.errors import ConfigError
@@ -28,6 +29,12 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     allowed_methods: tuple[str, ...]
     allowed_headers: tuple[str, ...]
     allow_credentials: bool
+
+
+class DialectSettings(Struct, frozen=True, kw_only=True):
+    strict_fields: bool
+    tgi_compat: bool
+    lmi_formatter: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +78,7 @@ class PoolSettings:
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
+    file_notices: Sequence[str]
     file_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
 
@@ -78,6 +86,7 @@ class PoolSettings:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     http: HttpSettings
+    dialects: DialectSettings
     pools: tuple[PoolSettings, ...]
     router: str
     ready_file: str | None
@@ -93,7 +102,7 @@ class Settings:
 def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     command_line, variables = read_command_line(args), read_variables(environ)
     config = (variables.settings | command_line.settings).get("config")
-    file = read_config_file(config.value) if config else Layer()
+    file = _read_file(config.value) if config else Layer()
     defaults = {name: Setting(option.default, DEFAULT) for name, option in OPTIONS.items()}
     resolved = defaults | file.settings | variables.settings | command_line.settings
     for name, keys in command_line.dotted.items():
@@ -122,6 +131,7 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         log_speculation=value["dyn-log-speculation"],
         grammar_backend=value["dyn-grammar-backend"],
         grammar_timeout_s=value["dyn-grammar-timeout"],
+        file_notices=file.notices,
         file_flags=file.engine_flags,
         command_line_flags=command_line.engine_flags,
     )
@@ -139,6 +149,11 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     )
     return Settings(
         http=http,
+        dialects=DialectSettings(
+            strict_fields=value["dyn-strict-fields"],
+            tgi_compat=value["dyn-tgi-compat"],
+            lmi_formatter=value["dyn-lmi-formatter"],
+        ),
         pools=(pool,),
         router=value["dyn-router"],
         ready_file=value["dyn-ready-file"],
@@ -149,6 +164,10 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         json=value["json"],
         resolved=resolved,
     )
+
+
+def _read_file(name: str) -> Layer:
+    return read_lmi_file(name) if name.lower().endswith(".properties") else read_config_file(name)
 
 
 def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
@@ -192,7 +211,9 @@ def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> 
             )
     if (frontends := resolved["dyn-frontends"]).value > 1:
         raise ConfigError(f"{frontends.origin}: --dyn-frontends above 1 is not supported yet.")
-    if resolved["model"].origin == DEFAULT:
+    if (model := resolved["model"]).value.startswith("s3://"):
+        raise ConfigError(f"{model.origin}: dyn does not read S3. Pass a local copy as MODEL.")
+    if model.origin == DEFAULT:
         for name, setting in command_line.settings.items():
             if OPTIONS[name].arity == "many" and any(map(_looks_like_a_model, setting.value[1:])):
                 raise ConfigError(

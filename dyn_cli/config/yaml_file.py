@@ -1,4 +1,4 @@
-"""Reads a config file.
+"""Reads a YAML config file.
 
 Values are taken from the syntax tree as the user typed them. Loading them as Python objects would
 turn the revision `0123456` into an octal number and the name `1.10` into `1.1`.
@@ -38,7 +38,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_config_file(name: str) -> Layer:
-    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), _read_text(name))
+    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(name))
     layer = Layer()
     try:
         for key, (origin, node) in _entries(name, text).items():
@@ -53,7 +53,7 @@ def read_config_file(name: str) -> Layer:
     return layer
 
 
-def _read_text(name: str) -> str:
+def read_text(name: str) -> str:
     try:
         data = Path(name).expanduser().read_bytes()
     except OSError as error:
@@ -101,6 +101,11 @@ def _entries(name: str, text: str) -> dict[str, tuple[str, yaml.Node]]:
             first_written[same] = place(key)
         entries[flag] = place(key), value
     return entries
+
+
+def read_scalar(layer: Layer, key: str, text: str, origin: str) -> None:
+    """As if a YAML file had the line `key: "text"`."""
+    _read_entry(layer, key, yaml.ScalarNode(_Loader.DEFAULT_SCALAR_TAG, text), origin)
 
 
 def _read_entry(layer: Layer, key: str, node: yaml.Node, origin: str) -> None:

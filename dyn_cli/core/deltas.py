@@ -12,6 +12,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         finish=deltas[-1].finish,
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
+        stop_string=deltas[-1].stop_string,
     )
 
 

@@ -6,6 +6,7 @@ DynError
 ├── LinkError          a connection between dyn's processes ended or broke protocol
 └── RequestError       one request failed
     ├── InvalidRequest
+    │   └── PromptTooLong
     ├── Unauthorized
     ├── UnknownModel
     ├── TooLarge
@@ -42,6 +43,10 @@ class RequestError(DynError):
 
 class InvalidRequest(RequestError):
     pass
+
+
+class PromptTooLong(InvalidRequest):
+    """Agents tell this from other refusals, and shorten their history."""
 
 
 class Unauthorized(RequestError):

@@ -142,3 +142,5 @@ class Delta(Struct, array_like=True, omit_defaults=True):
     finish: FinishReason | None = None
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = []
+    stop_string: str | None = None
+    """The one that ended the answer."""

@@ -10,14 +10,21 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.answering import Answering
+from dyn_cli.frontend.anthropic import routes as anthropic
+from dyn_cli.frontend.anthropic.writer import show_error as anthropic_error
 from dyn_cli.frontend.explain import explain
+from dyn_cli.frontend.fields import Screen
 from dyn_cli.frontend.fleet import Fleet
-from dyn_cli.frontend.http.errors import error_body
+from dyn_cli.frontend.http.errors import openai_error
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.http.gate import Gate
 from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.frontend.lmi.routes import LmiRoutes
+from dyn_cli.frontend.lmi.writer import show_payload_error
 from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.responses import routes as responses
 from dyn_cli.frontend.status import status
 
 
@@ -35,26 +42,39 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> S
     async def tree_status(exchange: Exchange) -> None:
         await exchange.respond(status(fleet, job.router))
 
-    openai = OpenAIRoutes(fleet, metrics)
+    answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields))
+    openai = OpenAIRoutes(answering)
+    invoke = LmiRoutes(answering, openai, job.dialects).invoke
+    for_responses = partial(gate.route, "POST", errors=responses.show_error)
+    for_anthropic = partial(gate.route, "POST", errors=anthropic_error)
+    for_lmi = partial(gate.route, "POST", errors=show_payload_error)
     routes = [
         gate.route("POST", "/v1/chat/completions", openai.chat),
         gate.route("POST", "/v1/completions", openai.completions),
+        for_responses("/v1/responses", partial(responses.create, answering)),
+        for_responses("/v1/responses/input_tokens", partial(responses.input_tokens, answering)),
+        for_anthropic("/v1/messages", partial(anthropic.create, answering)),
+        for_anthropic("/v1/messages/count_tokens", partial(anthropic.count_tokens, answering)),
+        for_lmi("/invocations", invoke),
+        for_lmi("/predictions/{name:path}", invoke),
         gate.route("GET", "/v1/models", openai.models),
         gate.route("GET", "/v1/models/{name:path}", openai.model),
         gate.route("POST", "/tokenize", openai.tokenize),
         gate.route("POST", "/detokenize", openai.detokenize),
         gate.route("GET", "/health", health, public=True),
+        gate.route("GET POST", "/ping", health, public=True, errors=show_payload_error),
         gate.route("GET", "/live", live, public=True),
         gate.route("GET", "/metrics", prometheus),
         gate.route("GET", "/dyn/status", tree_status),
-        gate.route("POST", "/dyn/explain", partial(explain, fleet, job.router)),
+        gate.route("POST", "/dyn/explain", partial(explain, answering, job.router)),
     ]
 
     async def no_route(request: Request, error: Exception) -> JSONResponse:
         assert isinstance(error, HTTPException)
         known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
         message = f"There is no route {request.method} {request.url.path}. dyn serves {known}."
-        return JSONResponse(error_body(InvalidRequest(message)), error.status_code, error.headers)
+        _, body = openai_error(InvalidRequest(message))
+        return JSONResponse(body, error.status_code, error.headers)
 
     app = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
     if job.http.allowed_origins:

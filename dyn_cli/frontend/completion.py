@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.errors import InvalidRequest, PromptTooLong
 from dyn_cli.core.features import asks_for
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
@@ -36,6 +36,8 @@ class Completion(Struct, frozen=True, kw_only=True):
     """The fields of `Sampling` that the client set. They are checked with the model's defaults."""
     default_max_tokens: int | None = None
     """The dialect's own default; without one, an answer may fill the context."""
+    may_fill_context: bool = False
+    """A `max_tokens` for which the context has no room is lowered, and not refused."""
     decoding: Decoding = Decoding()
     stop_in_reasoning: bool | None = None
     """None leaves it to the server."""
@@ -168,7 +170,7 @@ def _decoding(completion: Completion, model: ServedModel, prompt: Prompt) -> Dec
 def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sampling:
     card = model.card
     given = {**completion.sampling, **prompt.sampling}
-    limit = _max_tokens(given, completion.default_max_tokens, model, len(prompt.token_ids))
+    limit = _max_tokens(given, completion, model, len(prompt.token_ids))
     sampling = convert({**card.default_sampling, **given, "max_tokens": limit}, Sampling)
     if sampling.min_tokens > limit:
         raise InvalidRequest(
@@ -189,29 +191,30 @@ def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sam
 
 
 def _max_tokens(
-    given: Mapping[str, Any], default: int | None, model: ServedModel, prompt_tokens: int
+    given: Mapping[str, Any], completion: Completion, model: ServedModel, prompt_tokens: int
 ) -> int:
     context, card = model.context_length, model.card
     room = context - prompt_tokens
     if not prompt_tokens:
         raise InvalidRequest("The prompt is empty.", "prompt")
     if room < 1:
-        raise InvalidRequest(
+        raise PromptTooLong(
             f"The prompt has {prompt_tokens} tokens, and this model's maximum context length is "
             f"{context} tokens, the answer included. Shorten the prompt.",
             "prompt",
         )
     if "max_tokens" not in given:
-        return min(card.default_sampling.get("max_tokens") or default or room, room)
+        default = card.default_sampling.get("max_tokens") or completion.default_max_tokens
+        return min(default or room, room)
     asked = convert({"max_tokens": given["max_tokens"]}, Sampling).max_tokens
     asked = min(asked, card.max_tokens_cap or asked)
-    if asked > room:
+    if asked > room and not completion.may_fill_context:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens and max_tokens is {asked}, but this model's "
             f"maximum context length is {context} tokens. Ask for at most {room}.",
             "max_tokens",
         )
-    return asked
+    return min(asked, room)
 
 
 def _reseeded(sampling: Sampling, n: int) -> Sampling:

@@ -5,22 +5,22 @@ from typing import Any
 from msgspec.structs import asdict
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.completion import expand
 from dyn_cli.frontend.eligibility import cache_root, eligible
-from dyn_cli.frontend.fleet import Fleet
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
 from dyn_cli.router.caches import PRICES
 from dyn_cli.router.router import Quote, Router
 
 
-async def explain(fleet: Fleet, policy: str, exchange: Exchange) -> None:
+async def explain(answering: Answering, policy: str, exchange: Exchange) -> None:
     fields = await exchange.json()
-    body = read_body(fields, TextBody) if "prompt" in fields else read_body(fields, ChatBody)
+    body = read_body(fields, TextBody if "prompt" in fields else ChatBody, answering.screen)
     completion = to_completion(body, fields)
     if len(completion.sources) > 1:
         raise InvalidRequest("Send one prompt at a time.", "prompt")
-    model = fleet.find(completion.model)
+    model = answering.fleet.find(completion.model)
     ((request, *_),) = await expand(completion, model, exchange.id, exchange.body_bytes)
     prompt = await model.preprocessing.decode(request.token_ids)
 

@@ -1,12 +1,58 @@
-"""Checks a client's JSON against a record."""
+"""Checks a client's JSON against a record, and screens the fields that the record lacks."""
 
+import logging
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
 from dyn_cli.core.errors import InvalidRequest
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Json = dict[str, Any]
+Lacking = Mapping[str, tuple[object, ...]]
+"""Features that a route lacks, each with the values that ask for nothing."""
+
+_MAX_NOTED_FIELDS = 256
+
+
+class Screen:
+    """Clients' frameworks add fields of their own, so refusing those would break such clients."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
+        self._noted: set[str] = set()
+
+    def check(self, fields: Json, known: Collection[str], lacking: Lacking) -> None:
+        for name in fields.keys() - known:
+            value = fields[name]
+            if name not in lacking:
+                self._unknown(name[:64])
+            elif not any(_same(value, idle) for idle in lacking[name]):
+                raise InvalidRequest(f"{name} is not supported. Leave it out.", name)
+
+    def _unknown(self, name: str) -> None:
+        if self._strict:
+            raise InvalidRequest(
+                f"The field {name!r} is unknown, and dyn runs with --dyn-strict-fields.", name
+            )
+        if name not in self._noted and len(self._noted) < _MAX_NOTED_FIELDS:
+            self._noted.add(name)
+            log.warning("A request has the unknown field %r, which has no effect.", name)
+
+
+def _same(value: object, idle: object) -> bool:
+    return value == idle and isinstance(value, bool) == isinstance(idle, bool)
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def picked(fields: Json, names: Collection[str]) -> Json:
+    return {name: value for name, value in fields.items() if name in names}
 
 
 def convert(value: Any, kind: type[T]) -> T:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -27,6 +28,13 @@ class ChoiceDelta(NamedTuple):
     scores: Scores | None
 
 
+def by_choice(deltas: Iterable[ChoiceDelta], choices: int) -> list[list[ChoiceDelta]]:
+    groups: list[list[ChoiceDelta]] = [[] for _ in range(choices)]
+    for part in deltas:
+        groups[part.choice].append(part)
+    return groups
+
+
 @dataclass(slots=True)
 class Usage:
     """A prompt counts once, however many answers it gets."""
@@ -48,6 +56,7 @@ class Generation:
         self.first_output_at: float | None = None
         self.pinned = False
         """Whether a pin or an adapter narrowed the router's choice."""
+        self.model_name = completion.model or model.card.name
         self._pin = completion.pin
         self._parallel_calls = completion.parallel_tool_calls
         self._call_ids: dict[tuple[int, int], str] = {}
@@ -69,6 +78,10 @@ class Generation:
     @property
     def done(self) -> bool:
         return not (self._unfinished or self._deltas)
+
+    def request(self, choice: int) -> Request:
+        group, n = divmod(choice, len(self.prompts[0]))
+        return self.prompts[group][n]
 
     def call_id(self, choice: int, index: int) -> str:
         """Minted here and not by the worker, so that it can outlive the worker."""

@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
-from dyn_cli.config.settings import HttpSettings
+from dyn_cli.config.settings import DialectSettings, HttpSettings
 
 
 class FrontendJob(Struct, frozen=True, kw_only=True):
     listener_fd: int
     http: HttpSettings
+    dialects: DialectSettings
     router: str
     stall_timeout_s: float
     drain_timeout_s: float

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.errors import PromptTooLong
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.processing.chat.normalize import text_of
@@ -23,7 +23,7 @@ async def encode_within(
             piece = Text(text[start : start + _PIECE_CHARS], add_special_tokens=False)
             count += len((await model.preprocessing.encode(piece, size_bytes)).token_ids)
             if count > _MARGIN * limit_tokens:
-                raise InvalidRequest(
+                raise PromptTooLong(
                     f"The prompt has more than {count} tokens, and this model's maximum context "
                     f"length is {model.context_length} tokens. Shorten the prompt.",
                     "prompt",

@@ -1,7 +1,7 @@
 """From a pool's settings to its backend and engine arguments. Nothing is started here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
 from dyn_cli.config.engine_flags import merge, screen
@@ -49,12 +49,24 @@ def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> li
             name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
             notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
         backend = load_backend(name)
-        merged = merge(pool.file_flags, pool.command_line_flags, backend.aliases)
+        file_flags = _with_gpus_counted(pool.file_flags, len(machine.gpus) // pool.workers)
+        merged = merge(file_flags, pool.command_line_flags, backend.aliases)
         flags, needless = screen(merged, backend)
         first = sum(len(earlier.worker_ids) for earlier in pools)
         worker_ids = [f"worker-{first + n}" for n in range(pool.workers)]
-        pools.append(Pool(pool, backend, worker_ids, flags, notices + needless))
+        pools.append(
+            Pool(pool, backend, worker_ids, flags, [*pool.file_notices, *notices, *needless])
+        )
     return pools
+
+
+def _with_gpus_counted(flags: Sequence[EngineFlag], gpus: int) -> list[EngineFlag]:
+    """With one GPU or none, such a flag asks for nothing."""
+    return [
+        replace(flag, args=(flag.args[0], str(gpus))) if flag.counts_gpus else flag
+        for flag in flags
+        if gpus > 1 or not flag.counts_gpus
+    ]
 
 
 def _best_backend(

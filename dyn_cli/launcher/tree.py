@@ -50,6 +50,7 @@ class Tree:
         job = FrontendJob(
             listener_fd=listener.fileno(),
             http=settings.http,
+            dialects=settings.dialects,
             router=settings.router,
             stall_timeout_s=settings.stall_timeout_s,
             drain_timeout_s=settings.drain_timeout_s,

@@ -40,7 +40,7 @@ class Scores(Struct, frozen=True, array_like=True):
     tokens: list[Logprob]
     prompt: list[Logprob]
     spellings: dict[int, bytes]
-    """Of every token that those two name."""
+    """Of every token that those two name, and of the prompt's first."""
 
 
 class Output(Struct, array_like=True, omit_defaults=True):

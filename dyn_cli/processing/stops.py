@@ -10,7 +10,8 @@ class StopScanner:
         self._stops = stops
         self._keep_match = keep_match
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The string that matched."""
         self.armed = True
         """A match that ends while this is off is ordinary text."""
 
@@ -26,7 +27,7 @@ class StopScanner:
         ]
         if spans:
             end, start = min(spans)
-            self.stopped, self._held = True, ""
+            self.stopped, self._held = text[start:end], ""
             return text[: end if self._keep_match else start]
         safe = min(partial_match_start(text, stop) for stop in self._stops)
         self._held = text[safe:]

@@ -19,6 +19,7 @@ def scores_of(
     wanted = sampling.prompt_logprobs if first else None
     prompt = _fitted(output.prompt_logprobs, len(request.token_ids) - 1, wanted)
     named = {n for entry in (*tokens, *prompt) for n in (entry.token_id, *dict(entry.top))}
+    named.update(request.token_ids[:1] if wanted is not None else ())
     return Scores(tokens, prompt, {n: spell(n) for n in named})
 
 

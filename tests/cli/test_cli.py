@@ -26,7 +26,7 @@ def test_help_and_the_docs_list_every_option():
     assert [name for name in OPTIONS if f"`--{name}" not in documented] == []
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_a_dry_run_of_each_example_needs_no_engine(config):
     result = run_dyn(
         "serve", "--config", config, "--dry-run", "--json", "--dyn-python", "/no/python"

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from dyn_cli.core.request import Sampling
 from dyn_cli.frontend.openai.requests import ChatBody
+from tests.support.chats import script
 from tests.support.server import HELLO, text_of
 
 # The client marks /v1/completions as deprecated.
@@ -15,10 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def client(sim):
     with sim.openai() as client:
         yield client
-
-
-def says(reply):
-    return {"sim": {"reply": reply}}
 
 
 def test_models(client):
@@ -59,7 +56,7 @@ def test_prompt_lists_and_n_give_one_choice_each(sim):
 
 
 def test_five_stop_strings_work_streamed_and_whole(sim):
-    fields = {"stop": ["v", "w", "x", "y", "END"], "dyn": says("go END more")}
+    fields = {"stop": ["v", "w", "x", "y", "END"], **script("go END more")}
     with sim.stream(**fields) as events:
         assert text_of(events) == "go "
     (choice,) = sim.chat(**fields).json()["choices"]
@@ -97,7 +94,7 @@ def test_one_token_over_the_limit_is_a_400_before_any_streaming(client, stream, 
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"prompt_logprobs": 1}, "prompt_logprobs"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"echo": True}, "echo"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),

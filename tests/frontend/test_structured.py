@@ -9,7 +9,7 @@ import jsonschema
 import psutil
 import pytest
 
-from tests.support.chats import CLOCK, TOOL_TEMPLATE, WEATHER, hermes, tool
+from tests.support.chats import CLOCK, TOOL_TEMPLATE, WEATHER, hermes, script, tool
 from tests.support.server import HELLO, run_dyn, wait_until
 from tests.support.shapes import NEEDS_LLGUIDANCE, PERSON, forced, json_schema
 
@@ -39,10 +39,6 @@ def content(server, **fields):
 def refusal(response):
     assert response.status_code == 400, response.text
     return response.json()["error"]["message"]
-
-
-def script(reply):
-    return {"dyn": {"sim": {"reply": reply}}}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.chats import CLOCK, TOOL_TEMPLATE, WEATHER, hermes, say
+from tests.support.chats import CLOCK, WEATHER, hermes, say
 from tests.support.server import HELLO
 
 TOOLS = [WEATHER, CLOCK]
@@ -12,9 +12,8 @@ TWO_CALLS = f"<think>Hm.</think>One moment.{hermes('get_time')}{hermes('get_weat
 
 
 @pytest.fixture(scope="module")
-def server(start_sim):
-    with start_sim("--step-ms", 0, "--chat-template", TOOL_TEMPLATE) as server:
-        yield server.ready()
+def server(agent_sim):
+    return agent_sim
 
 
 def choice(server, reply, **fields):

@@ -54,6 +54,11 @@ def hermes(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def script(reply, **options):
+    """The request field that dictates a sim worker's reply."""
+    return {"dyn": {"sim": {"reply": reply, **options}}}
+
+
 def calls_of(delta):
     return [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]
 

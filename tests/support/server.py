@@ -68,6 +68,17 @@ def events_of(response):
         yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
 
 
+def typed_events_of(response):
+    """The JSON of each server-sent event, whose name must be its type."""
+    assert response.status_code == 200, response.text
+    events = []
+    for frame in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = frame.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
 class Server:
     """A `dyn serve` that is ended, with all of its descendants, when its block ends."""
 
@@ -134,6 +145,14 @@ class Server:
         client = httpx.Client(trust_env=False)
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=client
+        )
+
+    def anthropic(self):
+        import anthropic
+
+        client = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="unused", max_retries=0, http_client=client
         )
 
     def health(self):

@@ -129,18 +129,19 @@ class _Answer:
         self._stops = stops
         self._parts = Parts()
         self._generated = 0
+        self._stop_string: str | None = None
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
         # Token by token: some of vLLM's parsers lose a call that arrives in one piece.
         for used, token_id in enumerate(token_ids, 1):
             if ended := self._step([token_id], finish if used == len(token_ids) else None):
-                return self._parts.take(token_ids[:used], ended)
+                return self._parts.take(token_ids[:used], ended, self._stop_string)
         return self._parts.take(token_ids, self._step([], finish) if finish else None)
 
     def _step(self, token_ids: list[int], finish: FinishReason | None) -> FinishReason | None:
         self._generated += len(token_ids)
         is_stop_token = finish == "stop" and set(token_ids) <= set(self._sampling.stop_token_ids)
-        if self._detokenizer.update(token_ids, is_stop_token):
+        if matched := self._detokenizer.update(token_ids, is_stop_token):
             finish = "stop"
         text = self._detokenizer.get_next_output_text(finished=bool(finish), delta=True)
         if self._parser:
@@ -149,7 +150,8 @@ class _Answer:
         self._parts.content.append(self._stops.push(text))
         if finish:
             self._parts.content.append(self._stops.flush())
-        return "stop" if self._stops.stopped else finish
+        self._stop_string = matched or self._stops.stopped
+        return "stop" if self._stop_string else finish
 
 
 def _core_request(request: Request, params: Any) -> Any:

@@ -1,16 +1,22 @@
-"""The one place where an error becomes a status and a body."""
+"""The one place where an error gets its status, and the body that it has by default."""
 
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dyn_cli.core.errors import (
     DynError,
     InvalidRequest,
+    PromptTooLong,
     RequestError,
     TooLarge,
     Unauthorized,
     Unavailable,
     UnknownModel,
 )
+
+ShowError = Callable[[DynError], tuple[int, dict[str, Any]]]
+"""A dialect's status and body."""
 
 
 class _Kind(NamedTuple):
@@ -20,6 +26,7 @@ class _Kind(NamedTuple):
 
 
 _KINDS: dict[type[DynError], _Kind] = {
+    PromptTooLong: _Kind(400, "invalid_request_error", "context_length_exceeded"),
     InvalidRequest: _Kind(400, "invalid_request_error", None),
     Unauthorized: _Kind(401, "authentication_error", "invalid_api_key"),
     UnknownModel: _Kind(404, "invalid_request_error", "model_not_found"),
@@ -37,7 +44,17 @@ def error_status(error: DynError) -> int:
     return _kind(error).status
 
 
-def error_body(error: DynError) -> dict[str, Any]:
+def openai_error(error: DynError) -> tuple[int, dict[str, Any]]:
     kind = _kind(error)
     param = error.param if isinstance(error, RequestError) else None
-    return {"error": {"message": str(error), "type": kind.type, "param": param, "code": kind.code}}
+    body = {"message": str(error), "type": kind.type, "param": param, "code": kind.code}
+    return kind.status, {"error": body}
+
+
+def reworded(error: DynError, names: Mapping[str, str]) -> DynError:
+    """With the field under the name that the client gave it, before its dialect was translated."""
+    if not isinstance(error, RequestError) or not (name := names.get(param := error.param or "")):
+        return error
+    # A name without an underscore is also an ordinary word, unless it begins the message.
+    mention = rf"\b{param}\b" if "_" in param else rf"^{param}\b"
+    return type(error)(re.sub(mention, name, str(error)), name)

@@ -3,13 +3,16 @@
 import re
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from dyn_cli.core.errors import InvalidRequest, TooLarge
+from dyn_cli.core.errors import DynError, InvalidRequest, TooLarge
+from dyn_cli.frontend.fields import without_nulls
+from dyn_cli.frontend.http.errors import ShowError
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -21,7 +24,7 @@ class ClientLeft(Exception):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, show_error: ShowError) -> None:
         self._receive = receive
         self._send = send
         self.arrived_at = time.monotonic()
@@ -34,6 +37,8 @@ class Exchange:
         self.status: int | None = None
         """Set once the answer has begun."""
         self.ended = False
+        self.show_error = show_error
+        self._last_words: Callable[[DynError], bytes] = lambda _: b""
 
     async def json(self) -> dict[str, Any]:
         """The body, whatever its content type says, without the fields that are null."""
@@ -43,7 +48,7 @@ class Exchange:
             raise InvalidRequest(f"The body is not valid JSON: {error}") from error
         if not isinstance(body, dict):
             raise InvalidRequest("The body must be a JSON object.")
-        return {name: value for name, value in body.items() if value is not None}
+        return without_nulls(body)
 
     async def client_left(self) -> None:
         """Call after reading the body. Raises if the client goes before the answer has ended."""
@@ -60,9 +65,21 @@ class Exchange:
         await self._begin(status, content_type)
         await self.write(body, last=True)
 
-    async def begin_events(self) -> None:
+    async def begin_stream(self, content_type: str, on_error: Callable[[DynError], bytes]) -> None:
+        self._last_words = on_error
         self.headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        await self._begin(200, "text/event-stream; charset=utf-8")
+        await self._begin(200, content_type)
+
+    async def fail(self, error: DynError) -> int:
+        """Returns the status that the error has, though a stream's was sent long ago."""
+        status, body = self.show_error(error)
+        if self.status is None:
+            if status == 503:
+                self.headers["retry-after"] = "1"
+            await self.respond(body, status)
+        elif not self.ended:
+            await self.write(self._last_words(error), last=True)
+        return status
 
     async def write(self, body: bytes, *, last: bool = False) -> None:
         self.ended = last

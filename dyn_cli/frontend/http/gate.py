@@ -6,12 +6,11 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-import msgspec
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from dyn_cli.core.errors import DynError, Unauthorized
-from dyn_cli.frontend.http.errors import error_body, error_status
+from dyn_cli.frontend.http.errors import ShowError, openai_error
 from dyn_cli.frontend.http.exchange import ClientLeft, Exchange
 
 log = logging.getLogger(__name__)
@@ -29,8 +28,16 @@ class Gate:
         self.empty = asyncio.Event()
         self.empty.set()
 
-    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> Route:
-        return Route(path, _Endpoint(self, path, handler, public), methods=[method])
+    def route(
+        self,
+        methods: str,
+        path: str,
+        handler: Handler,
+        *,
+        public: bool = False,
+        errors: ShowError = openai_error,
+    ) -> Route:
+        return Route(path, _Endpoint(self, path, handler, public, errors), methods=methods.split())
 
     async def admit(self, endpoint: "_Endpoint", exchange: Exchange) -> None:
         self._inside += 1
@@ -44,10 +51,10 @@ class Gate:
         except ClientLeft:
             pass
         except DynError as error:
-            status = await _refuse(exchange, error)
+            status = await exchange.fail(error)
         except Exception:
             log.exception("Request %s failed.", exchange.id)
-            status = await _refuse(exchange, DynError("dyn failed. The server's log has more."))
+            status = await exchange.fail(DynError("dyn failed. The server's log has more."))
         finally:
             self._count(endpoint.path, status)
             self._inside -= 1
@@ -55,11 +62,15 @@ class Gate:
                 self.empty.set()
 
     def _check_key(self, exchange: Exchange) -> None:
-        scheme, _, key = exchange.request_headers.get("authorization", "").partition(" ")
-        offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if not sum(hmac.compare_digest(offered, known) for known in self._api_keys):
+        headers = exchange.request_headers
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        offered = [key.strip().encode("latin-1") for key in keys]
+        if not sum(hmac.compare_digest(key, known) for key in offered for known in self._api_keys):
             exchange.headers["www-authenticate"] = "Bearer"
-            raise Unauthorized("The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+            raise Unauthorized(
+                "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,17 +81,7 @@ class _Endpoint:
     path: str
     handler: Handler
     public: bool
+    errors: ShowError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gate.admit(self, Exchange(scope, receive, send))
-
-
-async def _refuse(exchange: Exchange, error: DynError) -> int:
-    status, body = error_status(error), error_body(error)
-    if exchange.status is None:
-        if status == 503:
-            exchange.headers["retry-after"] = "1"
-        await exchange.respond(body, status)
-    elif not exchange.ended:
-        await exchange.write(b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode(body), last=True)
-    return status
+        await self.gate.admit(self, Exchange(scope, receive, send, self.errors))

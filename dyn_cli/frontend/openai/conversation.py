@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
-
-Json = dict[str, Any]
+from dyn_cli.frontend.fields import Json, without_nulls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_DEPTH = 64
@@ -45,7 +43,7 @@ def check_portable(value: object, where: str, depth: int = 0) -> None:
 
 
 def _message(given: Json, where: str) -> Json:
-    message = {key: value for key, value in given.items() if value is not None}
+    message = without_nulls(given)
     role = message.get("role")
     if role not in _ROLES:
         raise InvalidRequest(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")

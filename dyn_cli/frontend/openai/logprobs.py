@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any
 
 from dyn_cli.core.request import Logprob
+from dyn_cli.frontend.fields import Json
 from dyn_cli.link.messages import Scores
-
-Json = dict[str, Any]
 
 
 def join_scores(parts: Iterable[Scores | None]) -> Scores | None:
@@ -20,7 +18,7 @@ def join_scores(parts: Iterable[Scores | None]) -> Scores | None:
 def for_chat(scores: Scores) -> Json:
     def token(token_id: int, logprob: float) -> Json:
         spelling = list(scores.spellings[token_id])
-        return {"token": _text(scores, token_id), "logprob": logprob, "bytes": spelling}
+        return {"token": text_of_token(scores, token_id), "logprob": logprob, "bytes": spelling}
 
     content = [
         token(entry.token_id, entry.logprob) | {"top_logprobs": [token(*t) for t in entry.top]}
@@ -31,17 +29,25 @@ def for_chat(scores: Scores) -> Json:
 
 def for_completion(scores: Scores, offset: int) -> tuple[Json, int]:
     """Also returns the offset of the next token."""
-    texts = [_text(scores, entry.token_id) for entry in scores.tokens]
+    texts = [text_of_token(scores, entry.token_id) for entry in scores.tokens]
     *offsets, end = accumulate((_characters(scores, e) for e in scores.tokens), initial=offset)
     return {
         "tokens": texts,
         "token_logprobs": [entry.logprob for entry in scores.tokens],
         "top_logprobs": [
-            {_text(scores, n): value for n, value in _with_chosen(entry).items()}
+            {text_of_token(scores, n): value for n, value in _with_chosen(entry).items()}
             for entry in scores.tokens
         ],
         "text_offset": offsets,
     }, end
+
+
+def with_prompt(scores: Scores, first_token_id: int) -> tuple[Json, int]:
+    """`for_completion` with the prompt in front. Its first token follows nothing, so has none."""
+    entries = [Logprob(first_token_id, 0), *scores.prompt, *scores.tokens]
+    shown, end = for_completion(Scores(entries, [], scores.spellings), 0)
+    shown["token_logprobs"][0] = shown["top_logprobs"][0] = None
+    return shown, end
 
 
 def for_prompt(scores: Scores) -> list[Json | None]:
@@ -50,7 +56,11 @@ def for_prompt(scores: Scores) -> list[Json | None]:
     def position(entry: Logprob) -> Json:
         ranks = {n: rank for rank, (n, _) in enumerate(entry.top, 1)}
         return {
-            str(n): {"logprob": value, "rank": ranks.get(n), "decoded_token": _text(scores, n)}
+            str(n): {
+                "logprob": value,
+                "rank": ranks.get(n),
+                "decoded_token": text_of_token(scores, n),
+            }
             for n, value in _with_chosen(entry).items()
         }
 
@@ -61,7 +71,7 @@ def _with_chosen(entry: Logprob) -> dict[int, float]:
     return {entry.token_id: entry.logprob, **dict(entry.top)}
 
 
-def _text(scores: Scores, token_id: int) -> str:
+def text_of_token(scores: Scores, token_id: int) -> str:
     """Part of a character is escaped, so that two such tokens stay apart as keys."""
     return scores.spellings[token_id].decode(errors="backslashreplace")
 

@@ -1,6 +1,5 @@
 """From the bodies of OpenAI requests to the internal request."""
 
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -11,7 +10,7 @@ from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Alternatives, Decoding, Sampling, TokenId
 from dyn_cli.frontend.completion import Completion, Pin
-from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.fields import Json, Lacking, Screen, convert, without_nulls
 from dyn_cli.frontend.openai.conversation import check_portable, read_messages, read_tools
 from dyn_cli.frontend.openai.structured import (
     ShapeFields,
@@ -20,14 +19,10 @@ from dyn_cli.frontend.openai.structured import (
     structured_outputs,
 )
 
-log = logging.getLogger(__name__)
-
 _MAX_STOPS = 256
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
-_MAX_NOTED_FIELDS = 256
 
-# Features that dyn or this route lacks, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+LACKING: Lacking = {
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
@@ -42,13 +37,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "store": (False,),
     "use_beam_search": (False,),
-    "length_penalty": (1, 1.0),
+    "length_penalty": (1,),
     "bad_words": ([],),
     "continue_final_message": (False,),
     "spaces_between_special_tokens": (True,),
     "return_tokens_as_token_ids": (False,),
     **dict.fromkeys(
-        """guided_whitespace_pattern
+        """guided_whitespace_pattern moderation
         structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
         prediction web_search_options prompt_embeds logits_processors kv_transfer_params
         mm_processor_kwargs vllm_xargs thinking_token_budget repetition_detection""".split(),  # noqa: SIM905
@@ -56,17 +51,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     ),
 }
 # Labels and hints that by their definition do not change the answer.
-_INERT = {
-    "user",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
+INERT = {
+    *("user", "metadata", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 }
 _SAMPLING = frozenset(Sampling.__struct_fields__) - {"logprobs"}  # each route has its own way
 _SHAPES = frozenset(ShapeFields.__struct_fields__)
-
-_noted_fields: set[str] = set()
+EXTRAS = _SAMPLING - {"max_tokens", "prompt_logprobs"} | _SHAPES - {"response_format"}
+EXTRAS |= {"stop_in_reasoning", "skip_special_tokens", "cache_salt", "dyn", "chat_template_kwargs"}
+"""What the other dialects take too, under the same names."""
 
 
 class _StreamOptions(Struct):
@@ -160,6 +153,13 @@ class TextBody(Body, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
     logprobs: Alternatives | bool = False
+    echo: bool = False
+    max_tokens: int | None = None
+
+    @property
+    def only_scores(self) -> bool:
+        """Engines cannot generate nothing, so they generate one token, which is dropped."""
+        return self.echo and self.max_tokens == 0 and not self.max_completion_tokens
 
     def alternatives(self) -> int | None:
         return None if self.logprobs is False else int(self.logprobs)
@@ -179,17 +179,23 @@ class TextBody(Body, kw_only=True):
         ]
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=ChatBody | TextBody)
+_KNOWN: dict[type[Body], set[str]] = {
+    kind: {*kind.__struct_fields__, *_SAMPLING, *_SHAPES, *INERT} for kind in (ChatBody, TextBody)
+}
 
 
-def read_body(fields: Mapping[str, Any], kind: type[AnyBody]) -> AnyBody:
-    for name in fields.keys() - _SAMPLING - _SHAPES - _INERT - set(kind.__struct_fields__):
-        value = fields[name]
-        if name not in _UNSUPPORTED:
-            _note_unknown(name)
-        elif not any(type(value) is type(idle) and value == idle for idle in _UNSUPPORTED[name]):
-            raise InvalidRequest(f"{name} is not supported yet. Leave it out.", name)
+def read_body(fields: Json, kind: type[AnyBody], screen: Screen) -> AnyBody:
+    screen.check(fields, _KNOWN[kind], LACKING)
     return convert(fields, kind)
+
+
+def _for_echo(body: TextBody) -> Json:
+    if body.prompt_logprobs is not None and body.prompt_logprobs != body.alternatives():
+        raise InvalidRequest("With echo, logprobs covers the prompt too.", "prompt_logprobs")
+    return {"prompt_logprobs": body.alternatives()} | (
+        {"max_tokens": 1} if body.only_scores else {}
+    )
 
 
 def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Completion:
@@ -203,8 +209,10 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
         raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
     if body.max_completion_tokens:
         sampling["max_tokens"] = body.max_completion_tokens
+    if isinstance(body, TextBody) and body.echo:
+        sampling |= _for_echo(body)
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    dyn = {name: value for name, value in body.dyn.items() if value is not None}
+    dyn = without_nulls(body.dyn)
     return Completion(
         model=body.model,
         sources=[body.chat()] if isinstance(body, ChatBody) else body.sources(),
@@ -223,11 +231,3 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
         pin=convert({"dyn": dyn}, _Pinned).dyn,
         backend_options={name: dyn[name] for name in dyn.keys() - set(Pin.__struct_fields__)},
     )
-
-
-def _note_unknown(name: str) -> None:
-    """Clients' frameworks add fields of their own, so refusing them would break those clients."""
-    name = name[:64]
-    if name not in _noted_fields and len(_noted_fields) < _MAX_NOTED_FIELDS:
-        _noted_fields.add(name)
-        log.warning("A request has the unknown field %r, which has no effect.", name)

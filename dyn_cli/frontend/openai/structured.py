@@ -9,10 +9,8 @@ from msgspec import Meta, Struct
 
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.fields import Json, convert
 from dyn_cli.frontend.openai.conversation import check_portable
-
-Json = dict[str, Any]
 
 MAX_SHAPE_BYTES = 2**19
 _Schema = Json | bool | str

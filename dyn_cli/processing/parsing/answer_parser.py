@@ -42,13 +42,13 @@ class AnswerParser:
         """True if a stop string has ended the answer."""
         self._stops.armed = may_stop
         self._feed(text)
-        return self._stops.stopped
+        return self._stops.stopped is not None
 
     def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
         """What was found since the last delta. With `finish`, nothing is held back."""
         for stage in self._stages if finish else ():
             stage.end(cut_off=finish == "length" and not self._stops.stopped)
-        return self._parts.take(token_ids, "stop" if self._stops.stopped else finish)
+        return self._parts.take(token_ids, finish, self._stops.stopped)
 
 
 def dyns_parser(

@@ -34,7 +34,10 @@ class Parts:
         else:
             self._calls.append(ToolCallDelta(index, None, text))
 
-    def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+    def take(
+        self, token_ids: list[int], finish: FinishReason | None, stop_string: str | None = None
+    ) -> Delta:
+        finish = "stop" if stop_string else finish
         if finish == "stop" and self._arguments:
             for index in [n for n, pieces in enumerate(self._arguments) if not pieces]:
                 self.add_arguments("{}", index)
@@ -42,7 +45,9 @@ class Parts:
             if all(map(_is_whole, self._arguments)):
                 finish = "tool_calls"
         calls, self._calls = self._calls, []
-        delta = Delta(token_ids, "".join(self.content), finish, "".join(self.reasoning), calls)
+        delta = Delta(
+            token_ids, "".join(self.content), finish, "".join(self.reasoning), calls, stop_string
+        )
         self.content.clear()
         self.reasoning.clear()
         return delta

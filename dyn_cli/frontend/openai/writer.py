@@ -1,23 +1,37 @@
-"""From deltas to the bodies and events of OpenAI responses."""
+"""From deltas to the bodies and events of OpenAI's chat and completions."""
 
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from dyn_cli.core.deltas import join_calls, join_deltas
+from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, ToolCallDelta
-from dyn_cli.frontend.generation import ChoiceDelta, Generation, Usage
+from dyn_cli.frontend.fields import Json
+from dyn_cli.frontend.generation import ChoiceDelta, Generation, by_choice
+from dyn_cli.frontend.http.errors import openai_error
+from dyn_cli.frontend.http.framing import Framing
 from dyn_cli.frontend.openai import logprobs
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody
 from dyn_cli.link.messages import Scores
 
-Json = dict[str, Any]
 
-
-class Writer:
-    def __init__(self, body: ChatBody | TextBody, request_id: str, generation: Generation) -> None:
+class CompletionWriter:
+    def __init__(
+        self,
+        body: ChatBody | TextBody,
+        request_id: str,
+        framing: Framing,
+        echoes: Sequence[str],
+        generation: Generation,
+    ) -> None:
+        """`echoes` has the text of each prompt, if the answers are to begin with it."""
+        self.stream_type = framing.content_type if body.stream else None
+        self._framing = framing
+        self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
+        self._only_scores = isinstance(body, TextBody) and body.only_scores
         self._body = body
         self._generation = generation
         self._chat = isinstance(body, ChatBody)
@@ -33,17 +47,14 @@ class Writer:
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}",
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
-            "model": body.model or generation.model.card.name,
+            "model": generation.model_name,
         }
         # Encoded once, and left open for each event's own fields.
-        self._head = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
+        self._head = framing.before + encode(self._envelope)[:-1] + b',"choices":['
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> Json:
-        by_choice: list[list[ChoiceDelta]] = [[] for _ in range(self._generation.choices)]
-        for part in deltas:
-            by_choice[part.choice].append(part)
-        body: Json = self._envelope | {"choices": [], "usage": _usage(self._generation.usage)}
-        for n, parts in enumerate(by_choice):
+        body: Json = self._envelope | {"choices": [], "usage": self._usage()}
+        for n, parts in enumerate(by_choice(deltas, self._generation.choices)):
             scores = logprobs.join_scores(part.scores for part in parts)
             choice = self._choice(n, join_deltas([p.delta for p in parts]), scores, "message")
             if scores and self._body.prompt_logprobs is not None:
@@ -51,7 +62,7 @@ class Writer:
             body["choices"].append(choice)
         return body
 
-    def opening_events(self) -> bytes:
+    def opening(self) -> bytes:
         if not self._chat:
             return b""
         opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
@@ -70,11 +81,16 @@ class Writer:
             ]
         )
 
-    def closing_events(self) -> bytes:
+    def closing(self) -> bytes:
         usage = self._event_with_usage(b"") if self._final_usage else b""
-        return usage + b"data: [DONE]\n\n"
+        return usage + self._framing.done
+
+    def failure(self, error: DynError) -> bytes:
+        return self._framing.frame(openai_error(error)[1]) + self._framing.done
 
     def _choice(self, index: int, delta: Delta, scores: Scores | None, key: str) -> Json:
+        if index in self._echoes:
+            return self._echoing(index, delta, scores)
         finish = self._after_calls if delta.finish == "tool_calls" else delta.finish
         choice: Json = {"index": index, "logprobs": None, "finish_reason": finish}
         if not self._chat:
@@ -90,6 +106,16 @@ class Writer:
             choice["token_ids"] = delta.token_ids
         if scores and self._shows_logprobs:
             choice["logprobs"] = self._logprobs(index, scores)
+        return choice
+
+    def _echoing(self, index: int, delta: Delta, scores: Scores | None) -> Json:
+        if self._only_scores:
+            delta, scores = Delta([], finish="length"), scores and replace(scores, tokens=[])
+        echoed = replace(delta, content=self._echoes.pop(index) + delta.content)
+        choice = self._choice(index, echoed, None, "")
+        if scores and self._shows_logprobs:
+            first = self._generation.request(index).token_ids[0]
+            choice["logprobs"], self._text_offsets[index] = logprobs.with_prompt(scores, first)
         return choice
 
     def _logprobs(self, choice: int, scores: Scores) -> Json:
@@ -124,17 +150,18 @@ class Writer:
     def _event(self, choice: Json) -> bytes:
         if self._running_usage:
             return self._event_with_usage(encode(choice))
-        return b"%b%b]}\n\n" % (self._head, encode(choice))
+        return b"%b%b]}%b" % (self._head, encode(choice), self._framing.after)
 
     def _event_with_usage(self, choice: bytes) -> bytes:
-        usage = encode(_usage(self._generation.usage))
-        return b'%b%b],"usage":%b}\n\n' % (self._head, choice, usage)
+        usage = encode(self._usage())
+        return b'%b%b],"usage":%b}%b' % (self._head, choice, usage, self._framing.after)
 
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        generated = 0 if self._only_scores else usage.completion_tokens
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": usage.prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }

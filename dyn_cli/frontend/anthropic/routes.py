@@ -1,0 +1,28 @@
+"""The handlers of /v1/messages."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from dyn_cli.frontend.answering import Answering, tokenize
+from dyn_cli.frontend.anthropic.requests import read_body, to_chat
+from dyn_cli.frontend.anthropic.writer import MessageWriter
+from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.openai.requests import ChatBody, to_completion
+
+
+async def create(answering: Answering, exchange: Exchange) -> None:
+    exchange.headers["request-id"] = exchange.id
+    body = read_body(fields := await exchange.json(), answering.screen)
+    chat = to_chat(body, fields)
+    # max_tokens is required here, so clients send a large one whatever their prompt's length.
+    completion = replace(to_completion(convert(chat, ChatBody), chat), may_fill_context=True)
+    await answering.answer(exchange, completion, partial(MessageWriter, body, fields, exchange.id))
+
+
+async def count_tokens(answering: Answering, exchange: Exchange) -> None:
+    body = read_body(fields := await exchange.json(), answering.screen)
+    chat = convert(to_chat(body, fields), ChatBody)
+    tokens = await tokenize(exchange, answering.fleet.find(chat.model), chat.chat())
+    await exchange.respond({"input_tokens": len(tokens)})

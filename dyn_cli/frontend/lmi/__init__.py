@@ -1,0 +1,1 @@
+"""The schema of DJL's LMI containers, which SageMaker endpoints speak."""

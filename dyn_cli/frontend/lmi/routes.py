@@ -1,0 +1,64 @@
+"""The handler of /invocations."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from dyn_cli.config.settings import DialectSettings
+from dyn_cli.frontend.answering import Answering
+from dyn_cli.frontend.fields import Json, convert
+from dyn_cli.frontend.http.errors import openai_error
+from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.http.framing import EVENTS, JSON_LINES, Framing
+from dyn_cli.frontend.lmi import requests
+from dyn_cli.frontend.lmi.writer import Form, LmiWriter, show_generation_error
+from dyn_cli.frontend.openai.requests import ChatBody, TextBody, to_completion
+from dyn_cli.frontend.openai.routes import OpenAIRoutes
+
+
+@dataclass(frozen=True, slots=True)
+class LmiRoutes:
+    answering: Answering
+    openai: OpenAIRoutes
+    settings: DialectSettings
+
+    async def invoke(self, exchange: Exchange) -> None:
+        fields = await exchange.json()
+        if name := exchange.path_params.get("name"):
+            fields["model"] = name
+        if "inputs" in fields or not fields.keys() & {"prompt", "messages"}:
+            await self._generate(exchange, fields)
+        else:
+            exchange.show_error = openai_error
+            kind = TextBody if "prompt" in fields else ChatBody
+            await self.openai.complete(exchange, fields, kind, self._framing)
+
+    @property
+    def _framing(self) -> Framing:
+        default = EVENTS if self.settings.tgi_compat else JSON_LINES
+        return {"sse": EVENTS, "jsonlines": JSON_LINES}.get(self.settings.lmi_formatter, default)
+
+    async def _generate(self, exchange: Exchange, fields: Json) -> None:
+        payload = requests.read_payload(fields, self.answering.screen)
+        exchange.show_error = show_generation_error
+        parameters = requests.read_parameters(payload, self.answering.screen)
+        streams = (
+            self.settings.lmi_formatter != "json" if payload.stream is None else payload.stream
+        )
+        form = Form(
+            inputs=payload.inputs,
+            parameters=parameters,
+            framing=self._framing if streams else None,
+            tgi=self.settings.tgi_compat,
+        )
+        text = requests.to_completions(payload, parameters, streams=streams)
+        body = convert(text, TextBody)
+        engines = self.answering.fleet.find(body.model).engines
+        can_score = not any("logprobs" in engine.refusals for engine in engines)
+        if parameters.alternatives or (can_score and (streams or form.details or body.n > 1)):
+            body.logprobs = parameters.alternatives
+        completion = replace(
+            to_completion(body, text), default_max_tokens=requests.DEFAULT_MAX_TOKENS
+        )
+        await self.answering.answer(exchange, completion, partial(LmiWriter, form))

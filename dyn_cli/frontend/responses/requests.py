@@ -1,0 +1,165 @@
+"""From the body of a Responses request to that of a chat."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.fields import Json, Lacking, Screen, convert, picked, without_nulls
+from dyn_cli.frontend.openai.requests import EXTRAS, INERT
+from dyn_cli.frontend.turns import Turns, function_tool, unsupported
+
+NAMES = {"max_tokens": "max_output_tokens", "response_format": "text.format", "messages": "input"}
+"""Of a chat's fields, here."""
+
+_STATEFUL = ("previous_response_id", "conversation")
+_LACKING: Lacking = {
+    "store": (False,),
+    "background": (False,),
+    "truncation": ("disabled",),
+    "context_management": ([],),
+    "prompt": (),
+    "moderation": (),
+}
+_AS_IN_CHAT = {*EXTRAS, "model", "stream", "parallel_tool_calls", "stop"}
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class _Text(Struct):
+    format: Json | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(Struct, kw_only=True):
+    input: str | list[Json]
+    instructions: str | None = None
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
+    text: _Text = field(default_factory=_Text)
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    max_output_tokens: int | None = None
+    include: list[str] = []
+    top_logprobs: int = 0
+    metadata: dict[str, str] = {}
+    stream_options: Json = {}
+    max_tool_calls: int | None = None
+    """It counts only hosted tools."""
+
+    def namespaces(self) -> dict[str, tuple[str, str]]:
+        """For each function in one, from its name in the prompt to its two names here."""
+        return {
+            _qualified(namespace, tool["name"]): (namespace, tool["name"])
+            for namespace, tool in _functions(self.tools)
+            if namespace
+        }
+
+
+_KNOWN = {*ResponsesBody.__struct_fields__, *_AS_IN_CHAT, *INERT, "client_metadata"}
+
+
+def read_body(fields: Json, screen: Screen) -> ResponsesBody:
+    for name in fields.keys() & _STATEFUL:
+        raise InvalidRequest(
+            f"{name} is not supported: dyn stores nothing. Send the whole conversation as input.",
+            name,
+        )
+    screen.check(fields, _KNOWN, _LACKING)
+    return convert(fields, ResponsesBody)
+
+
+def to_chat(body: ResponsesBody, fields: Json) -> Json:
+    turns = Turns()
+    if body.instructions:
+        turns.say("system", [body.instructions])
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    for n, item in enumerate(items):
+        _read_item(turns, without_nulls(item), f"input[{n}]")
+    tools = [
+        function_tool(
+            _qualified(namespace, tool["name"]),
+            *map(tool.get, ("description", "parameters", "strict")),
+        )
+        for namespace, tool in _functions(body.tools)
+    ]
+    chat = {
+        "messages": turns.messages,
+        "tools": tools,
+        "tool_choice": _tool_choice(body.tool_choice),
+        "response_format": _response_format(body.text.format),
+        "reasoning_effort": body.reasoning.effort,
+        "max_tokens": body.max_output_tokens,
+        "logprobs": _LOGPROBS in body.include or bool(body.top_logprobs),
+        "top_logprobs": body.top_logprobs,
+    }
+    return picked(fields, _AS_IN_CHAT) | without_nulls(chat)
+
+
+def _read_item(turns: Turns, item: Json, where: str) -> None:
+    match {"type": "message"} | item:
+        case {"type": "message", "role": "system" | "developer" | "user" | "assistant" as role}:
+            turns.say(role, _texts(item.get("content"), f"{where}.content"))
+        case {"type": "reasoning"}:
+            parts = item.get("content") or item.get("summary", [])
+            turns.think("\n".join(_texts(parts, f"{where}.content")))
+        case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
+            turns.call(call_id, _qualified(item.get("namespace"), name), item.get("arguments", ""))
+        case {"type": "function_call_output", "call_id": str(call_id)}:
+            turns.result(call_id, _texts(item.get("output"), f"{where}.output"))
+        case _:
+            expected = "a message, reasoning, a function_call or a function_call_output"
+            raise unsupported(item, where, expected)
+
+
+def _texts(content: object, where: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    if not isinstance(content, list):
+        raise InvalidRequest(f"{where} must be a string or a list of text parts.", where)
+    return [_text(part, f"{where}[{n}]") for n, part in enumerate(content)]
+
+
+def _text(part: object, where: str) -> str:
+    match part:
+        case {"type": str(kind), "text": str(text)} if kind.endswith("text"):
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise unsupported(part, where, "text, and not an image, audio or a file")
+
+
+def _functions(tools: list[Any], namespace: str | None = None) -> Iterator[tuple[str | None, Json]]:
+    for tool in tools:
+        match tool:
+            case {"type": "function", "name": str()}:
+                yield namespace, tool
+            case {"type": "namespace", "name": str(name), "tools": list(inner)} if not namespace:
+                yield from _functions(inner, name)
+            case _:
+                raise unsupported(tool, "tools", "functions with names; dyn hosts no tools")
+
+
+def _qualified(namespace: object, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _tool_choice(choice: object) -> object:
+    match choice:
+        case {"type": "function", "name": name}:
+            return {"type": "function", "function": {"name": name}}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            allowed = {"mode": mode, "tools": [_tool_choice(tool) for tool in tools]}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
+        case dict():
+            raise unsupported(choice, "tool_choice", "none, auto, required or a named function")
+    return choice
+
+
+def _response_format(given: Json | None) -> Json | None:
+    if given and given.get("type") == "json_schema":
+        return {"type": "json_schema", "json_schema": given}
+    return given

@@ -1,0 +1,144 @@
+"""/v1/messages, through the anthropic client."""
+
+import re
+
+import anthropic
+import pydantic
+import pytest
+
+from tests.support.chats import CLOCK, WEATHER, hermes, say, script
+from tests.support.server import HELLO
+
+TOOLS = [
+    {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+    for f in (CLOCK["function"], WEATHER["function"])
+]
+BASE = {"model": "red", "max_tokens": 500, "messages": HELLO}
+REPLY = f"<think>Let me see.</think>Wait.{hermes('get_time')}{hermes('get_weather', city='Oslo')}"
+
+
+@pytest.fixture(scope="module")
+def client(agent_sim):
+    with agent_sim.anthropic() as client:
+        yield client
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(client, request):
+    def streamed(**fields):
+        with client.messages.stream(**fields) as stream:
+            return stream.get_final_message()
+
+    send = client.messages.create if request.param == "whole" else streamed
+    return lambda reply=None, **fields: send(
+        **BASE | fields, extra_body=None if reply is None else script(reply)
+    )
+
+
+def test_thinking_text_and_calls(ask):
+    message = ask(REPLY, tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 1024})
+    thought, text, first, second = message.content
+    assert (thought.thinking, bool(thought.signature), text.text) == ("Let me see.", True, "Wait.")
+    assert (first.input, second.name, second.input) == ({}, "get_weather", {"city": "Oslo"})
+    assert first.id != second.id
+    assert message.stop_reason == "tool_use"
+
+
+def test_omitted_thinking_has_no_text(ask):
+    message = ask("<think>Hm.</think>Yes.", thinking={"type": "adaptive", "display": "omitted"})
+    assert [block.model_dump().get("thinking") for block in message.content] == ["", None]
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "reason", "sequence"),
+    [
+        ({}, "go END on", "end_turn", None),
+        ({"stop_sequences": ["x", "END"]}, "go ", "stop_sequence", "END"),
+        ({"max_tokens": 1}, "go", "max_tokens", None),
+    ],
+)
+def test_stop_reasons(ask, fields, text, reason, sequence):
+    message = ask("go END on", **fields)
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (
+        text,
+        reason,
+        sequence,
+    )
+
+
+def test_a_max_tokens_beyond_the_context_ends_with_the_context(ask):
+    message = ask("word " * 3000, max_tokens=4000)
+    assert message.stop_reason == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "get_time"}])
+def test_a_forced_call(ask, choice):
+    message = ask(tools=TOOLS[:1], tool_choice=choice | {"disable_parallel_tool_use": True})
+    assert (message.content[-1].name, message.stop_reason) == ("get_time", "tool_use")
+
+
+def test_structured_output(client):
+    class Mood(pydantic.BaseModel):
+        happy: bool
+
+    assert isinstance(client.messages.parse(**BASE, output_format=Mood).parsed_output, Mood)
+
+
+def test_cache_reads_despite_claude_codes_changing_header(ask, client, request):
+    """It also puts system entries among the messages."""
+
+    def conversation(header):
+        blocks = [f"x-anthropic-billing-header: cch={header};", f"{request.node.name} " * 9]
+        system = [
+            {"type": "text", "text": t, "cache_control": {"type": "ephemeral"}} for t in blocks
+        ]
+        return {"system": system, "messages": [*HELLO, say("system", "Mind this."), *HELLO]}
+
+    first, second = (ask(**conversation(header)).usage for header in ("1a", "2b"))
+    total = client.messages.count_tokens(model="red", **conversation("3c")).input_tokens
+    assert first.input_tokens + first.cache_read_input_tokens == total
+    assert (second.cache_read_input_tokens, second.input_tokens) == (
+        (total - 1) // 16 * 16,
+        (total - 1) % 16 + 1,
+    )
+
+
+def test_a_final_assistant_message_is_continued(client):
+    def count(messages):
+        return client.messages.count_tokens(model="red", messages=messages).input_tokens
+
+    assert count([*HELLO, say("assistant", "The")]) == count(HELLO) + 1
+
+
+def test_models(client):
+    assert [model.display_name for model in client.models.list()] == ["red"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "message"),
+    [
+        ({"model": "claude"}, "not_found_error", "Use one of: red"),
+        (
+            {"messages": [say("user", "word " * 3000)]},
+            "invalid_request_error",
+            "^prompt is too long",
+        ),
+        ({"messages": [say("user", [{"type": "image"}])]}, "invalid_request_error", "'image'"),
+        (
+            {"tools": [{"type": "web_search_20250305", "name": "w"}]},
+            "invalid_request_error",
+            "hosts no",
+        ),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "any"}, "stop_sequences": ["a"]},
+            "invalid_request_error",
+            "^stop_sequences",
+        ),
+    ],
+)
+def test_errors_have_anthropics_shape(ask, fields, kind, message):
+    with pytest.raises(anthropic.APIStatusError) as refused:
+        ask(**fields)
+    body = refused.value.body
+    assert (body["type"], body["error"]["type"]) == ("error", kind)
+    assert re.search(message, body["error"]["message"])
