@@ -1,7 +1,8 @@
-"""Measures parsing, start-up, batching and memory. Run it with .venv/bin/python, on idle cores."""
+"""Takes the measures that its arguments name, or all. Run it on idle cores."""
 
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import statistics
@@ -15,6 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from dyn_cli.core.request import ChatContext, Decoding
 from dyn_cli.processing.parsing.answer_parser import dyns_parser
 from dyn_cli.processing.parsing.formats import TOOL_FORMATS
@@ -43,7 +45,9 @@ def serving(*args: str) -> Iterator[str]:
                 dyn.terminate()
 
 
-async def tokens_per_s(url: str, streams: int, prompt_words: int, output_tokens: int) -> float:
+async def tokens_per_s(
+    url: str, streams: int, prompt_words: int, output_tokens: int, **fields: object
+) -> float:
     """Output tokens over the whole time, prefill included. No two prompts share a prefix."""
 
     async def stream(http: httpx.AsyncClient) -> int:
@@ -54,6 +58,7 @@ async def tokens_per_s(url: str, streams: int, prompt_words: int, output_tokens:
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **fields,
         }
         response = (await http.post("/v1/completions", json=body)).raise_for_status()
         usage_event = response.text.split("data: ")[-2]
@@ -91,6 +96,25 @@ def measure_batching() -> None:
     report("  8 streams over 1", [eight / one for one, eight in rounds], "times")
 
 
+def measure_grammars() -> None:
+    """The schema never lets an answer end, so both sides generate the same number of tokens."""
+    row = {"name": {"type": "string"}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+    rows = {"type": "object", "properties": row, "required": [*row], "additionalProperties": False}
+    schema = {"type": "array", "items": rows, "minItems": 50}
+    with serving("--backend", "transformers") as url:
+        for backend, streams in itertools.product(GRAMMAR_BACKENDS, (1, 8)):
+            shape = {
+                "structured_outputs": {"json": schema, "backend": backend},
+                "ignore_eos": False,
+            }
+            rounds = [
+                [asyncio.run(tokens_per_s(url, streams, 8, 64, **f)) for f in (shape, {})]
+                for _ in range(1 + ROUNDS)
+            ]
+            ratios = [held / free for held, free in rounds[1:]]  # the first loads the library
+            report(f"{backend} over free decoding, {streams} at once", ratios, "times")
+
+
 def measure_memory() -> None:
     with serving("--backend", "sim", "--dyn-workers", "2") as url:
         status = httpx.get(f"{url}/dyn/status", trust_env=False).json()
@@ -122,7 +146,12 @@ def measure_parsing() -> None:
 
 
 if __name__ == "__main__":
-    measure_parsing()
-    measure_help()
-    measure_batching()
-    measure_memory()
+    for measure in (
+        measure_parsing,
+        measure_help,
+        measure_batching,
+        measure_grammars,
+        measure_memory,
+    ):
+        if not sys.argv[1:] or measure.__name__.removeprefix("measure_") in sys.argv:
+            measure()

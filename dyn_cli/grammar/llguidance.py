@@ -13,7 +13,7 @@ from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, V
 from dyn_cli.grammar.schema import Node, nodes, plain_schema
 
 _ANYTHING = "/(?s:.*)/"
-_OPTIONS = {"x-guidance": {"whitespace_pattern": rf"[ \t\n]{{1,{MAX_JSON_SPACE}}}"}}
+_OPTIONS = {"x-guidance": {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_JSON_SPACE - 1}}}"}}
 
 
 def load(vocabulary: Vocabulary) -> Library:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from dyn_cli.core.grammar import Rule
 
 CACHED_GRAMMARS = 64
-MAX_JSON_SPACE = 40  # in one run; without a limit, a model that is lost writes nothing else
+MAX_JSON_SPACE = 16  # in one run; without a limit, a model that is lost writes nothing else
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

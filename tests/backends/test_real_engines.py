@@ -10,7 +10,13 @@ from tests.support.data import data_file
 from tests.support.engines import SGLANG, VLLM, loopback_only
 from tests.support.models import model_dir, model_without_tokenizer_json
 from tests.support.server import HELLO, Server, is_running, wait_until
-from tests.support.shapes import NEEDS_LLGUIDANCE, check_shapes, check_thinking, json_schema
+from tests.support.shapes import (
+    NEEDS_LLGUIDANCE,
+    THINKING_OFF,
+    check_shapes,
+    check_thinking,
+    json_schema,
+)
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
 every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engine: engine.name)
@@ -18,7 +24,7 @@ every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engi
 CONTEXT = {"vllm": ("--max-model-len", 1024), "sglang": ("--context-length", 1024)}
 STAGE_FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
 GRAMMARS = {"dyn": "llguidance", "engine": "xgrammar"}
-TEMPLATE = PONDERING_TEMPLATE.replace("<think></think>", "")
+TEMPLATE = PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
 CHATS = [
     {"messages": [say("user", "Weather in Oslo?")], "chat_template_kwargs": {"ponder": True}},
@@ -84,7 +90,7 @@ def check_structured_output(server, engine, pre, post):
     check_thinking(server, backend)
     if pre == post:
         check_shapes(server, backend)
-    narrow = server.chat(**PLAIN, **json_schema(NEEDS_LLGUIDANCE))
+    narrow = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE))
     if engine is SGLANG and backend == "xgrammar":
         assert "maxLength and pattern" in narrow.json()["error"]["message"]
     else:

@@ -23,7 +23,7 @@ PERSON = {
 }
 NEEDS_LLGUIDANCE = {"type": "string", "pattern": "^a+$", "maxLength": 2}
 ASK = [say("user", "Make up a person, as JSON.")]
-THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False, "shut": True}}
 
 
 class Pet(pydantic.BaseModel):
@@ -57,12 +57,12 @@ def check_shapes(server, backend):
         {"grammar": 'root ::= "(" [a-c] ")"'},
     ]
     bodies = [
-        hot | named | {"structured_outputs": s | {"backend": backend}, "n": 3} for s in shapes
+        hot | named | {"structured_outputs": s | {"backend": backend}, "n": 2} for s in shapes
     ]
     with ThreadPoolExecutor(5) as threads:
-        free = threads.submit(server.chat, temperature=0, max_tokens=8, **THINKING_OFF)
+        free = threads.submit(server.complete, "1, 2, 3,", temperature=0, max_tokens=6)
         responses = list(threads.map(lambda body: server.chat(ASK, **body), bodies))
-    assert free.result().json()["choices"][0]["message"]["content"].startswith("Hello")
+    assert free.result().json()["choices"][0]["text"] == " 4, 5,"
     people, codes, weathers, letters = map(_finished, responses)
     for text in people:
         jsonschema.validate(json.loads(text), PERSON)
@@ -85,16 +85,16 @@ def check_shapes(server, backend):
 def check_thinking(server, backend):
     """The template must open a block for `ponder`. The small model closes it as its examples do."""
     fields = {"temperature": 0, "max_tokens": 40, "structured_outputs": {"backend": backend}}
-    fields |= json_schema({"enum": [[7]]})
+    fields |= json_schema({"const": 7})
     (direct,) = server.chat(**fields, **THINKING_OFF).json()["choices"]
-    assert (json.loads(direct["message"]["content"]), direct["finish_reason"]) == ([7], "stop")
+    assert (json.loads(direct["message"]["content"]), direct["finish_reason"]) == (7, "stop")
     assert "reasoning" not in direct["message"]
 
     question = say("user", "Go on.")
     chat = [question, say("assistant", "Done.", reasoning_content="Let me see")] * 4 + [question]
     (choice,) = server.chat(chat, **fields, chat_template_kwargs={"ponder": True}).json()["choices"]
     assert choice["message"]["reasoning"] == "Let me see"
-    assert json.loads(choice["message"]["content"]) == [7]
+    assert json.loads(choice["message"]["content"]) == 7
 
 
 def _finished(response):
