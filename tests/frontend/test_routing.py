@@ -5,6 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import HELLO, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def target(response):
     return response.headers["x-dyn-worker"], int(response.headers["x-dyn-dp-rank"])

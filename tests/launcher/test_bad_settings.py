@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.server import run_dyn
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(*args, **options):
     """The one message of a launch that fails on its settings before any worker starts."""

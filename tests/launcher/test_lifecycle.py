@@ -43,6 +43,7 @@ def leftovers(server):
     return {path.name for path in server.folder.iterdir()} - {"log"}
 
 
+@pytest.mark.slow
 class TestNothingSurvives:
     def test_kill_9_with_a_frozen_worker_and_a_daemon(self, start_sim, with_daemon):
         port = free_port()
@@ -66,6 +67,7 @@ class TestNothingSurvives:
             assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 class TestStarting:
     def test_nothing_says_ready_until_a_request_succeeds(self, start_sim):
         with start_sim("--startup-s", 2, port=free_port()) as server:
@@ -111,6 +113,7 @@ class TestStarting:
         assert len(cores) == 1 or not first & second
 
 
+@pytest.mark.slow
 class TestStopping:
     def test_open_streams_finish_while_new_requests_get_503(self, start_sim):
         with start_sim("--dyn-drain-timeout", 600) as server:
@@ -147,6 +150,7 @@ class TestStopping:
             assert not any(map(is_running, processes))
 
 
+@pytest.mark.slow
 class TestDeaths:
     def test_a_stop_after_the_only_worker_died_is_no_success(self, start_sim):
         with start_sim() as server:

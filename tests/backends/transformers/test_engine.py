@@ -14,6 +14,8 @@ from dyn_cli.core.request import Request, Sampling
 from tests.support.models import card_of
 from tests.support.tiny_models import greedy, make_tiny_model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [
     Random(n).choices(range(3, 128), k=length) for n, length in enumerate([1, 5, 17, 40, 33])
 ]

@@ -17,6 +17,12 @@ _RANGES = {
 
 
 @dataclass(slots=True, kw_only=True)
+class GuidedDecodingParams:
+    grammar: str | None = None
+    structural_tag: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class SamplingParams:
     end_id: int | None = None
     max_tokens: int = 32
@@ -36,6 +42,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool = True
+    guided_decoding: GuidedDecodingParams | None = None
 
     def __post_init__(self):
         for name, (least, most) in _RANGES.items():

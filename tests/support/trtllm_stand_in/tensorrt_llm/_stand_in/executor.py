@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from tensorrt_llm._stand_in.cache import Cache
+from tensorrt_llm._stand_in.guide import Guide
 from tensorrt_llm._stand_in.sequence import Sequence
 from tensorrt_llm.executor.result import GenerationResult
 from tensorrt_llm.executor.utils import EngineDeadError, RequestError
@@ -59,9 +60,9 @@ class Executor:
                 result._deliver(RequestError(problem))  # only iterating shows it
                 return result
             limit = min(params.max_tokens, self._max_seq_len - len(prompt))
-            self._waiting.append(
-                Sequence(self._model, result, prompt, params, limit, salt, priority, dp_rank)
-            )
+            sequence = Sequence(self._model, result, prompt, params, limit, salt, priority, dp_rank)
+            sequence.guide = params.guided_decoding and Guide(self._args, params)
+            self._waiting.append(sequence)
             if streaming:
                 self._streaming.add(result.request_id)
         return result

@@ -33,6 +33,7 @@ class Sequence:
         self._max_tokens = max_tokens
         self._sampler = Sampler(params, prompt)
         self._context = Context()
+        self.guide = None
 
     def prefill(self, cached_tokens):
         self.unsent.cached_tokens = cached_tokens
@@ -68,7 +69,10 @@ class Sequence:
     def _generate(self):
         params, response = self._params, self.unsent
         logits = self._model.logits(self._context)
-        self.answer.append(token_id := self._sampler.draw(logits))
+        token_id = self._sampler.draw(self.guide.restrict(logits) if self.guide else logits)
+        self.answer.append(token_id)
+        if self.guide:
+            self.guide.accept(token_id)
         self._context = self._model.extend(self._context, token_id)
         stops = () if params.ignore_eos else (params.end_id, *(params.stop_token_ids or ()))
         if token_id in stops:  # and it is not returned
