@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -15,6 +17,8 @@ class Json(Struct, frozen=True, tag=True):
     schema: str
     at: tuple[str, ...] = ()
     """The keys that lead to the part of the schema that applies."""
+    label: str = ""
+    """For errors: whose schema this is, if the request has several."""
 
 
 class Regex(Struct, frozen=True, tag=True):
@@ -32,7 +36,7 @@ class Ebnf(Struct, frozen=True, tag=True):
 
     @property
     def is_lark(self) -> bool:
-        return "::=" not in self.source
+        return not re.search(r"^\s*[\w-]+\s*::=", self.source, re.MULTILINE)
 
 
 Shape = Json | Regex | Choice | Ebnf
@@ -41,6 +45,8 @@ Shape = Json | Regex | Choice | Ebnf
 class Calls(Struct, frozen=True, kw_only=True):
     schemas: dict[str, str]
     """Of the arguments of each function that may be called."""
+    lax: tuple[str, ...] = ()
+    """The functions whose arguments need not fit. Their schemas only tell their parameters."""
     required: bool
     parallel: bool
 
@@ -88,6 +94,17 @@ class Series(Struct, frozen=True, tag=True):
 
 
 Rule = Shape | Markup | Prose | Chain | Either | Maybe | Series
+
+
+def shapes_in(rule: Rule) -> Iterator[Shape]:
+    match rule:
+        case Chain(rules) | Either(rules):
+            for inner in rules:
+                yield from shapes_in(inner)
+        case Maybe(inner) | Series(inner):
+            yield from shapes_in(inner)
+        case Json() | Regex() | Choice() | Ebnf():
+            yield rule
 
 
 class Grammar(Struct, frozen=True):

@@ -7,8 +7,16 @@ import threading
 from importlib.util import find_spec
 
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
-from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Grammar, GrammarBackend
-from dyn_cli.grammar.protocol import Library, Matcher, Vocabulary
+from dyn_cli.core.grammar import (
+    GRAMMAR_BACKENDS,
+    Ebnf,
+    Grammar,
+    GrammarBackend,
+    Json,
+    Rule,
+    shapes_in,
+)
+from dyn_cli.grammar.protocol import EVERY_LIBRARY, Library, Matcher, Vocabulary
 
 
 def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
@@ -40,12 +48,19 @@ def advance(matcher: Matcher, token_id: int) -> None:
         raise EngineError("The grammar refuses a token that its own mask allowed.")
 
 
-def examine(library: Library, source: str, vocabulary: Vocabulary) -> None:
-    """Goes as far as an engine does before its first token."""
-    try:
-        next_tokens(library.compile(source), vocabulary)
-    except EngineError as error:
-        raise InvalidRequest("no answer can fit it") from error
+def examine(library: Library, rule: Rule, vocabulary: Vocabulary) -> str:
+    """The rule's source. Each shape goes alone first, as far as its own first token."""
+    for part in dict.fromkeys([*shapes_in(rule), rule]):
+        where = f"in {part.label}, " if isinstance(part, Json) and part.label else ""
+        if isinstance(part, Ebnf) and part.is_lark and "%json" in part.source:
+            raise InvalidRequest("keywords inside %json could be skipped", EVERY_LIBRARY)
+        try:
+            next_tokens(library.compile(source := library.translate(part)), vocabulary)
+        except EngineError as error:
+            raise InvalidRequest(f"{where}no answer can fit it") from error
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{where}{error}", error.param) from error
+    return source
 
 
 class Libraries:

@@ -70,12 +70,12 @@ class _Lark:
     def expression(self, rule: g.Rule) -> str:
         match rule:
             case g.Json():
-                schema = _enforceable(plain_schema(rule))
-                return self._define("json", f"%json {json.dumps(schema | _OPTIONS)}")
+                _narrow(schema := plain_schema(rule))
+                return self._define("json", f"%json {self._plain(json.dumps(schema | _OPTIONS))}")
             case g.Regex(pattern):
                 return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # ASCII \d and \w
             case g.Choice(options):
-                return f"({' | '.join(map(_quoted, options))})"
+                return f"({' | '.join(_quoted(self._plain(option)) for option in options)})"
             case g.Ebnf():
                 return self._define("grammar", f"%lark {{\n{_as_lark(rule)}\n}}")
             case g.Markup(text):
@@ -96,6 +96,11 @@ class _Lark:
         name = f"{kind}_{len(self.definitions)}"
         self.definitions.append(f"{name}{attributes}: {body}")
         return name
+
+    def _plain(self, text: str) -> str:
+        for token in self._special_tokens(text):  # its mask would offer a token that it refuses
+            raise InvalidRequest(f"it cannot write the special token {token} as text")
+        return text
 
     def _markup(self, text: str) -> str:
         """No string matches a special token here, so those go by id."""
@@ -123,14 +128,15 @@ class _Lark:
         }
 
 
-def _enforceable(schema: Node) -> Node:
+def _narrow(schema: Node) -> None:
+    """Changes a plain schema into one that llguidance enforces whole, or refuses it."""
     for node in nodes(schema):
         # It counts a repeated key twice.
         if node.get("minProperties", 0) > len(set(node.get("required", ()))) + 1:
             raise InvalidRequest("it cannot enforce minProperties")
-        if "patternProperties" in node:  # spelled with \u, a key would escape its pattern
+        # It takes any key that is spelled with \u for an extra one, and models do spell é so.
+        if "patternProperties" in node or not "".join(node.get("properties", ())).isascii():
             node["additionalProperties"] = False
-    return schema
 
 
 def _as_lark(grammar: g.Ebnf) -> str:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from dyn_cli.core.grammar import Rule
 
+EVERY_LIBRARY = "every library"
+"""The `param` of a refusal for which no other library need be asked."""
 CACHED_GRAMMARS = 64
 MAX_JSON_SPACE = 16  # in one run; without a limit, a model that is lost writes nothing else
 

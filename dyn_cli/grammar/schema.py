@@ -15,6 +15,7 @@ from msgspec import Meta
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import Json
+from dyn_cli.grammar.protocol import EVERY_LIBRARY
 
 Node = dict[str, Any]
 Schema = Node | bool
@@ -55,11 +56,13 @@ _DEFS = "#/$defs/"
 
 
 def plain_schema(shape: Json) -> Node:
-    document = json.loads(shape.schema)
-    flattener = _Flattener(document)
-    root = flattener.flatten("".join(f"/{_escaped(key)}" for key in shape.at))
-    for node in nodes(root):
-        _settle_one_of(node, root)
+    flattener = _Flattener(json.loads(shape.schema))
+    try:
+        root = flattener.flatten("".join(f"/{_escaped(key)}" for key in shape.at))
+        for node in nodes(root):
+            _settle_one_of(node, root)
+    except InvalidRequest as error:
+        raise InvalidRequest(str(error), EVERY_LIBRARY) from error
     return root
 
 
@@ -123,6 +126,8 @@ class _Flattener:
             return schema
         if not isinstance(schema, dict):
             raise InvalidRequest(f"#{pointer} must be a schema, which is an object")
+        if schema.get("not") in ({}, True):  # zod's way to say never
+            return False
         rebased |= bool(pointer) and "$id" in schema
         node = _constraining(_modern(schema), pointer)
         for keyword, value in node.items():
@@ -139,6 +144,8 @@ class _Flattener:
                 }
             elif keyword == "$ref":
                 node[keyword] = self._refer(value, rebased)
+        if branches := [branch for branch in node.get("anyOf", ()) if branch is not False]:
+            node["anyOf"] = branches
         if node.get("propertyNames") in (True, {}, {"type": "string"}):
             del node["propertyNames"]
         return node
@@ -210,23 +217,27 @@ def _settle_one_of(node: Node, root: Node) -> None:
     """A grammar cannot count the branches that match, so they must exclude each other."""
     if "oneOf" in node:
         pairs = combinations([resolved(branch, root) for branch in node["oneOf"]], 2)
-        if "anyOf" in node or not all(_disjoint(a, b, root) for a, b in pairs):
+        if "anyOf" in node or not all(_keep_apart(a, b, root) for a, b in pairs):
             raise InvalidRequest(
                 "no grammar backend enforces oneOf, unless its branches differ in type or in a "
-                "required constant. Use anyOf"
+                "constant property. Use anyOf"
             )
         node["anyOf"] = node.pop("oneOf")
 
 
-def _disjoint(a: Node, b: Node, root: Node) -> bool:
+def _keep_apart(a: Node, b: Node, root: Node) -> bool:
+    """If a property tells them apart, it becomes required. Pydantic's is not, given a default."""
     if _differ_in_value(a, b):
         return True
     if not (types_of(a) == types_of(b) == {"object"}):
         return False
-    return any(
-        _differ_in_value(*(resolved(n.get("properties", {}).get(key, True), root) for n in (a, b)))
-        for key in {*a.get("required", ())} & {*b.get("required", ())}
-    )
+    ours, theirs = a.get("properties", {}), b.get("properties", {})
+    for key in filter(theirs.__contains__, ours):
+        if _differ_in_value(resolved(ours[key], root), resolved(theirs[key], root)):
+            for node in (a, b):
+                node["required"] = list(dict.fromkeys([*node.get("required", ()), key]))
+            return True
+    return False
 
 
 def _differ_in_value(a: Node, b: Node) -> bool:

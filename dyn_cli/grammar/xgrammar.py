@@ -12,7 +12,7 @@ from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, Vocabulary
 from dyn_cli.grammar.schema import plain_schema
-from dyn_cli.grammar.xgrammar_schema import check_regex, enforceable
+from dyn_cli.grammar.xgrammar_schema import check_regex, narrow
 
 _THREADS = 2
 
@@ -68,7 +68,7 @@ class _Matcher:
 def _format(rule: g.Rule) -> dict[str, Any]:
     match rule:
         case g.Json():
-            schema = enforceable(plain_schema(rule))
+            narrow(schema := plain_schema(rule))
             return {
                 "type": "json_schema",
                 "json_schema": schema,
@@ -82,8 +82,6 @@ def _format(rule: g.Rule) -> dict[str, Any]:
         case g.Choice(options):
             return _format(g.Either(tuple(map(g.Markup, options))))
         case g.Ebnf(source) if rule.is_lark:
-            if "%json" in source:
-                raise InvalidRequest("it may skip keywords inside %json")
             return {"type": "grammar", "grammar": source, "syntax": "lark"}
         case g.Ebnf(source):
             return {"type": "grammar", "grammar": source}

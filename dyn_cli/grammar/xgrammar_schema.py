@@ -28,21 +28,22 @@ _UNESCAPED = "[ !#-\\[\\]-\ud7ff\ue000-\U0010ffff]"  # a negated class admits br
 _DECIMALS = 6
 
 
-def enforceable(schema: Node) -> Node:
-    """Takes a plain schema, and spells out in it what xgrammar would assume otherwise."""
+def narrow(schema: Node) -> None:
+    """Changes a plain schema into one that xgrammar enforces whole, or refuses it."""
     for node in nodes(schema):
         keywords = node.keys() - {"$defs"}
         if alone := keywords & {"$ref", "anyOf", "allOf", "const", "enum"}:
             _check_alone(node, min(alone), keywords)
         elif keywords:
             _check_typed(node, schema)
-    return schema
 
 
 def check_regex(pattern: str) -> None:
     outline = _CLASS_OR_ESCAPE.sub("_", pattern)
     if "\0" in pattern:  # it would crash
         _refuse("a NUL in a pattern")
+    if re.search(r"(?<!\\)\[\^?]", pattern):
+        _refuse("an empty class in a pattern; for any character, write [\\s\\S]")
     if re.search(r"\(\?<?[=!]", outline):
         _refuse("a look-around in a pattern")
     if re.search(r".\^|\$.", outline, re.DOTALL):

@@ -27,7 +27,7 @@ def main(job: ExaminerJob, parent: Parent) -> None:
     while True:
         rule = parent.receive(Rule)
         try:
-            examine(library, source := library.translate(rule), vocabulary)
+            source = examine(library, rule, vocabulary)
         except InvalidRequest as error:
             parent.report(HelperReply(failure=Failure.of(error)))
         else:

@@ -9,9 +9,10 @@ import msgspec
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import InvalidRequest, RequestError
+from dyn_cli.core.errors import Failure, InvalidRequest, RequestError
 from dyn_cli.core.grammar import Grammar, GrammarBackend, Rule, StructuredOutputs
 from dyn_cli.core.tasks import Background
+from dyn_cli.grammar.protocol import EVERY_LIBRARY
 from dyn_cli.worker.examiners import Examiners, TooSlow
 from dyn_cli.worker.jobs import ExaminerJob
 
@@ -47,7 +48,9 @@ class Grammars:
             if isinstance(verdict, str):
                 return Grammar(name, verdict)
             if not isinstance(verdict, InvalidRequest):
-                raise type(verdict)(str(verdict))
+                raise Failure.of(verdict).error()
+            if verdict.param == EVERY_LIBRARY:
+                raise InvalidRequest(f"{asked.param} cannot be enforced: {verdict}.", asked.param)
             refusals.setdefault(str(verdict), []).append(name)
         reasons = " ".join(_sentences(refusals))
         raise InvalidRequest(f"{asked.param} cannot be enforced. {reasons}", asked.param)
@@ -77,7 +80,7 @@ class Grammars:
         try:
             verdict = await self._examiners[key[0]].translate(rule)
         except RequestError as error:
-            verdict = type(error)(str(error))  # without the frames, which hold the rule
+            verdict = error.with_traceback(None)  # its frames hold the rule
         del self._pending[key]
         if isinstance(verdict, str | InvalidRequest) and not isinstance(verdict, TooSlow):
             self._remember(key, verdict)

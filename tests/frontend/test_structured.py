@@ -95,6 +95,20 @@ def test_a_call_can_be_forced_on_a_model_with_no_format(sim):
     jsonschema.validate(json.loads(call["function"]["arguments"]), PERSON)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+def test_the_sim_finishes_calls_that_it_makes_up(start_sim, parser):
+    with start_sim("--step-ms", 0, "--reply-tokens", 4, "--tool-call-parser", parser) as server:
+        needy = tool("f", a={"type": "string"})
+        needy["function"]["parameters"]["required"] = ["a"]
+        for word in "abcdef":
+            messages = [{"role": "user", "content": word}]
+            response = server.ready().chat(
+                messages, tools=[needy], tool_choice="required", max_tokens=300
+            )
+            assert choice(response)["finish_reason"] == "tool_calls"
+
+
 def test_allowed_tools_rule_out_the_others(server):
     only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
     fields = {"tools": [CLOCK, WEATHER], "tool_choice": only}
@@ -106,7 +120,9 @@ def test_a_strict_tool_binds_only_itself(server):
     loose = tool("tag", labels={"type": "array", "uniqueItems": True})
     fields = {"tools": [STRICT, loose]}
     assert content(server, **fields, **script("Just talk.")) == "Just talk."
-    assert choice(server.chat(**fields, **script(hermes("tag", labels=1))))["message"]["tool_calls"]
+    assert choice(server.chat(**fields, **script(hermes("tag", z=0, labels=1))))["message"][
+        "tool_calls"
+    ]
     assert "ruled out" in refusal(server.chat(**fields, **script(hermes("greet", name=1))))
 
 
@@ -122,6 +138,7 @@ def test_auto_finds_a_library_for_each_request_and_forgets_it(server):
     for schema in (PERSON, NEEDS_LLGUIDANCE, NEEDS_XGRAMMAR, NEEDS_LLGUIDANCE):
         jsonschema.validate(json.loads(content(server, **json_schema(schema))), schema)
         assert content(server, **script("Free.")) == "Free."
+    assert content(server, guided_choice=["a<|im_start|>b"]) == "a<|im_start|>b"
     named = {"json": NEEDS_LLGUIDANCE, "backend": "xgrammar"}
     assert "maxLength and pattern" in refusal(server.chat(structured_outputs=named))
     two = {"json": {"allOf": [{"type": "string"}, {"enum": ["a"]}]}, "backend": "xgrammar"}
@@ -175,6 +192,9 @@ def nested(depth):
         (json_schema(nested(64)), "more than 64 levels"),
         (json_schema({"enum": ["x" * 2**19]}), "the limit is 524288"),
         ({"guided_json": "{"}, "not valid JSON"),
+        ({"response_format": {"type": "json_schema", "json_schema": PERSON}}, "field schema"),
+        ({"tools": [tool("tag", x={"not": {"const": 1}})], "tool_choice": "required"}, "tool tag"),
+        ({"structured_outputs": {"regex": r"[^\s\S]", "backend": "llguidance"}}, "no answer"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_regex": "a", **json_schema({})}, "each ask for a shape"),
         ({"response_format": {"type": "json_schema"}}, "lacks its json_schema"),

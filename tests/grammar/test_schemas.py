@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Choice, Ebnf, Json, Regex
+from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Chain, Choice, Ebnf, Json, Markup, Regex
 from tests.support.data import data_file
 from tests.support.grammars import Compiled, of_schema
 
@@ -97,6 +97,9 @@ def test_random_answers_to_treacherous_schemas(name):
     [
         ({"$defs": {"a": tagged("a")}, "oneOf": [{"$ref": "#/$defs/a"}, tagged("b")]},
          {"kind": "a"}, {"kind": "c"}),
+        ({"oneOf": [tagged("a") | {"required": []}, tagged("b")]}, {"kind": "a"}, {}),
+        ({"anyOf": [{"not": {}}, INTEGER]}, 1, "a"),
+        (an_object(properties={"größe": INTEGER}), {"größe": 1}, {"größe": "big"}),
         ({"type": "array", "items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
         (INTEGER | {"minimum": 1, "exclusiveMinimum": True, "format": "int64"}, 2, 1),
         ({"definitions": {"a/b": STRING}, "$ref": "#/definitions/a~1b", "title": "T"}, "x", 1),
@@ -128,7 +131,7 @@ def test_white_space_ends(name):
         (Choice(("yes", "yes please", "", 'a"\n雪')), "yes please", "yes p"),
         (Choice(("", 'a"\n雪')), 'a"\n雪', "a"),
         (Ebnf('root ::= "(" root ")" | "x"'), "((x))", "((x)"),
-        (Ebnf('start: "a" start | "b"'), "aab", "aa"),
+        (Ebnf('start: "a" start | "::=" | "b"'), "aab", "aa"),
         (
             Json(json.dumps(an_object(properties={"a/b": INTEGER})), ("properties", "a/b")),
             "1",
@@ -155,6 +158,9 @@ def test_the_other_shapes(name, rule, fits, breaks):
         (of_schema([1]), "must be a schema"),
         (of_schema(False), "admits no value"),
         (of_schema({"$ref": "#"}), "."),
+        (Chain((Markup("a"), Json('{"$ref": "#"}', label="f"))), "^in f, "),
+        (Ebnf('start: %json {"type": "array"}'), "%json"),
+        (of_schema(STRING | {"pattern": "^[^]*$"}), "class"),
         (Regex("(a"), "."),
         (Regex("(?=a)b"), "look-around"),
         (Ebnf("root ::= missing"), "missing"),

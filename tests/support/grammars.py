@@ -58,8 +58,7 @@ class Compiled:
 
     def __init__(self, name, rule):
         self._library = library(name)
-        self._source = self._library.translate(rule)
-        examine(self._library, self._source, BYTES)
+        self._source = examine(self._library, rule, BYTES)
 
     @classmethod
     def if_accepted(cls, name, rule):

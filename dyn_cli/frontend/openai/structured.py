@@ -16,6 +16,8 @@ MAX_SHAPE_BYTES = 2**19
 _Schema = Json | bool | str
 _Options = Annotated[list[str], Meta(min_length=1)]
 _Backend = Literal["auto", "xgrammar", "llguidance", "guidance"]
+_BACKENDS: dict[str | None, g.GrammarBackend] = {name: name for name in g.GRAMMAR_BACKENDS}
+_BACKENDS["guidance"] = "llguidance"  # vLLM's name
 _FUNCTION_NAME = re.compile(r"[\w.:/-]+")
 _UNSUPPORTED = (
     *("disable_any_whitespace", "disable_additional_properties"),
@@ -35,7 +37,7 @@ _COMBINING = {
 
 
 class _Named(Struct):
-    schema: Json | bool | None = None
+    schema: Json | bool
 
 
 class _ResponseFormat(Struct):
@@ -114,9 +116,9 @@ def structured_outputs(
     calls = None
     if functions and (content or forced or choice.names or any(f.get("strict") for f in functions)):
         schemas = {f["name"]: _arguments(f, exact=forced) for f in functions}
-        calls = g.Calls(
-            schemas=schemas, required=forced, parallel=parallel and choice.mode != "named"
-        )
+        lax = () if forced else tuple(f["name"] for f in functions if not f.get("strict"))
+        several = parallel and choice.mode != "named"
+        calls = g.Calls(schemas=schemas, lax=lax, required=forced, parallel=several)
         if forced:
             param, content = "tools", None
     if content is None and calls is None:
@@ -136,7 +138,10 @@ def _name_of(tool: object) -> str:
 
 
 def _shapes(fields: ShapeFields) -> Iterator[tuple[str, g.Shape]]:
-    if (wanted := fields.response_format) and wanted.type != "text":
+    wanted = fields.response_format
+    if wanted and wanted.type == "text" and (wanted.json_schema or wanted.schema):
+        raise InvalidRequest("response_format has a schema, and the type text.", "response_format")
+    if wanted and wanted.type != "text":
         if wanted.type == "json_schema" and wanted.json_schema is None:
             raise InvalidRequest("response_format lacks its json_schema.", "response_format")
         schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
@@ -200,10 +205,16 @@ def _outline(schema: Json) -> Json:
     is_text = {key: isinstance(s, dict) and s.get("type") == "string" for key, s in named.items()}
     outline = {"properties": {key: {"type": "string"} if is_text[key] else {} for key in named}}
     return (
-        _ANY_OBJECT | outline | {"additionalProperties": bool(schema.get("additionalProperties"))}
+        _ANY_OBJECT
+        | outline
+        | {"additionalProperties": schema.get("additionalProperties", False) is not False}
     )
 
 
 def _backend(fields: ShapeFields) -> g.GrammarBackend | None:
-    name = fields.structured_outputs.backend or fields.guided_decoding_backend
-    return "llguidance" if name == "guidance" else None if name == "auto" else name
+    given = fields.structured_outputs.backend, fields.guided_decoding_backend
+    named = {_BACKENDS[name] for name in given if name in _BACKENDS}
+    if len(named) > 1:
+        param = "guided_decoding_backend"
+        raise InvalidRequest(f"structured_outputs.backend and {param} differ. Keep one.", param)
+    return named.pop() if named else None

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 _MAX_PARAMETERS = 64  # each one's rule carries the whole schema, for its references
 _KEY = re.compile(r"[\w.:/-]+")
+_OPTION = re.compile(r"[^<\n]+")
+_NULLABLE = {"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
 _LABELS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 
 
@@ -14,7 +16,9 @@ _LABELS = {"title", "description", "default", "examples", "$schema", "$defs", "d
 class Parameter:
     required: bool
     form: Literal["text", "text or null", "json"]
-    """A string with any condition is written as JSON, where a grammar can hold it to that."""
+    """A string with a pattern or a length is written as JSON, where a grammar can enforce it."""
+    options: tuple[str, ...] = ()
+    """The only texts that it may be."""
 
 
 def parameters_of(schema: str) -> dict[str, Parameter] | None:
@@ -30,12 +34,25 @@ def parameters_of(schema: str) -> dict[str, Parameter] | None:
         and all(map(_KEY.fullmatch, named))
         and all(isinstance(key, str) and key in named for key in required)
     )
-    return {k: Parameter(k in required, _form(v)) for k, v in named.items()} if is_plain else None
+    return {k: _parameter(v, root, k in required) for k, v in named.items()} if is_plain else None
 
 
-def _form(schema: Any) -> Literal["text", "text or null", "json"]:
-    node = {k: v for k, v in schema.items() if k not in _LABELS} if isinstance(schema, dict) else {}
+def _parameter(schema: Any, root: dict[str, Any], required: bool) -> Parameter:
+    node = _unlabelled(schema)
+    match node, root:
+        case {"$ref": str(reference)}, {"$defs": dict(defined)} if len(node) == 1:
+            node = _unlabelled(defined.get(reference.removeprefix("#/$defs/")))
     if node == {"type": "string"}:
-        return "text"
-    nullable = {"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
-    return "text or null" if node in nullable else "json"
+        return Parameter(required, "text")
+    if node in _NULLABLE:
+        return Parameter(required, "text or null")
+    match {"type": "string"} | node:
+        case {"type": "string", "enum": [_, *_] as options, **rest} if not rest and all(
+            isinstance(option, str) and _OPTION.fullmatch(option) for option in options
+        ):
+            return Parameter(required, "text", tuple(options))
+    return Parameter(required, "json")
+
+
+def _unlabelled(schema: Any) -> dict[str, Any]:
+    return {k: v for k, v in schema.items() if k not in _LABELS} if isinstance(schema, dict) else {}

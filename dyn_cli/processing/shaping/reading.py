@@ -21,6 +21,7 @@ from dyn_cli.processing.shaping.parameters import Parameter
 from dyn_cli.processing.shaping.plan import CallPlan, Plan
 
 _KEY = re.compile(r"[^<>]*")
+_STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?')
 
 
 class PlannedAnswer:
@@ -74,8 +75,8 @@ class PlannedAnswer:
         yield from reader.until((), self._parts.content.append)
         # An engine may end at a stop token of which its grammar knew nothing.
         match self._plan.content, reader.stop_recording():
-            case Json(), text:
-                _check_json(text)
+            case Json(schema), text:
+                _check_json(text, schema)
             case Choice(options), text if text not in options:
                 raise Malformed
 
@@ -87,10 +88,11 @@ class PlannedAnswer:
             yield from reader.expect(*markup.head.split())
             yield from call.read_name(reader)
             yield from reader.expect(*markup.neck.split())
+            schema = calls.asked.schemas[call.name]
             if markup.tags:
-                yield from _tagged(reader, call, markup.tags, calls.parameters[call.name])
+                yield from _tagged(reader, call, markup.tags, calls.parameters[call.name], schema)
             else:
-                yield from _json(reader, call)
+                yield from _json(reader, call, "" if call.name in calls.asked.lax else schema)
             yield from reader.expect(*markup.tail.split())
             yield from reader.space()
             if not (yield from reader.peek()):
@@ -101,7 +103,7 @@ class PlannedAnswer:
 
 
 def _tagged(
-    reader: Reader, call: Call, tags: Tags, parameters: Mapping[str, Parameter]
+    reader: Reader, call: Call, tags: Tags, parameters: Mapping[str, Parameter], schema: str
 ) -> Scan[None]:
     while (yield from reader.accept(tags.before_key.strip())):
         key = yield from reader.word(_KEY)
@@ -110,7 +112,7 @@ def _tagged(
             raise Malformed
         call.write_key(quote(key))
         if (form := parameters[key].form) == "json":
-            yield from _json(reader, call)
+            yield from _json(reader, call, schema)
             yield from reader.expect(tags.after_value)
         else:
             yield from _text(reader, call, tags, nullable=form == "text or null")
@@ -133,20 +135,18 @@ def _text(reader: Reader, call: Call, tags: Tags, *, nullable: bool) -> Scan[Non
     call.write('"')
 
 
-def _json(reader: Reader, call: Call) -> Scan[None]:
+def _json(reader: Reader, call: Call, schema: str) -> Scan[None]:
     reader.start_recording()
     yield from stream_value(reader, call.write)
-    _check_json(reader.stop_recording())
+    _check_json(reader.stop_recording(), schema)
 
 
-def _check_json(text: str) -> None:
-    def check_keys(pairs: list[tuple[str, object]]) -> None:
-        # llguidance takes a named key for an extra one if it has such an escape.
-        if has_escapes and len(dict(pairs)) < len(pairs):
-            raise Malformed
-
-    has_escapes = "\\u" in text
+def _check_json(text: str, schema: str) -> None:
     try:
-        json.loads(text, parse_int=str, object_pairs_hook=check_keys)
+        json.loads(text, parse_int=str)
     except (ValueError, RecursionError) as error:
         raise Malformed from error
+    # llguidance takes a named key for an extra one, with any value, if it is spelled with \u.
+    for string, is_key in _STRING.findall(text) if "\\u" in text else ():
+        if is_key and (key := quote(json.loads(string))) != string and f"{key}:" in schema:
+            raise Malformed

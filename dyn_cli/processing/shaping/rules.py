@@ -2,10 +2,22 @@
 
 import re
 
-from dyn_cli.core.grammar import Chain, Either, Json, Markup, Maybe, Prose, Regex, Rule, Series
+from dyn_cli.core.grammar import (
+    Chain,
+    Choice,
+    Either,
+    Json,
+    Markup,
+    Maybe,
+    Prose,
+    Regex,
+    Rule,
+    Series,
+)
 from dyn_cli.processing.shaping.plan import CallPlan, Plan, Thinking
 
 _SPACE = Maybe(Regex(r"[ \n]{1,2}"))
+_ANY_OBJECT = '{"type": "object"}'
 
 
 def rule_of(plan: Plan) -> Rule:
@@ -30,7 +42,7 @@ def _answer(plan: Plan) -> Rule:
         return Either((prose, _chain(Prose(plan.ends, until=markup.opening), run)))
     if plan.content is None and markup.bare:
         starts = re.escape(markup.opening[0] + (markup.lead or markup.head)[0])
-        content = _chain(Regex(rf"[^{starts} \n]"), content)
+        content = _chain(Regex(rf"[^{starts}\s]"), Prose((*plan.ends, markup.opening)))
     return Either((content, _chain(opening, run)))
 
 
@@ -48,14 +60,18 @@ def _run(calls: CallPlan) -> Rule:
 
 def _arguments(calls: CallPlan, name: str) -> list[Rule]:
     schema, tags = calls.asked.schemas[name], calls.markup.tags
+    label = f"the tool {name}"
     if tags is None:
-        return [Json(schema)]
+        return [Json(_ANY_OBJECT) if name in calls.asked.lax else Json(schema, label=label)]
     rules: list[Rule] = []
     for key, parameter in calls.parameters[name].items():
         value: Rule = Prose(until=tags.after_value)
         if parameter.form == "json":
-            typed = Json(schema, ("properties", key))
+            typed = Json(schema, ("properties", key), label)
             value = _chain(_SPACE, typed, _SPACE, Markup(tags.after_value))
+        elif parameter.options:
+            frame = Maybe(Markup(tags.frame)) if tags.frame else None
+            value = _chain(frame, Choice(parameter.options), frame, Markup(tags.after_value))
         argument = _chain(*_loose(tags.before_key), Markup(key), *_loose(tags.after_key), value)
         rules.append(argument if parameter.required else Maybe(argument))
     return rules

@@ -156,6 +156,12 @@ class TestCalls:
         assert calls_of(answer) == [("get", {"unit": "C"}), ("get_weather", {"city": "x"})]
         assert planned("No <tool> needed. ").content == "No <tool> needed. "
 
+    @pytest.mark.parametrize("text", ['\t{"name": "get"}', "Ok <|python_tag|>{}"])
+    def test_a_bare_formats_prose_holds_no_call(self, card, name, text):
+        planned = Planned(card, name, "llama3_json", calls=calls())
+        assert planned("Ok {}").content == "Ok {}"
+        assert not planned.grammar.admits(text)
+
     def test_without_parallel_calls_one_ends_the_answer(self, card, name):
         planned = Planned(card, name, "hermes", calls=calls(required=True, parallel=False))
         assert planned.grammar.admits(one := hermes("get", unit="C"))
@@ -169,7 +175,7 @@ class TestCalls:
     @pytest.mark.parametrize(("text", "value"), [("None", None), (" 007\n", " 007\n")])
     def test_tagged_values(self, card, name, text, value):
         planned = Planned(card, name, "qwen3_coder", calls=calls())
-        tags = f'<parameter=unit>\n"F"\n</parameter>\n<parameter=note>\n{text}\n</parameter>'
+        tags = f"<parameter=unit>\nF\n</parameter>\n<parameter=note>\n{text}\n</parameter>"
         answer = planned(f"<tool_call>\n<function=get>\n{tags}\n</function>\n</tool_call>")
         assert calls_of(answer) == [("get", {"unit": "F", "note": value})]
 
@@ -188,7 +194,7 @@ class TestCalls:
     ("asked", "text"),
     [
         ({"content": of_schema(CONTENT)}, '{"a": "'),
-        ({"content": of_schema(CONTENT)}, r'{"a": "", "\u0061": 1}'),
+        ({"content": of_schema(CONTENT)}, r'{"\u0061": 1}'),
         ({"content": Choice(("yes",))}, "ye"),
         ({"calls": calls(required=True)}, '{"name": "get", "arguments": {'),
     ],
