@@ -11,14 +11,17 @@ from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.load import Load
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.target import Target
+from dyn_cli.core.tasks import Background
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import Router
+from dyn_cli.worker.grammars import Grammars
 from dyn_cli.worker.pipeline import Pipeline
-from dyn_cli.worker.scoring import Scorer
 from dyn_cli.worker.server import LinkServer
+from dyn_cli.worker.shaping import Shaper
 from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.spellings import Spellings
 
 RANK, PROMPT = Target("w", 1), list(range(100, 200))
 REQUEST = Request(
@@ -39,9 +42,9 @@ async def running(coroutine):
 @asynccontextmanager
 async def worker(card, address, *flags):
     engine = BACKEND.start(EngineLaunch(["-dp", "2", *flags], card, Path(), lambda _: None))
-    pipeline = Pipeline(
-        engine, default_postprocessor(card), Scorer(card), SpeculationTally(logs=False)
-    )
+    postprocessor, spellings = default_postprocessor(card), Spellings(card)
+    shaper = Shaper(card, postprocessor, spellings, Grammars(card, engine.info, 10, Background()))
+    pipeline = Pipeline(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
     server = LinkServer(pipeline, engine.info, card)
     async with server.listening(address), running(server.run(heartbeat_s=0.01)):
         yield
