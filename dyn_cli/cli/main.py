@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -74,6 +75,22 @@ def backends(
     from dyn_cli.tools.backends import list_backends
 
     print(list_backends(python, as_json=as_json))
+
+
+@app.command()
+def cache(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="As in --dyn-kv-disk-dir.")],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check every block, and remove the damaged ones.")
+    ] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove every block.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show, verify or clear a KV cache on disk."""
+    from dyn_cli.tools.cache import cache
+
+    sound = cache(directory.expanduser(), verify=verify, clear=clear, as_json=as_json)
+    raise typer.Exit(0 if sound else 1)
 
 
 app.command()(replay)

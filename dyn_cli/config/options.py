@@ -97,6 +97,18 @@ GROUPS: dict[str, tuple[Option, ...]] = {
                values.seconds(0), 30),
         _switch("dyn-log-speculation", "Log each request's speculative acceptance."),
     ),
+    "KV cache tiers": (
+        Option("dyn-kv-host-size", "SIZE",
+               "Host memory for evicted blocks, such as 32GiB. With a disk tier: 4GiB.",
+               values.size),
+        Option("dyn-kv-disk-size", "SIZE", "The same on disk, where they survive a restart.",
+               values.size),
+        Option("dyn-kv-disk-dir", "DIR", "A folder for them on a local disk.", values.path),
+        Option("dyn-kv-host-blocks", "N", "Overrides the size: blocks for each rank.",
+               values.integer(1, 2**31)),
+        Option("dyn-kv-disk-blocks", "N", "Overrides the size: blocks in the folder.",
+               values.integer(1, 2**31)),
+    ),
     "HTTP": (
         Option("host", "HOST", "The address to listen on.", default="127.0.0.1"),
         Option("port", "PORT", "0 picks a free one.", values.integer(0, 65535), 8000),
@@ -138,15 +150,7 @@ CHECK_OPTIONS = frozenset(
 _BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliases)}
 
 # Names that belong to dyn, so no engine may get them, but whose feature does not exist yet.
-_RESERVED = frozenset(
-    {
-        "dyn-kv-host-size",
-        "dyn-kv-disk-size",
-        "dyn-kv-disk-dir",
-        "dyn-discovery",
-        "dyn-ray",
-    }
-)
+_RESERVED = frozenset({"dyn-discovery", "dyn-ray"})
 
 
 def is_reserved(name: str) -> bool:

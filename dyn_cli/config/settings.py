@@ -14,8 +14,10 @@ from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.yaml_file import read_config_file
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.offload import Budget
 
 DEFAULT = "default"
+_HOST_BYTES_BEFORE_A_DISK = 4 * 2**30
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
@@ -54,6 +56,13 @@ class ProcessingSettings:
     stop_in_reasoning: bool
 
 
+@dataclass(frozen=True, slots=True)
+class TierSettings:
+    host: Budget
+    disk: Budget
+    disk_dir: str | None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolSettings:
     """Identical workers: one model on one engine."""
@@ -78,6 +87,7 @@ class PoolSettings:
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
+    tiers: TierSettings | None
     file_notices: Sequence[str]
     file_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
@@ -131,6 +141,7 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         log_speculation=value["dyn-log-speculation"],
         grammar_backend=value["dyn-grammar-backend"],
         grammar_timeout_s=value["dyn-grammar-timeout"],
+        tiers=_tiers(resolved),
         file_notices=file.notices,
         file_flags=file.engine_flags,
         command_line_flags=command_line.engine_flags,
@@ -191,6 +202,31 @@ def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
         reasoning_parser=value["reasoning-parser"],
         stop_in_reasoning=value["dyn-stop-in-reasoning"],
     )
+
+
+def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
+    """A size of 0 turns its tier off, so that a flag can undo the file."""
+    host_size, host_blocks, disk_size, disk_blocks, folder = (
+        resolved[f"dyn-kv-{name}"]
+        for name in ("host-size", "host-blocks", "disk-size", "disk-blocks", "disk-dir")
+    )
+    host = Budget(host_size.value or 0, host_blocks.value or 0)
+    disk = Budget(disk_size.value or 0, disk_blocks.value or 0)
+    if disk == Budget():
+        if folder.value and disk_size.value is None:
+            raise ConfigError(f"{folder.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")
+        return None if host == Budget() else TierSettings(host, disk, None)
+    if not folder.value:
+        origin = (disk_blocks if disk.blocks else disk_size).origin
+        raise ConfigError(f"{origin}: a disk tier needs a folder. Add --dyn-kv-disk-dir.")
+    if host == Budget():
+        if host_size.value == 0:
+            raise ConfigError(
+                f"{host_size.origin}: blocks reach the disk through host memory, so "
+                "--dyn-kv-host-size cannot be 0. Raise it, or set --dyn-kv-disk-size 0 too."
+            )
+        host = Budget(_HOST_BYTES_BEFORE_A_DISK)
+    return TierSettings(host, disk, folder.value)
 
 
 _NEEDS = {

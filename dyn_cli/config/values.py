@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,17 @@ def seconds(least: float) -> Callable[[str], float]:
         return number
 
     return parse
+
+
+def size(text: str) -> int:
+    """In bytes. `GB` is decimal; `G` and `GiB` are binary, as in Docker and vLLM."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib?|b)?|(b))?", text.strip().lower())
+    if not found or not (found[2] or found[4] or float(found[1]) == 0):
+        raise ValueError("must be a size with its unit, such as 512MiB or 8G")
+    base = 1000 if found[3] == "b" else 1024
+    if (number := float(found[1]) * base ** " kmgt".index(found[2] or " ")) >= 2**63:
+        raise ValueError("must be a size that a machine can have")
+    return math.ceil(number)
 
 
 def choice(*names: str) -> Callable[[str], str]:

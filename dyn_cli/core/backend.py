@@ -11,6 +11,7 @@ from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import GrammarBackend
+from dyn_cli.core.offload import Offload
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1
@@ -55,6 +56,8 @@ class EngineLaunch:
     """The user asked for each request's `speculation`, which some engines must be told."""
     grammar_backends: tuple[GrammarBackend, ...] = ()
     """Those that are installed here and that the user allows, the best first."""
+    offload: Offload | None = None
+    """The KV tiers that the user asked for. Only dyn's own backends get any."""
 
 
 def _takes_no_flags(args: Sequence[str], visible_gpus: int) -> Probe:

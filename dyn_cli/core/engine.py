@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
-from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.blocks import CacheEvent, Tier
 from dyn_cli.core.grammar import GrammarBackend
+from dyn_cli.core.offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]
@@ -56,6 +57,8 @@ class RankLoad(Struct, frozen=True):
     """Since the start. Without it, the worker adds up what the requests report."""
     unplaced_pages: int = 0
     """Since the start: those in its cache events that `HashTranslator` had to leave out."""
+    tiers: dict[Tier, TierStats] = {}
+    """Of dyn's own host and disk tiers."""
 
 
 class Engine(Protocol):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +13,7 @@ from dyn_cli.frontend.generation import Generation
 from dyn_cli.frontend.status import worker_statuses
 
 _Kind = type[CounterMetricFamily | GaugeMetricFamily]
+_Labels = TypeVar("_Labels", bound=tuple[str, ...])
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _RANK_GAUGES = {
     "active_requests": "Sequences that the router has sent to a rank and not seen finish.",
@@ -33,6 +35,20 @@ _SPECULATION: dict[str, tuple[_Kind, str]] = {
     "drafted_tokens": (CounterMetricFamily, "Tokens in those drafts."),
     "accepted_tokens": (CounterMetricFamily, "Drafted tokens that the model kept."),
     "mean_acceptance_length": (GaugeMetricFamily, "Tokens per such step, since the start."),
+}
+_TIERS: dict[str, tuple[_Kind, str]] = {
+    "capacity_blocks": (GaugeMetricFamily, "Blocks that the tier can hold."),
+    "loaded_blocks": (CounterMetricFamily, "Hits: blocks that left the tier towards the engine."),
+    "loaded_bytes": (CounterMetricFamily, "Their bytes."),
+    "load_seconds": (CounterMetricFamily, "The time that they took."),
+    "saved_blocks": (CounterMetricFamily, "Blocks that were saved to the tier."),
+    "saved_bytes": (CounterMetricFamily, "Their bytes."),
+    "save_seconds": (CounterMetricFamily, "The time that they took."),
+    "dropped_blocks": (
+        CounterMetricFamily,
+        "Blocks that were not saved, for want of room or time.",
+    ),
+    "errors": (CounterMetricFamily, "Failed reads and writes, and damaged blocks."),
 }
 
 
@@ -91,12 +107,20 @@ class _FleetCollector(Collector):
         speculating = {key: rank.speculation for key, rank in ranks.items() if rank.speculation}
         for name, (kind, summary) in _SPECULATION.items():
             yield _by_rank(kind, "dyn_spec", name, summary, speculating)
+        tiers = {(*key, tier): s for key, rank in ranks.items() for tier, s in rank.tiers.items()}
+        for name, (kind, summary) in _TIERS.items():
+            yield _by_rank(kind, "dyn_tier", name, summary, tiers, "tier")
 
 
 def _by_rank(
-    kind: _Kind, prefix: str, name: str, summary: str, records: Mapping[tuple[str, str], object]
+    kind: _Kind,
+    prefix: str,
+    name: str,
+    summary: str,
+    records: Mapping[_Labels, object],
+    *more_labels: str,
 ) -> Metric:
-    family = kind(f"{prefix}_{name}", summary, labels=["worker", "dp_rank"])
+    family = kind(f"{prefix}_{name}", summary, labels=["worker", "dp_rank", *more_labels])
     for labels, record in records.items():
         family.add_metric(labels, getattr(record, name))
     return family

@@ -6,7 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from dyn_cli import __version__
+from dyn_cli.core.blocks import Tier
 from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.offload import TierStats
 from dyn_cli.core.request import Speculation
 from dyn_cli.frontend.fleet import Fleet, ServedModel
 from dyn_cli.frontend.worker_link import WorkerLink, WorkerState
@@ -26,6 +28,7 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     engine_running: int
     engine_waiting: int
     speculation: Speculation | None
+    tiers: dict[Tier, TierStats]
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -88,6 +91,7 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
                 engine_running=load.running,
                 engine_waiting=load.waiting,
                 speculation=load.speculation,
+                tiers=load.tiers,
             )
             for target, load in zip(worker.targets, worker.engine_load, strict=True)
         ],

@@ -1,1 +1,1 @@
-"""Bookkeeping for blocks of KV cache."""
+"""Blocks of KV cache: their bookkeeping, and the host and disk tiers under every engine."""

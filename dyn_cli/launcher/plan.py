@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
+from dyn_cli.backends.registry import BUILT_IN, DEFAULT, FASTER_THAN_DEFAULT, load_backend
 from dyn_cli.config.engine_flags import merge, screen
 from dyn_cli.config.layer import EngineFlag
 from dyn_cli.config.settings import PoolSettings, Settings
 from dyn_cli.core.backend import Backend
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.placement import Machine
 
@@ -49,6 +50,8 @@ def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> li
             name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
             notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
         backend = load_backend(name)
+        if pool.tiers and name not in BUILT_IN:
+            raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
         file_flags = _with_gpus_counted(pool.file_flags, len(machine.gpus) // pool.workers)
         merged = merge(file_flags, pool.command_line_flags, backend.aliases)
         flags, needless = screen(merged, backend)

@@ -12,6 +12,7 @@ from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
 from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.model_source import ModelSource
+from dyn_cli.launcher.offload import check_tiers
 from dyn_cli.launcher.placement import Placement, place
 from dyn_cli.launcher.plan import Pool
 from dyn_cli.launcher.stages import Stages, choose_stages
@@ -44,6 +45,9 @@ class Preparation:
         installation = await asyncio.to_thread(self._python.require, self._pool.backend)
         for warning in installation.warnings:
             self._display.say(f"Warning: {warning}")
+        if tiers := self._pool.settings.tiers:
+            for notice in await asyncio.to_thread(list, check_tiers(tiers)):
+                self._display.say(notice)
         self._display.phase("model", Phase(f"resolving {self._pool.settings.model}"))
         async with task_group() as tasks:
             introducing = tasks.create_task(self._introduce(frontend, startup_timeout_s))

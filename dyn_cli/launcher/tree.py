@@ -14,6 +14,7 @@ from dyn_cli.core.errors import LaunchError
 from dyn_cli.core.tasks import race, together
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.launcher.children import Children
+from dyn_cli.launcher.offload import share_of
 from dyn_cli.launcher.placement import Placement
 from dyn_cli.launcher.plan import Pool
 from dyn_cli.launcher.preparation import Preparation, PreparedPool
@@ -108,6 +109,7 @@ class Tree:
         pool, card = prepared.pool, prepared.stages.card
         scratch_dir = self._around.files.scratch_dir(worker_id)
         own_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
+        tiers = pool.settings.tiers
         job = WorkerJob(
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
@@ -120,6 +122,7 @@ class Tree:
             log_speculation=pool.settings.log_speculation,
             grammar_backend=pool.settings.grammar_backend,
             grammar_timeout_s=pool.settings.grammar_timeout_s,
+            offload=share_of(tiers, len(pool.worker_ids), scratch_dir) if tiers else None,
         )
         where = f" on {placement.summary}" if placement.summary else ""
         self._display.phase(worker_id, Phase(f"starting{where}"))

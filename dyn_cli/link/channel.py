@@ -1,6 +1,7 @@
 """Typed messages on a stream socket: a four-byte big-endian length, then msgpack."""
 
 import asyncio
+import socket
 import struct
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,21 @@ _encode = msgspec.msgpack.Encoder().encode
 def frame(message: object) -> bytes:
     payload = _encode(message)
     return HEADER.pack(len(payload)) + payload
+
+
+def receive(peer: socket.socket, kind: Any) -> Any:
+    """Blocks for the next message, so it is for use outside an event loop."""
+    (size,) = HEADER.unpack(_read(peer, HEADER.size))
+    return msgspec.msgpack.decode(_read(peer, size), type=kind)
+
+
+def _read(peer: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (more := peer.recv(size - len(data))):
+            raise LinkError("the connection closed")
+        data += more
+    return bytes(data)
 
 
 class Channel(Generic[Incoming, Outgoing]):

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
-import msgspec
-
-from dyn_cli.core.errors import DynError, Failure, LaunchError, LinkError
-from dyn_cli.link.channel import HEADER, Channel, frame
+from dyn_cli.core.errors import DynError, Failure, LaunchError
+from dyn_cli.link.channel import Channel, frame, receive
 from dyn_cli.link.control import Command, Drain, Failed, Report
 
 Job = TypeVar("Job")
@@ -31,17 +29,7 @@ class Parent:
             self._control.sendall(frame(report))
 
     def receive(self, kind: Any) -> Any:
-        """Blocks for the next message, so it is for use outside an event loop."""
-        (size,) = HEADER.unpack(self._read(HEADER.size))
-        return msgspec.msgpack.decode(self._read(size), type=kind)
-
-    def _read(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if not (more := self._control.recv(size - len(data))):
-                raise LinkError("the parent process has gone")
-            data += more
-        return bytes(data)
+        return receive(self._control, kind)
 
     async def drain_requested(self, obey: Callable[[Command], None] = lambda _: None) -> None:
         """Passes the launcher's commands to `obey` until one is `Drain`."""

@@ -28,6 +28,7 @@ from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.shaping import Shaper
 from dyn_cli.worker.speculation import SpeculationTally
 from dyn_cli.worker.spellings import Spellings
+from dyn_cli.worker.tiers import TieredEngine, expecting_tiers
 
 log = logging.getLogger("dyn_cli.worker")
 
@@ -42,10 +43,9 @@ def main(job: WorkerJob, parent: Parent) -> None:
         lambda name: parent.report(Phase(name)),
         wants_speculation=job.log_speculation,
         grammar_backends=allowed_backends(job.grammar_backend) if job.card.eos_token_ids else (),
+        offload=job.offload,
     )
-    engine = backend.start(launch)
-    if backend.name not in BUILT_IN:
-        engine = CheckedEngine(engine)
+    engine = _start(backend, launch)
     info = _info(job, backend, engine)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         if warm_up := getattr(engine, "warm_up", None):
@@ -53,6 +53,14 @@ def main(job: WorkerJob, parent: Parent) -> None:
         runner.run(_serve(job, parent, engine, info, postprocessor))
         # After a failure the keeper cleans up, which cannot hang.
         engine.close()
+
+
+def _start(backend: Backend, launch: EngineLaunch) -> Engine:
+    if launch.offload:
+        with expecting_tiers(launch.offload) as listener:
+            return TieredEngine(backend.start(launch), listener)
+    engine = backend.start(launch)
+    return engine if backend.name in BUILT_IN else CheckedEngine(engine)
 
 
 def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.grammar import GrammarBackend
+from dyn_cli.core.offload import Offload
 from dyn_cli.core.processing import Stage
 from dyn_cli.processing.trials import Trial
 
@@ -32,6 +33,7 @@ class WorkerJob(Struct, frozen=True, kw_only=True):
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
+    offload: Offload | None
 
 
 class ExaminerJob(Struct, frozen=True, kw_only=True):

@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from dyn_cli.backends.batching.offloading import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
+
+_ASK_AGAIN_S = 0.001
 
 
 class Model(Protocol):
@@ -28,16 +32,22 @@ class Model(Protocol):
 @dataclass(slots=True)
 class _Rank:
     scheduler: Scheduler
+    tiers: Connector | None = None
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     left: list[Job] = field(default_factory=list)
     """Jobs whose callers have gone. A step in flight may still be writing to their blocks."""
 
 
 class BatchingEngine:
-    def __init__(self, info: EngineInfo, limits: Limits, model: Model) -> None:
+    def __init__(
+        self, info: EngineInfo, limits: Limits, model: Model, tiers: Sequence[Connector] = ()
+    ) -> None:
+        """`tiers` has one for each rank, or none."""
         self.info = info
         self._model = model
-        self._ranks = [_Rank(Scheduler(limits)) for _ in range(info.dp_size)]
+        self._ranks = [_Rank(Scheduler(limits, each.match), each) for each in tiers] or [
+            _Rank(Scheduler(limits)) for _ in range(info.dp_size)
+        ]
         self._outputs: dict[Job, asyncio.Queue[EngineOutput | EngineError]] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
@@ -66,6 +76,9 @@ class BatchingEngine:
 
     def close(self) -> None:
         self._model.close()
+        for rank in self._ranks:
+            if rank.tiers:
+                rank.tiers.close()
 
     async def _run_rank(self, dp_rank: int, publish: PublishEvents) -> None:
         rank = self._ranks[dp_rank]
@@ -76,11 +89,15 @@ class BatchingEngine:
                 job = rank.left.pop()
                 scheduler.remove(job)
                 self._model.forget(job)
+                if rank.tiers:
+                    rank.tiers.forget(job)
             chunks = scheduler.schedule()
             if not chunks:
-                await rank.wake.wait()
+                await (asyncio.sleep(_ASK_AGAIN_S) if scheduler.waiting else rank.wake.wait())
                 continue
-            for chunk, sampled in zip(chunks, await self._model.step(chunks), strict=True):
+            async with rank.tiers.around(chunks) if rank.tiers else nullcontext():
+                results = await self._model.step(chunks)
+            for chunk, sampled in zip(chunks, results, strict=True):
                 output: EngineOutput | EngineError | None
                 if isinstance(sampled, EngineError):
                     scheduler.remove(chunk.job)

@@ -2,8 +2,9 @@
 
 from bisect import insort_left, insort_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
 from dyn_cli.core.request import EngineOutput, FinishReason, Logprob, Request, Speculation
@@ -47,6 +48,13 @@ class Job:
     def generated(self) -> int:
         return len(self.token_ids) - len(self.request.token_ids)
 
+    def full_blocks(self, size: int) -> list[BlockHash]:
+        if len(self.hashes) < len(self.token_ids) // size:
+            salt, adapter = self.request.cache_salt, self.request.adapter
+            parent = self.hashes[-1] if self.hashes else root_hash(salt, adapter)
+            self.hashes += hash_blocks(self.token_ids[len(self.hashes) * size :], size, parent)
+        return self.hashes
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -77,11 +85,17 @@ class Sampled:
     """The job's counts so far."""
 
 
+Loadable = Callable[[Job, int, int], int | None]
+"""Given the tokens that are cached and those that may be: how many more a lower tier can load into
+the job's blocks before its step. None means that it does not know yet."""
+
+
 class Scheduler:
     """By priority, then by arrival. When blocks run out, the newest job goes back to the queue."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, loadable: Loadable = lambda *_: 0) -> None:
         self.limits = limits
+        self._loadable = loadable
         self.pool = BlockPool(limits.num_blocks)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -115,7 +129,7 @@ class Scheduler:
         job.computed = chunk.end
         if self.limits.prefix_caching:
             for n in range(chunk.start // size, chunk.end // size):
-                self.pool.remember(job.blocks[n], self._hashes(job)[n])
+                self.pool.remember(job.blocks[n], job.full_blocks(size)[n])
         if sampled is None:
             return None
         before, is_first = len(job.token_ids), not job.generated
@@ -132,19 +146,28 @@ class Scheduler:
         )
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.max_num_seqs:
-            return False
-        job, size = self.waiting[0], self.limits.block_size
-        # Only KV is cached, so a position whose logits are needed is always computed.
-        first_needed = job.unscored.start if job.unscored else len(job.token_ids) - 1
-        cached = self.pool.match(self._hashes(job)[: first_needed // size])
+        """The first job that is not waiting for a lower tier, if there is room for it."""
+        size = self.limits.block_size
+        for job in islice(self.waiting, self.limits.max_num_seqs - len(self.running)):
+            # Only KV is cached, so a position whose logits are needed is always computed.
+            first_needed = job.unscored.start if job.unscored else len(job.token_ids) - 1
+            cached = self.pool.match(job.full_blocks(size)[: first_needed // size])
+            if (loaded := self._loadable(job, len(cached) * size, first_needed)) is not None:
+                return self._start(job, cached, loaded)
+        return False
+
+    def _start(self, job: Job, cached: Sequence[int], loaded_tokens: int) -> bool:
+        size = self.limits.block_size
         blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
         if blocks is None:
             return False
-        job.blocks, job.computed = blocks, len(cached) * size
+        job.blocks, job.computed = blocks, len(cached) * size + loaded_tokens
+        for n in range(len(cached), job.computed // size):
+            self.pool.remember(blocks[n], job.full_blocks(size)[n])
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(job)
+        self.running.append(job)
         return True
 
     def _grow(self, job: Job) -> bool:
@@ -174,15 +197,6 @@ class Scheduler:
 
     def _blocks_needed(self, job: Job) -> int:
         return -(-len(job.token_ids) // self.limits.block_size)
-
-    def _hashes(self, job: Job) -> list[BlockHash]:
-        """Of all the job's full blocks."""
-        size = self.limits.block_size
-        if len(job.hashes) < len(job.token_ids) // size:
-            salt, adapter = job.request.cache_salt, job.request.adapter
-            parent = job.hashes[-1] if job.hashes else root_hash(salt, adapter)
-            job.hashes += hash_blocks(job.token_ids[len(job.hashes) * size :], size, parent)
-        return job.hashes
 
 
 def _priority(job: Job) -> int:

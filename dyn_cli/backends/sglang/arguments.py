@@ -39,12 +39,18 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     )
 
 
-def adapter_names(parsed: argparse.Namespace) -> tuple[str, ...]:
-    """Each is given as `NAME=PATH`, as a bare path, or as JSON."""
-    return tuple(
-        given["lora_name"] if isinstance(given, dict) else given.partition("=")[0]
+def adapters(parsed: argparse.Namespace) -> list[tuple[str, str]]:
+    """Names and paths. Each is given as `NAME=PATH`, as a bare path, or as JSON."""
+    return [
+        (given["lora_name"], given["lora_path"])
+        if isinstance(given, dict)
+        else (given.partition("=")[0], given.split("=", 1)[-1])
         for given in parsed.lora_paths or ()
-    )
+    ]
+
+
+def adapter_names(parsed: argparse.Namespace) -> tuple[str, ...]:
+    return tuple(name for name, _ in adapters(parsed))
 
 
 def _parser() -> argparse.ArgumentParser:

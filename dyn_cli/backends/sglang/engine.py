@@ -17,6 +17,7 @@ from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError, InvalidRequest, LaunchError, RequestError, Unavailable
+from dyn_cli.core.offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
 from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
@@ -38,6 +39,8 @@ class SglangEngine:
         self._endpoints = events_endpoint, replay_endpoint
         self._child_died = asyncio.Event()
         settings = engine.server_args.resolved_dict()
+        self.has_reporters = bool(settings["hicache_storage_backend"])
+        """The host tier is SGLang's own, so only a disk tier reports to the worker."""
         self._priority_sign = None
         if settings["enable_priority_scheduling"]:
             self._priority_sign = 1 if settings["schedule_low_priority_values_first"] else -1
@@ -45,6 +48,7 @@ class SglangEngine:
         page_size = settings["page_size"] * settings.get("dcp_size", 1)
         self._translators = [HashTranslator(page_size) for _ in range(ranks)]
         self._loads = [RankLoad()] * ranks
+        self._tokens_from_host = [0] * ranks
         block_size = self._translators[0].block_size
         capacity = engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
         # It takes a request that would fill the whole cache, and then never finds room to start it.
@@ -79,10 +83,14 @@ class SglangEngine:
         try:
             # Closing the stream aborts the request.
             async with aclosing(await self._engine.async_generate(**arguments)) as chunks:
+                is_first = True
                 async for chunk in chunks:
+                    if is_first and (found := chunk["meta_info"].get("cached_tokens_details")):
+                        loaded = (found.get("host") or 0) + (found.get("storage") or 0)
+                        self._tokens_from_host[request.dp_rank] += loaded
                     yield _output(sampling, chunk["output_ids"], chunk["meta_info"])
-                    if sampling.prompt_logprobs is not None:  # every chunk repeats them
-                        sampling = replace(sampling, prompt_logprobs=None)
+                    if is_first:  # every chunk repeats what concerns the prompt
+                        is_first, sampling = False, replace(sampling, prompt_logprobs=None)
         except ValueError as error:
             raise InvalidRequest(f"SGLang refuses this request: {error}") from error
 
@@ -109,7 +117,12 @@ class SglangEngine:
     async def _watch_load(self) -> None:
         while True:
             for rank in await self._manager.get_loads():
-                self._loads[rank.dp_rank] = RankLoad(rank.num_running_reqs, rank.num_waiting_reqs)
+                loaded = self._tokens_from_host[rank.dp_rank] // self.info.block_size
+                self._loads[rank.dp_rank] = RankLoad(
+                    rank.num_running_reqs,
+                    rank.num_waiting_reqs,
+                    tiers={"host": TierStats(loaded_blocks=loaded)} if loaded else {},
+                )
             await asyncio.sleep(_LOAD_INTERVAL_S)
 
 

@@ -14,6 +14,7 @@ from sglang.srt.server_args import ServerArgs
 from dyn_cli.backends.grammar_choice import grammar_backends
 from dyn_cli.backends.sglang.arguments import adapter_names, parse
 from dyn_cli.backends.sglang.engine import SglangEngine
+from dyn_cli.backends.sglang.offloading import add_hicache
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError, LaunchError
 
@@ -23,6 +24,8 @@ _BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)
 
 def start(launch: EngineLaunch) -> SglangEngine:
     args = parse(launch.args)
+    if launch.offload:
+        add_hicache(args, launch)
     # Events hold prompts, so they go over private sockets and not TCP.
     endpoints = f"ipc://{launch.scratch_dir}/kv", f"ipc://{launch.scratch_dir}/replay"
     args.kv_events_config = json.dumps(

@@ -10,15 +10,19 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from dyn_cli import __version__
-from dyn_cli.backends.batching.arguments import fit_context, limits_from
+from dyn_cli.backends.batching.arguments import check_offloadable, fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.offloading import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
+from dyn_cli.backends.offloading import identified
 from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.backends.sim.kv import SimCache
 from dyn_cli.backends.sim.pace import Pace
 from dyn_cli.backends.sim.steering import Steering, check_script
 from dyn_cli.backends.transformers_processing import auto_tokenizer
@@ -58,7 +62,15 @@ def start(launch: EngineLaunch) -> BatchingEngine:
     launch.announce("loading")
     time.sleep(args.startup_s)
     grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
-    return BatchingEngine(info, limits, SimModel(launch.card, vocabulary, grammars, args))
+    caches, tiers = [], []
+    if launch.offload:
+        check_offloadable(args)
+        config = Path(launch.card.model_dir, "config.json")
+        offload = identified(launch, "sim", {}, weights=config).among(info.dp_size)
+        caches = [SimCache(limits) for _ in range(info.dp_size)]
+        tiers = [Connector(offload, cache, limits.block_size, n) for n, cache in enumerate(caches)]
+    model = SimModel(launch.card, vocabulary, grammars, args, caches)
+    return BatchingEngine(info, limits, model, tiers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +113,9 @@ class SimModel:
         vocabulary: _Vocabulary,
         grammars: Libraries,
         args: argparse.Namespace,
+        caches: Sequence[SimCache] = (),
     ) -> None:
+        self._caches = caches
         self._card = card
         self._grammars = grammars
         self._encode = vocabulary.encode
@@ -146,10 +160,15 @@ class SimModel:
                 job.prompt_logprobs += self._logprobs(
                     job.token_ids[following], job.request.sampling.prompt_logprobs
                 )
-        return [self._sample(chunk.job) if chunk.samples else None for chunk in chunks]
+        return list(map(self._compute, chunks))
 
     def close(self) -> None:
         self._replies.clear()
+
+    def _compute(self, chunk: Chunk) -> Sampled | EngineError | None:
+        if self._caches and not self._caches[chunk.job.request.dp_rank].compute(chunk):
+            return EngineError("The KV cache holds blocks of other tokens.")
+        return self._sample(chunk.job) if chunk.samples else None
 
     def _sample(self, job: Job) -> Sampled | EngineError:
         reply, start = self._replies[job], job.generated

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from dyn_cli.backends.batching.arguments import fit_context, limits_from
+from dyn_cli.backends.batching.arguments import check_offloadable, fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.offloading import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
+from dyn_cli.backends.offloading import identified
 from dyn_cli.backends.transformers.arguments import parse
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import Batch
@@ -32,6 +34,7 @@ from dyn_cli.core.errors import ConfigError, EngineError
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
 from dyn_cli.grammar.protocol import Matcher
+from dyn_cli.kvcache.tensors import TensorCache
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +64,16 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         )
     if args.num_blocks:
         fit_context(args.max_model_len, limit, limits_from(args, args.num_blocks))
+    offload = None
+    if launch.offload:
+        check_offloadable(args)
+        # No other flag changes the KV without showing in the tensors' layout.
+        offload = identified(launch, f"transformers {transformers.__version__}", {})
 
     launch.announce("loading weights")
     module = load_model(args, config, device)
-    block_bytes = args.block_size * _measure_slot(module)
+    trial = _trial_store(module)
+    block_bytes = args.block_size * trial.bytes_per_slot
     useful_blocks = args.max_num_seqs * -(-(args.max_model_len or limit) // args.block_size)
     limits = limits_from(args, max(1, min(_cache_bytes(device) // block_bytes, useful_blocks)))
     info = EngineInfo(
@@ -83,11 +92,13 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         *(module.dtype, device, info.context_length),
         *(limits.num_blocks, limits.num_blocks * block_bytes // 2**20),
     )
-    store = KVStore(limits.num_blocks * limits.block_size)
-    _warm_up(module, store)
+    store = trial.resized(limits.num_blocks * limits.block_size)
     grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
     model = TorchModel(module, store, limits.block_size, thread, grammars)
-    return BatchingEngine(info, limits, model)
+    if offload is None:
+        return BatchingEngine(info, limits, model)
+    cache = TensorCache(store.by_block(limits.block_size))
+    return BatchingEngine(info, limits, model, [Connector(offload, cache, limits.block_size, 0)])
 
 
 class TorchModel:
@@ -169,8 +180,8 @@ def _warm_up(module: Any, store: KVStore) -> torch.Tensor:
     return _forward(module, [Chunk(job, 0, 1)], store, block_size=1)
 
 
-def _measure_slot(module: Any) -> int:
-    """Bytes of KV per token. A trial run also shows whether every layer uses the paged cache."""
+def _trial_store(module: Any) -> KVStore:
+    """With the KV of one token. The trial run also shows whether every layer uses the paged cache."""
     store = KVStore(1)
     try:
         _warm_up(module, store)
@@ -178,7 +189,7 @@ def _measure_slot(module: Any) -> int:
         raise unsupported(module.config, str(error)) from error
     if len(store.layers) != module.config.get_text_config().num_hidden_layers:
         raise unsupported(module.config, "some of their layers are not attention")
-    return store.bytes_per_slot
+    return store
 
 
 def _device(args: argparse.Namespace) -> torch.device:

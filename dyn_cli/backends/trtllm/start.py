@@ -13,6 +13,7 @@ from dyn_cli.backends.grammar_choice import grammar_backends
 from dyn_cli.backends.trtllm import settings
 from dyn_cli.backends.trtllm.arguments import merged
 from dyn_cli.backends.trtllm.engine import TrtllmEngine
+from dyn_cli.backends.trtllm.offloading import connector_options
 from dyn_cli.backends.trtllm.tokenizer import tokenizer_options
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
@@ -35,6 +36,8 @@ def start(launch: EngineLaunch) -> TrtllmEngine:
     card = launch.card
     options = settings.constructor_arguments(_with_reports(arguments.options))
     options |= tokenizer_options(card)
+    if launch.offload:
+        options |= connector_options(arguments.options, launch)
     usable = grammar_backends(launch, _GRAMMARS, options.get(_GRAMMARS))
     if usable and not options.get("skip_tokenizer_init"):
         options[_GRAMMARS] = usable[0]

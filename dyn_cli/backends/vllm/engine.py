@@ -25,6 +25,7 @@ from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
+from dyn_cli.backends.vllm.offloading import add_connector
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
@@ -43,6 +44,8 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER  # picks the batch sizes that `vll
 def start(launch: EngineLaunch) -> "VllmEngine":
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     args = parse(launch.args)
+    if launch.offload:
+        add_connector(args, launch)
     grammar_backends = usable_backends(launch, args.structured_outputs_config)
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)

@@ -1,0 +1,55 @@
+"""dyn's tiers under one of its own schedulers, which is both a leader's engine and its one rank."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+
+from dyn_cli.backends.batching.scheduler import Chunk, Job
+from dyn_cli.core.offload import Offload
+from dyn_cli.kvcache.manager import leading
+from dyn_cli.kvcache.mover import DeviceCache, Mover
+
+
+class Connector:
+    def __init__(self, offload: Offload, cache: DeviceCache, block_size: int, dp_rank: int) -> None:
+        with ExitStack() as stack:
+            self._mover = stack.enter_context(closing(Mover(offload, dp_rank, 0, cache)))
+            self._leader = stack.enter_context(
+                leading(offload, block_size=block_size, dp_rank=dp_rank)
+            )
+            self._stack = stack.pop_all()
+        self._known_blocks: dict[Job, int] = {}
+
+    def match(self, job: Job, computed_tokens: int, reusable_tokens: int) -> int | None:
+        self._known_blocks[job] = 0
+        return self._leader.match(
+            job,
+            job.token_ids,
+            computed_tokens,
+            cache_salt=job.request.cache_salt,
+            adapter=job.request.adapter,
+            reusable_tokens=reusable_tokens,
+        )
+
+    @asynccontextmanager
+    async def around(self, chunks: Sequence[Chunk]) -> AsyncIterator[None]:
+        """The step that computes them."""
+        for chunk in chunks:
+            job = chunk.job
+            new_blocks = job.blocks[self._known_blocks[job] :]
+            self._known_blocks[job] = len(job.blocks)
+            self._leader.schedule(job, job.token_ids, new_blocks, chunk.start, chunk.end)
+        plan = self._leader.plan()
+        if plan.settle:
+            await asyncio.to_thread(self._mover.settle, plan)
+        if plan.load:
+            await asyncio.to_thread(self._mover.load, plan)
+        yield
+        self._mover.save(plan)
+
+    def forget(self, job: Job) -> None:
+        self._known_blocks.pop(job, None)
+        self._leader.finish(job)
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,161 @@
+"""dyn's tiers as a vLLM KV connector. vLLM makes one for its scheduler and one for each rank."""
+
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+)
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import group_kernel_blocks
+
+from dyn_cli.backends.offloading import cannot_offload, check_block_size, passing_refusals_on
+from dyn_cli.core.offload import Offload
+from dyn_cli.kvcache.manager import leading
+from dyn_cli.kvcache.mover import Mover
+from dyn_cli.kvcache.protocol import Plan
+from dyn_cli.kvcache.tensors import TensorCache
+
+
+@dataclass
+class _Step(KVConnectorMetadata):  # type: ignore[misc]
+    plan: Plan
+
+
+class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        self._offload = msgspec.convert(given, Offload)
+        self._parallel = parallel = vllm_config.parallel_config
+        self._stack = ExitStack()
+        self._requests: dict[str, Any] = {}
+        with passing_refusals_on(self._offload):
+            self._group = _only_group(kv_cache_config)
+            block_size = resolve_dcp_kv_block_size(
+                self._group, parallel.decode_context_parallel_size
+            )
+            check_block_size(block_size, "--block-size")
+            if role == KVConnectorRole.SCHEDULER:
+                self._leader = self._stack.enter_context(
+                    leading(
+                        self._offload,
+                        block_size=block_size,
+                        rank_count=parallel.world_size,
+                        dp_rank=parallel.data_parallel_index,
+                    )
+                )
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        self._stack.close()
+
+    # Beside the scheduler.
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        self._requests[request.request_id] = request
+        tokens = self._leader.match(
+            request.request_id,
+            request.all_token_ids,
+            num_computed_tokens,
+            cache_salt=request.cache_salt,
+            adapter=request.lora_request.lora_name if request.lora_request else None,
+            reusable_tokens=0 if request.skip_reading_external_kv else None,
+        )
+        return tokens, False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        """The step's own description has all of this."""
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        started, running = (
+            scheduler_output.scheduled_new_reqs,
+            scheduler_output.scheduled_cached_reqs,
+        )
+        for request_id, new_blocks, start in (
+            *((new.req_id, new.block_ids, new.num_computed_tokens) for new in started),
+            *zip(running.req_ids, running.new_block_ids, running.num_computed_tokens, strict=True),
+        ):
+            self._leader.schedule(
+                request_id,
+                self._requests[request_id].all_token_ids,
+                new_blocks[0] if new_blocks else (),
+                start,
+                start + scheduler_output.num_scheduled_tokens[request_id],
+            )
+        return _Step(self._leader.plan())
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        """The blocks may go at once: a step that reuses one first settles its save."""
+        self._requests.pop(request.request_id, None)
+        self._leader.finish(request.request_id)
+        return False, None
+
+    # In each rank.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        specs, num_blocks = self._group.kv_cache_specs, self._kv_cache_config.num_blocks
+        # Layers that share another's cache are in `kv_caches` too, with the same tensor.
+        names = list({kv_caches[n].data_ptr(): n for n in specs if n in kv_caches}.values())
+        planes = [group_kernel_blocks(kv_caches[name], num_blocks) for name in names]
+        with passing_refusals_on(self._offload):
+            for name, plane in zip(names, planes, strict=True):
+                if plane[0].nbytes != specs[name].page_size_bytes:
+                    raise cannot_offload("its pages have bytes outside the layers' tensors")
+        cache = TensorCache(planes, _kernels(self._vllm_config, names))
+        rank = self._parallel.rank % self._parallel.world_size
+        mover = Mover(self._offload, self._parallel.data_parallel_index, rank, cache)
+        self._mover = self._stack.enter_context(closing(mover))
+
+    def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
+        self._mover.settle(kv_connector_metadata.plan)
+
+    def start_load_kv(self, forward_context: Any, **_: Any) -> None:
+        self._mover.load(self._get_connector_metadata().plan)
+
+    def wait_for_save(self) -> None:
+        self._mover.save(self._get_connector_metadata().plan)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Blocks move whole, and not layer by layer."""
+
+    def save_kv_layer(self, *_: Any, **__: Any) -> None:
+        """The same."""
+
+
+def _only_group(config: Any) -> Any:
+    groups = config.kv_cache_groups
+    if len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
+        raise cannot_offload("not all of the model's layers keep their KV for the whole prompt")
+    if config.needs_kv_cache_zeroing:  # which vLLM does before a save could be settled
+        raise cannot_offload("its layers differ in precision")
+    return groups[0]
+
+
+def _kernels(config: Any, layer_names: list[str]) -> str:
+    """Tensors of one shape can still be packed in different ways."""
+    layers = config.compilation_config.static_forward_context
+    backends = {layers[name].get_attn_backend().get_name() for name in layer_names}
+    variables = {
+        f"{k}={v}" for k, v in os.environ.items() if k.startswith("VLLM_") and "LAYOUT" in k
+    }
+    return " ".join(sorted(backends | variables))

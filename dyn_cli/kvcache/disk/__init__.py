@@ -1,0 +1,1 @@
+"""The disk tier. Its format is a promise to users, and docs/kv-cache.md describes it."""

@@ -1,0 +1,122 @@
+"""A `DeviceCache` over an engine's torch tensors."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from dyn_cli.kvcache.mover import Rest
+
+
+class TensorCache:
+    def __init__(self, planes: Sequence[Tensor], kernels: str = "") -> None:
+        """The first axis of each plane is the blocks. `kernels` names what arranges the rest."""
+        self._device = device = planes[0].device
+        self._stacks = list(_stacked([_as_bytes(plane) for plane in planes]))
+        self._host: list[Tensor] = []
+        self.block_bytes = sum(stack[0].numel() for stack in self._stacks)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        runs = [f"{len(list(run))} x {kind}" for kind, run in groupby(map(_describe, planes))]
+        self.layout = "; ".join(filter(None, [processor_of(device), kernels, *runs]))
+
+    def attach(self, host: memoryview) -> None:
+        slots = torch.frombuffer(host, dtype=torch.uint8).view(-1, self.block_bytes)
+        if self._stream:
+            with torch.cuda.device(self._device):
+                cuda = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+                torch.cuda.check_error(cuda.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0))
+        parts = slots.split([stack[0].numel() for stack in self._stacks], dim=1)  # type: ignore[no-untyped-call]
+        self._host = [
+            part.unflatten(1, stack.shape[1:])
+            for part, stack in zip(parts, self._stacks, strict=True)
+        ]
+
+    def load(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        _copy(self._stacks, blocks, self._host, slots)
+        if self._stream is None:
+            return lambda: None
+        arrived: Rest = torch.cuda.current_stream(self._device).record_event().synchronize
+        return arrived
+
+    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        if (stream := self._stream) is None:
+            return lambda: _copy(self._host, slots, self._stacks, blocks)
+        computed = torch.cuda.current_stream(self._device).record_event()
+
+        def beside_the_next_steps() -> None:
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                stream.wait_event(computed)
+                _copy(self._host, slots, self._stacks, blocks)
+            stream.synchronize()
+
+        return beside_the_next_steps
+
+
+def processor_of(device: torch.device) -> str:
+    """Kernels pack their KV to suit it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return torch.backends.cpu.get_cpu_capability()
+
+
+@torch.inference_mode()
+def _copy(
+    targets: Sequence[Tensor], to: Sequence[int], sources: Sequence[Tensor], of: Sequence[int]
+) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target.is_cpu and source.is_cpu:
+            # torch would start a second team of threads, which slows the engine's own.
+            ours, theirs = target.numpy(), source.numpy()
+            for n, m in zip(to, of, strict=True):
+                ours[n] = theirs[m]
+        else:
+            for n, m in zip(to, of, strict=True):
+                target[n].copy_(source[m], non_blocking=True)
+
+
+def _memory_order(plane: Tensor) -> list[int]:
+    return sorted(
+        range(1, plane.dim()), key=lambda axis: (plane.size(axis) > 1, -plane.stride(axis))
+    )
+
+
+def _describe(plane: Tensor) -> str:
+    shape, order = json.dumps(plane.shape[1:]), json.dumps(_memory_order(plane))
+    return f"{str(plane.dtype).removeprefix('torch.')} {shape} order {order}"
+
+
+def _as_bytes(plane: Tensor) -> Tensor:
+    return plane.permute(0, *_memory_order(plane)).view(torch.uint8)
+
+
+def _stacked(planes: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Views of shape [blocks, planes, ...] over planes that are evenly spaced in one allocation.
+
+    A block then takes one copy and not one for each layer. Its bytes are the same either way.
+    """
+    run: list[Tensor] = []
+    for plane in planes:
+        if run and not _continues(run, plane):
+            yield _stack(run)
+            run = []
+        run.append(plane)
+    yield _stack(run)
+
+
+def _continues(run: Sequence[Tensor], plane: Tensor) -> bool:
+    def kind(tensor: Tensor) -> object:
+        return tensor.untyped_storage().data_ptr(), tensor.shape, tensor.stride()
+
+    gap = plane.data_ptr() - run[-1].data_ptr()
+    return kind(plane) == kind(run[0]) and gap > 0 and (len(run) == 1 or gap == _gap(run))
+
+
+def _stack(run: Sequence[Tensor]) -> Tensor:
+    (blocks, *shape), (block_stride, *strides) = run[0].shape, run[0].stride()
+    return run[0].as_strided((blocks, len(run), *shape), (block_stride, _gap(run), *strides))
+
+
+def _gap(run: Sequence[Tensor]) -> int:
+    return run[1].data_ptr() - run[0].data_ptr() if len(run) > 1 else 0
