@@ -44,11 +44,17 @@ _RENAMED_BY_BACKEND = {
     },
 }
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-_WORKERS = ("minWorkers", "maxWorkers", "gpu.minWorkers", "gpu.maxWorkers")
+_WORKERS = ("minWorkers", "gpu.minWorkers", "maxWorkers", "gpu.maxWorkers")
+"""The last of these that a file has counts."""
+_UNUSED_FILES = {
+    "requirements.txt": "Install those packages yourself",
+    "adapters": "Name each adapter to the engine, as with vLLM's --lora-modules",
+}
 _NEEDLESS = {
     **dict.fromkeys(("option.mpi_mode", "option.async_mode"), "dyn starts the engine itself"),
     **dict.fromkeys(("batch_size", "max_batch_delay"), "engines batch continuously"),
     "job_queue_size": "requests wait in the engine's own queue",
+    "option.predict_timeout": "a request runs until it ends or its client leaves",
     "option.parallel_loading": "workers always start together",
     "option.enable_streaming": "each request says whether it streams",
 }
@@ -58,14 +64,24 @@ _OPTION = re.compile(r"option\.([A-Za-z][\w.-]*)")
 def read_lmi_file(name: str) -> Layer:
     given = {key: p for key, p in read_properties(name, read_text(name)).items() if p.value}
     layer = Layer()
+    folder = Path(name).expanduser().absolute().parent
+    if "option.entryPoint" not in given and (folder / "model.py").exists():
+        raise ConfigError(
+            f"{name}: LMI would run the model.py beside it, and dyn runs no custom handlers. "
+            "Move it away, and see --dyn-preprocessor and --dyn-postprocessor."
+        )
+    for unused, fix in _UNUSED_FILES.items():
+        if (folder / unused).exists():
+            layer.notices.append(f"{name}: unlike LMI, dyn does not read {unused}. {fix}.")
     backend = _read_backend(layer, given)
-    folder = Property(str(Path(name).expanduser().absolute().parent), name)
-    given.setdefault("option.model_id", folder)
+    given.setdefault("option.model_id", Property(str(folder), name))
+    for workers in [given.pop(key) for key in _WORKERS if key in given]:
+        read_scalar(layer, "dyn-workers", *workers)
     for key, (value, origin) in given.items():
         if key in _NEEDLESS:
             layer.notices.append(f"{origin}: {key} is not needed: {_NEEDLESS[key]}.")
-        elif key in _WORKERS:
-            read_scalar(layer, "dyn-workers", value, origin)
+        elif key == "load_on_devices":
+            raise ConfigError(f"{origin}: dyn does not support {key}. Set CUDA_VISIBLE_DEVICES.")
         elif key == "option.task":
             _one_of(key, given[key], {"text-generation": ""})
         elif option := _OPTION.fullmatch(key):

@@ -48,6 +48,16 @@ class InvalidRequest(RequestError):
 class PromptTooLong(InvalidRequest):
     """Agents tell this from other refusals, and shorten their history."""
 
+    def __init__(self, prompt_tokens: int, context_length: int, *, or_more: bool = False) -> None:
+        super().__init__(
+            f"The prompt has {'more than ' if or_more else ''}{prompt_tokens} tokens, and this "
+            f"model's maximum context length is {context_length} tokens, the answer included. "
+            "Shorten the prompt.",
+            "prompt",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
+
 
 class Unauthorized(RequestError):
     pass

@@ -45,14 +45,15 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> S
     answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields))
     openai = OpenAIRoutes(answering)
     invoke = LmiRoutes(answering, openai, job.dialects).invoke
-    for_responses = partial(gate.route, "POST", errors=responses.show_error)
     for_anthropic = partial(gate.route, "POST", errors=anthropic_error)
     for_lmi = partial(gate.route, "POST", errors=show_payload_error)
     routes = [
         gate.route("POST", "/v1/chat/completions", openai.chat),
         gate.route("POST", "/v1/completions", openai.completions),
-        for_responses("/v1/responses", partial(responses.create, answering)),
-        for_responses("/v1/responses/input_tokens", partial(responses.input_tokens, answering)),
+        gate.route("POST", "/v1/responses", partial(responses.create, answering)),
+        gate.route(
+            "POST", "/v1/responses/input_tokens", partial(responses.input_tokens, answering)
+        ),
         for_anthropic("/v1/messages", partial(anthropic.create, answering)),
         for_anthropic("/v1/messages/count_tokens", partial(anthropic.count_tokens, answering)),
         for_lmi("/invocations", invoke),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dyn_cli.core.request import Delta
+from dyn_cli.processing.parsing.reader import Malformed
+from dyn_cli.processing.parsing.values import load
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -22,6 +24,14 @@ class Block:
     def text(self) -> str:
         """For a call, its arguments."""
         return "".join(self.pieces)
+
+    @property
+    def is_broken_call(self) -> bool:
+        """Once it is closed. The model's own markup then follows as text."""
+        try:
+            return self.kind == "call" and not isinstance(load(self.text), dict)
+        except Malformed:
+            return True
 
 
 class Step(NamedTuple):

@@ -198,11 +198,7 @@ def _max_tokens(
     if not prompt_tokens:
         raise InvalidRequest("The prompt is empty.", "prompt")
     if room < 1:
-        raise PromptTooLong(
-            f"The prompt has {prompt_tokens} tokens, and this model's maximum context length is "
-            f"{context} tokens, the answer included. Shorten the prompt.",
-            "prompt",
-        )
+        raise PromptTooLong(prompt_tokens, context)
     if "max_tokens" not in given:
         default = card.default_sampling.get("max_tokens") or completion.default_max_tokens
         return min(default or room, room)

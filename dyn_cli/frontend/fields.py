@@ -16,6 +16,7 @@ Lacking = Mapping[str, tuple[object, ...]]
 """Features that a route lacks, each with the values that ask for nothing."""
 
 _MAX_NOTED_FIELDS = 256
+_NOTHING: Mapping[str, Any] = {}
 
 
 class Screen:
@@ -25,13 +26,26 @@ class Screen:
         self._strict = strict
         self._noted: set[str] = set()
 
-    def check(self, fields: Json, known: Collection[str], lacking: Lacking) -> None:
-        for name in fields.keys() - known:
-            value = fields[name]
+    def check(
+        self,
+        fields: object,
+        known: Collection[str],
+        lacking: Lacking = _NOTHING,
+        *,
+        within: str = "",
+        instead: Mapping[str, str] = _NOTHING,
+    ) -> None:
+        """`instead` has fields of other routes, each with what does its job on this one."""
+        if not isinstance(fields, dict):  # it is unset, or `convert` will refuse it
+            return
+        for name in without_nulls(fields).keys() - known:
+            path = f"{within}.{name}" if within else name
+            if name in instead:
+                raise InvalidRequest(f"{path} is not a field here. Use {instead[name]}.", path)
             if name not in lacking:
-                self._unknown(name[:64])
-            elif not any(_same(value, idle) for idle in lacking[name]):
-                raise InvalidRequest(f"{name} is not supported. Leave it out.", name)
+                self._unknown(path[:64])
+            elif not any(_same(fields[name], idle) for idle in lacking[name]):
+                raise InvalidRequest(f"{path} is not supported. Leave it out.", path)
 
     def _unknown(self, name: str) -> None:
         if self._strict:

@@ -23,11 +23,7 @@ async def encode_within(
             piece = Text(text[start : start + _PIECE_CHARS], add_special_tokens=False)
             count += len((await model.preprocessing.encode(piece, size_bytes)).token_ids)
             if count > _MARGIN * limit_tokens:
-                raise PromptTooLong(
-                    f"The prompt has more than {count} tokens, and this model's maximum context "
-                    f"length is {model.context_length} tokens. Shorten the prompt.",
-                    "prompt",
-                )
+                raise PromptTooLong(count, model.context_length, or_more=True)
     return await model.preprocessing.encode(source, size_bytes)
 
 

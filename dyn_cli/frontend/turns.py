@@ -1,7 +1,12 @@
 """Builds OpenAI's chat messages, for the dialects that send a turn in several pieces."""
 
+from collections.abc import Mapping
+
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.fields import Json, without_nulls
+
+ONLY_TEXT = "Send text in place of images, audio and files."
+NO_SUCH_TOOL = "Turn that tool off in the client, or offer it as a function that the client runs."
 
 
 class Turns:
@@ -39,10 +44,17 @@ def function_tool(name: str, description: object, parameters: object, strict: ob
     return {"type": "function", "function": without_nulls(function | {"strict": strict or None})}
 
 
-def unsupported(piece: object, where: str, expected: str) -> InvalidRequest:
+def unsupported(
+    piece: object, where: str, takes: Mapping[str, str], fix: str = ""
+) -> InvalidRequest:
+    """`takes` has the types that may stand there, each with what it needs."""
     kind = piece.get("type") if isinstance(piece, dict) else None
-    found = f"This one, of type {kind!r}, is malformed or not supported. " if kind else ""
-    return InvalidRequest(f"{where} must be {expected}. {found}".rstrip(), where)
+    if isinstance(kind, str) and kind in takes:
+        return InvalidRequest(f"{where}, of type {kind}, needs {takes[kind]}.", where)
+    found = f"is of type {kind!r}" if kind else "has no type"
+    return InvalidRequest(
+        f"{where} {found}, and dyn takes only {', '.join(takes)} there. {fix}".rstrip(), where
+    )
 
 
 def _content(texts: list[str]) -> str | list[Json]:

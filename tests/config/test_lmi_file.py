@@ -87,3 +87,15 @@ def test_mistakes_name_their_line(read, text, message):
 def test_the_example():
     settings = resolve(["--config", str(ROOT / "configs/serving.properties")], {})
     assert settings.pools[0].backend is None
+
+
+def test_the_most_workers_count_in_any_order(read):
+    assert read("option.rolling_batch=sim\nmaxWorkers=4\nminWorkers=1")[1].settings.workers == 4
+
+
+def test_the_files_that_lmi_would_pick_up_are_not_passed_over(read, tmp_path):
+    (tmp_path / "requirements.txt").touch()
+    assert "does not read requirements.txt" in read("option.rolling_batch=sim")[1].notices[0]
+    (tmp_path / "model.py").touch()
+    with pytest.raises(ConfigError, match="runs no custom handlers"):
+        read("option.rolling_batch=sim")

@@ -1,5 +1,6 @@
 """From the body of a Messages request to that of a chat."""
 
+import json
 import re
 from typing import Annotated, Literal
 
@@ -8,18 +9,28 @@ from msgspec import Meta, Struct, field
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.fields import Json, Lacking, Screen, convert, picked, without_nulls
 from dyn_cli.frontend.openai.requests import EXTRAS
-from dyn_cli.frontend.turns import Turns, function_tool, unsupported
+from dyn_cli.frontend.turns import NO_SUCH_TOOL, ONLY_TEXT, Turns, function_tool, unsupported
 
-NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+NAMES = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "reasoning_effort": "output_config.effort",
+}
 """Of a chat's fields, here."""
 
 _KEEPS_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _LACKING: Lacking = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
     "container": (),
     "mcp_servers": ([],),
     "context_management": ({}, {"edits": []}, _KEEPS_ALL),
 }
 _INERT = {"metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"}
+_INERT_IN_TOOLS = {"cache_control", "defer_loading", "eager_input_streaming"}
+_TOOL_FIELDS = {"type", "name", "description", "input_schema", "input_examples", "strict"}
+_TEXT = {"text": "text"}
 _AS_IN_CHAT = {*EXTRAS, "model", "stream", "max_tokens"}
 # Claude Code changes it on every request, so no prefix would ever be found again.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -36,7 +47,7 @@ class _Thinking(Struct):
 
 
 class _ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
+    type: Literal["auto", "any", "tool", "none"] | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
@@ -67,8 +78,19 @@ _KNOWN = {*MessagesBody.__struct_fields__, *_AS_IN_CHAT, *_INERT}
 
 
 def read_body(fields: Json, screen: Screen) -> MessagesBody:
-    screen.check(fields, _KNOWN, _LACKING)
-    return convert(fields, MessagesBody)
+    screen.check(fields, _KNOWN, _LACKING, instead=NAMES | {"max_completion_tokens": "max_tokens"})
+    body = convert(fields, MessagesBody)
+    for name, known in (
+        ("thinking", {*_Thinking.__struct_fields__, "budget_tokens"}),
+        ("tool_choice", set(_ToolChoice.__struct_fields__)),
+        ("output_config", set(_Output.__struct_fields__)),
+    ):
+        screen.check(fields.get(name), known, {"task_budget": ()}, within=name)
+    for tool in body.tools:
+        if "input_schema" in tool:  # any other gets a better error later
+            lacking = {"allowed_callers": (["direct"],)}
+            screen.check(tool, _TOOL_FIELDS | _INERT_IN_TOOLS, lacking, within="tools[]")
+    return body
 
 
 def to_chat(body: MessagesBody, fields: Json) -> Json:
@@ -111,7 +133,9 @@ def _read_user(turns: Turns, content: str | list[Json], where: str) -> None:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case _:
-                raise unsupported(block, f"{where}[{n}]", "text or a tool_result")
+                raise unsupported(
+                    block, f"{where}[{n}]", _TEXT | {"tool_result": "a tool_use_id"}, ONLY_TEXT
+                )
     if texts or not content:
         turns.say("user", texts)
 
@@ -128,7 +152,8 @@ def _read_assistant(turns: Turns, content: str | list[Json], where: str) -> None
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
                 turns.call(call_id, name, given)
             case _:
-                raise unsupported(block, f"{where}[{n}]", "text, thinking or a tool_use")
+                takes = _TEXT | {"thinking": "thinking", "tool_use": "an id, a name and an input"}
+                raise unsupported(block, f"{where}[{n}]", takes)
 
 
 _READERS = {"system": _read_system, "user": _read_user, "assistant": _read_assistant}
@@ -146,21 +171,27 @@ def _texts(content: object, where: str) -> list[str]:
         match block:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
+            case {"type": "tool_reference", "tool_name": str(name)}:  # every tool is loaded anyway
+                texts.append(name)
             case _:
-                raise unsupported(block, f"{where}[{n}]", "text, and not an image or a document")
+                raise unsupported(block, f"{where}[{n}]", _TEXT, ONLY_TEXT)
     return texts
 
 
 def _tool(tool: Json, where: str) -> Json:
-    match {"type": "custom"} | without_nulls(tool):
+    match tool := {"type": "custom"} | without_nulls(tool):
         case {"type": "custom", "name": str(name), "input_schema": dict(schema)}:
-            return function_tool(name, tool.get("description"), schema, tool.get("strict"))
-    raise unsupported(tool, where, "a tool with a name and an input_schema; dyn hosts no tools")
+            description = tool.get("description")
+            if examples := tool.get("input_examples"):
+                listed = json.dumps(examples, ensure_ascii=False)
+                description = f"{description or ''}\nExamples of its input: {listed}".lstrip()
+            return function_tool(name, description, schema, tool.get("strict"))
+    raise unsupported(tool, where, {"custom": "a name and an input_schema"}, NO_SUCH_TOOL)
 
 
 def _tool_choice(choice: _ToolChoice) -> str | Json:
     if choice.type != "tool":
-        return "required" if choice.type == "any" else choice.type
+        return "required" if choice.type == "any" else choice.type or "auto"
     if choice.name is None:
         raise InvalidRequest("A tool_choice of type tool needs a name.", "tool_choice")
     return {"type": "function", "function": {"name": choice.name}}

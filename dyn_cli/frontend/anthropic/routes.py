@@ -5,9 +5,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from dyn_cli.frontend.answering import Answering, tokenize
-from dyn_cli.frontend.anthropic.requests import read_body, to_chat
+from dyn_cli.frontend.anthropic.requests import NAMES, read_body, to_chat
 from dyn_cli.frontend.anthropic.writer import MessageWriter
 from dyn_cli.frontend.fields import convert
+from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.openai.requests import ChatBody, to_completion
 
@@ -16,9 +17,11 @@ async def create(answering: Answering, exchange: Exchange) -> None:
     exchange.headers["request-id"] = exchange.id
     body = read_body(fields := await exchange.json(), answering.screen)
     chat = to_chat(body, fields)
-    # max_tokens is required here, so clients send a large one whatever their prompt's length.
-    completion = replace(to_completion(convert(chat, ChatBody), chat), may_fill_context=True)
-    await answering.answer(exchange, completion, partial(MessageWriter, body, fields, exchange.id))
+    writer = partial(MessageWriter, body, fields, exchange.id)
+    with as_sent(NAMES):
+        # max_tokens is required here, so clients send a large one whatever their prompt's length.
+        completion = replace(to_completion(convert(chat, ChatBody), chat), may_fill_context=True)
+        await answering.answer(exchange, completion, writer)
 
 
 async def count_tokens(answering: Answering, exchange: Exchange) -> None:

@@ -1,7 +1,8 @@
 """The one place where an error gets its status, and the body that it has by default."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dyn_cli.core.errors import (
@@ -51,10 +52,23 @@ def openai_error(error: DynError) -> tuple[int, dict[str, Any]]:
     return kind.status, {"error": body}
 
 
-def reworded(error: DynError, names: Mapping[str, str]) -> DynError:
-    """With the field under the name that the client gave it, before its dialect was translated."""
-    if not isinstance(error, RequestError) or not (name := names.get(param := error.param or "")):
-        return error
-    # A name without an underscore is also an ordinary word, unless it begins the message.
-    mention = rf"\b{param}\b" if "_" in param else rf"^{param}\b"
-    return type(error)(re.sub(mention, name, str(error)), name)
+@contextmanager
+def as_sent(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors get their field under the name that the client gave it, before it was translated.
+
+    `names` maps the beginnings of paths, in which `[]` stands for any index.
+    """
+    try:
+        yield
+    except RequestError as error:
+        param = error.param or ""
+        for ours, theirs in names.items():
+            pattern = re.escape(ours).replace(r"\[\]", r"(\[\d+\])") + r"\b"
+            if re.match(pattern, param):
+                sent = theirs.replace("[]", r"\1")
+                # A name of only letters is also an ordinary word, unless it begins the message.
+                mention = ("^" if ours.isalpha() else r"\b") + pattern
+                error.param = re.sub(f"^{pattern}", sent, param)
+                error.args = (re.sub(mention, sent, str(error)),)
+                break
+        raise

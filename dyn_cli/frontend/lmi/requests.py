@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.fields import Json, Lacking, Screen, convert, picked, without_nulls
@@ -16,8 +17,7 @@ _RENAMED = {
     "ignore_eos_token": "ignore_eos",
     "adapter_id": "model",
 }
-NAMES = {"max_tokens": "max_new_tokens", "stop": "stop_sequences", "prompt": "inputs"}
-"""Of a completion's fields, here."""
+_OUTSIDE = {name: f"{name} beside inputs" for name in ("stream", "model", "adapters")}
 
 _AS_IN_COMPLETIONS = EXTRAS - {"chat_template_kwargs"}
 _AS_IN_COMPLETIONS |= {"max_tokens", "stop", "n", "include_stop_str_in_output"}
@@ -70,37 +70,56 @@ class Parameters(Struct, kw_only=True):
 
     @property
     def prompt_alternatives(self) -> int | None:
-        return self.prompt_logprobs or 0 if self.decoder_input_details else self.prompt_logprobs
+        if self.prompt_logprobs is None and self.decoder_input_details:
+            return 0
+        return self.prompt_logprobs
 
 
 _KNOWN = {*Parameters.__struct_fields__, *_RENAMED, *_AS_IN_COMPLETIONS}
 
 
 def read_payload(fields: Json, screen: Screen) -> Payload:
-    screen.check(fields, Payload.__struct_fields__, {})
+    inside = {name: f"parameters.{name}" for name in _KNOWN}
+    screen.check(fields, Payload.__struct_fields__, instead=inside)
     payload = convert(fields, Payload)
-    payload.parameters = without_nulls(payload.parameters)
-    return payload
+    return replace(payload, parameters=without_nulls(payload.parameters))
+
+
+def names_as_sent(payload: Payload) -> dict[str, str]:
+    """Of a completion's fields."""
+    spellings = _RENAMED | {"top_n_tokens": "logprobs", "grammar": "structured_outputs"}
+    names = {ours: theirs for theirs, ours in spellings.items() if theirs in payload.parameters}
+    return names | {"prompt": "inputs"}
 
 
 def read_parameters(payload: Payload, screen: Screen) -> Parameters:
     given = payload.parameters
-    screen.check(given, _KNOWN, {**_LACKING, "best_of": (1, given.get("n", 1))})
-    return convert(given, Parameters)
+    lacking = {**_LACKING, "best_of": (1, given.get("n", 1))}
+    screen.check(given, _KNOWN, lacking, instead=_OUTSIDE | {"response_format": "grammar"})
+    parameters = convert(given, Parameters)
+    asks_for_details = parameters.alternatives or parameters.prompt_alternatives is not None
+    if asks_for_details and parameters.details is False:
+        raise InvalidRequest("Logprobs come in the details, so those cannot be off.", "details")
+    return parameters
 
 
 def to_completions(payload: Payload, parameters: Parameters, *, streams: bool) -> Json:
     given = payload.parameters
     fields = picked(given, _AS_IN_COMPLETIONS)
-    fields |= {ours: given[theirs] for theirs, ours in _RENAMED.items() if theirs in given}
-    if not ("temperature" in given if parameters.do_sample is None else parameters.do_sample):
+    for theirs, ours in _RENAMED.items():
+        if theirs in given and fields.setdefault(ours, given[theirs]) != given[theirs]:
+            raise InvalidRequest(f"{theirs} is also given under another name. Keep one.", theirs)
+    samples = "temperature" in given if parameters.do_sample is None else parameters.do_sample
+    if not samples:
         fields["temperature"] = 0
     if isinstance(seed := fields.get("seed"), str) and seed.isdecimal() and len(seed) < 20:
         fields["seed"] = int(seed)
     if grammar := parameters.grammar:
         fields["structured_outputs"] = {grammar.type.removesuffix("_schema"): grammar.value}
     if streams and (isinstance(payload.inputs, list) or fields.get("n", 1) != 1):
-        raise InvalidRequest("A stream takes one string as inputs, and an n of 1.", "stream")
+        raise InvalidRequest(
+            "A stream takes one string as inputs, and an n of 1. Send stream: false.", "stream"
+        )
     if streams and parameters.prompt_alternatives is not None:
         raise InvalidRequest("decoder_input_details cannot be streamed.", "stream")
     adapter = payload.adapters if isinstance(payload.adapters, str) else "".join(payload.adapters)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dyn_cli.config.settings import DialectSettings
 from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.fields import Json, convert
-from dyn_cli.frontend.http.errors import openai_error
+from dyn_cli.frontend.http.errors import as_sent, openai_error
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.http.framing import EVENTS, JSON_LINES, Framing
 from dyn_cli.frontend.lmi import requests
@@ -53,11 +53,15 @@ class LmiRoutes:
             tgi=self.settings.tgi_compat,
         )
         text = requests.to_completions(payload, parameters, streams=streams)
-        body = convert(text, TextBody)
+        with as_sent(requests.names_as_sent(payload)):
+            await self._answer(exchange, text, form)
+
+    async def _answer(self, exchange: Exchange, text: Json, form: Form) -> None:
+        body, alternatives = convert(text, TextBody), form.parameters.alternatives
         engines = self.answering.fleet.find(body.model).engines
         can_score = not any("logprobs" in engine.refusals for engine in engines)
-        if parameters.alternatives or (can_score and (streams or form.details or body.n > 1)):
-            body.logprobs = parameters.alternatives
+        if alternatives or (can_score and (form.framing or form.details or body.n > 1)):
+            body = convert(text | {"logprobs": alternatives}, TextBody)
         completion = replace(
             to_completion(body, text), default_max_tokens=requests.DEFAULT_MAX_TOKENS
         )

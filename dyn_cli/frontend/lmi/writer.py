@@ -7,9 +7,9 @@ from dyn_cli.core.errors import DynError, EngineError, InvalidRequest
 from dyn_cli.core.request import Delta, Logprob
 from dyn_cli.frontend.fields import Json
 from dyn_cli.frontend.generation import ChoiceDelta, Generation, by_choice
-from dyn_cli.frontend.http.errors import error_status, reworded
+from dyn_cli.frontend.http.errors import error_status
 from dyn_cli.frontend.http.framing import Framing
-from dyn_cli.frontend.lmi.requests import NAMES, Parameters
+from dyn_cli.frontend.lmi.requests import Parameters
 from dyn_cli.frontend.openai.logprobs import text_of_token
 from dyn_cli.link.messages import Scores
 
@@ -24,7 +24,7 @@ def show_payload_error(error: DynError) -> tuple[int, Json]:
 
 def show_generation_error(error: DynError) -> tuple[int, Json]:
     status = error_status(error)
-    body: Json = {"error": str(reworded(error, NAMES)), "code": status}
+    body: Json = {"error": str(error), "code": status}
     if isinstance(error, InvalidRequest | EngineError):
         body |= {"generated_text": "", "details": _FAILED | {"tokens": None}}
     return status, body
@@ -54,6 +54,7 @@ class LmiWriter:
         self._generation = generation
         self._inputs = [form.inputs] if isinstance(form.inputs, str) else form.inputs
         self._streamed: list[Delta] = []
+        self._unfinished = [b""] * generation.choices
 
     def whole(self, deltas: Sequence[ChoiceDelta]) -> Json | list[Json]:
         choices = by_choice(deltas, self._generation.choices)
@@ -123,14 +124,23 @@ class LmiWriter:
         choice, delta, scores = part
         stops, rest = self._generation.request(choice).sampling.stop_token_ids, delta.content
         for n, token_id in enumerate(delta.token_ids):
-            size = len(rest)
-            if n < len(delta.token_ids) - 1:
-                size = len(scores.spellings[token_id].decode(errors="ignore")) if scores else 0
+            size = self._characters(choice, scores.spellings[token_id]) if scores else 0
+            if n == len(delta.token_ids) - 1:
+                size = len(rest)
             text, rest = rest[:size], rest[size:]
             entry = scores.tokens[n] if scores else None
             special = token_id in stops and not text
             token = self._token(token_id, text, entry.logprob if entry else None, special=special)
             yield token | (self._top(entry, scores) if entry and scores else {})
+
+    def _characters(self, choice: int, spelling: bytes) -> int:
+        """As in the detokenizer, text that ends inside a character waits for the next token."""
+        self._unfinished[choice] += spelling
+        text = self._unfinished[choice].decode(errors="replace")
+        if text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return 0
+        self._unfinished[choice] = b""
+        return len(text)
 
     def _prefill(self, first: ChoiceDelta) -> list[Json]:
         scores, token_id = first.scores, self._generation.request(first.choice).token_ids[0]

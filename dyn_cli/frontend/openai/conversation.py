@@ -24,7 +24,8 @@ def read_tools(tools: Sequence[Json]) -> list[Json]:
                     raise InvalidRequest(f"Two tools are named {name!r}. Rename one.", where)
                 names.add(name)
                 if not isinstance(function.get("parameters") or {}, dict):
-                    raise InvalidRequest(f"{where}.function.parameters must be an object.", where)
+                    path = f"{where}.function.parameters"
+                    raise InvalidRequest(f"{path} must be an object.", path)
             case _:
                 shape = '{"type": "function", "function": {"name": "..."}}'
                 raise InvalidRequest(f"{where} must look like {shape}.", where)

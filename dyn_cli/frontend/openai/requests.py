@@ -30,7 +30,6 @@ LACKING: Lacking = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "return_token_strs": (False,),
-    "verbosity": ("medium",),
     "include_reasoning": (True,),
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -54,6 +53,12 @@ LACKING: Lacking = {
 INERT = {
     *("user", "metadata", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+}
+_OF_OTHER_ROUTES = {
+    "max_output_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "parameters": "fields at the top level",
 }
 _SAMPLING = frozenset(Sampling.__struct_fields__) - {"logprobs"}  # each route has its own way
 _SHAPES = frozenset(ShapeFields.__struct_fields__)
@@ -99,6 +104,7 @@ class ChatBody(Body, kw_only=True):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -132,9 +138,9 @@ class ChatBody(Body, kw_only=True):
                 f"Send {name} as a field of the request, and not in chat_template_kwargs.",
                 "chat_template_kwargs",
             )
-        effort: dict[str, object] = {}
+        hints: dict[str, object] = {"verbosity": self.verbosity} if self.verbosity else {}
         if level := self.reasoning_effort:  # templates know one switch or the other
-            effort = {"reasoning_effort": level, "enable_thinking": level != "none"}
+            hints |= {"reasoning_effort": level, "enable_thinking": level != "none"}
         for name in ("messages", "tools", "chat_template_kwargs"):
             check_portable(getattr(self, name), name)
         return Chat(
@@ -145,7 +151,7 @@ class ChatBody(Body, kw_only=True):
             ),
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
-            template_kwargs=effort | self.chat_template_kwargs,
+            template_kwargs=hints | self.chat_template_kwargs,
         )
 
 
@@ -186,7 +192,9 @@ _KNOWN: dict[type[Body], set[str]] = {
 
 
 def read_body(fields: Json, kind: type[AnyBody], screen: Screen) -> AnyBody:
-    screen.check(fields, _KNOWN[kind], LACKING)
+    screen.check(fields, _KNOWN[kind], LACKING, instead=_OF_OTHER_ROUTES)
+    options = (*_StreamOptions.__struct_fields__, "include_obfuscation")
+    screen.check(fields.get("stream_options"), options, within="stream_options")
     return convert(fields, kind)
 
 

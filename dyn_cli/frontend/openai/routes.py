@@ -12,6 +12,7 @@ from dyn_cli.frontend.answering import Answering, token_limit, tokenize
 from dyn_cli.frontend.completion import check_vocabulary
 from dyn_cli.frontend.fields import Json, convert
 from dyn_cli.frontend.fleet import ServedModel
+from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.http.framing import EVENTS, Framing
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
@@ -53,7 +54,8 @@ class OpenAIRoutes:
             model = self._fleet.find(body.model)
             echoes = [await _text_of(source, model) for source in body.sources()]
         writer = partial(CompletionWriter, body, exchange.id, framing, echoes)
-        await self._answering.answer(exchange, completion, writer)
+        with as_sent({"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}):
+            await self._answering.answer(exchange, completion, writer)
 
     async def tokenize(self, exchange: Exchange) -> None:
         fields = await exchange.json()

@@ -35,7 +35,8 @@ class CompletionWriter:
         self._body = body
         self._generation = generation
         self._chat = isinstance(body, ChatBody)
-        is_named = isinstance(body, ChatBody) and "function" in body.tool_choice
+        choice = body.tool_choice if isinstance(body, ChatBody) else None
+        is_named = isinstance(choice, dict) and "function" in choice
         self._after_calls = "stop" if is_named else "tool_calls"  # as OpenAI has it
         self._shows_logprobs = body.alternatives() is not None
         self._text_offsets = [0] * generation.choices

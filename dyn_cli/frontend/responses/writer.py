@@ -4,9 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import accumulate, count, pairwise
 
 from dyn_cli.core.errors import DynError
+from dyn_cli.core.request import Delta
 from dyn_cli.frontend.blocks import Block, Blocks, Step
 from dyn_cli.frontend.fields import Json
 from dyn_cli.frontend.generation import ChoiceDelta, Generation
@@ -45,7 +46,7 @@ class ResponseWriter:
             "store": False,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "text": {"format": body.text.format or {"type": "text"}},
+            "text": {"format": _echoed_format(body.text.format)},
             "tool_choice": body.tool_choice,
             "tools": [_echoed(tool) for tool in body.tools],
             "truncation": "disabled",
@@ -82,9 +83,13 @@ class ResponseWriter:
                 self._unplaced += logprobs.for_chat(scores)["content"]
             for step in self._blocks.take(delta):
                 placed: list[Json] = []
-                if step.action == "grow":
-                    placed, self._unplaced = self._unplaced, []
+                if step.action == "close":
+                    step.block.cut_off |= step.block.is_broken_call
+                elif step.action == "grow" and step.block.kind == "text":
+                    placed, self._unplaced = _without_markup(self._unplaced, step.block, delta), []
                     self._logprobs[step.block.index] += placed
+                elif step.action == "grow" and not delta.content:
+                    self._unplaced = []
                 yield step, placed
 
     def _events_of(self, step: Step, scored: list[Json]) -> bytes:
@@ -159,6 +164,18 @@ class ResponseWriter:
         }
 
 
+def _without_markup(entries: list[Json], block: Block, delta: Delta) -> list[Json]:
+    """Of the tokens behind a piece of text, those that are not the reasoning or calls around it."""
+    spellings = [bytes(entry["bytes"]) for entry in entries]
+    whole, text = b"".join(spellings), delta.content.encode()
+    if (found := whole.find(text) if delta.tool_calls else whole.rfind(text)) < 0:
+        return entries
+    start = found if len(block.pieces) == 1 else 0
+    end = found + len(text) if delta.tool_calls else len(whole)
+    spans = pairwise(accumulate(map(len, spellings), initial=0))
+    return [e for e, (a, b) in zip(entries, spans, strict=True) if b > start and a < end]
+
+
 def _echoed(tool: Json) -> Json:
     """A response must have the keys that a request may leave out."""
     missing = (
@@ -167,3 +184,9 @@ def _echoed(tool: Json) -> Json:
         else {"parameters": None, "strict": False}
     )
     return missing | tool
+
+
+def _echoed_format(given: Json | None) -> Json:
+    if given and given.get("type") == "json_schema":
+        return {"name": "response"} | given
+    return given or {"type": "text"}

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -162,19 +163,40 @@ def _call_text(function: dict[str, Any]) -> str:
 
 
 def _gather_instructions(messages: list[Message]) -> list[Message]:
-    instructions = [message for message in messages if message["role"] in _INSTRUCTING]
-    if not instructions or instructions == messages[:1]:
-        return messages
-    text = "\n\n".join(text_of(message["content"]) for message in instructions)
-    rest = [message for message in messages if message["role"] not in _INSTRUCTING]
-    return [instructions[0] | {"content": text}, *rest]
+    """The leading ones become one. A later one stays in its place, as part of a user's turn.
+
+    Moving it to the front would change the prompt's start, and so lose the whole cached prefix.
+    """
+    leading = list(takewhile(_instructs, messages))
+    gathered = leading[:1]
+    for message in leading[1:]:
+        gathered[0] = _joined(gathered[0], message)
+    after_instruction = False
+    for message in messages[len(leading) :]:
+        before = gathered[-1]["role"] if gathered else None
+        if _instructs(message) and before not in ("user", "tool"):
+            gathered.append({"role": "user", "content": text_of(message["content"])})
+        elif _instructs(message) or (after_instruction and before == message["role"] == "user"):
+            gathered[-1] = _joined(gathered[-1], message)
+        else:
+            gathered.append(message)
+        after_instruction = _instructs(message)
+    return gathered
+
+
+def _instructs(message: Message) -> bool:
+    return message["role"] in _INSTRUCTING
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return first | {"content": f"{text_of(first['content'])}\n\n{text_of(second['content'])}"}
 
 
 def _fold_instructions(messages: list[Message], *, last: bool) -> list[Message]:
     """Into the last user message, or into a first one."""
     first, *rest = _gather_instructions(messages)
-    if first["role"] not in _INSTRUCTING:
-        return messages
+    if not _instructs(first):
+        return [first, *rest]
     text = text_of(first["content"])
     users = [n for n, message in enumerate(rest if last else rest[:1]) if message["role"] == "user"]
     if not users:

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.engine
 
 # In SGLang's group for serving, yet they act below its HTTP server, and so under dyn too.
 PLAIN_ENGINE_FLAGS = """tokenizer-backend detokenizer-worker-num skip-tokenizer-init stream-interval
-batch-notify-size constrained-json-whitespace-pattern constrained-json-disable-any-whitespace
-constrained-json-max-whitespace-cnt enable-dynamic-batch-tokenizer enable-tokenizer-batch-encode
+batch-notify-size enable-dynamic-batch-tokenizer enable-tokenizer-batch-encode
 dynamic-batch-tokenizer-batch-size dynamic-batch-tokenizer-batch-timeout
 disable-tokenizer-batch-decode"""
 

@@ -127,7 +127,7 @@ def test_models(client):
         (
             {"tools": [{"type": "web_search_20250305", "name": "w"}]},
             "invalid_request_error",
-            "hosts no",
+            "Turn that tool off",
         ),
         (
             {"tools": TOOLS, "tool_choice": {"type": "any"}, "stop_sequences": ["a"]},

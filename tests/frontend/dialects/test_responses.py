@@ -93,7 +93,7 @@ def test_a_request_as_codex_sends_it(client):
     ("fields", "param", "message"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "hosts no tools.*'web_search'"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'.*Turn that tool off"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]", "item_reference"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

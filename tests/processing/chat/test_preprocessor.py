@@ -2,6 +2,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from dyn_cli.api import Chat, InvalidRequest, Text, default_preprocessor
+from dyn_cli.processing.chat.normalize import Shape, normalize
 from dyn_cli.processing.survey import survey
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, call, say
 from tests.support.models import card_of, copy_model
@@ -69,9 +70,24 @@ def test_a_template_without_tool_turns_gets_them_as_text(card):
 def test_a_template_without_system_messages_gets_them_in_the_first_user_turn(model):
     source = "{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}"
     messages = [say("system", "A"), *HI, say("developer", "B"), say("user", "Bye")]
-    assert prompt(card_of(model, chat_template=source), messages) == "[A\n\nB\n\nHi][Bye]"
+    assert prompt(card_of(model, chat_template=source), messages) == "[A\n\nHi\n\nB\n\nBye]"
 
 
 def test_a_continued_message_may_repeat_the_templates_own_words(card):
     fields = {"continue_final_message": True, "add_generation_prompt": False}
     assert prompt(card, [*HI, say("assistant", "im_end")], **fields).endswith("assistant\nim_end")
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system developer user", [("system", "0 1"), ("user", "2")]),
+        ("system user system user", [("system", "0"), ("user", "1 2 3")]),
+        ("user assistant system user", [("user", "0"), ("assistant", "1"), ("user", "2 3")]),
+        ("user assistant tool system", [("user", "0"), ("assistant", "1"), ("tool", "2 3")]),
+    ],
+)
+def test_a_late_instruction_leaves_the_cached_prefix_alone(roles, expected):
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+    shaped = normalize(messages, Shape(system="first"))
+    assert [(m["role"], m["content"].replace("\n\n", " ")) for m in shaped] == expected
