@@ -44,7 +44,8 @@ def size(text: str) -> int:
     if not found or not (found[2] or found[4] or float(found[1]) == 0):
         raise ValueError("must be a size with its unit, such as 512MiB or 8G")
     base = 1000 if found[3] == "b" else 1024
-    if (number := float(found[1]) * base ** " kmgt".index(found[2] or " ")) >= 2**63:
+    number: float = float(found[1]) * base ** " kmgt".index(found[2] or " ")
+    if number >= 2**63:
         raise ValueError("must be a size that a machine can have")
     return math.ceil(number)
 

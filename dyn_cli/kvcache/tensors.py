@@ -1,6 +1,7 @@
 """A `DeviceCache` over an engine's torch tensors."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -77,9 +78,9 @@ def _copy(
 
 
 def _memory_order(plane: Tensor) -> list[int]:
-    return sorted(
-        range(1, plane.dim()), key=lambda axis: (plane.size(axis) > 1, -plane.stride(axis))
-    )
+    """The outermost axis first. One of length 1 has no meaningful stride."""
+    shape, strides = plane.shape, plane.stride()
+    return sorted(range(1, len(shape)), key=lambda n: -strides[n] if shape[n] > 1 else -math.inf)
 
 
 def _describe(plane: Tensor) -> str:

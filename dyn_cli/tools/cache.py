@@ -36,17 +36,16 @@ def cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
 def _work(folder: Folder, *, verify: bool, clear: bool) -> dict[str, Any]:
     done = {}
     if verify:
-        known = sum(space.blocks for space in folder.usage())
         names = folder.reconcile()
         with ThreadPoolExecutor(_READERS) as threads:
             verdicts = list(threads.map(block_file.is_sound, map(folder.path, names)))
         suspects = [name for name, is_sound in zip(names, verdicts, strict=True) if not is_sound]
-        done["verified_blocks"] = max(known, len(names))
+        done["verified_blocks"] = len(names)
         done["damaged_blocks"] = sum(map(folder.discard_if_damaged, suspects))
     if clear:
         done["cleared_blocks"] = sum(space.blocks for space in folder.usage())
         folder.clear()
-    spaces = [
+    spaces: list[dict[str, Any]] = [
         usage._asdict() | {"space": usage.space.hex(), "about": folder.about(usage.space)}
         for usage in sorted(folder.usage(), key=lambda usage: -usage.last_used)
     ]

@@ -57,8 +57,8 @@ class TieredEngine:
             for _ in self._held if getattr(self._engine, "has_reporters", True) else ():
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
                 streams = await asyncio.open_unix_connection(sock=connection)
-                self._links.append(link := Channel(*streams, TierReport))
-                self._note(await link.receive())
+                self._links.append(Channel(*streams, TierReport))
+                self._note(await self._links[-1].receive())
         if stats := self._stats[0]:
             sizes = (f"{tier} {s.capacity_blocks} blocks" for tier, s in stats.items())
             log.info(

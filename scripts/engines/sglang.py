@@ -4,8 +4,10 @@ With `--attention-backend torch_native`, SGLang imports many of them and calls o
 behind seeded sampling.
 """
 
+import builtins
 import functools
 import zlib
+from types import SimpleNamespace
 
 import torch
 
@@ -31,6 +33,16 @@ def _unpinned(make):
 # SGLang's LoRA code asks for pinned memory, which only an accelerator has.
 torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
 torch.Tensor.pin_memory = lambda tensor: tensor
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)  # and so does HiCache
+
+
+def _copy_pages(src_layers, dst_layers, src_indices, dst_indices, page_size):
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices]
+
+
+# HiCache calls this kernel on any device, but imports it only beside an accelerator.
+builtins.transfer_kv_direct = _copy_pages
 
 
 def __getattr__(name):

@@ -99,7 +99,12 @@ class TestCommandLine:
             (["--served-model-name", "a", "org/model"], "Put MODEL first"),
             (["--api-key", ""], "--api-key is empty"),
             (["--ssl-keyfile", "k"], "only with --ssl-certfile"),
-            (["--dyn-kv-host-size", "1G"], "not supported yet"),
+            (["--dyn-ray"], "not supported yet"),
+            (["--dyn-kv-host-size", "32"], "must be a size with its unit"),
+            (["--dyn-kv-host-size=-1G"], "must be a size with its unit"),
+            (["--dyn-kv-disk-size", "1G"], "Add --dyn-kv-disk-dir"),
+            (["--dyn-kv-disk-dir", "kv"], "needs --dyn-kv-disk-size"),
+            (["--dyn-kv-disk-dir=kv", "--dyn-kv-disk-size=1G", "--dyn-kv-host-size=0"], "be 0"),
             (["--dyn-frontends", "2"], "not supported yet"),
             (["--headless"], "does not support --headless"),
             (["-n", "2"], "does not support --nnodes"),
@@ -244,3 +249,17 @@ class TestYaml:
     def test_a_missing_file(self):
         with pytest.raises(ConfigError, match=r"cannot read nowhere\.yaml"):
             dry_run("--config", "nowhere.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("512MiB", 2**29), ("8G", 2**33), ("1.5 gi", 3 * 2**29), ("2GB", 2 * 10**9), ("100B", 100)],
+)
+def test_sizes(text, size):
+    assert resolve(["--dyn-kv-host-size", text], {}).pools[0].tiers.host.bytes == size
+
+
+def test_a_size_of_0_turns_a_tier_off():
+    variables = {"DYN_KV_DISK_SIZE": "1G", "DYN_KV_DISK_DIR": "kv"}
+    assert resolve([], variables).pools[0].tiers.host.bytes == 4 * 2**30
+    assert resolve(["--dyn-kv-disk-size", "0"], variables).pools[0].tiers is None

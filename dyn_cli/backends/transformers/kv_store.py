@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class KVStore:
-    """Per layer, keys and values of shape [slots, heads, width], made by `resized` or a first write.
+    """Per layer, keys and values of shape [slots, heads, width], made at the latest by a write.
 
     Block `b` is the contiguous slots from `b * block_size`. The memory is never zeroed, so the
     system commits it only as it is used, and no slot may be read before it is written.

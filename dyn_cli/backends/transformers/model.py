@@ -181,7 +181,7 @@ def _warm_up(module: Any, store: KVStore) -> torch.Tensor:
 
 
 def _trial_store(module: Any) -> KVStore:
-    """With the KV of one token. The trial run also shows whether every layer uses the paged cache."""
+    """With the KV of one token. That also shows whether every layer uses the paged cache."""
     store = KVStore(1)
     try:
         _warm_up(module, store)

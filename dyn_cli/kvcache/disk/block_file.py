@@ -45,7 +45,8 @@ def read(path: Path, payload: Sequence[memoryview]) -> None:
     """Fills `payload`. After an error it holds rubbish."""
     head = bytearray(HEADER_BYTES)
     with path.open("rb") as file:
-        if any(file.readinto(part) != len(part) for part in (head, *payload)) or file.read(1):
+        parts = (memoryview(head), *payload)
+        if any(file.readinto(part) != len(part) for part in parts) or file.read(1):
             raise Damaged(path)
     _parse(path, head)
     if head[_FIELDS.size :] != _checksum(head[: _FIELDS.size], payload):

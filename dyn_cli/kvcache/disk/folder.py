@@ -78,8 +78,8 @@ class Folder:
                 block_file.write(self._draft, [head, *payload])
                 self._draft.replace(self.path(name))
             except OSError:
-                self._draft.unlink(missing_ok=True)
                 index.remove(name)
+                self._draft.unlink(missing_ok=True)
                 raise
         return True
 

@@ -32,6 +32,11 @@ class Executor:
         windows = set(config.max_attention_window or [self._max_seq_len])
         ranks = range(args.tensor_parallel_size) if args.enable_attention_dp else [None]
         self._caches = [Cache(config, self.gpu_blocks, windows, n, self.events) for n in ranks]
+        self._connection = None
+        if args.kv_connector_config:
+            from tensorrt_llm._stand_in.connection import Connection  # torch is slow to import
+
+            self._connection = Connection(args, 2 * self.gpu_blocks)
         self._running = [[] for _ in ranks]
         self._waiting = []
         self._streaming = set()
@@ -138,13 +143,22 @@ class Executor:
             if sequence.result.request_id in self._cancelled:
                 response.finish_reason = "cancelled"
             elif sequence.answer:
+                if self._connection:
+                    self._connection.decode(sequence)
                 accepted.append(sequence.decode(draft_length))
+            elif self._connection and not self._connection.has_room(sequence):
+                continue
             else:
                 prefills += 1
-                sequence.prefill(cache.match(prompt, sequence.salt))
+                cached = cache.match(prompt, sequence.salt)
+                if self._connection:
+                    cached = self._connection.prefill(sequence, cached)
+                sequence.prefill(cached)
                 cache.store(prompt[: (len(prompt) - 1) // size * size], sequence.salt)
             if response.finish_reason:
                 batch.remove(sequence)
+                if self._connection:
+                    self._connection.finish(sequence)
                 cache.store((prompt + sequence.answer)[:-1], sequence.salt)
             if response.finish_reason or self._is_due(sequence):
                 sequence.send()

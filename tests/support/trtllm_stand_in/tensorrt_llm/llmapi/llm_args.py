@@ -25,6 +25,12 @@ class KvCacheConfig(_Strict):
     dtype: Literal["auto", "fp8", "nvfp4"] = "auto"
 
 
+class KvCacheConnectorConfig(_Strict):
+    connector_module: str
+    connector_scheduler_class: str
+    connector_worker_class: str
+
+
 class WaitingQueuePolicy(StrEnum):
     FCFS = "fcfs"
     PRIORITY = "priority"
@@ -82,6 +88,7 @@ class TorchLlmArgs(_Strict):
     enable_chunked_prefill: bool = False
     stream_interval: PositiveInt = 1
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    kv_connector_config: KvCacheConnectorConfig | None = None
     scheduler_config: SchedulerConfig = SchedulerConfig()
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     speculative_config: NGramDecodingConfig | None = None
