@@ -4,12 +4,11 @@ python -m scripts.benchmark_tiers BACKEND
 """
 
 import asyncio
-import itertools
 import os
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +16,10 @@ import numpy as np
 from scripts.benchmark import ROUNDS, report, tokens_per_s
 from tests.support.engines import VLLM
 from tests.support.models import model_dir
-from tests.support.server import Server, wait_until
-from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
+from tests.support.server import Server
+from tests.support.tiers import ask, disk_flags, overlap, prompt_of, wait_for_count
 
-PREFIX, QUESTION, BLOCK = 1500, 8, 32
+PREFIX, QUESTION, BLOCK = 1500, 3, 32
 BLOCKS = PREFIX // BLOCK
 BLOCK_BYTES = 1_474_560
 HOST_BYTES = (2 * BLOCKS + 2) * BLOCK_BYTES  # two prompts, where the engine's cache holds one
@@ -55,39 +54,36 @@ def plain_copy_s(size: int) -> float:
     return time.perf_counter() - started
 
 
+def one_round(server: Server, number: int, folder: Path) -> dict[str, float]:
+    """Of three new prompts, the first ends up on disk alone and the second in host memory."""
+    before, ratios, computed_s = host_counts(server), {}, []
+    prefixes = [prompt_of(3 * number + n, PREFIX) for n in range(3)]
+    for n, prefix in enumerate(prefixes, 3 * number + 1):
+        computed_s.append(first_token_s(server, prefix, 1, cached=0))
+        wait_for_count(server, "disk", "saved_blocks", n * BLOCKS)
+    leave_the_page_cache(folder)
+    for tier, prefix in (("host", prefixes[1]), ("disk", prefixes[0])):
+        assert overlap(server, prefix)[tier] >= (BLOCKS - 2) * BLOCK
+        loaded_s = first_token_s(server, prefix, 2, cached=BLOCKS * BLOCK)
+        ratios[f"first token from {tier}, sooner by"] = min(computed_s) / loaded_s
+    spent = host_counts(server) - before
+    plain = plain_copy_s(BLOCKS * BLOCK_BYTES) / (BLOCKS * BLOCK_BYTES)
+    for name, size in (("load", "loaded_bytes"), ("save", "saved_bytes")):
+        ratios[f"host {name} over a plain copy"] = spent[f"{name}_seconds"] / spent[size] / plain
+    return ratios
+
+
+def host_counts(server: Server) -> Counter[str]:
+    return Counter(server.workers()[0]["ranks"][0]["tiers"].get("host"))
+
+
 def measure_loads(backend: str, folder: Path) -> None:
-    samples: defaultdict[str, list[float]] = defaultdict(list)
-    prefixes = (prompt_of(n, PREFIX) for n in itertools.count())
     tiers = ("--dyn-kv-host-size", f"{HOST_BYTES}B", *disk_flags(folder, "4GiB"))
     with serve(backend, BLOCKS + 2, *tiers) as server:
-        server.ready()
-        for _ in range(1 + ROUNDS):
-            before = server.workers()[0]["ranks"][0]["tiers"].get("host", defaultdict(float))
-            oldest, middle, _ = three = list(itertools.islice(prefixes, 3))
-            computed_s = []
-            for prefix in three:
-                computed_s.append(first_token_s(server, prefix, 1, cached=0))
-                saved = counted(server, "host", "saved_blocks") // BLOCKS * BLOCKS
-                wait_until(lambda: counted(server, "disk", "saved_blocks") >= saved)  # noqa: B023
-            wait_until(
-                lambda: (
-                    counted(server, "disk", "saved_blocks") >= before["saved_blocks"] + 3 * BLOCKS
-                )
-            )
-            leave_the_page_cache(folder)
-            for tier, prefix in (("host", middle), ("disk", oldest)):
-                assert overlap(server, prefix)[tier] >= (BLOCKS - 2) * BLOCK
-                loaded_s = first_token_s(server, prefix, 2, cached=BLOCKS * BLOCK)
-                samples[f"first token from {tier}, sooner by"].append(min(computed_s) / loaded_s)
-            after = server.workers()[0]["ranks"][0]["tiers"]["host"]
-            for name, size in (("load", "loaded_bytes"), ("save", "saved_bytes")):
-                rate = (after[f"{name}_seconds"] - before[f"{name}_seconds"]) / (
-                    after[size] - before[size]
-                )
-                plain = plain_copy_s(BLOCKS * BLOCK_BYTES) / (BLOCKS * BLOCK_BYTES)
-                samples[f"host {name} over a plain copy"].append(rate / plain)
-    for name, values in samples.items():
-        report(name, values[1:], "times")  # the first round touches the memory
+        # The first round is also the first use of the memory.
+        _, *rounds = [one_round(server.ready(), n, folder) for n in range(1 + ROUNDS)]
+    for name in rounds[0]:
+        report(name, [ratios[name] for ratios in rounds], "times")
 
 
 def measure_costs(backend: str, folder: Path) -> None:
