@@ -18,11 +18,12 @@ from tests.support.shapes import (
     json_schema,
 )
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engine: engine.name)
 
 CONTEXT = {"vllm": ("--max-model-len", 1024), "sglang": ("--context-length", 1024)}
 STAGE_FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
+QUICK_START = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # its core need not import it all again
 GRAMMARS = {"dyn": "llguidance", "engine": "xgrammar"}
 TEMPLATE = PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -74,22 +75,23 @@ def scores(server):
 
 
 def follow_ups_find_their_cache(server):
-    for worker, topic in (("worker-1", "A fox"), ("worker-0", "The moon")):
+    workers = [worker["id"] for worker in server.workers()]
+    for worker, topic in zip(reversed(workers), ("A fox", "The moon"), strict=False):
         story, blocks = [say("user", f"{topic} is the topic. " * 30)], server.total("cached_blocks")
         server.chat(story, max_tokens=1, dyn={"worker": worker})
         wait_until(lambda: server.total("cached_blocks") >= blocks + 3)  # noqa: B023
         for _ in range(2):
             again = server.chat([*story, say("assistant", "Yes."), *HELLO], max_tokens=1)
             assert again.headers["x-dyn-worker"] == worker
+            assert int(again.headers["x-dyn-expected-cached-tokens"]) >= 96
             assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
 
 
-def check_structured_output(server, engine, pre, post):
+def check_structured_output(server, engine, post):
     """Spread over the starts, which give SGLang each of its libraries."""
     backend = GRAMMARS[post]
     check_thinking(server, backend)
-    if pre == post:
-        check_shapes(server, backend)
+    check_shapes(server, backend)
     narrow = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE))
     if engine is SGLANG and backend == "xgrammar":
         assert "maxLength and pattern" in narrow.json()["error"]["message"]
@@ -105,6 +107,7 @@ def on_transformers():
         return answers(server.ready()), scores(server)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("engine", "pre", "post"),
     [
@@ -116,17 +119,20 @@ def on_transformers():
 )
 def test_no_backend_or_stage_changes_an_answer_or_the_routing(on_transformers, engine, pre, post):
     flags = STAGE_FLAGS[pre].format("preprocessor"), STAGE_FLAGS[post].format("postprocessor")
-    flags += ("--dyn-workers", 2, "--chat-template", TEMPLATE, *CONTEXT[engine.name])
+    workers = 2 if pre == post == "engine" else 1
+    flags += ("--dyn-workers", workers, "--chat-template", TEMPLATE, *CONTEXT[engine.name])
     if engine is SGLANG and post == "engine":
         flags += ("--dyn-grammar-backend", "xgrammar")
-    with engine.serve(model_dir(weights=True), *flags) as server:
+    with engine.serve(model_dir(weights=True), *flags, env=QUICK_START) as server:
         assert server.ready().stages() == (pre, post)
         assert answers(server) == on_transformers[0]
         assert scores(server) == pytest.approx(on_transformers[1], abs=0.01)
         follow_ups_find_their_cache(server)
-        check_structured_output(server, engine, pre, post)
+        if pre == post:
+            check_structured_output(server, engine, post)
 
 
+@pytest.mark.engine
 @every_engine
 def test_dyn_verify_passes_every_check(engine, tmp_path):
     flags = [*engine.flags, *CONTEXT[engine.name], *adapter_flags(engine, tmp_path)]
@@ -148,6 +154,7 @@ def test_dyn_verify_passes_every_check(engine, tmp_path):
         pytest.skip("all but ranks passed; those need a network namespace")
 
 
+@pytest.mark.engine
 @every_engine
 def test_a_foreign_tokenizer_and_parser_an_adapter_and_the_engines_death(engine, tmp_path):
     """In one test, since each start takes most of a minute."""

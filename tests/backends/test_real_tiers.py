@@ -12,7 +12,7 @@ from tests.support.server import Server, wait_until
 from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
 from tests.support.tiny_models import make_tiny_model
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 WHOLE = 160  # five blocks
 PROMPTS = [prompt_of(n, WHOLE + 5) for n in range(5)]
@@ -45,6 +45,7 @@ def without_tiers():
         return [ask(server.ready(), prompt)[0] for prompt in PROMPTS]
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("backend", SMALL)
 def test_prefixes_come_back_from_host_and_disk_and_after_a_restart(
     without_tiers, backend, tmp_path

@@ -35,8 +35,8 @@ class RealEngine:
     def chosen(self):
         return "--backend", self.name, "--dyn-python", self.python
 
-    def serve(self, *args):
-        return Server(*args, *self.chosen, *self.flags, env=self.env)
+    def serve(self, *args, env=None):
+        return Server(*args, *self.chosen, *self.flags, env=self.env | (env or {}))
 
     def run_dyn(self, command, model, *flags, env=None, **options):
         return run_dyn(command, model, *self.chosen, *flags, env=self.env | (env or {}), **options)

@@ -40,9 +40,9 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         # Where all ranks have the same KV, one writes it for the others.
         shard, shards = (0, 1) if config.is_rank_replicated else (config.tp_rank, config.tp_size)
         page = pool.get_dummy_flat_data_page()
-        device = torch.device(pool.device_pool.device)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         rank = (
-            f"{processor_of(device)}; {pool.layout}; {page.numel()} x {pool.device_pool.dtype}; "
+            f"{processor_of(device)}; {pool.layout}; {page.numel()} x {page.dtype}; "
             f"tp {shard}/{shards}, pp {config.pp_rank}, cp {config.attn_cp_rank}"
         )
         layout = {"block_size": pool.page_size, "ranks": [rank]}

@@ -9,7 +9,7 @@ from tests.support.engines import ROOT, SGLANG
 from tests.support.models import model_dir
 from tests.support.server import HELLO, is_running
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.slow
 
 # In SGLang's group for serving, yet they act below its HTTP server, and so under dyn too.
 PLAIN_ENGINE_FLAGS = """tokenizer-backend detokenizer-worker-num skip-tokenizer-init stream-interval
@@ -18,6 +18,7 @@ dynamic-batch-tokenizer-batch-size dynamic-batch-tokenizer-batch-timeout
 disable-tokenizer-batch-decode"""
 
 
+@pytest.mark.engine
 class TestTheExampleConfig:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -70,6 +71,7 @@ def test_bad_flags_fail_before_any_worker_starts(model, flags, message):
     assert "[worker-0]" not in result.stderr
 
 
+@pytest.mark.engine
 def test_a_failure_in_the_scheduler_is_the_cause_of_the_failed_launch():
     flags = ("--port", 0, *SGLANG.flags, "--lora-paths", "gone=/no/such/adapter")
     result = SGLANG.run_dyn("serve", model_dir(weights=True), *flags)

@@ -21,7 +21,7 @@ from tests.support.server import (
     wait_until,
 )
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.slow
 
 GREEDY = {"temperature": 0, "max_tokens": 24, "return_token_ids": True}
 REQUESTS = [
@@ -91,6 +91,7 @@ def plain_vllm_answers(tmp_path_factory):
             vllm.kill()
 
 
+@pytest.mark.engine
 class TestTwoWorkers:
     @pytest.fixture(scope="class")
     @staticmethod
