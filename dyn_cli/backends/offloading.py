@@ -14,6 +14,7 @@ from dyn_cli.core.offload import Offload
 from dyn_cli.kvcache.disk.identity import digest_of
 
 _REFUSAL = "refusal"
+_DIGESTS = "digests"
 MIN_BLOCK_SIZE = 16  # the router merges smaller pages, and would not know the tiers' blocks
 
 
@@ -45,13 +46,28 @@ def identified(
     identity = {
         "engine": engine,
         "settings": json.dumps(settings, sort_keys=True, default=repr),
-        "weights": digest_of(weights or Path(launch.card.model_dir), offload.disk_dir),
     }
+    files = {"weights": weights or Path(launch.card.model_dir)}
+    for name, value in settings.items():
+        if "path" in name and isinstance(value, str) and Path(value).expanduser().exists():
+            files[name] = Path(value).expanduser()
     for name, path in (adapters or {}).items():
         if not Path(path).expanduser().exists():
             raise cannot_offload(f"the adapter {name} is not a local folder, so it could change")
-        identity[f"adapter {name}"] = digest_of(Path(path).expanduser(), offload.disk_dir)
-    return replace(offload, identity=identity)
+        files[f"adapter {name}"] = Path(path).expanduser()
+    identity |= {name: digest_of(path, offload.disk_dir) for name, path in files.items()}
+    digests = {str(path): identity[name] for name, path in files.items()}
+    Path(offload.path(_DIGESTS)).write_text(json.dumps(digests))
+    return replace(offload, model=launch.card.name, identity=identity)
+
+
+def check_identity(offload: Offload) -> None:
+    """Once the engine has read what `identified` read before it."""
+    if not offload.disk_dir:
+        return
+    for path, digest in json.loads(Path(offload.path(_DIGESTS)).read_text()).items():
+        if digest_of(Path(path), offload.disk_dir) != digest:
+            raise ConfigError(f"{path} changed while it was being loaded. Start again.")
 
 
 def chosen(

@@ -210,8 +210,10 @@ def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
         resolved[f"dyn-kv-{name}"]
         for name in ("host-size", "host-blocks", "disk-size", "disk-blocks", "disk-dir")
     )
-    host = Budget(host_size.value or 0, host_blocks.value or 0)
-    disk = Budget(disk_size.value or 0, disk_blocks.value or 0)
+    host, disk = (
+        Budget() if size.value == 0 else Budget(size.value or 0, blocks.value or 0)
+        for size, blocks in ((host_size, host_blocks), (disk_size, disk_blocks))
+    )
     if disk == Budget():
         if folder.value and disk_size.value is None:
             raise ConfigError(f"{folder.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")

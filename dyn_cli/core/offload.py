@@ -21,6 +21,8 @@ class Offload(Struct, frozen=True, kw_only=True):
     disk: Budget = Budget()
     """For the whole folder, whoever writes to it."""
     disk_dir: str | None = None
+    model: str = ""
+    """Its name, for `dyn cache` to show."""
     identity: dict[str, str] = {}
     """All that decides a block's bytes, apart from its tokens and the ranks' layouts."""
 

@@ -60,6 +60,7 @@ class Leader:
         self._next_load: list[_Copy] = []
         self._next_save: list[_Copy] = []
         self._overwritten: set[int] = set()
+        self._lost_a_save = False
         self._loads: dict[int, list[_Copy]] = {}
         self._saves: dict[int, list[_Copy]] = {}
         self._sources: dict[int, set[int]] = {}  # the device blocks of each of those saves
@@ -129,6 +130,10 @@ class Leader:
 
     def plan(self) -> Plan:
         with self._tiers.changed:
+            if self._lost_a_save:  # running requests still have their part of it
+                self._lost_a_save = False
+                for request in self._requests.values():
+                    request.kept = 0
             fresh, self._overwritten = self._overwritten, set()
             settle = [n for n, sources in self._sources.items() if not sources.isdisjoint(fresh)]
             load = self._transfer(self._next_load, self._loads)
@@ -156,6 +161,7 @@ class Leader:
                 return
             copies = self._saves.pop(done.number)
             del self._sources[done.number]
+            self._lost_a_save |= not done.ok
             self._tiers.filled([copy.host_block for copy in copies], ok=done.ok)
         if done.ok:
             self._reporter.saved("host", len(copies), self._block_bytes, done.seconds)
@@ -210,6 +216,8 @@ class Leader:
         """What finds no slot is tried again in the request's next step."""
         for position in range(request.kept, request.full):
             block_hash, device_block = request.hashes[position], request.blocks[position]
+            if self._tiers.is_being_read(block_hash):  # and it may turn out to be damaged
+                return
             if not self._tiers.refresh(block_hash):
                 parent = request.parent(position)
                 if device_block < 0 or not (block := self._tiers.reserve(block_hash, parent)):

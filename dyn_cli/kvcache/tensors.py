@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.kvcache.mover import Rest
 
 
@@ -15,6 +16,8 @@ class TensorCache:
     def __init__(self, planes: Sequence[Tensor], kernels: str = "") -> None:
         """The first axis of each plane is the blocks. `kernels` names what arranges the rest."""
         self._device = device = planes[0].device
+        if device.type not in ("cpu", "cuda"):  # there would be no knowing when a copy has ended
+            raise ConfigError(f"The KV tiers do not work on {device.type}. Leave out --dyn-kv-*.")
         self._stacks = list(_stacked([_as_bytes(plane) for plane in planes]))
         self._host: list[Tensor] = []
         self.block_bytes = sum(stack[0].numel() for stack in self._stacks)

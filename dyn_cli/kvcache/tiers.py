@@ -45,6 +45,9 @@ class Tiers:
             read.add_done_callback(partial(self._was_read, block))
         return block
 
+    def is_being_read(self, block_hash: BlockHash) -> bool:
+        return (block := self.host.get(block_hash)) is not None and block.state == "reading"
+
     def refresh(self, block_hash: BlockHash) -> bool:
         """Notes that a block was used. False if no tier has it."""
         if block := self.host.get(block_hash):
@@ -87,7 +90,7 @@ class Tiers:
             self.changed.notify_all()
 
     def _write_through(self, block: HostBlock) -> None:
-        if self.disk is None or block.state != "ready":
+        if self.disk is None or block.state != "ready" or self.disk.is_stalled:
             return
         if not (block.is_writing or block.hash in self.disk):
             block.is_writing = True

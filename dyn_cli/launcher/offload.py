@@ -1,6 +1,5 @@
 """Checks the KV tiers against the machine, and gives each worker its share of them."""
 
-import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,8 +10,10 @@ from dyn_cli.config.settings import TierSettings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.offload import Offload
 from dyn_cli.core.sizes import size_text
-from dyn_cli.kvcache.disk.folder import DISK_ERRORS, Folder
+from dyn_cli.kvcache.disk.folder import DISK_ERRORS, FULL, Folder
 from dyn_cli.kvcache.memory import available_memory
+
+_NEXT_TO_NOTHING = 2**20
 
 
 def check_tiers(tiers: TierSettings) -> Iterator[str]:
@@ -38,22 +39,26 @@ def share_of(tiers: TierSettings, workers: int, scratch_dir: Path) -> Offload:
 
 
 def _check_disk(directory: str, limit_bytes: int) -> Iterator[str]:
+    """A folder that is only full, or busy, may still have blocks to load."""
     try:
         with closing(Folder(directory)) as folder:
-            stored = sum(space.bytes for space in folder.usage())
+            stored = folder.total_bytes()
             folder.probe()
+    except TimeoutError:
+        yield f"Warning: another process keeps {directory} locked, so the disk tier waits."
     except DISK_ERRORS as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            yield f"Warning: {directory} is full, so the disk tier can save nothing new."
-            return
-        raise ConfigError(
-            f"--dyn-kv-disk-dir: cannot write to {directory}: "
-            f"{getattr(error, 'strerror', None) or error}. Pass a folder on a local disk."
-        ) from error
-    if limit_bytes and stored > limit_bytes:
-        yield (
-            f"Warning: {directory} holds {size_text(stored)}, more than --dyn-kv-disk-size. The "
-            "first save will evict the rest."
-        )
-    if limit_bytes > (room := stored + shutil.disk_usage(directory).free):
-        yield f"Warning: {directory} has room for {size_text(room)}, less than --dyn-kv-disk-size."
+        if not _is_full(directory, error):
+            raise ConfigError(
+                f"--dyn-kv-disk-dir: cannot write to {directory}: "
+                f"{getattr(error, 'strerror', None) or error}. Pass a folder on a local disk."
+            ) from error
+        yield f"Warning: the disk of {directory} is full."
+    else:
+        if limit_bytes > (room := stored + shutil.disk_usage(directory).free):
+            yield f"Warning: {directory} has room for only {size_text(room)} of the disk tier."
+
+
+def _is_full(directory: str, error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in FULL
+    return shutil.disk_usage(directory).free < _NEXT_TO_NOTHING  # SQLite does not always say

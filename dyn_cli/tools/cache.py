@@ -27,8 +27,7 @@ def cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
         with closing(Folder(directory)) as folder:
             report = _work(folder, verify=verify, clear=clear)
     except DISK_ERRORS as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"Cannot use the KV cache in {directory}: {cause}.") from error
+        raise ConfigError(f"Cannot use the KV cache in {directory}: {error}.") from error
     print(json.dumps(report, indent=2) if as_json else _text(report))
     return not report.get("damaged_blocks")
 

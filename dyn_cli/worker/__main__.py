@@ -58,7 +58,7 @@ def main(job: WorkerJob, parent: Parent) -> None:
 def _start(backend: Backend, launch: EngineLaunch) -> Engine:
     if launch.offload:
         with expecting_tiers(launch.offload) as listener:
-            return TieredEngine(backend.start(launch), listener)
+            return TieredEngine(backend.start(launch), launch.offload, listener)
     engine = backend.start(launch)
     return engine if backend.name in BUILT_IN else CheckedEngine(engine)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from dyn_cli.backends.offloading import cannot_offload, refusal_in
+from dyn_cli.backends.offloading import cannot_offload, check_identity, refusal_in
 from dyn_cli.core.blocks import CacheEvent, Cleared, Tier
 from dyn_cli.core.engine import Engine, PublishEvents, RankLoad
 from dyn_cli.core.errors import LinkError
@@ -38,11 +38,12 @@ def expecting_tiers(offload: Offload) -> Iterator[socket.socket]:
 
 
 class TieredEngine:
-    def __init__(self, engine: Engine, listener: socket.socket) -> None:
+    def __init__(self, engine: Engine, offload: Offload, listener: socket.socket) -> None:
         if not engine.info.prefix_caching:
             raise cannot_offload("the engine's prefix cache is off")
         self.info = engine.info
         self._engine = engine
+        self._offload = offload
         self._listener = listener
         self._links: list[_Link] = []
         self._held = [CacheMirror() for _ in range(self.info.dp_size)]
@@ -52,6 +53,7 @@ class TieredEngine:
         """Waits for each rank's first report, so that the router knows of a warm start."""
         if warm_up := getattr(self._engine, "warm_up", None):
             await warm_up()
+        check_identity(self._offload)
         with self._listener:
             self._listener.setblocking(False)
             for _ in self._held if getattr(self._engine, "has_reporters", True) else ():

@@ -124,9 +124,11 @@ from dyn_cli.backends.{engine.name}.arguments import parse
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.offload import Budget, Offload
 
+folder = {str(tmp_path)!r}
+
 def key(flags):
-    offload = Offload(scratch_dir="", host=Budget(2**30), disk_dir={str(tmp_path)!r})
-    card = SimpleNamespace(model_dir={str(model)!r})
+    offload = Offload(scratch_dir=folder, host=Budget(2**30), disk_dir=folder)
+    card = SimpleNamespace(name="model", model_dir={str(model)!r})
     try:
         add(args := parse(flags), SimpleNamespace(offload=offload, card=card, announce=print))
     except ConfigError as error:
@@ -136,7 +138,7 @@ def key(flags):
     return repr(json.loads(args.hicache_storage_backend_extra_config)["offload"]["identity"])
 
 keys = [key(flags) for flags in ([], {harmless}, {dtype}, {adapter})]
-Path({str(tmp_path)!r}, "adapter/adapter_model.safetensors").write_bytes(b"retrained")
+Path(folder, "adapter/adapter_model.safetensors").write_bytes(b"retrained")
 print(json.dumps([*keys, key({adapter}), key({clash})]))""",
         with_dyn=True,
     )

@@ -260,6 +260,6 @@ def test_sizes(text, size):
 
 
 def test_a_size_of_0_turns_a_tier_off():
-    variables = {"DYN_KV_DISK_SIZE": "1G", "DYN_KV_DISK_DIR": "kv"}
+    variables = {"DYN_KV_DISK_SIZE": "1G", "DYN_KV_DISK_BLOCKS": "9", "DYN_KV_DISK_DIR": "kv"}
     assert resolve([], variables).pools[0].tiers.host.bytes == 4 * 2**30
     assert resolve(["--dyn-kv-disk-size", "0"], variables).pools[0].tiers is None

@@ -13,6 +13,8 @@ from contextlib import closing
 import pytest
 
 from dyn_cli.kvcache.disk import block_file
+from dyn_cli.kvcache.disk import folder as folder_module
+from dyn_cli.kvcache.disk.access import exclusive
 from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
 from dyn_cli.kvcache.disk.folder import Folder
 from dyn_cli.kvcache.disk.identity import digest_of, space_of
@@ -117,6 +119,25 @@ def test_a_failed_write_leaves_nothing_behind(folder, monkeypatch, number):
     assert not (folder.root / "draft").exists()
 
 
+def test_on_a_full_disk_new_blocks_replace_old_ones(folder, monkeypatch):
+    def write_if_room(path, parts, write=block_file.write):
+        if len(list(folder.root.rglob("*.kv"))) >= 3:
+            raise OSError(errno.ENOSPC, "full")
+        write(path, parts)
+
+    monkeypatch.setattr(block_file, "write", write_if_room)
+    for chain in ("abc", "xy"):
+        store(folder, chain)
+    assert held(folder) == "a x xy"
+
+
+def test_nobody_waits_for_the_lock_for_ever(folder, monkeypatch):
+    store(folder, "a")
+    monkeypatch.setattr(folder_module, "_LOCK_TIMEOUT_S", 0.01)
+    with exclusive(folder.root, 1), pytest.raises(TimeoutError, match="holds its lock"):
+        store(folder, "b")
+
+
 def test_a_writer_that_is_killed_loses_only_that_block(folder, tmp_path):
     code = f"""
 import os
@@ -155,9 +176,11 @@ def test_all_is_private_and_only_its_own_files_are_deleted(folder, tmp_path):
     others = [tmp_path / "a.kv", folder.root / "notes", folder.root / SPACE.hex() / "mine.txt"]
     for path in others:
         path.write_text("mine")
+    others.append(folder.path((SPACE, key("folder"))))
+    others[-1].mkdir()
     store(folder, "x", limit=1)
     folder.clear()
-    assert held(folder) == ""
+    assert not any(path.is_file() for path in folder.root.rglob("*.kv"))
     assert all(path.exists() for path in others)
 
 

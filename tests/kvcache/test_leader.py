@@ -228,6 +228,7 @@ def test_an_abort_during_a_load_frees_its_slots(cold, may_read):
 def test_a_disk_that_hangs_costs_only_the_hit(cold, may_read, monkeypatch):
     monkeypatch.setattr(disk_tier, "_STALL_S", 0.01)
     assert cold.run(TEN) == cold.run(TEN, waits=True) == 0
+    cold.wait_for("disk", "errors", 1)
 
 
 def test_a_damaged_block_ends_the_match_and_is_written_again(cold, tmp_path):

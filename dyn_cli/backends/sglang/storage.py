@@ -43,7 +43,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         rank = (
             f"{processor_of(device)}; {pool.layout}; {page.numel()} x {page.dtype}; "
-            f"tp {shard}/{shards}, pp {config.pp_rank}, cp {config.attn_cp_rank}"
+            f"tp {shard}/{shards}, layers from {pool.start_layer}, cp {config.attn_cp_rank}"
         )
         layout = {"block_size": pool.page_size, "ranks": [rank]}
         files_per_block = shards * config.pp_size * config.attn_cp_size

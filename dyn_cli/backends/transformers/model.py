@@ -68,7 +68,8 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
     if launch.offload:
         check_offloadable(args)
         # No other flag changes the KV without showing in the tensors' layout.
-        offload = identified(launch, f"transformers {transformers.__version__}", {})
+        settings = {"trust_remote_code": args.trust_remote_code}
+        offload = identified(launch, f"transformers {transformers.__version__}", settings)
 
     launch.announce("loading weights")
     module = load_model(args, config, device)

@@ -121,7 +121,7 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
             for name, plane in zip(names, planes, strict=True):
                 if plane[0].nbytes != specs[name].page_size_bytes:
                     raise cannot_offload("its pages have bytes outside the layers' tensors")
-        cache = TensorCache(planes, _kernels(self._vllm_config, names))
+            cache = TensorCache(planes, _kernels(self._vllm_config, names))
         rank = self._parallel.rank % self._parallel.world_size
         mover = Mover(self._offload, self._parallel.data_parallel_index, rank, cache)
         self._mover = self._stack.enter_context(closing(mover))

@@ -33,6 +33,11 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
         chosen(args, parse([]), _HARMLESS),
         {module.name: module.path for module in args.lora_modules},
     )
+    if offload.disk_dir and args.lora_modules:
+        # vLLM would read an adapter again after evicting it, and its file may have changed by then.
+        args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, len(args.lora_modules))
+        if args.max_cpu_loras < len(args.lora_modules):
+            raise cannot_offload("--max-cpu-loras is below the number of adapters")
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="DynConnector",
         kv_connector_module_path="dyn_cli.backends.vllm.connector",

@@ -5,26 +5,28 @@ only once the index has it. So a killed writer can leave a row without a file, w
 no file that the size limit does not know of.
 """
 
-import fcntl
+import errno
 import json
-import os
 import re
 import sqlite3
-import stat
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dyn_cli.kvcache.disk import block_file
-from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
+from dyn_cli.kvcache.disk.access import LOCK_INTERVAL_S, exclusive, make_private
+from dyn_cli.kvcache.disk.block_file import Damaged, Header
 from dyn_cli.kvcache.disk.index import Changes, Index, Name, Usage, footprint
 
 ROOT = "dyn-kv-v1"
 DISK_ERRORS = (OSError, sqlite3.Error)
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _ABOUT = "about.json"
 _BLOCK_PATH = re.compile(r"([0-9a-f]{32})/([0-9a-f]{32})\.kv")
+_LOCK_TIMEOUT_S = 2
+_NAMES_PER_TURN = 500
 _BROKEN_INDEX = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
@@ -64,24 +66,33 @@ class Folder:
     ) -> bool:
         """False if there is no room, short of evicting the block's own prefix or `spared`."""
         name, head = (header.space, header.key), block_file.seal(header, payload)
-        room = limit_bytes - footprint(header.payload_bytes)
-        with self._locked() as index:
-            if name in index:
-                return True
+
+        def write(index: Index, room: int) -> bool:
             with index.transaction():
                 if not self._shrink(index, room, {(header.space, header.parent), *spared}):
                     return False
                 index.add(header, time.time())
             try:
-                if header.parent == NO_HASH or not self.path(name).parent.exists():
-                    self._introduce(header.space, about)
+                self._introduce(header.space, about)
                 block_file.write(self._draft, [head, *payload])
                 self._draft.replace(self.path(name))
             except OSError:
                 index.remove(name)
                 self._draft.unlink(missing_ok=True)
                 raise
-        return True
+            return True
+
+        with self._locked() as index:
+            if name in index:
+                return True
+            try:
+                return write(index, limit_bytes - footprint(header.payload_bytes))
+            except OSError as error:
+                # On a disk that is smaller than the limit, new blocks still replace old ones.
+                room = index.total_bytes - footprint(header.payload_bytes)
+                if error.errno in FULL and write(index, room):
+                    return True
+                raise
 
     def touch(self, names: Collection[Name]) -> None:
         with self._locked() as index, index.transaction():
@@ -102,6 +113,10 @@ class Folder:
         with self._locked() as index:
             return index.changes(space)
 
+    def total_bytes(self) -> int:
+        with self._locked() as index:
+            return index.total_bytes
+
     def usage(self) -> list[Usage]:
         with self._locked() as index:
             return index.usage()
@@ -113,23 +128,34 @@ class Folder:
 
     def reconcile(self) -> list[Name]:
         """Indexes the files that a power cut left out of the index. Returns every name."""
-        with self._locked() as index, index.transaction():
-            for header, written in self._scan():
-                if (header.space, header.key) not in index:
-                    index.add(header, written)
-            return index.names()
+        with self._locked() as index:
+            known = set(index.names())
+        unknown = [name for name in self._files() if name not in known]
+        for index, names in self._in_turns(unknown):
+            for header, written in self._scan(name for name in names if name not in index):
+                index.add(header, written)
+        return [*known, *unknown]
 
     def clear(self) -> None:
         """Other processes may go on using the folder, so the index stays."""
-        with self._locked() as index, index.transaction():
-            names = {*index.names(), *self._files()}
+        for index, names in self._in_turns(self.reconcile()):
             for name in names:
                 self._remove(index, name)
+        with self._locked() as index:
+            in_use = {usage.space.hex() for usage in index.usage()}
             self._draft.unlink(missing_ok=True)
             for space in self.root.glob("[0-9a-f]" * 32):
-                with suppress(OSError):  # somebody has put a file of their own there
-                    (space / _ABOUT).unlink(missing_ok=True)
-                    space.rmdir()
+                if space.name not in in_use:
+                    with suppress(OSError):  # somebody has put a file of their own there
+                        (space / _ABOUT).unlink(missing_ok=True)
+                        space.rmdir()
+
+    def _in_turns(self, names: Sequence[Name]) -> Iterator[tuple[Index, Sequence[Name]]]:
+        """So that servers get the lock in between."""
+        for start in range(0, len(names), _NAMES_PER_TURN):
+            with self._locked() as index, index.transaction():
+                yield index, names[start : start + _NAMES_PER_TURN]
+            time.sleep(2 * LOCK_INTERVAL_S)
 
     def _shrink(self, index: Index, size: int, spared: Collection[Name]) -> bool:
         while index.total_bytes > size:
@@ -150,20 +176,21 @@ class Folder:
 
     def _files(self) -> Iterator[Name]:
         for path in self.root.glob("*/*.kv"):
-            if found := _BLOCK_PATH.fullmatch(f"{path.parent.name}/{path.name}"):
+            found = _BLOCK_PATH.fullmatch(f"{path.parent.name}/{path.name}")
+            if found and path.is_file():
                 yield bytes.fromhex(found[1]), bytes.fromhex(found[2])
 
-    def _scan(self) -> Iterator[tuple[Header, float]]:
-        for path in map(self.path, self._files()):
+    def _scan(self, names: Iterable[Name]) -> Iterator[tuple[Header, float]]:
+        for path in map(self.path, names):
             try:
                 yield block_file.header_of(path), path.stat().st_mtime
-            except Damaged:
-                path.unlink()
+            except (Damaged, OSError):
+                path.unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[Index]:
         make_private(self.root)
-        with exclusive(self.root), self._mending():
+        with exclusive(self.root, _LOCK_TIMEOUT_S), self._mending():
             if self._index is None or self._inode() != self._index_inode:  # somebody deleted it
                 self.close()
                 with suppress(sqlite3.DatabaseError), self._mending():
@@ -176,7 +203,7 @@ class Folder:
         if not self._index_path.exists():
             for suffix in ("-wal", "-shm"):
                 Path(f"{self._index_path}{suffix}").unlink(missing_ok=True)
-        return Index(self._index_path, self._scan())
+        return Index(self._index_path, self._scan(self._files()))
 
     @contextmanager
     def _mending(self) -> Iterator[None]:
@@ -193,23 +220,3 @@ class Folder:
         with suppress(FileNotFoundError):
             return self._index_path.stat().st_ino
         return None
-
-
-def make_private(folder: Path) -> None:
-    """Blocks give prompts away, and whoever can write them decides the answers."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    found = folder.lstat()
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
-        raise PermissionError(0, f"{folder.name} in it is a link, or another user's")
-    if found.st_mode & 0o077:
-        folder.chmod(0o700)
-
-
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from dyn_cli.kvcache.disk import block_file
-from dyn_cli.kvcache.disk.folder import ROOT, exclusive, make_private
+from dyn_cli.kvcache.disk.access import exclusive, make_private
+from dyn_cli.kvcache.disk.folder import ROOT
 
 # Blocks are found by token ids, so the tokenizer has no say in them.
 _IRRELEVANT = (
@@ -33,8 +35,9 @@ def digest_of(weights: Path, disk_dir: str) -> str:
     make_private(root := Path(disk_dir, ROOT))
     make_private(memos := root / "digests")
     files = sorted(_relevant_files(weights)) if weights.is_dir() else [weights]
-    # Workers start together, and one of them reading the weights is enough.
-    with exclusive(memos), ThreadPoolExecutor(_THREADS) as threads:
+    # Workers start together, and one of them reading the weights is enough. The launcher has a
+    # deadline for the start.
+    with exclusive(memos, math.inf), ThreadPoolExecutor(_THREADS) as threads:
         digests = threads.map(partial(_file_digest, memos), files)
         names = (file.relative_to(weights).as_posix() for file in files)
         return space_of(dict(zip(names, digests, strict=True))).hex()

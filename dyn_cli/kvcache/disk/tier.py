@@ -1,6 +1,7 @@
 """One engine's part of a folder. Its threads keep the disk's delays and errors from the engine."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -42,8 +43,8 @@ class DiskTier:
     ) -> None:
         assert offload.disk_dir
         self._folder = Folder(offload.disk_dir)
-        self._about = {**offload.identity, **layout}
-        self._space = space_of(self._about)
+        self._space = space_of({**offload.identity, **layout})
+        self._about = {**offload.identity, **layout, "model": offload.model}
         self._block_bytes = block_bytes
         self._reporter = reporter
         each = footprint(block_bytes) * files_per_block
@@ -62,10 +63,13 @@ class DiskTier:
         self._reading: list[bytes] = []
         self._touched: set[bytes] = set()
         self._progress_at = 0.0
-        self._warned_at = -float("inf")
+        self._job_started_at = math.inf
+        self._was_stalled = False
+        self._warned_at = -math.inf
         self._readers = ThreadPoolExecutor(_READERS, "dyn-disk-reader")
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._attempt(self._catch_up)
+        self._attempt(self._warn_of_excess)
         self._writer = threading.Thread(target=self._work, name="dyn-disk-writer", daemon=True)
         self._writer.start()
 
@@ -77,7 +81,12 @@ class DiskTier:
 
     @property
     def is_stalled(self) -> bool:
-        return bool(self._reading) and time.monotonic() - self._progress_at > _STALL_S
+        waiting_since = min(self._job_started_at, self._progress_at if self._reading else math.inf)
+        stalled = time.monotonic() - waiting_since > _STALL_S
+        if stalled and not self._was_stalled:
+            self._complain(TimeoutError(f"it has not answered for {_STALL_S} s"))
+        self._was_stalled = stalled
+        return stalled
 
     def read(self, key: bytes, payload: Sequence[memoryview]) -> Future[bool]:
         """True once `payload` holds the very bytes that were written."""
@@ -147,7 +156,9 @@ class DiskTier:
             job: Callable[[], None] | None = self._catch_up
             with suppress(Empty):
                 job = self._jobs.get(timeout=_FOLLOW_INTERVAL_S)
+            self._job_started_at = time.monotonic()
             self._attempt(job or self._catch_up)
+            self._job_started_at = math.inf
             if job is None:
                 return self._folder.close()
 
@@ -161,6 +172,13 @@ class DiskTier:
         else:
             self._reporter.count("disk", dropped_blocks=1)
         self._catch_up()
+
+    def _warn_of_excess(self) -> None:
+        if (stored := self._folder.total_bytes()) > self._limit_bytes:
+            log.warning(
+                "Warning: %s holds %s, and this launch allows %s. Its first save evicts the rest.",
+                *(self._folder.root.parent, size_text(stored), size_text(self._limit_bytes)),
+            )
 
     def _heal(self, key: bytes, label: bytes) -> None:
         if not self._folder.discard_if_damaged((self._space, key)):
