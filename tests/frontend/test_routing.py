@@ -54,21 +54,21 @@ def test_the_index_follows_eviction(start_sim):
         assert cached_tokens(server.complete([5] * 65, max_tokens=1)) == 0
 
 
-def test_metrics_count_what_was_served(sim):
-    before = samples(sim)
-    usage = sim.chat(max_tokens=5).json()["usage"]
-    sim.chat(max_tokens=0)
-    after = samples(sim)
-    assert all(name.startswith("dyn_") for name, *_ in after)
-    for key, growth in {
-        ("dyn_requests_total", "/v1/chat/completions", "200"): 1,
-        ("dyn_requests_total", "/v1/chat/completions", "400"): 1,
-        ("dyn_prompt_tokens_total", "red"): usage["prompt_tokens"],
-        ("dyn_completion_tokens_total", "red"): 5,
-        ("dyn_time_to_first_token_seconds_count", "red"): 1,
-    }.items():
-        assert after[key] - before.get(key, 0) == growth
-    assert after["dyn_worker_ready", "worker-1"] == 1
+def test_metrics_count_what_was_served(start_sim):
+    with start_sim("--served-model-name", "red", "--step-ms", 0) as server:
+        usage = server.ready().chat(max_tokens=5).json()["usage"]
+        server.chat(max_tokens=0)
+        expected = {
+            ("dyn_requests_total", "/v1/chat/completions", "200"): 1,
+            ("dyn_requests_total", "/v1/chat/completions", "400"): 1,
+            ("dyn_prompt_tokens_total", "red"): usage["prompt_tokens"],
+            ("dyn_completion_tokens_total", "red"): 5,
+            ("dyn_time_to_first_token_seconds_count", "red"): 1,
+            ("dyn_worker_ready", "worker-0"): 1,
+        }
+        # A request is counted after its last byte has gone.
+        wait_until(lambda: expected.items() <= samples(server).items())
+        assert all(name.startswith("dyn_") for name, *_ in samples(server))
 
 
 class TestAClientThatLeaves:
