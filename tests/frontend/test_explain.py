@@ -1,8 +1,12 @@
 """What the router shows of its decisions."""
 
+import pytest
+
 from tests.support.chats import say
 from tests.support.plugins import install
 from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
 
 
 def test_explain_shows_every_rank_and_books_nothing(sim):

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.server import Server, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_metrics_and_the_log_line(start_sim):

@@ -255,6 +255,7 @@ def cut(random, items):
     return [items[start:end] for start, end in itertools.pairwise([0, *edges, len(items)])]
 
 
+@pytest.mark.slow
 @every_format
 @pytest.mark.parametrize("reasoning", [None, *REASONING_NAMES])
 def test_any_chunking_gives_the_unstreamed_answer(name, reasoning):
