@@ -12,10 +12,10 @@ from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.offload import Offload
 from dyn_cli.kvcache.disk.identity import digest_of
+from dyn_cli.kvcache.translation import MIN_BLOCK_SIZE
 
 _REFUSAL = "refusal"
 _DIGESTS = "digests"
-MIN_BLOCK_SIZE = 16  # the router merges smaller pages, and would not know the tiers' blocks
 
 
 def cannot_offload(cause: str) -> ConfigError:
@@ -25,8 +25,14 @@ def cannot_offload(cause: str) -> ConfigError:
     )
 
 
+def check_prefix_caching(args: argparse.Namespace) -> None:
+    """For the engines that have vLLM's flag, where None leaves the choice to the engine."""
+    if args.enable_prefix_caching is False:
+        raise cannot_offload("--no-enable-prefix-caching turns reuse off")
+
+
 def check_block_size(block_size: int, flag: str) -> None:
-    if block_size < MIN_BLOCK_SIZE:
+    if block_size < MIN_BLOCK_SIZE:  # the router would merge pages, and not know the tiers' blocks
         raise cannot_offload(f"{flag} is below {MIN_BLOCK_SIZE}")
 
 

@@ -230,5 +230,6 @@ class Leader:
         if not copies:
             return None
         number = next(self._numbers)
-        open_ones[number], copies[:] = (taken := list(copies)), []
+        taken = open_ones[number] = list(copies)
+        copies.clear()
         return Transfer(number, [c.device_block for c in taken], [c.host_block.slot for c in taken])

@@ -19,6 +19,8 @@ from dyn_cli.core.blocks import (
 )
 from dyn_cli.core.engine import RankLoad
 
+MIN_BLOCK_SIZE = 16
+
 EngineHash = int | bytes
 """Opaque: it only ties a removal to its store, and a page to its parent."""
 
@@ -30,7 +32,7 @@ class HashTranslator:
     Such a block comes and goes with its last page.
     """
 
-    def __init__(self, page_size: int, *, min_block_size: int = 16) -> None:
+    def __init__(self, page_size: int, *, min_block_size: int = MIN_BLOCK_SIZE) -> None:
         self._page_size = page_size
         self.block_size = page_size * -(-min_block_size // page_size)
         # For each page: the hash of the last whole block, then the tokens that follow that block.

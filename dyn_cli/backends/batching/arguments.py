@@ -4,7 +4,6 @@ import argparse
 
 from dyn_cli.backends.arguments import Parser, whole_number
 from dyn_cli.backends.batching.scheduler import Limits
-from dyn_cli.backends.offloading import cannot_offload
 from dyn_cli.core.errors import ConfigError
 
 
@@ -30,11 +29,6 @@ def limits_from(args: argparse.Namespace, default_num_blocks: int) -> Limits:
         max_num_batched_tokens=args.max_num_batched_tokens,
         prefix_caching=args.enable_prefix_caching,
     )
-
-
-def check_offloadable(args: argparse.Namespace) -> None:
-    if not args.enable_prefix_caching:
-        raise cannot_offload("--no-enable-prefix-caching turns reuse off")
 
 
 def fit_context(asked: int | None, model_limit: int, limits: Limits) -> int:

@@ -16,11 +16,11 @@ from typing import Annotated
 import msgspec
 
 from dyn_cli import __version__
-from dyn_cli.backends.batching.arguments import check_offloadable, fit_context, limits_from
+from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.offloading import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.offloading import identified
+from dyn_cli.backends.offloading import check_prefix_caching, identified
 from dyn_cli.backends.sim.arguments import parse
 from dyn_cli.backends.sim.kv import SimCache
 from dyn_cli.backends.sim.pace import Pace
@@ -64,7 +64,7 @@ def start(launch: EngineLaunch) -> BatchingEngine:
     grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
     caches, tiers = [], []
     if launch.offload:
-        check_offloadable(args)
+        check_prefix_caching(args)
         config = Path(launch.card.model_dir, "config.json")
         offload = identified(launch, "sim", {}, weights=config).among(info.dp_size)
         caches = [SimCache(limits) for _ in range(info.dp_size)]

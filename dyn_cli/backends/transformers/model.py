@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from dyn_cli.backends.batching.arguments import check_offloadable, fit_context, limits_from
+from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.offloading import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.offloading import identified
+from dyn_cli.backends.offloading import check_prefix_caching, identified
 from dyn_cli.backends.transformers.arguments import parse
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import Batch
@@ -66,7 +66,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         fit_context(args.max_model_len, limit, limits_from(args, args.num_blocks))
     offload = None
     if launch.offload:
-        check_offloadable(args)
+        check_prefix_caching(args)
         # No other flag changes the KV without showing in the tensors' layout.
         settings = {"trust_remote_code": args.trust_remote_code}
         offload = identified(launch, f"transformers {transformers.__version__}", settings)
@@ -175,17 +175,12 @@ def _forward(module: Any, chunks: Sequence[Chunk], store: KVStore, block_size: i
     return logits[0].float()
 
 
-def _warm_up(module: Any, store: KVStore) -> torch.Tensor:
-    """Runs one token, which makes the store allocate its tensors."""
-    job = Job(Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1)), [0], blocks=[0])
-    return _forward(module, [Chunk(job, 0, 1)], store, block_size=1)
-
-
 def _trial_store(module: Any) -> KVStore:
     """With the KV of one token. That also shows whether every layer uses the paged cache."""
     store = KVStore(1)
+    job = Job(Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1)), [0], blocks=[0])
     try:
-        _warm_up(module, store)
+        _forward(module, [Chunk(job, 0, 1)], store, block_size=1)
     except UnsupportedAttention as error:
         raise unsupported(module.config, str(error)) from error
     if len(store.layers) != module.config.get_text_config().num_hidden_layers:

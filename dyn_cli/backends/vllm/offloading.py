@@ -6,7 +6,7 @@ import msgspec
 import vllm
 from vllm.config import KVTransferConfig
 
-from dyn_cli.backends.offloading import cannot_offload, chosen, identified
+from dyn_cli.backends.offloading import cannot_offload, check_prefix_caching, chosen, identified
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.core.backend import EngineLaunch
 
@@ -25,8 +25,7 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
         if getattr(args, name, None) is not None:
             flag = name.replace("_", "-")
             raise cannot_offload(f"--{flag} sets up another connector, and vLLM takes one")
-    if args.enable_prefix_caching is False:
-        raise cannot_offload("--no-enable-prefix-caching turns reuse off")
+    check_prefix_caching(args)
     offload = identified(
         launch,
         f"vllm {vllm.__version__}",

@@ -76,11 +76,11 @@ class Parameters(Struct, kw_only=True):
 
 
 _KNOWN = {*Parameters.__struct_fields__, *_RENAMED, *_AS_IN_COMPLETIONS}
+_INSIDE = {name: f"parameters.{name}" for name in _KNOWN}
 
 
 def read_payload(fields: Json, screen: Screen) -> Payload:
-    inside = {name: f"parameters.{name}" for name in _KNOWN}
-    screen.check(fields, Payload.__struct_fields__, instead=inside)
+    screen.check(fields, Payload.__struct_fields__, instead=_INSIDE)
     payload = convert(fields, Payload)
     return replace(payload, parameters=without_nulls(payload.parameters))
 

@@ -88,6 +88,8 @@ class ResponsesBody(Struct, kw_only=True):
 
 
 _KNOWN = {*ResponsesBody.__struct_fields__, *_AS_IN_CHAT, *INERT, "client_metadata"}
+_INSTEAD = {name: theirs for name, theirs in NAMES.items() if name not in _LACKING}
+_INSTEAD["logprobs"] = "include"
 
 
 def read_body(fields: Json, screen: Screen) -> ResponsesBody:
@@ -96,8 +98,7 @@ def read_body(fields: Json, screen: Screen) -> ResponsesBody:
             f"{name} is not supported: dyn stores nothing. Send the whole conversation as input.",
             name,
         )
-    instead = {name: theirs for name, theirs in NAMES.items() if name not in _LACKING}
-    screen.check(fields, _KNOWN, _LACKING, instead=instead | {"logprobs": "include"})
+    screen.check(fields, _KNOWN, _LACKING, instead=_INSTEAD)
     body = convert(fields, ResponsesBody)
     for name, known in _NESTED.items():
         screen.check(fields.get(name), known, within=name)
@@ -112,14 +113,15 @@ def to_chat(body: ResponsesBody, fields: Json) -> Json:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     for n, item in enumerate(items):
         _read_item(turns, without_nulls(item), f"input[{n}]")
+    functions = list(_functions(body.tools))
     tools = [
         function_tool(
             _qualified(namespace, tool["name"]),
             *map(tool.get, ("description", "parameters", "strict")),
         )
-        for namespace, tool in _functions(body.tools)
+        for namespace, tool in functions
     ]
-    plain = {tool["name"] for namespace, tool in _functions(body.tools) if not namespace}
+    plain = {tool["name"] for namespace, tool in functions if not namespace}
     namespaces = {whole: n for whole, n in body.namespaces().items() if n[1] not in plain}
     chat = {
         "messages": turns.messages,
