@@ -1,14 +1,18 @@
 """Measures the KV tiers under `transformers` or `vllm`. Run it on idle cores:
 
-python -m scripts.benchmark_tiers BACKEND
+python -m scripts.benchmark_tiers BACKEND [loads] [costs]
+
+`DYN_TEST_GPUS=0` puts `transformers` on that GPU.
 """
 
 import asyncio
 import os
+import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
+from itertools import cycle, islice, permutations
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +26,7 @@ from tests.support.tiers import ask, disk_flags, overlap, prompt_of, wait_for_co
 PREFIX, QUESTION, BLOCK = 1500, 3, 32
 BLOCKS = PREFIX // BLOCK
 BLOCK_BYTES = 1_474_560
+COST_ROUNDS = 36
 HOST_BYTES = (2 * BLOCKS + 2) * BLOCK_BYTES  # two prompts, where the engine's cache holds one
 
 
@@ -29,6 +34,7 @@ def serve(backend: str, cache_blocks: int, *flags: object) -> Server:
     model = model_dir(weights=True)
     flags = (*flags, "--block-size", BLOCK, "--max-model-len", PREFIX + BLOCK)
     if backend == "transformers":
+        flags = (*flags, "--dtype", "float32")
         return Server(model, "--backend", backend, "--num-blocks", cache_blocks, *flags)
     cache = ("--kv-cache-memory-bytes", (cache_blocks + 1) * BLOCK_BYTES)
     return Server(model, *VLLM.chosen, *VLLM.flags, *cache, *flags, env=VLLM.env)
@@ -89,20 +95,28 @@ def measure_loads(backend: str, folder: Path) -> None:
 def measure_costs(backend: str, folder: Path) -> None:
     size = 512 * 2**20
     tiers = ("--dyn-kv-host-size", f"{size}B", *disk_flags(folder, "1GiB"))
-    with serve(backend, 80) as plain, serve(backend, 80, *tiers) as tiered:
-        servers = [plain.ready(), tiered.ready()]
-        ratios = []
-        for n in range(2 * ROUNDS):
-            order = servers[:: 1 if n % 2 else -1]
-            rates = {s: asyncio.run(tokens_per_s(s.url, 8, 200, 64)) for s in order}
-            ratios.append(rates[tiered] / rates[plain])
+    with (
+        serve(backend, 80) as plain,
+        serve(backend, 80, *tiers) as tiered,
+        serve(backend, 80) as control,
+    ):
+        servers = [plain.ready(), tiered.ready(), control.ready()]
+        rounds = [
+            {server: asyncio.run(tokens_per_s(server.url, 8, 200, 64)) for server in order}
+            for order in islice(cycle(permutations(servers)), COST_ROUNDS)
+        ]
         assert tiered.total("host_blocks") == size // BLOCK_BYTES
         used = [sum(p.memory_full_info().pss for p in s.descendants()) for s in servers]
-    report("throughput with no reuse, over no tiers", ratios, "times")
+    for name, server in (("tiers", tiered), ("a second server without", control)):
+        ratios = [rates[server] / rates[plain] for rates in rounds]
+        report(f"throughput with no reuse: {name}", ratios, "times")
+        error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        print(f"  mean {statistics.mean(ratios):.3f}, standard error {error:.3f}")
     report("added memory, over the full host tier", [(used[1] - used[0]) / size], "times")
 
 
 if __name__ == "__main__":
     for measure in (measure_loads, measure_costs):
-        with tempfile.TemporaryDirectory() as folder:
-            measure(sys.argv[1], Path(folder))
+        if not sys.argv[2:] or measure.__name__.removeprefix("measure_") in sys.argv:
+            with tempfile.TemporaryDirectory() as folder:
+                measure(sys.argv[1], Path(folder))

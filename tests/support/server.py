@@ -36,7 +36,7 @@ def environment(**changes):
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "DO_NOT_TRACK": "1",
-        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_VISIBLE_DEVICES": os.environ.get("DYN_TEST_GPUS", ""),
         "PYTHONDONTWRITEBYTECODE": None,  # engines start three times slower without bytecode
     }
     return {name: str(value) for name, value in (env | changes).items() if value is not None}
