@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
+from dyn_cli.cli.bench import bench
 from dyn_cli.cli.passthrough import CheckCommand, ServeCommand, VerifyCommand
 from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
@@ -93,6 +94,7 @@ def cache(
     raise typer.Exit(0 if sound else 1)
 
 
+app.command()(bench)
 app.command()(replay)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from dyn_cli.config.options import CHECK_OPTIONS, GROUPS, NOT_FOR_VERIFY, OPTIONS, Option
+from dyn_cli.core.sizes import size_text
 
 
 class _PassthroughCommand(TyperCommand):
@@ -56,5 +57,6 @@ class VerifyCommand(_PassthroughCommand):
 
 def _row(option: Option) -> tuple[str, str]:
     shown = option.default and option.arity == "one"
-    default = f" Default: {option.default}." if shown else ""
+    value = size_text(option.default) if shown and option.metavar == "SIZE" else option.default
+    default = f" Default: {value}." if shown else ""
     return f"--{option.name} {option.metavar}".rstrip(), option.help + default

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dyn_cli.config import values
-from dyn_cli.config.layer import EngineFlag, Layer
+from dyn_cli.config.layer import EngineFlag, Layer, flag_name
 from dyn_cli.config.options import OPTIONS, Option, find_option
 from dyn_cli.core.errors import ConfigError
 
@@ -23,6 +23,18 @@ def read_command_line(args: Sequence[str]) -> Layer:
             _read_model(layer, word)
     layer.engine_flags += [EngineFlag(g, ORIGIN, verbatim=True) for g in _groups(args[split + 1 :])]
     return layer
+
+
+def without_secrets(args: Sequence[str]) -> list[str]:
+    """For a child's command line, which every user of the machine can read."""
+    kept: list[str] = []
+    for group in _groups(args):
+        option = OPTIONS.get(flag_name(group[0])) if group[0].startswith("--") else None
+        if not (option and option.secret):
+            kept += group
+        elif "=" in group[0]:
+            kept += group[1:]
+    return kept
 
 
 def _groups(args: Sequence[str]) -> Iterator[tuple[str, ...]]:

@@ -34,6 +34,18 @@ def _switch(name: str, summary: str, default: bool | None = False) -> Option:
     return Option(name, "", summary, values.boolean, default, "switch")
 
 
+def _seconds(name: str, summary: str, default: float, least: float = 0) -> Option:
+    return Option(name, "SECONDS", summary, values.seconds(least), default)
+
+
+def _count(name: str, summary: str, default: int, least: int = 1, most: int = 2**31) -> Option:
+    return Option(name, "N", summary, values.integer(least, most), default)
+
+
+def _bytes(name: str, summary: str, default: int) -> Option:
+    return Option(name, "SIZE", summary, values.buffer_size, default)
+
+
 # fmt: off
 GROUPS: dict[str, tuple[Option, ...]] = {
     "Model and engine": (
@@ -89,13 +101,31 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dyn-python", "PATH", "The interpreter, or environment, that has the engine."),
         Option("dyn-ready-file", "PATH", "Gets the URL and pid once every worker can serve.",
                values.path),
-        Option("dyn-startup-timeout", "SECONDS", "How long a worker may take to start.",
-               values.seconds(0.1), 1800),
-        Option("dyn-stall-timeout", "SECONDS", "Silence after which a worker counts as dead.",
-               values.seconds(1), 10),
-        Option("dyn-drain-timeout", "SECONDS", "How long open requests may run after a stop.",
-               values.seconds(0), 30),
         _switch("dyn-log-speculation", "Log each request's speculative acceptance."),
+    ),
+    "Failures": (
+        _seconds("dyn-startup-timeout", "How long a worker may take to start.", 1800, 0.1),
+        _seconds("dyn-stall-timeout", "Silence after which a process counts as dead.", 10, 1),
+        _seconds("dyn-progress-timeout", "The same for an engine that has work.", 300, 1),
+        _seconds("dyn-drain-timeout", "How long open requests may run after a stop.", 30),
+        _seconds("dyn-wait-timeout", "How long a request waits for a worker's restart.", 600),
+        _count("dyn-max-tries", "Workers that may die under one request.", 3),
+        _count("dyn-max-restarts", "Restarts in a row before a process is given up.", 5, 0),
+        _seconds("dyn-crash-window", "Serving for this long ends such a row.", 60),
+    ),
+    "Limits": (
+        _count("dyn-max-queue", "Answers that wait for their first token.", 8192),
+        _bytes("dyn-max-body-size", "Of a request.", 32 * 2**20),
+        _bytes("dyn-max-header-size", "Of its URL and headers.", 64 * 2**10),
+        _count("dyn-max-json-depth", "Levels in its body.", 128, 4, 200),
+        _count("dyn-max-json-values", "Values in its body, token ids included.", 2**21),
+        _count("dyn-max-messages", "Messages in a request.", 20_000),
+        _count("dyn-max-tools", "Tools in a request.", 2048),
+        _count("dyn-max-stops", "Stop strings in a request.", 256),
+        _count("dyn-max-n", "Answers to a request: n times its prompts.", 1024),
+        _seconds("dyn-header-timeout", "Time to send the headers.", 60, 0.1),
+        _seconds("dyn-body-timeout", "Time to send the body, or to read on.", 300, 0.1),
+        _bytes("dyn-max-stream-buffer", "What is held for a slow reader.", 8 * 2**20),
     ),
     "KV cache tiers": (
         Option("dyn-kv-host-size", "SIZE",
@@ -114,6 +144,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("port", "PORT", "0 picks a free one.", values.integer(0, 65535), 8000),
         Option("api-key", "KEY...", "Require one of these keys.", default=(), arity="many",
                secret=True),
+        Option("dyn-api-key-file", "FILE", "More such keys, one on each line.", values.path),
         Option("ssl-certfile", "FILE", "Serve HTTPS with this certificate.", values.path),
         Option("ssl-keyfile", "FILE", "The certificate's private key.", values.path),
         Option("root-path", "PATH", "The prefix under which a proxy serves dyn.", default="",
@@ -140,7 +171,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
 
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 COMMAND_LINE_ONLY = ("dry-run", "json")
-NOT_FOR_VERIFY = ("host", "port", "dyn-ready-file", "dry-run")
+NOT_FOR_VERIFY = ("host", "port", "dyn-ready-file", "dyn-max-restarts", "dry-run")
 CHECK_OPTIONS = frozenset(
     """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
     trust-remote-code chat-template default-chat-template-kwargs tool-call-parser reasoning-parser

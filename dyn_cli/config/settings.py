@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from dyn_cli.config.command_line import ORIGIN, read_command_line
 from dyn_cli.config.layer import EngineFlag, Layer, Setting, read_variables
+from dyn_cli.config.limits import Limits, Patience, from_options
 from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.config.yaml_file import read_config_file
+from dyn_cli.config.yaml_file import read_config_file, read_text
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.offload import Budget
 
@@ -100,9 +101,8 @@ class Settings:
     pools: tuple[PoolSettings, ...]
     router: str
     ready_file: str | None
-    startup_timeout_s: float
-    stall_timeout_s: float
-    drain_timeout_s: float
+    patience: Patience
+    limits: Limits
     dry_run: bool
     json: bool
     resolved: Mapping[str, Setting]
@@ -149,7 +149,7 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     http = HttpSettings(
         host=value["host"],
         port=value["port"],
-        api_keys=value["api-key"],
+        api_keys=(*value["api-key"], *_keys_in(value["dyn-api-key-file"])),
         ssl_certfile=value["ssl-certfile"],
         ssl_keyfile=value["ssl-keyfile"],
         root_path=value["root-path"],
@@ -168,9 +168,8 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         pools=(pool,),
         router=value["dyn-router"],
         ready_file=value["dyn-ready-file"],
-        startup_timeout_s=value["dyn-startup-timeout"],
-        stall_timeout_s=value["dyn-stall-timeout"],
-        drain_timeout_s=value["dyn-drain-timeout"],
+        patience=from_options(Patience, value),
+        limits=from_options(Limits, value),
         dry_run=value["dry-run"],
         json=value["json"],
         resolved=resolved,
@@ -179,6 +178,15 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
 
 def _read_file(name: str) -> Layer:
     return read_lmi_file(name) if name.lower().endswith(".properties") else read_config_file(name)
+
+
+def _keys_in(name: str | None) -> list[str]:
+    if name is None:
+        return []
+    lines = map(str.strip, read_text(name, "--dyn-api-key-file").splitlines())
+    if keys := [line for line in lines if line and not line.startswith("#")]:
+        return keys
+    raise ConfigError(f"--dyn-api-key-file: {name} has no key. Put one on each line.")
 
 
 def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:

@@ -50,6 +50,12 @@ def size(text: str) -> int:
     return math.ceil(number)
 
 
+def buffer_size(text: str) -> int:
+    if not 2**10 <= (number := size(text)) <= 2**30:
+        raise ValueError("must be from 1KiB to 1GiB")
+    return number
+
+
 def choice(*names: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if (name := text.strip().lower().replace("_", "-")) not in names:
@@ -78,7 +84,7 @@ def factory(text: str) -> str:
 def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise ValueError('must be a JSON object, such as {"key": "value"}')

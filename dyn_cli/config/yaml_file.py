@@ -53,11 +53,11 @@ def read_config_file(name: str) -> Layer:
     return layer
 
 
-def read_text(name: str) -> str:
+def read_text(name: str, flag: str = "--config") -> str:
     try:
         data = Path(name).expanduser().read_bytes()
     except OSError as error:
-        raise ConfigError(f"--config: cannot read {name}: {error.strerror}.") from error
+        raise ConfigError(f"{flag}: cannot read {name}: {error.strerror}.") from error
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8-sig")

@@ -40,6 +40,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     takes_backend_options: bool = False
     grammar_backends: tuple[GrammarBackend, ...] = ()
     """Those of `EngineLaunch.grammar_backends` whose `Grammar` it enforces, the best first."""
+    resumes: bool = False
+    """Whether it takes `Request.generated`. If not, a moved answer becomes part of the prompt."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:

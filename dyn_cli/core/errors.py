@@ -3,6 +3,7 @@
 DynError
 ├── ConfigError        bad settings; exit status 2
 ├── LaunchError        a process failed; exit status 1
+│   └── EngineDied     it ends the worker, and the requests that meet it move
 ├── LinkError          a connection between dyn's processes ended or broke protocol
 └── RequestError       one request failed
     ├── InvalidRequest
@@ -10,6 +11,10 @@ DynError
     ├── Unauthorized
     ├── UnknownModel
     ├── TooLarge
+    │   └── HeadersTooLarge
+    ├── TooSlow        the client does not send or read in time
+    ├── Overloaded     the queue is full; retrying is safe
+    ├── Unresumable    a moved answer cannot go on from where it was
     ├── Unavailable    nothing can serve it now; retrying is safe
     └── EngineError
 """
@@ -28,6 +33,10 @@ class ConfigError(DynError):
 
 
 class LaunchError(DynError):
+    pass
+
+
+class EngineDied(LaunchError):
     pass
 
 
@@ -71,6 +80,22 @@ class TooLarge(RequestError):
     pass
 
 
+class HeadersTooLarge(TooLarge):
+    pass
+
+
+class TooSlow(RequestError):
+    pass
+
+
+class Overloaded(RequestError):
+    pass
+
+
+class Unresumable(RequestError):
+    pass
+
+
 class Unavailable(RequestError):
     pass
 
@@ -79,7 +104,8 @@ class EngineError(RequestError):
     pass
 
 
-_TRAVELLING: tuple[type[DynError], ...] = (ConfigError, InvalidRequest, Unavailable, EngineError)
+_TRAVELLING: tuple[type[DynError], ...]
+_TRAVELLING = (ConfigError, InvalidRequest, Unresumable, Unavailable, EngineError)
 
 
 class Failure(Struct, frozen=True):

@@ -1,8 +1,10 @@
 """The one vocabulary for a single sequence, from the frontend to the engine and back."""
 
+import hashlib
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from dyn_cli.core.grammar import Grammar, StructuredOutputs
 
@@ -36,6 +38,13 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: Alternatives | None = None
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
     """Of the requests that wait, the lowest goes first."""
+
+    def reseeded(self, label: object) -> "Sampling":
+        """With a seed that is unrelated to this one, and to those of its neighbours."""
+        if self.seed is None:
+            return self
+        digest = hashlib.blake2b(f"{self.seed}/{label}".encode(), digest_size=7).digest()
+        return replace(self, seed=int.from_bytes(digest))
 
 
 class Decoding(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -80,6 +89,11 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     structured_outputs: StructuredOutputs | None = None
     grammar: Grammar | None = None
     """What the worker makes of `structured_outputs`, for the engine. It covers every token."""
+    generated: list[int] = []
+    """The start of the answer, from a worker that was lost. Only an engine that `resumes` gets any.
+
+    It goes on as if it had drawn them: they count for the limits, the penalties and the grammar.
+    """
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -1,15 +1,22 @@
 """The frontend process."""
 
+import sys
+
 import prometheus_client
 import uvloop
 
 from dyn_cli.frontend.frontend import Frontend
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.process.open_files import allow_many_connections
+
+_GIL_TURN_S = 0.001  # how long a thread that reads a large request can hold the streams up
 
 
 def main(job: FrontendJob, parent: Parent) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    sys.setswitchinterval(_GIL_TURN_S)
+    allow_many_connections()
     uvloop.run(Frontend(job, parent).run())
 
 

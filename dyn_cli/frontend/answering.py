@@ -12,6 +12,7 @@ from dyn_cli.frontend.fields import Screen
 from dyn_cli.frontend.fleet import Fleet, ServedModel
 from dyn_cli.frontend.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.limits import check_counts
 from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.prompt_size import encode_within
 
@@ -44,17 +45,17 @@ class Answering:
     async def answer(
         self, exchange: Exchange, completion: Completion, writer: Callable[[Generation], Writer]
     ) -> None:
+        check_counts(completion, exchange.limits)
         model = self.fleet.find(completion.model)
-        prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
-        with Generation(model, prompts, completion) as generation:
-            quote = generation.quote
-            exchange.headers["x-dyn-worker"] = quote.target.worker
-            exchange.headers["x-dyn-dp-rank"] = str(quote.target.dp_rank)
-            exchange.headers["x-dyn-expected-cached-tokens"] = str(quote.cached_tokens)
-            try:
-                await race(_write(exchange, generation, writer(generation)), exchange.client_left())
-            finally:
-                self.metrics.observe(generation, exchange.arrived_at)
+        with self.fleet.queue.places(completion.answers) as places:
+            prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
+            with Generation(model, prompts, completion, places) as generation:
+                try:
+                    writing = _write(exchange, generation, writer(generation))
+                    await race(writing, exchange.client_left())
+                finally:
+                    _name_the_target(exchange, generation)  # for an error's answer
+                    self.metrics.observe(generation, exchange.arrived_at)
 
 
 async def tokenize(exchange: Exchange, model: ServedModel, source: Chat | Text) -> list[int]:
@@ -68,10 +69,9 @@ def token_limit(model: ServedModel) -> int:
 
 async def _write(exchange: Exchange, generation: Generation, writer: Writer) -> None:
     # The status waits for the first output, so that an engine's refusal is still a 4xx.
-    deltas = await generation.receive()
+    deltas = await (generation.receive() if writer.stream_type else generation.whole())
+    _name_the_target(exchange, generation)
     if writer.stream_type is None:
-        while not generation.done:
-            deltas += await generation.receive()
         await exchange.respond(writer.whole(deltas))
         return
     await exchange.begin_stream(writer.stream_type, writer.failure)
@@ -81,3 +81,10 @@ async def _write(exchange: Exchange, generation: Generation, writer: Writer) -> 
             await exchange.write(events)
         events = writer.events(await generation.receive())
     await exchange.write(events + writer.closing(), last=True)
+
+
+def _name_the_target(exchange: Exchange, generation: Generation) -> None:
+    if quote := generation.quote:
+        exchange.headers["x-dyn-worker"] = quote.target.worker
+        exchange.headers["x-dyn-dp-rank"] = str(quote.target.dp_rank)
+        exchange.headers["x-dyn-expected-cached-tokens"] = str(quote.cached_tokens)

@@ -3,11 +3,9 @@
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.answering import Answering
@@ -28,9 +26,9 @@ from dyn_cli.frontend.responses import routes as responses
 from dyn_cli.frontend.status import status
 
 
-def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> Starlette:
+def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> ASGIApp:
     async def health(exchange: Exchange) -> None:
-        fleet.servable()
+        fleet.check_health()
         await exchange.respond({"status": "ready"})
 
     async def live(exchange: Exchange) -> None:
@@ -70,22 +68,37 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> S
         gate.route("POST", "/dyn/explain", partial(explain, answering, job.router)),
     ]
 
-    async def no_route(request: Request, error: Exception) -> JSONResponse:
-        assert isinstance(error, HTTPException)
+    async def no_route(exchange: Exchange) -> None:
         known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
-        message = f"There is no route {request.method} {request.url.path}. dyn serves {known}."
-        _, body = openai_error(InvalidRequest(message))
-        return JSONResponse(body, error.status_code, error.headers)
+        asked = f"{exchange.scope['method']} {exchange.scope['path'][:200]}"
+        _, body = openai_error(InvalidRequest(f"There is no route {asked}. dyn serves {known}."))
+        status = 404
+        for route in routes:
+            if route.matches(exchange.scope)[0] is Match.PARTIAL:
+                status, exchange.headers["allow"] = 405, ", ".join(sorted(route.methods or ()))
+        await exchange.respond(body, status)
 
-    app = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
+    fallback = gate.fallback(no_route)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Starlette's own router answers for itself, without asking for the key."""
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        for route in routes:
+            match, found = route.matches(scope)
+            if match is Match.FULL:
+                scope.update(found)
+                return await route.app(scope, receive, send)
+        return await fallback(scope, receive, send)
+
     if job.http.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
+        return CORSMiddleware(
+            app,
             allow_origins=job.http.allowed_origins,
             allow_methods=job.http.allowed_methods,
             allow_headers=job.http.allowed_headers,
             allow_credentials=job.http.allow_credentials,
             expose_headers=(
+                "retry-after",
                 "x-request-id",
                 "x-dyn-worker",
                 "x-dyn-dp-rank",

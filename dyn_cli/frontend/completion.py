@@ -17,7 +17,6 @@ from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.frontend.prompt_size import encode_within
 from dyn_cli.processing.chat.normalize import text_of
 
-MAX_SEQUENCES = 1024
 _MAX_STOP_TOKENS = 100  # vLLM takes 128 with the model's own, and a whole vocabulary kills SGLang
 _MAX_LOGPROBS = 2**19  # each takes some 500 bytes on its way out
 _USUAL_ANSWER_TOKENS = 1024
@@ -48,16 +47,15 @@ class Completion(Struct, frozen=True, kw_only=True):
     backend_options: Mapping[str, Any] = {}
     """By backend name."""
 
+    @property
+    def answers(self) -> int:
+        return len(self.sources) * self.n
+
 
 async def expand(
     completion: Completion, model: ServedModel, request_id: str, size_bytes: int
 ) -> list[list[Request]]:
     """For each prompt, its `n` sequences. Whatever the frontend can refuse is refused here."""
-    total = len(completion.sources) * completion.n
-    if total > MAX_SEQUENCES:
-        raise InvalidRequest(
-            f"This request asks for {total} answers, and the limit is {MAX_SEQUENCES}.", "n"
-        )
     backend_options = _backend_options(completion, model)
     adapter = None if completion.model in model.card.names else completion.model or None
     # Engines differ in the salts that they take, and some put them into file names.
@@ -80,9 +78,9 @@ async def expand(
         groups.append(
             [
                 Request(
-                    id=request_id if total == 1 else f"{request_id}-{first + n}",
+                    id=request_id if completion.answers == 1 else f"{request_id}-{first + n}",
                     token_ids=prompt.token_ids,
-                    sampling=_reseeded(sampling, n),
+                    sampling=sampling.reseeded(n) if n else sampling,
                     decoding=_decoding(completion, model, prompt),
                     chat=_context(source, model, prompt) if isinstance(source, Chat) else None,
                     cache_salt=salt,
@@ -211,14 +209,6 @@ def _max_tokens(
             "max_tokens",
         )
     return min(asked, room)
-
-
-def _reseeded(sampling: Sampling, n: int) -> Sampling:
-    """Choices must differ from each other, and from those of the neighbouring seeds."""
-    if n == 0 or sampling.seed is None:
-        return sampling
-    digest = hashlib.blake2b(f"{sampling.seed}/{n}".encode(), digest_size=7).digest()
-    return msgspec.structs.replace(sampling, seed=int.from_bytes(digest))
 
 
 def _backend_options(completion: Completion, model: ServedModel) -> bytes | None:

@@ -11,23 +11,32 @@ from dyn_cli.frontend.fleet import ServedModel
 
 
 def eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
+    """Empty while those that could take the request are down. Raises if none will come back."""
     if pin.worker is not None and pin.worker not in model.workers:
         raise InvalidRequest(
             f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
             "dyn.worker",
         )
-    workers = [worker for worker in model.ready_workers if pin.worker in (None, worker.id)]
+    workers = [worker for worker in model.able_workers if pin.worker in (None, worker.id)]
     if not workers:
         raise Unavailable(f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status.")
     if adapter is not None:
         workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
         if not workers:
             raise Unavailable(f"No worker that could take this request holds {adapter}.")
-    targets = [target for worker in workers for target in worker.targets]
-    if pinned := [target for target in targets if pin.dp_rank in (None, target.dp_rank)]:
-        return pinned
-    highest = max(target.dp_rank for target in targets)
-    raise InvalidRequest(f"dyn.dp_rank must be from 0 to {highest}.", "dyn.dp_rank")
+    targets = [target for w in workers if w.state == "ready" for target in w.targets]
+    if pin.dp_rank is None:
+        return targets
+    if not 0 <= pin.dp_rank < (ranks := max(w.engine.dp_size for w in workers if w.engine)):
+        raise InvalidRequest(f"dyn.dp_rank must be from 0 to {ranks - 1}.", "dyn.dp_rank")
+    return [target for target in targets if target.dp_rank == pin.dp_rank]
+
+
+def is_narrowed(model: ServedModel, pin: Pin, adapter: str | None) -> bool:
+    """Whether the router had less than the whole fleet to choose from."""
+    if pin.worker is None and pin.dp_rank is None and adapter is None:
+        return False
+    return len(eligible(model, pin, adapter)) < len(eligible(model, Pin(), None))
 
 
 def cache_root(request: Request) -> BlockHash:

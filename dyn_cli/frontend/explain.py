@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.errors import InvalidRequest, Unavailable
 from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.completion import expand
 from dyn_cli.frontend.eligibility import cache_root, eligible
 from dyn_cli.frontend.http.exchange import Exchange
+from dyn_cli.frontend.limits import check_counts
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
 from dyn_cli.router.caches import PRICES
 from dyn_cli.router.router import Quote, Router
@@ -16,8 +17,10 @@ from dyn_cli.router.router import Quote, Router
 
 async def explain(answering: Answering, policy: str, exchange: Exchange) -> None:
     fields = await exchange.json()
-    body = read_body(fields, TextBody if "prompt" in fields else ChatBody, answering.screen)
-    completion = to_completion(body, fields)
+    kind: type[TextBody | ChatBody] = TextBody if "prompt" in fields else ChatBody
+    body = await exchange.digest(read_body, fields, kind, answering.screen)
+    completion = await exchange.digest(to_completion, body, fields)
+    check_counts(completion, exchange.limits)
     if len(completion.sources) > 1:
         raise InvalidRequest("Send one prompt at a time.", "prompt")
     model = answering.fleet.find(completion.model)
@@ -25,7 +28,8 @@ async def explain(answering: Answering, policy: str, exchange: Exchange) -> None
     prompt = await model.preprocessing.decode(request.token_ids)
 
     router, root = model.router, cache_root(request)
-    targets = eligible(model, completion.pin, request.adapter)
+    if not (targets := eligible(model, completion.pin, request.adapter)):
+        raise Unavailable("The workers that could take this request are restarting.")
     await exchange.respond(
         {
             "prompt": prompt,

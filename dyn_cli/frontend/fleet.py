@@ -1,12 +1,17 @@
 """The models that a frontend serves, each with its preprocessor, router and workers."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
+from dyn_cli.config.limits import Patience
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import Unavailable, UnknownModel
 from dyn_cli.frontend.preprocessing import Preprocessing
+from dyn_cli.frontend.queue import Queue
+from dyn_cli.frontend.suspects import Suspects
+from dyn_cli.frontend.waiting import WaitingRoom
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.link.control import ServeModel
 from dyn_cli.router.router import Router
@@ -17,6 +22,10 @@ class ServedModel:
     plan: ServeModel
     preprocessing: Preprocessing
     router: Router
+    patience: Patience
+    waiting: WaitingRoom
+    suspects: Suspects = field(default_factory=Suspects)
+    moves: Counter[str] = field(default_factory=lambda: Counter(crash=0, drain=0))
     workers: dict[str, WorkerLink] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -25,16 +34,23 @@ class ServedModel:
         return self.plan.card
 
     @property
-    def ready_workers(self) -> list[WorkerLink]:
-        return [worker for worker in self.workers.values() if worker.state == "ready"]
+    def able_workers(self) -> list[WorkerLink]:
+        """Those that serve, or that have served and will be back."""
+        return [w for w in self.workers.values() if w.engine and w.state != "parked"]
 
     @property
     def engines(self) -> list[EngineInfo]:
-        """Of the workers that can serve. There is at least one, or this raises."""
-        if engines := [worker.engine for worker in self.ready_workers if worker.engine]:
+        """Of the able workers. There is at least one, or this raises."""
+        if engines := [worker.engine for worker in self.able_workers if worker.engine]:
             return engines
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
         raise Unavailable(f"No worker can serve {self.card.name}: {states or 'none has started'}.")
+
+    def reconsider(self) -> None:
+        """Call when a worker has come, or gone for good."""
+        self.waiting.call_all()
+        for worker in self.workers.values():
+            worker.evacuate()
 
     @property
     def adapters(self) -> list[str]:
@@ -57,6 +73,7 @@ class ServedModel:
 
 @dataclass(slots=True)
 class Fleet:
+    queue: Queue
     models: list[ServedModel] = field(default_factory=list)
     draining: bool = False
 
@@ -65,16 +82,21 @@ class Fleet:
         return [worker for model in self.models for worker in model.workers.values()]
 
     def servable(self) -> list[ServedModel]:
-        """The models that a request would get an answer from. Raises if there is none."""
+        """The models that would answer, perhaps after a restart. Raises if there is none."""
         if self.draining:
             raise Unavailable("The server is shutting down.")
-        if models := [model for model in self.models if model.ready_workers]:
+        if models := [model for model in self.models if model.able_workers]:
             return models
         if all(worker.state == "starting" for worker in self.workers):
             raise Unavailable(
                 "The server is still starting. /health answers 200 once it can serve."
             )
         raise Unavailable("No worker can serve. /dyn/status shows their states.")
+
+    def check_health(self) -> None:
+        self.servable()
+        if not any(worker.state == "ready" for worker in self.workers):
+            raise Unavailable("Every worker is restarting, and requests wait for them.")
 
     def find(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""

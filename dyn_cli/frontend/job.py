@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from dyn_cli.config.limits import Limits, Patience
 from dyn_cli.config.settings import DialectSettings, HttpSettings
 
 
@@ -10,5 +11,5 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     http: HttpSettings
     dialects: DialectSettings
     router: str
-    stall_timeout_s: float
-    drain_timeout_s: float
+    patience: Patience
+    limits: Limits

@@ -99,6 +99,16 @@ class _FleetCollector(Collector):
         for worker in workers:
             ready.add_metric([worker.id], worker.state == "ready")
         yield ready
+        restarts = CounterMetricFamily("dyn_worker_restarts", "New starts.", labels=["worker"])
+        for worker in workers:
+            restarts.add_metric([worker.id], worker.restarts)
+        yield restarts
+        yield GaugeMetricFamily("dyn_queued", "Answers yet to begin.", self._fleet.queue.length)
+        moves = CounterMetricFamily("dyn_moves", "Answers that moved.", labels=["model", "cause"])
+        for model in self._fleet.models:
+            for cause, count in model.moves.items():
+                moves.add_metric([model.card.name, cause], count)
+        yield moves
         ranks = {(w.id, str(rank.dp_rank)): rank for w in workers for rank in w.ranks}
         for name, summary in _RANK_GAUGES.items():
             yield _by_rank(GaugeMetricFamily, "dyn", name, summary, ranks)

@@ -105,7 +105,7 @@ class Helpers:
     async def _admit(self, child: Child, started: asyncio.Event) -> bool:
         """Only a failure of the first start is fatal. Later, requests get a 503 for a while."""
         try:
-            ready = await asyncio.wait_for(child.expect(Ready), self._plan.startup_timeout_s)
+            await asyncio.wait_for(child.expect(Ready), self._plan.startup_timeout_s)
         except (TimeoutError, DynError):
             if not started.is_set():
                 raise
@@ -114,7 +114,8 @@ class Helpers:
                 if not (future := self._questions.get_nowait()[1]).done():
                     future.set_exception(refusal)
             return False
-        self._pids[child.name] = ready.pid
+        assert child.pid
+        self._pids[child.name] = child.pid
         if len(self._pids) == self._plan.count:
             started.set()
         return True

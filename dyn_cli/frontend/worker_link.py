@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from itertools import count
-from typing import Literal
+from typing import Literal, Protocol
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import LinkError, Unavailable
-from dyn_cli.core.request import Request
+from dyn_cli.core.request import Delta, Request
 from dyn_cli.core.target import Target
 from dyn_cli.core.tasks import race
 from dyn_cli.link.channel import Channel
@@ -30,14 +30,29 @@ from dyn_cli.router.router import Router
 
 log = logging.getLogger(__name__)
 
-WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead"]
+WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
 
 _REDIAL_S = 0.5
 _STALL_CHECKS = 10
 
 
+class Stream(Protocol):
+    """The frontend's end of a sequence on a link."""
+
+    def deliver(self, output: Output) -> None: ...
+
+    def leave_if_easy(self) -> None:
+        """Its worker is draining."""
+
+    def survive(self, *, crashed: bool) -> None:
+        """Its worker is gone."""
+
+
 class WorkerLink:
-    def __init__(self, worker_id: str, card: ModelCard, router: Router) -> None:
+    def __init__(
+        self, worker_id: str, card: ModelCard, router: Router, on_ready: Callable[[], None]
+    ) -> None:
+        self._on_ready = on_ready
         self.id = worker_id
         self.state: WorkerState = "starting"
         self.restarts = 0
@@ -48,48 +63,53 @@ class WorkerLink:
         self._card = card
         self._router = router
         self._channel: Channel[ToFrontend, ToWorker] | None = None
-        self._streams: dict[int, Callable[[Output], None]] = {}
+        self._streams: dict[int, Stream] = {}
         self._numbers = count()
         self._drained = asyncio.Event()
         self._silent_checks = 0
+        self._is_known_down = False
 
-    def open(self, request: Request, prefill_tokens: int, deliver: Callable[[Output], None]) -> int:
+    def open(
+        self, stream: Stream, request: Request, prefill_tokens: int, sent: Delta | None = None
+    ) -> int:
         """Only while `ready`. The caller must `close` the stream, however it ends."""
         assert self._channel is not None
-        stream = next(self._numbers)
-        self._channel.send(Generate(stream, request, prefill_tokens))
-        self._streams[stream] = deliver
-        return stream
+        number = next(self._numbers)
+        self._channel.send(Generate(number, request, prefill_tokens, sent))
+        self._streams[number] = stream
+        return number
 
-    def close(self, stream: int, *, finished: bool) -> None:
-        if self._streams.pop(stream, None) and not finished and self._channel:
-            self._channel.send(Abort(stream))
+    def close(self, number: int, *, finished: bool) -> None:
+        if self._streams.pop(number, None) and not finished and self._channel:
+            self._channel.send(Abort(number))
         self._check_drained()
 
     def fail_streams(self, reason: str) -> None:
-        for stream, deliver in list(self._streams.items()):
-            deliver(Output.failed(stream, Unavailable(reason)))
+        for number, stream in list(self._streams.items()):
+            stream.deliver(Output.failed(number, Unavailable(reason)))
 
-    async def maintain(
-        self, address: str, stall_timeout_s: float, on_ready: Callable[[], None]
-    ) -> None:
+    def evacuate(self) -> None:
+        for stream in list(self._streams.values()) if self.state == "draining" else ():
+            stream.leave_if_easy()
+
+    async def maintain(self, address: str, stall_timeout_s: float) -> None:
         """Keeps the link up until cancelled, or until the worker has drained."""
         while True:
             try:
-                await race(self._converse(address, on_ready), self._watch(stall_timeout_s))
+                await race(self._converse(address), self._watch(stall_timeout_s))
                 return
             except (LinkError, OSError) as error:
-                if self.state != "unreachable":
+                if not self._is_known_down:
                     log.warning("The link to %s is down: %s.", self.id, error)
-                self.state = "unreachable"
+                self.state, self._is_known_down = "unreachable", True
             await asyncio.sleep(_REDIAL_S)
 
-    async def _converse(self, address: str, on_ready: Callable[[], None]) -> None:
+    async def _converse(self, address: str) -> None:
         channel: Channel[ToFrontend, ToWorker]
         channel = Channel(*await asyncio.open_unix_connection(address), ToFrontend)
         try:
             self._join(channel, await channel.receive())
-            on_ready()
+            self._on_ready()
             await race(self._listen(channel), self._drained.wait())
         finally:
             self._leave()
@@ -102,6 +122,8 @@ class WorkerLink:
             raise LinkError("it has another tokenizer")
         if self.state == "unreachable":
             log.info("The link to %s is up again.", self.id)
+        self._is_known_down = False
+        self._drained.clear()
         self._channel, self.pid, self.engine = channel, hello.pid, hello.engine
         self.targets = [Target(self.id, rank) for rank in range(hello.engine.dp_size)]
         self.engine_load = [RankLoad()] * hello.engine.dp_size
@@ -114,12 +136,13 @@ class WorkerLink:
         self.state = "ready"
 
     def _leave(self) -> None:
-        """A lost link is a dead worker: its blocks leave the index and its requests end."""
+        """A lost link is a dead worker: its blocks leave the index and its requests move."""
         if self._channel is not None:
             self._channel = None
-            if self.state == "ready":
-                self.state = "draining"
-            self.fail_streams(f"{self.id} was lost while it served this request. Send it again.")
+            if crashed := self.state == "ready":
+                self.state = "unreachable"
+            for stream in list(self._streams.values()):
+                stream.survive(crashed=crashed)
             self._router.drop(*self.targets)
             self.targets, self.engine_load = [], []
 
@@ -131,8 +154,8 @@ class WorkerLink:
                 case Outputs(outputs):
                     for output in outputs:
                         # An abort and the outputs before it cross on the wire.
-                        if deliver := self._streams.get(output.stream):
-                            deliver(output)
+                        if stream := self._streams.get(output.stream):
+                            stream.deliver(output)
                 case CacheUpdate(dp_rank, events):
                     self._router.apply(self.targets[dp_rank], events)
                 case Heartbeat(load, others, frontends):
@@ -141,6 +164,7 @@ class WorkerLink:
                         self._router.report_others(target, booked, frontends)
                 case Leaving():
                     self.state = "draining"
+                    self.evacuate()
                     self._check_drained()
 
     async def _watch(self, stall_timeout_s: float) -> None:

@@ -34,7 +34,7 @@ class Children:
         import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
         self._env = {name: value for name, value in environ.items() if name != "DYN_API_KEY"}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._spawning: list[asyncio.Task[Child]] = []
+        self._spawning: set[asyncio.Task[Child]] = set()
 
     async def spawn(
         self,
@@ -59,7 +59,7 @@ class Children:
             cores=placement.cores,
         )
         # Shielded: a spawn that is cancelled halfway would leave a process that nobody owns.
-        self._spawning.append(task := self._tasks.create_task(self._spawn(spec, echo)))
+        self._spawning.add(task := self._tasks.create_task(self._spawn(spec, echo)))
         return await asyncio.shield(task)
 
     async def ask(
@@ -89,7 +89,9 @@ class Children:
 
         child = await Child.spawn(spec)
         show_line = partial(self._display.line, spec.name) if echo else lambda _: None
-        self._tasks.create_task(child.attend(show_line, show_phase))
+        attending = self._tasks.create_task(child.attend(show_line, show_phase))
+        spawning = asyncio.current_task()
+        attending.add_done_callback(lambda _: self._spawning.discard(spawning))
         return child
 
 

@@ -1,6 +1,7 @@
 """What `--dry-run` prints."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS
 from dyn_cli.config.settings import Settings
 from dyn_cli.launcher.plan import Pool
+
+_MASK = "***"
+_SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]token|api[-_]key|secret|password)")
 
 
 def describe(settings: Settings, pools: Sequence[Pool]) -> str:
@@ -31,7 +35,7 @@ def describe(settings: Settings, pools: Sequence[Pool]) -> str:
 def _report(settings: Settings, pools: Sequence[Pool]) -> dict[str, Any]:
     resolved = {
         name: {
-            "value": ["***"] * len(setting.value) if OPTIONS[name].secret else setting.value,
+            "value": [_MASK] * len(setting.value) if OPTIONS[name].secret else setting.value,
             "origin": setting.origin,
         }
         for name, setting in settings.resolved.items()
@@ -43,17 +47,32 @@ def _report(settings: Settings, pools: Sequence[Pool]) -> dict[str, Any]:
         {
             "id": worker_id,
             "backend": pool.backend.name,
-            "engine_args": pool.engine_args(pool.settings.model, pool.settings.tokenizer),
+            "engine_args": _masked(pool.engine_args(pool.settings.model, pool.settings.tokenizer)),
         }
         for pool in pools
         for worker_id in pool.worker_ids
     ]
     return {
         "settings": resolved,
-        "engine_flags": [{"args": flag.args, "origin": flag.origin} for flag in pools[0].flags],
+        "engine_flags": [
+            {"args": _masked(flag.args), "origin": flag.origin} for flag in pools[0].flags
+        ],
         "engine_args": workers[0]["engine_args"],
         "workers": workers,
     }
+
+
+def _masked(args: Sequence[str]) -> list[str]:
+    """Engines have secrets of their own."""
+    shown = list(args)
+    for n, arg in enumerate(args):
+        flag, equals, _ = arg.partition("=")
+        if _SECRET_FLAG.fullmatch(flag):
+            if equals:
+                shown[n] = f"{flag}={_MASK}"
+            elif shown[n + 1 :] and not shown[n + 1].startswith("--"):
+                shown[n + 1] = _MASK
+    return shown
 
 
 def _text(value: object) -> str:

@@ -13,10 +13,11 @@ from dyn_cli import __version__
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.tasks import race
+from dyn_cli.core.tasks import Background, race
 from dyn_cli.launcher.children import children_of
 from dyn_cli.launcher.display import open_display, write
 from dyn_cli.launcher.dry_run import describe
+from dyn_cli.launcher.frontends import Frontends
 from dyn_cli.launcher.listener import is_loopback, listen, url_of
 from dyn_cli.launcher.placement import inspect_machine
 from dyn_cli.launcher.plan import Pool, plan
@@ -44,6 +45,8 @@ def launch(settings: Settings, environ: Mapping[str, str]) -> None:
         listener = stack.enter_context(listen(settings.http))
         if not (is_loopback(listener) or settings.http.api_keys):
             display.say("Warning: anyone who can reach this port can use it. Consider --api-key.")
+        if environ.get("VLLM_API_KEY") and not settings.http.api_keys:
+            display.say("Warning: VLLM_API_KEY does not guard dyn. Set DYN_API_KEY.")
         files = stack.enter_context(run_files(settings.ready_file))
         around = Surroundings(files=files, display=display, machine=machine, environ=environ)
         asyncio.run(_serve(settings, pools, listener, around))
@@ -53,24 +56,27 @@ async def _serve(
     settings: Settings, pools: Sequence[Pool], listener: socket.socket, around: Surroundings
 ) -> None:
     display, stops = around.display, _stop_requests()
-    async with children_of(around.files, display, around.environ) as children:
-        tree = Tree(settings, children, around)
+    async with (
+        children_of(around.files, display, around.environ) as children,
+        Background() as tasks,
+    ):
+        frontends = Frontends(settings, children, listener, tasks)
+        tree = Tree(settings.patience, frontends, children, around)
 
         async def run() -> None:
-            cards = await tree.start(pools, listener)
+            cards = await tree.start(pools)
             display.settle()
             url = url_of(listener, settings.http)
             write(sys.stdout, _greeting(url, cards[0], bool(settings.http.api_keys)))
             around.files.announce(url)
-            await tree.watch()
+            await tree.heal()
 
         await race(run(), stops.acquire())
         display.settle()
         around.files.retract()
         listener.close()  # once the frontend has gone too, connections are refused and not held
-        display.say(
-            f"Stopping. Open requests get {settings.drain_timeout_s:g} s; Ctrl-C again stops now."
-        )
+        grace_s = settings.patience.drain_timeout_s
+        display.say(f"Stopping. Open requests get {grace_s:g} s; Ctrl-C again stops now.")
         await race(tree.drain(), stops.acquire())
     display.say("Stopped.")
 

@@ -10,6 +10,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
+from dyn_cli.launcher.frontends import Frontends
 from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.model_source import ModelSource
 from dyn_cli.launcher.offload import check_tiers
@@ -17,9 +18,8 @@ from dyn_cli.launcher.placement import Placement, place
 from dyn_cli.launcher.plan import Pool
 from dyn_cli.launcher.stages import Stages, choose_stages
 from dyn_cli.launcher.surroundings import Surroundings
-from dyn_cli.link.control import HelperPlan, Phase, Probed, Ready, ServeModel
+from dyn_cli.link.control import HelperPlan, Phase, Probed, ServeModel
 from dyn_cli.link.helper import HelperJob
-from dyn_cli.process.child import Child
 from dyn_cli.processing.survey import survey
 from dyn_cli.worker.jobs import ProbeJob
 
@@ -41,7 +41,7 @@ class Preparation:
         self._python = Interpreter.find(pool.settings.python)
         self._source = ModelSource(pool.settings, children)
 
-    async def run(self, frontend: Child, startup_timeout_s: float) -> PreparedPool:
+    async def run(self, frontends: Frontends, startup_timeout_s: float) -> PreparedPool:
         installation = await asyncio.to_thread(self._python.require, self._pool.backend)
         for warning in installation.warnings:
             self._display.say(f"Warning: {warning}")
@@ -50,15 +50,15 @@ class Preparation:
                 self._display.say(notice)
         self._display.phase("model", Phase(f"resolving {self._pool.settings.model}"))
         async with task_group() as tasks:
-            introducing = tasks.create_task(self._introduce(frontend, startup_timeout_s))
+            introducing = tasks.create_task(self._introduce(frontends, startup_timeout_s))
             probe, placements = await self._probe()
         stages = introducing.result()
         await self._source.fetch_weights(stages.card, probe.weights)
         self._display.phase("model", Phase("on disk"), done=True)
         return PreparedPool(self._pool, self._python, stages, placements)
 
-    async def _introduce(self, frontend: Child, startup_timeout_s: float) -> Stages:
-        """Tells the frontend of the model, and waits until it can preprocess for it."""
+    async def _introduce(self, frontends: Frontends, startup_timeout_s: float) -> Stages:
+        """Tells the frontends of the model, and waits until they can preprocess for it."""
         backend, settings = self._pool.backend, self._pool.settings.processing
         card = await self._source.card()
         check_default_sampling(card, backend.name, backend.features.refusals())
@@ -82,7 +82,7 @@ class Preparation:
                 count=settings.helpers,
                 startup_timeout_s=startup_timeout_s,
             )
-        frontend.send(
+        await frontends.serve_model(
             ServeModel(
                 card=stages.card,
                 preprocessor=stage,
@@ -91,7 +91,6 @@ class Preparation:
                 stop_in_reasoning=settings.stop_in_reasoning,
             )
         )
-        await frontend.expect(Ready)
         self._display.phase("frontend", Phase("listening"), done=True)
         return stages
 

@@ -59,7 +59,7 @@ class Channel(Generic[Incoming, Outgoing]):
             return self._decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, OSError) as error:
             raise LinkError("the connection closed") from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise LinkError(f"a frame could not be read: {error}") from error
 
     async def close(self) -> None:

@@ -4,13 +4,13 @@ The child's job comes first. It travels here and not in the command line, which 
 machine can read.
 """
 
-import os
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.card import ModelCard
+from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import Failure
 from dyn_cli.core.processing import Stage
 from dyn_cli.link.helper import HelperJob, HelperReply
@@ -39,8 +39,23 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     id: str
     model: str
     address: str
-    state: Literal["starting", "listening", "dead"]
+    state: Literal["starting", "listening", "dead", "parked"]
+    """One that is `dead` will start again, and one that is `parked` will not."""
     restarts: int = 0
+    engine: EngineInfo | None = None
+    """As of its last start, so that requests can be checked while it is down."""
+
+
+class Accept(Struct, frozen=True, tag=True):
+    """The frontend has been told all that there is so far, and may take connections."""
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """The child's event loop answers `Pong`."""
+
+
+class Pong(Struct, frozen=True, tag=True):
+    pass
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -54,7 +69,17 @@ class Phase(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
-    pid: int = field(default_factory=os.getpid)
+    pass
+
+
+class Started(Struct, frozen=True, tag=True):
+    """Every child's first report. Its parent knows only the keeper's pid."""
+
+    pid: int
+
+
+class Listening(Struct, frozen=True, tag=True):
+    engine: EngineInfo
 
 
 class Linked(Struct, frozen=True, tag=True):
@@ -77,5 +102,8 @@ class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
 
-Command = ServeModel | WorkerUpdate | Drain
-Report = Phase | Ready | Linked | Probed | Fetched | Tried | HelperReply | Failed
+Command = ServeModel | WorkerUpdate | Accept | Ping | Drain
+Report = (
+    Started | Phase | Ready | Listening | Linked | Pong
+    | Probed | Fetched | Tried | HelperReply | Failed
+)  # fmt: skip

@@ -21,6 +21,8 @@ class Generate(Struct, frozen=True, tag=True):
     request: Request
     prefill_tokens: int = 0
     """As the frontend booked them, for the worker to tell the other frontends."""
+    sent: Delta | None = None
+    """What the frontend already has of the answer, if it began on another worker."""
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -75,7 +77,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
 
 
 class Leaving(Struct, frozen=True, tag=True):
-    """The worker finishes what it has and wants nothing new."""
+    """The worker wants nothing new, and exits once its sequences have finished or moved."""
 
 
 ToWorker = Generate | Abort

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from dyn_cli.core.errors import DynError, Failure, LaunchError
 from dyn_cli.link.channel import Channel, frame, receive
-from dyn_cli.link.control import Command, Drain, Failed, Report
+from dyn_cli.link.control import Command, Failed, Ping, Pong, Report, Started
 
 Job = TypeVar("Job")
 
@@ -31,13 +32,16 @@ class Parent:
     def receive(self, kind: Any) -> Any:
         return receive(self._control, kind)
 
-    async def drain_requested(self, obey: Callable[[Command], None] = lambda _: None) -> None:
-        """Passes the launcher's commands to `obey` until one is `Drain`."""
+    async def follow(self, obey: Callable[[Command], None]) -> NoReturn:
+        """Passes the launcher's commands to `obey`. While this runs, the child counts as alive."""
         streams = await asyncio.open_unix_connection(sock=self._control.dup())
         channel: Channel[Command, Report] = Channel(*streams, Command)
         try:
-            while not isinstance(command := await channel.receive(), Drain):
-                obey(command)
+            while True:
+                if isinstance(command := await channel.receive(), Ping):
+                    self.report(Pong())
+                else:
+                    obey(command)
         finally:
             await channel.close()
 
@@ -53,6 +57,7 @@ def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoRet
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     parent = Parent(control)
+    parent.report(Started(os.getpid()))
     try:
         main(parent.receive(job_type), parent)
     except DynError as error:

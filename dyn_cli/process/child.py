@@ -13,13 +13,16 @@ from typing import Self, TypeVar
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
 from dyn_cli.core.tasks import race, together
 from dyn_cli.link.channel import Channel
-from dyn_cli.link.control import Failed, Phase, Report
+from dyn_cli.link.control import Failed, Phase, Ping, Pong, Report, Started
 from dyn_cli.process.kept import KeptProcess, describe_exit
+from dyn_cli.process.vitals import vitals_of
 
 Expected = TypeVar("Expected")
 
 _TAIL_LINES = 20
 _LAST_WORDS_S = 1
+_CHECKS = 10
+_BUSY_PATIENCE = 6
 _EXCEPTION = re.compile(r"\b\w+(Error|Exception): .+")
 # Engines end with "see root cause above", and stack frames would push that cause out of the tail.
 _STACK_FRAME = re.compile(r'(^|\] )(  File "|    )')
@@ -42,12 +45,15 @@ class Child:
         self.name = name
         self.status: int | None = None
         """Set once the child and all of its descendants are gone."""
+        self.pid: int | None = None
         self.send = control.send
+        self._has_answered = False
         self._process = process
         self._control = control
         self._reports: asyncio.Queue[Report | None] = asyncio.Queue()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._failure: DynError | None = None
+        self._verdict: str | None = None
         self._gone = asyncio.Event()
 
     @classmethod
@@ -97,6 +103,26 @@ class Child:
     async def gone(self) -> None:
         await self._gone.wait()
 
+    async def kill_when_frozen(self, timeout_s: float) -> None:
+        """For a child that follows commands. One that is busy gets several times as long."""
+        silence, vitals = 0, vitals_of(self.pid)
+        # Counts checks and not seconds, so that a pause of this process condemns no child.
+        while silence < _CHECKS * _BUSY_PATIENCE:
+            if not silence:
+                self._has_answered = False
+                self.send(Ping())
+            await asyncio.sleep(timeout_s / _CHECKS)
+            earlier, vitals = vitals, vitals_of(self.pid)
+            weight = 1 if vitals.is_busy_since(earlier) else _BUSY_PATIENCE
+            silence = 0 if self._has_answered else silence + weight
+        await self.condemn(f"froze for over {timeout_s:g} s, which is --dyn-stall-timeout")
+
+    async def condemn(self, verdict: str) -> None:
+        """Returns once it is gone. `verdict` follows its name, as the cause."""
+        self._verdict = verdict
+        self.kill()
+        await self.gone()
+
     def kill(self) -> None:
         self._process.kill()
 
@@ -104,6 +130,8 @@ class Child:
         """Why the child is gone, in one line."""
         if self._failure:
             return f"{self.name} failed{when}: {self._root_cause().rstrip('.')}."
+        if self._verdict:
+            return f"{self.name} {self._verdict}."
         hints = {-9: ", perhaps for lack of memory", 0: ", as it does after a SIGTERM"}
         hint = hints.get(self.status or 0, "")
         return f"{self.name} {describe_exit(self.status or 0)}{when}{hint}."
@@ -137,6 +165,10 @@ class Child:
                 match await self._control.receive():
                     case Phase() as phase:
                         on_phase(phase)
+                    case Started(pid):
+                        self.pid = pid
+                    case Pong():
+                        self._has_answered = True
                     case Failed(failure):
                         self._failure = failure.error()
                         self._process.kill()  # a broken engine can hang on its way out

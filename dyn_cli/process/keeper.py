@@ -67,7 +67,7 @@ def _reap() -> Iterator[tuple[int, int]]:
 def _kill_descendants() -> None:
     """Repeats until no child is left, since a process may fork while the table is being read."""
     while True:
-        for pid in _descendants():
+        for pid in descendants():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         try:
@@ -78,7 +78,7 @@ def _kill_descendants() -> None:
         time.sleep(0.01)
 
 
-def _descendants() -> list[int]:
+def descendants() -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in _process_table():
         children.setdefault(parent, []).append(pid)

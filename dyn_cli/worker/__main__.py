@@ -17,7 +17,7 @@ from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.tasks import Background, race
 from dyn_cli.grammar.libraries import allowed_backends
-from dyn_cli.link.control import Phase, Ready
+from dyn_cli.link.control import Listening, Phase
 from dyn_cli.link.parent import Parent, run_child
 from dyn_cli.worker.checking import CheckedEngine
 from dyn_cli.worker.grammars import Grammars
@@ -99,15 +99,20 @@ async def _serve(
     tally = SpeculationTally(logs=job.log_speculation)
     server = LinkServer(Pipeline(engine, postprocessor, shaper, spellings, tally), info, job.card)
 
+    patience, must_leave = job.patience, asyncio.Event()
+
     async def until_drained() -> None:
-        terminated = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        parent.report(Ready())
-        await race(terminated.wait(), parent.drain_requested())
-        await server.drain(job.drain_timeout_s)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, must_leave.set)
+        parent.report(Listening(info))
+        await must_leave.wait()
+        await server.drain(patience.drain_timeout_s)
 
     async with background, server.listening(job.address):
-        await race(server.run(job.heartbeat_s), until_drained())
+        await race(
+            server.run(patience.stall_timeout_s, patience.progress_timeout_s),
+            parent.follow(lambda _drain: must_leave.set()),
+            until_drained(),
+        )
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:

@@ -17,7 +17,7 @@ _PATIENCE_S = 0.5  # a start takes longer than most questions, so those wait for
 _START_TIMEOUT_S = 300
 
 
-class TooSlow(InvalidRequest):
+class SlowGrammar(InvalidRequest):
     """Unlike other refusals, this may not hold on a quieter machine."""
 
 
@@ -47,7 +47,7 @@ class Examiners:
             reply = await asyncio.wait_for(child.expect(HelperReply), self._timeout_s)
         except TimeoutError:
             child.kill()
-            return TooSlow(
+            return SlowGrammar(
                 f"it took over {self._timeout_s:g} s to compile, which is --dyn-grammar-timeout"
             )
         except DynError:

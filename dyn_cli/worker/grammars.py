@@ -13,7 +13,7 @@ from dyn_cli.core.errors import Failure, InvalidRequest, RequestError
 from dyn_cli.core.grammar import Grammar, GrammarBackend, Rule, StructuredOutputs
 from dyn_cli.core.tasks import Background
 from dyn_cli.grammar.protocol import EVERY_LIBRARY
-from dyn_cli.worker.examiners import Examiners, TooSlow
+from dyn_cli.worker.examiners import Examiners, SlowGrammar
 from dyn_cli.worker.jobs import ExaminerJob
 
 _CACHED_VERDICTS = 1024
@@ -82,7 +82,7 @@ class Grammars:
         except RequestError as error:
             verdict = error.with_traceback(None)  # its frames hold the rule
         del self._pending[key]
-        if isinstance(verdict, str | InvalidRequest) and not isinstance(verdict, TooSlow):
+        if isinstance(verdict, str | InvalidRequest) and not isinstance(verdict, SlowGrammar):
             self._remember(key, verdict)
         return verdict
 

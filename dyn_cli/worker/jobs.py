@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from dyn_cli.config.limits import Patience
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.offload import Offload
@@ -28,8 +29,7 @@ class WorkerJob(Struct, frozen=True, kw_only=True):
     postprocessor: Stage
     address: str
     scratch_dir: str
-    heartbeat_s: float
-    drain_timeout_s: float
+    patience: Patience
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float

@@ -1,14 +1,17 @@
 """One sequence's way through the engine and the postprocessor."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.processing import Postprocessor
-from dyn_cli.core.request import EngineOutput, FinishReason, Request, Sampling
-from dyn_cli.link.messages import Output
+from dyn_cli.core.request import EngineOutput, FinishReason, Sampling
+from dyn_cli.link.messages import Generate, Output
+from dyn_cli.worker.progress import Progress
+from dyn_cli.worker.resuming import ResumedAnswer, continuation
 from dyn_cli.worker.scoring import scores_of
 from dyn_cli.worker.shaping import Shaper
 from dyn_cli.worker.speculation import SpeculationTally
@@ -22,30 +25,40 @@ class Pipeline:
     shaper: Shaper
     spellings: Spellings
     tally: SpeculationTally
+    progress: defaultdict[int, Progress] = field(default_factory=lambda: defaultdict(Progress))
+    """By rank."""
 
-    async def run(self, stream: int, request: Request, emit: Callable[[Output], None]) -> None:
+    async def run(self, order: Generate, emit: Callable[[Output], None]) -> None:
+        request = order.request
         if asked := request.structured_outputs:
             request, answer = await self.shaper.begin(request, asked)
         else:
             answer = self.postprocessor.begin(request)
-        sampling, spell = request.sampling, None
+        sampling, generated = request.sampling, 0
+        if sent := order.sent:
+            request = continuation(request, sent.token_ids, self.engine.info)
+            answer, generated = ResumedAnswer(answer, sent), len(sent.token_ids)
+        spell, progress = None, self.progress[request.dp_rank]
         if sampling.logprobs is not None or sampling.prompt_logprobs is not None:
             spell = await self.spellings.load("logprobs")
-        generated, speculation, first = 0, None, True
+        speculation, first = None, True
+        progress.begin(request)
         try:
             async with aclosing(self.engine.generate(request)) as outputs:
                 async for output in outputs:
+                    progress.is_made = True
                     delta = answer.push(*_within_limits(output, generated, sampling))
                     used, scores = len(delta.token_ids), None
                     if spell:
                         scores = scores_of(request, output, used, spell, first=first)
                     generated, first = generated + used, False
                     speculation = output.speculation or speculation
-                    emit(Output(stream, delta, output.cached_tokens, scores=scores))
+                    emit(Output(order.stream, delta, output.cached_tokens, scores=scores))
                     if delta.finish:
                         return
             raise EngineError("The engine ended the answer without finishing it.")
         finally:
+            progress.end(request)
             if speculation:
                 self.tally.count(request, generated, speculation)
 

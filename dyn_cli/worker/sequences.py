@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from dyn_cli.core.errors import EngineError, LinkError, RequestError
+from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
 from dyn_cli.core.load import Booking, Load
 from dyn_cli.core.tasks import task_group
 from dyn_cli.link.channel import Channel
@@ -46,7 +46,9 @@ class Sequences:
             self._emit(output)
 
         try:
-            await self._pipeline.run(stream, request, emit)
+            await self._pipeline.run(order, emit)
+        except EngineDied:
+            pass  # the engine's `run` ends this worker, and the frontend then moves the sequence
         except RequestError as error:
             self._emit(Output.failed(stream, error))
         except Exception as error:  # one bad request must not take the others with it

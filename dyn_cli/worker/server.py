@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from dyn_cli.core.blocks import CacheEvent
+from dyn_cli.core.blocks import CacheEvent, Stored
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.load import Load
@@ -23,6 +23,8 @@ from dyn_cli.link.messages import (
 )
 from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.sequences import Sequences
+
+_MAX_HEARTBEAT_S = 0.25
 
 
 class LinkServer:
@@ -47,12 +49,17 @@ class LinkServer:
                 task.cancel()
             await self._links_closed()
 
-    async def run(self, heartbeat_s: float) -> None:
-        """Raises if the engine dies."""
-        await together(self._engine.run(self._publish), self._beat(heartbeat_s))
+    async def run(self, stall_timeout_s: float, progress_timeout_s: float) -> None:
+        """Raises if the engine dies or hangs."""
+        ranks = [self._pipeline.progress[n] for n in range(self._info.dp_size)]
+        await together(
+            self._engine.run(self._publish),
+            self._beat(min(stall_timeout_s / 10, _MAX_HEARTBEAT_S)),
+            *(rank.watch(stall_timeout_s, progress_timeout_s) for rank in ranks),
+        )
 
     async def drain(self, timeout_s: float) -> None:
-        """Each frontend closes its link once its requests here are done."""
+        """Each frontend closes its link once it has no request here."""
         self._leaving = True
         self._broadcast(Leaving())
         with suppress(TimeoutError):
@@ -88,6 +95,7 @@ class LinkServer:
             await asyncio.wait(self._links.values())
 
     def _publish(self, dp_rank: int, events: list[CacheEvent]) -> None:
+        self._pipeline.progress[dp_rank].is_made |= any(map(_is_computation, events))
         self._caches[dp_rank].apply(events)
         self._broadcast(CacheUpdate(dp_rank, events))
 
@@ -103,3 +111,8 @@ class LinkServer:
     def _broadcast(self, message: ToFrontend) -> None:
         for link in self._links:
             link.send(message)
+
+
+def _is_computation(event: CacheEvent) -> bool:
+    """Other workers' blocks arrive on a shared disk whatever this engine does."""
+    return isinstance(event, Stored) and event.tier == "device"

@@ -63,6 +63,7 @@ def test_an_adapter_is_listed_and_goes_only_to_the_worker_that_holds_it(model, t
         2,
         "--served-model-name",
         "base",
+        "--dyn-max-restarts=0",
     )
     with Server(model, *flags, env=install(tmp_path, adapted="ADAPTED")) as server:
         listed = server.ready().http.get("/v1/models").json()["data"]
@@ -73,7 +74,7 @@ def test_an_adapter_is_listed_and_goes_only_to_the_worker_that_holds_it(model, t
         }
 
         psutil.Process(server.workers()[1]["pid"]).kill()
-        wait_until(lambda: server.workers()[1]["state"] == "dead")
+        wait_until(lambda: server.workers()[1]["state"] == "parked")
         assert [server.chat(model=name).status_code for name in ("pirate", "base")] == [503, 200]
 
 

@@ -2,12 +2,13 @@
 
 import json
 
+import psutil
 import pytest
 
 from tests.support.adapters import make_adapter
 from tests.support.chats import PONDERING_TEMPLATE, WEATHER, say
 from tests.support.data import data_file
-from tests.support.engines import SGLANG, VLLM, loopback_only
+from tests.support.engines import SGLANG, VLLM, engine_core, loopback_only
 from tests.support.models import model_dir, model_without_tokenizer_json
 from tests.support.server import HELLO, Server, is_running, wait_until
 from tests.support.shapes import (
@@ -162,7 +163,7 @@ def test_a_foreign_tokenizer_and_parser_an_adapter_and_the_engines_death(engine,
     (folder / "model.safetensors").symlink_to(model_dir(weights=True) / "model.safetensors")
     parser = {"vllm": "xlam", "sglang": "step3"}[engine.name]
     flags = ("--tool-call-parser", parser, *adapter_flags(engine, tmp_path / "adapter"))
-    with engine.serve(folder, *flags, *CONTEXT[engine.name]) as server:
+    with engine.serve(folder, *flags, *CONTEXT[engine.name], "--dyn-max-restarts=0") as server:
         assert server.ready().stages() == ("engine", "engine")
         question = [say("user", "What is the capital of France?")]
         fields = {"temperature": 0, "max_tokens": 16, "logprobs": True, "tools": [WEATHER]}
@@ -174,9 +175,7 @@ def test_a_foreign_tokenizer_and_parser_an_adapter_and_the_engines_death(engine,
         assert adapted["message"] != plain["message"]
 
         processes = server.descendants()
-        next(
-            p for p in processes if any(n in p.cmdline()[0] for n in ("EngineCore", "scheduler"))
-        ).kill()
+        engine_core(psutil.Process(server.process.pid)).kill()
         assert server.exit_status() == 1
         assert "No worker is left: worker-0 failed: " in server.log
         assert not any(map(is_running, processes))

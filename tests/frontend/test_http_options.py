@@ -7,7 +7,7 @@ import httpx
 import pytest
 import trustme
 
-from tests.support.server import HELLO
+from tests.support.server import HELLO, run_dyn
 
 KEY = {"authorization": "Bearer second-key"}
 
@@ -37,15 +37,9 @@ def test_https(server):
 
 @pytest.mark.parametrize("authorization", ["", "Bearer wrong", "first-key"])
 def test_the_key_guards_all_but_the_probes(server, authorization):
-    paths = ("/health", "/live", "/v1/models", "/metrics", "/dyn/status")
+    paths = ("/health", "/live", "/ping", "/v1/models", "/metrics", "/dyn/status", "/unknown")
     headers = {"authorization": authorization}
-    assert [server.http.get(p, headers=headers).status_code for p in paths] == [
-        200,
-        200,
-        401,
-        401,
-        401,
-    ]
+    assert [server.http.get(p, headers=headers).status_code for p in paths] == [200] * 3 + [401] * 4
     assert (
         server.http.post("/tokenize", headers=headers).json()["error"]["code"] == "invalid_api_key"
     )
@@ -55,6 +49,18 @@ def test_keys_stay_out_of_the_log_and_of_other_processes(server):
     assert "first-key" not in server.log
     for process in server.descendants():
         assert "first-key" not in str([process.cmdline(), process.environ()])
+
+
+def test_a_dry_run_shows_no_key():
+    flags = ("--api-key", "hush", "--hf-token", "hush", "--x_password=hush", "--max-tokens", "7")
+    for form in ((), ("--json",)):
+        shown = run_dyn("serve", "--backend", "vllm", "--dry-run", *form, *flags).stdout
+        assert ("hush" in shown, "--max-tokens" in shown) == (False, True)
+
+
+def test_the_run_folder_is_private(server):
+    (folder,) = server.folder.glob("dyn-*")
+    assert folder.stat().st_mode & 0o777 == 0o700
 
 
 def test_only_listed_origins_may_call_from_a_browser(server):

@@ -7,9 +7,24 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.server import free_port, is_running, text_of, wait_until
+from dyn_cli.launcher.healing import backoff_s
+from tests.support.server import HELLO, free_port, is_running, text_of, wait_until
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 8000}
+BUSY_POSTPROCESSOR = """
+import time
+from dyn_cli import api
+
+class Slow:
+    def __init__(self, card):
+        self._plain, self._work_s = api.default_postprocessor(card), [2.5]
+
+    def begin(self, request):
+        until = time.monotonic() + (self._work_s.pop() if self._work_s else 0)
+        while time.monotonic() < until:
+            pass
+        return self._plain.begin(request)
+"""
 
 
 @pytest.fixture
@@ -151,47 +166,76 @@ class TestStopping:
 
 
 @pytest.mark.slow
-class TestDeaths:
-    def test_a_stop_after_the_only_worker_died_is_no_success(self, start_sim):
-        with start_sim() as server:
-            os.kill(server.ready().workers()[0]["pid"], signal.SIGKILL)
-            assert server.stop() == 1
-            assert "No worker is left: worker-0 was killed by SIGKILL" in server.log
-
-    def test_the_others_serve_on_until_the_last_has_gone(self, start_sim):
-        with start_sim("--dyn-workers", 3) as server:
-            first, second, third = (worker["pid"] for worker in server.ready().workers())
-            with server.stream(**ENDLESS, dyn={"worker": "worker-0"}) as events:
-                os.kill(first, signal.SIGKILL)
-                *_, error, _ = events
-            assert "worker-0 was lost" in error["error"]["message"]
-
-            with server.stream(dyn={"worker": "worker-1"}) as events:
-                os.kill(second, signal.SIGTERM)
-                assert len(text_of(events).split()) == 64
-            wait_until(lambda: [w["state"] for w in server.workers()] == ["dead", "dead", "ready"])
-            assert server.chat(max_tokens=1).headers["x-dyn-worker"] == "worker-2"
-
-            os.kill(third, signal.SIGKILL)
-            assert server.exit_status() == 1
-
-    def test_a_frozen_worker_counts_as_dead_until_it_thaws(self, start_sim):
-        with start_sim("--dyn-stall-timeout", 1) as server:
+class TestHealing:
+    def test_nothing_of_a_dead_worker_is_left_when_its_successor_starts(
+        self, start_sim, with_daemon
+    ):
+        with start_sim(*with_daemon) as server:
             worker = psutil.Process(server.ready().workers()[0]["pid"])
-            with server.stream(**ENDLESS) as events:
-                worker.suspend()
-                *_, error, _ = events
-            assert (error["error"]["code"], server.health()) == ("service_unavailable", 503)
-            worker.resume()
-            wait_until(lambda: server.health() == 200)
-            assert server.total("cached_blocks") > 0
-            server.wait_until_idle()
+            remains = worker.parent().children(recursive=True)
+            assert len(remains) == 2
+            worker.kill()
+            wait_until(lambda: server.workers()[0]["restarts"] == 1)
+            assert not any(map(is_running, remains))
+            assert server.chat(max_tokens=1).status_code == 200
+            assert "worker-0 was killed by SIGKILL" in server.log
+            assert (
+                'dyn_worker_restarts_total{worker="worker-0"} 1' in server.http.get("/metrics").text
+            )
+            assert server.stop() == 0
 
-    def test_the_frontends_death_ends_the_launch(self, start_sim):
-        with start_sim() as server:
-            (frontend,) = server.ready().http.get("/dyn/status").json()["frontends"]
-            processes = server.descendants()
-            os.kill(frontend["pid"], signal.SIGKILL)
+    def test_a_crash_loop_parks_a_worker_and_the_last_ends_the_launch(
+        self, start_sim, python_that, tmp_path
+    ):
+        broken = python_that(f"[ -e {tmp_path}/broken ] && echo GPU is lost && exit 7")
+        with start_sim(*broken, "--dyn-workers", 2, "--dyn-max-restarts", 2) as server:
+            first, second = (worker["pid"] for worker in server.ready().workers())
+            (tmp_path / "broken").touch()
+            os.kill(first, signal.SIGKILL)
+            wait_until(lambda: server.states() == ["parked", "ready"])
+            assert "status 7 while starting. Restarting it in 1 s." in server.log
+            assert server.workers()[0]["restarts"] == 2
+            assert server.chat(dyn={"worker": "worker-0"}).status_code == 503
+            with server.stream(**ENDLESS, after=2) as events:
+                os.kill(second, signal.SIGKILL)
+                *_, error, _ = events
+            assert error["error"]["code"] == "service_unavailable"
             assert server.exit_status() == 1
-            assert "frontend was killed by SIGKILL" in server.log
-            assert not any(map(is_running, processes))
+            assert "dyn: error: No worker is left: worker-1 exited with status 7" in server.log
+            assert server.log.endswith("  | GPU is lost\n")
+
+    def test_the_backoff_doubles_up_to_half_a_minute(self):
+        assert list(map(backoff_s, range(9))) == [0, 0, 1, 2, 4, 8, 16, 30, 30]
+
+    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+    def test_a_frontend_is_replaced_and_no_connection_refused(self, start_sim, number):
+        with start_sim("--dyn-stall-timeout", 1) as server:
+            server.ready().complete([5] * 17, max_tokens=1)
+            (old,) = server.http.get("/dyn/status").json()["frontends"]
+            process = psutil.Process(old["pid"])
+            process.send_signal(number)
+            wait_until(lambda: not is_running(process))
+            with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as fresh:
+                answer = fresh.post("/v1/completions", json={"prompt": [5] * 17})
+            assert answer.headers["x-dyn-expected-cached-tokens"] == "16"
+            assert server.stop() == 0
+
+    def test_a_long_prefill_is_no_stall(self, start_sim):
+        with start_sim("--dyn-stall-timeout", 1, "--prefill-tokens-per-s", 100) as server:
+            assert server.ready().complete([5] * 250, max_tokens=1).status_code == 200
+            assert server.workers()[0]["restarts"] == 0
+
+    def test_a_busy_process_gets_longer_than_a_frozen_one(self, start_sim, tmp_path):
+        (tmp_path / "slow.py").write_text(BUSY_POSTPROCESSOR)
+        flags = ("--dyn-postprocessor", f"{tmp_path}/slow.py:Slow", "--dyn-stall-timeout", 1)
+        with start_sim(*flags) as server:
+            assert server.ready().chat(max_tokens=1).status_code == 200
+            assert "it was silent for 1 s" in server.log
+            assert server.workers()[0]["restarts"] == 0
+
+    def test_an_engine_with_a_stopped_process_is_replaced(self, start_sim, python_that):
+        flags = (*python_that("sleep 600 & :"), "--dyn-stall-timeout", 1, "--step-ms", 600_000)
+        with start_sim(*flags) as server, server.ready().unanswered(messages=HELLO):
+            (part,) = psutil.Process(server.workers()[0]["pid"]).children()
+            part.suspend()
+            server.wait_for_log(f"its engine's process {part.pid} is stopped. Restarting it.")

@@ -102,3 +102,9 @@ def loopback_only():
         if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode == 0:
             return prefix
     return None
+
+
+def engine_core(ancestor):
+    """The process that schedules, under a worker."""
+    names = ("EngineCore", "scheduler")
+    return next(p for p in ancestor.children(True) if any(n in p.cmdline()[0] for n in names))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dyn_cli import api
 from dyn_cli.backends import sim
 from dyn_cli.core.features import FEATURES
+from dyn_cli.core.tasks import race
 
 
 def install(folder, **entry_points):
@@ -74,6 +75,30 @@ class Faulty:
             threading.Event().wait()
 
 
+POISON, TRAP = [666], [667]
+
+
+class Fragile:
+    """Like vLLM, it cannot resume. One prompt kills it, and after another it never steps again."""
+
+    def __init__(self, launch):
+        self._sim = sim.BACKEND.start(launch)
+        self._hung = asyncio.Event()
+        self.info = replace(self._sim.info, resumes=False)
+        self.load, self.close = self._sim.load, self._sim.close
+
+    def generate(self, request):
+        assert not request.generated
+        if request.token_ids == POISON:
+            os._exit(1)
+        if request.token_ids == TRAP:
+            self._hung.set()
+        return self._sim.generate(request)
+
+    async def run(self, publish):
+        await race(self._hung.wait(), self._sim.run(publish))
+
+
 async def _drain(outputs):
     async with aclosing(outputs):
         async for _ in outputs:
@@ -92,6 +117,7 @@ def _like_sim(name, **changes):
 
 
 FAULTY = _like_sim("faulty", start=Faulty)
+FRAGILE = _like_sim("fragile", start=Fragile)
 BOASTFUL = _like_sim("boastful", features=api.Features(honoured=set(FEATURES)))
 ADAPTED = _like_sim("adapted", start=_with_an_adapter_on_worker_1)
 FUTURE = _like_sim("future", api_version=api.API_VERSION + 1)

@@ -167,6 +167,23 @@ class Server:
     def workers(self):
         return self.http.get("/dyn/status").json()["workers"]
 
+    def states(self):
+        return [worker["state"] for worker in self.workers()]
+
+    def strike(self, number=signal.SIGKILL):
+        """Signals the worker that has a request, once there is one. Returns its status."""
+
+        def busy():
+            workers = (w for w in self.workers() if w["state"] == "ready")
+            return next((w for w in workers if any(r["active_requests"] for r in w["ranks"])), None)
+
+        os.kill((worker := wait_until(busy))["pid"], number)
+        wait_until(lambda: worker["pid"] not in [w["pid"] for w in self.workers() if w["ranks"]])
+        return worker
+
+    def wait_until_healed(self):
+        wait_until(lambda: set(self.states()) == {"ready"}, 500)
+
     def total(self, field):
         return sum(rank[field] for worker in self.workers() for rank in worker["ranks"])
 

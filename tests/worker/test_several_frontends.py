@@ -5,6 +5,7 @@ import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 from random import Random
+from unittest.mock import Mock
 
 from dyn_cli.backends.sim import BACKEND
 from dyn_cli.core.backend import EngineLaunch
@@ -46,15 +47,18 @@ async def worker(card, address, *flags):
     shaper = Shaper(card, postprocessor, spellings, Grammars(card, engine.info, 10, Background()))
     pipeline = Pipeline(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
     server = LinkServer(pipeline, engine.info, card)
-    async with server.listening(address), running(server.run(heartbeat_s=0.01)):
+    async with (
+        server.listening(address),
+        running(server.run(stall_timeout_s=0.1, progress_timeout_s=60)),
+    ):
         yield
 
 
 @asynccontextmanager
 async def frontend(card, address):
     router = Router(POLICIES["kv"], Random(0))
-    link = WorkerLink("w", card, router)
-    async with running(link.maintain(address, 60, lambda: None)):
+    link = WorkerLink("w", card, router, lambda: None)
+    async with running(link.maintain(address, 60)):
         await until(lambda: link.state == "ready")
         yield link, router
 
@@ -73,7 +77,7 @@ async def test_a_late_frontend_learns_the_cache_and_the_others_load(card):
     with tempfile.TemporaryDirectory() as folder:
         address = f"{folder}/link"
         async with worker(card, address), frontend(card, address) as (link, first):
-            stream = link.open(REQUEST, 100, lambda _: None)
+            stream = link.open(Mock(), REQUEST, 100)
             await until(lambda: cached_tokens(first) == 96)
             async with frontend(card, address) as (_, late):
                 assert cached_tokens(late) == 96
@@ -89,11 +93,11 @@ async def test_a_worker_that_restarts_at_its_address_is_empty_and_has_its_new_bl
         first_life = worker(card, address)
         await first_life.__aenter__()
         async with frontend(card, address) as (link, router):
-            link.open(REQUEST, 100, lambda _: None)
+            link.open(Mock(), REQUEST, 100)
             await until(lambda: cached_tokens(router))
             await first_life.__aexit__(None, None, None)
             async with worker(card, address, "--block-size", "72"):
                 await until(lambda: link.state == "ready" and link.engine.block_size == 72)
                 assert cached_tokens(router) == 0
-                link.open(REQUEST, 100, lambda _: None)
+                link.open(Mock(), REQUEST, 100)
                 await until(lambda: cached_tokens(router) == 72)

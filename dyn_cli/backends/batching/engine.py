@@ -51,7 +51,8 @@ class BatchingEngine:
         self._outputs: dict[Job, asyncio.Queue[EngineOutput | EngineError]] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
-        rank, job = self._ranks[request.dp_rank], Job(request, list(request.token_ids))
+        rank = self._ranks[request.dp_rank]
+        job = Job(request, request.token_ids + request.generated)
         await self._model.prepare(job)
         outputs = self._outputs[job] = asyncio.Queue()
         rank.scheduler.add(job)

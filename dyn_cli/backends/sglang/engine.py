@@ -16,7 +16,7 @@ from dyn_cli.backends.sglang import BACKEND
 from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import EngineError, InvalidRequest, LaunchError, RequestError, Unavailable
+from dyn_cli.core.errors import EngineDied, EngineError, InvalidRequest, RequestError, Unavailable
 from dyn_cli.core.offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
 from dyn_cli.core.tasks import together
@@ -112,7 +112,7 @@ class SglangEngine:
 
     async def _watch_children(self) -> None:
         await self._child_died.wait()
-        raise LaunchError("one of SGLang's processes died")
+        raise EngineDied("one of SGLang's processes died")
 
     async def _watch_load(self) -> None:
         while True:

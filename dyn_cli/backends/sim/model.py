@@ -30,8 +30,8 @@ from dyn_cli.backends.vocabulary import vocabulary_of
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
-from dyn_cli.core.request import Logprob, Speculation
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, Unresumable
+from dyn_cli.core.request import Logprob, Request, Speculation
 from dyn_cli.grammar.libraries import Libraries
 from dyn_cli.processing.tokenizer import load_tokenizer
 
@@ -58,6 +58,7 @@ def start(launch: EngineLaunch) -> BatchingEngine:
         reports_speculation=True,
         takes_backend_options=True,
         grammar_backends=launch.grammar_backends,
+        resumes=True,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
@@ -138,7 +139,7 @@ class SimModel:
             length = sampling.max_tokens
         else:
             length = max(self._reply_tokens, sampling.min_tokens)
-        reply = _Reply(script, length, options.tokens_per_step, _crc(job.token_ids))
+        reply = _Reply(script, length, options.tokens_per_step, _crc(request.token_ids))
         if request.grammar:
             matcher = await self._grammars.matcher(request.grammar)
             if script is None:
@@ -147,6 +148,8 @@ class SimModel:
                 )
             else:
                 await asyncio.to_thread(check_script, matcher, script)
+        if request.generated and script is None:
+            await asyncio.to_thread(self._catch_up, request, reply)
         self._replies[job] = reply
 
     def forget(self, job: Job) -> None:
@@ -172,12 +175,13 @@ class SimModel:
 
     def _sample(self, job: Job) -> Sampled | EngineError:
         reply, start = self._replies[job], job.generated
+        reply.length = max(reply.length, start)  # another engine may have begun the answer
         end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
         if reply.script is not None:
             token_ids = reply.script[start:end]
         else:
             try:
-                token_ids = self._make_up(job, range(start, end))
+                token_ids = self._make_up(job.request, reply, range(start, end))
             except EngineError as error:
                 return error
         if drafted := reply.tokens_per_step - 1:
@@ -187,8 +191,14 @@ class SimModel:
             token_ids, end == reply.length, logprobs, reply.speculation if drafted else None
         )
 
-    def _make_up(self, job: Job, positions: range) -> list[int]:
-        reply, token_ids = self._replies[job], []
+    def _catch_up(self, request: Request, reply: _Reply) -> None:
+        if reply.steering is None:
+            reply.checksum = _crc(request.generated, reply.checksum)
+        elif self._make_up(request, reply, range(len(request.generated))) != request.generated:
+            raise Unresumable("sim cannot steer on from another engine's tokens")
+
+    def _make_up(self, request: Request, reply: _Reply, positions: range) -> list[int]:
+        token_ids = []
         for position in positions:
             token_id = self._words[reply.checksum % len(self._words)]
             if reply.steering:
@@ -196,7 +206,7 @@ class SimModel:
                 token_id = reply.steering.next_token(token_id, reply.checksum, wraps_up=wraps_up)
             token_ids.append(token_id)
             reply.checksum = _crc([token_id], reply.checksum)
-            if reply.steering and token_id in job.request.sampling.stop_token_ids:
+            if reply.steering and token_id in request.sampling.stop_token_ids:
                 break
         return token_ids
 

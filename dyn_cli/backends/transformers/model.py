@@ -30,7 +30,7 @@ from dyn_cli.backends.transformers.sampler import restrict, sample, score
 from dyn_cli.backends.vocabulary import vocabulary_of
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError, EngineError
+from dyn_cli.core.errors import ConfigError, EngineError, Unresumable
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
 from dyn_cli.grammar.protocol import Matcher
@@ -87,6 +87,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         context_length=fit_context(args.max_model_len, limit, limits),
         vocab_size=config.get_text_config().vocab_size,
         grammar_backends=launch.grammar_backends,
+        resumes=True,
     )
     log.info(
         "%s on %s; context %d tokens; cache of %d blocks, %d MiB when full",
@@ -120,7 +121,10 @@ class TorchModel:
 
     async def prepare(self, job: Job) -> None:
         if grammar := job.request.grammar:
-            self._matchers[job] = await self._grammars.matcher(grammar)
+            matcher = await self._grammars.matcher(grammar)
+            if not await asyncio.to_thread(all, map(matcher.accept, job.request.generated)):
+                raise Unresumable("another worker's grammar refuses its tokens")
+            self._matchers[job] = matcher
 
     def forget(self, job: Job) -> None:
         self._matchers.pop(job, None)

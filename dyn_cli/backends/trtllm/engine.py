@@ -19,11 +19,10 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import (
     ConfigError,
+    DynError,
+    EngineDied,
     EngineError,
     InvalidRequest,
-    LaunchError,
-    RequestError,
-    Unavailable,
 )
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
@@ -98,11 +97,11 @@ class TrtllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _explained(self, error: Exception, request: Request, sent: int) -> RequestError:
+    async def _explained(self, error: Exception, request: Request, sent: int) -> DynError:
         """The engine raises one type both for bad requests and for those that its crash ends."""
         if isinstance(error, _DEATH) or not await asyncio.to_thread(self._is_healthy):
             self._died.set()
-            return Unavailable(f"TensorRT-LLM cannot serve the request: {error}")
+            return EngineDied(str(error))
         if sent or not isinstance(error, ValueError | errors.RequestError):
             return EngineError(f"TensorRT-LLM failed: {error}")
         args, fix = self._llm.args, ""
@@ -117,7 +116,7 @@ class TrtllmEngine:
 
     async def _watch_for_death(self) -> None:
         await self._died.wait()
-        raise LaunchError("TensorRT-LLM's executor died")
+        raise EngineDied("TensorRT-LLM's executor died")
 
     async def _follow_reports(self, publish: PublishEvents) -> None:
         def fetch_events() -> dict[int, list[CacheEvent]]:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from dyn_cli.backends.sampling import from_mapping
 from dyn_cli.backends.vllm import BACKEND
@@ -30,7 +29,7 @@ from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, LaunchError, Unavailable
+from dyn_cli.core.errors import ConfigError, EngineDied, EngineError, InvalidRequest, Unavailable
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
@@ -98,6 +97,7 @@ class VllmEngine:
         self._llm = llm
         self._config = config
         self._loads = loads
+        self._died = asyncio.Event()
         cache = config.cache_config
         page_size = getattr(cache, "effective_attention_block_size", None) or cache.block_size
         self._translators = [HashTranslator(page_size) for _ in loads]
@@ -135,8 +135,13 @@ class VllmEngine:
                     yield _output(request, result)
         except VLLMClientError as error:
             raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
-        except (GracefulHTTPError, EngineDeadError) as error:
+        except GracefulHTTPError as error:
             raise Unavailable(f"vLLM cannot serve the request: {error}") from error
+        except Exception as error:
+            if not self._llm.errored:
+                raise
+            self._died.set()
+            raise EngineDied from error
 
     async def warm_up(self) -> None:
         for adapter in self._adapters.values():
@@ -166,9 +171,10 @@ class VllmEngine:
         )
 
     async def _watch_health(self) -> None:
-        while not self._llm.errored:  # noqa: ASYNC110 (vLLM has nothing to wait on)
-            await asyncio.sleep(_HEALTH_INTERVAL_S)
-        raise LaunchError("vLLM's engine core died")
+        while not self._llm.errored:  # an idle vLLM has nothing to wait on
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._died.wait(), _HEALTH_INTERVAL_S)
+        raise EngineDied("vLLM's engine core died")
 
     async def _log_stats(self) -> None:
         while True:

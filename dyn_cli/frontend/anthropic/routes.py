@@ -15,17 +15,21 @@ from dyn_cli.frontend.openai.requests import ChatBody, to_completion
 
 async def create(answering: Answering, exchange: Exchange) -> None:
     exchange.headers["request-id"] = exchange.id
-    body = read_body(fields := await exchange.json(), answering.screen)
-    chat = to_chat(body, fields)
+    fields = await exchange.json()
+    body = await exchange.digest(read_body, fields, answering.screen)
+    chat = await exchange.digest(to_chat, body, fields)
     writer = partial(MessageWriter, body, fields, exchange.id)
     with as_sent(NAMES):
+        completion = await exchange.digest(to_completion, convert(chat, ChatBody), chat)
         # max_tokens is required here, so clients send a large one whatever their prompt's length.
-        completion = replace(to_completion(convert(chat, ChatBody), chat), may_fill_context=True)
-        await answering.answer(exchange, completion, writer)
+        await answering.answer(exchange, replace(completion, may_fill_context=True), writer)
 
 
 async def count_tokens(answering: Answering, exchange: Exchange) -> None:
-    body = read_body(fields := await exchange.json(), answering.screen)
-    chat = convert(to_chat(body, fields), ChatBody)
-    tokens = await tokenize(exchange, answering.fleet.find(chat.model), chat.chat())
+    fields = await exchange.json()
+    body = await exchange.digest(read_body, fields, answering.screen)
+    chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)
+    tokens = await tokenize(
+        exchange, answering.fleet.find(chat.model), await exchange.digest(chat.chat)
+    )
     await exchange.respond({"input_tokens": len(tokens)})

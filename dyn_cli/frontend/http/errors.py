@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from dyn_cli.core.errors import (
     DynError,
+    HeadersTooLarge,
     InvalidRequest,
+    Overloaded,
     PromptTooLong,
     RequestError,
     TooLarge,
+    TooSlow,
     Unauthorized,
     Unavailable,
     UnknownModel,
@@ -31,6 +34,9 @@ _KINDS: dict[type[DynError], _Kind] = {
     InvalidRequest: _Kind(400, "invalid_request_error", None),
     Unauthorized: _Kind(401, "authentication_error", "invalid_api_key"),
     UnknownModel: _Kind(404, "invalid_request_error", "model_not_found"),
+    TooSlow: _Kind(408, "invalid_request_error", "timeout"),
+    Overloaded: _Kind(429, "rate_limit_error", "server_overloaded"),
+    HeadersTooLarge: _Kind(431, "invalid_request_error", "request_too_large"),
     TooLarge: _Kind(413, "invalid_request_error", "request_too_large"),
     Unavailable: _Kind(503, "server_error", "service_unavailable"),
 }

@@ -1,21 +1,26 @@
 """One HTTP request and its answer, on plain ASGI so that a streamed token costs one `send`."""
 
+import asyncio
 import re
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from dyn_cli.core.errors import DynError, InvalidRequest, TooLarge
-from dyn_cli.frontend.fields import without_nulls
+from dyn_cli.core.errors import DynError, TooLarge, TooSlow
+from dyn_cli.core.sizes import size_text
+from dyn_cli.frontend.http.body import decode_body
+from dyn_cli.frontend.http.connection import Connection
 from dyn_cli.frontend.http.errors import ShowError
 
-MAX_BODY_BYTES = 32 * 2**20
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
 
+_INLINE_BYTES = 2**16
 _USABLE_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)  # it goes into headers and logs
 
 
@@ -25,8 +30,11 @@ class ClientLeft(Exception):
 
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, show_error: ShowError) -> None:
+        self.scope = scope
         self._receive = receive
         self._send = send
+        self._connection: Connection = scope["extensions"]["dyn.connection"]["self"]
+        self.limits = self._connection.limits
         self.arrived_at = time.monotonic()
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.request_headers = Headers(scope=scope)
@@ -42,13 +50,13 @@ class Exchange:
 
     async def json(self) -> dict[str, Any]:
         """The body, whatever its content type says, without the fields that are null."""
-        try:
-            body = msgspec.json.decode(await self._body())
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise InvalidRequest(f"The body is not valid JSON: {error}") from error
-        if not isinstance(body, dict):
-            raise InvalidRequest("The body must be a JSON object.")
-        return without_nulls(body)
+        return await self.digest(decode_body, await self._body(), self.limits)
+
+    async def digest(self, work: Callable[[*Args], Result], *args: *Args) -> Result:
+        """Does work that grows with the body: on a thread, if it would hold up others' streams."""
+        if self.body_bytes <= _INLINE_BYTES:
+            return work(*args)
+        return await asyncio.to_thread(work, *args)
 
     async def client_left(self) -> None:
         """Call after reading the body. Raises if the client goes before the answer has ended."""
@@ -74,7 +82,7 @@ class Exchange:
         """Returns the status that the error has, though a stream's was sent long ago."""
         status, body = self.show_error(error)
         if self.status is None:
-            if status == 503:
+            if status in (429, 503):
                 self.headers["retry-after"] = "1"
             await self.respond(body, status)
         elif not self.ended:
@@ -82,6 +90,9 @@ class Exchange:
         return status
 
     async def write(self, body: bytes, *, last: bool = False) -> None:
+        if not last and self._connection.is_backlogged:
+            limit = size_text(self.limits.max_stream_buffer)
+            raise TooSlow(f"Over {limit} of this stream were not read (--dyn-max-stream-buffer).")
         self.ended = last
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
@@ -91,15 +102,15 @@ class Exchange:
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _body(self) -> bytes:
-        parts = []
-        while True:
+    async def _body(self) -> bytearray:
+        body, limit = bytearray(), self.limits.max_body_size
+        announced = int(self.request_headers.get("content-length", 0))
+        while max(announced, len(body)) <= limit:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientLeft
-            parts.append(message.get("body", b""))
-            self.body_bytes += len(parts[-1])
-            if self.body_bytes > MAX_BODY_BYTES:
-                raise TooLarge(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-            if not message.get("more_body"):
-                return b"".join(parts)
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= limit:
+                self.body_bytes = len(body)
+                return body
+        raise TooLarge(f"The body is over the limit of {size_text(limit)} (--dyn-max-body-size).")

@@ -39,6 +39,9 @@ class Gate:
     ) -> Route:
         return Route(path, _Endpoint(self, path, handler, public, errors), methods=methods.split())
 
+    def fallback(self, handler: Handler) -> "_Endpoint":
+        return _Endpoint(self, "other", handler, False, openai_error)
+
     async def admit(self, endpoint: "_Endpoint", exchange: Exchange) -> None:
         self._inside += 1
         self.empty.clear()

@@ -1,26 +1,33 @@
 """uvicorn on an inherited socket, with stopping left to the caller."""
 
 import socket
+import time
 from collections.abc import Generator
 from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dyn_cli.config.limits import Limits
 from dyn_cli.config.settings import HttpSettings
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.frontend.http.connection import Connection
 
 _KEEP_ALIVE_S = 75  # above the 60 s of common load balancers, so that they hang up first
+_TICKS_PER_CHECK = 5
+_BACKLOG = 4096
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, http: HttpSettings) -> None:
+    def __init__(self, app: ASGIApp, http: HttpSettings, limits: Limits) -> None:
+        Connection.limits = limits
         config = uvicorn.Config(
             _under(http.root_path, app) if http.root_path else app,
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
-            log_level="warning",
+            log_level="error",  # it would warn of every malformed request
+            backlog=_BACKLOG,
             access_log=False,
             server_header=False,
             proxy_headers=False,
@@ -41,6 +48,21 @@ class HttpServer(uvicorn.Server):
 
     async def serve_on(self, listener_fd: int) -> None:
         await self.serve([socket.socket(fileno=listener_fd)])
+
+    def stop_accepting(self) -> None:
+        """New connections wait at the launcher's socket, for the next frontend."""
+        for server in self.servers if self.started else ():
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+
+    async def on_tick(self, counter: int) -> bool:
+        if not counter % _TICKS_PER_CHECK:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, Connection)
+                connection.check_deadlines(now)
+        return await super().on_tick(counter)
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

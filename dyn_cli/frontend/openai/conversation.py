@@ -7,7 +7,6 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.fields import Json, without_nulls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MAX_DEPTH = 64
 
 
 def read_messages(messages: Sequence[Json]) -> list[Json]:
@@ -32,13 +31,11 @@ def read_tools(tools: Sequence[Json]) -> list[Json]:
     return list(tools)
 
 
-def check_portable(value: object, where: str, depth: int = 0) -> None:
+def check_portable(value: object, where: str) -> None:
     """JSON allows what msgpack cannot carry to another process."""
     if isinstance(value, dict | list):
-        if depth == _MAX_DEPTH:
-            raise InvalidRequest(f"{where} is nested more than {_MAX_DEPTH} levels deep.", where)
         for item in value.values() if isinstance(value, dict) else value:
-            check_portable(item, where, depth + 1)
+            check_portable(item, where)
     elif isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise InvalidRequest(f"{where} has an integer of more than 64 bits.", where)
 

@@ -19,7 +19,6 @@ from dyn_cli.frontend.openai.structured import (
     structured_outputs,
 )
 
-_MAX_STOPS = 256
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
 
 LACKING: Lacking = {
@@ -84,7 +83,7 @@ class Body(Struct, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1)] = 1
-    stop: str | Annotated[list[str], Meta(max_length=_MAX_STOPS)] = []
+    stop: str | list[str] = []
     include_stop_str_in_output: bool = False
     stop_in_reasoning: bool | None = None
     skip_special_tokens: bool = True

@@ -15,6 +15,7 @@ from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.http.framing import EVENTS, Framing
+from dyn_cli.frontend.limits import check_counts
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
 from dyn_cli.frontend.openai.writer import CompletionWriter
 
@@ -48,9 +49,10 @@ class OpenAIRoutes:
     async def complete(
         self, exchange: Exchange, fields: Json, kind: type[ChatBody | TextBody], framing: Framing
     ) -> None:
-        body = read_body(fields, kind, self._screen)
-        completion, echoes = to_completion(body, fields), []
+        body = await exchange.digest(read_body, fields, kind, self._screen)
+        completion, echoes = await exchange.digest(to_completion, body, fields), []
         if isinstance(body, TextBody) and body.echo:
+            check_counts(completion, exchange.limits)
             model = self._fleet.find(body.model)
             echoes = [await _text_of(source, model) for source in body.sources()]
         writer = partial(CompletionWriter, body, exchange.id, framing, echoes)
@@ -61,7 +63,7 @@ class OpenAIRoutes:
         fields = await exchange.json()
         source: Chat | Text
         if "messages" in fields:
-            source = read_body(fields, ChatBody, self._screen).chat()
+            source = await exchange.digest(read_body(fields, ChatBody, self._screen).chat)
         elif isinstance(fields.get("prompt"), str):
             body = read_body(fields, TextBody, self._screen)
             source = Text(fields["prompt"], body.add_special_tokens)

@@ -12,16 +12,22 @@ from dyn_cli.frontend.responses.writer import ResponseWriter
 
 
 async def create(answering: Answering, exchange: Exchange) -> None:
-    body = read_body(fields := await exchange.json(), answering.screen)
-    chat = to_chat(body, fields)
+    fields = await exchange.json()
+    body = await exchange.digest(read_body, fields, answering.screen)
+    chat = await exchange.digest(to_chat, body, fields)
     writer = partial(ResponseWriter, body, fields, exchange.id)
     with as_sent(NAMES):
-        await answering.answer(exchange, to_completion(convert(chat, ChatBody), chat), writer)
+        await answering.answer(
+            exchange, await exchange.digest(to_completion, convert(chat, ChatBody), chat), writer
+        )
 
 
 async def input_tokens(answering: Answering, exchange: Exchange) -> None:
-    body = read_body(fields := await exchange.json(), answering.screen)
-    chat = convert(to_chat(body, fields), ChatBody)
+    fields = await exchange.json()
+    body = await exchange.digest(read_body, fields, answering.screen)
+    chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)
     with as_sent(NAMES):
-        tokens = await tokenize(exchange, answering.fleet.find(chat.model), chat.chat())
+        tokens = await tokenize(
+            exchange, answering.fleet.find(chat.model), await exchange.digest(chat.chat)
+        )
     await exchange.respond({"object": "response.input_tokens", "input_tokens": len(tokens)})

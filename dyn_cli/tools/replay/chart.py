@@ -1,25 +1,9 @@
 """A replay's figures as bars."""
 
-import importlib.util
-import sys
 from pathlib import Path
 
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.tools.charts import save_chart
 from dyn_cli.tools.replay.results import Report
-
-_FORMATS = (".svg", ".png", ".pdf")
-
-
-def check_chart(path: Path) -> None:
-    """Before the replay, which takes a while."""
-    if path.suffix.lower() not in _FORMATS:
-        raise ConfigError(f"--chart: the name must end in one of {', '.join(_FORMATS)}.")
-    if not path.parent.is_dir():
-        raise ConfigError(f"--chart: there is no folder {path.parent}.")
-    if not importlib.util.find_spec("matplotlib"):
-        raise ConfigError(
-            f"--chart needs matplotlib: `{sys.executable} -m pip install matplotlib`."
-        )
 
 
 def draw_chart(report: Report, path: Path) -> None:
@@ -42,7 +26,4 @@ def draw_chart(report: Report, path: Path) -> None:
     axes[0].axvline(100 * report.hit_rate_ceiling, color="gray", linestyle=":", label="ceiling")
     axes[0].legend(loc="lower right")
     axes[0].invert_yaxis()
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise ConfigError(f"--chart: cannot write {path}: {error.strerror}.") from error
+    save_chart(figure, path)

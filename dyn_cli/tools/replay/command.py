@@ -17,8 +17,9 @@ from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.display import write
 from dyn_cli.launcher.placement import usable_cores
 from dyn_cli.router.policy import POLICIES
+from dyn_cli.tools.charts import check_chart
 from dyn_cli.tools.replay.baseline import SCALES
-from dyn_cli.tools.replay.chart import check_chart, draw_chart
+from dyn_cli.tools.replay.chart import draw_chart
 from dyn_cli.tools.replay.results import Report, Result, as_table, summarize
 from dyn_cli.tools.replay.simulation import Fleet, Simulation
 from dyn_cli.tools.replay.trace import Trace, read_trace

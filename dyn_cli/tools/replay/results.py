@@ -1,23 +1,12 @@
 """One policy's run in figures, and the table of them."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
-from statistics import fmean
 
 from msgspec import Struct
 
 from dyn_cli.tools.replay.simulation import Tally
-
-
-class Spread(Struct, frozen=True):
-    """In milliseconds."""
-
-    mean: float
-    p50: float
-    p90: float
-    p99: float
+from dyn_cli.tools.spread import Spread, spread
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -47,8 +36,8 @@ def summarize(policy: str, tally: Tally, ranks: int) -> Result:
         served=served,
         rejected=tally.rejected,
         hit_rate=tally.cached_tokens / (tally.prompt_tokens or 1),
-        first_token_ms=_spread(Counter(tally.first_token_s)),
-        inter_token_ms=_spread(tally.gaps_s),
+        first_token_ms=spread(Counter(tally.first_token_s)),
+        inter_token_ms=spread(tally.gaps_s),
         busiest_share=max(tally.requests.values(), default=0) * ranks / (served or 1),
         utilization=tally.busy_s / (tally.end_s * ranks or 1),
     )
@@ -79,12 +68,3 @@ def as_table(report: Report) -> str:
             *lines,
         ]
     )
-
-
-def _spread(seconds: Counter[float]) -> Spread:
-    if not (values := sorted(seconds)):
-        return Spread(0, 0, 0, 0)
-    counts = [seconds[value] for value in values]
-    below = list(accumulate(counts))
-    percentiles = (values[bisect_left(below, share * below[-1])] for share in (0.5, 0.9, 0.99))
-    return Spread(*(round(1000 * s, 2) for s in (fmean(values, counts), *percentiles)))

@@ -1,6 +1,7 @@
 """Starts the tree, runs the checks and prints their table."""
 
 import asyncio
+import json
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,9 @@ def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
         if settings.resolved[name].origin == command_line.ORIGIN:
             raise ConfigError(f"--{name} has no meaning for dyn verify, which serves only itself.")
     split = args.index("--") if "--" in args else len(args)
-    serve_args = [*args[:split], "--no-json", *args[split:]]
+    serve_args = [*command_line.without_secrets(args[:split]), "--no-json", *args[split:]]
+    if keys := settings.http.api_keys:
+        environ = {**environ, "DYN_API_KEY": json.dumps(keys)}
     engine, verdicts = asyncio.run(_run(serve_args, settings, environ))
     counts = Counter(verdict.result for verdict in verdicts)
     if settings.json:

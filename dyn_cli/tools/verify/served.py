@@ -14,7 +14,7 @@ from pathlib import Path
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.core.tasks import race, task_group
 from dyn_cli.launcher.display import write
-from dyn_cli.launcher.tree import HUNG_AT_EXIT
+from dyn_cli.launcher.tree import UNCLEAN_EXIT
 from dyn_cli.process.kept import KeptProcess, describe_exit
 from dyn_cli.tools.verify.verdict import Verdict
 
@@ -62,7 +62,7 @@ class Served:
         except TimeoutError:
             return Verdict("clean_exit", "FAIL", f"dyn still ran {_EXIT_S} s after SIGTERM")
         await self._read_all.wait()
-        hung = next((line for line in self.tail if line.endswith(HUNG_AT_EXIT)), None)
+        hung = next((line for line in self.tail if UNCLEAN_EXIT in line), None)
         if status or hung:
             return Verdict("clean_exit", "FAIL", hung or f"dyn {describe_exit(status)}")
         return Verdict("clean_exit", "pass")
@@ -77,6 +77,7 @@ async def served(args: Sequence[str], environ: Mapping[str, str]) -> AsyncIterat
             "DYN_HTTP_HOST": "127.0.0.1",
             "DYN_HTTP_PORT": "0",
             "DYN_READY_FILE": str(ready_file),
+            "DYN_MAX_RESTARTS": "0",  # healing would hide a death
         }
         command = [sys.executable, "-P", "-m", "dyn_cli", "serve", *args]
         process = await KeptProcess.spawn(command, env={**environ, **own}, leftovers=[Path(folder)])

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from dyn_cli.backends.transformers import BACKEND
 from dyn_cli.core.backend import EngineLaunch
@@ -104,6 +105,14 @@ async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(llama):
         batch = await asyncio.gather(seeded(1), seeded(0), tokens(engine, PROMPTS[2]))
     assert batch[1] == alone != batch[0]
     assert batch[2] == greedy(llama[1], PROMPTS[2], 12)
+
+
+async def test_a_moved_answer_keeps_its_seed_and_its_penalties(llama):
+    asked = request(PROMPTS[2], temperature=1.5, seed=3, frequency_penalty=2)
+    async with running(llama[0]) as engine:
+        whole = [n async for output in engine.generate(asked) for n in output.token_ids]
+        outputs = engine.generate(replace(asked, generated=whole[:5]))
+        assert [n async for output in outputs for n in output.token_ids] == whole[5:]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dyn_cli.backends.trtllm import BACKEND
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.blocks import hash_blocks, root_hash
 from dyn_cli.core.engine import RankLoad
-from dyn_cli.core.errors import ConfigError, InvalidRequest, LaunchError, Unavailable
+from dyn_cli.core.errors import ConfigError, EngineDied, InvalidRequest, LaunchError
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.kvcache.mirror import CacheMirror
 from tests.support.server import wait_until
@@ -202,7 +202,7 @@ async def test_the_engines_death_is_noticed(start, tmp_path, monkeypatch, busy):
     crash.touch()
     with pytest.raises(LaunchError, match="died"):
         await running.task
-    with pytest.raises(Unavailable):
+    with pytest.raises(EngineDied):
         _ = [output async for output in outputs]
 
 

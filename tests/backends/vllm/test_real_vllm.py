@@ -9,7 +9,7 @@ import pytest
 
 from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.config.options import is_dyns
-from tests.support.engines import ROOT, VLLM
+from tests.support.engines import ROOT, VLLM, engine_core
 from tests.support.models import MODEL, model_dir
 from tests.support.server import (
     HELLO,
@@ -18,12 +18,15 @@ from tests.support.server import (
     free_port,
     is_running,
     run_dyn,
+    text_of,
     wait_until,
 )
 
 pytestmark = pytest.mark.slow
 
 GREEDY = {"temperature": 0, "max_tokens": 24, "return_token_ids": True}
+USAGE = {"include_usage": True}
+ROWS = {"type": "array", "items": {"const": {"a": 1}}, "minItems": 100}
 REQUESTS = [
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Capital of France?"}]}),
     ("/v1/chat/completions", {"messages": [{"role": "system", "content": "Be brief. 雪"}, *HELLO]}),
@@ -143,6 +146,24 @@ class TestTwoWorkers:
         with server.unanswered(messages=HELLO, ignore_eos=True, stream=stream):
             wait_until(lambda: server.total("engine_running"))
         server.wait_until_idle()
+
+    def test_a_stream_outlives_an_engine_core_and_then_the_last_worker(self, server):
+        fields = {"temperature": 0, "ignore_eos": True, "max_tokens": 100, "stream_options": USAGE}
+        shape = {"structured_outputs": {"json": ROWS}, "dyn": {"worker": "worker-0"}}
+        question, busy = story("Ice") * 3, psutil.Process(server.workers()[0]["pid"])
+        # This also draws the stream to worker-0, which then holds its prompt.
+        expected = server.chat(question, **fields, dyn=shape["dyn"]).json()
+        with server.stream(question, **fields) as events, server.stream(**shape, after=4) as shaped:
+            start = [next(events) for _ in range(5)]
+            engine_core(busy).kill()
+            *_, error, _ = shaped
+            start += [next(events) for _ in range(20)]
+            server.strike()
+            *rest, usage, _ = events
+        assert "in the middle of a grammar" in error["error"]["message"]
+        assert text_of(start + rest) == expected["choices"][0]["message"]["content"]
+        assert usage["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
+        assert server.model()["moves"]["crash"] == 2
 
 
 @pytest.mark.parametrize(

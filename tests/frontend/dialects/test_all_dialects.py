@@ -161,7 +161,7 @@ def test_no_wrong_value_gives_a_500(agent_sim, route, data):
 
 @pytest.mark.slow
 def test_the_strict_switch_keys_and_a_worker_lost_in_each_stream(start_sim):
-    flags = ("--dyn-strict-fields", "--api-key", "k", "--reply-tokens", 5000)
+    flags = ("--dyn-strict-fields", "--api-key", "k", "--reply-tokens", 5000, "--dyn-max-tries", 1)
     with start_sim(*flags) as server, contextlib.ExitStack() as stack:
         http = server.ready().http
         assert http.get("/ping").status_code == 200

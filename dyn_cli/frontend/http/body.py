@@ -1,0 +1,46 @@
+"""From a body's bytes to its fields, within the limits."""
+
+from typing import Any
+
+import msgspec
+
+from dyn_cli.config.limits import Limits
+from dyn_cli.core.errors import InvalidRequest, TooLarge
+from dyn_cli.frontend.fields import Json, without_nulls
+
+
+def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
+    """Without the fields that are null."""
+    # Decoding takes up to 25 times the size, and holds the GIL. These bounds cost almost nothing.
+    containers = data.count(b"[") + data.count(b"{")
+    if len(data) > limits.max_json_values < containers + data.count(b","):
+        raise TooLarge(
+            f"The body has over {limits.max_json_values} commas and brackets "
+            "(--dyn-max-json-values)."
+        )
+    try:
+        body = msgspec.json.decode(data)
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}") from error
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    if containers > limits.max_json_depth and _is_deeper(body, limits.max_json_depth):
+        raise _too_deep(limits)
+    return without_nulls(body)
+
+
+def _is_deeper(value: Json, levels: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(levels):
+        inner = (item for c in level for item in (c.values() if type(c) is dict else c))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return False
+    return True
+
+
+def _too_deep(limits: Limits) -> InvalidRequest:
+    return InvalidRequest(
+        f"The body is nested more than {limits.max_json_depth} levels deep (--dyn-max-json-depth)."
+    )

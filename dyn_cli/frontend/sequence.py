@@ -1,0 +1,209 @@
+"""One answer, on whichever workers it takes to finish it."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from dyn_cli.core.errors import DynError, EngineError, RequestError, Unavailable, Unresumable
+from dyn_cli.core.load import Booking
+from dyn_cli.core.request import Delta, Request
+from dyn_cli.frontend.completion import Pin
+from dyn_cli.frontend.eligibility import cache_root, eligible, is_narrowed
+from dyn_cli.frontend.fleet import ServedModel
+from dyn_cli.frontend.suspects import PROBATION_OUTPUTS
+from dyn_cli.frontend.transcript import Transcript
+from dyn_cli.frontend.worker_link import WorkerLink
+from dyn_cli.link.messages import Output
+from dyn_cli.router.router import Quote
+
+log = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    model: ServedModel
+    pin: Pin
+
+    def accept(self, sequence: "Sequence", delta: Delta, output: Output) -> None: ...
+
+    def fail(self, error: DynError) -> None: ...
+
+    def retract(self, sequence: "Sequence") -> bool:
+        """Forgets its deltas, unless some have gone to the client."""
+
+
+@dataclass(slots=True)
+class _Try:
+    worker: WorkerLink
+    stream: int
+    booking: Booking
+    leads: bool
+    """It is the one that prefills, of those that share a decision."""
+    outputs: int = 0
+
+
+class Sequence:
+    def __init__(self, owner: Owner, choice: int, request: Request) -> None:
+        self.choice = choice
+        self.request = request
+        self.transcript = Transcript()
+        self.quote: Quote | None = None
+        """The router's latest decision."""
+        self._owner = owner
+        self._model = owner.model
+        self._try: _Try | None = None
+        self._deaths = 0
+        self._was_excused = False
+
+    def dispatch(self, like: Quote | None = None) -> None:
+        """Starts it, or has it wait. `like` is the decision for another answer to its prompt."""
+        model, pin, request = self._model, self._owner.pin, self.request
+        if like:
+            return self._start(like, leads=False)
+        if self._needs_probation and model.suspects.on_probation:
+            return model.waiting.enter(self)
+        try:
+            targets = eligible(model, pin, request.adapter)
+        except RequestError as error:
+            return self.fail(error)
+        if not targets:
+            return model.waiting.enter(self)
+        model.waiting.leave(self)
+        token_ids = request.token_ids
+        if self.transcript.token_ids:
+            token_ids = token_ids + self.transcript.token_ids
+        return self._start(model.router.choose(targets, token_ids, cache_root(request)), leads=True)
+
+    def close(self, *, finished: bool = False) -> None:
+        self._model.waiting.leave(self)
+        if current := self._try:
+            self._try = None
+            current.booking.release()
+            current.worker.close(current.stream, finished=finished)
+            self._end_probation()
+
+    def fail(self, error: DynError) -> None:
+        self.close()
+        self._owner.fail(error)
+
+    def deliver(self, output: Output) -> None:
+        current, delta = self._try, output.delta
+        assert current
+        if delta is None:
+            assert output.failure
+            if isinstance(error := output.failure.error(), Unresumable):
+                self.close(finished=True)
+                return self._start_over(str(error))
+            return self.fail(error)
+        current.outputs += 1
+        if current.outputs == 1:
+            self._confirm(current, output.cached_tokens)
+        elif current.outputs == PROBATION_OUTPUTS:
+            self._end_probation()
+        if delta.finish:
+            self.close(finished=True)
+        self.transcript.add(delta)
+        return self._owner.accept(self, delta, output)
+
+    def leave_if_easy(self) -> None:
+        """It stays if it has nowhere to go yet, or if a move would change it."""
+        assert self._try
+        try:
+            has_somewhere = bool(eligible(self._model, self._owner.pin, self.request.adapter))
+        except RequestError:
+            return
+        if has_somewhere and (not self.transcript.deltas or self._resumes_exactly()):
+            self.close()
+            self._model.moves["drain"] += 1
+            self.dispatch()
+
+    def survive(self, *, crashed: bool) -> None:
+        assert self._try
+        suspects, worker = self._model.suspects, self._try.worker.id
+        was_on_probation = suspects.on_probation is self
+        self.close()
+        if crashed and suspects.worker == worker and not (was_on_probation or self._was_excused):
+            self._was_excused = True
+        else:
+            self._deaths += crashed
+        if self._deaths >= (limit := self._model.patience.max_tries):
+            if was_on_probation:
+                suspects.quarantine(self.request)
+            return self.fail(_out_of_tries(worker, limit, was_on_probation))
+        # To start over is exact, where to go on would be only close.
+        is_exact = self._resumes_exactly() or self._retract()
+        if self.request.structured_outputs and not is_exact:
+            return self.fail(_unresumable("its engine cannot start in the middle of a grammar"))
+        self._model.moves["crash" if crashed else "drain"] += 1
+        return self.dispatch()
+
+    @property
+    def _needs_probation(self) -> bool:
+        return self._deaths >= max(2, self._model.patience.max_tries - 1)
+
+    def _start(self, quote: Quote, *, leads: bool) -> None:
+        model, self.quote = self._model, quote
+        worker, request = model.workers[quote.target.worker], self.request
+        if request.dp_rank != quote.target.dp_rank:
+            request = replace(request, dp_rank=quote.target.dp_rank)
+        stream = worker.open(self, request, quote.prefill_tokens * leads, self.transcript.joined())
+        pinned = is_narrowed(model, self._owner.pin, request.adapter)
+        booking = model.router.book(quote, pinned=pinned, shares_prefill=not leads)
+        self._try = _Try(worker, stream, booking, leads)
+        if self._needs_probation:
+            model.suspects.on_probation, model.suspects.worker = self, worker.id
+
+    def _start_over(self, reason: str) -> None:
+        if self.transcript.deltas and self._retract():
+            self.dispatch()
+        else:
+            self.fail(_unresumable(reason))
+
+    def _retract(self) -> bool:
+        if retracted := self._owner.retract(self):
+            self.transcript = Transcript()
+        return retracted
+
+    def _resumes_exactly(self) -> bool:
+        """An engine that takes the answer so far for prompt forgets that it had drawn it."""
+        sampling = self.request.sampling
+        is_seeded = sampling.seed is not None and sampling.temperature > 0
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty
+        if not (is_seeded or has_penalty or self.request.structured_outputs):
+            return True
+        return all(w.engine.resumes for w in self._model.workers.values() if w.engine)
+
+    def _end_probation(self) -> None:
+        """A moment later, so that the others on a lost worker still find whose fault it was."""
+        suspects, waiting = self._model.suspects, self._model.waiting
+
+        def call_the_next() -> None:
+            if suspects.on_probation is self:
+                suspects.on_probation = suspects.worker = None
+                waiting.call_all()
+
+        if suspects.on_probation is self:
+            asyncio.get_running_loop().call_soon(call_the_next)
+
+    def _confirm(self, current: _Try, cached_tokens: int) -> None:
+        assert self.quote
+        current.booking.prefilled()
+        if current.leads and self._model.router.confirm(self.quote, cached_tokens):
+            log.warning(
+                "Warning: %s rank %d does not hold what the router expects, so routing suffers. "
+                "Its cache may be too small for its queue, or its events wrong; see `dyn verify`.",
+                *self.quote.target,
+            )
+
+
+def _unresumable(reason: str) -> RequestError:
+    return Unavailable(f"A worker was lost, and this answer cannot go on: {reason}. Send it again.")
+
+
+def _out_of_tries(worker: str, limit: int, is_guilty: bool) -> RequestError:
+    lost = f"{worker} was lost while it served this request, and --dyn-max-tries is {limit}."
+    if is_guilty:
+        return EngineError(f"{lost} The request seems to kill engines; the server's log has more.")
+    return Unavailable(f"{lost} Send it again.")

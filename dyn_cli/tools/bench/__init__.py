@@ -1,0 +1,1 @@
+"""`dyn bench`: load for any OpenAI-compatible server."""
