@@ -1,28 +1,21 @@
 """Cache hits of dyn's router and of NVIDIA Dynamo's, live, on four simulated workers.
 
-    .venv/bin/python scripts/benchmark_routing.py MODEL_FOLDER [--dynamo-python PATH]
+    python -m scripts.benchmark_routing MODEL_FOLDER [--dynamo-python PATH]
 
 Dynamo's workers listen on every interface, so run this in a network namespace.
 """
 
 import argparse
 import asyncio
-import contextlib
 import json
-import os
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
 from random import Random
 from typing import NamedTuple
 
 import httpx
+
+from scripts.peers import dyn, dynamo, serving
 
 WORKERS, BLOCKS, TURNS, SYSTEM_TOKENS, TURN_TOKENS, THINK_S = 4, 2048, 6, 1000, 150, 0.7
 WORDS = "the sea fox red ran old man sky day cat sun dog big new way far".split()  # noqa: SIM905
@@ -37,64 +30,6 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {"A": Workload(32, 64, 8, 800, 48), "B": Workload(16, 32, 4, 4500, 32)}
-Commands = Callable[[int], list[list[str]]]
-
-
-def dyn(model: str, port: int) -> list[list[str]]:
-    flags = f"--backend sim --dyn-workers {WORKERS} --num-blocks {BLOCKS} --port {port}"
-    return [
-        [
-            sys.executable,
-            "-m",
-            "dyn_cli",
-            "serve",
-            model,
-            *flags.split(),
-            "--served-model-name",
-            "m",
-        ]
-    ]
-
-
-def dynamo(python: str, model: str, scale: int, port: int) -> list[list[str]]:
-    frontend = f"--http-host 127.0.0.1 --http-port {port} --router-mode kv"
-    frontend += f" --router-prefill-load-scale {scale}"
-    mocker = f"--model-name m --block-size 16 --speedup-ratio 1 --num-gpu-blocks-override {BLOCKS}"
-    run, local = [python, "-m"], ["--discovery-backend", "file"]
-    worker = [*run, "dynamo.mocker", *local, "--model-path", model, *mocker.split()]
-    return [[*run, "dynamo.frontend", *local, *frontend.split()], *[worker] * WORKERS]
-
-
-@contextlib.contextmanager
-def serving(commands: Commands) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    hosts = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        env = (
-            os.environ
-            | {f"DYN_{name}_HOST": "127.0.0.1" for name in hosts}
-            | {"DYN_FILE_KV": folder}
-        )
-        for command in commands(port):
-            quiet = subprocess.DEVNULL
-            process = stack.enter_context(
-                subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet)
-            )
-            stack.callback(process.kill)
-        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 120
-        while not is_ready(url):
-            if time.monotonic() > deadline:
-                sys.exit(f"Did not start: {' '.join(commands(port)[0])}")
-            time.sleep(0.2)
-        time.sleep(3)  # Dynamo is ready with its first worker
-        yield url
-
-
-def is_ready(url: str) -> bool:
-    with contextlib.suppress(httpx.TransportError):
-        return bool(httpx.get(f"{url}/v1/models", trust_env=False).json().get("data"))
-    return False
 
 
 async def play(url: str, workload: Workload, seed: int) -> tuple[float, float]:
@@ -146,16 +81,18 @@ def main() -> None:
     parser.add_argument("--dynamo-python")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    systems: dict[str, Commands] = {"dyn": partial(dyn, args.model)}
+    systems = {"dyn": dyn(args.model, WORKERS, f"--num-blocks {BLOCKS}")}
     if python := args.dynamo_python:
-        systems["Dynamo, default"] = partial(dynamo, python, args.model, 1)
-        systems["Dynamo, tuned"] = partial(dynamo, python, args.model, 10)
+        mocker = f"--speedup-ratio 1 --num-gpu-blocks-override {BLOCKS}"
+        for name, scale in (("Dynamo, default", 1), ("Dynamo, tuned", 10)):
+            frontend = f"--router-prefill-load-scale {scale}"
+            systems[name] = dynamo(python, args.model, WORKERS, frontend, mocker)
     for name, workload in WORKLOADS.items():
         runs: dict[str, list[tuple[float, float]]] = {system: [] for system in systems}
         for seed in range(args.rounds):
             for system, commands in systems.items():
-                with serving(commands) as url:
-                    runs[system].append(asyncio.run(play(url, workload, seed)))
+                with serving(commands) as running:
+                    runs[system].append(asyncio.run(play(running.url, workload, seed)))
         for system, results in runs.items():
             hits, shares = zip(*results, strict=True)
             line = f"{name} {system:16} hits {statistics.median(hits):.1%}"

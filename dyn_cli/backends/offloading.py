@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.offload import Offload
+from dyn_cli.core.paths import user_path
 from dyn_cli.kvcache.disk.identity import digest_of
 from dyn_cli.kvcache.translation import MIN_BLOCK_SIZE
 
@@ -55,12 +56,12 @@ def identified(
     }
     files = {"weights": weights or Path(launch.card.model_dir)}
     for name, value in settings.items():
-        if "path" in name and isinstance(value, str) and Path(value).expanduser().exists():
-            files[name] = Path(value).expanduser()
+        if "path" in name and isinstance(value, str) and user_path(value).exists():
+            files[name] = user_path(value)
     for name, path in (adapters or {}).items():
-        if not Path(path).expanduser().exists():
+        if not user_path(path).exists():
             raise cannot_offload(f"the adapter {name} is not a local folder, so it could change")
-        files[f"adapter {name}"] = Path(path).expanduser()
+        files[f"adapter {name}"] = user_path(path)
     identity |= {name: digest_of(path, offload.disk_dir) for name, path in files.items()}
     digests = {str(path): identity[name] for name, path in files.items()}
     Path(offload.path(_DIGESTS)).write_text(json.dumps(digests))

@@ -12,6 +12,7 @@ from dyn_cli.cli.bench import bench
 from dyn_cli.cli.passthrough import CheckCommand, ServeCommand, VerifyCommand
 from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.core.paths import user_path
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
 app = typer.Typer(
@@ -90,7 +91,7 @@ def cache(
     """Show, verify or clear a KV cache on disk."""
     from dyn_cli.tools.cache import cache
 
-    sound = cache(directory.expanduser(), verify=verify, clear=clear, as_json=as_json)
+    sound = cache(user_path(directory), verify=verify, clear=clear, as_json=as_json)
     raise typer.Exit(0 if sound else 1)
 
 

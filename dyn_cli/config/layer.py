@@ -77,6 +77,8 @@ def read_variables(environ: Mapping[str, str]) -> Layer:
 def _parse(option: Option, text: str, origin: str) -> Any:
     if not text.strip():
         raise ConfigError(f"{origin}: --{option.name} is empty. Give it a value or leave it out.")
+    if "\0" in text:
+        raise ConfigError(f"{origin}: --{option.name} has a NUL character. Delete it.")
     try:
         text.encode()
         return option.parse(text)
@@ -91,6 +93,6 @@ def _expand(texts: Sequence[str]) -> Sequence[str]:
     if len(texts) == 1 and texts[0].startswith("["):
         try:
             return [str(item) for item in json.loads(texts[0])]
-        except ValueError:
+        except (ValueError, RecursionError):
             pass
     return texts

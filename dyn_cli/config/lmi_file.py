@@ -1,12 +1,12 @@
 """Reads the `serving.properties` of a DJL LMI container as settings for dyn."""
 
 import re
-from pathlib import Path
 
 from dyn_cli.config.layer import EngineFlag, Layer
 from dyn_cli.config.properties import Property, read_properties
 from dyn_cli.config.yaml_file import read_scalar, read_text
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 
 _BACKENDS = {
     **dict.fromkeys(("auto", "disable"), ""),
@@ -64,7 +64,7 @@ _OPTION = re.compile(r"option\.([A-Za-z][\w.-]*)")
 def read_lmi_file(name: str) -> Layer:
     given = {key: p for key, p in read_properties(name, read_text(name)).items() if p.value}
     layer = Layer()
-    folder = Path(name).expanduser().absolute().parent
+    folder = user_path(name).absolute().parent
     if "option.entryPoint" not in given and (folder / "model.py").exists():
         raise ConfigError(
             f"{name}: LMI would run the model.py beside it, and dyn runs no custom handlers. "

@@ -87,6 +87,8 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dyn-postprocessor", "MODULE:FACTORY", "Use your own.", values.factory),
         Option("dyn-preprocessor-helpers", "N", "Processes for a preprocessor that is not dyn's.",
                values.integer(1, 64), 1),
+        Option("dyn-token-cache-size", "SIZE", "For the token ids of recent messages; 0 is off.",
+               values.size, 32 * 2**20),
         Option("dyn-grammar-backend", "NAME", "For shapes: auto, xgrammar or llguidance.",
                values.choice("auto", "xgrammar", "llguidance"), "auto"),
         Option("dyn-grammar-timeout", "SECONDS", "How long a grammar may take to compile.",

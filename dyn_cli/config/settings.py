@@ -100,6 +100,7 @@ class Settings:
     dialects: DialectSettings
     pools: tuple[PoolSettings, ...]
     router: str
+    token_cache_size: int
     ready_file: str | None
     patience: Patience
     limits: Limits
@@ -167,6 +168,7 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         ),
         pools=(pool,),
         router=value["dyn-router"],
+        token_cache_size=value["dyn-token-cache-size"],
         ready_file=value["dyn-ready-file"],
         patience=from_options(Patience, value),
         limits=from_options(Limits, value),

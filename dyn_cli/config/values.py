@@ -4,8 +4,9 @@ import json
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from dyn_cli.core.paths import user_path
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -71,7 +72,7 @@ def word(text: str) -> str:
 
 def path(text: str) -> str:
     # Not resolved: following the link of a virtual environment's interpreter would leave it.
-    return str(Path(text).expanduser().absolute())
+    return str(user_path(text).absolute())
 
 
 def factory(text: str) -> str:

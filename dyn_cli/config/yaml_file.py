@@ -7,7 +7,6 @@ turn the revision `0123456` into an octal number and the name `1.10` into `1.1`.
 import codecs
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,6 +14,7 @@ import yaml
 from dyn_cli.config.layer import EngineFlag, Layer, flag_name
 from dyn_cli.config.options import COMMAND_LINE_ONLY, Option, find_option, is_reserved
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
@@ -55,7 +55,7 @@ def read_config_file(name: str) -> Layer:
 
 def read_text(name: str, flag: str = "--config") -> str:
     try:
-        data = Path(name).expanduser().read_bytes()
+        data = user_path(name).read_bytes()
     except OSError as error:
         raise ConfigError(f"{flag}: cannot read {name}: {error.strerror}.") from error
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -159,7 +159,7 @@ def _text(node: yaml.Node, origin: str) -> str:
         return str(node.value)
     try:
         return json.dumps(_Loader("").construct_document(node), default=str, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError) as error:  # as for `!!int a`
         raise ConfigError(f"{origin}: this value cannot be passed as JSON: {error}.") from error
 
 

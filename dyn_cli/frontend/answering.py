@@ -6,7 +6,6 @@ from typing import Protocol
 
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.processing import Chat, Text
-from dyn_cli.core.tasks import race
 from dyn_cli.frontend.completion import Completion, expand
 from dyn_cli.frontend.fields import Screen
 from dyn_cli.frontend.fleet import Fleet, ServedModel
@@ -51,15 +50,16 @@ class Answering:
             prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
             with Generation(model, prompts, completion, places) as generation:
                 try:
-                    writing = _write(exchange, generation, writer(generation))
-                    await race(writing, exchange.client_left())
+                    exchange.when_client_leaves(generation.fail)
+                    await _write(exchange, generation, writer(generation))
                 finally:
                     _name_the_target(exchange, generation)  # for an error's answer
                     self.metrics.observe(generation, exchange.arrived_at)
 
 
 async def tokenize(exchange: Exchange, model: ServedModel, source: Chat | Text) -> list[int]:
-    return (await encode_within(token_limit(model), model, source, exchange.body_bytes)).token_ids
+    size, own_salt = exchange.body_bytes, "tokenize"  # so that it learns nothing of others' prompts
+    return (await encode_within(token_limit(model), model, source, size, own_salt)).token_ids
 
 
 def token_limit(model: ServedModel) -> int:
@@ -68,19 +68,27 @@ def token_limit(model: ServedModel) -> int:
 
 
 async def _write(exchange: Exchange, generation: Generation, writer: Writer) -> None:
-    # The status waits for the first output, so that an engine's refusal is still a 4xx.
-    deltas = await (generation.receive() if writer.stream_type else generation.whole())
-    _name_the_target(exchange, generation)
-    if writer.stream_type is None:
+    if (content_type := writer.stream_type) is None:
+        deltas = await generation.whole()
+        _name_the_target(exchange, generation)
         await exchange.respond(writer.whole(deltas))
         return
-    await exchange.begin_stream(writer.stream_type, writer.failure)
-    events = writer.opening() + writer.events(deltas)
-    while not generation.done:
-        if events:
-            await exchange.write(events)
-        events = writer.events(await generation.receive())
-    await exchange.write(events + writer.closing(), last=True)
+
+    def begin() -> bytes:
+        # The status waits for the first output, so that an engine's refusal is still a 4xx.
+        _name_the_target(exchange, generation)
+        exchange.begin_stream(content_type, writer.failure)
+        return writer.opening()
+
+    def pass_on(deltas: Sequence[ChoiceDelta]) -> None:
+        if exchange.status is None:
+            exchange.write_now(begin() + writer.events(deltas))
+        elif events := writer.events(deltas):
+            exchange.write_now(events)
+
+    last = await generation.stream(pass_on)
+    opening = begin() if exchange.status is None else b""
+    await exchange.finish(opening + writer.events(last) + writer.closing())
 
 
 def _name_the_target(exchange: Exchange, generation: Generation) -> None:

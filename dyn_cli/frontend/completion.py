@@ -72,7 +72,7 @@ async def expand(
         if isinstance(source, Prompt):
             prompt = source
         else:
-            prompt = await encode_within(model.context_length, model, source, size_bytes)
+            prompt = await encode_within(model.context_length, model, source, size_bytes, salt)
         sampling = _sampling(completion, model, prompt)
         first = len(groups) * completion.n
         groups.append(

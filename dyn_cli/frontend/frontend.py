@@ -19,7 +19,8 @@ from dyn_cli.frontend.waiting import WaitingRoom
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.link.control import Accept, Command, Drain, Linked, Ready, ServeModel, WorkerUpdate
 from dyn_cli.link.parent import Parent
-from dyn_cli.processing.preprocessor import default_preprocessor
+from dyn_cli.process.memory import settle_memory
+from dyn_cli.processing.tokenizing.quick import QuickPreprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import Router
 
@@ -100,11 +101,17 @@ class Frontend:
             tasks.create_task(preprocessing.run(started))
             await started.wait()
         else:
-            preprocessing = InProcess(await asyncio.to_thread(default_preprocessor, plan.card))
+            quick = await asyncio.to_thread(
+                QuickPreprocessor, plan.card, self._job.token_cache_size
+            )
+            speeding_up = tasks.create_task(asyncio.to_thread(quick.speed_up))
+            speeding_up.add_done_callback(lambda _: settle_memory())
+            preprocessing = InProcess(quick)
         router = Router(POLICIES[self._job.router], Random())
         patience = self._job.patience
         waiting = WaitingRoom(patience.wait_timeout_s)
         self._fleet.models.append(ServedModel(plan, preprocessing, router, patience, waiting))
+        settle_memory()
         self._parent.report(Ready())
 
     async def _update_worker(self, update: WorkerUpdate, tasks: asyncio.TaskGroup) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
-from dyn_cli.core.errors import DynError, EngineError
+from msgspec import Struct
+
+from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.completion import Completion
 from dyn_cli.frontend.fleet import ServedModel
@@ -17,7 +19,7 @@ from dyn_cli.link.messages import Output, Scores
 from dyn_cli.router.router import Quote
 
 
-class ChoiceDelta(NamedTuple):
+class ChoiceDelta(Struct, gc=False):
     choice: int
     delta: Delta
     scores: Scores | None
@@ -63,9 +65,9 @@ class Generation:
         self._completion_tokens = 0
         self._unfinished = len(self._sequences)
         self._deltas: list[ChoiceDelta] = []
-        self._error: DynError | None = None
-        self._news = asyncio.Event()
-        self._is_streamed = False
+        self._error: Exception | None = None
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._sink: Callable[[list[ChoiceDelta]], None] | None = None
 
     @property
     def quote(self) -> Quote | None:
@@ -75,10 +77,6 @@ class Generation:
     @property
     def choices(self) -> int:
         return len(self._sequences)
-
-    @property
-    def done(self) -> bool:
-        return not (self._unfinished or self._deltas)
 
     @property
     def usage(self) -> Usage:
@@ -106,23 +104,22 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         for sequence in self._sequences:
             sequence.close()
-        self._sequences.clear()  # they refer to this object, and counting alone should free both
+        # Both refer to this object, which counting alone should be able to free.
+        self._sequences, self._sink = [], None
 
     async def whole(self) -> list[ChoiceDelta]:
-        while self._unfinished:
-            await self._wait()
+        await self._ended
+        if self._error:
+            raise self._error
         return self._deltas
 
-    async def receive(self) -> list[ChoiceDelta]:
-        """Everything that has arrived, at least one delta. An error comes after those before it."""
-        self._is_streamed = True
-        while not self._deltas:
-            await self._wait()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+    async def stream(self, sink: Callable[[list[ChoiceDelta]], None]) -> list[ChoiceDelta]:
+        """Returns the last deltas. The link gives the others to `sink`, without waking a task."""
+        self._sink = sink
+        return await self.whole()
 
     def accept(self, sequence: Sequence, delta: Delta, output: Output) -> None:
-        if self._error:
+        if self._ended.done():
             return
         choice, transcript = sequence.choice, sequence.transcript
         if transcript.deltas == 1:
@@ -134,18 +131,22 @@ class Generation:
         if delta.tool_calls and not self._parallel_calls:
             delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
         self._deltas.append(ChoiceDelta(choice, delta, output.scores))
-        if delta.finish:
-            self._unfinished -= 1
-            self._news.set()
         # An answer under a grammar can start over for as long as its deltas stay here.
-        elif self._is_streamed and not (
-            sequence.request.structured_outputs and transcript.is_blank
-        ):
-            self._news.set()
+        is_held = sequence.request.structured_outputs and transcript.is_blank and not delta.finish
+        self._unfinished -= delta.finish is not None
+        if not self._unfinished:
+            self._ended.set_result(None)
+        elif self._sink and not is_held:
+            deltas, self._deltas = self._deltas, []
+            try:
+                self._sink(deltas)
+            except Exception as error:  # it belongs to this request, and not to the link
+                self.fail(error)
 
-    def fail(self, error: DynError) -> None:
-        self._error = self._error or error
-        self._news.set()
+    def fail(self, error: Exception) -> None:
+        if not self._ended.done():
+            self._error = error
+            self._ended.set_result(None)
 
     def retract(self, sequence: Sequence) -> bool:
         others = [part for part in self._deltas if part.choice != sequence.choice]
@@ -154,9 +155,3 @@ class Generation:
         self._deltas = others
         self._completion_tokens -= len(sequence.transcript.token_ids)
         return True
-
-    async def _wait(self) -> None:
-        if self._error:
-            raise self._error
-        self._news.clear()
-        await self._news.wait()

@@ -11,5 +11,6 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     http: HttpSettings
     dialects: DialectSettings
     router: str
+    token_cache_size: int
     patience: Patience
     limits: Limits

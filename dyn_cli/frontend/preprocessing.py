@@ -7,15 +7,17 @@ from functools import partial
 from typing import Protocol
 
 from dyn_cli.core.errors import DynError, EngineError, Unavailable
-from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.tasks import race, task_group, together
 from dyn_cli.link.control import HelperPlan, Ready
 from dyn_cli.link.helper import Decode, HelperReply
 from dyn_cli.process.child import Child, ChildSpec
+from dyn_cli.processing.tokenizing.quick import QuickPreprocessor
 
 log = logging.getLogger(__name__)
 
-_INLINE_BYTES = 2**14  # a few milliseconds of work; more would stall other clients' streams
+# A few milliseconds of work; more would stall other clients' streams.
+_INLINE_BYTES = {False: 2**13, True: 2**15}
 _REPLY_TIMEOUT_S = 120
 _RETRY_S = 1
 _TRIES = 2  # a request that kills helpers must not kill them for ever
@@ -24,7 +26,7 @@ _Question = Chat | Text | Decode
 
 
 class Preprocessing(Protocol):
-    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt: ...
+    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt: ...
 
     async def decode(self, token_ids: list[int]) -> str: ...
 
@@ -33,14 +35,14 @@ class Preprocessing(Protocol):
 
 
 class InProcess:
-    def __init__(self, preprocessor: Preprocessor) -> None:
+    def __init__(self, preprocessor: QuickPreprocessor) -> None:
         self._preprocessor = preprocessor
         self.helper_pids: list[int] = []
 
-    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt:
-        if size_bytes <= _INLINE_BYTES:
-            return self._preprocessor.encode(source)
-        return await asyncio.to_thread(self._preprocessor.encode, source)
+    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt:
+        if size_bytes <= _INLINE_BYTES[self._preprocessor.is_fast]:
+            return self._preprocessor.encode(source, salt)
+        return await asyncio.to_thread(self._preprocessor.encode, source, salt)
 
     async def decode(self, token_ids: list[int]) -> str:
         return await asyncio.to_thread(self._preprocessor.decode, token_ids)
@@ -59,7 +61,7 @@ class Helpers:
     def helper_pids(self) -> list[int]:
         return list(self._pids.values())
 
-    async def encode(self, source: Chat | Text, size_bytes: int) -> Prompt:
+    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt:
         prompt = (await self._ask(source)).prompt
         assert prompt is not None
         return prompt

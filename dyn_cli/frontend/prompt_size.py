@@ -13,7 +13,7 @@ _MARGIN = 2  # cuts add tokens, and templates may drop text
 
 
 async def encode_within(
-    limit_tokens: int, model: ServedModel, source: Chat | Text, size_bytes: int
+    limit_tokens: int, model: ServedModel, source: Chat | Text, size_bytes: int, salt: str | None
 ) -> Prompt:
     """The result may still be over the limit, by a small factor."""
     suspect = size_bytes > max(_PIECE_CHARS, limit_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
@@ -21,10 +21,10 @@ async def encode_within(
         text, count = "".join(_texts(source)), 0
         for start in range(0, len(text), _PIECE_CHARS):
             piece = Text(text[start : start + _PIECE_CHARS], add_special_tokens=False)
-            count += len((await model.preprocessing.encode(piece, size_bytes)).token_ids)
+            count += len((await model.preprocessing.encode(piece, size_bytes, salt)).token_ids)
             if count > _MARGIN * limit_tokens:
                 raise PromptTooLong(count, model.context_length, or_more=True)
-    return await model.preprocessing.encode(source, size_bytes)
+    return await model.preprocessing.encode(source, size_bytes, salt)
 
 
 def _texts(source: Chat | Text) -> Iterator[str]:

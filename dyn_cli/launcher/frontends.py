@@ -24,6 +24,7 @@ class Frontends:
             http=settings.http,
             dialects=settings.dialects,
             router=settings.router,
+            token_cache_size=settings.token_cache_size,
             patience=settings.patience,
             limits=settings.limits,
         )

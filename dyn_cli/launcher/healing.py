@@ -10,6 +10,7 @@ from dyn_cli.core.tasks import race
 from dyn_cli.launcher.display import Display
 from dyn_cli.process.child import Child
 
+PARKED = "It stays down"
 _MAX_BACKOFF_S = 30
 
 
@@ -41,7 +42,7 @@ async def keep_filled(role: Role, patience: Patience, display: Display) -> str:
             parked = crashes > patience.max_restarts or not patience.max_restarts
             role.note_death(parked=parked)
             if parked:
-                cause += f" It stays down, since --dyn-max-restarts is {patience.max_restarts}."
+                cause += f" {PARKED}, since --dyn-max-restarts is {patience.max_restarts}."
                 display.say(cause)
                 return cause
             delay_s = backoff_s(crashes)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 
 _WORKER_REQUIRES = {"msgspec": "msgspec", "tokenizers": "tokenizers"}
 _DEFAULT_PROCESSORS_REQUIRE = {"transformers": "transformers", "jinja2": "jinja2"}
@@ -67,7 +68,7 @@ class Interpreter:
     def find(cls, given: str | None) -> "Interpreter":
         if given is None:
             return cls(sys.executable)
-        path = Path(given).expanduser()
+        path = user_path(given)
         found = shutil.which(path / "bin" / "python") or shutil.which(str(path.absolute()))
         if not (found := found or shutil.which(given)):
             raise ConfigError(

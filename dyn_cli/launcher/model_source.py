@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dyn_cli.config.settings import PoolSettings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 from dyn_cli.launcher.children import Children
 from dyn_cli.launcher.fetch_job import FetchJob
 from dyn_cli.link.control import Fetched
@@ -70,7 +71,7 @@ class ModelSource:
 
 def _local(name: str) -> Path | None:
     """None for a name on the hub."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = user_path(name)
     if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)
         return path.absolute()
     if name.startswith(("/", ".", "~")) or os.path.lexists(path):
@@ -85,7 +86,7 @@ def _chat_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        return Path(given).expanduser().read_text("utf-8-sig")
+        return user_path(given).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"--chat-template: cannot read {given}: {getattr(error, 'strerror', error)}. "

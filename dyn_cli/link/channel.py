@@ -44,12 +44,15 @@ class Channel(Generic[Incoming, Outgoing]):
     ) -> None:
         self._reader = reader
         self._writer = writer
+        self._unsent: list[bytes] = []
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
 
     def send(self, message: Outgoing) -> None:
         """Never blocks and never fails: a lost peer shows in `receive`."""
-        if not self._writer.is_closing():
-            self._writer.write(frame(message))
+        # One write for each turn of the loop: each wakes the peer, which may take this core.
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(frame(message))
 
     async def receive(self) -> Incoming:
         try:
@@ -64,8 +67,14 @@ class Channel(Generic[Incoming, Outgoing]):
 
     async def close(self) -> None:
         """Delivers what was sent, if the peer takes it promptly."""
+        self._flush()
         self._writer.close()
         try:
             await asyncio.wait_for(self._writer.wait_closed(), 1)
         except OSError:
             self._writer.transport.abort()
+
+    def _flush(self) -> None:
+        frames, self._unsent = self._unsent, []
+        if frames and not self._writer.is_closing():
+            self._writer.write(b"".join(frames))

@@ -6,17 +6,34 @@ the difference is their text. The library's `DecodeStream` works this way too, b
 up what it holds when the sequence ends.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 _INCOMPLETE = "\ufffd"
 _PROMPT_CONTEXT_TOKENS = 8
 _MAX_PENDING_TOKENS = 32  # keeps a run of bytes that never form a character linear in time
 
 
+class TokenTexts(dict[int, str]):
+    """Decodes each token once."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+
+    def __missing__(self, token_id: int) -> str:
+        text = self[token_id] = self._decode([token_id])
+        return text
+
+
 class Detokenizer:
     def __init__(
-        self, decode: Callable[[list[int]], str], prompt: Sequence[int], skipped: Container[int]
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        skipped: Container[int],
+        alone: Mapping[int, str] | None = None,
     ) -> None:
+        """`alone` has each token's text, for a decoder that only joins bytes."""
+        self._alone = alone
         self._decode = decode
         self._skipped = skipped
         self._pending: list[int] = []
@@ -31,6 +48,10 @@ class Detokenizer:
         """The text that this token completes."""
         if token_id in self._skipped:
             return ""
+        text = "" if self._alone is None or self._pending else self._alone[token_id]
+        if text and _INCOMPLETE not in text:
+            self._context, self._context_text = [], ""
+            return text
         self._pending.append(token_id)
         text = self._decode(self._context + self._pending)
         if text.endswith(_INCOMPLETE) and len(self._pending) < _MAX_PENDING_TOKENS:

@@ -9,6 +9,7 @@ from typing import Any
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 
 
 def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
@@ -41,7 +42,7 @@ def _import(name: str) -> ModuleType:
     if not name.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(name)
-    if not (file := Path(name).expanduser().absolute()).is_file():
+    if not (file := user_path(name).absolute()).is_file():
         raise ConfigError(f"The processor's file {file} does not exist.")
     sys.path.append(str(file.parent))
     spec = importlib.util.spec_from_file_location("_dyn_plugin", file)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.detokenizer import Detokenizer
+from dyn_cli.processing.detokenizer import Detokenizer, TokenTexts
 from dyn_cli.processing.parsing.answer_parser import AnswerParser, dyns_parser
 from dyn_cli.processing.parsing.formats import literals, reasoning_format, tool_format
 from dyn_cli.processing.parsing.reasoning import Block
-from dyn_cli.processing.tokenizer import load_tokenizer
+from dyn_cli.processing.tokenizer import decoder_of, load_tokenizer
 
 PROMPT_END_TOKENS = 16
 
@@ -21,15 +21,22 @@ def default_postprocessor(card: ModelCard) -> Postprocessor:
     tokenizer = load_tokenizer(card)
     added = tokenizer.get_added_tokens_decoder()
     special = {n: token.content for n, token in added.items() if token.special}
-    return ParsingPostprocessor(card, partial(tokenizer.decode, skip_special_tokens=False), special)
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    return ParsingPostprocessor(card, decode, special, joins_bytes=decoder_of(card) == "ByteLevel")
 
 
 class ParsingPostprocessor:
     def __init__(
-        self, card: ModelCard, decode: Callable[[list[int]], str], special: Mapping[int, str]
+        self,
+        card: ModelCard,
+        decode: Callable[[list[int]], str],
+        special: Mapping[int, str],
+        *,
+        joins_bytes: bool = False,
     ) -> None:
         """`decode` must keep special tokens."""
         self._decode = decode
+        self._alone = TokenTexts(decode) if joins_bytes else None
         self._tool_format = tool_format(card.tool_parser)
         self._reasoning_format = reasoning_format(card.reasoning_parser)
 
@@ -51,7 +58,10 @@ class ParsingPostprocessor:
             parser = dyns_parser(decoding, chat, tools, self._reasoning_format)
             skipped = self._skipped_with_tools if tools else self._skipped_in_chat
         detokenizer = Detokenizer(
-            self._decode, request.token_ids, skipped if decoding.skip_special_tokens else ()
+            self._decode,
+            request.token_ids,
+            skipped if decoding.skip_special_tokens else (),
+            self._alone,
         )
         return ParsedAnswer(request, detokenizer, parser)
 
@@ -66,10 +76,13 @@ class ParsedAnswer:
         keep_stop = request.decoding.include_stop_str_in_output
         self._detokenizer = detokenizer
         self._parser = parser
+        self._is_plain = parser.is_plain
         self._silent_ids = () if keep_stop else request.sampling.stop_token_ids
         self._unarmed_tokens = request.sampling.min_tokens
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+        if self._is_plain and not finish and len(token_ids) == 1:  # most of all steps
+            return Delta(token_ids, self._detokenizer.push(token_ids[0]))
         # Token by token, so that the count of tokens used does not depend on their chunking.
         for used, token_id in enumerate(token_ids, 1):
             if finish == "stop" and used == len(token_ids) and token_id in self._silent_ids:

@@ -4,26 +4,34 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
-from dyn_cli.processing.tokenizer import load_tokenizer
+from dyn_cli.processing.tokenizer import IS_FAST, load_tokenizer
 
 
 def default_preprocessor(card: ModelCard) -> Preprocessor:
-    return _TemplatePreprocessor(card)
+    return TemplatePreprocessor(card)
 
 
-class _TemplatePreprocessor:
+class TemplatePreprocessor:
     def __init__(self, card: ModelCard) -> None:
-        self._tokenizer = load_tokenizer(card)
+        self.tokenizer = load_tokenizer(card)
         self._renderer = ChatRenderer(card, compile_template)
 
     def encode(self, source: Chat | Text) -> Prompt:
-        text = self._renderer.render(source) if isinstance(source, Chat) else source.text
-        # The batch call, unlike `encode`, releases the GIL and skips the offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=source.add_special_tokens
-        )
-        return Prompt(encoding.ids)
+        return Prompt(self.encode_text(self.render(source), source.add_special_tokens))
+
+    def render(self, source: Chat | Text) -> str:
+        return self._renderer.render(source) if isinstance(source, Chat) else source.text
+
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        if IS_FAST:
+            encoding = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        else:  # the batch call, unlike this version's `encode`, frees the GIL and skips the offsets
+            (encoding,) = self.tokenizer.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        token_ids: list[int] = encoding.ids
+        return token_ids
 
     def decode(self, token_ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=False)
+        text: str = self.tokenizer.decode(token_ids, skip_special_tokens=False)
         return text

@@ -19,6 +19,7 @@ from dyn_cli.core.tasks import Background, race
 from dyn_cli.grammar.libraries import allowed_backends
 from dyn_cli.link.control import Listening, Phase
 from dyn_cli.link.parent import Parent, run_child
+from dyn_cli.process.memory import settle_memory
 from dyn_cli.worker.checking import CheckedEngine
 from dyn_cli.worker.grammars import Grammars
 from dyn_cli.worker.jobs import WorkerJob
@@ -103,6 +104,7 @@ async def _serve(
 
     async def until_drained() -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, must_leave.set)
+        settle_memory()
         parent.report(Listening(info))
         await must_leave.wait()
         await server.drain(patience.drain_timeout_s)

@@ -54,7 +54,7 @@ def test_keys_stay_out_of_the_log_and_of_other_processes(server):
 def test_a_dry_run_shows_no_key():
     flags = ("--api-key", "hush", "--hf-token", "hush", "--x_password=hush", "--max-tokens", "7")
     for form in ((), ("--json",)):
-        shown = run_dyn("serve", "--backend", "vllm", "--dry-run", *form, *flags).stdout
+        shown = run_dyn("serve", "--backend", "sim", "--dry-run", *form, *flags).stdout
         assert ("hush" in shown, "--max-tokens" in shown) == (False, True)
 
 

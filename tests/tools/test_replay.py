@@ -40,7 +40,7 @@ def test_figures_that_can_be_worked_out_by_hand(trace):
     assert report["hit_rate_ceiling"] == 0.4
     kv, turns = results["kv"], results["round-robin"]
     assert (kv["hit_rate"], kv["busiest_share"], kv["served"], kv["rejected"]) == (0.4, 2, 2, 1)
-    assert kv["first_token_ms"] == {"mean": 160, "p50": 110, "p90": 210, "p99": 210}
+    assert kv["first_token_ms"] == {"mean": 160, "p50": 110, "p90": 210, "p99": 210, "max": 210}
     assert (turns["hit_rate"], turns["first_token_ms"]["p99"], turns["busiest_share"]) == (
         0,
         310,

@@ -1,6 +1,7 @@
 """An `Engine` made of one scheduler per rank and a model that computes their steps."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -29,6 +30,13 @@ class Model(Protocol):
     def close(self) -> None: ...
 
 
+class _Mailbox(deque[EngineOutput | EngineError]):
+    """`asyncio.Queue` would be a sixth of a token's cost."""
+
+    __slots__ = ("news",)
+    news: asyncio.Future[None]
+
+
 @dataclass(slots=True)
 class _Rank:
     scheduler: Scheduler
@@ -48,18 +56,22 @@ class BatchingEngine:
         self._ranks = [_Rank(Scheduler(limits, each.match), each) for each in tiers] or [
             _Rank(Scheduler(limits)) for _ in range(info.dp_size)
         ]
-        self._outputs: dict[Job, asyncio.Queue[EngineOutput | EngineError]] = {}
+        self._outputs: dict[Job, _Mailbox] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         rank = self._ranks[request.dp_rank]
         job = Job(request, request.token_ids + request.generated)
         await self._model.prepare(job)
-        outputs = self._outputs[job] = asyncio.Queue()
+        outputs = self._outputs[job] = _Mailbox()
+        new_future = asyncio.get_running_loop().create_future
         rank.scheduler.add(job)
         rank.wake.set()
         try:
             while True:
-                if isinstance(output := await outputs.get(), EngineError):
+                if not outputs:
+                    outputs.news = new_future()
+                    await outputs.news
+                if isinstance(output := outputs.popleft(), EngineError):
                     raise output
                 yield output
                 if output.finish:
@@ -105,8 +117,10 @@ class BatchingEngine:
                     output = sampled
                 else:
                     output = scheduler.complete(chunk, sampled)
-                if output is not None and chunk.job in self._outputs:
-                    self._outputs[chunk.job].put_nowait(output)
+                if output is not None and (mailbox := self._outputs.get(chunk.job)) is not None:
+                    mailbox.append(output)
+                    if not mailbox.news.done():
+                        mailbox.news.set_result(None)
             # Before any caller sees its output, so a follow-up turn finds the index up to date.
             if (events := scheduler.pool.take_events()) and self.info.cache_events:
                 publish(dp_rank, events)

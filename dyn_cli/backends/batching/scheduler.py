@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec import Struct
+
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
 from dyn_cli.core.request import EngineOutput, FinishReason, Logprob, Request, Speculation
 from dyn_cli.kvcache.block_pool import BlockPool
@@ -56,8 +58,7 @@ class Job:
         return self.hashes
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True, gc=False):
     """Tokens `start` to `end` of a job, to be computed in this step."""
 
     job: Job
@@ -75,8 +76,7 @@ class Chunk:
         return range(max(self.start, unscored.start), min(self.end, unscored.stop))
 
 
-@dataclass(frozen=True, slots=True)
-class Sampled:
+class Sampled(Struct, frozen=True, gc=False):
     token_ids: Sequence[int]
     ends: bool = False
     """The model has nothing more to say, even without a stop token."""
@@ -112,11 +112,11 @@ class Scheduler:
             self.waiting.remove(job)
 
     def schedule(self) -> list[Chunk]:
-        budget = self.limits.max_num_batched_tokens
+        budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
         chunks: list[Chunk] = []
         while budget and (len(chunks) < len(self.running) or self._admit()):
             job = self.running[len(chunks)]
-            if not self._grow(job):
+            if len(job.token_ids) > len(job.blocks) * size and not self._grow(job):
                 break
             end = min(len(job.token_ids), job.computed + budget)
             chunks.append(Chunk(job, job.computed, end))
@@ -127,12 +127,13 @@ class Scheduler:
         """Records a computed chunk. A job that finishes leaves the scheduler."""
         job, size = chunk.job, self.limits.block_size
         job.computed = chunk.end
-        if self.limits.prefix_caching:
+        if chunk.start // size < chunk.end // size and self.limits.prefix_caching:
             for n in range(chunk.start // size, chunk.end // size):
                 self.pool.remember(job.blocks[n], job.full_blocks(size)[n])
         if sampled is None:
             return None
-        before, is_first = len(job.token_ids), not job.generated
+        before = len(job.token_ids)
+        is_first = before == len(job.request.token_ids)
         if finish := self._append(job, sampled):
             self.remove(job)
         token_ids = job.token_ids[before:]
@@ -183,11 +184,11 @@ class Scheduler:
 
     def _append(self, job: Job, sampled: Sampled) -> FinishReason | None:
         sampling = job.request.sampling
-        for token_id in sampled.token_ids:
+        for generated, token_id in enumerate(sampled.token_ids, job.generated + 1):
             job.token_ids.append(token_id)
-            if token_id in sampling.stop_token_ids and job.generated > sampling.min_tokens:
+            if token_id in sampling.stop_token_ids and generated > sampling.min_tokens:
                 return "stop"
-            if job.generated >= sampling.max_tokens:
+            if generated >= sampling.max_tokens:
                 return "length"
         return "stop" if sampled.ends else None
 

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import math
 import re
+import struct
 import time
 import zlib
 from array import array
@@ -38,6 +39,7 @@ from dyn_cli.processing.tokenizer import load_tokenizer
 _DEFAULT_CACHE_TOKENS = 2**18
 _DEFAULT_CONTEXT = 8192
 _HALF = math.log(0.5)
+_pack = struct.Struct("I").pack
 
 
 def start(launch: EngineLaunch) -> BatchingEngine:
@@ -139,6 +141,7 @@ class SimModel:
             length = sampling.max_tokens
         else:
             length = max(self._reply_tokens, sampling.min_tokens)
+        length = max(length, len(request.generated))  # another engine may have begun the answer
         reply = _Reply(script, length, options.tokens_per_step, _crc(request.token_ids))
         if request.grammar:
             matcher = await self._grammars.matcher(request.grammar)
@@ -158,7 +161,7 @@ class SimModel:
     async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
         await asyncio.sleep(self._pace.step_s(chunks))
         for chunk in chunks:
-            if scored := chunk.scored:
+            if chunk.job.request.sampling.prompt_logprobs is not None and (scored := chunk.scored):
                 job, following = chunk.job, slice(scored.start + 1, scored.stop + 1)
                 job.prompt_logprobs += self._logprobs(
                     job.token_ids[following], job.request.sampling.prompt_logprobs
@@ -175,7 +178,6 @@ class SimModel:
 
     def _sample(self, job: Job) -> Sampled | EngineError:
         reply, start = self._replies[job], job.generated
-        reply.length = max(reply.length, start)  # another engine may have begun the answer
         end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
         if reply.script is not None:
             token_ids = reply.script[start:end]
@@ -205,7 +207,7 @@ class SimModel:
                 wraps_up = position >= self._reply_tokens
                 token_id = reply.steering.next_token(token_id, reply.checksum, wraps_up=wraps_up)
             token_ids.append(token_id)
-            reply.checksum = _crc([token_id], reply.checksum)
+            reply.checksum = zlib.crc32(_pack(token_id), reply.checksum)
             if reply.steering and token_id in request.sampling.stop_token_ids:
                 break
         return token_ids

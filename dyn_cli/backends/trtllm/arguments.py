@@ -18,6 +18,7 @@ import msgspec
 from dyn_cli.backends.arguments import Parser
 from dyn_cli.backends.trtllm.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 
 _NESTED = {
     "free-gpu-memory-fraction": "kv_cache_config.free_gpu_memory_fraction",
@@ -118,7 +119,7 @@ def _value(text: str, flag: str) -> Any:
 def _read_options(path: Path) -> dict[str, Any]:
     where = f"--extra_llm_api_options {path}"
     try:
-        options = msgspec.yaml.decode(path.expanduser().read_bytes(), type=dict[str, Any] | None)
+        options = msgspec.yaml.decode(user_path(path).read_bytes(), type=dict[str, Any] | None)
     except OSError as error:
         raise ConfigError(f"{where}: cannot read it: {error.strerror}.") from error
     except ValueError as error:

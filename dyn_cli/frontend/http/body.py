@@ -26,12 +26,12 @@ def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.")
-    if containers > limits.max_json_depth and _is_deeper(body, limits.max_json_depth):
+    if containers > limits.max_json_depth and is_deeper(body, limits.max_json_depth):
         raise _too_deep(limits)
     return without_nulls(body)
 
 
-def _is_deeper(value: Json, levels: int) -> bool:
+def is_deeper(value: object, levels: int) -> bool:
     level: list[Any] = [value]
     for _ in range(levels):
         inner = (item for c in level for item in (c.values() if type(c) is dict else c))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import ClassVar, Literal
 
@@ -18,6 +19,8 @@ class Connection(HttpToolsProtocol):
     """It sets no timer. The server calls `check_deadlines` a few times a second."""
 
     limits: ClassVar[Limits]
+    on_loss: Callable[[], None] | None = None
+    """Set by the request that is being answered, which so needs no task to watch for that."""
     _expecting: Literal["headers", "body"] | None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -27,9 +30,10 @@ class Connection(HttpToolsProtocol):
         self._unread_bytes, self._last_read_at = 0, time.monotonic()
         self._expect("headers")
 
-    @property
-    def is_backlogged(self) -> bool:
-        return self.flow.write_paused
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.on_loss:
+            self.on_loss()
 
     def data_received(self, data: bytes) -> None:
         if self._expecting is None:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
 
 import msgspec
-from starlette.datastructures import Headers
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from dyn_cli.core.errors import DynError, TooLarge, TooSlow
 from dyn_cli.core.sizes import size_text
@@ -37,16 +36,21 @@ class Exchange:
         self.limits = self._connection.limits
         self.arrived_at = time.monotonic()
         self.path_params: dict[str, str] = scope.get("path_params", {})
-        self.request_headers = Headers(scope=scope)
-        offered = self.request_headers.get("x-request-id", "")
+        self._request_headers: dict[bytes, bytes] = dict(scope["headers"])
+        offered = self.header(b"x-request-id")
         self.id = offered if _USABLE_ID.fullmatch(offered) else secrets.token_hex(16)
         self.headers = {"x-request-id": self.id}
         self.body_bytes = 0
         self.status: int | None = None
         """Set once the answer has begun."""
         self.ended = False
+        self._on_loss: Callable[[], None] | None = None
         self.show_error = show_error
         self._last_words: Callable[[DynError], bytes] = lambda _: b""
+
+    def header(self, name: bytes) -> str:
+        """Of the request, by its name in small letters."""
+        return self._request_headers.get(name, b"").decode("latin-1")
 
     async def json(self) -> dict[str, Any]:
         """The body, whatever its content type says, without the fields that are null."""
@@ -58,25 +62,39 @@ class Exchange:
             return work(*args)
         return await asyncio.to_thread(work, *args)
 
-    async def client_left(self) -> None:
-        """Call after reading the body. Raises if the client goes before the answer has ended."""
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        if not self.ended:
-            raise ClientLeft
+    def when_client_leaves(self, fail: Callable[[Exception], None]) -> None:
+        """Until `close`."""
+        self._on_loss = lambda: fail(ClientLeft())
+        self._connection.on_loss = self._on_loss
+        if self._connection.transport.is_closing():
+            self._on_loss()
+
+    def close(self) -> None:
+        if self._connection.on_loss is self._on_loss:  # or the next request has begun
+            self._connection.on_loss = None
+        self._on_loss = None
 
     async def respond(self, content: object, status: int = 200) -> None:
         await self.respond_bytes(msgspec.json.encode(content), "application/json", status)
 
     async def respond_bytes(self, body: bytes, content_type: str, status: int = 200) -> None:
         self.headers["content-length"] = str(len(body))
-        await self._begin(status, content_type)
-        await self.write(body, last=True)
+        await self._send(self._start(status, content_type))
+        await self.finish(body)
 
-    async def begin_stream(self, content_type: str, on_error: Callable[[DynError], bytes]) -> None:
+    def begin_stream(self, content_type: str, on_error: Callable[[DynError], bytes]) -> None:
+        self._check_is_read()
         self._last_words = on_error
         self.headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        await self._begin(200, content_type)
+        self._send_now(self._start(200, content_type))
+
+    def write_now(self, body: bytes) -> None:
+        self._check_is_read()
+        self._send_now({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def finish(self, body: bytes) -> None:
+        self.ended = True
+        await self._send({"type": "http.response.body", "body": body})
 
     async def fail(self, error: DynError) -> int:
         """Returns the status that the error has, though a stream's was sent long ago."""
@@ -86,25 +104,28 @@ class Exchange:
                 self.headers["retry-after"] = "1"
             await self.respond(body, status)
         elif not self.ended:
-            await self.write(self._last_words(error), last=True)
+            await self.finish(self._last_words(error))
         return status
 
-    async def write(self, body: bytes, *, last: bool = False) -> None:
-        if not last and self._connection.is_backlogged:
+    def _check_is_read(self) -> None:
+        if self._connection.flow.write_paused:
             limit = size_text(self.limits.max_stream_buffer)
             raise TooSlow(f"Over {limit} of this stream were not read (--dyn-max-stream-buffer).")
-        self.ended = last
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    async def _begin(self, status: int, content_type: str) -> None:
+    def _send_now(self, message: Message) -> None:
+        """uvicorn's `send` waits only while writing is paused, so it runs through in one go."""
+        for _ in self._send(message).__await__():
+            raise AssertionError("the server's send has waited")
+
+    def _start(self, status: int, content_type: str) -> Message:
         self.status = status
         self.headers["content-type"] = content_type
         headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return {"type": "http.response.start", "status": status, "headers": headers}
 
     async def _body(self) -> bytearray:
         body, limit = bytearray(), self.limits.max_body_size
-        announced = int(self.request_headers.get("content-length", 0))
+        announced = int(self.header(b"content-length") or 0)
         while max(announced, len(body)) <= limit:
             message = await self._receive()
             if message["type"] == "http.disconnect":

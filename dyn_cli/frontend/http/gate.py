@@ -59,15 +59,15 @@ class Gate:
             log.exception("Request %s failed.", exchange.id)
             status = await exchange.fail(DynError("dyn failed. The server's log has more."))
         finally:
+            exchange.close()
             self._count(endpoint.path, status)
             self._inside -= 1
             if not self._inside:
                 self.empty.set()
 
     def _check_key(self, exchange: Exchange) -> None:
-        headers = exchange.request_headers
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        scheme, _, bearer = exchange.header(b"authorization").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", exchange.header(b"x-api-key")
         offered = [key.strip().encode("latin-1") for key in keys]
         if not sum(hmac.compare_digest(key, known) for key in offered for known in self._api_keys):
             exchange.headers["www-authenticate"] = "Bearer"

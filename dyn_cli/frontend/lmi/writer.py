@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import astuple
+
 from dyn_cli.core.errors import DynError, EngineError, InvalidRequest
 from dyn_cli.core.request import Delta, Logprob
 from dyn_cli.frontend.fields import Json

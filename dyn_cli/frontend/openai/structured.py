@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.fields import Json, convert
+from dyn_cli.frontend.http.body import is_deeper
 from dyn_cli.frontend.openai.conversation import check_portable
 
 MAX_SHAPE_BYTES = 2**19
@@ -18,6 +19,7 @@ _Options = Annotated[list[str], Meta(min_length=1)]
 _Backend = Literal["auto", "xgrammar", "llguidance", "guidance"]
 _BACKENDS: dict[str | None, g.GrammarBackend] = {name: name for name in g.GRAMMAR_BACKENDS}
 _BACKENDS["guidance"] = "llguidance"  # vLLM's name
+_MAX_SCHEMA_DEPTH = 64
 _FUNCTION_NAME = re.compile(r"[\w.:/-]+")
 _UNSUPPORTED = (
     *("disable_any_whitespace", "disable_additional_properties"),
@@ -176,6 +178,8 @@ def _json(schema: _Schema, param: str) -> g.Json:
             schema = msgspec.json.decode(schema)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidRequest(f"{param} is not valid JSON: {error}", param) from error
+    if isinstance(schema, dict | list) and is_deeper(schema, _MAX_SCHEMA_DEPTH):
+        raise InvalidRequest(f"{param} is nested more than {_MAX_SCHEMA_DEPTH} levels deep.", param)
     check_portable(schema, param)
     return g.Json(msgspec.json.encode(schema).decode())
 

@@ -17,6 +17,10 @@ from dyn_cli.frontend.openai import logprobs
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody
 from dyn_cli.link.messages import Scores
 
+# Nearly every event of a stream is one of these.
+_CHAT_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%b}}'
+_COMPLETION_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}'
+
 
 class CompletionWriter:
     def __init__(
@@ -52,6 +56,11 @@ class CompletionWriter:
         }
         # Encoded once, and left open for each event's own fields.
         self._head = framing.before + encode(self._envelope)[:-1] + b',"choices":['
+        self._shows_tokens = body.return_token_ids or self._shows_logprobs
+        self._text_event = None
+        if not (self._running_usage or echoes):
+            choice_form = _CHAT_TEXT if self._chat else _COMPLETION_TEXT
+            self._text_event = self._head.replace(b"%", b"%%") + choice_form + b"]}" + framing.after
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> Json:
         body: Json = self._envelope | {"choices": [], "usage": self._usage()}
@@ -73,14 +82,18 @@ class CompletionWriter:
         )
 
     def events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        always = self._body.return_token_ids or self._shows_logprobs
-        return b"".join(
-            [
-                self._event(self._choice(choice, delta, scores, "delta"))
-                for choice, delta, scores in deltas
-                if delta.content or delta.reasoning or delta.tool_calls or delta.finish or always
-            ]
-        )
+        events = b""
+        for part in deltas:
+            delta = part.delta
+            if delta.reasoning or delta.tool_calls or delta.finish or self._shows_tokens:
+                events += self._event(self._choice(part.choice, delta, part.scores, "delta"))
+            elif not delta.content:
+                pass
+            elif self._text_event:
+                events += self._text_event % (part.choice, encode(delta.content))
+            else:
+                events += self._event(self._choice(part.choice, delta, None, "delta"))
+        return events
 
     def closing(self) -> bytes:
         usage = self._event_with_usage(b"") if self._final_usage else b""

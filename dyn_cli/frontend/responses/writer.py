@@ -78,7 +78,8 @@ class ResponseWriter:
 
     def _steps(self, deltas: Sequence[ChoiceDelta]) -> Iterator[tuple[Step, list[Json]]]:
         """Each with the logprobs of its text. A token's text may come after the token."""
-        for _, delta, scores in deltas:
+        for part in deltas:
+            delta, scores = part.delta, part.scores
             if scores:
                 self._unplaced += logprobs.for_chat(scores)["content"]
             for step in self._blocks.take(delta):

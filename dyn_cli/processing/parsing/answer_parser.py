@@ -38,6 +38,11 @@ class AnswerParser:
             self._stages.insert(0, make(self._parts, self._feed))
             self._feed = self._stages[0].feed
 
+    @property
+    def is_plain(self) -> bool:
+        """All text is content, and none is held back."""
+        return not self._stages
+
     def feed(self, text: str, *, may_stop: bool = True) -> bool:
         """True if a stop string has ended the answer."""
         self._stops.armed = may_stop

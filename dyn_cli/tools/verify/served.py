@@ -14,6 +14,7 @@ from pathlib import Path
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.core.tasks import race, task_group
 from dyn_cli.launcher.display import write
+from dyn_cli.launcher.healing import PARKED
 from dyn_cli.launcher.tree import UNCLEAN_EXIT
 from dyn_cli.process.kept import KeptProcess, describe_exit
 from dyn_cli.tools.verify.verdict import Verdict
@@ -62,7 +63,7 @@ class Served:
         except TimeoutError:
             return Verdict("clean_exit", "FAIL", f"dyn still ran {_EXIT_S} s after SIGTERM")
         await self._read_all.wait()
-        hung = next((line for line in self.tail if UNCLEAN_EXIT in line), None)
+        hung = next((line for line in self.tail if UNCLEAN_EXIT in line or PARKED in line), None)
         if status or hung:
             return Verdict("clean_exit", "FAIL", hung or f"dyn {describe_exit(status)}")
         return Verdict("clean_exit", "pass")

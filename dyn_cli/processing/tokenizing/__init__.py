@@ -1,0 +1,1 @@
+"""From text to ids, by shortcuts that cannot change them."""
