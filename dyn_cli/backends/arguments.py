@@ -4,12 +4,15 @@ import argparse
 import difflib
 import math
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from dyn_cli.config.options import OPTIONS, is_dyns
-from dyn_cli.core.backend import Refused
+from dyn_cli.core.backend import Backend, Refused
 from dyn_cli.core.errors import ConfigError
+
+_SHOWN_CHOICES = 12
 
 
 def parse_arguments(
@@ -48,6 +51,26 @@ def refuse_what_slipped_past(
             raise ConfigError(f"dyn must see --{name} too. Spell it in full, before any `--`.")
         if isinstance(rule := rules.get(name), Refused):
             raise ConfigError(f"dyn does not support --{name}. {rule.reason}")
+
+
+def flags_help(parser: argparse.ArgumentParser, backend: Backend) -> str:
+    """Each flag that reaches the engine, with its first sentence."""
+    lines = []
+    for action in parser._actions:
+        names = [flag.lstrip("-").removeprefix("no-") for flag in action.option_strings]
+        is_taken = any(is_dyns(name) or name in backend.server_flags for name in names)
+        if names and not is_taken and action.help != argparse.SUPPRESS:
+            text = " ".join((action.help or "").replace("%%", "%").split()).partition(". ")[0]
+            parts = [text.rstrip(".") + "."] if text else []
+            if action.choices and len(choices := list(map(str, action.choices))) <= _SHOWN_CHOICES:
+                parts.append(f"One of {', '.join(choices)}.")
+            if action.nargs != 0 and type(action.default) in (int, float, str) and action.default:
+                parts += [f"Default: {action.default}."] * (action.default != argparse.SUPPRESS)
+            lines.append(f"  {', '.join(action.option_strings)}")
+            lines += textwrap.wrap(
+                " ".join(parts), 80, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )
+    return "\n".join(lines)
 
 
 class Parser(argparse.ArgumentParser):

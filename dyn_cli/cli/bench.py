@@ -5,13 +5,17 @@ from typing import Annotated
 
 import typer
 
-from dyn_cli.cli.parameters import ApiKey, Chart, Json, ModelName, count, number
+from dyn_cli.cli.parameters import ApiKey, Chart, Json, ModelName, TreeName, count, number
 
 
 def bench(
     url: Annotated[
-        str, typer.Argument(envvar="DYN_URL", help="Any OpenAI-compatible server.")
-    ] = "http://127.0.0.1:8000",
+        str | None,
+        typer.Argument(
+            help="Any OpenAI-compatible server. Default: DYN_URL, or your running tree."
+        ),
+    ] = None,
+    name: TreeName = None,
     model: ModelName = None,
     api_key: ApiKey = None,
     concurrency: Annotated[
@@ -62,6 +66,6 @@ def bench(
     typed = {**locals(), "require": require or ()}
     from dyn_cli.tools.bench import command, options
 
-    shaping = {name: typed.pop(name) for name in set().union(*options.WORKLOADS.values())}
-    given = {name: value for name, value in shaping.items() if value is not None}
+    shaping = {key: typed.pop(key) for key in set().union(*options.WORKLOADS.values())}
+    given = {key: value for key, value in shaping.items() if value is not None}
     raise typer.Exit(0 if command.bench(options.BenchOptions(**typed, given=given)) else 1)

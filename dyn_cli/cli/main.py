@@ -8,15 +8,22 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
+from dyn_cli.cli import upkeep
 from dyn_cli.cli.bench import bench
-from dyn_cli.cli.passthrough import CheckCommand, ServeCommand, VerifyCommand
+from dyn_cli.cli.parameters import Json
+from dyn_cli.cli.passthrough import (
+    CheckCommand,
+    DoctorCommand,
+    RunCommand,
+    ServeCommand,
+    VerifyCommand,
+)
 from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.paths import user_path
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -42,10 +49,33 @@ def dyn(
 @app.command(cls=ServeCommand)
 def serve(context: typer.Context) -> None:
     """Start a model's workers, frontend and router."""
-    from dyn_cli.config.settings import resolve
     from dyn_cli.launcher.launch import launch
 
-    launch(resolve(context.args, os.environ), os.environ)
+    raise typer.Exit(launch(context.args, os.environ))
+
+
+@app.command("run", cls=RunCommand)
+def run_beside(context: typer.Context) -> None:
+    """Serve for as long as a command runs, and exit with its status."""
+    from dyn_cli.config.command_line import take_flag
+    from dyn_cli.launcher.launch import launch
+
+    command, args = take_flag(context.args, "exec")
+    if not (command and command.strip()):
+        raise ConfigError("dyn run needs --exec 'COMMAND', in quotes.")
+    raise typer.Exit(launch(args, os.environ, command))
+
+
+for command in upkeep.COMMANDS:
+    app.command()(command)
+
+
+@app.command(cls=DoctorCommand)
+def doctor(context: typer.Context) -> None:
+    """Find what would get in the way of serving."""
+    from dyn_cli.tools.doctor import doctor
+
+    raise typer.Exit(0 if doctor(context.args, os.environ) else 1)
 
 
 @app.command(cls=CheckCommand)
@@ -71,7 +101,7 @@ def backends(
         str | None,
         typer.Option("--dyn-python", envvar="DYN_PYTHON", help="Look in this interpreter."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """List the backends: what is installed, and what each can do."""
     from dyn_cli.tools.backends import list_backends
@@ -86,7 +116,7 @@ def cache(
         bool, typer.Option("--verify", help="Check every block, and remove the damaged ones.")
     ] = False,
     clear: Annotated[bool, typer.Option("--clear", help="Remove every block.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show, verify or clear a KV cache on disk."""
     from dyn_cli.tools.cache import cache
@@ -105,4 +135,4 @@ def run() -> None:
         app(prog_name="dyn")
     except DynError as error:
         print(f"dyn: error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        sys.exit(error.exit_status)

@@ -10,6 +10,13 @@ Chart = Annotated[Path | None, typer.Option(help="Draw a chart: .svg, .png or .p
 ApiKey = Annotated[
     str | None, typer.Option(metavar="KEY", envvar="DYN_API_KEY", help="If the server wants one.")
 ]
+TreeName = Annotated[
+    str | None,
+    typer.Option("--dyn-name", metavar="NAME", envvar="DYN_NAME", help="Which tree, of several."),
+]
+Url = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="Default: DYN_URL, or your running tree.")
+]
 ModelName = Annotated[
     str | None, typer.Option(metavar="NAME", help="Default: the first that the server lists.")
 ]

@@ -25,6 +25,19 @@ def read_command_line(args: Sequence[str]) -> Layer:
     return layer
 
 
+def take_flag(args: Sequence[str], name: str) -> tuple[str | None, list[str]]:
+    """The one value of a flag, wherever it is, and the other arguments."""
+    given, rest, remaining = [], [], iter(args)
+    for arg in remaining:
+        if arg.startswith("--") and flag_name(arg) == name:
+            given.append(arg.partition("=")[2] if "=" in arg else next(remaining, ""))
+        else:
+            rest.append(arg)
+    if len(set(given)) > 1:
+        raise ConfigError(f"{ORIGIN}: --{name} is given twice. Keep one.")
+    return next(iter(given), None), rest
+
+
 def without_secrets(args: Sequence[str]) -> list[str]:
     """For a child's command line, which every user of the machine can read."""
     kept: list[str] = []

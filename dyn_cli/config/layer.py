@@ -43,14 +43,16 @@ class Layer:
     dotted: dict[str, dict[tuple[str, ...], Any]] = field(default_factory=dict)
     """Single keys of JSON options, which go on top of the value from whichever source."""
     notices: list[str] = field(default_factory=list)
+    pools: dict[str, "Layer"] = field(default_factory=dict)
+    """By name. Only a YAML file has any."""
 
     def set(self, option: Option, texts: Sequence[str], origin: str) -> None:
         """The one path by which text becomes a setting, whatever its source."""
         if option.arity == "many":
             earlier = self.settings.get(option.name, Setting((), origin)).value
-            value = (*earlier, *(_parse(option, text, origin) for text in _expand(texts)))
+            value = (*earlier, *(parse_value(option, text, origin) for text in _expand(texts)))
         elif len(texts) == 1:
-            value = _parse(option, texts[0], origin)
+            value = parse_value(option, texts[0], origin)
         else:
             raise ConfigError(f"{origin}: --{option.name} takes one value, not {len(texts)}.")
         self.settings[option.name] = Setting(value, origin)
@@ -74,7 +76,7 @@ def read_variables(environ: Mapping[str, str]) -> Layer:
     return layer
 
 
-def _parse(option: Option, text: str, origin: str) -> Any:
+def parse_value(option: Option, text: str, origin: str) -> Any:
     if not text.strip():
         raise ConfigError(f"{origin}: --{option.name} is empty. Give it a value or leave it out.")
     if "\0" in text:

@@ -96,13 +96,17 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     ),
     "Process tree": (
         Option("dyn-workers", "N", "Copies of the engine.", values.integer(1, 1024), 1),
-        Option("dyn-frontends", "N", "Frontend processes; only 1 so far.",
-               values.integer(1, 1024), 1),
+        Option("dyn-frontends", "N", "Frontend processes, on one port.",
+               values.integer(1, 64), 1),
         Option("dyn-router", "POLICY", "kv, round-robin, least-loaded or random.",
                values.choice("kv", "round-robin", "least-loaded", "random"), "kv"),
         Option("dyn-python", "PATH", "The interpreter, or environment, that has the engine."),
         Option("dyn-ready-file", "PATH", "Gets the URL and pid once every worker can serve.",
                values.path),
+        Option("dyn-name", "NAME", "For `dyn status`, `dyn stop` and so on. Default: port-PORT.",
+               values.name),
+        _switch("dyn-detach", "Return once it is ready, and leave it running."),
+        Option("dyn-log-format", "FORMAT", "text or json.", values.choice("text", "json"), "text"),
         _switch("dyn-log-speculation", "Log each request's speculative acceptance."),
     ),
     "Failures": (
@@ -166,14 +170,34 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "This command": (
         Option("config", "FILE", "YAML with long flag names as keys, or serving.properties."),
         _switch("dry-run", "Print the resolved settings and start nothing."),
-        _switch("json", "Print the result as JSON; for serve, that of a dry run."),
+        _switch("json", "Print the result as JSON; for serve, that of a dry run or of detaching."),
     ),
 }
 # fmt: on
 
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 COMMAND_LINE_ONLY = ("dry-run", "json")
-NOT_FOR_VERIFY = ("host", "port", "dyn-ready-file", "dyn-max-restarts", "dry-run")
+NOT_FOR_VERIFY = (
+    "host",
+    "port",
+    "dyn-ready-file",
+    "dyn-max-restarts",
+    "dyn-detach",
+    "dyn-log-format",
+    "dry-run",
+)
+POOL_OPTIONS = frozenset(
+    [option.name for title in list(GROUPS)[:3] for option in GROUPS[title]]
+    + ["dyn-workers", "dyn-python", "dyn-log-speculation"]
+) - {"dyn-token-cache-size"}
+"""The others are the whole tree's."""
+COMMON_OPTIONS = frozenset(
+    """model backend served-model-name revision trust-remote-code chat-template tool-call-parser
+    reasoning-parser dyn-backend-preprocessor dyn-backend-postprocessor dyn-grammar-backend
+    dyn-workers dyn-frontends dyn-router dyn-python dyn-ready-file dyn-name dyn-detach
+    dyn-stall-timeout dyn-kv-host-size dyn-kv-disk-size dyn-kv-disk-dir host port api-key config
+    dry-run json""".split()  # noqa: SIM905
+)
 CHECK_OPTIONS = frozenset(
     """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
     trust-remote-code chat-template default-chat-template-kwargs tool-call-parser reasoning-parser

@@ -68,6 +68,7 @@ class TierSettings:
 class PoolSettings:
     """Identical workers: one model on one engine."""
 
+    name: str
     model: str
     model_is_default: bool
     names: tuple[str, ...]
@@ -88,10 +89,11 @@ class PoolSettings:
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
-    tiers: TierSettings | None
     file_notices: Sequence[str]
     file_flags: Sequence[EngineFlag]
+    pool_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
+    resolved: Mapping[str, Setting]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,6 +101,11 @@ class Settings:
     http: HttpSettings
     dialects: DialectSettings
     pools: tuple[PoolSettings, ...]
+    tiers: TierSettings | None
+    frontends: int
+    name: str | None
+    detach: bool
+    log_format: str
     router: str
     token_cache_size: int
     ready_file: str | None
@@ -107,21 +114,67 @@ class Settings:
     dry_run: bool
     json: bool
     resolved: Mapping[str, Setting]
-    """Every option by name, with its origin."""
+    """Every option by name, with its origin, as the first pool has them."""
 
 
 def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
     command_line, variables = read_command_line(args), read_variables(environ)
     config = (variables.settings | command_line.settings).get("config")
     file = _read_file(config.value) if config else Layer()
-    defaults = {name: Setting(option.default, DEFAULT) for name, option in OPTIONS.items()}
-    resolved = defaults | file.settings | variables.settings | command_line.settings
-    for name, keys in command_line.dotted.items():
-        resolved[name] = Setting(_overlaid(resolved[name].value or {}, keys), ORIGIN)
-    _check_combination(resolved, command_line)
-
+    pools = tuple(
+        _pool(name, file, own, variables, command_line)
+        for name, own in (file.pools or {"default": Layer()}).items()
+    )
+    resolved = pools[0].resolved
     value = {name: setting.value for name, setting in resolved.items()}
-    pool = PoolSettings(
+    http = HttpSettings(
+        host=value["host"],
+        port=value["port"],
+        api_keys=(*value["api-key"], *_keys_in(value["dyn-api-key-file"])),
+        ssl_certfile=value["ssl-certfile"],
+        ssl_keyfile=value["ssl-keyfile"],
+        root_path=value["root-path"],
+        allowed_origins=value["allowed-origins"],
+        allowed_methods=value["allowed-methods"],
+        allowed_headers=value["allowed-headers"],
+        allow_credentials=value["allow-credentials"],
+    )
+    return Settings(
+        http=http,
+        dialects=DialectSettings(
+            strict_fields=value["dyn-strict-fields"],
+            tgi_compat=value["dyn-tgi-compat"],
+            lmi_formatter=value["dyn-lmi-formatter"],
+        ),
+        pools=pools,
+        tiers=_tiers(resolved),
+        frontends=value["dyn-frontends"],
+        name=value["dyn-name"],
+        detach=value["dyn-detach"],
+        log_format=value["dyn-log-format"],
+        router=value["dyn-router"],
+        token_cache_size=value["dyn-token-cache-size"],
+        ready_file=value["dyn-ready-file"],
+        patience=from_options(Patience, value),
+        limits=from_options(Limits, value),
+        dry_run=value["dry-run"],
+        json=value["json"],
+        resolved=resolved,
+    )
+
+
+def _pool(
+    name: str, file: Layer, own: Layer, variables: Layer, command_line: Layer
+) -> PoolSettings:
+    resolved = {key: Setting(option.default, DEFAULT) for key, option in OPTIONS.items()}
+    for layer in (file, own, variables, command_line):
+        resolved |= layer.settings
+    for key, keys in command_line.dotted.items():
+        resolved[key] = Setting(_overlaid(resolved[key].value or {}, keys), ORIGIN)
+    _check_combination(resolved, command_line)
+    value = {key: setting.value for key, setting in resolved.items()}
+    return PoolSettings(
+        name=name,
         model=value["model"],
         model_is_default=resolved["model"].origin == DEFAULT,
         names=tuple(dict.fromkeys(value["served-model-name"] or [value["model"]])),
@@ -142,39 +195,11 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
         log_speculation=value["dyn-log-speculation"],
         grammar_backend=value["dyn-grammar-backend"],
         grammar_timeout_s=value["dyn-grammar-timeout"],
-        tiers=_tiers(resolved),
         file_notices=file.notices,
         file_flags=file.engine_flags,
-        command_line_flags=command_line.engine_flags,
-    )
-    http = HttpSettings(
-        host=value["host"],
-        port=value["port"],
-        api_keys=(*value["api-key"], *_keys_in(value["dyn-api-key-file"])),
-        ssl_certfile=value["ssl-certfile"],
-        ssl_keyfile=value["ssl-keyfile"],
-        root_path=value["root-path"],
-        allowed_origins=value["allowed-origins"],
-        allowed_methods=value["allowed-methods"],
-        allowed_headers=value["allowed-headers"],
-        allow_credentials=value["allow-credentials"],
-    )
-    return Settings(
-        http=http,
-        dialects=DialectSettings(
-            strict_fields=value["dyn-strict-fields"],
-            tgi_compat=value["dyn-tgi-compat"],
-            lmi_formatter=value["dyn-lmi-formatter"],
-        ),
-        pools=(pool,),
-        router=value["dyn-router"],
-        token_cache_size=value["dyn-token-cache-size"],
-        ready_file=value["dyn-ready-file"],
-        patience=from_options(Patience, value),
-        limits=from_options(Limits, value),
-        dry_run=value["dry-run"],
-        json=value["json"],
+        pool_flags=own.engine_flags,
         resolved=resolved,
+        command_line_flags=command_line.engine_flags,
     )
 
 
@@ -257,8 +282,6 @@ def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> 
                 f"{clash.origin}: --dyn-backend-{stage} and --dyn-{stage} both name the code for "
                 "one stage. Keep one."
             )
-    if (frontends := resolved["dyn-frontends"]).value > 1:
-        raise ConfigError(f"{frontends.origin}: --dyn-frontends above 1 is not supported yet.")
     if (model := resolved["model"]).value.startswith("s3://"):
         raise ConfigError(f"{model.origin}: dyn does not read S3. Pass a local copy as MODEL.")
     if model.origin == DEFAULT:

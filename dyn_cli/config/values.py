@@ -70,6 +70,12 @@ def word(text: str) -> str:
     return text.strip()
 
 
+def name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", text.strip(), re.ASCII):
+        raise ValueError("must be a letter or digit, and up to 63 more of those or of _.-")
+    return text.strip()
+
+
 def path(text: str) -> str:
     # Not resolved: following the link of a virtual environment's interpreter would leave it.
     return str(user_path(text).absolute())

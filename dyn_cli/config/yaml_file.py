@@ -7,16 +7,19 @@ turn the revision `0123456` into an octal number and the name `1.10` into `1.1`.
 import codecs
 import json
 import re
+from functools import partial
 from typing import Any
 
 import yaml
 
-from dyn_cli.config.layer import EngineFlag, Layer, flag_name
-from dyn_cli.config.options import COMMAND_LINE_ONLY, Option, find_option, is_reserved
+from dyn_cli.config import values
+from dyn_cli.config.layer import EngineFlag, Layer, flag_name, parse_value
+from dyn_cli.config.options import COMMAND_LINE_ONLY, POOL_OPTIONS, Option, find_option, is_reserved
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
+_POOL_NAME = Option("name", "NAME", "", values.name)
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
 # Web pages put no-break spaces in indentation and after colons, where YAML takes them as text.
 _PASTED_SPACES = re.compile(r"^[ \xa0]*([\w.-]+:[ \xa0]*|-[ \xa0]+)?", re.MULTILINE)
@@ -41,8 +44,11 @@ def read_config_file(name: str) -> Layer:
     text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(name))
     layer = Layer()
     try:
-        for key, (origin, node) in _entries(name, text).items():
-            _read_entry(layer, key, node, origin)
+        for key, (origin, node) in _entries(name, _document(name, text)).items():
+            if key == "pools":
+                layer.pools = _read_pools(name, node)
+            else:
+                _read_entry(layer, key, node, origin)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain(name, text, error)) from error
     except yaml.reader.ReaderError as error:
@@ -66,18 +72,47 @@ def read_text(name: str, flag: str = "--config") -> str:
         raise ConfigError(f"{name}:{line}: this is not UTF-8. Save the file as UTF-8.") from error
 
 
-def _entries(name: str, text: str) -> dict[str, tuple[str, yaml.Node]]:
-    """Each top-level key, as a flag name, with its place in the file and its value."""
+def _place(name: str, node: yaml.Node) -> str:
+    return f"{name}:{node.start_mark.line + 1}"
 
-    def place(node: yaml.Node) -> str:
-        return f"{name}:{node.start_mark.line + 1}"
 
-    documents = [node for node in yaml.compose_all(text, _Loader) if node.tag != _NULL]
-    if not documents:
+def _document(name: str, text: str) -> yaml.Node | None:
+    documents: list[yaml.Node] = [n for n in yaml.compose_all(text, _Loader) if n.tag != _NULL]
+    for extra in documents[1:]:
+        raise ConfigError(
+            f"{_place(name, extra)}: a second document starts here. Remove the `---`."
+        )
+    return next(iter(documents), None)
+
+
+def _read_pools(name: str, listed: yaml.Node) -> dict[str, Layer]:
+    if listed.tag == _NULL:
         return {}
-    root, *others = documents
-    if others:
-        raise ConfigError(f"{place(others[0])}: a second document starts here. Remove the `---`.")
+    if not isinstance(listed, yaml.SequenceNode):
+        raise ConfigError(f"{_place(name, listed)}: pools must be a list. Begin each with `- `.")
+    pools: dict[str, Layer] = {}
+    for number, item in enumerate(listed.value):
+        layer, label = Layer(), f"pool-{number}"
+        for key, (origin, node) in _entries(name, item).items():
+            option = find_option(key, origin)
+            if key == "name":
+                label = parse_value(_POOL_NAME, _text(node, origin), origin)
+            elif key == "pools" or (option and option.name not in POOL_OPTIONS):
+                raise ConfigError(f"{origin}: {key} is for the whole tree. Move it to the top.")
+            elif key in ("workers", "python"):
+                raise ConfigError(f"{origin}: {key} is not a key. Did you mean dyn-{key}?")
+            else:
+                _read_entry(layer, key, node, origin)
+        if pools.setdefault(label, layer) is not layer:
+            raise ConfigError(f"{_place(name, item)}: two pools are named {label}. Rename one.")
+    return pools
+
+
+def _entries(name: str, root: yaml.Node | None) -> dict[str, tuple[str, yaml.Node]]:
+    """Each key, as a flag name, with its place in the file and its value."""
+    place = partial(_place, name)
+    if root is None:
+        return {}
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{place(root)}: expected lines of `flag-name: value`.")
 

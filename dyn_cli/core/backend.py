@@ -1,5 +1,6 @@
 """What dyn must know about an engine before it runs: its needs, its flags and how to start it."""
 
+from argparse import ArgumentParser
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,6 +82,8 @@ class Backend:
     start: Callable[[EngineLaunch], Engine]
     probe: Callable[[Sequence[str], int], Probe] = _takes_no_flags
     """Takes the user's engine arguments and the number of visible GPUs. Loads no weights."""
+    parser: Callable[[], ArgumentParser] | None = None
+    """The one that reads those arguments, for `--help`. It may import the engine."""
     preprocessor: PreprocessorFactory | None = None
     """The engine's own, or else transformers'. It runs in a helper process that sees no GPU."""
     postprocessor: PostprocessorFactory | None = None

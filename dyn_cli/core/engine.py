@@ -67,7 +67,8 @@ class Engine(Protocol):
     """Every method but `close` is called on the worker's event loop and must not block it.
 
     An engine may also have `async def warm_up()`, for what needs that loop and must succeed before
-    the first request.
+    the first request. And it may have `def metrics()`, which returns what `collect()` does for a
+    prometheus_client registry. That one is called on a thread.
     """
 
     @property

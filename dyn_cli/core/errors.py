@@ -27,9 +27,11 @@ from msgspec import Struct
 class DynError(Exception):
     """The message is for the user: it names the cause and, where there is one, the fix."""
 
+    exit_status = 1
+
 
 class ConfigError(DynError):
-    pass
+    exit_status = 2
 
 
 class LaunchError(DynError):

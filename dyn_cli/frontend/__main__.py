@@ -2,7 +2,6 @@
 
 import sys
 
-import prometheus_client
 import uvloop
 
 from dyn_cli.frontend.frontend import Frontend
@@ -14,7 +13,6 @@ _GIL_TURN_S = 0.001  # how long a thread that reads a large request can hold the
 
 
 def main(job: FrontendJob, parent: Parent) -> None:
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     sys.setswitchinterval(_GIL_TURN_S)
     allow_many_connections()
     uvloop.run(Frontend(job, parent).run())

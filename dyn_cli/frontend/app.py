@@ -13,20 +13,20 @@ from dyn_cli.frontend.anthropic import routes as anthropic
 from dyn_cli.frontend.anthropic.writer import show_error as anthropic_error
 from dyn_cli.frontend.explain import explain
 from dyn_cli.frontend.fields import Screen
-from dyn_cli.frontend.fleet import Fleet
 from dyn_cli.frontend.http.errors import openai_error
 from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.http.gate import Gate
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.lmi.routes import LmiRoutes
 from dyn_cli.frontend.lmi.writer import show_payload_error
-from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.overview import Overview
 from dyn_cli.frontend.responses import routes as responses
-from dyn_cli.frontend.status import status
 
 
-def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> ASGIApp:
+def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:
+    fleet, metrics = overview.fleet, overview.metrics
+
     async def health(exchange: Exchange) -> None:
         fleet.check_health()
         await exchange.respond({"status": "ready"})
@@ -35,10 +35,10 @@ def build_app(job: FrontendJob, fleet: Fleet, metrics: Metrics, gate: Gate) -> A
         await exchange.respond({"status": "live"})
 
     async def prometheus(exchange: Exchange) -> None:
-        await exchange.respond_bytes(metrics.render(), CONTENT_TYPE_LATEST)
+        await exchange.respond_bytes(await overview.exposition(), CONTENT_TYPE_LATEST)
 
     async def tree_status(exchange: Exchange) -> None:
-        await exchange.respond(status(fleet, job.router))
+        await exchange.respond(await overview.status())
 
     answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields))
     openai = OpenAIRoutes(answering)

@@ -1,7 +1,7 @@
 """The one internal request that every dialect becomes, and its expansion into sequences."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -74,6 +74,8 @@ async def expand(
         else:
             prompt = await encode_within(model.context_length, model, source, size_bytes, salt)
         sampling = _sampling(completion, model, prompt)
+        if prompt is source or not model.preprocessing.stays_below(model.vocab_size):
+            check_vocabulary(prompt.token_ids, model, "prompt")
         first = len(groups) * completion.n
         groups.append(
             [
@@ -101,9 +103,9 @@ async def expand(
     return groups
 
 
-def check_vocabulary(token_ids: Iterable[int], model: ServedModel, param: str) -> None:
+def check_vocabulary(token_ids: Collection[int], model: ServedModel, param: str) -> None:
     """An id past the embedding table would crash some engines."""
-    if (highest := max(token_ids, default=0)) >= (size := model.vocab_size):
+    if token_ids and (highest := max(token_ids)) >= (size := model.vocab_size):
         raise InvalidRequest(
             f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
         )
@@ -179,11 +181,10 @@ def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sam
         raise InvalidRequest(
             f"stop_token_ids takes up to {_MAX_STOP_TOKENS} ids.", "stop_token_ids"
         )
-    check_vocabulary(prompt.token_ids, model, "prompt")
     check_vocabulary(sampling.logit_bias, model, "logit_bias")
     check_vocabulary(sampling.stop_token_ids, model, "stop_token_ids")
     eos = () if sampling.ignore_eos else card.eos_token_ids + prompt.eos_token_ids
-    known_eos = (token_id for token_id in eos if token_id < model.vocab_size)
+    known_eos = filter(model.vocab_size.__gt__, eos)
     stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *known_eos)))
     return msgspec.structs.replace(sampling, stop_token_ids=stop_token_ids)
 

@@ -17,7 +17,7 @@ from dyn_cli.link.control import ServeModel
 from dyn_cli.router.router import Router
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ServedModel:
     plan: ServeModel
     preprocessing: Preprocessing
@@ -100,9 +100,9 @@ class Fleet:
 
     def find(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""
-        servable = self.servable()
-        if not name:
-            return servable[0]
+        self.servable()
+        if not name:  # and never another in its place, while it is down
+            return self.models[0]
         for model in self.models:
             if name in model.card.names or name in model.adapters:
                 return model

@@ -8,6 +8,9 @@ from dyn_cli.config.settings import DialectSettings, HttpSettings
 
 class FrontendJob(Struct, frozen=True, kw_only=True):
     listener_fd: int
+    address: str
+    """Where it offers its share of the status."""
+    siblings: list[str]
     http: HttpSettings
     dialects: DialectSettings
     router: str

@@ -6,7 +6,7 @@ import os
 from functools import partial
 from typing import Protocol
 
-from dyn_cli.core.errors import DynError, EngineError, Unavailable
+from dyn_cli.core.errors import DynError, EngineError, LaunchError, Unavailable
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.tasks import race, task_group, together
 from dyn_cli.link.control import HelperPlan, Ready
@@ -30,6 +30,9 @@ class Preprocessing(Protocol):
 
     async def decode(self, token_ids: list[int]) -> str: ...
 
+    def stays_below(self, vocab_size: int) -> bool:
+        """Whether its ids are known to, so that no prompt of its making needs checking."""
+
     @property
     def helper_pids(self) -> list[int]: ...
 
@@ -46,6 +49,10 @@ class InProcess:
 
     async def decode(self, token_ids: list[int]) -> str:
         return await asyncio.to_thread(self._preprocessor.decode, token_ids)
+
+    def stays_below(self, vocab_size: int) -> bool:
+        highest_id = self._preprocessor.highest_id
+        return highest_id is not None and highest_id < vocab_size
 
 
 class Helpers:
@@ -69,9 +76,15 @@ class Helpers:
     async def decode(self, token_ids: list[int]) -> str:
         return (await self._ask(Decode(token_ids))).text
 
-    async def run(self, started: asyncio.Event) -> None:
-        """Raises if a helper cannot start."""
-        await together(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
+    def stays_below(self, vocab_size: int) -> bool:
+        return False
+
+    async def run(self, started: asyncio.Future[None]) -> None:
+        """If a helper cannot start, `started` gets the error, and this returns."""
+        try:
+            await together(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
+        except DynError as error:
+            started.set_exception(error)
 
     async def _ask(self, question: _Question) -> HelperReply:
         for _ in range(_TRIES):
@@ -83,7 +96,7 @@ class Helpers:
                 return reply
         raise EngineError("The preprocessor died on this request. The server's log has more.")
 
-    async def _keep(self, name: str, started: asyncio.Event) -> None:
+    async def _keep(self, name: str, started: asyncio.Future[None]) -> None:
         plan = self._plan
         spec = ChildSpec(
             name=name,
@@ -104,13 +117,14 @@ class Helpers:
             if not ran:
                 await asyncio.sleep(_RETRY_S)
 
-    async def _admit(self, child: Child, started: asyncio.Event) -> bool:
+    async def _admit(self, child: Child, started: asyncio.Future[None]) -> bool:
         """Only a failure of the first start is fatal. Later, requests get a 503 for a while."""
         try:
             await asyncio.wait_for(child.expect(Ready), self._plan.startup_timeout_s)
-        except (TimeoutError, DynError):
-            if not started.is_set():
-                raise
+        except (TimeoutError, DynError) as error:
+            if not started.done():
+                late = LaunchError(f"{child.name} did not start within --dyn-startup-timeout.")
+                raise error if isinstance(error, DynError) else late from None
             refusal = Unavailable("The preprocessor cannot restart. The server's log has more.")
             while not (self._pids or self._questions.empty()):
                 if not (future := self._questions.get_nowait()[1]).done():
@@ -118,8 +132,8 @@ class Helpers:
             return False
         assert child.pid
         self._pids[child.name] = child.pid
-        if len(self._pids) == self._plan.count:
-            started.set()
+        if len(self._pids) == self._plan.count and not started.done():
+            started.set_result(None)
         return True
 
     async def _serve(self, child: Child) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from dyn_cli.frontend.eligibility import cache_root, eligible, is_narrowed
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.frontend.suspects import PROBATION_OUTPUTS
 from dyn_cli.frontend.transcript import Transcript
-from dyn_cli.frontend.worker_link import WorkerLink
+from dyn_cli.frontend.worker_link import Tally, WorkerLink
 from dyn_cli.link.messages import Output
 from dyn_cli.router.router import Quote
 
@@ -41,6 +42,8 @@ class _Try:
     booking: Booking
     leads: bool
     """It is the one that prefills, of those that share a decision."""
+    tally: Tally
+    sent_at: float
     outputs: int = 0
 
 
@@ -98,6 +101,7 @@ class Sequence:
                 return self._start_over(str(error))
             return self.fail(error)
         current.outputs += 1
+        current.tally.output_tokens += len(delta.token_ids)
         if current.outputs == 1:
             self._confirm(current, output.cached_tokens)
         elif current.outputs == PROBATION_OUTPUTS:
@@ -151,7 +155,8 @@ class Sequence:
         stream = worker.open(self, request, quote.prefill_tokens * leads, self.transcript.joined())
         pinned = is_narrowed(model, self._owner.pin, request.adapter)
         booking = model.router.book(quote, pinned=pinned, shares_prefill=not leads)
-        self._try = _Try(worker, stream, booking, leads)
+        tally = worker.tallies[request.dp_rank]
+        self._try = _Try(worker, stream, booking, leads, tally, time.monotonic())
         if self._needs_probation:
             model.suspects.on_probation, model.suspects.worker = self, worker.id
 
@@ -190,6 +195,9 @@ class Sequence:
     def _confirm(self, current: _Try, cached_tokens: int) -> None:
         assert self.quote
         current.booking.prefilled()
+        current.tally.requests += 1
+        current.tally.prompt_tokens += self.quote.prompt_tokens * current.leads
+        current.tally.first_token_seconds += time.monotonic() - current.sent_at
         if current.leads and self._model.router.confirm(self.quote, cached_tokens):
             log.warning(
                 "Warning: %s rank %d does not hold what the router expects, so routing suffers. "

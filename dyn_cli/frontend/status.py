@@ -1,80 +1,47 @@
-"""The body of /dyn/status."""
+"""One frontend's part of /dyn/status."""
 
 import os
+from dataclasses import asdict
 from typing import Any
 
-from msgspec import Struct
-
 from dyn_cli import __version__
-from dyn_cli.core.blocks import Tier
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.offload import TierStats
-from dyn_cli.core.request import Speculation
 from dyn_cli.frontend.fleet import Fleet, ServedModel
-from dyn_cli.frontend.worker_link import WorkerLink, WorkerState
+from dyn_cli.frontend.worker_link import WorkerLink
+from dyn_cli.link.status import FrontendStatus, ModelStatus, RankStatus, TreeStatus, WorkerStatus
 
 
-class RankStatus(Struct, frozen=True, kw_only=True):
-    dp_rank: int
-    active_requests: int
-    cached_blocks: int
-    host_blocks: int
-    disk_blocks: int
-    capacity_blocks: int
-    predicted_cached_tokens: int
-    actual_cached_tokens: int
-    cache_drift: bool
-    unplaced_pages: int
-    engine_running: int
-    engine_waiting: int
-    speculation: Speculation | None
-    tiers: dict[Tier, TierStats]
+def status(fleet: Fleet, router: str) -> TreeStatus:
+    return TreeStatus(
+        version=__version__,
+        draining=fleet.draining,
+        router=router,
+        queued=fleet.queue.length,
+        frontends=[FrontendStatus(os.getpid())],
+        models=[_model(model) for model in fleet.models],
+        workers=[_worker(model, w) for model in fleet.models for w in model.workers.values()],
+    )
 
 
-class WorkerStatus(Struct, frozen=True, kw_only=True):
-    id: str
-    model: str
-    pid: int | None
-    state: WorkerState
-    restarts: int
-    engine: dict[str, Any] | None
-    ranks: list[RankStatus]
-
-
-def status(fleet: Fleet, router: str) -> dict[str, Any]:
-    return {
-        "version": __version__,
-        "draining": fleet.draining,
-        "router": router,
-        "queued": fleet.queue.length,
-        "frontends": [{"pid": os.getpid()}],
-        "models": [_model(model) for model in fleet.models],
-        "workers": worker_statuses(fleet),
-    }
-
-
-def worker_statuses(fleet: Fleet) -> list[WorkerStatus]:
-    return [_worker(model, worker) for model in fleet.models for worker in model.workers.values()]
-
-
-def _model(model: ServedModel) -> dict[str, Any]:
-    return {
-        "names": model.card.names,
-        "preprocessor": model.plan.preprocessor,
-        "postprocessor": model.plan.postprocessor,
-        "helper_pids": model.preprocessing.helper_pids,
-        "waiting": len(model.waiting),
-        "moves": model.moves,
-        "max_tokens_cap": model.card.max_tokens_cap,
-        "tool_call_parser": model.card.tool_parser,
-        "reasoning_parser": model.card.reasoning_parser,
-    }
+def _model(model: ServedModel) -> ModelStatus:
+    return ModelStatus(
+        names=model.card.names,
+        preprocessor=model.plan.preprocessor,
+        postprocessor=model.plan.postprocessor,
+        helper_pids=model.preprocessing.helper_pids,
+        waiting=len(model.waiting),
+        moves=model.moves,
+        max_tokens_cap=model.card.max_tokens_cap,
+        tool_call_parser=model.card.tool_parser,
+        reasoning_parser=model.card.reasoning_parser,
+    )
 
 
 def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
     return WorkerStatus(
         id=worker.id,
         model=model.card.name,
+        pool=worker.pool,
         pid=worker.pid,
         state=worker.state,
         restarts=worker.restarts,
@@ -83,6 +50,7 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
             RankStatus(
                 dp_rank=target.dp_rank,
                 active_requests=model.router.standing(target).load.requests,
+                **asdict(worker.tallies[target.dp_rank]),
                 cached_blocks=model.router.cached_blocks(target),
                 host_blocks=model.router.cached_blocks(target, "host"),
                 disk_blocks=model.router.cached_blocks(target, "disk"),

@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
-from typing import Literal, Protocol
+from typing import Protocol
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import LinkError, Unavailable
+from dyn_cli.core.metrics import Family
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.core.target import Target
 from dyn_cli.core.tasks import race
@@ -16,7 +20,9 @@ from dyn_cli.link.channel import Channel
 from dyn_cli.link.messages import (
     PROTOCOL_VERSION,
     Abort,
+    AskMetrics,
     CacheUpdate,
+    EngineMetrics,
     Generate,
     Heartbeat,
     Hello,
@@ -26,14 +32,24 @@ from dyn_cli.link.messages import (
     ToFrontend,
     ToWorker,
 )
+from dyn_cli.link.status import WorkerState
 from dyn_cli.router.router import Router
 
 log = logging.getLogger(__name__)
 
-WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
-
 _REDIAL_S = 0.5
 _STALL_CHECKS = 10
+_METRICS_S = 1
+
+
+@dataclass(slots=True)
+class Tally:
+    """What one rank has done for this frontend."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    first_token_seconds: float = 0
 
 
 class Stream(Protocol):
@@ -56,6 +72,8 @@ class WorkerLink:
         self.id = worker_id
         self.state: WorkerState = "starting"
         self.restarts = 0
+        self.pool = ""
+        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         self.pid: int | None = None
         self.engine: EngineInfo | None = None
         self.targets: list[Target] = []
@@ -68,6 +86,8 @@ class WorkerLink:
         self._drained = asyncio.Event()
         self._silent_checks = 0
         self._is_known_down = False
+        self._metrics: list[Family] = []
+        self._has_metrics = asyncio.Event()
 
     def open(
         self, stream: Stream, request: Request, prefill_tokens: int, sent: Delta | None = None
@@ -87,6 +107,16 @@ class WorkerLink:
     def fail_streams(self, reason: str) -> None:
         for number, stream in list(self._streams.items()):
             stream.deliver(Output.failed(number, Unavailable(reason)))
+
+    async def engine_metrics(self) -> list[Family]:
+        """The last ones, if it is slow to answer."""
+        if self._channel is None:
+            return []
+        self._has_metrics.clear()
+        self._channel.send(AskMetrics())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_metrics.wait(), _METRICS_S)
+        return self._metrics
 
     def evacuate(self) -> None:
         for stream in list(self._streams.values()) if self.state == "draining" else ():
@@ -162,6 +192,9 @@ class WorkerLink:
                     self.engine_load = load
                     for target, booked in zip(self.targets, others, strict=True):
                         self._router.report_others(target, booked, frontends)
+                case EngineMetrics(families):
+                    self._metrics = families
+                    self._has_metrics.set()
                 case Leaving():
                     self.state = "draining"
                     self.evacuate()

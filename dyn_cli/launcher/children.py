@@ -34,7 +34,7 @@ class Children:
         import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
         self._env = {name: value for name, value in environ.items() if name != "DYN_API_KEY"}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._spawning: set[asyncio.Task[Child]] = set()
+        self._spawning: dict[asyncio.Task[Child], str] = {}
 
     async def spawn(
         self,
@@ -59,7 +59,8 @@ class Children:
             cores=placement.cores,
         )
         # Shielded: a spawn that is cancelled halfway would leave a process that nobody owns.
-        self._spawning.add(task := self._tasks.create_task(self._spawn(spec, echo)))
+        task = self._tasks.create_task(self._spawn(spec, echo))
+        self._spawning[task] = name
         return await asyncio.shield(task)
 
     async def ask(
@@ -77,8 +78,10 @@ class Children:
         finally:
             child.kill()
 
-    async def kill_all(self) -> None:
-        children = await together(*self._spawning)
+    async def kill(self, name: str | None = None) -> None:
+        """Those of that name, or all. Returns once they are gone."""
+        named = (task for task, its in self._spawning.items() if name in (None, its))
+        children = await together(*map(asyncio.shield, list(named)))
         for child in children:
             child.kill()
         await together(*(child.gone() for child in children))
@@ -91,7 +94,8 @@ class Children:
         show_line = partial(self._display.line, spec.name) if echo else lambda _: None
         attending = self._tasks.create_task(child.attend(show_line, show_phase))
         spawning = asyncio.current_task()
-        attending.add_done_callback(lambda _: self._spawning.discard(spawning))
+        assert spawning
+        attending.add_done_callback(lambda _: self._spawning.pop(spawning))
         return child
 
 
@@ -104,4 +108,4 @@ async def children_of(
         try:
             yield children
         finally:
-            await children.kill_all()
+            await children.kill()

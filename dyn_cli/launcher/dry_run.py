@@ -3,10 +3,10 @@
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS
+from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS, POOL_OPTIONS
 from dyn_cli.config.settings import Settings
 from dyn_cli.launcher.plan import Pool
 
@@ -15,16 +15,12 @@ _SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]token|api[-_]key|secret|passwo
 
 
 def describe(settings: Settings, pools: Sequence[Pool]) -> str:
-    report = _report(settings, pools)
+    report = _report(pools)
     if settings.json:
         return json.dumps(report, indent=2)
-    rows = [(name, _text(s["value"]), s["origin"]) for name, s in report["settings"].items()]
-    rows += [
-        (flag["args"][0], shlex.join(flag["args"][1:]), flag["origin"])
-        for flag in report["engine_flags"]
-    ]
-    name_width = max(len(name) for name, _, _ in rows)
-    lines = [f"{name:{name_width}}  {value:36}  {origin}" for name, value, origin in rows]
+    lines = _table(report)
+    for pool in report["pools"][1:]:
+        lines += ["", f"Pool {pool['name']}:", *_table(pool)]
     lines.append("")
     lines += [
         f"{w['id']}: {shlex.join([w['backend'], *w['engine_args']])}" for w in report["workers"]
@@ -32,33 +28,47 @@ def describe(settings: Settings, pools: Sequence[Pool]) -> str:
     return "\n".join(lines)
 
 
-def _report(settings: Settings, pools: Sequence[Pool]) -> dict[str, Any]:
+def _table(report: dict[str, Any]) -> list[str]:
+    rows = [(name, _text(s["value"]), s["origin"]) for name, s in report["settings"].items()]
+    rows += [
+        (flag["args"][0], shlex.join(flag["args"][1:]), flag["origin"])
+        for flag in report["engine_flags"]
+    ]
+    name_width = max(len(name) for name, _, _ in rows)
+    return [f"{name:{name_width}}  {value:36}  {origin}" for name, value, origin in rows]
+
+
+def _pool_report(pool: Pool, names: Iterable[str]) -> dict[str, Any]:
+    given = {name: pool.settings.resolved[name] for name in names}
     resolved = {
         name: {
-            "value": [_MASK] * len(setting.value) if OPTIONS[name].secret else setting.value,
-            "origin": setting.origin,
+            "value": [_MASK] * len(s.value) if OPTIONS[name].secret else s.value,
+            "origin": s.origin,
         }
-        for name, setting in settings.resolved.items()
-        if name not in COMMAND_LINE_ONLY
+        for name, s in given.items()
     }
-    resolved["backend"]["value"] = pools[0].backend.name
-    resolved["served-model-name"]["value"] = pools[0].settings.names
+    resolved["backend"]["value"] = pool.backend.name
+    resolved["served-model-name"]["value"] = pool.settings.names
+    flags = [{"args": _masked(flag.args), "origin": flag.origin} for flag in pool.flags]
+    return {"settings": resolved, "engine_flags": flags}
+
+
+def _report(pools: Sequence[Pool]) -> dict[str, Any]:
+    own = [name for name in OPTIONS if name in POOL_OPTIONS]
     workers = [
         {
-            "id": worker_id,
+            "id": f"worker-{number}",
+            "pool": pool.settings.name,
             "backend": pool.backend.name,
             "engine_args": _masked(pool.engine_args(pool.settings.model, pool.settings.tokenizer)),
         }
-        for pool in pools
-        for worker_id in pool.worker_ids
+        for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers))
     ]
     return {
-        "settings": resolved,
-        "engine_flags": [
-            {"args": _masked(flag.args), "origin": flag.origin} for flag in pools[0].flags
-        ],
+        **_pool_report(pools[0], (name for name in OPTIONS if name not in COMMAND_LINE_ONLY)),
         "engine_args": workers[0]["engine_args"],
         "workers": workers,
+        "pools": [{"name": pool.settings.name, **_pool_report(pool, own)} for pool in pools],
     }
 
 

@@ -2,14 +2,22 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections import deque
 
 from dyn_cli.config.settings import Settings
-from dyn_cli.core.errors import DynError
-from dyn_cli.core.tasks import Background
+from dyn_cli.core.errors import DynError, Failure
+from dyn_cli.core.tasks import Background, race, together
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.launcher.children import Children
-from dyn_cli.link.control import Accept, Linked, Ready, ServeModel, WorkerUpdate
+from dyn_cli.launcher.run_files import RunFiles
+from dyn_cli.link.control import (
+    Accept,
+    DropModel,
+    Linked,
+    Loaded,
+    ServeModel,
+    WorkerUpdate,
+)
 from dyn_cli.process.child import Child
 
 
@@ -17,85 +25,124 @@ class Frontends:
     """The launcher keeps the port open, so connections wait there while a frontend restarts."""
 
     def __init__(
-        self, settings: Settings, children: Children, listener: socket.socket, tasks: Background
+        self,
+        settings: Settings,
+        listener: socket.socket,
+        files: RunFiles,
+        children: Children,
+        tasks: Background,
     ) -> None:
-        self.job = FrontendJob(
-            listener_fd=listener.fileno(),
-            http=settings.http,
-            dialects=settings.dialects,
-            router=settings.router,
-            token_cache_size=settings.token_cache_size,
-            patience=settings.patience,
-            limits=settings.limits,
-        )
         self.children = children
         self.tasks = tasks
-        self.models: list[ServeModel] = []
+        self.models: dict[str, ServeModel] = {}
         self.workers: dict[str, WorkerUpdate] = {}
-        self.news = asyncio.Condition()
-        self.roles = [FrontendRole("frontend", self)]
+        self.news = asyncio.Event()
+        count = settings.frontends
+        names = [f"frontend-{n}" for n in range(count)] if count > 1 else ["frontend"]
+        self.addresses = [str(files.folder / name) for name in names]
+        self.roles = [
+            FrontendRole(name, _job(settings, listener, address, self.addresses), self)
+            for name, address in zip(names, self.addresses, strict=True)
+        ]
+
+    @property
+    def running(self) -> list["FrontendRole"]:
+        return [role for role in self.roles if role.is_running]
 
     async def serve_model(self, plan: ServeModel) -> None:
-        """Returns once every frontend can preprocess for it."""
-        self.models.append(plan)
-        for role in self._running:
-            role.child.send(plan)
-        await self._all(lambda role: role.has_every_model)
+        """Returns once every frontend can preprocess for it, and raises if one cannot."""
+        earlier = self.models.get(name := plan.card.name)
+        self.models[name] = plan
+        for failure in filter(None, await together(*(role.load(plan) for role in self.running))):
+            if earlier:
+                self.models[name] = earlier
+                await together(*(role.load(earlier) for role in self.running))
+            else:
+                self.drop_model(name)
+            raise failure.error()
+
+    def drop_model(self, name: str) -> None:
+        del self.models[name]
+        for role in self.running:
+            role.child.send(DropModel(name))
 
     def announce(self, update: WorkerUpdate) -> None:
         self.workers[update.id] = update
-        for role in self._running:
+        if update.state == "removed":
+            del self.workers[update.id]
+        for role in self.running:
             role.linked.discard(update.id)
             role.child.send(update)
 
     async def linked(self, worker_id: str) -> None:
-        await self._all(lambda role: worker_id in role.linked)
-
-    @property
-    def _running(self) -> list["FrontendRole"]:
-        return [role for role in self.roles if role.is_running]
-
-    async def _all(self, holds: Callable[["FrontendRole"], bool]) -> None:
-        async with self.news:
-            await self.news.wait_for(lambda: all(map(holds, self._running)))
+        while not all(worker_id in role.linked for role in self.running):
+            self.news.clear()
+            await self.news.wait()
 
 
 class FrontendRole:
     child: Child
 
-    def __init__(self, name: str, frontends: Frontends) -> None:
-        self.name = name
+    def __init__(self, name: str, job: FrontendJob, frontends: Frontends) -> None:
         self.is_running = False
         self.linked: set[str] = set()
+        self._name = name
+        self._job = job
         self._all = frontends
-        self._loaded_models = 0
-
-    @property
-    def has_every_model(self) -> bool:
-        return self._loaded_models == len(self._all.models)
+        self._loads: deque[asyncio.Future[Failure | None]] = deque()
 
     async def start(self) -> None:
-        known, job = self._all, self._all.job
-        self.child = await known.children.spawn(
-            self.name, "dyn_cli.frontend", job, fds=[job.listener_fd]
+        known, job = self._all, self._job
+        self.child = child = await known.children.spawn(
+            self._name, "dyn_cli.frontend", job, fds=[job.listener_fd]
         )
-        self.is_running, self.linked, self._loaded_models = True, set(), 0
-        for command in (*known.models, *known.workers.values(), Accept()):
-            self.child.send(command)
-        known.tasks.start(self._follow(self.child))
+        self.is_running, self.linked, self._loads = True, set(), deque()
+        known.tasks.start(self._follow(child, self._loads))
+        loads = [self.load(plan) for plan in known.models.values()]
+        for command in (*known.workers.values(), Accept()):
+            child.send(command)
+        await race(together(*loads), child.kill_when_frozen(job.patience.stall_timeout_s))
+        for failure in filter(None, (load.result() for load in loads if not load.cancelled())):
+            await child.condemn(f"cannot load its preprocessor: {failure.message.rstrip('.')}")
+            raise child.error()
 
     def note_death(self, *, parked: bool) -> None:
         """Nobody needs to know."""
 
-    async def _follow(self, child: Child) -> None:
-        while self.is_running and child is self.child:
-            try:
+    def load(self, plan: ServeModel) -> asyncio.Future[Failure | None]:
+        """A death is no failure here, since the next frontend is told again."""
+        self.child.send(plan)
+        self._loads.append(asyncio.get_running_loop().create_future())
+        return self._loads[-1]
+
+    async def _follow(self, child: Child, loads: deque[asyncio.Future[Failure | None]]) -> None:
+        try:
+            while True:
                 match await child.expect(object):
-                    case Ready():
-                        self._loaded_models += 1
+                    case Loaded(failure) if not (load := loads.popleft()).done():
+                        load.set_result(failure)
                     case Linked(worker):
                         self.linked.add(worker)
-            except DynError:
-                self.is_running = child is not self.child
-            async with self._all.news:
-                self._all.news.notify_all()
+                        self._all.news.set()
+        except DynError:
+            self.is_running &= child is not self.child
+            self._all.news.set()
+            for load in loads:
+                if not load.done():
+                    load.set_result(None)
+
+
+def _job(
+    settings: Settings, listener: socket.socket, address: str, every: list[str]
+) -> FrontendJob:
+    return FrontendJob(
+        listener_fd=listener.fileno(),
+        address=address,
+        siblings=[other for other in every if other != address],
+        http=settings.http,
+        dialects=settings.dialects,
+        router=settings.router,
+        token_cache_size=settings.token_cache_size,
+        patience=settings.patience,
+        limits=settings.limits,
+    )

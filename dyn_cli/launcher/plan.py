@@ -17,7 +17,6 @@ from dyn_cli.launcher.placement import Machine
 class Pool:
     settings: PoolSettings
     backend: Backend
-    worker_ids: Sequence[str]
     flags: Sequence[EngineFlag]
     notices: Sequence[str]
 
@@ -50,16 +49,13 @@ def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> li
             name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
             notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
         backend = load_backend(name)
-        if pool.tiers and name not in BUILT_IN:
+        if settings.tiers and name not in BUILT_IN:
             raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
         file_flags = _with_gpus_counted(pool.file_flags, len(machine.gpus) // pool.workers)
+        file_flags = merge(file_flags, pool.pool_flags, backend.aliases)
         merged = merge(file_flags, pool.command_line_flags, backend.aliases)
         flags, needless = screen(merged, backend)
-        first = sum(len(earlier.worker_ids) for earlier in pools)
-        worker_ids = [f"worker-{first + n}" for n in range(pool.workers)]
-        pools.append(
-            Pool(pool, backend, worker_ids, flags, [*pool.file_notices, *notices, *needless])
-        )
+        pools.append(Pool(pool, backend, flags, [*pool.file_notices, *notices, *needless]))
     return pools
 
 

@@ -1,110 +1,130 @@
-"""All that happens to a pool before its workers start, and so before any weights load."""
+"""All that happens to pools before their workers start, and so before any weights load."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.backend import Probe
+from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.frontends import Frontends
 from dyn_cli.launcher.interpreter import Interpreter
+from dyn_cli.launcher.kinship import check_kinship
 from dyn_cli.launcher.model_source import ModelSource
-from dyn_cli.launcher.offload import check_tiers
-from dyn_cli.launcher.placement import Placement, place
 from dyn_cli.launcher.plan import Pool
-from dyn_cli.launcher.stages import Stages, choose_stages
+from dyn_cli.launcher.stages import choose_stages
 from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.control import HelperPlan, Phase, Probed, ServeModel
 from dyn_cli.link.helper import HelperJob
 from dyn_cli.processing.survey import survey
 from dyn_cli.worker.jobs import ProbeJob
 
+Introduce = Callable[[ServeModel], Awaitable[None]]
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class PreparedPool:
     pool: Pool
     python: Interpreter
-    stages: Stages
-    placements: Sequence[Placement]
+    model: ServeModel
+    probe: Probe
+
+    @property
+    def name(self) -> str:
+        return self.pool.settings.name
+
+    @property
+    def card(self) -> ModelCard:
+        return self.model.card
 
 
 class Preparation:
-    def __init__(self, pool: Pool, children: Children, around: Surroundings) -> None:
-        self._pool = pool
+    def __init__(self, settings: Settings, children: Children, around: Surroundings) -> None:
+        self._startup_timeout_s = settings.patience.startup_timeout_s
         self._children = children
         self._around = around
         self._display = around.display
-        self._python = Interpreter.find(pool.settings.python)
-        self._source = ModelSource(pool.settings, children)
+        self._prepared: list[PreparedPool] = []
 
-    async def run(self, frontends: Frontends, startup_timeout_s: float) -> PreparedPool:
-        installation = await asyncio.to_thread(self._python.require, self._pool.backend)
-        for warning in installation.warnings:
-            self._display.say(f"Warning: {warning}")
-        if tiers := self._pool.settings.tiers:
-            for notice in await asyncio.to_thread(list, check_tiers(tiers)):
-                self._display.say(notice)
-        self._display.phase("model", Phase(f"resolving {self._pool.settings.model}"))
-        async with task_group() as tasks:
-            introducing = tasks.create_task(self._introduce(frontends, startup_timeout_s))
-            probe, placements = await self._probe()
-        stages = introducing.result()
-        await self._source.fetch_weights(stages.card, probe.weights)
+    async def check(self, pools: Sequence[Pool], introduce: Introduce) -> list[PreparedPool]:
+        """`introduce` gets each model once, while the engine's arguments are being checked."""
+        for pool in pools:
+            python = Interpreter.find(pool.settings.python)
+            installation = await asyncio.to_thread(python.require, pool.backend)
+            for warning in installation.warnings:
+                self._display.say(f"Warning: {warning}")
+            self._display.phase("model", Phase(f"resolving {pool.settings.model}"))
+            async with task_group() as tasks:
+                resolving = tasks.create_task(self._resolve(pool, python, introduce))
+                probe = await self._probe(pool, python)
+            self._prepared.append(PreparedPool(pool, python, resolving.result(), probe))
+        self._check_names()
+        return self._prepared
+
+    async def fetch_weights(self) -> None:
+        for each in self._prepared:
+            source = ModelSource(each.pool.settings, self._children)
+            await source.fetch_weights(each.card, each.probe.weights)
         self._display.phase("model", Phase("on disk"), done=True)
-        return PreparedPool(self._pool, self._python, stages, placements)
 
-    async def _introduce(self, frontends: Frontends, startup_timeout_s: float) -> Stages:
-        """Tells the frontends of the model, and waits until they can preprocess for it."""
-        backend, settings = self._pool.backend, self._pool.settings.processing
-        card = await self._source.card()
+    async def _resolve(self, pool: Pool, python: Interpreter, introduce: Introduce) -> ServeModel:
+        model = await self._model(pool, python)
+        kin = next((p for p in self._prepared if {*p.card.names} & {*model.card.names}), None)
+        if kin:
+            check_kinship(kin.name, kin.model, pool.settings.name, model)
+        else:
+            await introduce(model)
+        return model
+
+    async def _model(self, pool: Pool, python: Interpreter) -> ServeModel:
+        backend, settings = pool.backend, pool.settings.processing
+        card = await ModelSource(pool.settings, self._children).card()
         check_default_sampling(card, backend.name, backend.features.refusals())
         found = await asyncio.to_thread(survey, card)
         engine_problem = await asyncio.to_thread(
-            lambda: self._python.problem_with(self._python.inspect(backend, processors=True))
+            lambda: python.problem_with(python.inspect(backend, processors=True))
         )
         stages = choose_stages(card, found, settings, backend, engine_problem)
         for notice in stages.notices:
             self._display.say(notice)
-
         helpers = None
         if (stage := stages.preprocessor).code != "dyn":
-            self._display.phase("frontend", Phase("starting the preprocessor"))
             must_chat = stage.reason == found.template_problem and bool(card.chat_templates)
+            job = HelperJob(
+                backend=backend.name, card=stages.card, stage=stage, must_chat=must_chat
+            )
             helpers = HelperPlan(
-                job=HelperJob(
-                    backend=backend.name, card=stages.card, stage=stage, must_chat=must_chat
-                ),
-                python=self._python.path,
+                job=job,
+                python=python.path,
                 count=settings.helpers,
-                startup_timeout_s=startup_timeout_s,
+                startup_timeout_s=self._startup_timeout_s,
             )
-        await frontends.serve_model(
-            ServeModel(
-                card=stages.card,
-                preprocessor=stage,
-                postprocessor=stages.postprocessor,
-                helpers=helpers,
-                stop_in_reasoning=settings.stop_in_reasoning,
-            )
+        return ServeModel(
+            card=stages.card,
+            preprocessor=stage,
+            postprocessor=stages.postprocessor,
+            helpers=helpers,
+            stop_in_reasoning=settings.stop_in_reasoning,
         )
-        self._display.phase("frontend", Phase("listening"), done=True)
-        return stages
 
-    async def _probe(self) -> tuple[Probe, list[Placement]]:
-        pool, machine, name = self._pool, self._around.machine, self._pool.backend.name
+    async def _probe(self, pool: Pool, python: Interpreter) -> Probe:
+        name, gpus = pool.backend.name, len(self._around.machine.gpus)
         self._display.phase(name, Phase("checking its arguments"))
-        job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=len(machine.gpus))
-        answer = await self._children.ask(
-            name, "dyn_cli.worker.probe", job, Probed, self._python.path
-        )
-        names = Counter([*pool.settings.names, *answer.probe.adapters])
-        if (commonest := names.most_common(1)[0])[1] > 1:
-            raise ConfigError(f"Two models or adapters are named {commonest[0]}. Rename one.")
-        gpus = answer.probe.gpus_per_worker
-        placements = place(len(pool.worker_ids), gpus, machine, self._around.environ)
+        job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=gpus)
+        answer = await self._children.ask(name, "dyn_cli.worker.probe", job, Probed, python.path)
         self._display.phase(name, Phase("arguments accepted"), done=True)
-        return answer.probe, placements
+        return answer.probe
+
+    def _check_names(self) -> None:
+        """Pools of one model may each have the same adapter."""
+        by_model: dict[str, Counter[str]] = {}
+        for each in self._prepared:
+            names = Counter([*each.card.names, *each.probe.adapters])
+            by_model[each.card.name] = by_model.get(each.card.name, Counter()) | names
+        ((name, uses),) = sum(by_model.values(), Counter[str]()).most_common(1)
+        if uses > 1:
+            raise ConfigError(f"Two models or adapters are named {name}. Rename one.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 import dyn_cli
 from dyn_cli.core.errors import ConfigError
 
+_LAUNCHER = re.compile(rb"\0serve\0|dyn\0run\0")
 _MAX_TEMP_PATH_BYTES = 48  # a socket's whole path may have only about 100
 
 
@@ -25,12 +27,13 @@ class RunFiles:
         return self.folder / "python"
 
     @property
+    def desk(self) -> Path:
+        """The socket at which the launcher takes orders."""
+        return self.folder / "desk"
+
+    @property
     def leftovers(self) -> list[Path]:
         return [self.folder, self.ready_file] if self.ready_file else [self.folder]
-
-    def scratch_dir(self, worker_id: str) -> Path:
-        (path := self.folder / worker_id).mkdir(exist_ok=True)
-        return path
 
     def announce(self, url: str) -> None:
         if self.ready_file:
@@ -81,7 +84,7 @@ def _check_stale(path: Path) -> None:
             "Pass another path."
         )
     with suppress(OSError):  # pids are reused, so a live one is not enough
-        if pid != os.getpid() and b"\0serve\0" in Path(f"/proc/{pid}/cmdline").read_bytes():
+        if pid != os.getpid() and _LAUNCHER.search(Path(f"/proc/{pid}/cmdline").read_bytes()):
             raise ConfigError(
                 f"--dyn-ready-file: {path} belongs to a running dyn, pid {pid}. Stop that one, or "
                 "pass another path."

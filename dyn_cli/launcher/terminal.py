@@ -31,7 +31,7 @@ class TerminalDisplay(Display):
         self._live = Live(console=self._console, get_renderable=self._table, refresh_per_second=8)
         self._settled = False
 
-    def line(self, source: str, text: str) -> None:
+    def _print(self, source: str, text: str) -> None:
         style = "bold cyan" if source == "dyn" else "dim"
         with suppress(OSError):
             line = Text.assemble((f"[{source}] ", style), text)

@@ -1,98 +1,176 @@
-"""The process tree: how it starts, what it survives, and how it stops."""
+"""The process tree: how it starts, changes and stops."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from dyn_cli.config.limits import Patience
+from dyn_cli.config.options import POOL_OPTIONS
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.errors import LaunchError
-from dyn_cli.core.tasks import race, together
-from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.frontends import Frontends
+from dyn_cli.core.errors import ConfigError, DynError, LaunchError
+from dyn_cli.core.tasks import Background, race, together
+from dyn_cli.launcher.crew import Crew, LineUp
 from dyn_cli.launcher.healing import Role, keep_filled
-from dyn_cli.launcher.plan import Pool
+from dyn_cli.launcher.kinship import tokenizer_of
+from dyn_cli.launcher.offload import check_tiers
+from dyn_cli.launcher.plan import Pool, plan
 from dyn_cli.launcher.preparation import Preparation
-from dyn_cli.launcher.surroundings import Surroundings
-from dyn_cli.launcher.workers import WorkerRole
-from dyn_cli.link.control import Drain, Phase
+from dyn_cli.launcher.workers import EXIT_S, Site
+from dyn_cli.link.control import Drain, Phase, ServeModel
 from dyn_cli.process.child import Child
 
-_EXIT_S = 10  # for a process that has nothing left to serve
 _LAST_ERRORS_S = 2
 UNCLEAN_EXIT = "did not exit cleanly"
 
 
 class Tree:
-    def __init__(
-        self, patience: Patience, frontends: Frontends, children: Children, around: Surroundings
-    ) -> None:
-        self._patience = patience
-        self._frontends = frontends
-        self._children = children
-        self._around = around
-        self._display = around.display
-        self._workers: list[WorkerRole] = []
-        self._cards: list[ModelCard] = []
+    def __init__(self, site: Site, tasks: Background) -> None:
+        self._site = site
+        self._patience = site.settings.patience
+        self._frontends = site.frontends
+        self._display = site.around.display
+        self._crew = Crew(site, tasks)
+        self._line_up: LineUp = {}
 
-    async def start(self, pools: Sequence[Pool]) -> list[ModelCard]:
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [model.card for model in self._frontends.models.values()]
+
+    @property
+    def is_whole(self) -> bool:
+        """Every worker serves, apart from those that never will again."""
+        workers = [worker for worker in self._crew.workers if not worker.is_parked]
+        return bool(workers) and all(worker.is_serving for worker in workers)
+
+    async def start(self, pools: Sequence[Pool]) -> None:
         """Returns once every worker can serve. One that cannot start ends the launch."""
         # First, so that /live and /health answer throughout a long download.
         self._display.phase("frontend", Phase("starting"))
         await together(*(role.start() for role in self._frontends.roles))
-        for pool in pools:
-            deaths = (_death(role.child) for role in self._frontends.roles)
-            await race(*deaths, self._start_pool(pool))
-        return self._cards
+        await race(*(_death(role.child) for role in self._frontends.roles), self._start(pools))
 
     async def heal(self) -> None:
         """Raises once nothing can be served any more."""
+
+        async def outlive_workers() -> None:
+            raise await self._crew.all_parked()
+
         try:
-            await race(
-                self._keep("frontend", self._frontends.roles), self._keep("worker", self._workers)
-            )
+            await race(self._keep_frontends(), outlive_workers())
         except LaunchError:
             await self._stop_frontends(_LAST_ERRORS_S)  # so that open requests hear of it
             raise
 
+    async def scale(self, workers: int, pool_name: str | None) -> None:
+        pools = {pool.name: pool for pool in self._line_up}
+        if pool_name is None and len(pools) == 1:
+            (pool_name,) = pools
+        if pool_name not in pools:
+            raise ConfigError(f"--pool must name one of this tree's pools: {', '.join(pools)}.")
+        self._crew.check(line_up := {**self._line_up, pools[pool_name]: workers})
+        await self._change(line_up)
+
+    async def reload(self, settings: Settings) -> None:
+        """If it raises, the old settings serve on."""
+        _check_reloadable(self._site.settings, settings)
+        site, earlier = self._site, dict(self._frontends.models)
+        pools = await asyncio.to_thread(plan, settings, site.around.machine, site.around.environ)
+        for notice in (notice for pool in pools for notice in pool.notices):
+            self._display.say(notice)
+        try:
+            line_up = await self._prepare(pools)
+            models = {pool.card.name: pool.model for pool in reversed(list(line_up))}
+            await self._change(line_up, [m for name, m in models.items() if name in earlier])
+        finally:
+            for name in self._frontends.models.keys() - {p.card.name for p in self._line_up}:
+                self._frontends.drop_model(name)
+
     async def drain(self) -> None:
         """Lets open requests finish, then stops the engines. Nothing is restarted meanwhile."""
-        if not self._cards:
+        await self._crew.stop_healing()
+        if not self._crew.workers:
             return
-        await self._stop_frontends(self._patience.drain_timeout_s + _EXIT_S)
-        if serving := [worker.child for worker in self._workers if worker.is_serving]:
-            self._display.say(f"Stopping the workers, which get {_EXIT_S} s.")
-            await _ask_to_exit(serving, _EXIT_S)
+        await self._stop_frontends(self._patience.drain_timeout_s + EXIT_S)
+        if serving := [worker.child for worker in self._crew.workers if worker.is_serving]:
+            self._display.say(f"Stopping the workers, which get {EXIT_S} s.")
+            await _ask_to_exit(serving, EXIT_S)
         for child in serving:
             if child.status != 0:
                 cause = "It is killed." if child.status is None else child.cause()
                 self._display.say(f"{child.name} {UNCLEAN_EXIT}. {cause}")
 
-    async def _start_pool(self, pool: Pool) -> None:
-        preparation = Preparation(pool, self._children, self._around)
-        prepared = await preparation.run(self._frontends, self._patience.startup_timeout_s)
-        self._cards.append(prepared.stages.card)
-        surroundings = self._patience, self._frontends, self._children, self._around
-        workers = [
-            WorkerRole(name, prepared, placement, *surroundings)
-            for name, placement in zip(pool.worker_ids, prepared.placements, strict=True)
-        ]
-        self._workers += workers
-        await together(*(worker.start() for worker in workers))
+    async def _start(self, pools: Sequence[Pool]) -> None:
+        if tiers := self._site.settings.tiers:
+            for notice in await asyncio.to_thread(list, check_tiers(tiers)):
+                self._display.say(notice)
+        self._line_up = await self._prepare(pools)
+        await self._crew.become(self._line_up)
 
-    async def _keep(self, kind: str, roles: Sequence[Role]) -> None:
+    async def _prepare(self, pools: Sequence[Pool]) -> LineUp:
+        site = self._site
+        preparation = Preparation(site.settings, site.children, site.around)
+        # What `scale` set stands, unless the pool's own number has changed.
+        scaled = {(old.name, old.pool.settings.workers): n for old, n in self._line_up.items()}
+        line_up = {
+            each: scaled.get((each.name, each.pool.settings.workers), each.pool.settings.workers)
+            for each in await preparation.check(pools, self._introduce)
+        }
+        self._crew.check(line_up)
+        await preparation.fetch_weights()
+        return line_up
+
+    async def _introduce(self, model: ServeModel) -> None:
+        """A model that is served already changes only once its new workers have started."""
+        if not (known := self._frontends.models.get(model.card.name)):
+            if model.helpers:
+                self._display.phase("frontend", Phase("starting the preprocessor"))
+            await self._frontends.serve_model(model)
+            self._display.phase("frontend", Phase("listening"), done=True)
+        elif tokenizer_of(known.card) != tokenizer_of(model.card):
+            raise ConfigError(
+                f"{model.card.name} would get another tokenizer, so its requests could not move. "
+                "Give it a new served-model-name, or restart."
+            )
+
+    async def _change(self, line_up: LineUp, models: Sequence[ServeModel] = ()) -> None:
+        earlier = dict(self._frontends.models)
+        try:
+            await self._crew.become(line_up)
+            for model in models:
+                await self._frontends.serve_model(model)
+            self._line_up = line_up
+        except DynError:
+            self._display.say("That failed, so the tree goes back to what it was.")
+            for name, model in earlier.items():
+                if self._frontends.models[name] is not model:
+                    await self._frontends.serve_model(model)
+            await self._crew.restore(self._line_up)
+            raise
+        finally:
+            self._crew.forget()
+
+    async def _keep_frontends(self) -> None:
         endings = []
 
         async def keep(role: Role) -> None:
             cause = await keep_filled(role, self._patience, self._display)
             endings.append(cause + role.child.last_lines())
 
-        await together(*map(keep, roles))
-        raise LaunchError(f"No {kind} is left: {endings[-1]}")
+        await together(*map(keep, self._frontends.roles))
+        raise LaunchError(f"No frontend is left: {endings[-1]}")
 
     async def _stop_frontends(self, timeout_s: float) -> None:
-        running = [role.child for role in self._frontends.roles if role.is_running]
-        await _ask_to_exit(running, timeout_s)
+        await _ask_to_exit([role.child for role in self._frontends.running], timeout_s)
+
+
+def _check_reloadable(old: Settings, new: Settings) -> None:
+    fixed = [name for name in old.resolved if name not in POOL_OPTIONS]
+    changed = [name for name in fixed if old.resolved[name].value != new.resolved[name].value]
+    if changed or old.http != new.http:
+        raise ConfigError(
+            f"{', '.join(changed or ['The keys in dyn-api-key-file'])} cannot change in a running "
+            "tree. Undo that, or restart it."
+        )
 
 
 async def _death(child: Child) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import shutil
+from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dyn_cli.config.limits import Patience
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.tasks import race
 from dyn_cli.launcher.children import Children
 from dyn_cli.launcher.frontends import Frontends
@@ -13,36 +15,43 @@ from dyn_cli.launcher.offload import share_of
 from dyn_cli.launcher.placement import Placement
 from dyn_cli.launcher.preparation import PreparedPool
 from dyn_cli.launcher.surroundings import Surroundings
-from dyn_cli.link.control import Listening, Phase, WorkerUpdate
+from dyn_cli.link.control import Drain, Listening, Phase, WorkerUpdate
 from dyn_cli.process.child import Child
 from dyn_cli.worker.jobs import WorkerJob
+
+EXIT_S = 10  # for a process that has nothing left to serve
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What all workers of a tree have in common."""
+
+    settings: Settings
+    frontends: Frontends
+    children: Children
+    around: Surroundings
 
 
 class WorkerRole:
     child: Child
 
     def __init__(
-        self,
-        name: str,
-        prepared: PreparedPool,
-        placement: Placement,
-        patience: Patience,
-        frontends: Frontends,
-        children: Children,
-        around: Surroundings,
+        self, name: str, prepared: PreparedPool, placement: Placement, tier_shares: int, site: Site
     ) -> None:
         self.name = name
-        self._prepared = prepared
-        self._placement = placement
-        self._patience = patience
-        self._frontends = frontends
-        self._children = children
-        self._display = around.display
-        self._scratch_dir = around.files.scratch_dir(name)
+        self.prepared = prepared
+        self.placement = placement
+        self.tier_shares = tier_shares
+        """It has one of so many parts of the host tier."""
+        self._site = site
+        self._patience = site.settings.patience
+        self._display = site.around.display
+        self._scratch_dir = site.around.files.folder / name
         self._starts = 0
         self._news = WorkerUpdate(
             id=name,
-            model=prepared.stages.card.name,
+            model=prepared.card.name,
+            pool=prepared.name,
             address=str(self._scratch_dir / "link"),
             state="starting",
         )
@@ -51,19 +60,23 @@ class WorkerRole:
     def is_serving(self) -> bool:
         return self._news.state == "listening" and self.child.status is None
 
+    @property
+    def is_parked(self) -> bool:
+        return self._news.state == "parked"
+
     async def start(self) -> None:
         shutil.rmtree(self._scratch_dir, ignore_errors=True)  # the last one's sockets
         self._scratch_dir.mkdir()
-        where = f" on {self._placement.summary}" if self._placement.summary else ""
+        where = f" on {self.placement.summary}" if self.placement.summary else ""
         self._display.phase(self.name, Phase(f"starting{where}"))
         self._announce(state="starting", restarts=self._starts)
         self._starts += 1
-        self.child = child = await self._children.spawn(
+        self.child = child = await self._site.children.spawn(
             self.name,
             "dyn_cli.worker",
             self._job(),
-            python=self._prepared.python.path,
-            placement=self._placement,
+            python=self.prepared.python.path,
+            placement=self.placement,
         )
         try:
             async with asyncio.timeout(timeout_s := self._patience.startup_timeout_s):
@@ -76,7 +89,7 @@ class WorkerRole:
             raise child.error() from None
         self._announce(state="listening", engine=engine)
         await race(
-            self._frontends.linked(self.name),
+            self._site.frontends.linked(self.name),
             child.gone(),
             child.kill_when_frozen(self._patience.stall_timeout_s),
         )
@@ -87,24 +100,36 @@ class WorkerRole:
     def note_death(self, *, parked: bool) -> None:
         self._announce(state="parked" if parked else "dead")
 
+    async def stop(self) -> None:
+        """Its requests finish or move. Those with nowhere to go wait until it is removed."""
+        if self.is_serving:
+            self.child.send(Drain())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.child.gone(), self._patience.drain_timeout_s + EXIT_S)
+        await self._site.children.kill(self.name)
+        self._announce(state="dead")
+
+    def remove(self) -> None:
+        self._announce(state="removed")
+        shutil.rmtree(self._scratch_dir, ignore_errors=True)
+
     def _announce(self, **changes: object) -> None:
         self._news = replace(self._news, **changes)
-        self._frontends.announce(self._news)
+        self._site.frontends.announce(self._news)
 
     def _job(self) -> WorkerJob:
-        pool, card = self._prepared.pool, self._prepared.stages.card
+        pool, card, tiers = self.prepared.pool, self.prepared.card, self._site.settings.tiers
         own_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
-        tiers = pool.settings.tiers
         return WorkerJob(
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
             card=card,
-            postprocessor=self._prepared.stages.postprocessor,
+            postprocessor=self.prepared.model.postprocessor,
             address=self._news.address,
             scratch_dir=str(self._scratch_dir),
             patience=self._patience,
             log_speculation=pool.settings.log_speculation,
             grammar_backend=pool.settings.grammar_backend,
             grammar_timeout_s=pool.settings.grammar_timeout_s,
-            offload=share_of(tiers, len(pool.worker_ids), self._scratch_dir) if tiers else None,
+            offload=share_of(tiers, self.tier_shares, self._scratch_dir) if tiers else None,
         )

@@ -24,7 +24,10 @@ class HelperPlan(Struct, frozen=True, kw_only=True):
 
 
 class ServeModel(Struct, frozen=True, tag=True, kw_only=True):
-    """Tells the frontend to load a model's preprocessor. It answers `Ready`."""
+    """Tells the frontend to load a model's preprocessor, in the place of any that has its name.
+
+    It answers `Loaded`.
+    """
 
     card: ModelCard
     preprocessor: Stage
@@ -33,13 +36,22 @@ class ServeModel(Struct, frozen=True, tag=True, kw_only=True):
     stop_in_reasoning: bool
 
 
+class Loaded(Struct, frozen=True, tag=True):
+    failure: Failure | None = None
+
+
+class DropModel(Struct, frozen=True, tag=True):
+    name: str
+
+
 class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """Tells the frontend of a worker. It answers `Linked` once a `listening` one can serve."""
 
     id: str
     model: str
+    pool: str
     address: str
-    state: Literal["starting", "listening", "dead", "parked"]
+    state: Literal["starting", "listening", "dead", "parked", "removed"]
     """One that is `dead` will start again, and one that is `parked` will not."""
     restarts: int = 0
     engine: EngineInfo | None = None
@@ -90,6 +102,10 @@ class Probed(Struct, frozen=True, tag=True):
     probe: Probe
 
 
+class Flags(Struct, frozen=True, tag=True):
+    text: str
+
+
 class Fetched(Struct, frozen=True, tag=True):
     folder: str
 
@@ -102,8 +118,8 @@ class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
 
-Command = ServeModel | WorkerUpdate | Accept | Ping | Drain
+Command = ServeModel | DropModel | WorkerUpdate | Accept | Ping | Drain
 Report = (
-    Started | Phase | Ready | Listening | Linked | Pong
-    | Probed | Fetched | Tried | HelperReply | Failed
+    Started | Phase | Ready | Loaded | Listening | Linked | Pong
+    | Probed | Flags | Fetched | Tried | HelperReply | Failed
 )  # fmt: skip

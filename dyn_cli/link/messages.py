@@ -10,6 +10,7 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import Failure, RequestError
 from dyn_cli.core.load import Load
+from dyn_cli.core.metrics import Family
 from dyn_cli.core.request import Delta, Logprob, Request
 
 PROTOCOL_VERSION = 1
@@ -29,6 +30,14 @@ class Abort(Struct, frozen=True, tag=True):
     stream: int
 
 
+class AskMetrics(Struct, frozen=True, tag=True):
+    """The worker answers `EngineMetrics`."""
+
+
+class EngineMetrics(Struct, frozen=True, tag=True):
+    families: list[Family]
+
+
 class Hello(Struct, frozen=True, tag=True, kw_only=True):
     protocol_version: int
     pid: int
@@ -45,7 +54,7 @@ class Scores(Struct, frozen=True, array_like=True):
     """Of every token that those two name, and of the prompt's first."""
 
 
-class Output(Struct, array_like=True, omit_defaults=True):
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     stream: int
     delta: Delta | None
     cached_tokens: int = 0
@@ -80,5 +89,5 @@ class Leaving(Struct, frozen=True, tag=True):
     """The worker wants nothing new, and exits once its sequences have finished or moved."""
 
 
-ToWorker = Generate | Abort
-ToFrontend = Hello | Outputs | CacheUpdate | Heartbeat | Leaving
+ToWorker = Generate | Abort | AskMetrics
+ToFrontend = Hello | Outputs | CacheUpdate | Heartbeat | EngineMetrics | Leaving

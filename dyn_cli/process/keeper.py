@@ -1,10 +1,10 @@
 """Runs one command, and kills all of its descendants when it ends or the launcher goes.
 
-    keeper.py SPEC COMMAND...
+    keeper.py LIFELINE SPEC COMMAND...
 
 SPEC is JSON: `fds` to pass on, `cores` to run on, and `leftovers` to delete if the launcher dies.
-Standard input is the launcher's lifeline: a byte means kill, and end of file means that the
-launcher died. The exit status is the command's, or 128 plus the signal that ended it.
+LIFELINE is the descriptor of a pipe from the launcher: `t` means terminate, `k` kill, and end of
+file that it died. The exit status is the command's, or 128 plus the signal that ended it.
 
 A parent-death signal would miss the engine's own children, and a frozen worker cannot watch a
 pipe. This file runs as a script and imports only the standard library.
@@ -24,11 +24,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LIFELINE = 0
 
 
 def main() -> int:
-    spec, command = json.loads(sys.argv[1]), sys.argv[2:]
+    lifeline, spec, command = int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
     if sys.platform == "linux":
         # Orphans become our children, even those that left the session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -39,20 +38,23 @@ def main() -> int:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     # Only the launcher decides when to stop. Handlers, since SIG_IGN would pass to the command.
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=spec["fds"])
+    child = subprocess.Popen(command, pass_fds=spec["fds"])
     for fd in spec["fds"]:
         os.close(fd)
 
-    status = None
-    while status is None and _LIFELINE not in select.select([_LIFELINE, wakeups], [], [])[0]:
-        os.read(wakeups, 4096)
-        status = dict(_reap()).get(child.pid)
+    status, order = None, None
+    while status is None and order in (None, b"t"):
+        if lifeline not in select.select([lifeline, wakeups], [], [])[0]:
+            os.read(wakeups, 4096)
+            status = dict(_reap()).get(child.pid)
+        elif (order := os.read(lifeline, 1)) == b"t":
+            _signal_descendants(signal.SIGTERM)
 
     _kill_descendants()
-    if select.select([_LIFELINE], [], [], 0)[0] and not os.read(_LIFELINE, 1):
+    if order != b"k" and select.select([lifeline], [], [], 0)[0] and not os.read(lifeline, 1):
         _delete(spec["leftovers"])
     code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
@@ -64,12 +66,16 @@ def _reap() -> Iterator[tuple[int, int]]:
             yield ended
 
 
+def _signal_descendants(number: int) -> None:
+    for pid in descendants():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
 def _kill_descendants() -> None:
     """Repeats until no child is left, since a process may fork while the table is being read."""
     while True:
-        for pid in descendants():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        _signal_descendants(signal.SIGKILL)
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass

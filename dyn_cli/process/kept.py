@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,21 +32,26 @@ class KeptProcess:
         fds: Sequence[int] = (),
         cores: Sequence[int] = (),
         leftovers: Sequence[Path] = (),
+        attached: bool = False,
     ) -> Self:
-        """`leftovers` are deleted if this process dies without killing the command."""
-        spec = {"fds": list(fds), "cores": list(cores), "leftovers": list(map(str, leftovers))}
+        """`leftovers` are deleted if this process dies without killing the command.
+
+        An `attached` one shares this process's terminal and standard streams, and has no `lines`.
+        """
         # Our own pipes: with asyncio's, waiting for the exit also waits for the output to close.
         lifeline_end, lifeline = os.pipe()
         output, output_end = os.pipe()
+        spec = {"fds": list(fds), "cores": list(cores), "leftovers": list(map(str, leftovers))}
         try:
             keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", _KEEPER, json.dumps(spec), *command),
-                stdin=lifeline_end,
-                stdout=output_end,
-                stderr=output_end,
+                *(sys.executable, "-I", "-S", _KEEPER, str(lifeline_end), json.dumps(spec)),
+                *command,
+                stdin=None if attached else subprocess.DEVNULL,
+                stdout=None if attached else output_end,
+                stderr=None if attached else output_end,
                 env=env,
-                pass_fds=fds,
-                start_new_session=True,  # Ctrl-C reaches the launcher alone
+                pass_fds=[lifeline_end, *fds],
+                start_new_session=not attached,  # Ctrl-C reaches the launcher alone
             )
         except BaseException:
             os.close(lifeline)
@@ -75,6 +81,12 @@ class KeptProcess:
                 yield _printable(rest)
         finally:
             transport.close()
+
+    def terminate(self) -> None:
+        """Sends SIGTERM to the command and all of its descendants."""
+        if self._lifeline is not None:
+            with suppress(BrokenPipeError):
+                os.write(self._lifeline, b"t")
 
     def kill(self) -> None:
         if self._lifeline is not None:

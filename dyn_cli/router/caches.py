@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal, NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, hash_blocks
+from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, hash_prompt
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.router.foresight import OpenPrompts, PredictedCache
 from dyn_cli.router.index import Depths, PrefixIndex, depth_of, slots_in
@@ -57,7 +57,7 @@ class Caches:
     def match(self, token_ids: Sequence[int], root: BlockHash) -> Match:
         size, tokens = self._block_size, len(token_ids)
         # Engines always compute the last token, since its logits are not cached.
-        hashes = hash_blocks(token_ids, size, root)[: (tokens - 1) // size]
+        hashes = hash_prompt(token_ids, size, root)[: (tokens - 1) // size]
         found: dict[Source, Depths] = {"open": self.open_prompts.overlap(hashes)}
         found.update(self.index.overlap(hashes).items())
         return Match(tokens, size, hashes, found, self._work(tokens, found))

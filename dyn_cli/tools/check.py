@@ -33,6 +33,10 @@ def check(settings: Settings, environ: Mapping[str, str]) -> bool:
     """Prints the report. False if dyn and the engine differ."""
     _refuse_serving_flags(settings)
     display = open_display(environ)
+    if len(settings.pools) > 1:
+        raise ConfigError(
+            "dyn check takes one model, and the file has several pools. Name MODEL alone."
+        )
     (pool,) = plan(settings, inspect_machine(environ), environ)
     for notice in pool.notices:
         display.say(notice)

@@ -30,6 +30,7 @@ class CheckedEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.warm_up = getattr(engine, "warm_up", None)
+        self.metrics = getattr(engine, "metrics", None)
         try:
             self.info = checked(engine.info, EngineInfo)
         except TypeError as error:

@@ -14,6 +14,7 @@ class ProbeJob(Struct, frozen=True, kw_only=True):
     backend: str
     engine_args: list[str]
     visible_gpus: int
+    only_help: bool = False
 
 
 class TrialJob(Struct, frozen=True, kw_only=True):

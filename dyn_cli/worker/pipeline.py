@@ -47,13 +47,14 @@ class Pipeline:
             async with aclosing(self.engine.generate(request)) as outputs:
                 async for output in outputs:
                     progress.is_made = True
-                    delta = answer.push(*_within_limits(output, generated, sampling))
+                    token_ids, finish = _within_limits(output, generated, sampling)
+                    delta = answer.push(token_ids, finish)
                     used, scores = len(delta.token_ids), None
                     if spell:
                         scores = scores_of(request, output, used, spell, first=first)
                     generated, first = generated + used, False
                     speculation = output.speculation or speculation
-                    emit(Output(order.stream, delta, output.cached_tokens, scores=scores))
+                    emit(Output(order.stream, delta, output.cached_tokens, None, scores))
                     if delta.finish:
                         return
             raise EngineError("The engine ended the answer without finishing it.")

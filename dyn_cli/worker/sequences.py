@@ -6,9 +6,19 @@ from contextlib import suppress
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
 from dyn_cli.core.load import Booking, Load
+from dyn_cli.core.metrics import families_of
 from dyn_cli.core.tasks import task_group
 from dyn_cli.link.channel import Channel
-from dyn_cli.link.messages import Abort, Generate, Output, Outputs, ToFrontend, ToWorker
+from dyn_cli.link.messages import (
+    Abort,
+    AskMetrics,
+    EngineMetrics,
+    Generate,
+    Output,
+    Outputs,
+    ToFrontend,
+    ToWorker,
+)
 from dyn_cli.worker.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -33,6 +43,8 @@ class Sequences:
                             self._running[stream] = tasks.create_task(self._run(order))
                         case Abort(stream) if stream in self._running:
                             self._running.pop(stream).cancel()
+                        case AskMetrics():
+                            tasks.create_task(self._send_metrics())
 
     async def _run(self, order: Generate) -> None:
         stream, request = order.stream, order.request
@@ -58,6 +70,14 @@ class Sequences:
         finally:
             booking.release()
             self._running.pop(stream, None)
+
+    async def _send_metrics(self) -> None:
+        collect, families = getattr(self._pipeline.engine, "metrics", None) or list, []
+        try:
+            families = await asyncio.to_thread(lambda: families_of(collect()))
+        except Exception:
+            log.exception("The engine's metrics cannot be read.")
+        self._link.send(EngineMetrics(families))
 
     def _emit(self, output: Output) -> None:
         # A step wakes all of its sequences at once, and the flush runs after the last of them.

@@ -42,6 +42,7 @@ class TieredEngine:
         if not engine.info.prefix_caching:
             raise cannot_offload("the engine's prefix cache is off")
         self.info = engine.info
+        self.metrics = getattr(engine, "metrics", None)
         self._engine = engine
         self._offload = offload
         self._listener = listener

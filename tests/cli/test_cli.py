@@ -21,17 +21,44 @@ def test_help_imports_nothing_heavy():
 
 
 def test_help_and_the_docs_list_every_option():
-    shown, documented = run_dyn("serve", "m", "-h").stdout, (ROOT / "docs/settings.md").read_text()
+    shown, documented = (
+        run_dyn("serve", "--help-all").stdout,
+        (ROOT / "docs/settings.md").read_text(),
+    )
     assert [name for name in OPTIONS if f"--{name} " not in shown] == []
     assert [name for name in OPTIONS if f"`--{name}" not in documented] == []
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "config",
+    sorted(set(ROOT.glob("configs/*.yaml")) - {ROOT / "configs/pools.yaml"}),
+    ids=lambda path: path.name,
+)
 def test_a_dry_run_of_each_example_needs_no_engine(config):
     result = run_dyn(
         "serve", "--config", config, "--dry-run", "--json", "--dyn-python", "/no/python"
     )
     assert json.loads(result.stdout)["settings"]["backend"]["value"] == config.stem
+
+
+def test_the_short_help_adds_the_flags_of_the_engine_that_is_named():
+    short, with_sim = (
+        run_dyn("serve", "m", "-h", *more).stdout for more in ((), ("--backend=sim",))
+    )
+    assert "--dyn-workers" in short
+    assert "--dyn-max-stops" not in short
+    assert "--step-ms" in with_sim.removeprefix(short)
+    missing = run_dyn("serve", "--help", "--backend", "vllm")
+    assert (missing.returncode, "pip install" in missing.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("dyn sc", "scale"), ("dyn serve m --dyn-wo", "--dyn-workers"), ("dyn run --ex", "--exec")],
+)
+def test_completion(typed, offered):
+    words = {"COMP_WORDS": typed, "COMP_CWORD": typed.count(" ")}
+    assert run_dyn(env={"_DYN_COMPLETE": "complete_bash", **words}).stdout.split() == [offered]
 
 
 def test_a_dry_run_shows_origins_and_engine_arguments():
@@ -65,6 +92,7 @@ def test_the_sim_example_serves_the_openai_client():
         assert len("".join(chunk.choices[0].delta.content for chunk in chunks).split()) == 32
 
 
+@pytest.mark.slow
 def test_yaml_false_turns_caching_off_and_a_list_serves_two_names(start_sim, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text("enable-prefix-caching: false\nserved-model-name: [red, blue]\nstep-ms: 0")
@@ -73,6 +101,7 @@ def test_yaml_false_turns_caching_off_and_a_list_serves_two_names(start_sim, tmp
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_live_display_and_its_cursor_back(model):
     ours, theirs = pty.openpty()
     command = [DYN, "serve", model, "--backend", "sim", "--port", "0"]

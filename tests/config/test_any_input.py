@@ -7,7 +7,20 @@ from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import resolve
 from dyn_cli.core.errors import ConfigError
 
-KEYS = st.sampled_from([*OPTIONS, "max-model-len", "a.b", "<<", "? [a]", "no-json", "*x", "1"])
+KEYS = st.sampled_from(
+    [
+        *OPTIONS,
+        "pools",
+        "pools:\n- name",
+        "max-model-len",
+        "a.b",
+        "<<",
+        "? [a]",
+        "no-json",
+        "*x",
+        "1",
+    ]
+)
 SYNTAX = [
     *("[", "]", "{", "}", ": ", ", ", "- ", "\n", "\n  ", "\t", "'", '"', "|", "#", "---", "<<: "),
     *("&x ", "*x", "!!int ", "!!bool ", "!!float ", "!!timestamp ", "!!binary ", "!!set ", "!x "),

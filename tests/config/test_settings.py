@@ -105,7 +105,7 @@ class TestCommandLine:
             (["--dyn-kv-disk-size", "1G"], "Add --dyn-kv-disk-dir"),
             (["--dyn-kv-disk-dir", "kv"], "needs --dyn-kv-disk-size"),
             (["--dyn-kv-disk-dir=kv", "--dyn-kv-disk-size=1G", "--dyn-kv-host-size=0"], "be 0"),
-            (["--dyn-frontends", "2"], "not supported yet"),
+            (["--dyn-name", "../up"], "must be a letter or digit"),
             (["--headless"], "does not support --headless"),
             (["-n", "2"], "does not support --nnodes"),
             (["--served-model-name", "\udcff"], "UTF-8"),
@@ -256,10 +256,10 @@ class TestYaml:
     [("512MiB", 2**29), ("8G", 2**33), ("1.5 gi", 3 * 2**29), ("2GB", 2 * 10**9), ("100B", 100)],
 )
 def test_sizes(text, size):
-    assert resolve(["--dyn-kv-host-size", text], {}).pools[0].tiers.host.bytes == size
+    assert resolve(["--dyn-kv-host-size", text], {}).tiers.host.bytes == size
 
 
 def test_a_size_of_0_turns_a_tier_off():
     variables = {"DYN_KV_DISK_SIZE": "1G", "DYN_KV_DISK_BLOCKS": "9", "DYN_KV_DISK_DIR": "kv"}
-    assert resolve([], variables).pools[0].tiers.host.bytes == 4 * 2**30
-    assert resolve(["--dyn-kv-disk-size", "0"], variables).pools[0].tiers is None
+    assert resolve([], variables).tiers.host.bytes == 4 * 2**30
+    assert resolve(["--dyn-kv-disk-size", "0"], variables).tiers is None

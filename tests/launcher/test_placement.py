@@ -1,6 +1,19 @@
 import pytest
 
-from dyn_cli.launcher.placement import Machine, inspect_machine, place
+from dyn_cli.launcher.placement import Machine, Places, inspect_machine
+
+
+def place(workers, gpus, machine, environ):
+    places = Places(machine, environ)
+    return [places.take(gpus, workers) for _ in range(workers)]
+
+
+def test_a_gpu_is_free_again_once_its_worker_has_gone():
+    places = Places(Machine(["0", "1", "2"], [0]), {})
+    first, _ = places.take(2, 0), places.take(1, 0)
+    assert not places.has_room(1)
+    places.give_back(first)
+    assert places.take(2, 0).gpus == ["0", "1"]
 
 
 def test_each_worker_gets_its_own_slice_of_the_visible_gpus():
@@ -24,7 +37,7 @@ def test_without_the_variable_the_driver_is_asked(tmp_path):
 
 @pytest.mark.parametrize(
     ("workers", "cores", "shares"),
-    [(2, [0, 2, 4, 6, 8], [[0, 2], [4, 6, 8]]), (3, [0, 1], [[0], [0], [1]])],
+    [(2, [0, 2, 4, 6, 8], [[0, 2], [4, 6, 8]]), (3, [0, 1], [[0], [1], [0]])],
 )
 def test_without_gpus_workers_share_the_cores(workers, cores, shares):
     placements = place(workers, 0, Machine([], cores), {})

@@ -1,5 +1,6 @@
 """Runs the real `dyn` command, and talks to it as a client would."""
 
+import atexit
 import contextlib
 import itertools
 import json
@@ -17,6 +18,8 @@ import openai
 import psutil
 
 DYN = str(Path(sys.executable).with_name("dyn"))
+_STATE = tempfile.TemporaryDirectory(prefix="t-")  # so that no test finds a developer's tree
+atexit.register(_STATE.cleanup)
 HELLO = [{"role": "user", "content": "Hello!"}]
 
 
@@ -36,17 +39,20 @@ def environment(**changes):
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "DO_NOT_TRACK": "1",
+        "DYN_STATE_DIR": _STATE.name,
         "CUDA_VISIBLE_DEVICES": os.environ.get("DYN_TEST_GPUS", ""),
         "PYTHONDONTWRITEBYTECODE": None,  # engines start three times slower without bytecode
     }
     return {name: str(value) for name, value in (env | changes).items() if value is not None}
 
 
-def run_dyn(*args, env=None, cwd=None, prefix=()):
+def run_dyn(*args, env=None, cwd=None, prefix=(), stdin=""):
     """For commands that end by themselves."""
     command = [*prefix, DYN, *map(str, args)]
     env = environment(**env or {})
-    return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=900)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=env, cwd=cwd, timeout=900
+    )
 
 
 def free_port():
@@ -166,6 +172,10 @@ class Server:
 
     def workers(self):
         return self.http.get("/dyn/status").json()["workers"]
+
+    def command(self, *args, **options):
+        """One of dyn's, for this tree."""
+        return run_dyn(*args, env={"DYN_URL": self.url}, **options)
 
     def states(self):
         return [worker["state"] for worker in self.workers()]

@@ -10,12 +10,21 @@ from dyn_cli.core.errors import ConfigError
 def add_scheduler_flags(parser: Parser, *, max_num_seqs: int, max_num_batched_tokens: int) -> None:
     count = whole_number(1)
     parser.add_argument(
-        "--max-model-len", type=lambda text: None if text == "auto" else count(text)
+        "--max-model-len",
+        type=lambda text: None if text == "auto" else count(text),
+        help="The context, in tokens",
     )
-    parser.add_argument("--block-size", type=count, default=16)
-    parser.add_argument("--num-blocks", type=count)
-    parser.add_argument("--max-num-seqs", type=count, default=max_num_seqs)
-    parser.add_argument("--max-num-batched-tokens", type=count, default=max_num_batched_tokens)
+    parser.add_argument("--block-size", type=count, default=16, help="Tokens in a cache block")
+    parser.add_argument("--num-blocks", type=count, help="The size of the KV cache")
+    parser.add_argument(
+        "--max-num-seqs", type=count, default=max_num_seqs, help="Sequences in a step"
+    )
+    parser.add_argument(
+        "--max-num-batched-tokens",
+        type=count,
+        default=max_num_batched_tokens,
+        help="Tokens in a step",
+    )
     parser.add_argument(
         "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
     )

@@ -1,5 +1,6 @@
 """Stock SGLang through its `Engine`, with token ids in and out."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from dyn_cli.backends.sglang.flags import ALIASES, SERVER_FLAGS
@@ -14,6 +15,12 @@ def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
     from dyn_cli.backends.sglang.arguments import probe
 
     return probe(args, visible_gpus)
+
+
+def _parser() -> ArgumentParser:
+    from dyn_cli.backends.sglang.arguments import build_parser
+
+    return build_parser()
 
 
 def _start(launch: EngineLaunch) -> Engine:
@@ -51,6 +58,7 @@ BACKEND = Backend(
         },
     ),
     probe=_probe,
+    parser=_parser,
     start=_start,
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,

@@ -21,11 +21,11 @@ _WEIGHTS_BY_LOAD_FORMAT = {
 
 
 def parse(args: Sequence[str]) -> argparse.Namespace:
-    return parse_arguments(_parser(), args, "SGLang")
+    return parse_arguments(build_parser(), args, "SGLang")
 
 
 def probe(args: Sequence[str], visible_gpus: int) -> Probe:
-    parser = _parser()
+    parser = build_parser()
     parsed = parse_arguments(parser, args, "SGLang")
     refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
     for name in _PARALLEL_SIZES:
@@ -53,7 +53,7 @@ def adapter_names(parsed: argparse.Namespace) -> tuple[str, ...]:
     return tuple(name for name, _ in adapters(parsed))
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sglang", add_help=False)
     ServerArgs.add_cli_args(parser)
     for action in parser._actions:

@@ -1,6 +1,7 @@
 """The running SGLang engine."""
 
 import asyncio
+import os
 import signal
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -100,6 +101,14 @@ class SglangEngine:
 
     def load(self) -> list[RankLoad]:
         return with_unplaced(self._loads, self._translators)
+
+    def metrics(self) -> list[Any]:
+        """With --enable-metrics, each of its processes writes them to a folder."""
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            return []
+        from prometheus_client.multiprocess import MultiProcessCollector
+
+        return list(MultiProcessCollector(None).collect())  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
         self._engine.shutdown()

@@ -43,10 +43,6 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "incremental-streaming-output": Needless("dyn always turns it on."),
     "skip-server-warmup": Needless("dyn sends no request of its own."),
     **each(
-        Needless("/metrics always has dyn's own, and SGLang's are not served."),
-        "enable-metrics enable-metrics-for-all-schedulers",
-    ),
-    **each(
         Needless("dyn logs no requests and no prompts."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),

@@ -44,6 +44,8 @@ def start(launch: EngineLaunch) -> SglangEngine:
         usable = grammar_backends(launch, "--grammar-backend", args.grammar_backend)
         args.grammar_backend = usable[0] if usable else "none"
     _keep_ranks_private(args, launch.scratch_dir)
+    if args.enable_metrics:  # it makes its folder in this one
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(launch.scratch_dir)
     os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature, as on other engines
 
     launch.announce("loading weights")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.backends.sim.arguments import build_parser, parse
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import ENGINE_FIELDS, Features
@@ -36,6 +36,7 @@ BACKEND = Backend(
         },
     ),
     probe=_probe,
+    parser=build_parser,
     start=_start,
     aliases={"dp": "data-parallel-size"},
 )

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 
 from dyn_cli.backends.arguments import Parser, non_negative, whole_number
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
@@ -9,13 +10,19 @@ from dyn_cli.backends.sim.pace import DEFAULT_STEP_MS
 
 
 def parse(args: Sequence[str]) -> argparse.Namespace:
+    return build_parser().read(args)
+
+
+def build_parser() -> Parser:
     parser = Parser("sim")
     add_scheduler_flags(parser, max_num_seqs=1024, max_num_batched_tokens=8192)
-    parser.add_argument("--step-ms", type=non_negative, default=DEFAULT_STEP_MS)
-    parser.add_argument("--prefill-tokens-per-s", type=non_negative)
-    parser.add_argument("--context-tokens-per-s", type=non_negative, default=0)
+    number = partial(parser.add_argument, type=non_negative)
+    count = partial(parser.add_argument, type=whole_number(1))
+    number("--step-ms", default=DEFAULT_STEP_MS, help="The time of a step; 0 is no waiting at all")
+    number("--prefill-tokens-per-s", help="Adds a prompt's time to its step")
+    number("--context-tokens-per-s", default=0, help="Adds the time of attending to the context")
+    number("--startup-s", default=0, help="The time of loading")
+    count("--data-parallel-size", "-dp", default=1, help="Ranks in each worker")
+    count("--reply-tokens", default=64, help="Where a reply ends, unless ignore_eos")
     parser.add_argument("--cache-events", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--data-parallel-size", "-dp", type=whole_number(1), default=1)
-    parser.add_argument("--startup-s", type=non_negative, default=0)
-    parser.add_argument("--reply-tokens", type=whole_number(1), default=64)
-    return parser.read(args)
+    return parser

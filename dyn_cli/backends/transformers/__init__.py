@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dyn_cli.backends.transformers.arguments import parse
+from dyn_cli.backends.transformers.arguments import build_parser, parse
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import ENGINE_FIELDS, Features
@@ -29,6 +29,7 @@ BACKEND = Backend(
     api_version=API_VERSION,
     features=Features(honoured={*ENGINE_FIELDS, "cache_events"}),
     probe=_probe,
+    parser=build_parser,
     start=_start,
     requires={"transformers": "transformers", "torch": "torch"},
     tested=("5.25", "5.27"),

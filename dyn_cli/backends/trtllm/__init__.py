@@ -1,5 +1,6 @@
 """TensorRT-LLM through its `LLM` API, with token ids in and out."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, SERVER_FLAGS
@@ -14,6 +15,12 @@ def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
     from dyn_cli.backends.trtllm.settings import probe
 
     return probe(args)
+
+
+def _parser() -> ArgumentParser:
+    from dyn_cli.backends.trtllm.settings import build_parser
+
+    return build_parser()
 
 
 def _start(launch: EngineLaunch) -> Engine:
@@ -50,6 +57,7 @@ BACKEND = Backend(
         },
     ),
     probe=_probe,
+    parser=_parser,
     start=_start,
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,

@@ -39,7 +39,7 @@ class Arguments:
 
 def parse(args: Sequence[str], option_names: Iterable[str]) -> Arguments:
     """Flags beat the YAML. Among flags the last wins, so the command line beats dyn's file."""
-    parsed = _parser(names := set(option_names)).read(list(_without_dots(args)))
+    parsed = parser_for(names := set(option_names)).read(list(_without_dots(args)))
     path = parsed.extra_llm_api_options
     changes = [_read_options(path) if path else {}, *parsed.changes]
     if parsed.telemetry is not None and "telemetry_config" in names:  # old releases have none
@@ -55,7 +55,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def _parser(option_names: Iterable[str]) -> Parser:
+def parser_for(option_names: Iterable[str]) -> Parser:
     parser = Parser("trtllm")
     parser.set_defaults(changes=())
     parser.add_argument("--extra-llm-api-options", type=Path)

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 from tensorrt_llm.llmapi.llm_utils import update_llm_args_with_extra_dict
 
 from dyn_cli.backends.server_flags import ONE_HOST, OWN_EVENTS, OWN_GPUS
-from dyn_cli.backends.trtllm.arguments import Arguments, parse
+from dyn_cli.backends.trtllm.arguments import Arguments, parse, parser_for
 from dyn_cli.backends.trtllm.flags import SERVER_FLAGS
 from dyn_cli.config.options import is_dyns
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Needless, Probe, Refused
@@ -128,3 +129,7 @@ def _size(options: Mapping[str, Any], name: str, default: int) -> int:
     if type(size) is not int or size < 1:
         raise ConfigError(f"{name} must be a whole number of 1 or more, not {size!r}.")
     return size
+
+
+def build_parser() -> ArgumentParser:
+    return parser_for(TorchLlmArgs.model_fields)

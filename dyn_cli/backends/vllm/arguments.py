@@ -24,11 +24,11 @@ _WEIGHTS_BY_LOAD_FORMAT = {
 
 
 def parse(args: Sequence[str]) -> argparse.Namespace:
-    return parse_arguments(_parser(), args, "vLLM")
+    return parse_arguments(build_parser(), args, "vLLM")
 
 
 def probe(args: Sequence[str]) -> Probe:
-    parser = _parser()
+    parser = build_parser()
     parsed = parse_arguments(parser, args, "vLLM")
     refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
     if parsed.lora_modules and not parsed.enable_lora:
@@ -46,7 +46,7 @@ def probe(args: Sequence[str]) -> Probe:
     )
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     if not current_platform.device_type:
         raise ConfigError(
             "vLLM finds no device that this build supports. Check the GPU driver with nvidia-smi, "

@@ -18,6 +18,7 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from dyn_cli.backends.sampling import from_mapping
 from dyn_cli.backends.vllm import BACKEND
@@ -158,6 +159,10 @@ class VllmEngine:
 
     def load(self) -> list[RankLoad]:
         return with_unplaced(self._loads, self._translators)
+
+    def metrics(self) -> list[Any]:
+        families = get_prometheus_registry().collect()
+        return [family for family in families if family.name.startswith("vllm:")]
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -8,12 +8,13 @@ from dyn_cli.config.limits import Limits
 from dyn_cli.core.errors import InvalidRequest, TooLarge
 from dyn_cli.frontend.fields import Json, without_nulls
 
+_CONTAINERS = frozenset([dict, list])
+
 
 def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
     """Without the fields that are null."""
-    # Decoding takes up to 25 times the size, and holds the GIL. These bounds cost almost nothing.
-    containers = data.count(b"[") + data.count(b"{")
-    if len(data) > limits.max_json_values < containers + data.count(b","):
+    # Decoding takes up to 25 times the size, and holds the GIL.
+    if len(data) > limits.max_json_values < sum(map(data.count, b"[{,")):
         raise TooLarge(
             f"The body has over {limits.max_json_values} commas and brackets "
             "(--dyn-max-json-values)."
@@ -26,7 +27,7 @@ def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.")
-    if containers > limits.max_json_depth and is_deeper(body, limits.max_json_depth):
+    if is_deeper(body, limits.max_json_depth):
         raise _too_deep(limits)
     return without_nulls(body)
 
@@ -34,8 +35,12 @@ def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
 def is_deeper(value: object, levels: int) -> bool:
     level: list[Any] = [value]
     for _ in range(levels):
-        inner = (item for c in level for item in (c.values() if type(c) is dict else c))
-        if not (level := [item for item in inner if type(item) in (dict, list)]):
+        groups = (c.values() if type(c) is dict else c for c in level)
+        # The first test spares a list of token ids the loop.
+        nesting = (items for items in groups if not _CONTAINERS.isdisjoint(map(type, items)))
+        if not (
+            level := [item for items in nesting for item in items if type(item) in _CONTAINERS]
+        ):
             return False
     return True
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import astuple
-
 from dyn_cli.core.errors import DynError, EngineError, InvalidRequest
 from dyn_cli.core.request import Delta, Logprob
 from dyn_cli.frontend.fields import Json
@@ -123,7 +121,7 @@ class LmiWriter:
 
     def _tokens(self, part: ChoiceDelta) -> Iterator[Json]:
         """Their texts add up to the answer's, so a stop string is in none of them."""
-        choice, delta, scores = part
+        choice, delta, scores = part.choice, part.delta, part.scores
         stops, rest = self._generation.request(choice).sampling.stop_token_ids, delta.content
         for n, token_id in enumerate(delta.token_ids):
             size = self._characters(choice, scores.spellings[token_id]) if scores else 0

@@ -19,9 +19,12 @@ class QuickPreprocessor:
         self.cache = SegmentCache(cut_points(self._added, templates), cache_bytes)
         self.is_fast = IS_FAST
         self.decode = plain.decode
+        self.highest_id: int | None = None
 
     def speed_up(self) -> None:
         """It takes a while, and requests need not wait for it."""
+        highest_id = max(self._plain.tokenizer.get_vocab().values())
+        self.highest_id = max(highest_id, *self._plain.encode_text("a", True), 0)
         if not self.is_fast:
             added = (token.content for token in self._added)
             if fast := fast_encoder(self._file, self._plain.encode_text, added):

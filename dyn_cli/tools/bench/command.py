@@ -1,5 +1,6 @@
 """Runs the load, and prints and judges its result."""
 
+import os
 import secrets
 import sys
 from collections.abc import Iterable
@@ -14,7 +15,6 @@ from tqdm import tqdm
 from dyn_cli.core.errors import LaunchError
 from dyn_cli.launcher.display import write
 from dyn_cli.process.open_files import allow_many_connections
-from dyn_cli.tools.address import Address
 from dyn_cli.tools.bench.answer import Answer
 from dyn_cli.tools.bench.chart import draw_chart
 from dyn_cli.tools.bench.client import Client
@@ -24,6 +24,7 @@ from dyn_cli.tools.bench.results import Tally, as_table
 from dyn_cli.tools.bench.thresholds import NO_FAILURES, Threshold
 from dyn_cli.tools.bench.workloads import COMMON_WORDS, Conversation, Shape, made_up
 from dyn_cli.tools.charts import check_chart
+from dyn_cli.tools.running import find_address
 
 _USUAL_CLIENTS = 8
 
@@ -38,8 +39,9 @@ def bench(options: BenchOptions) -> bool:
         check_chart(options.chart)
     # A new seed for each run, or the second would find all of its prompts cached.
     seed = secrets.randbits(31) if options.seed is None else options.seed
-    address, fields = Address.parse(options.url, options.api_key), options.fields()
+    fields = options.fields()
     total, conversations = options.conversations(seed)
+    address = find_address(options.url, options.name, options.api_key, os.environ)
     model = options.model or address.first_model()
 
     allow_many_connections()

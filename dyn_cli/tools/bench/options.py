@@ -26,7 +26,8 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BenchOptions:
-    url: str
+    url: str | None
+    name: str | None
     model: str | None
     api_key: str | None
     concurrency: int | None

@@ -27,6 +27,8 @@ def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     for name in NOT_FOR_VERIFY:
         if settings.resolved[name].origin == command_line.ORIGIN:
             raise ConfigError(f"--{name} has no meaning for dyn verify, which serves only itself.")
+    if len(settings.pools) > 1:
+        raise ConfigError("dyn verify takes one backend, and the file has several pools.")
     split = args.index("--") if "--" in args else len(args)
     serve_args = [*command_line.without_secrets(args[:split]), "--no-json", *args[split:]]
     if keys := settings.http.api_keys:

@@ -79,6 +79,9 @@ async def served(args: Sequence[str], environ: Mapping[str, str]) -> AsyncIterat
             "DYN_HTTP_PORT": "0",
             "DYN_READY_FILE": str(ready_file),
             "DYN_MAX_RESTARTS": "0",  # healing would hide a death
+            "DYN_DETACH": "false",
+            "DYN_LOG_FORMAT": "text",
+            "DYN_STATE_DIR": folder,
         }
         command = [sys.executable, "-P", "-m", "dyn_cli", "serve", *args]
         process = await KeptProcess.spawn(command, env={**environ, **own}, leftovers=[Path(folder)])

@@ -1,0 +1,137 @@
+"""The tree's workers, and how they get from one line-up to another without losing a request."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
+from itertools import count
+
+from dyn_cli.core.errors import ConfigError, DynError, LaunchError
+from dyn_cli.core.tasks import Background, together
+from dyn_cli.launcher.healing import keep_filled
+from dyn_cli.launcher.placement import Places
+from dyn_cli.launcher.preparation import PreparedPool
+from dyn_cli.launcher.workers import Site, WorkerRole
+from dyn_cli.link.control import Phase
+
+LineUp = Mapping[PreparedPool, int]
+"""The number of workers that each pool should have."""
+
+
+class Crew:
+    def __init__(self, site: Site, tasks: Background) -> None:
+        self.workers: list[WorkerRole] = []
+        self.places = Places(site.around.machine, site.around.environ)
+        self._site = site
+        self._tasks = tasks
+        self._numbers = count()
+        self._healing: dict[WorkerRole, asyncio.Task[None]] = {}
+        self._stopped: list[WorkerRole] = []
+        self._news = asyncio.Event()
+        self._last_words = ""
+
+    def check(self, line_up: LineUp) -> None:
+        self.places.check([(n, pool.probe.gpus_per_worker) for pool, n in line_up.items()])
+        tiers, total = self._site.settings.tiers, sum(line_up.values())
+        for worker in self.workers if tiers and not tiers.host.blocks else ():
+            if worker.prepared in line_up and worker.tier_shares < total:
+                raise ConfigError(
+                    f"--dyn-kv-host-size is all divided among {worker.tier_shares} workers. Raise "
+                    "dyn-workers in the file and run `dyn reload`, which divides it anew."
+                )
+
+    async def become(self, line_up: LineUp) -> None:
+        """A new worker starts before an old one stops, where there is room for both.
+
+        If one cannot start, this raises. Requests that have no worker then wait until `forget`.
+        """
+        kept: Counter[PreparedPool] = Counter()
+        surplus = []
+        for worker in sorted(self.workers, key=lambda worker: not worker.is_serving):
+            if worker.is_parked or kept[worker.prepared] >= line_up.get(worker.prepared, 0):
+                surplus.append(worker)
+            else:
+                kept[worker.prepared] += 1
+        missing = list((Counter(line_up) - kept).elements())
+        while missing and surplus:
+            pool = missing.pop(0)
+            surplus.sort(key=lambda old: (old.is_serving, old.prepared.name != pool.name))
+            while surplus and not self._has_room(pool, line_up):
+                await self._stop(surplus.pop(0))
+            is_kin = bool(surplus) and surplus[0].prepared.name == pool.name
+            leaving = surplus.pop(0) if is_kin else None
+            await self._add(pool, line_up, leaving)
+            if leaving:
+                await self._stop(leaving)
+        await together(*(self._add(pool, line_up) for pool in missing))
+        await together(*map(self._stop, surplus))
+
+    async def restore(self, line_up: LineUp) -> None:
+        """After `become` has raised. If this fails too, the workers that still serve serve on."""
+        await self._stop_the_unstarted()
+        try:
+            await self.become(line_up)
+        except DynError as error:
+            self._site.around.display.say(f"The old settings fail too: {error}")
+            await self._stop_the_unstarted()
+
+    def forget(self) -> None:
+        """Tells the frontends that the stopped workers will not be back."""
+        while self._stopped:
+            self._stopped.pop().remove()
+        self._news.set()
+
+    async def all_parked(self) -> LaunchError:
+        while self._stopped or not all(worker.is_parked for worker in self.workers):
+            self._news.clear()
+            await self._news.wait()
+        return LaunchError(f"No worker is left: {self._last_words}")
+
+    async def stop_healing(self) -> None:
+        for task in self._healing.values():
+            task.cancel()
+        await asyncio.gather(*self._healing.values(), return_exceptions=True)
+
+    def _has_room(self, pool: PreparedPool, line_up: LineUp) -> bool:
+        """The host tier's size is a total, so there is none of it for a spare worker."""
+        tiers = self._site.settings.tiers
+        if tiers and not tiers.host.blocks:
+            taken = sum(Fraction(1, worker.tier_shares) for worker in self.workers)
+            if taken + Fraction(1, sum(line_up.values())) > 1:
+                return False
+        return self.places.has_room(pool.probe.gpus_per_worker)
+
+    async def _add(
+        self, pool: PreparedPool, line_up: LineUp, leaving: WorkerRole | None = None
+    ) -> None:
+        on_cores = sum(n for each, n in line_up.items() if not each.probe.gpus_per_worker)
+        gpus, name = pool.probe.gpus_per_worker, f"worker-{next(self._numbers)}"
+        placement = self.places.take(gpus, on_cores, leaving.placement if leaving else None)
+        staying = (worker.tier_shares for worker in self.workers if worker.prepared in line_up)
+        shares = max([sum(line_up.values()), *staying])
+        self.workers.append(worker := WorkerRole(name, pool, placement, shares, self._site))
+        try:
+            await worker.start()
+        except DynError:
+            self._last_words = worker.child.cause(" while starting")
+            raise
+        self._healing[worker] = self._tasks.start(self._heal(worker))
+
+    async def _heal(self, worker: WorkerRole) -> None:
+        site = self._site
+        cause = await keep_filled(worker, site.settings.patience, site.around.display)
+        self._last_words = cause + worker.child.last_lines()
+        self._news.set()
+
+    async def _stop_the_unstarted(self) -> None:
+        await together(*(self._stop(w) for w in self.workers if w not in self._healing))
+
+    async def _stop(self, worker: WorkerRole) -> None:
+        if healing := self._healing.pop(worker, None):
+            healing.cancel()
+            await asyncio.wait([healing])
+            self._site.around.display.phase(worker.name, Phase("draining"))
+        await worker.stop()
+        self.workers.remove(worker)
+        self._stopped.append(worker)
+        self.places.give_back(worker.placement)

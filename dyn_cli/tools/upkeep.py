@@ -1,0 +1,107 @@
+"""`dyn status`, `wait`, `stop`, `scale`, `reload` and `logs`."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.launcher.display import Display, write
+from dyn_cli.launcher.registry import Registry
+from dyn_cli.link.admin import Description, Order, Stop
+from dyn_cli.tools.running import NotRunning, RunningTree, find_tree, running_trees
+
+_POLL_S = 0.1
+_APPEAR_S = 10  # `dyn serve &` has no record for its first moments
+_ANSWER_S = 10
+
+
+def status(name: str | None, environ: Mapping[str, str], *, as_json: bool) -> bool:
+    """False unless all that are shown are ready. Without a name, text shows every tree."""
+    shows_all = not (name or as_json or environ.get("DYN_URL"))
+    trees = (running_trees(environ) if shows_all else []) or [find_tree(name, environ)]
+    described = [tree.describe() for tree in trees]
+    for tree, about in zip(trees, described, strict=True):
+        write(sys.stdout, _json(tree, about) if as_json else _text(tree, about))
+    return all(about.state == "ready" for about in described)
+
+
+def wait(name: str | None, environ: Mapping[str, str], timeout_s: float | None) -> Description:
+    started, tree = time.monotonic(), None
+    while True:
+        waited_s = time.monotonic() - started
+        try:
+            tree = tree or find_tree(name, environ)
+            if (about := tree.describe()).state == "ready":
+                return about
+        except NotRunning:
+            if tree or waited_s >= (_APPEAR_S if timeout_s is None else timeout_s):
+                raise
+        else:
+            if about.state == "stopping" or (timeout_s is not None and waited_s >= timeout_s):
+                raise LaunchError(f"{about.name} is {about.state} after {waited_s:.0f} s.")
+        time.sleep(_POLL_S)
+
+
+def stop(name: str | None, environ: Mapping[str, str], *, force: bool) -> None:
+    tree = find_tree(name, environ)
+    tree.order(Stop(force), timeout_s=_ANSWER_S)
+    Display().say(f"Stopped {tree.name}.")
+
+
+def change(order: Order, name: str | None, environ: Mapping[str, str], *, as_json: bool) -> None:
+    tree = find_tree(name, environ)
+    about = tree.order(order, Display().line)
+    write(sys.stdout, _json(tree, about) if as_json else _text(tree, about))
+
+
+def logs(name: str | None, environ: Mapping[str, str], *, follow: bool) -> None:
+    """Also of a tree that has ended, which is when they are most wanted."""
+    tree = None
+    try:
+        about = (tree := find_tree(name, environ)).describe()
+    except NotRunning:
+        if not (path := _old_log(name, Registry.open(environ))):
+            raise
+    else:
+        if about.log is None:
+            raise ConfigError(
+                f"{about.name} logs to where it was started. --dyn-detach keeps a log."
+            )
+        path = Path(about.log)
+    with suppress(BrokenPipeError, KeyboardInterrupt), path.open("rb") as log:
+        while True:
+            goes_on = follow and tree in running_trees(environ)
+            while data := log.read(2**16):
+                os.write(sys.stdout.fileno(), data)
+            if not goes_on:
+                return
+            time.sleep(_POLL_S)
+
+
+def _old_log(name: str | None, registry: Registry) -> Path | None:
+    found = [path for path in registry.folder.glob("*.log") if name in (None, path.stem)]
+    return max(found, key=lambda path: path.stat().st_mtime, default=None)
+
+
+def facts(about: Description) -> dict[str, object]:
+    return {name: getattr(about, name) for name in ("name", "url", "pid", "state", "log")}
+
+
+def _json(tree: RunningTree, about: Description) -> str:
+    return msgspec.json.encode(facts(about) | msgspec.to_builtins(tree.status() or {})).decode()
+
+
+def _text(tree: RunningTree, about: Description) -> str:
+    found = tree.status()
+    rows = [
+        (w.id, w.state, w.engine["backend"] if w.engine else "-", f"{w.restarts} restarts", w.model)
+        for w in (found.workers if found else ())
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([f"{about.name}: {about.state} at {about.url}, pid {about.pid}", *lines])

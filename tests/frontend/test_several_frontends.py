@@ -1,0 +1,74 @@
+"""Two frontends on one port, over workers with a host tier."""
+
+import json
+import os
+import re
+import signal
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.engines import ROOT
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(start_sim):
+    flags = ("--dyn-frontends", 2, "--dyn-workers", 2, "--dyn-kv-host-size", "1MiB")
+    with start_sim(*flags, "--step-ms", 0, "--dyn-stall-timeout", 60) as server:
+        server.ready()
+        # Each frontend serves three requests, while the other cannot.
+        for frontend in server.http.get("/dyn/status").json()["frontends"]:
+            (other := psutil.Process(frontend["pid"])).suspend()
+            for _ in range(3):
+                body = {"prompt": [5] * 40, "max_tokens": 2}
+                assert httpx.post(
+                    f"{server.url}/v1/completions", json=body, trust_env=False
+                ).is_success
+            other.resume()
+        yield server
+
+
+def samples(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return [sample for family in families for sample in family.samples]
+
+
+def test_status_and_metrics_cover_the_whole_tree(server):
+    assert (server.total("requests"), server.total("output_tokens")) == (6, 12)
+    values = {(s.name, s.labels.get("route")): s.value for s in samples(server)}
+    assert values["dyn_requests_total", "/v1/completions"] == 6
+    assert values["dyn_completion_tokens_total", None] == 12
+    assert values["dyn_time_to_first_token_seconds_count", None] == 6
+
+
+def test_the_dashboards_queries_use_live_metrics_and_labels(server):
+    labels = {sample.name: set(sample.labels) for sample in samples(server)}
+    panels = json.loads((ROOT / "configs/grafana.json").read_text())["panels"]
+    for target in (target for panel in panels for target in panel["targets"]):
+        query = target["expr"]
+        grouped = {name for by in re.findall(r"by \((.*?)\)", query) for name in by.split(", ")}
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= grouped
+        assert (names := re.findall(r"dyn_\w+", query))
+        for name in names:
+            assert grouped | set(re.findall(r"(\w+)=~?\"", query)) <= labels[name]
+
+
+def test_every_metric_is_documented(server):
+    page = (ROOT / "docs/metrics.md").read_text()
+    names = re.findall(r"# TYPE (\w+)", server.http.get("/metrics").text)
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_the_port_serves_on_while_one_is_replaced(server):
+    def pids():
+        status = httpx.get(f"{server.url}/dyn/status", trust_env=False).json()
+        return {frontend["pid"] for frontend in status["frontends"]}
+
+    os.kill(dead := min(pids()), signal.SIGKILL)
+    server.wait_for_log("was killed by SIGKILL")
+    wait_until(lambda: len(pids() - {dead}) == 2)
