@@ -17,8 +17,8 @@ import uvloop
 from dyn_cli.processing.tokenizing.fast import for_fastokens
 from dyn_cli.tools.address import Address
 from dyn_cli.tools.bench.client import Client
-from scripts.loads import bench, words, write_prose
-from scripts.peers import Commands, Running, cpu_s, dyn, dynamo, serving
+from scripts.loads import cost, words, write_prose
+from scripts.peers import Commands, dyn, dynamo, serving
 from tests.support.models import copy_model, model_dir
 from tests.support.server import HELLO
 
@@ -35,14 +35,6 @@ PROMPTS = {
     ),
 }
 Figures = dict[str, float]
-
-
-def cost(running: Running, flags: str) -> tuple[float, float, dict[str, int]]:
-    """CPU seconds of the frontend and of the workers, and the run's counts."""
-    before = cpu_s(running.frontends), cpu_s(running.workers)
-    result = bench(running.url, f"--model m --warmup 0 {flags}")
-    assert not result["failed"], result
-    return cpu_s(running.frontends) - before[0], cpu_s(running.workers) - before[1], result
 
 
 async def first_token_ms(url: str, *, fresh: bool) -> list[float]:

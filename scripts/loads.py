@@ -5,6 +5,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from scripts.peers import Running, cpu_s
 from tests.support.server import run_dyn
 
 
@@ -25,3 +26,11 @@ def write_prose(folder: Path) -> Path:
 def words(tokens: int) -> int:
     """Of that prose, for about so many of the test model's tokens."""
     return round(tokens * 0.68)
+
+
+def cost(running: Running, flags: str) -> tuple[float, float, dict[str, Any]]:
+    """CPU seconds of the frontend and of the workers, and the run's counts."""
+    before = cpu_s(running.frontends), cpu_s(running.workers)
+    result = bench(running.url, f"--model m --warmup 0 {flags}")
+    assert not result["failed"], result
+    return cpu_s(running.frontends) - before[0], cpu_s(running.workers) - before[1], result

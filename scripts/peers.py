@@ -49,7 +49,9 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(commands: Commands, env: dict[str, str | None] | None = None) -> Iterator[Running]:
+def serving(
+    commands: Commands, env: dict[str, str | None] | None = None, model: str = "m"
+) -> Iterator[Running]:
     url, quiet = f"http://127.0.0.1:{(port := free_port())}", subprocess.DEVNULL
     hosts = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
     with (
@@ -58,13 +60,17 @@ def serving(commands: Commands, env: dict[str, str | None] | None = None) -> Ite
         contextlib.ExitStack() as stack,
     ):
         own = {f"DYN_{name}_HOST": "127.0.0.1" for name in hosts}
-        own |= {"DYN_FILE_KV": folder, "DYN_LOG": "warn"}
+        own |= {
+            "DYN_FILE_KV": f"{folder}/kv",
+            "DYN_LOG": "warn",
+            "DYN_STATE_DIR": f"{folder}/state",
+        }
         variables = {k: v for k, v in {**os.environ, **own, **(env or {})}.items() if v is not None}
         started, processes = time.perf_counter(), []
         for command in commands(port):
             processes.append(psutil.Popen(command, env=variables, stdout=quiet, stderr=quiet))
             stack.callback(_end, processes[-1])
-        while not _answers(http):
+        while not _answers(http, model):
             if time.perf_counter() - started > _START_TIMEOUT_S or processes[0].poll() is not None:
                 sys.exit(f"Did not start: {' '.join(commands(port)[0])}")
             time.sleep(0.03)
@@ -82,11 +88,10 @@ def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
-def _answers(http: httpx.Client) -> bool:
+def _answers(http: httpx.Client, model: str) -> bool:
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     with contextlib.suppress(httpx.TransportError):
-        if (listed := http.get("/v1/models")).is_success and listed.json()["data"]:
-            return http.post("/v1/chat/completions", json=body | {"model": "m"}).is_success
+        return http.post("/v1/chat/completions", json=body | {"model": model}).is_success
     return False
 
 

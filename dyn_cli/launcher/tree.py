@@ -139,8 +139,9 @@ class Tree:
             for model in models:
                 await self._frontends.serve_model(model)
             self._line_up = line_up
-        except DynError:
-            self._display.say("That failed, so the tree goes back to what it was.")
+        except DynError as error:
+            cause = str(error).partition("\n")[0].removesuffix(" Its last lines:")
+            self._display.say(f"Warning: {cause} The tree goes back to what it was.")
             for name, model in earlier.items():
                 if self._frontends.models[name] is not model:
                     await self._frontends.serve_model(model)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from dyn_cli.core.blocks import CacheEvent, Stored
@@ -84,6 +84,7 @@ class LinkServer:
     async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
         sequences = self._sequences[link] = Sequences(link, self._pipeline)
         try:
+            self._send_load([link])
             await sequences.serve()
         finally:
             del self._sequences[link]
@@ -101,12 +102,15 @@ class LinkServer:
 
     async def _beat(self, interval_s: float) -> None:
         while True:
-            load = self._pipeline.tally.added_to(self._engine.load())
-            for link in self._sequences:
-                others = [s.booked for other, s in self._sequences.items() if other is not link]
-                totals = [sum((booked[n] for booked in others), Load()) for n in range(len(load))]
-                link.send(Heartbeat(load, totals, len(others)))
+            self._send_load(self._sequences)
             await asyncio.sleep(interval_s)
+
+    def _send_load(self, links: Iterable[Channel[ToWorker, ToFrontend]]) -> None:
+        load = self._pipeline.tally.added_to(self._engine.load())
+        for link in links:
+            others = [s.booked for other, s in self._sequences.items() if other is not link]
+            totals = [sum((booked[n] for booked in others), Load()) for n in range(len(load))]
+            link.send(Heartbeat(load, totals, len(others)))
 
     def _broadcast(self, message: ToFrontend) -> None:
         for link in self._links:

@@ -53,7 +53,8 @@ def test_the_dashboards_queries_use_live_metrics_and_labels(server):
         query = target["expr"]
         grouped = {name for by in re.findall(r"by \((.*?)\)", query) for name in by.split(", ")}
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= grouped
-        assert (names := re.findall(r"dyn_\w+", query))
+        names = re.findall(r"dyn_\w+", query)
+        assert names
         for name in names:
             assert grouped | set(re.findall(r"(\w+)=~?\"", query)) <= labels[name]
 
