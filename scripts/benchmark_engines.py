@@ -7,13 +7,14 @@ The last needs an interpreter with `transformers[serving]`.
 """
 
 import contextlib
+import signal
 import statistics
 import sys
 from pathlib import Path
 
 from scripts.benchmark import ROUNDS, report
 from scripts.loads import bench
-from scripts.peers import Commands, serving
+from scripts.peers import Commands, Running, serving
 from tests.support.engines import SGLANG, VLLM
 from tests.support.models import model_dir
 from tests.support.server import DYN
@@ -56,22 +57,24 @@ def main(backend: str, *python: str) -> None:
         '{"temperature":0,"ignore_eos":null}' if backend == "transformers" else '{"temperature":0}'
     )
 
-    def rate(url: str, streams: int, seed: int) -> float:
+    def rate(running: Running, streams: int, seed: int) -> float:
         flags = f"{LOAD} -c {streams} -n {streams} --seed {seed} --model {MODEL} --extra {extra}"
-        result = bench(url, flags)
+        running.signal(signal.SIGCONT)
+        result = bench(running.url, flags)
+        running.signal(signal.SIGSTOP)
         assert not result["failed"], result
         return result["output_tokens_per_s"]
 
     with contextlib.ExitStack() as stack:
-        urls = {
-            name: stack.enter_context(serving(commands, env, MODEL)).url
-            for name, (commands, env) in servers(backend, *python).items()
-        }
+        started = {}
+        for name, (commands, env) in servers(backend, *python).items():
+            started[name] = stack.enter_context(serving(commands, env, MODEL))
+            started[name].signal(signal.SIGSTOP)  # some spin while they are idle
         for streams in (8, 1) if backend == "transformers" else (8,):
-            names = [name for name in urls if streams == 1 or name != "serve, plain"]
+            names = [name for name in started if streams == 1 or name != "serve, plain"]
             _, *rounds = [
                 {
-                    name: rate(urls[name], streams, 10 * streams + n)
+                    name: rate(started[name], streams, 10 * streams + n)
                     for name in names[:: -1 if n % 2 else 1]
                 }
                 for n in range(1 + ROUNDS)

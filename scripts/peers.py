@@ -5,6 +5,7 @@ Dynamo's workers listen on every interface, so run what uses this in a network n
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,12 @@ class Running:
     first_answer_s: float
     frontends: list[psutil.Process]
     workers: list[psutil.Process]
+    roots: list[psutil.Process]
+
+    def signal(self, number: int) -> None:
+        for root in self.roots:
+            for process in (root, *root.children(recursive=True)):
+                process.send_signal(number)
 
 
 @contextlib.contextmanager
@@ -80,7 +87,7 @@ def serving(
         if (status := http.get("/dyn/status")).is_success:
             kinds = ("frontends", "workers")
             groups = [[psutil.Process(p["pid"]) for p in status.json()[kind]] for kind in kinds]
-        yield Running(url, first_answer_s, *groups)
+        yield Running(url, first_answer_s, *groups, processes)
 
 
 def cpu_s(processes: list[psutil.Process]) -> float:
@@ -99,6 +106,6 @@ def _end(process: psutil.Popen) -> None:
     tree = [process, *process.children(recursive=True)] if process.poll() is None else []
     for member in tree:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "keeper.py" not in " ".join(member.cmdline()):  # those remove dyn's run folder
-                member.kill()
+            is_keeper = "keeper.py" in " ".join(member.cmdline())  # it removes dyn's run folder
+            member.send_signal(signal.SIGCONT if is_keeper else signal.SIGKILL)
     process.wait()

@@ -72,7 +72,7 @@ def test_cuts_are_safe_whatever_the_added_tokens(added, pieces):
 
 
 def test_only_the_news_is_tokenized_and_salts_share_nothing():
-    cache, asked = SegmentCache(["<s>"], 2**14), []
+    cache, asked = SegmentCache(["<s>"], 2**15), []
     for text, salt in [("<s>a<s>b", None), ("<s>a<s>c", None), ("<s>a", "other")]:
         cache.encode(text, salt, lambda part: asked.append(part) or [1])
     assert asked == ["<s>a", "<s>b", "<s>c", "<s>a"]

@@ -14,13 +14,17 @@ Encode = Callable[[str, bool], list[int]]
 
 _TRIALS = [
     "",
-    "The quick brown fox's friends aren't here; THEY'LL be 1234567.89 km away, I'd say.",
+    "The quick brown fox's friends aren't here; THEY'LL be   1234567.89  km away, I'd say.",
     "def f(x):\n\tif x:\r\n        return {'a': [1, 2]}  \n\n\n   # done   ",
     " \u00a0\u2003\u2028\u3000\x0b\x0c\x1c\x85\u180e\u200b\ufeff\x00\x7f a",
     "雪が降る。한국어 Ünïcödé e\u0301 ﬁ İstanbul ǅ ΣΑΣ नमस्ते مرحبا ไทย 'ſ",  # noqa: RUF001
     "🦊👨\u200d👩\u200d👧 ½ ² Ⅷ ٣٤ １２ \ue000 \ufffd ▁a▁▁b",  # noqa: RUF001
     "a" * 300 + " " * 300 + "!" * 300 + "7" * 300,
 ]
+# ByteLevel's own pattern, in which a digit stands alone and counts as the end of the text.
+_WORDS_AND_DIGITS = (
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+)
 _NEIGHBOURS = ("", " ", "a", "\n")
 _TRIED_TOKENS = 64
 
@@ -65,9 +69,21 @@ def for_fastokens(data: bytes) -> str:
 
 def _without_digits(step: Any) -> Any:
     match step:
+        case {
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False} as to_bytes,
+            ]
+        }:  # one pass takes half as long as two
+            return step | {
+                "pretokenizers": [_split(_WORDS_AND_DIGITS), to_bytes | {"use_regex": False}]
+            }
         case {"type": "Sequence", "pretokenizers": steps}:
             return step | {"pretokenizers": list(map(_without_digits, steps))}
         case {"type": "Digits"}:
-            pattern = {"Regex": r"\p{N}" if step.get("individual_digits") else r"\p{N}+"}
-            return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+            return _split(r"\p{N}" if step.get("individual_digits") else r"\p{N}+")
     return step
+
+
+def _split(pattern: str) -> dict[str, object]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

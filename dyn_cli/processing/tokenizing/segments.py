@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Protocol
 
 _ENTRY_BYTES = 250  # the key, the array's header and their place in the dictionary
+_LEAST_BYTES = 4096  # short messages save little, so they should not fill it by the 100,000
 
 
 class AddedToken(Protocol):
@@ -88,4 +89,4 @@ class SegmentCache:
 
 
 def _size(packed: "array[int]") -> int:
-    return _ENTRY_BYTES + packed.itemsize * len(packed)
+    return max(_LEAST_BYTES, _ENTRY_BYTES + packed.itemsize * len(packed))
