@@ -5,7 +5,7 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"] and "--dyn-detach" not in sys.argv:
+    if sys.argv[1:2] in (["serve"], ["frontend"], ["worker"]) and "--dyn-detach" not in sys.argv:
         for number in (signal.SIGINT, signal.SIGTERM):  # until the launcher takes them over
             signal.signal(number, lambda *_: sys.exit(0))
     from dyn_cli.cli.main import run

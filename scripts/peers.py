@@ -85,6 +85,9 @@ def serving(
         time.sleep(2)  # both answer with their first worker
         groups = [processes[:1], processes[1:]]
         if (status := http.get("/dyn/status")).is_success:
+            while any(worker["state"] != "ready" for worker in status.json()["workers"]):
+                time.sleep(1)
+                status = http.get("/dyn/status")
             kinds = ("frontends", "workers")
             groups = [[psutil.Process(p["pid"]) for p in status.json()[kind]] for kind in kinds]
         yield Running(url, first_answer_s, *groups, processes)

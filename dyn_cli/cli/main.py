@@ -14,9 +14,11 @@ from dyn_cli.cli.parameters import Json
 from dyn_cli.cli.passthrough import (
     CheckCommand,
     DoctorCommand,
+    FrontendCommand,
     RunCommand,
     ServeCommand,
     VerifyCommand,
+    WorkerCommand,
 )
 from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
@@ -63,7 +65,23 @@ def run_beside(context: typer.Context) -> None:
     command, args = take_flag(context.args, "exec")
     if not (command and command.strip()):
         raise ConfigError("dyn run needs --exec 'COMMAND', in quotes.")
-    raise typer.Exit(launch(args, os.environ, command))
+    raise typer.Exit(launch(args, os.environ, guest=command))
+
+
+@app.command(cls=FrontendCommand)
+def frontend(context: typer.Context) -> None:
+    """Serve HTTP for the workers that etcd lists."""
+    from dyn_cli.launcher.launch import launch
+
+    raise typer.Exit(launch(context.args, os.environ, "frontend"))
+
+
+@app.command(cls=WorkerCommand)
+def worker(context: typer.Context) -> None:
+    """Start a model's workers, and list them in etcd."""
+    from dyn_cli.launcher.launch import launch
+
+    raise typer.Exit(launch(context.args, os.environ, "worker"))
 
 
 for command in upkeep.COMMANDS:

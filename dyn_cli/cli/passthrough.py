@@ -14,6 +14,7 @@ from dyn_cli.config.options import (
     GROUPS,
     NOT_FOR_VERIFY,
     OPTIONS,
+    ROLE_OPTIONS,
     Option,
 )
 from dyn_cli.core.sizes import size_text
@@ -24,7 +25,7 @@ _EXEC = Option("exec", "COMMAND", "A shell command to run once the tree is ready
 
 class _PassthroughCommand(TyperCommand):
     usage: tuple[str, ...] = ("[MODEL]", "[OPTIONS]", "[ENGINE FLAGS]")
-    taken: Collection[str] = OPTIONS
+    taken: Collection[str] = ROLE_OPTIONS["serve"]
     own: tuple[Option, ...] = ()
     closing: str
     _shown: Collection[str] = COMMON_OPTIONS
@@ -71,12 +72,23 @@ class ServeCommand(_PassthroughCommand):
 
 class RunCommand(_PassthroughCommand):
     usage = (*ServeCommand.usage, "--exec COMMAND")
-    taken = OPTIONS.keys() - {"dyn-detach"}
+    taken = ROLE_OPTIONS["serve"] - {"dyn-detach"}
     own = (_EXEC,)
     closing = (
         "The port is a free one. The command gets OPENAI_BASE_URL, OPENAI_API_KEY, "
         "ANTHROPIC_BASE_URL, ANTHROPIC_API_KEY and DYN_URL, and its exit status is dyn's."
     )
+
+
+class FrontendCommand(_PassthroughCommand):
+    usage = ("--dyn-discovery URL", "[OPTIONS]")
+    taken = ROLE_OPTIONS["frontend"]
+    closing = "It takes each model's tokenizer and settings from its workers."
+
+
+class WorkerCommand(ServeCommand):
+    usage = ("[MODEL]", "--dyn-discovery URL", "[OPTIONS]", "[ENGINE FLAGS]")
+    taken = ROLE_OPTIONS["worker"]
 
 
 class CheckCommand(_PassthroughCommand):
@@ -86,7 +98,7 @@ class CheckCommand(_PassthroughCommand):
 
 
 class VerifyCommand(_PassthroughCommand):
-    taken = OPTIONS.keys() - NOT_FOR_VERIFY
+    taken = ROLE_OPTIONS["serve"] - set(NOT_FOR_VERIFY)
     closing = "Every other flag goes to the engine. The exit status is 1 if a check fails."
 
 

@@ -167,6 +167,26 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("dyn-lmi-formatter", "NAME", "json, or for /invocations to stream: jsonlines, sse.",
                values.choice("json", "jsonlines", "sse"), "json"),
     ),
+    "Several machines": (
+        Option("dyn-ray", "ADDRESS", "Place the workers on this Ray cluster: HOST:PORT or auto.",
+               values.ray_address),
+        _seconds("dyn-placement-timeout", "How long a worker waits for room there.", 20, 1),
+        Option("dyn-discovery", "URL", "Where workers register: etcd://HOST:PORT/NAME.",
+               values.without_password),
+        Option("dyn-link-secret", "TEXT", "Shared by workers and frontends.", secret=True),
+        Option("dyn-link-secret-file", "FILE", "The same, from a file.", values.path),
+        Option("dyn-link-host", "HOST", "Where workers listen.", default="127.0.0.1"),
+        Option("dyn-link-port", "PORT", "The first port that they try. Default: any.",
+               values.integer(0, 65535), 0),
+        Option("dyn-link-advertise", "HOST", "Where frontends reach them, if that differs."),
+        Option("dyn-link-certfile", "FILE", "Workers' certificate, for TLS.", values.path),
+        Option("dyn-link-keyfile", "FILE", "Its private key.", values.path),
+        Option("dyn-link-cafile", "FILE", "The authority that frontends trust.", values.path),
+        Option("dyn-etcd-password", "TEXT", "For the USER@ in the URL.", str, secret=True),
+        Option("dyn-etcd-cafile", "FILE", "The authority of etcd's certificate.", values.path),
+        Option("dyn-etcd-certfile", "FILE", "A client certificate for etcd.", values.path),
+        Option("dyn-etcd-keyfile", "FILE", "Its private key.", values.path),
+    ),
     "This command": (
         Option("config", "FILE", "YAML with long flag names as keys, or serving.properties."),
         _switch("dry-run", "Print the resolved settings and start nothing."),
@@ -178,6 +198,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 COMMAND_LINE_ONLY = ("dry-run", "json")
 NOT_FOR_VERIFY = (
+    "dyn-discovery",
     "host",
     "port",
     "dyn-ready-file",
@@ -196,7 +217,7 @@ COMMON_OPTIONS = frozenset(
     reasoning-parser dyn-backend-preprocessor dyn-backend-postprocessor dyn-grammar-backend
     dyn-workers dyn-frontends dyn-router dyn-python dyn-ready-file dyn-name dyn-detach
     dyn-stall-timeout dyn-kv-host-size dyn-kv-disk-size dyn-kv-disk-dir host port api-key config
-    dry-run json""".split()  # noqa: SIM905
+    dyn-ray dyn-discovery dyn-link-host dyn-link-secret-file dry-run json""".split()  # noqa: SIM905
 )
 CHECK_OPTIONS = frozenset(
     """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
@@ -206,16 +227,32 @@ CHECK_OPTIONS = frozenset(
 
 _BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliases)}
 
-# Names that belong to dyn, so no engine may get them, but whose feature does not exist yet.
-_RESERVED = frozenset({"dyn-discovery", "dyn-ray"})
+
+def _named(*prefixes: str) -> set[str]:
+    return {name for name in OPTIONS if name.startswith(prefixes)}
 
 
-def is_reserved(name: str) -> bool:
-    return name in _RESERVED
+_ETCD = _named("dyn-discovery", "dyn-etcd-")
+_RAY = _named("dyn-ray", "dyn-placement-")
+_LISTENING = _named("dyn-link-host", "dyn-link-advertise")
+_WORKERS = (
+    POOL_OPTIONS - _named("dyn-python", "dyn-preprocessor")
+    | _LISTENING
+    | _named("dyn-kv-", "dyn-progress-", "dyn-link-port", "dyn-link-certfile", "dyn-link-keyfile")
+)
+_FRONTENDS = {option.name for title in ("Limits", "HTTP") for option in GROUPS[title]} | _named(
+    *("dyn-frontends", "dyn-router", "dyn-token-cache-", "dyn-wait-", "dyn-max-tries"),
+    *("dyn-link-cafile", "dyn-preprocessor-helpers"),
+)
+ROLE_OPTIONS = {
+    "serve": OPTIONS.keys() - _ETCD - _LISTENING,
+    "frontend": OPTIONS.keys() - _RAY - _WORKERS,
+    "worker": OPTIONS.keys() - _RAY - _FRONTENDS,
+}
 
 
 def is_dyns(name: str) -> bool:
-    return name in _BY_SPELLING or name in _RESERVED
+    return name in _BY_SPELLING
 
 
 def find_option(name: str, where: str) -> Option | None:
@@ -225,8 +262,6 @@ def find_option(name: str, where: str) -> Option | None:
         return option
     if (option := _BY_SPELLING.get(positive)) and option.arity == "switch":
         return option
-    if positive in _RESERVED:
-        raise ConfigError(f"{where}: --{positive} is not supported yet. Leave it out.")
     if positive.lower() == "dyn" or positive.lower().startswith("dyn-"):
         typed = positive.lower()
         near = difflib.get_close_matches(typed, OPTIONS, 1) if typed != "dyn" else ["dyn-workers"]

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from dyn_cli.config.command_line import ORIGIN, read_command_line
+from dyn_cli.config.fleet import FleetSettings, Role, fleet_settings
 from dyn_cli.config.layer import EngineFlag, Layer, Setting, read_variables
 from dyn_cli.config.limits import Limits, Patience, from_options
 from dyn_cli.config.lmi_file import read_lmi_file
@@ -100,6 +101,8 @@ class PoolSettings:
 class Settings:
     http: HttpSettings
     dialects: DialectSettings
+    role: Role
+    fleet: FleetSettings | None
     pools: tuple[PoolSettings, ...]
     tiers: TierSettings | None
     frontends: int
@@ -116,8 +119,12 @@ class Settings:
     resolved: Mapping[str, Setting]
     """Every option by name, with its origin, as the first pool has them."""
 
+    @property
+    def ray(self) -> str | None:
+        return self.fleet.ray if self.fleet else None
 
-def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
+
+def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve") -> Settings:
     command_line, variables = read_command_line(args), read_variables(environ)
     config = (variables.settings | command_line.settings).get("config")
     file = _read_file(config.value) if config else Layer()
@@ -146,7 +153,9 @@ def resolve(args: Sequence[str], environ: Mapping[str, str]) -> Settings:
             tgi_compat=value["dyn-tgi-compat"],
             lmi_formatter=value["dyn-lmi-formatter"],
         ),
-        pools=pools,
+        role=role,
+        fleet=fleet_settings(role, resolved, command_line.engine_flags),
+        pools=() if role == "frontend" else pools,
         tiers=_tiers(resolved),
         frontends=value["dyn-frontends"],
         name=value["dyn-name"],
@@ -269,6 +278,8 @@ def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
 _NEEDS = {
     "ssl-keyfile": "ssl-certfile",
     "allow-credentials": "allowed-origins",
+    "dyn-link-keyfile": "dyn-link-certfile",
+    "dyn-etcd-keyfile": "dyn-etcd-certfile",
 }
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -73,6 +74,19 @@ def word(text: str) -> str:
 def name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", text.strip(), re.ASCII):
         raise ValueError("must be a letter or digit, and up to 63 more of those or of _.-")
+    return text.strip()
+
+
+def ray_address(text: str) -> str:
+    """Ray would take `local` as an order to start a cluster."""
+    if not re.fullmatch(r"auto|(ray://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", text.strip()):
+        raise ValueError("must be HOST:PORT of a running cluster, or auto")
+    return text.strip()
+
+
+def without_password(text: str) -> str:
+    if re.search(r"//[^/]*:[^/]*@", text):  # not a `ValueError`, which would be shown with the text
+        raise ConfigError("--dyn-discovery must not hold a password. Set DYN_ETCD_PASSWORD.")
     return text.strip()
 
 

@@ -14,11 +14,12 @@ import yaml
 
 from dyn_cli.config import values
 from dyn_cli.config.layer import EngineFlag, Layer, flag_name, parse_value
-from dyn_cli.config.options import COMMAND_LINE_ONLY, POOL_OPTIONS, Option, find_option, is_reserved
+from dyn_cli.config.options import COMMAND_LINE_ONLY, POOL_OPTIONS, Option, find_option
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
+_MAY_BE_FALSE = ("dyn-discovery", "dyn-ray")
 _POOL_NAME = Option("name", "NAME", "", values.name)
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
 # Web pages put no-break spaces in indentation and after colons, where YAML takes them as text.
@@ -124,7 +125,7 @@ def _entries(name: str, root: yaml.Node | None) -> dict[str, tuple[str, yaml.Nod
         flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
         if not _KEY.fullmatch(flag) or "=" in key.value:
             raise ConfigError(f"{place(key)}: a key must be a flag's name, such as max-model-len.")
-        if is_reserved(flag) and (value.tag == _NULL or not value.value or _truth(value) is False):
+        if flag in _MAY_BE_FALSE and (not value.value or _truth(value) is False):
             continue
         option = find_option(flag, place(key))
         if key in written:

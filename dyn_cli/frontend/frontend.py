@@ -96,7 +96,7 @@ class Frontend:
                         else:
                             report(Loaded())
                     case DropModel(name):
-                        members.drop_model(name)
+                        await members.drop_model(name)
                     case WorkerUpdate() as update:
                         await members.update_worker(update)
                     case Accept():

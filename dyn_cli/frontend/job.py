@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from dyn_cli.config.limits import Limits, Patience
 from dyn_cli.config.settings import DialectSettings, HttpSettings
+from dyn_cli.core.security import LinkSettings
 
 
 class FrontendJob(Struct, frozen=True, kw_only=True):
@@ -13,6 +14,8 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     siblings: list[str]
     http: HttpSettings
     dialects: DialectSettings
+    links: LinkSettings | None
+    """For workers on other hosts."""
     router: str
     token_cache_size: int
     patience: Patience

@@ -12,6 +12,7 @@ from dyn_cli.frontend.preprocessing import Helpers, InProcess, Preprocessing
 from dyn_cli.frontend.waiting import WaitingRoom
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.link.control import ServeModel, WorkerUpdate
+from dyn_cli.link.transport import dial
 from dyn_cli.process.memory import settle_memory
 from dyn_cli.processing.tokenizing.quick import QuickPreprocessor
 from dyn_cli.router.policy import POLICIES
@@ -33,6 +34,7 @@ class Membership:
         self._tasks = tasks
         self._on_linked = on_linked
         self._links: dict[str, asyncio.Task[None]] = {}
+        self._lives: dict[str, tuple[str, int]] = {}
         self._helpers: dict[Preprocessing, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
 
@@ -48,21 +50,31 @@ class Membership:
             self._fleet.models.append(ServedModel(plan, preprocessing, router, patience, waiting))
         settle_memory()
 
-    def drop_model(self, name: str) -> None:
-        """Its workers have been removed."""
+    async def drop_model(self, name: str) -> None:
         if model := self._model(name):
+            for worker in list(model.workers):
+                await self._unlink(worker)
+                self._remove(model, worker)
             self._fleet.models.remove(model)
             self._dismiss(model.preprocessing)
 
     async def update_worker(self, update: WorkerUpdate) -> None:
         if (model := self._model(update.model)) is None:
             return
-        if old_link := self._links.pop(update.id, None):
-            old_link.cancel()
-            await asyncio.wait([old_link])
-        if update.state == "removed":
-            model.workers.pop(update.id, None)
-            model.reconsider()
+        if (known := model.workers.get(update.id)) and update.id in self._links:
+            link, life = self._links[update.id], (update.address, update.restarts)
+            if update.state == "unlisted":
+                known.is_listed = False
+                self._tasks.create_task(self._remove_after(link, model, known))
+                return
+            if update.state == "listening" and self._lives[update.id] == life and not link.done():
+                known.is_listed = True  # etcd has only heard of it again
+                if known.state == "ready":
+                    self._on_linked(known.id)
+                return
+        await self._unlink(update.id)
+        if update.state == "removed" or update.state == "unlisted":
+            self._remove(model, update.id)
             return
         if update.id not in model.workers:
             on_ready = partial(self._welcome, model, update.id)
@@ -70,7 +82,9 @@ class Membership:
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         if update.state == "listening":
-            maintaining = worker.maintain(update.address, self._job.patience.stall_timeout_s)
+            worker.is_listed, self._lives[update.id] = True, (update.address, update.restarts)
+            connect = partial(dial, update.address, self._job.links)
+            maintaining = worker.maintain(connect, self._job.patience.stall_timeout_s)
             self._links[update.id] = self._tasks.create_task(maintaining)
         else:
             worker.state, worker.pid = update.state, None
@@ -82,6 +96,31 @@ class Membership:
                 while any(w.state != "ready" for w in self._fleet.workers if w.id in self._links):
                     self._news.clear()
                     await self._news.wait()
+
+    async def _unlink(self, worker_id: str) -> None:
+        if link := self._links.pop(worker_id, None):
+            link.cancel()
+            await asyncio.wait([link])
+
+    async def _remove_after(
+        self, link: asyncio.Task[None], model: ServedModel, worker: WorkerLink
+    ) -> None:
+        """A model's last worker is kept for a while, so that requests wait for a successor."""
+        await asyncio.wait([link])
+        if self._links.get(worker.id) is link:
+            worker.state, worker.pid = "dead", None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._job.patience.wait_timeout_s):
+                while model.able_workers == [worker] and not worker.is_listed:
+                    self._news.clear()
+                    await self._news.wait()
+        if self._links.get(worker.id) is link:
+            self._remove(model, worker.id)
+
+    def _remove(self, model: ServedModel, worker_id: str) -> None:
+        for known in (model.workers, self._links, self._lives):
+            known.pop(worker_id, None)
+        model.reconsider()
 
     def _model(self, name: str) -> ServedModel | None:
         return next((model for model in self._fleet.models if model.card.name == name), None)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -29,6 +29,7 @@ from dyn_cli.link.messages import (
     Leaving,
     Output,
     Outputs,
+    Refusal,
     ToFrontend,
     ToWorker,
 )
@@ -36,6 +37,8 @@ from dyn_cli.link.status import WorkerState
 from dyn_cli.router.router import Router
 
 log = logging.getLogger(__name__)
+
+Dial = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
 
 _REDIAL_S = 0.5
 _STALL_CHECKS = 10
@@ -72,6 +75,7 @@ class WorkerLink:
         self.id = worker_id
         self.state: WorkerState = "starting"
         self.restarts = 0
+        self.is_listed = True
         self.pool = ""
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         self.pid: int | None = None
@@ -122,21 +126,21 @@ class WorkerLink:
         for stream in list(self._streams.values()) if self.state == "draining" else ():
             stream.leave_if_easy()
 
-    async def maintain(self, address: str, stall_timeout_s: float) -> None:
-        """Keeps the link up until cancelled, or until the worker has drained."""
-        while True:
+    async def maintain(self, dial: Dial, stall_timeout_s: float) -> None:
+        """Keeps the link up until cancelled, or until the worker has drained or left."""
+        while self.is_listed:
             try:
-                await race(self._converse(address), self._watch(stall_timeout_s))
+                await race(self._converse(dial), self._watch(stall_timeout_s))
                 return
             except (LinkError, OSError) as error:
                 if not self._is_known_down:
-                    log.warning("The link to %s is down: %s.", self.id, error)
+                    log.warning("The link to %s is down: %s.", self.id, str(error) or "no answer")
                 self.state, self._is_known_down = "unreachable", True
             await asyncio.sleep(_REDIAL_S)
 
-    async def _converse(self, address: str) -> None:
+    async def _converse(self, dial: Dial) -> None:
         channel: Channel[ToFrontend, ToWorker]
-        channel = Channel(*await asyncio.open_unix_connection(address), ToFrontend)
+        channel = Channel(*await dial(), ToFrontend)
         try:
             self._join(channel, await channel.receive())
             self._on_ready()
@@ -195,6 +199,8 @@ class WorkerLink:
                 case EngineMetrics(families):
                     self._metrics = families
                     self._has_metrics.set()
+                case Refusal() as refusal:
+                    raise refusal.error()
                 case Leaving():
                     self.state = "draining"
                     self.evacuate()

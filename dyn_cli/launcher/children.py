@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from dyn_cli.config.options import OPTIONS
 from dyn_cli.core.tasks import task_group, together
 from dyn_cli.launcher.display import Display
 from dyn_cli.launcher.placement import Placement
@@ -27,12 +28,15 @@ class Children:
         files: RunFiles,
         display: Display,
         environ: Mapping[str, str],
+        indirect: bool,
     ) -> None:
+        self._indirect = indirect
         self._tasks = tasks
         self._files = files
         self._display = display
         import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
-        self._env = {name: value for name, value in environ.items() if name != "DYN_API_KEY"}
+        secrets = {option.variable for option in OPTIONS.values() if option.secret}
+        self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
         self._spawning: dict[asyncio.Task[Child], str] = {}
 
@@ -57,6 +61,7 @@ class Children:
             leftovers=self._files.leftovers,
             fds=fds,
             cores=placement.cores,
+            indirect=self._indirect,
         )
         # Shielded: a spawn that is cancelled halfway would leave a process that nobody owns.
         task = self._tasks.create_task(self._spawn(spec, echo))
@@ -101,10 +106,10 @@ class Children:
 
 @asynccontextmanager
 async def children_of(
-    files: RunFiles, display: Display, environ: Mapping[str, str]
+    files: RunFiles, display: Display, environ: Mapping[str, str], *, indirect: bool = False
 ) -> AsyncIterator[Children]:
     async with task_group() as tasks:
-        children = Children(tasks, files, display, environ)
+        children = Children(tasks, files, display, environ, indirect)
         try:
             yield children
         finally:

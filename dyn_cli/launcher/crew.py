@@ -1,6 +1,9 @@
 """The tree's workers, and how they get from one line-up to another without losing a request."""
 
 import asyncio
+import re
+import secrets
+import socket
 from collections import Counter
 from collections.abc import Mapping
 from fractions import Fraction
@@ -25,12 +28,15 @@ class Crew:
         self._site = site
         self._tasks = tasks
         self._numbers = count()
+        self._prefix = _unique_prefix() if site.settings.role == "worker" else "worker"
         self._healing: dict[WorkerRole, asyncio.Task[None]] = {}
         self._stopped: list[WorkerRole] = []
         self._news = asyncio.Event()
         self._last_words = ""
 
     def check(self, line_up: LineUp) -> None:
+        if self._site.settings.ray:  # where only the cluster knows
+            return
         self.places.check([(n, pool.probe.gpus_per_worker) for pool, n in line_up.items()])
         tiers, total = self._site.settings.tiers, sum(line_up.values())
         for worker in self.workers if tiers and not tiers.host.blocks else ():
@@ -93,7 +99,9 @@ class Crew:
         await asyncio.gather(*self._healing.values(), return_exceptions=True)
 
     def _has_room(self, pool: PreparedPool, line_up: LineUp) -> bool:
-        """The host tier's size is a total, so there is none of it for a spare worker."""
+        """The host tier's size is a total, so it has none for a spare worker. Nor may a cluster."""
+        if self._site.settings.ray:
+            return len(self.workers) < sum(line_up.values())
         tiers = self._site.settings.tiers
         if tiers and not tiers.host.blocks:
             taken = sum(Fraction(1, worker.tier_shares) for worker in self.workers)
@@ -105,7 +113,9 @@ class Crew:
         self, pool: PreparedPool, line_up: LineUp, leaving: WorkerRole | None = None
     ) -> None:
         on_cores = sum(n for each, n in line_up.items() if not each.probe.gpus_per_worker)
-        gpus, name = pool.probe.gpus_per_worker, f"worker-{next(self._numbers)}"
+        gpus, name = pool.probe.gpus_per_worker, f"{self._prefix}-{next(self._numbers)}"
+        if self._site.settings.ray:  # which places it
+            gpus, on_cores = 0, 1
         placement = self.places.take(gpus, on_cores, leaving.placement if leaving else None)
         staying = (worker.tier_shares for worker in self.workers if worker.prepared in line_up)
         shares = max([sum(line_up.values()), *staying])
@@ -135,3 +145,9 @@ class Crew:
         self.workers.remove(worker)
         self._stopped.append(worker)
         self.places.give_back(worker.placement)
+
+
+def _unique_prefix() -> str:
+    """Among all launchers of a fleet, and their earlier lives."""
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]).strip("-")
+    return f"{host or 'worker'}-{secrets.token_hex(3)}"

@@ -3,26 +3,46 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from dyn_cli.config.settings import Settings
+from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import DynError, Failure, LaunchError
 from dyn_cli.core.tasks import Background
 from dyn_cli.launcher.display import Display
-from dyn_cli.launcher.tree import Tree
+from dyn_cli.launcher.plan import Pool
 from dyn_cli.link.admin import Description, Order, Outcome, Reload, Reply, Said, Scale, Stop
 from dyn_cli.link.channel import Channel
 
 _Caller = Channel[Order, Reply]
 
 
+class AnyTree(Protocol):
+    @property
+    def cards(self) -> list[ModelCard]: ...
+
+    @property
+    def is_whole(self) -> bool: ...
+
+    async def start(self, pools: Sequence[Pool]) -> None: ...
+
+    async def heal(self) -> None: ...
+
+    async def scale(self, workers: int, pool_name: str | None) -> None: ...
+
+    async def reload(self, settings: Settings) -> None: ...
+
+    async def drain(self) -> None: ...
+
+
 class Desk:
     def __init__(
         self,
-        tree: Tree,
+        tree: AnyTree,
         about: Description,
         display: Display,
         read_settings: Callable[[], Settings],

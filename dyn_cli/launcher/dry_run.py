@@ -3,10 +3,11 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS, POOL_OPTIONS
+from dyn_cli.config.layer import Setting
+from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS, POOL_OPTIONS, ROLE_OPTIONS
 from dyn_cli.config.settings import Settings
 from dyn_cli.launcher.plan import Pool
 
@@ -15,7 +16,7 @@ _SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]token|api[-_]key|secret|passwo
 
 
 def describe(settings: Settings, pools: Sequence[Pool]) -> str:
-    report = _report(pools)
+    report = _report(settings, pools)
     if settings.json:
         return json.dumps(report, indent=2)
     lines = _table(report)
@@ -38,22 +39,31 @@ def _table(report: dict[str, Any]) -> list[str]:
     return [f"{name:{name_width}}  {value:36}  {origin}" for name, value, origin in rows]
 
 
+def _shown(resolved: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Any]:
+    def value(name: str) -> object:
+        if not ((given := resolved[name].value) and OPTIONS[name].secret):
+            return given
+        return _MASK if isinstance(given, str) else [_MASK] * len(given)
+
+    return {name: {"value": value(name), "origin": resolved[name].origin} for name in names}
+
+
 def _pool_report(pool: Pool, names: Iterable[str]) -> dict[str, Any]:
-    given = {name: pool.settings.resolved[name] for name in names}
-    resolved = {
-        name: {
-            "value": [_MASK] * len(s.value) if OPTIONS[name].secret else s.value,
-            "origin": s.origin,
-        }
-        for name, s in given.items()
-    }
+    resolved = _shown(pool.settings.resolved, names)
     resolved["backend"]["value"] = pool.backend.name
     resolved["served-model-name"]["value"] = pool.settings.names
     flags = [{"args": _masked(flag.args), "origin": flag.origin} for flag in pool.flags]
     return {"settings": resolved, "engine_flags": flags}
 
 
-def _report(pools: Sequence[Pool]) -> dict[str, Any]:
+def _report(settings: Settings, pools: Sequence[Pool]) -> dict[str, Any]:
+    taken = ROLE_OPTIONS[settings.role] - set(COMMAND_LINE_ONLY)
+    names = [name for name in OPTIONS if name in taken]
+    if not pools:
+        nothing: dict[str, Any] = {
+            key: [] for key in ("engine_flags", "engine_args", "workers", "pools")
+        }
+        return {"settings": _shown(settings.resolved, names), **nothing}
     own = [name for name in OPTIONS if name in POOL_OPTIONS]
     workers = [
         {
@@ -65,7 +75,7 @@ def _report(pools: Sequence[Pool]) -> dict[str, Any]:
         for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers))
     ]
     return {
-        **_pool_report(pools[0], (name for name in OPTIONS if name not in COMMAND_LINE_ONLY)),
+        **_pool_report(pools[0], names),
         "engine_args": workers[0]["engine_args"],
         "workers": workers,
         "pools": [{"name": pool.settings.name, **_pool_report(pool, own)} for pool in pools],

@@ -3,22 +3,25 @@
 import asyncio
 import socket
 from collections import deque
+from typing import NoReturn
 
 from dyn_cli.config.settings import Settings
-from dyn_cli.core.errors import DynError, Failure
+from dyn_cli.core.errors import DynError, Failure, LaunchError
 from dyn_cli.core.tasks import Background, race, together
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.run_files import RunFiles
+from dyn_cli.launcher.healing import keep_filled
+from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.control import (
     Accept,
     DropModel,
     Linked,
     Loaded,
+    Phase,
     ServeModel,
     WorkerUpdate,
 )
-from dyn_cli.process.child import Child
+from dyn_cli.process.child import Child, ask_to_exit
 
 
 class Frontends:
@@ -28,10 +31,13 @@ class Frontends:
         self,
         settings: Settings,
         listener: socket.socket,
-        files: RunFiles,
+        around: Surroundings,
         children: Children,
         tasks: Background,
     ) -> None:
+        self._patience = settings.patience
+        self._display = around.display
+        self.is_accepting = False
         self.children = children
         self.tasks = tasks
         self.models: dict[str, ServeModel] = {}
@@ -39,7 +45,7 @@ class Frontends:
         self.news = asyncio.Event()
         count = settings.frontends
         names = [f"frontend-{n}" for n in range(count)] if count > 1 else ["frontend"]
-        self.addresses = [str(files.folder / name) for name in names]
+        self.addresses = [str(around.files.folder / name) for name in names]
         self.roles = [
             FrontendRole(name, _job(settings, listener, address, self.addresses), self)
             for name, address in zip(names, self.addresses, strict=True)
@@ -49,8 +55,38 @@ class Frontends:
     def running(self) -> list["FrontendRole"]:
         return [role for role in self.roles if role.is_running]
 
+    async def start(self, *, accepting: bool = True) -> None:
+        self._display.phase("frontend", Phase("starting"))
+        await together(*(role.start() for role in self.roles))
+        if accepting:
+            self.accept()
+
+    def accept(self) -> None:
+        self.is_accepting = True
+        for role in self.running:
+            role.child.send(Accept())
+
+    async def first_death(self) -> NoReturn:
+        await race(*(role.child.gone() for role in self.roles))
+        raise next(role.child for role in self.roles if role.child.status is not None).error()
+
+    async def keep(self) -> NoReturn:
+        endings = []
+
+        async def keep(role: FrontendRole) -> None:
+            cause = await keep_filled(role, self._patience, self._display)
+            endings.append(cause + role.child.last_lines())
+
+        await together(*map(keep, self.roles))
+        raise LaunchError(f"No frontend is left: {endings[-1]}")
+
+    async def stop(self, timeout_s: float) -> None:
+        await ask_to_exit([role.child for role in self.running], timeout_s)
+
     async def serve_model(self, plan: ServeModel) -> None:
         """Returns once every frontend can preprocess for it, and raises if one cannot."""
+        if plan.helpers:
+            self._display.phase("frontend", Phase("starting the preprocessor"))
         earlier = self.models.get(name := plan.card.name)
         self.models[name] = plan
         for failure in filter(None, await together(*(role.load(plan) for role in self.running))):
@@ -60,15 +96,17 @@ class Frontends:
             else:
                 self.drop_model(name)
             raise failure.error()
+        self._display.phase("frontend", Phase("listening"), done=True)
 
     def drop_model(self, name: str) -> None:
         del self.models[name]
+        self.workers = {key: known for key, known in self.workers.items() if known.model != name}
         for role in self.running:
             role.child.send(DropModel(name))
 
     def announce(self, update: WorkerUpdate) -> None:
         self.workers[update.id] = update
-        if update.state == "removed":
+        if update.state in ("removed", "unlisted"):
             del self.workers[update.id]
         for role in self.running:
             role.linked.discard(update.id)
@@ -99,7 +137,7 @@ class FrontendRole:
         self.is_running, self.linked, self._loads = True, set(), deque()
         known.tasks.start(self._follow(child, self._loads))
         loads = [self.load(plan) for plan in known.models.values()]
-        for command in (*known.workers.values(), Accept()):
+        for command in (*known.workers.values(), *[Accept()] * known.is_accepting):
             child.send(command)
         await race(together(*loads), child.kill_when_frozen(job.patience.stall_timeout_s))
         for failure in filter(None, (load.result() for load in loads if not load.cancelled())):
@@ -140,6 +178,7 @@ def _job(
         address=address,
         siblings=[other for other in every if other != address],
         http=settings.http,
+        links=settings.fleet.links if settings.fleet else None,
         dialects=settings.dialects,
         router=settings.router,
         token_cache_size=settings.token_cache_size,

@@ -24,6 +24,11 @@ _SHARED: dict[str, Callable[[ServeModel], object]] = {
 }
 
 
+def shared_facts(model: ServeModel) -> list[object]:
+    """Apart from the tokenizer, which may be known only by a path."""
+    return [find(model) for what, find in _SHARED.items() if what != "tokenizers"]
+
+
 def check_kinship(first_pool: str, first: ServeModel, pool: str, model: ServeModel) -> None:
     for what, find in _SHARED.items():
         if find(first) != find(model):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from dyn_cli import __version__
+from dyn_cli.config.fleet import Role
 from dyn_cli.config.settings import Settings, resolve
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.launcher.detaching import detach
@@ -16,6 +17,7 @@ from dyn_cli.launcher.display import open_display, write
 from dyn_cli.launcher.dry_run import describe
 from dyn_cli.launcher.life import Life
 from dyn_cli.launcher.listener import is_loopback, listen, url_of
+from dyn_cli.launcher.outreach import with_links
 from dyn_cli.launcher.placement import inspect_machine
 from dyn_cli.launcher.plan import plan
 from dyn_cli.launcher.registry import Registry
@@ -24,10 +26,12 @@ from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.admin import Description
 
 
-def launch(args: Sequence[str], environ: Mapping[str, str], guest: str | None = None) -> int:
+def launch(
+    args: Sequence[str], environ: Mapping[str, str], role: Role = "serve", guest: str | None = None
+) -> int:
     """The exit status after a requested stop, or that of `guest`. Any other end raises."""
     own = {"DYN_HTTP_PORT": "0"} if guest else {}  # which beats a file that is also for serving
-    read_settings = partial(resolve, args, own | dict(environ))
+    read_settings = partial(resolve, args, own | dict(environ), role)
     settings = read_settings()
     _check(settings, guest)
     try:
@@ -62,27 +66,33 @@ def _launch(
             display.say(notice)
         write(sys.stdout, describe(settings, pools))
         return 0
+    settings = with_links(settings)
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(settings.http))
+        listener, url, label = None, "", "worker"
+        if settings.role != "worker":
+            listener = stack.enter_context(listen(settings.http))
+            url, label = url_of(listener, settings.http), f"port-{listener.getsockname()[1]}"
         files = stack.enter_context(run_files(settings.ready_file))
         desk = stack.enter_context(socket.create_server(str(files.desk), family=socket.AF_UNIX))
         registry = Registry.open(environ)
-        name = stack.enter_context(
-            registry.claim(settings.name, listener.getsockname()[1], files.desk)
-        )
+        name = stack.enter_context(registry.claim(settings.name, label, files.desk))
         log, report = registry.log(name), None
         if settings.detach:
             report = detach(log)
             display = open_display(environ, settings.log_format)
         stack.callback(display.settle)
         models = ", ".join(dict.fromkeys(pool.model for pool in settings.pools))
-        warnings = _access_warnings(settings, listener, environ)
-        for text in (f"dyn {__version__}: serving {models}", *notices, *warnings):
+        warnings = _access_warnings(settings, listener, environ) if listener else []
+        for text in (
+            f"dyn {__version__}: serving {models or 'the workers in etcd'}",
+            *notices,
+            *warnings,
+        ):
             display.say(text)
         about = Description(
             name=name,
             pid=os.getpid(),
-            url=url_of(listener, settings.http),
+            url=url or settings.resolved["dyn-discovery"].value,
             state="starting",
             log=str(log) if report else None,
             frontends=[],

@@ -7,14 +7,16 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.tasks import Background, race
-from dyn_cli.launcher.children import children_of
-from dyn_cli.launcher.desk import Desk
+from dyn_cli.launcher.children import Children, children_of
+from dyn_cli.launcher.desk import AnyTree, Desk
 from dyn_cli.launcher.display import write
 from dyn_cli.launcher.frontends import Frontends
 from dyn_cli.launcher.guest import run_guest
@@ -23,6 +25,9 @@ from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.launcher.tree import Tree
 from dyn_cli.launcher.workers import Site
 from dyn_cli.link.admin import Description
+
+if TYPE_CHECKING:
+    from dyn_cli.discovery.etcd import Etcd
 
 
 class Life:
@@ -47,17 +52,18 @@ class Life:
         self._status = 0
 
     async def run(
-        self, pools: Sequence[Pool], listener: socket.socket, orders: socket.socket
+        self, pools: Sequence[Pool], listener: socket.socket | None, orders: socket.socket
     ) -> int:
         self._take_signals()
         settings, around, display = self._settings, self._around, self._display
         async with (
+            self._etcd() as etcd,
             children_of(around.files, display, around.environ) as children,
             Background() as tasks,
         ):
-            frontends = Frontends(settings, listener, around.files, children, tasks)
-            tree = Tree(Site(settings, frontends, children, around), tasks)
-            about = replace(self._about, frontends=frontends.addresses)
+            frontends = Frontends(settings, listener, around, children, tasks) if listener else None
+            tree = self._tree(frontends, etcd, children, tasks)
+            about = replace(self._about, frontends=frontends.addresses if frontends else [])
             desk = Desk(tree, about, display, self._read_settings, self._stop)
             async with desk.open(orders):
                 try:
@@ -66,14 +72,41 @@ class Life:
                     await desk.close_for_changes()
                 display.settle()
                 around.files.retract()
-                listener.close()  # once the frontends have gone too, connections are refused
+                if listener:
+                    listener.close()  # once the frontends have gone too, connections are refused
                 grace_s = settings.patience.drain_timeout_s
                 display.say(f"Stopping. Open requests get {grace_s:g} s; Ctrl-C again stops now.")
                 await race(tree.drain(), self._stops.acquire())
         display.say("Stopped.")
         return self._status
 
-    async def _serve(self, tree: Tree, pools: Sequence[Pool], desk: Desk) -> None:
+    def _etcd(self) -> "AbstractAsyncContextManager[Etcd | None]":
+        if not ((fleet := self._settings.fleet) and fleet.etcd):
+            return nullcontext()
+        from dyn_cli.discovery.etcd import Etcd  # httpx would slow every launch down
+
+        return aclosing(Etcd(fleet.etcd))
+
+    def _tree(
+        self,
+        frontends: Frontends | None,
+        etcd: "Etcd | None",
+        children: Children,
+        tasks: Background,
+    ) -> AnyTree:
+        settings, around, say = self._settings, self._around, self._display.say
+        if etcd is None:
+            assert frontends
+            return Tree(Site(settings, frontends, children, around), tasks)
+        from dyn_cli.discovery.listings import Follower, Publisher
+        from dyn_cli.launcher.lookout import Lookout
+        from dyn_cli.launcher.registrar import Registrar
+
+        if frontends:
+            return Lookout(settings, frontends, Follower(etcd, say), around, tasks)
+        return Tree(Site(settings, Registrar(Publisher(etcd, say), tasks), children, around), tasks)
+
+    async def _serve(self, tree: AnyTree, pools: Sequence[Pool], desk: Desk) -> None:
         await tree.start(pools)
         self._display.settle()
         desk.about = replace(desk.about, state="ready")
@@ -86,8 +119,10 @@ class Life:
 
     def _announce(self, cards: Sequence[ModelCard]) -> None:
         about, settings = self._about, self._settings
-        serving = f"Serving {', '.join(card.name for card in cards)} at {about.url}"
-        if self._guest or self._report or settings.log_format != "text":
+        serving = (
+            f"Serving {', '.join(card.name for card in cards) or 'no model yet'} at {about.url}"
+        )
+        if self._guest or self._report or settings.log_format != "text" or settings.role != "serve":
             self._display.say(serving)
         else:
             write(sys.stdout, f"\n{serving}\nTry it:\n{_example(about, cards[0])}\n")

@@ -43,12 +43,12 @@ class ModelSource:
         )
 
     async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:
-        if patterns and not _local(self._pool.model):
+        if patterns and not local_folder(self._pool.model):
             # A snapshot's folder is named for its commit, so the weights match the card.
             await self._download(self._pool.model, Path(card.model_dir).name, patterns)
 
     async def _folder(self, name: str, revision: str | None) -> Path:
-        if (folder := _local(name)) is None:
+        if (folder := local_folder(name)) is None:
             return await self._download(name, revision)
         if revision:
             raise ConfigError(f"{name} is a folder, so it has no revision. Leave that flag out.")
@@ -69,7 +69,7 @@ class ModelSource:
         )
 
 
-def _local(name: str) -> Path | None:
+def local_folder(name: str) -> Path | None:
     """None for a name on the hub."""
     path = user_path(name)
     if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)

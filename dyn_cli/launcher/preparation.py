@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from dyn_cli.config.settings import Settings
@@ -16,6 +17,7 @@ from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.kinship import check_kinship
 from dyn_cli.launcher.model_source import ModelSource
 from dyn_cli.launcher.plan import Pool
+from dyn_cli.launcher.ray.job import RAY_MODULE, ray_job
 from dyn_cli.launcher.stages import choose_stages
 from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.control import HelperPlan, Phase, Probed, ServeModel
@@ -44,6 +46,7 @@ class PreparedPool:
 
 class Preparation:
     def __init__(self, settings: Settings, children: Children, around: Surroundings) -> None:
+        self._settings = settings
         self._startup_timeout_s = settings.patience.startup_timeout_s
         self._children = children
         self._around = around
@@ -53,10 +56,7 @@ class Preparation:
     async def check(self, pools: Sequence[Pool], introduce: Introduce) -> list[PreparedPool]:
         """`introduce` gets each model once, while the engine's arguments are being checked."""
         for pool in pools:
-            python = Interpreter.find(pool.settings.python)
-            installation = await asyncio.to_thread(python.require, pool.backend)
-            for warning in installation.warnings:
-                self._display.say(f"Warning: {warning}")
+            python = await asyncio.to_thread(self._interpreter, pool)
             self._display.phase("model", Phase(f"resolving {pool.settings.model}"))
             async with task_group() as tasks:
                 resolving = tasks.create_task(self._resolve(pool, python, introduce))
@@ -66,10 +66,20 @@ class Preparation:
         return self._prepared
 
     async def fetch_weights(self) -> None:
-        for each in self._prepared:
+        for each in () if self._settings.ray else self._prepared:  # each node fetches its own
             source = ModelSource(each.pool.settings, self._children)
             await source.fetch_weights(each.card, each.probe.weights)
         self._display.phase("model", Phase("on disk"), done=True)
+
+    def _interpreter(self, pool: Pool) -> Interpreter:
+        if self._settings.ray:  # here it would run only a preprocessor, so it need not be here
+            with suppress(ConfigError):
+                return Interpreter.find(pool.settings.python)
+            return Interpreter.find(None)
+        python = Interpreter.find(pool.settings.python)
+        for warning in python.require(pool.backend).warnings:
+            self._display.say(f"Warning: {warning}")
+        return python
 
     async def _resolve(self, pool: Pool, python: Interpreter, introduce: Introduce) -> ServeModel:
         model = await self._model(pool, python)
@@ -88,7 +98,10 @@ class Preparation:
         engine_problem = await asyncio.to_thread(
             lambda: python.problem_with(python.inspect(backend, processors=True))
         )
-        stages = choose_stages(card, found, settings, backend, engine_problem)
+        is_remote = self._settings.ray and card.chat_templates  # then the helper or worker says
+        stages = choose_stages(
+            card, found, settings, backend, None if is_remote else engine_problem
+        )
         for notice in stages.notices:
             self._display.say(notice)
         helpers = None
@@ -115,7 +128,12 @@ class Preparation:
         name, gpus = pool.backend.name, len(self._around.machine.gpus)
         self._display.phase(name, Phase("checking its arguments"))
         job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=gpus)
-        answer = await self._children.ask(name, "dyn_cli.worker.probe", job, Probed, python.path)
+        if self._settings.ray:
+            remote = ray_job(self._settings, pool, job, Probe())
+            answer = await self._children.ask(name, RAY_MODULE, remote, Probed)
+        else:
+            module = "dyn_cli.worker.probe"
+            answer = await self._children.ask(name, module, job, Probed, python.path)
         self._display.phase(name, Phase("arguments accepted"), done=True)
         return answer.probe
 

@@ -56,9 +56,9 @@ class Registry:
         return self.folder / f"{name}.log"
 
     @contextmanager
-    def claim(self, asked: str | None, port: int, address: Path) -> Iterator[str]:
+    def claim(self, asked: str | None, usual: str, address: Path) -> Iterator[str]:
         """Yields the name. `address` must be listening already."""
-        names = [asked] if asked else [f"port-{port}", f"port-{port}-{os.getpid()}"]
+        names = [asked] if asked else [usual, f"{usual}-{os.getpid()}"]
         with exclusive(self.folder, _LOCK_S):
             running = self.running()
             for record in self.folder.glob(f"*{_SUFFIX}"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import dyn_cli
 from dyn_cli.core.errors import ConfigError
 
-_LAUNCHER = re.compile(rb"\0serve\0|dyn\0run\0")
+_LAUNCHER = re.compile(rb"\0serve\0|dyn\0(run|frontend|worker)\0")
 _MAX_TEMP_PATH_BYTES = 48  # a socket's whole path may have only about 100
 
 

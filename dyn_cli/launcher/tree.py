@@ -2,22 +2,20 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 from dyn_cli.config.options import POOL_OPTIONS
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.core.tasks import Background, race, together
+from dyn_cli.core.tasks import Background, race
 from dyn_cli.launcher.crew import Crew, LineUp
-from dyn_cli.launcher.healing import Role, keep_filled
 from dyn_cli.launcher.kinship import tokenizer_of
 from dyn_cli.launcher.offload import check_tiers
 from dyn_cli.launcher.plan import Pool, plan
 from dyn_cli.launcher.preparation import Preparation
 from dyn_cli.launcher.workers import EXIT_S, Site
-from dyn_cli.link.control import Drain, Phase, ServeModel
-from dyn_cli.process.child import Child
+from dyn_cli.link.control import ServeModel
+from dyn_cli.process.child import ask_to_exit
 
 _LAST_ERRORS_S = 2
 UNCLEAN_EXIT = "did not exit cleanly"
@@ -27,14 +25,14 @@ class Tree:
     def __init__(self, site: Site, tasks: Background) -> None:
         self._site = site
         self._patience = site.settings.patience
-        self._frontends = site.frontends
+        self._audience = site.audience
         self._display = site.around.display
         self._crew = Crew(site, tasks)
         self._line_up: LineUp = {}
 
     @property
     def cards(self) -> list[ModelCard]:
-        return [model.card for model in self._frontends.models.values()]
+        return [model.card for model in self._audience.models.values()]
 
     @property
     def is_whole(self) -> bool:
@@ -45,9 +43,8 @@ class Tree:
     async def start(self, pools: Sequence[Pool]) -> None:
         """Returns once every worker can serve. One that cannot start ends the launch."""
         # First, so that /live and /health answer throughout a long download.
-        self._display.phase("frontend", Phase("starting"))
-        await together(*(role.start() for role in self._frontends.roles))
-        await race(*(_death(role.child) for role in self._frontends.roles), self._start(pools))
+        await self._audience.start()
+        await race(self._audience.first_death(), self._start(pools))
 
     async def heal(self) -> None:
         """Raises once nothing can be served any more."""
@@ -56,9 +53,9 @@ class Tree:
             raise await self._crew.all_parked()
 
         try:
-            await race(self._keep_frontends(), outlive_workers())
+            await race(self._audience.keep(), outlive_workers())
         except LaunchError:
-            await self._stop_frontends(_LAST_ERRORS_S)  # so that open requests hear of it
+            await self._audience.stop(_LAST_ERRORS_S)  # so that open requests hear of it
             raise
 
     async def scale(self, workers: int, pool_name: str | None) -> None:
@@ -73,7 +70,7 @@ class Tree:
     async def reload(self, settings: Settings) -> None:
         """If it raises, the old settings serve on."""
         _check_reloadable(self._site.settings, settings)
-        site, earlier = self._site, dict(self._frontends.models)
+        site, earlier = self._site, dict(self._audience.models)
         pools = await asyncio.to_thread(plan, settings, site.around.machine, site.around.environ)
         for notice in (notice for pool in pools for notice in pool.notices):
             self._display.say(notice)
@@ -82,25 +79,27 @@ class Tree:
             models = {pool.card.name: pool.model for pool in reversed(list(line_up))}
             await self._change(line_up, [m for name, m in models.items() if name in earlier])
         finally:
-            for name in self._frontends.models.keys() - {p.card.name for p in self._line_up}:
-                self._frontends.drop_model(name)
+            for name in self._audience.models.keys() - {p.card.name for p in self._line_up}:
+                self._audience.drop_model(name)
 
     async def drain(self) -> None:
         """Lets open requests finish, then stops the engines. Nothing is restarted meanwhile."""
         await self._crew.stop_healing()
         if not self._crew.workers:
             return
-        await self._stop_frontends(self._patience.drain_timeout_s + EXIT_S)
+        await self._audience.stop(self._patience.drain_timeout_s + EXIT_S)
         if serving := [worker.child for worker in self._crew.workers if worker.is_serving]:
-            self._display.say(f"Stopping the workers, which get {EXIT_S} s.")
-            await _ask_to_exit(serving, EXIT_S)
+            has_requests = self._site.settings.role == "worker"  # of others' frontends
+            grace_s = EXIT_S + self._patience.drain_timeout_s * has_requests
+            self._display.say(f"Stopping the workers, which get {grace_s:g} s.")
+            await ask_to_exit(serving, grace_s)
         for child in serving:
             if child.status != 0:
                 cause = "It is killed." if child.status is None else child.cause()
                 self._display.say(f"{child.name} {UNCLEAN_EXIT}. {cause}")
 
     async def _start(self, pools: Sequence[Pool]) -> None:
-        if tiers := self._site.settings.tiers:
+        if (tiers := self._site.settings.tiers) and not self._site.settings.ray:
             for notice in await asyncio.to_thread(list, check_tiers(tiers)):
                 self._display.say(notice)
         self._line_up = await self._prepare(pools)
@@ -121,11 +120,8 @@ class Tree:
 
     async def _introduce(self, model: ServeModel) -> None:
         """A model that is served already changes only once its new workers have started."""
-        if not (known := self._frontends.models.get(model.card.name)):
-            if model.helpers:
-                self._display.phase("frontend", Phase("starting the preprocessor"))
-            await self._frontends.serve_model(model)
-            self._display.phase("frontend", Phase("listening"), done=True)
+        if not (known := self._audience.models.get(model.card.name)):
+            await self._audience.serve_model(model)
         elif tokenizer_of(known.card) != tokenizer_of(model.card):
             raise ConfigError(
                 f"{model.card.name} would get another tokenizer, so its requests could not move. "
@@ -133,35 +129,22 @@ class Tree:
             )
 
     async def _change(self, line_up: LineUp, models: Sequence[ServeModel] = ()) -> None:
-        earlier = dict(self._frontends.models)
+        earlier = dict(self._audience.models)
         try:
             await self._crew.become(line_up)
             for model in models:
-                await self._frontends.serve_model(model)
+                await self._audience.serve_model(model)
             self._line_up = line_up
         except DynError as error:
             cause = str(error).partition("\n")[0].removesuffix(" Its last lines:")
             self._display.say(f"Warning: {cause} The tree goes back to what it was.")
             for name, model in earlier.items():
-                if self._frontends.models[name] is not model:
-                    await self._frontends.serve_model(model)
+                if self._audience.models[name] is not model:
+                    await self._audience.serve_model(model)
             await self._crew.restore(self._line_up)
             raise
         finally:
             self._crew.forget()
-
-    async def _keep_frontends(self) -> None:
-        endings = []
-
-        async def keep(role: Role) -> None:
-            cause = await keep_filled(role, self._patience, self._display)
-            endings.append(cause + role.child.last_lines())
-
-        await together(*map(keep, self._frontends.roles))
-        raise LaunchError(f"No frontend is left: {endings[-1]}")
-
-    async def _stop_frontends(self, timeout_s: float) -> None:
-        await _ask_to_exit([role.child for role in self._frontends.running], timeout_s)
 
 
 def _check_reloadable(old: Settings, new: Settings) -> None:
@@ -172,15 +155,3 @@ def _check_reloadable(old: Settings, new: Settings) -> None:
             f"{', '.join(changed or ['The keys in dyn-api-key-file'])} cannot change in a running "
             "tree. Undo that, or restart it."
         )
-
-
-async def _death(child: Child) -> None:
-    await child.gone()
-    raise child.error()
-
-
-async def _ask_to_exit(children: Sequence[Child], timeout_s: float) -> None:
-    for child in children:
-        child.send(Drain())
-    with suppress(TimeoutError):
-        await asyncio.wait_for(together(*(child.gone() for child in children)), timeout_s)

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.tasks import race
+from dyn_cli.launcher.audience import Audience
 from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.frontends import Frontends
 from dyn_cli.launcher.offload import share_of
 from dyn_cli.launcher.placement import Placement
 from dyn_cli.launcher.preparation import PreparedPool
+from dyn_cli.launcher.ray.job import RAY_MODULE, ray_job
 from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.control import Drain, Listening, Phase, WorkerUpdate
 from dyn_cli.process.child import Child
@@ -27,7 +28,7 @@ class Site:
     """What all workers of a tree have in common."""
 
     settings: Settings
-    frontends: Frontends
+    audience: Audience
     children: Children
     around: Surroundings
 
@@ -52,7 +53,7 @@ class WorkerRole:
             id=name,
             model=prepared.card.name,
             pool=prepared.name,
-            address=str(self._scratch_dir / "link"),
+            address="",
             state="starting",
         )
 
@@ -71,25 +72,19 @@ class WorkerRole:
         self._display.phase(self.name, Phase(f"starting{where}"))
         self._announce(state="starting", restarts=self._starts)
         self._starts += 1
-        self.child = child = await self._site.children.spawn(
-            self.name,
-            "dyn_cli.worker",
-            self._job(),
-            python=self.prepared.python.path,
-            placement=self.placement,
-        )
+        self.child = child = await self._spawn()
         try:
             async with asyncio.timeout(timeout_s := self._patience.startup_timeout_s):
-                engine = (await child.expect(Listening)).engine
+                listening = await child.expect(Listening)
         except TimeoutError:
             await child.condemn(
                 f"did not start within {timeout_s:g} s. If it is only slow, raise "
                 "--dyn-startup-timeout"
             )
             raise child.error() from None
-        self._announce(state="listening", engine=engine)
+        self._announce(state="listening", address=listening.address, engine=listening.engine)
         await race(
-            self._site.frontends.linked(self.name),
+            self._site.audience.linked(self.name),
             child.gone(),
             child.kill_when_frozen(self._patience.stall_timeout_s),
         )
@@ -115,7 +110,18 @@ class WorkerRole:
 
     def _announce(self, **changes: object) -> None:
         self._news = replace(self._news, **changes)
-        self._site.frontends.announce(self._news)
+        self._site.audience.announce(self._news)
+
+    async def _spawn(self) -> Child:
+        children, prepared = self._site.children, self.prepared
+        if self._site.settings.ray:
+            settings = self._site.settings
+            job = ray_job(settings, prepared.pool, self._job(), prepared.probe)
+            return await children.spawn(self.name, RAY_MODULE, job)
+        python = prepared.python.path
+        return await children.spawn(
+            self.name, "dyn_cli.worker", self._job(), python=python, placement=self.placement
+        )
 
     def _job(self) -> WorkerJob:
         pool, card, tiers = self.prepared.pool, self.prepared.card, self._site.settings.tiers
@@ -123,9 +129,8 @@ class WorkerRole:
         return WorkerJob(
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
-            card=card,
-            postprocessor=self.prepared.model.postprocessor,
-            address=self._news.address,
+            model=self.prepared.model,
+            links=fleet.links if (fleet := self._site.settings.fleet) else None,
             scratch_dir=str(self._scratch_dir),
             patience=self._patience,
             log_speculation=pool.settings.log_speculation,

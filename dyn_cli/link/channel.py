@@ -18,6 +18,10 @@ MAX_FRAME_BYTES = 256 * 2**20
 _encode = msgspec.msgpack.Encoder().encode
 
 
+class BadFrame(LinkError):
+    """The peer is still there, and can be told."""
+
+
 def frame(message: object) -> bytes:
     payload = _encode(message)
     return HEADER.pack(len(payload)) + payload
@@ -40,8 +44,13 @@ def _read(peer: socket.socket, size: int) -> bytes:
 
 class Channel(Generic[Incoming, Outgoing]):
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        incoming: Any,
+        max_bytes: int = MAX_FRAME_BYTES,
     ) -> None:
+        self._max_bytes = max_bytes
         self._reader = reader
         self._writer = writer
         self._unsent: list[bytes] = []
@@ -57,13 +66,13 @@ class Channel(Generic[Incoming, Outgoing]):
     async def receive(self) -> Incoming:
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            if size > MAX_FRAME_BYTES:
-                raise LinkError(f"a frame of {size} bytes is over the limit of {MAX_FRAME_BYTES}")
+            if size > self._max_bytes:
+                raise BadFrame(f"a frame of {size} bytes is over the limit of {self._max_bytes}")
             return self._decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, OSError) as error:
             raise LinkError("the connection closed") from error
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise LinkError(f"a frame could not be read: {error}") from error
+            raise BadFrame(f"a frame could not be read: {error}") from error
 
     async def close(self) -> None:
         """Delivers what was sent, if the peer takes it promptly."""

@@ -51,8 +51,11 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     model: str
     pool: str
     address: str
-    state: Literal["starting", "listening", "dead", "parked", "removed"]
-    """One that is `dead` will start again, and one that is `parked` will not."""
+    state: Literal["starting", "listening", "dead", "parked", "removed", "unlisted"]
+    """One that is `dead` will start again, and one that is `parked` will not.
+
+    One that is `unlisted` has left etcd, which may be etcd's fault. It goes once its link is down.
+    """
     restarts: int = 0
     engine: EngineInfo | None = None
     """As of its last start, so that requests can be checked while it is down."""
@@ -91,6 +94,7 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class Listening(Struct, frozen=True, tag=True):
+    address: str
     engine: EngineInfo
 
 

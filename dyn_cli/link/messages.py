@@ -8,10 +8,11 @@ from msgspec import Struct
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, RankLoad
-from dyn_cli.core.errors import Failure, RequestError
+from dyn_cli.core.errors import Failure, LinkError, RequestError
 from dyn_cli.core.load import Load
 from dyn_cli.core.metrics import Family
 from dyn_cli.core.request import Delta, Logprob, Request
+from dyn_cli.link.control import ServeModel
 
 PROTOCOL_VERSION = 1
 
@@ -36,6 +37,26 @@ class AskMetrics(Struct, frozen=True, tag=True):
 
 class EngineMetrics(Struct, frozen=True, tag=True):
     families: list[Family]
+
+
+class AskModel(Struct, frozen=True, tag=True):
+    """The worker answers `ModelFiles`."""
+
+
+class ModelFiles(Struct, frozen=True, tag=True):
+    """All that a frontend on another host needs to preprocess."""
+
+    model: ServeModel
+    files: dict[str, bytes]
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    """The worker's last word on a link that it closes."""
+
+    reason: str
+
+    def error(self) -> LinkError:
+        return LinkError(f"the worker refuses it: {self.reason}")
 
 
 class Hello(Struct, frozen=True, tag=True, kw_only=True):
@@ -89,5 +110,7 @@ class Leaving(Struct, frozen=True, tag=True):
     """The worker wants nothing new, and exits once its sequences have finished or moved."""
 
 
-ToWorker = Generate | Abort | AskMetrics
-ToFrontend = Hello | Outputs | CacheUpdate | Heartbeat | EngineMetrics | Leaving
+ToWorker = Generate | Abort | AskMetrics | AskModel
+ToFrontend = (
+    Hello | Outputs | CacheUpdate | Heartbeat | EngineMetrics | ModelFiles | Leaving | Refusal
+)

@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
 from dyn_cli.core.tasks import race, together
 from dyn_cli.link.channel import Channel
-from dyn_cli.link.control import Failed, Phase, Ping, Pong, Report, Started
+from dyn_cli.link.control import Drain, Failed, Phase, Ping, Pong, Report, Started
 from dyn_cli.process.kept import KeptProcess, describe_exit
 from dyn_cli.process.vitals import vitals_of
 
@@ -38,6 +38,7 @@ class ChildSpec:
     leftovers: Sequence[Path] = ()
     fds: Sequence[int] = ()
     cores: Sequence[int] = ()
+    indirect: bool = False
 
 
 class Child:
@@ -67,6 +68,7 @@ class Child:
                 fds=[theirs.fileno(), *spec.fds],
                 cores=spec.cores,
                 leftovers=spec.leftovers,
+                indirect=spec.indirect,
             )
         child = cls(
             spec.name, process, Channel(*await asyncio.open_unix_connection(sock=ours), Report)
@@ -174,3 +176,10 @@ class Child:
                         self._process.kill()  # a broken engine can hang on its way out
                     case report:
                         self._reports.put_nowait(report)
+
+
+async def ask_to_exit(children: Sequence[Child], timeout_s: float) -> None:
+    for child in children:
+        child.send(Drain())
+    with suppress(TimeoutError):
+        await asyncio.wait_for(together(*(child.gone() for child in children)), timeout_s)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
+_GO_BETWEEN = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
 _MAX_LINE_BYTES = 2**16
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,10 +34,12 @@ class KeptProcess:
         cores: Sequence[int] = (),
         leftovers: Sequence[Path] = (),
         attached: bool = False,
+        indirect: bool = False,
     ) -> Self:
         """`leftovers` are deleted if this process dies without killing the command.
 
         An `attached` one shares this process's terminal and standard streams, and has no `lines`.
+        The keeper of an `indirect` one is a grandchild, and survives a kill of this one's children.
         """
         # Our own pipes: with asyncio's, waiting for the exit also waits for the output to close.
         lifeline_end, lifeline = os.pipe()
@@ -44,6 +47,7 @@ class KeptProcess:
         spec = {"fds": list(fds), "cores": list(cores), "leftovers": list(map(str, leftovers))}
         try:
             keeper = await asyncio.create_subprocess_exec(
+                *(_GO_BETWEEN if indirect else ()),
                 *(sys.executable, "-I", "-S", _KEEPER, str(lifeline_end), json.dumps(spec)),
                 *command,
                 stdin=None if attached else subprocess.DEVNULL,

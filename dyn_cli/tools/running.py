@@ -103,5 +103,5 @@ def find_address(
 
 def _is_at(tree: RunningTree, url: str) -> bool:
     with suppress(LaunchError):
-        return tree.describe().url == Address.parse(url).url
+        return tree.describe().url == url.rstrip("/").removesuffix("/v1")
     return False

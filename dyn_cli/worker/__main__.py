@@ -36,7 +36,7 @@ log = logging.getLogger("dyn_cli.worker")
 
 def main(job: WorkerJob, parent: Parent) -> None:
     backend = load_backend(job.backend)
-    postprocessor = load_postprocessor(job.postprocessor, backend, job.card)  # before any weights
+    postprocessor = load_postprocessor(job.model.postprocessor, backend, job.card)  # before weights
     launch = EngineLaunch(
         job.engine_args,
         job.card,
@@ -98,22 +98,22 @@ async def _serve(
     grammars = Grammars(job.card, info, job.grammar_timeout_s, background)
     shaper = Shaper(job.card, postprocessor, spellings, grammars)
     tally = SpeculationTally(logs=job.log_speculation)
-    server = LinkServer(Pipeline(engine, postprocessor, shaper, spellings, tally), info, job.card)
+    server = LinkServer(Pipeline(engine, postprocessor, shaper, spellings, tally), info, job.model)
 
     patience, must_leave = job.patience, asyncio.Event()
 
-    async def until_drained() -> None:
+    async def until_drained(address: str) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, must_leave.set)
         settle_memory()
-        parent.report(Listening(info))
+        parent.report(Listening(address, info))
         await must_leave.wait()
         await server.drain(patience.drain_timeout_s)
 
-    async with background, server.listening(job.address):
+    async with background, server.listening(job.links or f"{job.scratch_dir}/link") as address:
         await race(
             server.run(patience.stall_timeout_s, patience.progress_timeout_s),
             parent.follow(lambda _drain: must_leave.set()),
-            until_drained(),
+            until_drained(address),
         )
 
 

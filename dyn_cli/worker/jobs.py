@@ -6,11 +6,12 @@ from dyn_cli.config.limits import Patience
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.offload import Offload
-from dyn_cli.core.processing import Stage
+from dyn_cli.core.security import LinkSettings
+from dyn_cli.link.control import ServeModel
 from dyn_cli.processing.trials import Trial
 
 
-class ProbeJob(Struct, frozen=True, kw_only=True):
+class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):
     backend: str
     engine_args: list[str]
     visible_gpus: int
@@ -23,18 +24,22 @@ class TrialJob(Struct, frozen=True, kw_only=True):
     trials: list[Trial]
 
 
-class WorkerJob(Struct, frozen=True, kw_only=True):
+class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     backend: str
     engine_args: list[str]
-    card: ModelCard
-    postprocessor: Stage
-    address: str
+    model: ServeModel
+    links: LinkSettings | None
+    """For frontends on other hosts. Without it, the link is a socket in `scratch_dir`."""
     scratch_dir: str
     patience: Patience
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
     offload: Offload | None
+
+    @property
+    def card(self) -> ModelCard:
+        return self.model.card
 
 
 class ExaminerJob(Struct, frozen=True, kw_only=True):

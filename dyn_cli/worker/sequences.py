@@ -2,30 +2,36 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
 from dyn_cli.core.load import Booking, Load
 from dyn_cli.core.metrics import families_of
 from dyn_cli.core.tasks import task_group
-from dyn_cli.link.channel import Channel
+from dyn_cli.link.channel import BadFrame, Channel
+from dyn_cli.link.control import ServeModel
 from dyn_cli.link.messages import (
     Abort,
     AskMetrics,
+    AskModel,
     EngineMetrics,
     Generate,
     Output,
     Outputs,
+    Refusal,
     ToFrontend,
     ToWorker,
 )
+from dyn_cli.worker.model_files import model_files
 from dyn_cli.worker.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 
 class Sequences:
-    def __init__(self, link: Channel[ToWorker, ToFrontend], pipeline: Pipeline) -> None:
+    def __init__(
+        self, link: Channel[ToWorker, ToFrontend], pipeline: Pipeline, model: ServeModel
+    ) -> None:
+        self._model = model
         self._link = link
         self._pipeline = pipeline
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -35,7 +41,7 @@ class Sequences:
 
     async def serve(self) -> None:
         """Returns when the link ends, having aborted whatever was still running."""
-        with suppress(LinkError):
+        try:
             async with task_group() as tasks:
                 while True:
                     match await self._link.receive():
@@ -45,6 +51,12 @@ class Sequences:
                             self._running.pop(stream).cancel()
                         case AskMetrics():
                             tasks.create_task(self._send_metrics())
+                        case AskModel():
+                            self._link.send(await asyncio.to_thread(model_files, self._model))
+        except BadFrame as error:
+            self._link.send(Refusal(str(error)))
+        except LinkError:
+            pass
 
     async def _run(self, order: Generate) -> None:
         stream, request = order.stream, order.request

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from dyn_cli.core.blocks import CacheEvent, Stored
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.load import Load
+from dyn_cli.core.security import LinkSettings
 from dyn_cli.core.tasks import together
 from dyn_cli.kvcache.mirror import CacheMirror
 from dyn_cli.link.channel import Channel
+from dyn_cli.link.control import ServeModel
 from dyn_cli.link.messages import (
     PROTOCOL_VERSION,
     CacheUpdate,
@@ -21,6 +22,7 @@ from dyn_cli.link.messages import (
     ToFrontend,
     ToWorker,
 )
+from dyn_cli.link.transport import listen
 from dyn_cli.worker.pipeline import Pipeline
 from dyn_cli.worker.sequences import Sequences
 
@@ -28,21 +30,25 @@ _MAX_HEARTBEAT_S = 0.25
 
 
 class LinkServer:
-    def __init__(self, pipeline: Pipeline, info: EngineInfo, card: ModelCard) -> None:
+    def __init__(self, pipeline: Pipeline, info: EngineInfo, model: ServeModel) -> None:
         self._engine = pipeline.engine
         self._pipeline = pipeline
         self._info = info
-        self._card = card
+        self._model = model
         self._caches = [CacheMirror() for _ in range(info.dp_size)]
         self._links: dict[Channel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
         self._sequences: dict[Channel[ToWorker, ToFrontend], Sequences] = {}
         self._leaving = False
 
     @asynccontextmanager
-    async def listening(self, address: str) -> AsyncIterator[None]:
-        server = await asyncio.start_unix_server(self._accept, address)
+    async def listening(self, where: str | LinkSettings) -> AsyncIterator[str]:
+        """At a socket's path, or for other hosts. Yields the address."""
+        if isinstance(where, str):
+            server, address = await asyncio.start_unix_server(self._accept, where), where
+        else:
+            server, address = await listen(self._accept, where)
         try:
-            yield
+            yield address
         finally:
             server.close()
             for task in self._links.values():
@@ -74,7 +80,7 @@ class LinkServer:
             Hello(
                 protocol_version=PROTOCOL_VERSION,
                 pid=os.getpid(),
-                card=self._card,
+                card=self._model.card,
                 engine=self._info,
                 cached=[cache.snapshot() for cache in self._caches],
             )
@@ -82,7 +88,7 @@ class LinkServer:
         self._links[link] = asyncio.create_task(self._serve(link))
 
     async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
-        sequences = self._sequences[link] = Sequences(link, self._pipeline)
+        sequences = self._sequences[link] = Sequences(link, self._pipeline, self._model)
         try:
             self._send_load([link])
             await sequences.serve()

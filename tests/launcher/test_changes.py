@@ -1,9 +1,6 @@
 """Pools, `dyn scale` and `dyn reload`, while clients keep asking."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import yaml
@@ -11,8 +8,9 @@ import yaml
 from dyn_cli.config.settings import resolve
 from dyn_cli.core.errors import ConfigError
 from tests.support.engines import ROOT
+from tests.support.load import under_load
 from tests.support.models import copy_model
-from tests.support.server import Server, run_dyn, text_of
+from tests.support.server import Server, run_dyn
 
 
 @pytest.fixture
@@ -24,30 +22,6 @@ def configure(model, tmp_path):
         return "--config", path
 
     return write
-
-
-@contextmanager
-def under_load(server):
-    done, asked = threading.Event(), {"model": "red", "ignore_eos": True, "max_tokens": 80}
-
-    def ask():
-        with server.stream(**asked) as events:
-            return text_of(events)
-
-    def client():
-        texts = {ask()}
-        while not done.is_set():
-            texts.add(ask())
-        return texts
-
-    expected = ask()
-    with ThreadPoolExecutor(4) as threads:
-        clients = [threads.submit(client) for _ in range(4)]
-        try:
-            yield
-        finally:
-            done.set()
-    assert [client.result() for client in clients] == [{expected}] * 4
 
 
 def line_up(server):

@@ -88,16 +88,16 @@ def typed_events_of(response):
 class Server:
     """A `dyn serve` that is ended, with all of its descendants, when its block ends."""
 
-    def __init__(self, *args, env=None, port=0, cwd=None, dyn=DYN):
+    def __init__(self, *args, env=None, port=0, cwd=None, dyn=DYN, role="serve", prefix=()):
         self._folder = tempfile.TemporaryDirectory(prefix="t-")
         self.folder = Path(self._folder.name)
         self.ready_file = self.folder / "ready.json"
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        own = ["--port", port, "--dyn-ready-file", self.ready_file]
+        own = ["--dyn-ready-file", self.ready_file, *(("--port", port) if role != "worker" else ())]
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [dyn, "serve", *map(str, [*own, *args])],
+                list(map(str, [*prefix, dyn, role, *own, *args])),
                 stdout=log,
                 stderr=log,
                 env=environment(TMPDIR=self.folder, **env or {}),
@@ -125,7 +125,9 @@ class Server:
     def ready(self, timeout_s=500):
         wait_until(lambda: self.ready_file.exists() or self.process.poll() is not None, timeout_s)
         assert self.process.poll() is None, self.log
-        self.url = self.http.base_url = json.loads(self.ready_file.read_text())["url"]
+        self.url = json.loads(self.ready_file.read_text())["url"]
+        if self.url.startswith("http"):  # a worker's is etcd's
+            self.http.base_url = self.url
         return self
 
     def wait_for_log(self, text, timeout_s=60):

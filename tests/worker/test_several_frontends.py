@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from random import Random
 from unittest.mock import Mock
@@ -14,6 +15,7 @@ from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.target import Target
 from dyn_cli.core.tasks import Background
 from dyn_cli.frontend.worker_link import WorkerLink
+from dyn_cli.link.transport import dial
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import Router
@@ -46,7 +48,7 @@ async def worker(card, address, *flags):
     postprocessor, spellings = default_postprocessor(card), Spellings(card)
     shaper = Shaper(card, postprocessor, spellings, Grammars(card, engine.info, 10, Background()))
     pipeline = Pipeline(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
-    server = LinkServer(pipeline, engine.info, card)
+    server = LinkServer(pipeline, engine.info, Mock(card=card))
     async with (
         server.listening(address),
         running(server.run(stall_timeout_s=0.1, progress_timeout_s=60)),
@@ -58,7 +60,7 @@ async def worker(card, address, *flags):
 async def frontend(card, address):
     router = Router(POLICIES["kv"], Random(0))
     link = WorkerLink("w", card, router, lambda: None)
-    async with running(link.maintain(address, 60)):
+    async with running(link.maintain(partial(dial, address, None), 60)):
         await until(lambda: link.state == "ready")
         yield link, router
 

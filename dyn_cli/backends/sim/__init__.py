@@ -14,8 +14,9 @@ _HONOURED = {
 
 
 def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
-    parse(args)
-    return Probe(weights=())
+    parsed = parse(args)
+    gpus = (parsed.tensor_parallel_size or 0) * parsed.data_parallel_size
+    return Probe(gpus_per_worker=gpus, weights=())
 
 
 def _start(launch: EngineLaunch) -> Engine:
@@ -38,5 +39,5 @@ BACKEND = Backend(
     probe=_probe,
     parser=build_parser,
     start=_start,
-    aliases={"dp": "data-parallel-size"},
+    aliases={"dp": "data-parallel-size", "tp": "tensor-parallel-size"},
 )

@@ -23,6 +23,7 @@ def build_parser() -> Parser:
     number("--context-tokens-per-s", default=0, help="Adds the time of attending to the context")
     number("--startup-s", default=0, help="The time of loading")
     count("--data-parallel-size", "-dp", default=1, help="Ranks in each worker")
+    count("--tensor-parallel-size", "-tp", help="Takes so many GPUs for each rank, and uses none")
     count("--reply-tokens", default=64, help="Where a reply ends, unless ignore_eos")
     parser.add_argument("--cache-events", action=argparse.BooleanOptionalAction, default=True)
     return parser

@@ -31,6 +31,8 @@ def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
         raise ConfigError("dyn verify takes one backend, and the file has several pools.")
     split = args.index("--") if "--" in args else len(args)
     serve_args = [*command_line.without_secrets(args[:split]), "--no-json", *args[split:]]
+    if secret := settings.resolved["dyn-link-secret"].value:
+        environ = {**environ, "DYN_LINK_SECRET": secret}
     if keys := settings.http.api_keys:
         environ = {**environ, "DYN_API_KEY": json.dumps(keys)}
     engine, verdicts = asyncio.run(_run(serve_args, settings, environ))

@@ -1,0 +1,1 @@
+"""How frontends learn of workers that they did not start."""

@@ -1,0 +1,56 @@
+"""The audience of `dyn worker`: it lists the workers in etcd."""
+
+import asyncio
+import hashlib
+from typing import NoReturn
+
+import msgspec
+
+from dyn_cli.core.tasks import Background
+from dyn_cli.discovery.listings import Listing, Publisher
+from dyn_cli.launcher.kinship import shared_facts
+from dyn_cli.link.control import ServeModel, WorkerUpdate
+
+
+class Registrar:
+    """A worker stays listed while it restarts, so that requests can wait for it."""
+
+    def __init__(self, publisher: Publisher, tasks: Background) -> None:
+        self.models: dict[str, ServeModel] = {}
+        self._publisher = publisher
+        self._tasks = tasks
+        self._workers: dict[str, WorkerUpdate] = {}
+
+    async def start(self) -> None:
+        self._publishing = self._tasks.start(self._publisher.run())
+
+    async def keep(self) -> NoReturn:
+        await asyncio.shield(self._publishing)
+        raise AssertionError("it runs for ever")
+
+    first_death = keep
+
+    async def stop(self, timeout_s: float) -> None:
+        """Frontends hear on their links that a worker drains."""
+
+    async def serve_model(self, plan: ServeModel) -> None:
+        self.models[plan.card.name] = plan
+        for update in list(self._workers.values()):
+            self.announce(update)
+
+    def drop_model(self, name: str) -> None:
+        del self.models[name]
+
+    def announce(self, update: WorkerUpdate) -> None:
+        self._workers[update.id] = update
+        if update.state == "removed":
+            del self._workers[update.id]
+            self._publisher.withdraw(update.id)
+        else:
+            model = self.models[update.model]
+            facts = msgspec.json.encode(shared_facts(model), order="deterministic")
+            digests = model.card.tokenizer_digest, hashlib.sha256(facts).hexdigest()
+            self._publisher.publish(Listing(update, *digests))
+
+    async def linked(self, worker_id: str) -> None:
+        """There may be no frontend yet."""

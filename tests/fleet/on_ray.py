@@ -1,0 +1,127 @@
+"""A Ray cluster of three local nodes, two with made-up GPUs. `test_fleets.py` runs this."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.load import under_load
+from tests.support.network import check_isolation
+from tests.support.server import Server, environment, is_running, wait_until
+
+ADDRESS = "127.0.0.1:6379"
+# `ray start` adds no node to a cluster that keeps to loopback.
+CLUSTER = """
+import pathlib, signal, sys
+from ray.cluster_utils import Cluster
+cluster, local = Cluster(), {"node_ip_address": "127.0.0.1", "include_dashboard": False}
+cluster.add_node(num_cpus=0, gcs_server_port=6379, **local)
+nodes = [cluster.add_node(num_cpus=2, num_gpus=4, **local) for _ in range(2)]
+pids = (node.all_processes["raylet"][0].process.pid for node in nodes)
+pathlib.Path(sys.argv[1]).write_text(" ".join(map(str, pids)))
+while True:
+    signal.pause()
+"""
+LEFT = f"""
+import ray
+ray.init("{ADDRESS}", logging_level="error")
+groups = [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+print(len(groups), ray.available_resources() == ray.cluster_resources())
+"""
+
+
+@pytest.fixture(scope="module")
+def env():
+    """A head node asks clouds' metadata services unless it finds this file."""
+    check_isolation()
+    with tempfile.TemporaryDirectory(prefix="r", dir="/tmp") as home:  # short, for Ray's sockets
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": 0,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+            "RAY_AUTH_MODE": "token",  # the cluster puts one into that HOME
+            "CUDA_VISIBLE_DEVICES": None,
+        }
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@pytest.fixture(scope="module")
+def nodes(env):
+    """The raylets of those with GPUs."""
+    pids = Path(env["HOME"], "raylets")
+    cluster = psutil.Popen([sys.executable, "-c", CLUSTER, pids], env=environment(**env))
+    try:
+        wait_until(lambda: cluster.poll() is not None or (pids.exists() and pids.read_text()), 300)
+        yield [psutil.Process(int(pid)) for pid in pids.read_text().split()]
+    finally:
+        kill_tree(cluster)
+        cluster.wait()
+
+
+@pytest.fixture
+def serve(model, env, nodes):
+    own = ("--backend", "sim", "--served-model-name", "red", "--step-ms", 5, "--dyn-ray", ADDRESS)
+    yield lambda *flags: Server(model, *own, *flags, env=env)
+
+    def is_clear():
+        left = subprocess.run(
+            [sys.executable, "-c", LEFT], env=environment(**env), capture_output=True
+        )
+        return left.stdout.split()[-2:] == [b"0", b"True"]
+
+    wait_until(lambda: not any(map(workers_on, nodes)))
+    wait_until(is_clear, 120)
+
+
+def workers_on(node):
+    found = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in node.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                words = process.cmdline()
+                found += [process] * (words[3:5] == ["-m", "dyn_cli.worker"])
+    return found
+
+
+def test_a_cluster_that_is_too_small_says_what_is_missing(serve):
+    with serve("-tp", 5, "--dyn-placement-timeout", 1) as server:
+        assert server.exit_status() == 2
+        assert "needs 1 CPU and 5 GPU on one node" in server.log
+        assert "8 of 8 GPUs are free, and the largest node has 4" in server.log
+
+
+def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, nodes):
+    with serve("-tp", 2, "-dp", 2) as server:
+        with under_load(server.ready()):
+            assert server.command("scale", 2).returncode == 0
+            assert server.command("reload").returncode == 0
+        assert [worker["id"] for worker in server.workers()] == ["worker-2", "worker-3"]
+        visible = [[w.environ()["CUDA_VISIBLE_DEVICES"] for w in workers_on(n)] for n in nodes]
+        assert [sorted(gpus.split(",")) for (gpus,) in visible] == [["0", "1", "2", "3"]] * 2
+        assert "[worker-3] loading" in server.log
+
+
+def test_a_lost_nodes_requests_move_and_its_workers_are_placed_again(serve, nodes):
+    with serve("-tp", 2, "--dyn-workers", 2) as server:
+        with under_load(server.ready()):
+            lost = max(nodes, key=lambda node: len(workers_on(node)))
+            gone = workers_on(lost)
+            kill_tree(lost)
+            wait_until(lambda: sum(worker["restarts"] for worker in server.workers()))
+            server.wait_until_healed()
+        assert not any(map(is_running, gone))
+        assert sorted(len(workers_on(node)) for node in nodes) == [0, 2]
+        assert server.stop() == 0
+        assert "did not exit cleanly" not in server.log
