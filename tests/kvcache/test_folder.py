@@ -12,7 +12,7 @@ from contextlib import closing
 
 import pytest
 
-from dyn_cli.kvcache.disk import block_file
+from dyn_cli.kvcache.disk import block_file, writing
 from dyn_cli.kvcache.disk import folder as folder_module
 from dyn_cli.kvcache.disk.access import exclusive
 from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
@@ -111,7 +111,7 @@ def test_a_failed_write_leaves_nothing_behind(folder, monkeypatch, number):
         raise OSError(number, os.strerror(number))
 
     store(folder, "a")
-    monkeypatch.setattr(block_file, "write", fail)
+    monkeypatch.setattr(writing, "write", fail)
     for attempt in (lambda: store(folder, "ab"), folder.probe):
         with pytest.raises(OSError, match=os.strerror(number)):
             attempt()
@@ -120,12 +120,12 @@ def test_a_failed_write_leaves_nothing_behind(folder, monkeypatch, number):
 
 
 def test_on_a_full_disk_new_blocks_replace_old_ones(folder, monkeypatch):
-    def write_if_room(path, parts, write=block_file.write):
+    def write_if_room(path, parts, write=writing.write):
         if len(list(folder.root.rglob("*.kv"))) >= 3:
             raise OSError(errno.ENOSPC, "full")
         write(path, parts)
 
-    monkeypatch.setattr(block_file, "write", write_if_room)
+    monkeypatch.setattr(writing, "write", write_if_room)
     for chain in ("abc", "xy"):
         store(folder, chain)
     assert held(folder) == "a x xy"
@@ -141,9 +141,9 @@ def test_nobody_waits_for_the_lock_for_ever(folder, monkeypatch):
 def test_a_writer_that_is_killed_loses_only_that_block(folder, tmp_path):
     code = f"""
 import os
-from tests.kvcache.test_folder import Folder, block_file, store
+from tests.kvcache.test_folder import Folder, store, writing
 store(folder := Folder({str(tmp_path)!r}), "ab")
-block_file.write = lambda path, parts: (path.write_bytes(parts[0]), os.kill(os.getpid(), 9))
+writing.write = lambda path, parts: (path.write_bytes(parts[0]), os.kill(os.getpid(), 9))
 store(folder, "abc")
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL

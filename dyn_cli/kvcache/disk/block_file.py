@@ -33,14 +33,6 @@ def seal(header: Header, payload: Sequence[memoryview]) -> bytes:
     return fields + _checksum(fields, payload)
 
 
-def write(path: Path, parts: Sequence[bytes | memoryview]) -> None:
-    def private(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW, 0o600)
-
-    with open(path, "wb", opener=private) as file:
-        file.writelines(parts)
-
-
 def read(path: Path, payload: Sequence[memoryview]) -> None:
     """Fills `payload`. After an error it holds rubbish."""
     head = bytearray(HEADER_BYTES)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dyn_cli.kvcache.disk import block_file
+from dyn_cli.kvcache.disk import block_file, writing
 from dyn_cli.kvcache.disk.access import LOCK_INTERVAL_S, exclusive, make_private
 from dyn_cli.kvcache.disk.block_file import Damaged, Header
 from dyn_cli.kvcache.disk.index import Changes, Index, Name, Usage, footprint
@@ -52,7 +52,7 @@ class Folder:
         """Raises unless a file can be written here."""
         with self._locked():
             try:
-                block_file.write(self._draft, [bytes(footprint(0))])
+                writing.write(self._draft, [bytes(footprint(0))])
             finally:
                 self._draft.unlink(missing_ok=True)
 
@@ -74,7 +74,7 @@ class Folder:
                 index.add(header, time.time())
             try:
                 self._introduce(header.space, about)
-                block_file.write(self._draft, [head, *payload])
+                writing.write(self._draft, [head, *payload])
                 self._draft.replace(self.path(name))
             except OSError:
                 index.remove(name)
@@ -171,7 +171,7 @@ class Folder:
     def _introduce(self, space: bytes, about: Mapping[str, object]) -> None:
         if not (path := self.root / space.hex() / _ABOUT).exists():
             path.parent.mkdir(0o700, exist_ok=True)
-            block_file.write(self._draft, [json.dumps(about, indent=2, sort_keys=True).encode()])
+            writing.write(self._draft, [json.dumps(about, indent=2, sort_keys=True).encode()])
             self._draft.replace(path)
 
     def _files(self) -> Iterator[Name]:

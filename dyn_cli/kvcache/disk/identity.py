@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from dyn_cli.kvcache.disk import block_file
+from dyn_cli.kvcache.disk import writing
 from dyn_cli.kvcache.disk.access import exclusive, make_private
 from dyn_cli.kvcache.disk.folder import ROOT
 
@@ -61,5 +61,5 @@ def _file_digest(memos: Path, path: Path) -> str:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with suppress(OSError):  # on a full disk, the next start reads the file again
-        block_file.write(memo, [f"{digest} {version}".encode()])
+        writing.write(memo, [f"{digest} {version}".encode()])
     return digest
