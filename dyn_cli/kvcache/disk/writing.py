@@ -50,7 +50,8 @@ def _aligned_chunks(parts: Sequence[bytes | memoryview]) -> Iterator[memoryview]
     if not hasattr(_staging, "buffer"):
         _staging.buffer = memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
     buffer, filled = _staging.buffer, 0
-    for part in map(memoryview, parts):
+    for data in parts:
+        part = memoryview(data)
         while piece := part[: CHUNK_BYTES - filled]:
             buffer[filled : filled + len(piece)] = piece
             part, filled = part[len(piece) :], (filled + len(piece)) % CHUNK_BYTES
