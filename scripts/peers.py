@@ -70,6 +70,7 @@ def serving(
         own |= {
             "DYN_FILE_KV": f"{folder}/kv",
             "DYN_LOG": "warn",
+            "PYTHONDONTWRITEBYTECODE": None,  # an installed package has its bytecode
             "DYN_STATE_DIR": f"{folder}/state",
         }
         variables = {k: v for k, v in {**os.environ, **own, **(env or {})}.items() if v is not None}

@@ -11,7 +11,7 @@ from dyn_cli.frontend.fields import Screen
 from dyn_cli.frontend.fleet import Fleet, ServedModel
 from dyn_cli.frontend.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.http.exchange import Exchange
-from dyn_cli.frontend.limits import check_counts
+from dyn_cli.frontend.limits import check_copies, check_counts, check_source
 from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.prompt_size import encode_within
 
@@ -48,6 +48,7 @@ class Answering:
         model = self.fleet.find(completion.model)
         with self.fleet.queue.places(completion.answers) as places:
             prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
+            check_copies(prompts, exchange.limits)
             with Generation(model, prompts, completion, places) as generation:
                 try:
                     exchange.when_client_leaves(generation.fail)
@@ -58,6 +59,7 @@ class Answering:
 
 
 async def tokenize(exchange: Exchange, model: ServedModel, source: Chat | Text) -> list[int]:
+    check_source(source, exchange.limits)
     size, own_salt = exchange.body_bytes, "tokenize"  # so that it learns nothing of others' prompts
     return (await encode_within(token_limit(model), model, source, size, own_salt)).token_ids
 

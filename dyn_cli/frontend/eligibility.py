@@ -27,7 +27,8 @@ def eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
     targets = [target for w in workers if w.state == "ready" for target in w.targets]
     if pin.dp_rank is None:
         return targets
-    if not 0 <= pin.dp_rank < (ranks := max(w.engine.dp_size for w in workers if w.engine)):
+    ranks = max(w.engine.dp_size for w in workers if w.engine)
+    if not 0 <= pin.dp_rank < ranks:
         raise InvalidRequest(f"dyn.dp_rank must be from 0 to {ranks - 1}.", "dyn.dp_rank")
     return [target for target in targets if target.dp_rank == pin.dp_rank]
 

@@ -24,7 +24,7 @@ class ServedModel:
     router: Router
     patience: Patience
     waiting: WaitingRoom
-    suspects: Suspects = field(default_factory=Suspects)
+    suspects: Suspects
     moves: Counter[str] = field(default_factory=lambda: Counter(crash=0, drain=0))
     workers: dict[str, WorkerLink] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))

@@ -8,13 +8,11 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.completion import Completion
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.frontend.queue import Places
 from dyn_cli.frontend.sequence import Sequence
-from dyn_cli.frontend.suspects import QUARANTINE_S
 from dyn_cli.link.messages import Output, Scores
 from dyn_cli.router.router import Quote
 
@@ -90,15 +88,15 @@ class Generation:
         return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
-        if any(self.model.suspects.is_quarantined(s.request) for s in self._sequences):
-            raise EngineError(
-                "The same request has just killed several workers, so it is refused for "
-                f"{QUARANTINE_S // 60} minutes. The server's log has more."
-            )
         quote = None
-        for sequence in self._sequences:
-            sequence.dispatch(like=quote if sequence.choice % self._answers_per_prompt else None)
-            quote = sequence.quote
+        try:
+            for sequence in self._sequences:
+                follows = sequence.choice % self._answers_per_prompt
+                sequence.dispatch(like=quote if follows else None)
+                quote = sequence.quote
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,26 +1,48 @@
 """How much of each thing a request may have."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+
+import msgspec
 
 from dyn_cli.config.limits import Limits
-from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.processing import Chat
+from dyn_cli.core.errors import InvalidRequest, TooLarge
+from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.request import Request
+from dyn_cli.core.sizes import size_text
 from dyn_cli.frontend.completion import Completion
+
+_COPIED_BODIES = 4
 
 
 def check_counts(completion: Completion, limits: Limits) -> None:
-    for count, things, param, flag, limit in _counts(completion, limits):
-        if count > limit:
-            raise InvalidRequest(
-                f"This request has {count} {things}, and the limit is {limit} (--dyn-max-{flag}).",
-                param,
+    _check(completion.answers, limits.max_n, "answers", "n", flag="n")
+    _check(len(completion.decoding.stop), limits.max_stops, "stop strings", "stop", flag="stops")
+    for source in completion.sources:
+        check_source(source, limits)
+
+
+def check_source(source: Chat | Text | Prompt, limits: Limits) -> None:
+    if isinstance(source, Chat):
+        _check(len(source.messages), limits.max_messages, "messages", "messages", flag="messages")
+        _check(len(source.tools), limits.max_tools, "tools", "tools", flag="tools")
+
+
+def check_copies(prompts: Sequence[Sequence[Request]], limits: Limits) -> None:
+    """Each answer goes to its worker with a copy of the prompt, the stops and the schema."""
+    if len(prompts) == len(prompts[0]) == 1:
+        return
+    size, limit = 0, _COPIED_BODIES * limits.max_body_size
+    for answers in prompts:
+        if (size := size + len(answers) * len(msgspec.msgpack.encode(answers[0]))) > limit:
+            raise TooLarge(
+                f"With a copy for each answer, this request is over {size_text(limit)}, which is "
+                f"{_COPIED_BODIES} times --dyn-max-body-size. Ask for fewer answers at once."
             )
 
 
-def _counts(completion: Completion, limits: Limits) -> Iterator[tuple[int, str, str, str, int]]:
-    yield completion.answers, "answers", "n", "n", limits.max_n
-    yield len(completion.decoding.stop), "stop strings", "stop", "stops", limits.max_stops
-    for chat in completion.sources:
-        if isinstance(chat, Chat):
-            yield len(chat.messages), "messages", "messages", "messages", limits.max_messages
-            yield len(chat.tools), "tools", "tools", "tools", limits.max_tools
+def _check(count: int, limit: int, things: str, param: str, *, flag: str) -> None:
+    if count > limit:
+        raise InvalidRequest(
+            f"This request has {count} {things}, and the limit is {limit} (--dyn-max-{flag}).",
+            param,
+        )

@@ -9,6 +9,7 @@ from random import Random
 from dyn_cli.frontend.fleet import Fleet, ServedModel
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.preprocessing import Helpers, InProcess, Preprocessing
+from dyn_cli.frontend.suspects import Suspects
 from dyn_cli.frontend.waiting import WaitingRoom
 from dyn_cli.frontend.worker_link import WorkerLink
 from dyn_cli.link.control import ServeModel, WorkerUpdate
@@ -47,7 +48,9 @@ class Membership:
         else:
             router, patience = Router(POLICIES[self._job.router], Random()), self._job.patience
             waiting = WaitingRoom(patience.wait_timeout_s)
-            self._fleet.models.append(ServedModel(plan, preprocessing, router, patience, waiting))
+            suspects = Suspects(patience.max_tries, on_vacancy=waiting.call_all)
+            model = ServedModel(plan, preprocessing, router, patience, waiting, suspects)
+            self._fleet.models.append(model)
         settle_memory()
 
     async def drop_model(self, name: str) -> None:

@@ -1,6 +1,5 @@
 """One answer, on whichever workers it takes to finish it."""
 
-import asyncio
 import logging
 import time
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.completion import Pin
 from dyn_cli.frontend.eligibility import cache_root, eligible, is_narrowed
 from dyn_cli.frontend.fleet import ServedModel
-from dyn_cli.frontend.suspects import PROBATION_OUTPUTS
 from dyn_cli.frontend.transcript import Transcript
 from dyn_cli.frontend.worker_link import Tally, WorkerLink
 from dyn_cli.link.messages import Output
@@ -57,16 +55,16 @@ class Sequence:
         self._owner = owner
         self._model = owner.model
         self._try: _Try | None = None
-        self._deaths = 0
-        self._was_excused = False
+        self._suspects = owner.model.suspects
+        self._record = self._suspects.admit(request)
 
     def dispatch(self, like: Quote | None = None) -> None:
         """Starts it, or has it wait. `like` is the decision for another answer to its prompt."""
         model, pin, request = self._model, self._owner.pin, self.request
+        if self._suspects.must_wait(self._record):
+            return model.waiting.enter(self)
         if like:
             return self._start(like, leads=False)
-        if self._needs_probation and model.suspects.on_probation:
-            return model.waiting.enter(self)
         try:
             targets = eligible(model, pin, request.adapter)
         except RequestError as error:
@@ -85,7 +83,7 @@ class Sequence:
             self._try = None
             current.booking.release()
             current.worker.close(current.stream, finished=finished)
-            self._end_probation()
+            self._suspects.release(self._record)
 
     def fail(self, error: DynError) -> None:
         self.close()
@@ -104,8 +102,8 @@ class Sequence:
         current.tally.output_tokens += len(delta.token_ids)
         if current.outputs == 1:
             self._confirm(current, output.cached_tokens)
-        elif current.outputs == PROBATION_OUTPUTS:
-            self._end_probation()
+        elif current.outputs == self._record.probation_outputs:
+            self._suspects.release(self._record)
         if delta.finish:
             self.close(finished=True)
         self.transcript.add(delta)
@@ -125,27 +123,20 @@ class Sequence:
 
     def survive(self, *, crashed: bool) -> None:
         assert self._try
-        suspects, worker = self._model.suspects, self._try.worker.id
-        was_on_probation = suspects.on_probation is self
+        worker, outputs = self._try.worker.id, self._try.outputs
         self.close()
-        if crashed and suspects.worker == worker and not (was_on_probation or self._was_excused):
-            self._was_excused = True
-        else:
-            self._deaths += crashed
-        if self._deaths >= (limit := self._model.patience.max_tries):
-            if was_on_probation:
-                suspects.quarantine(self.request)
-            return self.fail(_out_of_tries(worker, limit, was_on_probation))
+        if crashed:
+            total = self.transcript.deltas
+            verdict = self._suspects.judge(self._record, self.request, worker, outputs, total)
+            if verdict != "goes on":
+                limit = self._model.patience.max_tries
+                return self.fail(_out_of_tries(worker, limit, verdict == "guilty"))
         # To start over is exact, where to go on would be only close.
         is_exact = self._resumes_exactly() or self._retract()
         if self.request.structured_outputs and not is_exact:
             return self.fail(_unresumable("its engine cannot start in the middle of a grammar"))
         self._model.moves["crash" if crashed else "drain"] += 1
         return self.dispatch()
-
-    @property
-    def _needs_probation(self) -> bool:
-        return self._deaths >= max(2, self._model.patience.max_tries - 1)
 
     def _start(self, quote: Quote, *, leads: bool) -> None:
         model, self.quote = self._model, quote
@@ -157,8 +148,7 @@ class Sequence:
         booking = model.router.book(quote, pinned=pinned, shares_prefill=not leads)
         tally = worker.tallies[request.dp_rank]
         self._try = _Try(worker, stream, booking, leads, tally, time.monotonic())
-        if self._needs_probation:
-            model.suspects.on_probation, model.suspects.worker = self, worker.id
+        self._suspects.note_start(self._record, worker.id)
 
     def _start_over(self, reason: str) -> None:
         if self.transcript.deltas and self._retract():
@@ -179,18 +169,6 @@ class Sequence:
         if not (is_seeded or has_penalty or self.request.structured_outputs):
             return True
         return all(w.engine.resumes for w in self._model.workers.values() if w.engine)
-
-    def _end_probation(self) -> None:
-        """A moment later, so that the others on a lost worker still find whose fault it was."""
-        suspects, waiting = self._model.suspects, self._model.waiting
-
-        def call_the_next() -> None:
-            if suspects.on_probation is self:
-                suspects.on_probation = suspects.worker = None
-                waiting.call_all()
-
-        if suspects.on_probation is self:
-            asyncio.get_running_loop().call_soon(call_the_next)
 
     def _confirm(self, current: _Try, cached_tokens: int) -> None:
         assert self.quote

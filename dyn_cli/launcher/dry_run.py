@@ -12,7 +12,7 @@ from dyn_cli.config.settings import Settings
 from dyn_cli.launcher.plan import Pool
 
 _MASK = "***"
-_SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]token|api[-_]key|secret|password)")
+_SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]?token|api[-_]?keys?|secret|password)")
 
 
 def describe(settings: Settings, pools: Sequence[Pool]) -> str:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib import metadata, util
 from pathlib import Path
 
 from dyn_cli.core.backend import Backend
@@ -78,6 +79,8 @@ class Interpreter:
 
     def installed(self, modules: Iterable[str]) -> dict[str, str]:
         """The versions of those that are there."""
+        if self.path == sys.executable and not _imports_from_here():
+            return {name: _version(name) for name in modules if util.find_spec(name)}
         try:
             result = subprocess.run(
                 [self.path, "-c", _INVENTORY, *modules],
@@ -121,3 +124,12 @@ class Interpreter:
         if self.installed(["pip"]):
             return shlex.join([self.path, "-m", "pip", "install", *packages])
         return shlex.join(["uv", "pip", "install", "--python", self.path, *packages])
+
+
+def _imports_from_here() -> bool:
+    """As under `python -m`. Children never import from the working directory."""
+    return any(Path(entry).absolute() == Path.cwd() for entry in sys.path)
+
+
+def _version(name: str) -> str:
+    return next((found.version for found in metadata.distributions(name=name)), "")

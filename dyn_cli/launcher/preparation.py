@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from dyn_cli.backends.registry import BUILT_IN
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.card import ModelCard
@@ -130,12 +131,14 @@ class Preparation:
         job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=gpus)
         if self._settings.ray:
             remote = ray_job(self._settings, pool, job, Probe())
-            answer = await self._children.ask(name, RAY_MODULE, remote, Probed)
+            probe = (await self._children.ask(name, RAY_MODULE, remote, Probed)).probe
+        elif name in BUILT_IN and not pool.backend.requires:  # no engine to keep out of here
+            probe = pool.backend.probe(pool.user_args, gpus)
         else:
             module = "dyn_cli.worker.probe"
-            answer = await self._children.ask(name, module, job, Probed, python.path)
+            probe = (await self._children.ask(name, module, job, Probed, python.path)).probe
         self._display.phase(name, Phase("arguments accepted"), done=True)
-        return answer.probe
+        return probe
 
     def _check_names(self) -> None:
         """Pools of one model may each have the same adapter."""

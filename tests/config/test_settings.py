@@ -99,7 +99,7 @@ class TestCommandLine:
             (["--served-model-name", "a", "org/model"], "Put MODEL first"),
             (["--api-key", ""], "--api-key is empty"),
             (["--ssl-keyfile", "k"], "only with --ssl-certfile"),
-            (["--dyn-ray"], "not supported yet"),
+            (["--dyn-ray"], "needs a value"),
             (["--dyn-kv-host-size", "32"], "must be a size with its unit"),
             (["--dyn-kv-host-size=-1G"], "must be a size with its unit"),
             (["--dyn-kv-disk-size", "1G"], "Add --dyn-kv-disk-dir"),

@@ -56,6 +56,7 @@ def nested(levels):
     ("flag", "status", "within", "beyond"),
     [
         ("max-body-size", 413, {"user": "a" * 8000}, {"user": "a" * 8200}),
+        ("max-body-size", 413, {"stop": "z" * 999, "n": 8}, {"stop": "z" * 999, "n": 40}),
         ("max-json-depth", 400, {"metadata": nested(7)}, {"metadata": nested(8)}),
         ("max-json-values", 413, {"metadata": [0] * 480}, {"metadata": [0] * 500}),
         ("max-messages", 400, {"messages": HELLO * 2}, {"messages": HELLO * 3}),
@@ -81,6 +82,31 @@ def test_headers_are_bounded_apart_from_the_body(server):
         return server.http.post("/v1/completions", json=body, headers={"x": "a" * size}).status_code
 
     assert (status(1500), status(1500), status(2100)) == (200, 200, 431)
+
+
+def test_trailers_are_bounded(server):
+    with connect(server) as connection:
+        connection.sendall(POST + b"Transfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n")
+        reply = connection.makefile("rb")
+        assert b"100" in reply.readline()
+        connection.sendall(b"0\r\nx: " + b"a" * 3000)
+        assert b"The trailers are over" in reply.read()
+
+
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/messages/count_tokens"])
+def test_counting_tokens_has_the_same_limits(server, route):
+    assert "--dyn-max-messages" in server.http.post(route, json={"messages": HELLO * 3}).text
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(sim):
+    body = b'{"prompt": "a"}'
+    head = b"Connection: close\r\nContent-Length: %s%d\r\n\r\n" % (b"0" * 5000, len(body))
+    assert reply_to(sim, POST + head + body).split()[1] == b"200"
+
+
+@pytest.mark.parametrize("own", [{"dp_rank": -1}, {"sim": {"tokens_per_step": 10**18}}])
+def test_numbers_out_of_range_are_refused(sim, own):
+    assert sim.complete("a", dyn=own).status_code == 400
 
 
 @pytest.mark.slow

@@ -95,7 +95,7 @@ def _vocabulary(card: ModelCard) -> _Vocabulary:
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
     reply: str | None = None
-    tokens_per_step: Annotated[int, msgspec.Meta(ge=1)] = 1
+    tokens_per_step: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 1
 
 
 @dataclass(slots=True)

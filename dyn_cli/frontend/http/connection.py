@@ -26,7 +26,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=self.limits.max_stream_buffer)
-        self._header_bytes = 0
+        self._header_bytes = self._trailer_bytes = 0
         self._unread_bytes, self._last_read_at = 0, time.monotonic()
         self._expect("headers")
 
@@ -45,10 +45,16 @@ class Connection(HttpToolsProtocol):
             super().data_received(data[:room])
             data = data[room:]
         if data and self._header_bytes == self.limits.max_header_size:
-            limit = size_text(self.limits.max_header_size)
-            self._refuse(HeadersTooLarge(f"The headers are over {limit} (--dyn-max-header-size)."))
+            self._refuse_as_too_large("headers")
         elif data and not self.transport.is_closing():
+            self._trailer_bytes += len(data)  # unless they turn out to hold some of the body
             super().data_received(data)
+            if self._trailer_bytes > self.limits.max_header_size:
+                self._refuse_as_too_large("trailers")
+
+    def on_body(self, body: bytes) -> None:
+        self._trailer_bytes = 0
+        super().on_body(body)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -62,7 +68,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._expecting = None
+        self._expecting, self._trailer_bytes = None, 0
         super().on_message_complete()
 
     def check_deadlines(self, now: float) -> None:
@@ -86,6 +92,10 @@ class Connection(HttpToolsProtocol):
     def _expect(self, part: Literal["headers", "body"]) -> None:
         self._expecting = part
         self._since = time.monotonic()
+
+    def _refuse_as_too_large(self, part: str) -> None:
+        limit = size_text(self.limits.max_header_size)
+        self._refuse(HeadersTooLarge(f"The {part} are over {limit} (--dyn-max-header-size)."))
 
     def _refuse(self, error: DynError) -> None:
         # A client would take an answer on an unused connection for that to its first request.

@@ -125,7 +125,7 @@ class Exchange:
 
     async def _body(self) -> bytearray:
         body, limit = bytearray(), self.limits.max_body_size
-        announced = int(self.header(b"content-length") or 0)
+        announced = int((self.header(b"content-length") or "").lstrip("0") or 0)
         while max(announced, len(body)) <= limit:
             message = await self._receive()
             if message["type"] == "http.disconnect":
