@@ -57,6 +57,7 @@ metadata:
   name: dyn-worker
 spec:
   replicas: 3
+  progressDeadlineSeconds: 1860 # above --dyn-startup-timeout
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # needs no spare GPU
   selector:
@@ -92,9 +93,13 @@ spec:
               command: [dyn, status]
             timeoutSeconds: 5
           resources:
+            requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: cache, mountPath: /home/dyn/.cache}
       volumes:
         - name: shared-memory
-          emptyDir: {medium: Memory}
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
+        - name: cache # a claim here saves each new pod the download
+          emptyDir: {}

@@ -8,6 +8,12 @@ import typer
 from dyn_cli.cli.parameters import ApiKey, Chart, Json, ModelName, TreeName, count, number
 
 
+def _workloads() -> list[str]:
+    from dyn_cli.tools.bench.options import WORKLOADS
+
+    return list(WORKLOADS)
+
+
 def bench(
     url: Annotated[
         str | None,
@@ -27,6 +33,7 @@ def bench(
         str | None,
         typer.Option(
             metavar="NAME",
+            autocompletion=_workloads,
             help="synthetic, shared-prefix, multi-turn or trace. Default: what the options imply.",
         ),
     ] = None,

@@ -42,6 +42,11 @@ class _PassthroughCommand(TyperCommand):
         raise SystemExit(0)
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        if ctx.args[-1:] == ["--backend"]:
+            from dyn_cli.backends.registry import backend_names
+
+            names = (name for name in backend_names() if name.startswith(incomplete))
+            return [SimpleNamespace(value=name, help=None, type="plain") for name in names]
         options = [*self.own, *(OPTIONS[name] for name in self.taken)]
         return [
             SimpleNamespace(value=flag, help=option.help, type="plain")

@@ -25,7 +25,7 @@ def wait(
     from dyn_cli.tools import upkeep
 
     about = upkeep.wait(name, os.environ, timeout)
-    print(json.dumps(upkeep.facts(about)) if as_json else about.url)
+    print(json.dumps(about.facts()) if as_json else about.url)
 
 
 def logs(

@@ -127,4 +127,6 @@ def _etcd(role: Role, resolved: Mapping[str, Setting]) -> EtcdSettings:
         )
     with_ports = (h if re.search(r":\d+$", h) else f"{h}:{_ETCD_PORT}" for h in hosts.split(","))
     endpoints = [f"http{tls}://{host}" for host in with_ports]
+    if not all(0 < int(endpoint.rpartition(":")[2]) < 2**16 for endpoint in endpoints):
+        raise ConfigError("--dyn-discovery: a port must be from 1 to 65535.")
     return EtcdSettings(endpoints=endpoints, name=name, user=user, **value)

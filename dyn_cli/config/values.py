@@ -1,5 +1,7 @@
 """Parsers for option values. Every source gives text, and each raises `ValueError` on bad text."""
 
+import contextlib
+import ipaddress
 import json
 import math
 import re
@@ -75,6 +77,14 @@ def name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", text.strip(), re.ASCII):
         raise ValueError("must be a letter or digit, and up to 63 more of those or of _.-")
     return text.strip()
+
+
+def bare_host(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(text.strip("[]")))
+    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        raise ValueError("must be a host's name or address, without a port")
+    return text
 
 
 def ray_address(text: str) -> str:

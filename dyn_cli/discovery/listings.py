@@ -27,18 +27,18 @@ class _Outages:
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
-        self._is_down = False
+        self.is_down = False
 
     async def note(self, error: EtcdError) -> None:
-        if not self._is_down:
+        if not self.is_down:
             self._say(f"Warning: {str(error).rstrip('.')}. Links stay up, and dyn keeps trying.")
-        self._is_down = True
+        self.is_down = True
         await asyncio.sleep(_RETRY_S)
 
     def clear(self) -> None:
-        if self._is_down:
+        if self.is_down:
             self._say("etcd answers again.")
-        self._is_down = False
+        self.is_down = False
 
 
 class Publisher:
@@ -49,6 +49,17 @@ class Publisher:
         self._stored: dict[str, Listing] = {}
         self._lease: str | None = None
         self._news = asyncio.Event()
+        self._has_tried = asyncio.Event()
+
+    @property
+    def is_current(self) -> bool:
+        return not self._outages.is_down and self._stored == self._wanted
+
+    async def tried(self) -> None:
+        """Returns once etcd has all that was published, or is found to be away."""
+        while not (self.is_current or self._outages.is_down):
+            self._has_tried.clear()
+            await self._has_tried.wait()
 
     def publish(self, listing: Listing) -> None:
         self._wanted[listing.worker.id] = listing
@@ -67,6 +78,8 @@ class Publisher:
                 except EtcdError as error:
                     await self._outages.note(error)
                     continue
+                finally:
+                    self._has_tried.set()
                 self._outages.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._news.wait(), LEASE_S / 4)

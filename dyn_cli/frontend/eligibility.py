@@ -12,7 +12,9 @@ from dyn_cli.frontend.fleet import ServedModel
 
 def eligible(model: ServedModel, pin: Pin, adapter: str | None) -> list[Target]:
     """Empty while those that could take the request are down. Raises if none will come back."""
-    if model.workers and pin.worker is not None and pin.worker not in model.workers:
+    if model.is_abandoned:
+        raise Unavailable(f"{model.card.name} is no longer served: its last worker has left.")
+    if pin.worker is not None and pin.worker not in model.workers:
         raise InvalidRequest(
             f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
             "dyn.worker",

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from dyn_cli.core.metrics import Family, Sample
-from dyn_cli.link.status import TreeStatus
+from dyn_cli.link.status import RankStatus, Share, TreeStatus
 
 _RANK_GAUGES = {
     "active_requests": "Sequences that the router has sent to a rank and not seen finish.",
@@ -26,8 +26,8 @@ _RANK_COUNTERS = {
     "output_tokens": "Tokens that a rank has generated.",
     "predicted_cached_tokens": "Prompt tokens that the router expected a rank to have cached.",
     "actual_cached_tokens": "Those that its engine found.",
-    "unplaced_pages": "Pages in a rank's cache events that could not be put into the index.",
 }
+_UNPLACED = "Pages in a rank's cache events that could not be put into the index."
 _SPECULATION: dict[str, tuple[str, str]] = {
     "drafts": ("counter", "Steps that verified a draft."),
     "drafted_tokens": ("counter", "Tokens in those drafts."),
@@ -51,9 +51,12 @@ _TIERS: dict[str, tuple[str, str]] = {
 
 
 def render(
-    status: TreeStatus, counted: Iterable[Family], engines: Mapping[str, Iterable[Family]]
+    status: TreeStatus, shares: Iterable[Share], engines: Mapping[str, Iterable[Family]]
 ) -> bytes:
-    labelled = (_of_worker(f, worker) for worker, families in engines.items() for f in families)
+    # Each frontend's counters are series of their own. A sum would fall when one of them is
+    # silent or restarts, and Prometheus would take that for a reset of all.
+    counted = (_with(f, "frontend", share.name) for share in shares for f in _of_frontend(share))
+    labelled = (_with(f, "worker", name) for name, families in engines.items() for f in families)
     metrics = list(_summed(chain(counted, _of_tree(status), _of_ranks(status), labelled)))
     registry: Any = SimpleNamespace(collect=lambda: metrics)
     return generate_latest(registry)
@@ -73,9 +76,25 @@ def _summed(families: Iterable[Family]) -> Iterator[Metric]:
         yield metric
 
 
-def _of_worker(family: Family, worker: str) -> Family:
-    samples = [Sample(s.name, s.labels | {"worker": worker}, s.value) for s in family.samples]
+def _with(family: Family, label: str, value: str) -> Family:
+    if not value:
+        return family
+    samples = [Sample(s.name, s.labels | {label: value}, s.value) for s in family.samples]
     return Family(family.name, family.summary, family.kind, samples)
+
+
+def _of_frontend(share: Share) -> Iterator[Family]:
+    yield from share.metrics
+    moves = [
+        ({"model": model.names[0], "cause": cause}, count)
+        for model in share.status.models
+        for cause, count in model.moves.items()
+    ]
+    yield _family("dyn_moves", "Answers that moved.", "counter", moves)
+    ranks = _labelled_ranks(share.status)
+    for name, summary in _RANK_COUNTERS.items():
+        values = [(labels, getattr(rank, name)) for labels, rank in ranks]
+        yield _family(f"dyn_{name}", summary, "counter", values)
 
 
 def _of_tree(status: TreeStatus) -> Iterator[Family]:
@@ -84,20 +103,18 @@ def _of_tree(status: TreeStatus) -> Iterator[Family]:
     restarts = [({"worker": w.id}, w.restarts) for w in status.workers]
     yield _family("dyn_worker_restarts", "New starts.", "counter", restarts)
     yield _family("dyn_queued", "Answers yet to begin.", "gauge", [({}, status.queued)])
-    moves = [
-        ({"model": model.names[0], "cause": cause}, count)
-        for model in status.models
-        for cause, count in model.moves.items()
-    ]
-    yield _family("dyn_moves", "Answers that moved.", "counter", moves)
+
+
+def _labelled_ranks(status: TreeStatus) -> list[tuple[dict[str, str], RankStatus]]:
+    return [({"worker": w, "dp_rank": str(n)}, rank) for (w, n), rank in status.ranks().items()]
 
 
 def _of_ranks(status: TreeStatus) -> Iterator[Family]:
-    ranks = [({"worker": w, "dp_rank": str(n)}, rank) for (w, n), rank in status.ranks().items()]
+    ranks = _labelled_ranks(status)
     speculating = [(labels, rank.speculation) for labels, rank in ranks if rank.speculation]
     tiers = [(labels | {"tier": t}, s) for labels, rank in ranks for t, s in rank.tiers.items()]
     own = {name: ("gauge", summary) for name, summary in _RANK_GAUGES.items()}
-    own |= {name: ("counter", summary) for name, summary in _RANK_COUNTERS.items()}
+    own["unplaced_pages"] = ("counter", _UNPLACED)
     groups: list[tuple[str, Mapping[str, tuple[str, str]], list[Any]]]
     groups = [
         ("dyn", own, ranks),

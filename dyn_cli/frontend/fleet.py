@@ -27,6 +27,8 @@ class ServedModel:
     suspects: Suspects
     moves: Counter[str] = field(default_factory=lambda: Counter(crash=0, drain=0))
     workers: dict[str, WorkerLink] = field(default_factory=dict)
+    is_abandoned: bool = False
+    """It had workers, and the last one has gone for good."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
@@ -89,7 +91,8 @@ class Fleet:
             return models
         if all(worker.state == "starting" for worker in self.workers):
             raise Unavailable(
-                "The server is still starting. /health answers 200 once it can serve."
+                "The server is still starting, or has no worker; its log says which. /health "
+                "answers 200 once it can serve."
             )
         raise Unavailable("No worker can serve. /dyn/status shows their states.")
 
@@ -101,10 +104,11 @@ class Fleet:
     def find(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""
         self.servable()
+        models = [model for model in self.models if not model.is_abandoned]
         if not name:  # and never another in its place, while it is down
-            return self.models[0]
-        for model in self.models:
+            return models[0]
+        for model in models:
             if name in model.card.names or name in model.adapters:
                 return model
-        served = ", ".join(known for model in self.models for known in model.names)
+        served = ", ".join(known for model in models for known in model.names)
         raise UnknownModel(f"The model {name!r} is not served here. Use one of: {served}.", "model")

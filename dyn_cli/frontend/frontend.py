@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 from dyn_cli.core.errors import DynError, Failure
 from dyn_cli.core.tasks import race, task_group, together
@@ -22,6 +23,7 @@ from dyn_cli.link.control import (
     DropModel,
     Linked,
     Loaded,
+    PutFirst,
     ServeModel,
     WorkerUpdate,
 )
@@ -38,7 +40,8 @@ class Frontend:
         self._parent = parent
         self._fleet = Fleet(Queue(job.limits.max_queue))
         metrics = Metrics()
-        self._overview = Overview(self._fleet, metrics, job.router, job.siblings)
+        name = Path(job.address).name if job.siblings else ""
+        self._overview = Overview(self._fleet, metrics, job.router, name, job.siblings)
         self._gate = Gate(job.http.api_keys, metrics.count_request)
         app = build_app(job, self._overview, self._gate)
         self._server = HttpServer(app, job.http, job.limits)
@@ -97,6 +100,8 @@ class Frontend:
                             report(Loaded())
                     case DropModel(name):
                         await members.drop_model(name)
+                    case PutFirst(name):
+                        members.put_first(name)
                     case WorkerUpdate() as update:
                         await members.update_worker(update)
                     case Accept():

@@ -61,6 +61,9 @@ class Membership:
             self._fleet.models.remove(model)
             self._dismiss(model.preprocessing)
 
+    def put_first(self, name: str) -> None:
+        self._fleet.models.sort(key=lambda model: model.card.name != name)
+
     async def update_worker(self, update: WorkerUpdate) -> None:
         if (model := self._model(update.model)) is None:
             return
@@ -82,6 +85,7 @@ class Membership:
         if update.id not in model.workers:
             on_ready = partial(self._welcome, model, update.id)
             model.workers[update.id] = WorkerLink(update.id, model.card, model.router, on_ready)
+            model.is_abandoned = False
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         if update.state == "listening":
@@ -123,6 +127,7 @@ class Membership:
     def _remove(self, model: ServedModel, worker_id: str) -> None:
         for known in (model.workers, self._links, self._lives):
             known.pop(worker_id, None)
+        model.is_abandoned = not model.workers
         model.reconsider()
 
     def _model(self, name: str) -> ServedModel | None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dyn_cli.core.metrics import Family
 from dyn_cli.core.tasks import together
 from dyn_cli.frontend.exposition import render
 from dyn_cli.frontend.fleet import Fleet
@@ -19,23 +18,25 @@ class Overview:
     fleet: Fleet
     metrics: Metrics
     router: str
+    name: str
     siblings: Sequence[str]
 
     def share(self) -> Share:
-        return Share(status(self.fleet, self.router), self.metrics.families())
+        return Share(self.name, status(self.fleet, self.router), self.metrics.families())
 
     async def status(self) -> TreeStatus:
-        return (await self._whole())[0]
+        return self._with(await gather_shares(self.siblings))
 
     async def exposition(self) -> bytes:
         workers = self.fleet.workers
         engines = await together(*(worker.engine_metrics() for worker in workers))
         by_worker = {worker.id: found for worker, found in zip(workers, engines, strict=True)}
-        return await asyncio.to_thread(render, *await self._whole(), by_worker)
+        others = await gather_shares(self.siblings)
+        shares = [self.share(), *others]
+        return await asyncio.to_thread(render, self._with(others), shares, by_worker)
 
-    async def _whole(self) -> tuple[TreeStatus, list[Family]]:
-        others, own = await gather_shares(self.siblings), self.share()
+    def _with(self, others: Sequence[Share]) -> TreeStatus:
+        whole = status(self.fleet, self.router)
         for other in others:
-            own.status.add(other.status)
-            own.metrics += other.metrics
-        return own.status, own.metrics
+            whole.add(other.status)
+        return whole

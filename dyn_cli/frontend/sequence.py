@@ -116,7 +116,9 @@ class Sequence:
             has_somewhere = bool(eligible(self._model, self._owner.pin, self.request.adapter))
         except RequestError:
             return
-        if has_somewhere and (not self.transcript.deltas or self._resumes_exactly()):
+        needed = len(self.request.token_ids) + self.request.sampling.max_tokens
+        fits = has_somewhere and needed <= self._model.context_length
+        if fits and (not self.transcript.deltas or self._resumes_exactly()):
             self.close()
             self._model.moves["drain"] += 1
             self.dispatch()
@@ -141,6 +143,14 @@ class Sequence:
     def _start(self, quote: Quote, *, leads: bool) -> None:
         model, self.quote = self._model, quote
         worker, request = model.workers[quote.target.worker], self.request
+        assert worker.engine
+        if (
+            room := worker.engine.context_length - len(request.token_ids)
+        ) < request.sampling.max_tokens:
+            # A reload has shortened the context since the request was checked.
+            if room <= len(self.transcript.token_ids):
+                return self.fail(_unresumable("it is too long for the context that is left"))
+            request = _shortened(request, room)
         if request.dp_rank != quote.target.dp_rank:
             request = replace(request, dp_rank=quote.target.dp_rank)
         stream = worker.open(self, request, quote.prefill_tokens * leads, self.transcript.joined())
@@ -148,7 +158,7 @@ class Sequence:
         booking = model.router.book(quote, pinned=pinned, shares_prefill=not leads)
         tally = worker.tallies[request.dp_rank]
         self._try = _Try(worker, stream, booking, leads, tally, time.monotonic())
-        self._suspects.note_start(self._record, worker.id)
+        return self._suspects.note_start(self._record, worker.id)
 
     def _start_over(self, reason: str) -> None:
         if self.transcript.deltas and self._retract():
@@ -182,6 +192,12 @@ class Sequence:
                 "Its cache may be too small for its queue, or its events wrong; see `dyn verify`.",
                 *self.quote.target,
             )
+
+
+def _shortened(request: Request, max_tokens: int) -> Request:
+    min_tokens = min(request.sampling.min_tokens, max_tokens)
+    sampling = replace(request.sampling, max_tokens=max_tokens, min_tokens=min_tokens)
+    return replace(request, sampling=sampling)
 
 
 def _unresumable(reason: str) -> RequestError:

@@ -152,6 +152,8 @@ class WorkerLink:
     def _join(self, channel: Channel[ToFrontend, ToWorker], hello: ToFrontend) -> None:
         if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
             raise LinkError("it runs another version of dyn")
+        if hello.worker != self.id:  # one that died is listed until its lease ends
+            raise LinkError("another worker has its address now")
         if hello.card.tokenizer_digest != self._card.tokenizer_digest:
             raise LinkError("it has another tokenizer")
         if self.state == "unreachable":

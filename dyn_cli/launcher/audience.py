@@ -10,6 +10,13 @@ class Audience(Protocol):
     @property
     def models(self) -> Mapping[str, ServeModel]: ...
 
+    @property
+    def workers(self) -> Mapping[str, WorkerUpdate]: ...
+
+    @property
+    def is_informed(self) -> bool:
+        """It has heard of every worker."""
+
     async def start(self) -> None: ...
 
     async def first_death(self) -> NoReturn:
@@ -25,6 +32,9 @@ class Audience(Protocol):
 
     def drop_model(self, name: str) -> None: ...
 
+    def put_first(self, name: str) -> None: ...
+
     def announce(self, update: WorkerUpdate) -> None: ...
 
-    async def linked(self, worker_id: str) -> None: ...
+    async def linked(self, worker_id: str) -> None:
+        """Returns once requests can find that worker, or once waiting would not help."""

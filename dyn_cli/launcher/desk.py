@@ -15,8 +15,9 @@ from dyn_cli.core.errors import DynError, Failure, LaunchError
 from dyn_cli.core.tasks import Background
 from dyn_cli.launcher.display import Display
 from dyn_cli.launcher.plan import Pool
-from dyn_cli.link.admin import Description, Order, Outcome, Reload, Reply, Said, Scale, Stop
+from dyn_cli.link.admin import Description, Health, Order, Outcome, Reload, Reply, Said, Scale, Stop
 from dyn_cli.link.channel import Channel
+from dyn_cli.link.control import WorkerUpdate
 
 _Caller = Channel[Order, Reply]
 
@@ -26,7 +27,10 @@ class AnyTree(Protocol):
     def cards(self) -> list[ModelCard]: ...
 
     @property
-    def is_whole(self) -> bool: ...
+    def workers(self) -> list[WorkerUpdate]: ...
+
+    @property
+    def health(self) -> Health: ...
 
     async def start(self, pools: Sequence[Pool]) -> None: ...
 
@@ -82,8 +86,10 @@ class Desk:
                 case Reload():
                     await self._alter(caller, lambda: self._tree.reload(self._read_settings()))
                 case Stop(force):
-                    os.dup(writer.get_extra_info("socket").fileno())  # stays open until the exit
-                    for _ in range(force + (self.about.state != "stopping")):
+                    _keep_open_until_the_exit(writer)
+                    if self.about.state != "stopping":
+                        self._stop()
+                    if force:  # as a second Ctrl-C does
                         self._stop()
         except DynError as error:
             caller.send(Outcome(self._description(), Failure.of(error)))
@@ -94,7 +100,7 @@ class Desk:
 
     async def _alter(self, caller: _Caller, change: Callable[[], Awaitable[None]]) -> None:
         """It goes on if the caller leaves, since half a change is worse than either end."""
-        if (state := self._description().state) not in ("ready", "healing"):
+        if (state := self._description().state) in ("starting", "changing", "stopping"):
             raise LaunchError(f"The tree is {state}. `dyn wait` waits until it is ready.")
         with self._display.copied_to(lambda source, text: caller.send(Said(source, text))):
             self._change = changing = asyncio.ensure_future(change())
@@ -105,8 +111,12 @@ class Desk:
         changing.result()
 
     def _description(self) -> Description:
-        if self.about.state != "ready":
-            return self.about
-        if self._change:
-            return replace(self.about, state="changing")
-        return self.about if self._tree.is_whole else replace(self.about, state="healing")
+        state = self.about.state
+        if state == "ready":
+            state = "changing" if self._change else self._tree.health
+        return replace(self.about, state=state, workers=self._tree.workers)
+
+
+def _keep_open_until_the_exit(writer: asyncio.StreamWriter) -> None:
+    """The kernel closes this copy, and so tells `dyn stop` that the launcher has really gone."""
+    os.dup(writer.get_extra_info("socket").fileno())

@@ -18,6 +18,7 @@ from dyn_cli.link.control import (
     Linked,
     Loaded,
     Phase,
+    PutFirst,
     ServeModel,
     WorkerUpdate,
 )
@@ -50,6 +51,10 @@ class Frontends:
             FrontendRole(name, _job(settings, listener, address, self.addresses), self)
             for name, address in zip(names, self.addresses, strict=True)
         ]
+
+    @property
+    def is_informed(self) -> bool:
+        return True  # one that restarts is told all before it takes a connection
 
     @property
     def running(self) -> list["FrontendRole"]:
@@ -104,6 +109,11 @@ class Frontends:
         for role in self.running:
             role.child.send(DropModel(name))
 
+    def put_first(self, name: str) -> None:
+        self.models = {name: self.models[name]} | self.models
+        for role in self.running:
+            role.child.send(PutFirst(name))
+
     def announce(self, update: WorkerUpdate) -> None:
         self.workers[update.id] = update
         if update.state in ("removed", "unlisted"):
@@ -137,8 +147,10 @@ class FrontendRole:
         self.is_running, self.linked, self._loads = True, set(), deque()
         known.tasks.start(self._follow(child, self._loads))
         loads = [self.load(plan) for plan in known.models.values()]
-        for command in (*known.workers.values(), *[Accept()] * known.is_accepting):
-            child.send(command)
+        for update in known.workers.values():
+            child.send(update)
+        if known.is_accepting:
+            child.send(Accept())
         await race(together(*loads), child.kill_when_frozen(job.patience.stall_timeout_s))
         for failure in filter(None, (load.result() for load in loads if not load.cancelled())):
             await child.condemn(f"cannot load its preprocessor: {failure.message.rstrip('.')}")

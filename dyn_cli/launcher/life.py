@@ -110,15 +110,15 @@ class Life:
         await tree.start(pools)
         self._display.settle()
         desk.about = replace(desk.about, state="ready")
-        self._announce(tree.cards)
+        self._announce(desk.about, tree.cards)
         await (race(tree.heal(), self._host(self._guest)) if self._guest else tree.heal())
 
     async def _host(self, guest: str) -> None:
         status = await run_guest(guest, self._about, self._around.environ)
         self._status = self._status or status
 
-    def _announce(self, cards: Sequence[ModelCard]) -> None:
-        about, settings = self._about, self._settings
+    def _announce(self, about: Description, cards: Sequence[ModelCard]) -> None:
+        settings = self._settings
         serving = (
             f"Serving {', '.join(card.name for card in cards) or 'no model yet'} at {about.url}"
         )
@@ -128,8 +128,7 @@ class Life:
             write(sys.stdout, f"\n{serving}\nTry it:\n{_example(about, cards[0])}\n")
         self._around.files.announce(about.url)
         if self._report:
-            facts = {"url": about.url, "name": about.name, "pid": about.pid, "log": about.log}
-            self._report(json.dumps(facts) if settings.json else about.url)
+            self._report(json.dumps(about.facts()) if settings.json else about.url)
 
     def _take_signals(self) -> None:
         numbers = [signal.SIGINT, signal.SIGTERM]

@@ -131,7 +131,7 @@ class Preparation:
         job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=gpus)
         if self._settings.ray:
             remote = ray_job(self._settings, pool, job, Probe())
-            probe = (await self._children.ask(name, RAY_MODULE, remote, Probed)).probe
+            probe = (await self._children.ask("ray", RAY_MODULE, remote, Probed)).probe
         elif name in BUILT_IN and not pool.backend.requires:  # no engine to keep out of here
             probe = pool.backend.probe(pool.user_args, gpus)
         else:

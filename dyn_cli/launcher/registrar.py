@@ -19,7 +19,11 @@ class Registrar:
         self.models: dict[str, ServeModel] = {}
         self._publisher = publisher
         self._tasks = tasks
-        self._workers: dict[str, WorkerUpdate] = {}
+        self.workers: dict[str, WorkerUpdate] = {}
+
+    @property
+    def is_informed(self) -> bool:
+        return self._publisher.is_current
 
     async def start(self) -> None:
         self._publishing = self._tasks.start(self._publisher.run())
@@ -35,16 +39,19 @@ class Registrar:
 
     async def serve_model(self, plan: ServeModel) -> None:
         self.models[plan.card.name] = plan
-        for update in list(self._workers.values()):
+        for update in list(self.workers.values()):
             self.announce(update)
 
     def drop_model(self, name: str) -> None:
         del self.models[name]
 
+    def put_first(self, name: str) -> None:
+        """A fleet's frontends order its models as they find them."""
+
     def announce(self, update: WorkerUpdate) -> None:
-        self._workers[update.id] = update
+        self.workers[update.id] = update
         if update.state == "removed":
-            del self._workers[update.id]
+            del self.workers[update.id]
             self._publisher.withdraw(update.id)
         else:
             model = self.models[update.model]
@@ -53,4 +60,4 @@ class Registrar:
             self._publisher.publish(Listing(update, *digests))
 
     async def linked(self, worker_id: str) -> None:
-        """There may be no frontend yet."""
+        await self._publisher.tried()  # and no longer, since there may be no frontend yet

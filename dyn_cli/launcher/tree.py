@@ -12,9 +12,10 @@ from dyn_cli.launcher.crew import Crew, LineUp
 from dyn_cli.launcher.kinship import tokenizer_of
 from dyn_cli.launcher.offload import check_tiers
 from dyn_cli.launcher.plan import Pool, plan
-from dyn_cli.launcher.preparation import Preparation
+from dyn_cli.launcher.preparation import Preparation, PreparedPool
 from dyn_cli.launcher.workers import EXIT_S, Site
-from dyn_cli.link.control import ServeModel
+from dyn_cli.link.admin import Health
+from dyn_cli.link.control import ServeModel, WorkerUpdate
 from dyn_cli.process.child import ask_to_exit
 
 _LAST_ERRORS_S = 2
@@ -35,10 +36,16 @@ class Tree:
         return [model.card for model in self._audience.models.values()]
 
     @property
-    def is_whole(self) -> bool:
-        """Every worker serves, apart from those that never will again."""
+    def workers(self) -> list[WorkerUpdate]:
+        return list(self._audience.workers.values())
+
+    @property
+    def health(self) -> Health:
+        """Parked workers do not count, since they will never serve again."""
         workers = [worker for worker in self._crew.workers if not worker.is_parked]
-        return bool(workers) and all(worker.is_serving for worker in workers)
+        if not (workers and all(worker.is_serving for worker in workers)):
+            return "healing"
+        return "ready" if self._audience.is_informed else "waiting"
 
     async def start(self, pools: Sequence[Pool]) -> None:
         """Returns once every worker can serve. One that cannot start ends the launch."""
@@ -78,6 +85,7 @@ class Tree:
             line_up = await self._prepare(pools)
             models = {pool.card.name: pool.model for pool in reversed(list(line_up))}
             await self._change(line_up, [m for name, m in models.items() if name in earlier])
+            self._audience.put_first(next(iter(line_up)).card.name)
         finally:
             for name in self._audience.models.keys() - {p.card.name for p in self._line_up}:
                 self._audience.drop_model(name)
@@ -108,10 +116,9 @@ class Tree:
     async def _prepare(self, pools: Sequence[Pool]) -> LineUp:
         site = self._site
         preparation = Preparation(site.settings, site.children, site.around)
-        # What `scale` set stands, unless the pool's own number has changed.
-        scaled = {(old.name, old.pool.settings.workers): n for old, n in self._line_up.items()}
+        scaled = {_identity(old): workers for old, workers in self._line_up.items()}
         line_up = {
-            each: scaled.get((each.name, each.pool.settings.workers), each.pool.settings.workers)
+            each: scaled.get(_identity(each), each.pool.settings.workers)
             for each in await preparation.check(pools, self._introduce)
         }
         self._crew.check(line_up)
@@ -145,6 +152,11 @@ class Tree:
             raise
         finally:
             self._crew.forget()
+
+
+def _identity(pool: PreparedPool) -> tuple[str, str, int]:
+    """What `scale` set stands while these do. An unnamed pool's name is only its position."""
+    return pool.name, pool.card.name, pool.pool.settings.workers
 
 
 def _check_reloadable(old: Settings, new: Settings) -> None:

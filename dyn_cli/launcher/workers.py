@@ -127,6 +127,7 @@ class WorkerRole:
         pool, card, tiers = self.prepared.pool, self.prepared.card, self._site.settings.tiers
         own_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
         return WorkerJob(
+            id=self.name,
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
             model=self.prepared.model,

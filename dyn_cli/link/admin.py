@@ -8,6 +8,10 @@ from typing import Literal
 from msgspec import Struct
 
 from dyn_cli.core.errors import Failure
+from dyn_cli.link.control import WorkerUpdate
+
+Health = Literal["ready", "healing", "waiting"]
+"""One that is `waiting` cannot reach etcd, or is a frontend that has no worker."""
 
 
 class Describe(Struct, frozen=True, tag=True):
@@ -33,11 +37,16 @@ class Description(Struct, frozen=True, kw_only=True):
     name: str
     pid: int
     url: str
-    state: Literal["starting", "ready", "healing", "changing", "stopping"]
+    state: Literal["starting", Health, "changing", "stopping"]
     log: str | None
     frontends: list[str]
     """Their sockets."""
     api_key: str | None
+    workers: list[WorkerUpdate] = []
+
+    def facts(self) -> dict[str, object]:
+        """Those that scripts are given."""
+        return {name: getattr(self, name) for name in ("name", "url", "pid", "state", "log")}
 
 
 class Said(Struct, frozen=True, tag=True):

@@ -44,6 +44,12 @@ class DropModel(Struct, frozen=True, tag=True):
     name: str
 
 
+class PutFirst(Struct, frozen=True, tag=True):
+    """This model gets the requests that name none."""
+
+    name: str
+
+
 class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """Tells the frontend of a worker. It answers `Linked` once a `listening` one can serve."""
 
@@ -122,7 +128,7 @@ class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
 
-Command = ServeModel | DropModel | WorkerUpdate | Accept | Ping | Drain
+Command = ServeModel | DropModel | PutFirst | WorkerUpdate | Accept | Ping | Drain
 Report = (
     Started | Phase | Ready | Loaded | Listening | Linked | Pong
     | Probed | Flags | Fetched | Tried | HelperReply | Failed

@@ -61,6 +61,7 @@ class Refusal(Struct, frozen=True, tag=True):
 
 class Hello(Struct, frozen=True, tag=True, kw_only=True):
     protocol_version: int
+    worker: str
     pid: int
     card: ModelCard
     engine: EngineInfo

@@ -100,5 +100,7 @@ class TreeStatus(Struct, kw_only=True):
 class Share(Struct):
     """What a frontend sends to whoever connects to its socket in the run folder."""
 
+    name: str
+    """Empty for a tree's only frontend."""
     status: TreeStatus
     metrics: list[Family]

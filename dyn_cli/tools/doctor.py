@@ -41,23 +41,28 @@ class Finding(msgspec.Struct, frozen=True):
 def doctor(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     """For the tree that `dyn serve` would start with these arguments. False if it could not."""
     settings, machine = resolve(args, environ), inspect_machine(environ)
-    pools = plan(settings, machine, environ)
     findings = []
-    for group in (
-        _engines(pools),
-        _gpus(machine, environ),
-        _limits(settings, machine),
-        _port(settings),
-        _launch(settings, pools, machine, environ),
-    ):
-        for finding in group:
-            findings.append(finding)
-            if not settings.json:
-                write(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
+    for finding in _examine(settings, machine, environ):
+        findings.append(finding)
+        if not settings.json:
+            write(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
     is_well = all(finding.result != "problem" for finding in findings)
     if settings.json:
         write(sys.stdout, msgspec.json.encode({"ok": is_well, "checks": findings}).decode())
     return is_well
+
+
+def _examine(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> Iterator[Finding]:
+    try:
+        pools = plan(settings, machine, environ)
+    except DynError as error:
+        yield Finding("settings", "problem", str(error))
+        return
+    yield from _engines(pools)
+    yield from _gpus(machine, environ)
+    yield from _limits(settings, machine)
+    yield from _port(settings)
+    yield from _launch(settings, pools, machine, environ)
 
 
 def _engines(pools: Sequence[Pool]) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dyn_cli.config.layer import read_variables
 from dyn_cli.core.errors import ConfigError, LaunchError, LinkError
 from dyn_cli.launcher.registry import Registry
 from dyn_cli.link.admin import Describe, Description, Order, Reply, Said, Stop
@@ -67,9 +68,11 @@ def running_trees(environ: Mapping[str, str]) -> list[RunningTree]:
     return [RunningTree(*found) for found in Registry.open(environ).running().items()]
 
 
-def find_tree(name: str | None, environ: Mapping[str, str]) -> RunningTree:
+def find_tree(
+    name: str | None, environ: Mapping[str, str], *, with_http: bool = False
+) -> RunningTree:
     """Without a name: the one at `DYN_URL`, as under `dyn run`, or else the only one."""
-    every = running_trees(environ)
+    every = [tree for tree in running_trees(environ) if not with_http or _has_http(tree)]
     names = ", ".join(tree.name for tree in every)
     if name:
         found, what = [tree for tree in every if tree.name == name], f" named {name}"
@@ -81,7 +84,7 @@ def find_tree(name: str | None, environ: Mapping[str, str]) -> RunningTree:
         raise ConfigError(f"Several trees are running: {names}. Pick one with --dyn-name.")
     if not found:
         fix = f"These are: {names}." if every else "`dyn serve --dyn-detach` starts one."
-        raise NotRunning(f"No tree{what} is running. {fix}")
+        raise NotRunning(f"No tree{what} {'serves HTTP' if with_http else 'is running'}. {fix}")
     return found[0]
 
 
@@ -89,16 +92,30 @@ def find_address(
     url: str | None, name: str | None, api_key: str | None, environ: Mapping[str, str]
 ) -> Address:
     """A tree of the user's own also gives its key. Failing all else, it is the usual port."""
-    if url and name:
+    if url and name and name != environ.get("DYN_NAME"):
         raise ConfigError("Give either a URL or --dyn-name.")
+    listed = _first_key(environ.get("DYN_API_KEY"))
     if not url:
         try:
-            tree = find_tree(name, environ).describe()
-            return Address.parse(tree.url, api_key or tree.api_key)
+            tree = find_tree(name, environ, with_http=True).describe()
+            return Address.parse(tree.url, api_key or tree.api_key or listed)
         except NotRunning:
             if name:
                 raise
-    return Address.parse(url or environ.get("DYN_URL") or DEFAULT_URL, api_key)
+    return Address.parse(url or environ.get("DYN_URL") or DEFAULT_URL, api_key or listed)
+
+
+def _first_key(variable: str | None) -> str | None:
+    """The variable may list several, as for `dyn serve`."""
+    keys = read_variables({"DYN_API_KEY": variable}).settings["api-key"].value if variable else ()
+    return next(iter(keys), None)
+
+
+def _has_http(tree: RunningTree) -> bool:
+    """A `dyn worker` has none."""
+    with suppress(LaunchError):
+        return bool(tree.describe().frontends)
+    return True
 
 
 def _is_at(tree: RunningTree, url: str) -> bool:

@@ -18,9 +18,12 @@ class Spread(Struct, frozen=True):
     max: float
 
 
+NO_TIMES = Spread(0, 0, 0, 0, 0)
+
+
 def spread(seconds: Counter[float]) -> Spread:
     if not (values := sorted(seconds)):
-        return Spread(0, 0, 0, 0, 0)
+        return NO_TIMES
     counts = [seconds[value] for value in values]
     below = list(accumulate(counts))
     percentiles = (values[bisect_left(below, share * below[-1])] for share in (0.5, 0.9, 0.99, 1))

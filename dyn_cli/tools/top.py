@@ -53,16 +53,18 @@ def top(address: Address, interval_s: float, *, once: bool) -> None:
 def draw(title: str, now: TreeStatus, before: TreeStatus, seconds: float, width: int) -> Group:
     ranks, earlier = now.ranks(), before.ranks()
     tiers = [t for t in _LOWER_TIERS if any(t in rank.tiers for rank in ranks.values())]
-    has_engines = width >= _WIDE_COLUMNS or not tiers
-    table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 0, 0, 1 + has_engines))
-    for name in ("worker", *["engine"] * has_engines, "state"):
+    is_roomy = width >= _WIDE_COLUMNS or not tiers
+    kinds = _kinds(now.workers) if is_roomy else {}
+    padding = (0, 0, 0, 2 if is_roomy else 1)
+    table = Table(box=None, pad_edge=False, header_style="bold", padding=padding)
+    for name in ("worker", *kinds, "state"):
         table.add_column(name, no_wrap=True)
     caches = (f"{name}\nuse/hit" for name in ("cache", *tiers))
     for name in ("run/\nwait", "tok/s", "first\nms", *caches, "re-\nstarts"):
         table.add_column(name, justify="right", no_wrap=True)
     for worker in now.workers:
         state = Text(worker.state, _COLOURS.get(worker.state, "red"))
-        facts = [*[Text(_engine(worker))] * has_engines, state]
+        facts = [*(Text(_short(kind[worker.id])) for kind in kinds.values()), state]
         for rank in worker.ranks:
             name = f"{worker.id}.{rank.dp_rank}" if len(worker.ranks) > 1 else worker.id
             last = earlier.get((worker.id, rank.dp_rank), rank)
@@ -82,10 +84,19 @@ def draw(title: str, now: TreeStatus, before: TreeStatus, seconds: float, width:
     return Group(*lines, table)
 
 
-def _engine(worker: WorkerStatus) -> str:
-    """A pool's name, if the user gave it one."""
-    is_named = worker.pool not in ("", "default") and not worker.pool.startswith("pool-")
-    return printable(worker.pool if is_named else (worker.engine or {}).get("backend", "-"))[:12]
+def _kinds(workers: list[WorkerStatus]) -> dict[str, dict[str, str]]:
+    """The column that tells the pools apart, if there are several: by engine, model or name."""
+    columns = {
+        "engine": {w.id: (w.engine or {}).get("backend", "-") for w in workers},
+        "model": {w.id: w.model.rpartition("/")[2] for w in workers},
+        "pool": {w.id: w.pool for w in workers},
+    }
+    title = max(columns, key=lambda title: len(set(columns[title].values())))
+    return {title: columns[title]}
+
+
+def _short(text: str) -> str:
+    return printable(text)[:12]
 
 
 def _rate(rank: RankStatus, last: RankStatus, seconds: float) -> float:

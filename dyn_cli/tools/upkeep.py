@@ -8,16 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.display import Display, write
 from dyn_cli.launcher.registry import Registry
 from dyn_cli.link.admin import Description, Order, Stop
-from dyn_cli.tools.running import NotRunning, RunningTree, find_tree, running_trees
+from dyn_cli.link.control import WorkerUpdate
+from dyn_cli.link.status import TreeStatus, WorkerState, WorkerStatus
+from dyn_cli.tools.running import NotRunning, find_tree, running_trees
 
 _POLL_S = 0.1
 _APPEAR_S = 10  # `dyn serve &` has no record for its first moments
 _ANSWER_S = 10
+_STATES: dict[str, WorkerState] = {"starting": "starting", "listening": "ready", "parked": "parked"}
 
 
 def status(name: str | None, environ: Mapping[str, str], *, as_json: bool) -> bool:
@@ -26,7 +30,7 @@ def status(name: str | None, environ: Mapping[str, str], *, as_json: bool) -> bo
     trees = (running_trees(environ) if shows_all else []) or [find_tree(name, environ)]
     described = [tree.describe() for tree in trees]
     for tree, about in zip(trees, described, strict=True):
-        write(sys.stdout, _json(tree, about) if as_json else _text(tree, about))
+        _show(about, tree.status(), as_json=as_json)
     return all(about.state == "ready" for about in described)
 
 
@@ -56,7 +60,10 @@ def stop(name: str | None, environ: Mapping[str, str], *, force: bool) -> None:
 def change(order: Order, name: str | None, environ: Mapping[str, str], *, as_json: bool) -> None:
     tree = find_tree(name, environ)
     about = tree.order(order, Display().line)
-    write(sys.stdout, _json(tree, about) if as_json else _text(tree, about))
+    if found := tree.status():  # a frontend may not have heard yet of those that were removed
+        staying = {worker.id for worker in about.workers}
+        found.workers = [worker for worker in found.workers if worker.id in staying]
+    _show(about, found, as_json=as_json)
 
 
 def logs(name: str | None, environ: Mapping[str, str], *, follow: bool) -> None:
@@ -88,20 +95,34 @@ def _old_log(name: str | None, registry: Registry) -> Path | None:
     return max(found, key=lambda path: path.stat().st_mtime, default=None)
 
 
-def facts(about: Description) -> dict[str, object]:
-    return {name: getattr(about, name) for name in ("name", "url", "pid", "state", "log")}
-
-
-def _json(tree: RunningTree, about: Description) -> str:
-    return msgspec.json.encode(facts(about) | msgspec.to_builtins(tree.status() or {})).decode()
-
-
-def _text(tree: RunningTree, about: Description) -> str:
-    found = tree.status()
-    rows = [
-        (w.id, w.state, w.engine["backend"] if w.engine else "-", f"{w.restarts} restarts", w.model)
-        for w in (found.workers if found else ())
-    ]
+def _show(about: Description, found: TreeStatus | None, *, as_json: bool) -> None:
+    """Without a frontend's status, as for `dyn worker`, it shows the launcher's own view."""
+    workers = found.workers if found else list(map(_as_status, about.workers))
+    if as_json:
+        whole = about.facts() | {"workers": workers} | (asdict(found) if found else {})
+        return write(sys.stdout, msgspec.json.encode(whole).decode())
+    shows_pools = len({worker.pool for worker in workers}) > 1
+    rows = [_row(worker, shows_pool=shows_pools) for worker in workers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([f"{about.name}: {about.state} at {about.url}, pid {about.pid}", *lines])
+    head = f"{about.name}: {about.state} at {about.url}, pid {about.pid}"
+    return write(sys.stdout, "\n".join([head, *lines]))
+
+
+def _row(worker: WorkerStatus, *, shows_pool: bool) -> list[str]:
+    backend = worker.engine["backend"] if worker.engine else "-"
+    row = [worker.id, worker.state, backend, f"{worker.restarts} restarts", worker.model]
+    return [*row, worker.pool] if shows_pool else row
+
+
+def _as_status(known: WorkerUpdate) -> WorkerStatus:
+    return WorkerStatus(
+        id=known.id,
+        model=known.model,
+        pool=known.pool,
+        pid=None,
+        state=_STATES.get(known.state, "dead"),
+        restarts=known.restarts,
+        engine={"backend": known.engine.backend} if known.engine else None,
+        ranks=[],
+    )

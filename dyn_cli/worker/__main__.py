@@ -98,7 +98,8 @@ async def _serve(
     grammars = Grammars(job.card, info, job.grammar_timeout_s, background)
     shaper = Shaper(job.card, postprocessor, spellings, grammars)
     tally = SpeculationTally(logs=job.log_speculation)
-    server = LinkServer(Pipeline(engine, postprocessor, shaper, spellings, tally), info, job.model)
+    pipeline = Pipeline(engine, postprocessor, shaper, spellings, tally)
+    server = LinkServer(job.id, pipeline, info, job.model)
 
     patience, must_leave = job.patience, asyncio.Event()
 

@@ -25,6 +25,7 @@ class TrialJob(Struct, frozen=True, kw_only=True):
 
 
 class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
+    id: str
     backend: str
     engine_args: list[str]
     model: ServeModel

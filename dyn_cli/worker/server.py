@@ -30,7 +30,10 @@ _MAX_HEARTBEAT_S = 0.25
 
 
 class LinkServer:
-    def __init__(self, pipeline: Pipeline, info: EngineInfo, model: ServeModel) -> None:
+    def __init__(
+        self, worker_id: str, pipeline: Pipeline, info: EngineInfo, model: ServeModel
+    ) -> None:
+        self._id = worker_id
         self._engine = pipeline.engine
         self._pipeline = pipeline
         self._info = info
@@ -79,6 +82,7 @@ class LinkServer:
         link.send(
             Hello(
                 protocol_version=PROTOCOL_VERSION,
+                worker=self._id,
                 pid=os.getpid(),
                 card=self._model.card,
                 engine=self._info,

@@ -52,7 +52,13 @@ def test_the_short_help_adds_the_flags_of_the_engine_that_is_named():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("dyn sc", "scale"), ("dyn serve m --dyn-wo", "--dyn-workers"), ("dyn run --ex", "--exec")],
+    [
+        ("dyn sc", "scale"),
+        ("dyn serve m --dyn-wo", "--dyn-workers"),
+        ("dyn run --ex", "--exec"),
+        ("dyn serve m --backend sg", "sglang"),
+        ("dyn bench --workload mu", "multi-turn"),
+    ],
 )
 def test_completion(typed, offered):
     words = {"COMP_WORDS": typed, "COMP_CWORD": typed.count(" ")}

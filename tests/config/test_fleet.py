@@ -26,6 +26,8 @@ def test_several_endpoints_tls_and_a_user():
         ("worker", "--dyn-discovery etcd://me:pw@a/f", "^--dyn-discovery must not hold a password"),
         ("worker", f"{ETCD} --port 1", "It is for dyn serve or dyn frontend"),
         ("worker", f"{ETCD} --dyn-link-secret short", "16 characters"),
+        ("worker", f"{ETCD} --dyn-link-advertise a:7000", "without a port"),
+        ("frontend", "--dyn-discovery etcd://a:99999/f", "from 1 to 65535"),
         ("frontend", f"model {ETCD}", "--model has no meaning"),
         ("frontend", f"{ETCD} --max-model-len 1", "has no engine"),
         ("serve", ETCD, "It is for dyn frontend or dyn worker"),

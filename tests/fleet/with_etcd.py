@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import socket
 import subprocess
 from contextlib import ExitStack, aclosing, contextmanager
 
@@ -14,7 +15,7 @@ from dyn_cli.config.settings import resolve
 from dyn_cli.discovery.etcd import Etcd
 from tests.support.load import under_load
 from tests.support.network import HUB, host, make_bridge
-from tests.support.server import Server, free_port, text_of, wait_until
+from tests.support.server import Server, free_port, is_running, run_dyn, text_of, wait_until
 
 SECRET = {"DYN_LINK_SECRET": "sixteen or more characters"}
 _numbers = itertools.count(2)
@@ -61,12 +62,17 @@ def start(model):
             if role == "worker":
                 own = (model, "--backend", "sim", "--served-model-name", "red", "--step-ms", 5)
                 own += ("--dyn-link-host", "0.0.0.0")
-            flags = (*own, "--dyn-stall-timeout", 3, *flags)
+            name = f"{role}-{place.address}"
+            flags = (*own, "--dyn-name", name, "--dyn-stall-timeout", 3, *flags)
             server = stack.enter_context(Server(*flags, role=role, prefix=place.prefix, env=env))
-            server.host = place
+            server.host, server.name = place, name
             return server.ready()
 
         yield start
+
+
+def status_of(worker):
+    return run_dyn("status", "--dyn-name", worker.name)
 
 
 def wait_for_workers(frontends, count):
@@ -80,6 +86,7 @@ def test_a_fleet_loses_no_request(start, tmp_path):
     with ExitStack() as etcd, ExitStack() as load:
         first, leaver = start("frontend", *found), start("worker", *found)  # both before etcd
         assert first.health() == 503
+        assert ": waiting at etcd" in status_of(leaver).stdout
         gateway = etcd.enter_context(etcd_server(data, url))
         killed, cut_off = start("worker", *found), start("worker", *found)
         frontends = [first, start("frontend", *found)]
@@ -87,6 +94,8 @@ def test_a_fleet_loses_no_request(start, tmp_path):
         for frontend in frontends:
             load.enter_context(under_load(frontend))
 
+        wait_until(lambda: status_of(leaver).returncode == 0)
+        assert "0 restarts" in status_of(leaver).stdout
         assert leaver.stop() == 0
         wait_for_workers(frontends, 2)
         start("worker", *found)
@@ -150,6 +159,30 @@ def test_tls_a_password_a_wrong_secret_and_the_last_workers_successor(start, tmp
             assert len(text_of(events).split()) == 400
         wait_for_workers([frontend], 1)
         assert stranger.health() == 503
+
+
+def test_another_model_at_a_dead_workers_address_and_a_worker_that_is_silent(model, tmp_path):
+    found = ("--dyn-discovery", f"etcd://{HUB}:2382/test")
+    with ExitStack() as stack:
+
+        def worker(name, *flags):
+            own = (model, "--backend", "sim", "--served-model-name", name, *found, *flags)
+            return stack.enter_context(Server(*own, role="worker")).ready()
+
+        stack.enter_context(etcd_server(tmp_path / "etcd", f"http://{HUB}:2382"))
+        stack.enter_context(socket.create_server(("127.0.0.2", 7100)))
+        worker("far", "--dyn-link-port", 7100, "--dyn-link-advertise", "127.0.0.2")
+        frontend = stack.enter_context(Server(*found, "--dyn-wait-timeout", 1, role="frontend"))
+        red = worker("red", "--dyn-link-port", 7000)
+        wait_for_workers([frontend.ready()], 1)
+
+        processes = red.descendants()
+        red.process.kill()
+        wait_until(lambda: not any(map(is_running, processes)))
+        worker("blue", "--dyn-link-port", 7000)
+        wait_until(lambda: frontend.chat(model="red").status_code == 404)
+        assert frontend.chat(max_tokens=1).json()["model"] == "blue"
+        assert [w["model"] for w in frontend.workers()] == ["blue"]
 
 
 async def test_a_watch_ends_at_a_compaction_and_an_expired_lease_is_noticed(tmp_path):

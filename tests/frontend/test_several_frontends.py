@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from collections import Counter
 
 import httpx
 import psutil
@@ -40,10 +41,17 @@ def samples(server):
 
 def test_status_and_metrics_cover_the_whole_tree(server):
     assert (server.total("requests"), server.total("output_tokens")) == (6, 12)
-    values = {(s.name, s.labels.get("route")): s.value for s in samples(server)}
-    assert values["dyn_requests_total", "/v1/completions"] == 6
-    assert values["dyn_completion_tokens_total", None] == 12
-    assert values["dyn_time_to_first_token_seconds_count", None] == 6
+    values = Counter()
+    for sample in samples(server):
+        values[sample.name, sample.labels.get("route"), sample.labels.get("frontend")] += (
+            sample.value
+        )
+    for frontend in ("frontend-0", "frontend-1"):
+        assert values["dyn_requests_total", "/v1/completions", frontend] == 3
+        assert values["dyn_completion_tokens_total", None, frontend] == 6
+        assert values["dyn_output_tokens_total", None, frontend] == 6
+        assert values["dyn_time_to_first_token_seconds_count", None, frontend] == 3
+    assert values["dyn_worker_ready", None, None] == 2
 
 
 def test_the_dashboards_queries_use_live_metrics_and_labels(server):

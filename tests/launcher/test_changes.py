@@ -10,7 +10,7 @@ from dyn_cli.core.errors import ConfigError
 from tests.support.engines import ROOT
 from tests.support.load import under_load
 from tests.support.models import copy_model
-from tests.support.server import Server, run_dyn
+from tests.support.server import Server, run_dyn, text_of
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_scaling_and_reloading_lose_no_request(configure):
         assert line_up(server) == [("worker-0", 16, "ready"), ("worker-1", 16, "ready")]
 
         configure(block_size=32, served_model_name=["red", "crimson"])
-        assert server.command("reload").returncode == 0
+        assert server.command("reload").stdout.count("worker-") == 2
         reloaded = [("worker-3", 32, "ready"), ("worker-4", 32, "ready")]
         assert (line_up(server), server.chat(model="crimson").status_code) == (reloaded, 200)
 
@@ -80,6 +80,22 @@ def test_pools_serve_by_name_and_requests_move_between_those_of_one_model(config
         assert server.command("reload").returncode == 0
         statuses = [server.chat(model=name).status_code for name in ("red", "green", "blue")]
         assert (statuses, server.states()) == ([200, 200, 404], ["ready"] * 3)
+
+
+@pytest.mark.slow
+def test_a_reload_reorders_shortens_and_removes_under_open_streams(configure):
+    red, blue, green = ({"served-model-name": name} for name in ("red", "blue", "green"))
+    endless = {"ignore_eos": True, "max_tokens": 8000}
+    with Server(*configure(pools=[red, blue], dyn_drain_timeout=0.1, step_ms=50)) as server:
+        assert "pool-1" in server.ready().command("scale", 2, "--pool", "pool-1").stdout
+        with server.stream(**endless) as shortened, server.stream(**endless, model="blue") as cut:
+            pools = [green, red | {"max-model-len": 3000, "step-ms": 0}]
+            configure(pools=pools, dyn_drain_timeout=0.1, step_ms=50)
+            assert server.command("reload").returncode == 0
+            assert 2900 < len(text_of(shortened).split()) < 3000
+            assert "blue is no longer served" in list(cut)[-2]["error"]["message"]
+        assert server.chat(max_tokens=1).json()["model"] == "green"
+        assert sorted(worker["model"] for worker in server.workers()) == ["green", "red"]
 
 
 @pytest.mark.slow

@@ -56,6 +56,8 @@ def test_a_trace_with_a_request_that_fails(sim, tmp_path):
 def test_thresholds_set_the_exit_status(sim):
     status, result = bench(sim, "-n 2 --require total_ms.p99<0 --require requests>=2")
     assert (status, [text.split()[0] for text in result["unmet"]]) == (1, ["total_ms.p99"])
+    status, result = bench(sim, "-n 2 --max-tokens 1 --require inter_token_ms.p99<1")
+    assert (status, "unknown" in result["unmet"][0]) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +65,7 @@ def test_thresholds_set_the_exit_status(sim):
     [
         ("-c 1 --rate 1", 2, "Keep one"),
         ("--workload synthetic --turns 2", 2, "--turns has no meaning"),
+        ("-n 0", 2, "must be from 1"),
         ("--require ttft<1", 2, "first_token_ms"),
         ("", 1, "No server answers"),
     ],

@@ -14,6 +14,8 @@ from rich.console import Console
 
 from dyn_cli.core.offload import TierStats
 from dyn_cli.link.status import TreeStatus
+from dyn_cli.tools.address import Address
+from dyn_cli.tools.running import find_address
 from dyn_cli.tools.top import draw
 from tests.support.chats import say
 from tests.support.server import DYN, environment, run_dyn
@@ -99,4 +101,11 @@ def test_the_doctor_names_each_problem_with_its_fix(sim, model):
     assert (ill.returncode, list(problems)) == (1, ["port", "launch"])
     assert "--port 0" in problems["port"]
     assert "pip install" in problems["launch"]
+    assert not json.loads(run_dyn("doctor", "--backend", "nope", "--json").stdout)["ok"]
     assert "problem  model" in run_dyn("doctor", "nobody/nothing", "--port", 0).stdout
+
+
+def test_the_variables_that_serve_takes_suit_its_clients(tmp_path):
+    environ = {"DYN_API_KEY": "a,b", "DYN_NAME": "p", "DYN_STATE_DIR": str(tmp_path)}
+    address = find_address("http://127.0.0.1:1", "p", None, environ)
+    assert address == Address.parse("http://127.0.0.1:1", "a")

@@ -48,7 +48,7 @@ async def worker(card, address, *flags):
     postprocessor, spellings = default_postprocessor(card), Spellings(card)
     shaper = Shaper(card, postprocessor, spellings, Grammars(card, engine.info, 10, Background()))
     pipeline = Pipeline(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
-    server = LinkServer(pipeline, engine.info, Mock(card=card))
+    server = LinkServer("w", pipeline, engine.info, Mock(card=card))
     async with (
         server.listening(address),
         running(server.run(stall_timeout_s=0.1, progress_timeout_s=60)),

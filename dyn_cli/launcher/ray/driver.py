@@ -44,7 +44,7 @@ def main(job: RayJob, parent: Parent) -> None:
         host = ray.remote(Host).options(**options).remote()
         asyncio.run(_relay(host, host.run.remote(msgspec.msgpack.encode(job), address), parent))
     except ray.exceptions.RayError as error:
-        if "No module named" in str(error):
+        if "No module named 'dyn_cli" in str(error):  # Ray passes only the text on
             raise ConfigError("A node lacks dyn. Install it beside Ray on every node.") from error
         raise LaunchError(f"its node or actor was lost ({type(error).__name__})") from error
     finally:

@@ -1,5 +1,6 @@
 """fastokens in the place of tokenizers 0.x, for the models on which the two agree."""
 
+import logging
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+
+log = logging.getLogger(__name__)
 
 Encode = Callable[[str, bool], list[int]]
 """Takes a text, and whether to add special tokens."""
@@ -40,7 +43,8 @@ def fast_encoder(file: Path, plain: Encode, added_tokens: Iterable[str]) -> Enco
         texts = [*_TRIALS, *map("".join, beside), " a".join(added)]
         trials = product(texts, (False, True))
         agrees = all(tokenizer.encode(*trial).ids == plain(*trial) for trial in trials)
-    except Exception:  # it raises nothing narrower
+    except Exception as error:  # it raises nothing narrower
+        log.info("fastokens cannot take this tokenizer, so prompts cost more: %s", error)
         return None
 
     def encode(text: str, add_special_tokens: bool) -> list[int]:
@@ -50,6 +54,8 @@ def fast_encoder(file: Path, plain: Encode, added_tokens: Iterable[str]) -> Enco
                 return token_ids
         return plain(text, add_special_tokens)
 
+    if not agrees:
+        log.info("fastokens gives other ids for this tokenizer, so it is not used.")
     return encode if agrees else None
 
 

@@ -102,5 +102,6 @@ class _Run:
 
 def _must_succeed(answer: Answer) -> None:
     if answer.error:
-        hint = " To leave it out: --extra '{\"ignore_eos\": null}'" * ("ignore_eos" in answer.error)
+        hint = " To leave it out: --extra '{\"ignore_eos\": null}'"
+        hint = hint if "ignore_eos" in answer.error else ""
         raise LaunchError(f"A warm-up request failed: {answer.error}{hint}")

@@ -7,7 +7,7 @@ from typing import Self
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.tools.bench.results import Result
-from dyn_cli.tools.spread import Spread
+from dyn_cli.tools.spread import NO_TIMES, Spread
 
 _COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*([\w.]+)\s*([<>]=?)\s*(\d+\.?\d*|\.\d+)\s*")
@@ -37,7 +37,8 @@ class Threshold:
 
     def breach(self, result: Result) -> str | None:
         value = operator.attrgetter(self.figure)(result)
-        if "." in self.figure and result.failed == result.requests:
+        times, _, part = self.figure.partition(".")
+        if part and getattr(result, times) is NO_TIMES:
             value = None
         if value is not None and _COMPARE[self.sign](value, self.bound):
             return None
