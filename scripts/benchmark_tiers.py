@@ -20,7 +20,7 @@ import numpy as np
 from scripts.benchmark import ROUNDS, report, tokens_per_s
 from tests.support.engines import VLLM
 from tests.support.models import model_dir
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tests.support.tiers import ask, disk_flags, overlap, prompt_of, wait_for_count
 
 PREFIX, QUESTION, BLOCK = 1500, 3, 32
@@ -72,6 +72,8 @@ def one_round(server: Server, number: int, folder: Path) -> dict[str, float]:
         assert overlap(server, prefix)[tier] >= (BLOCKS - 2) * BLOCK
         loaded_s = first_token_s(server, prefix, 2, cached=BLOCKS * BLOCK)
         ratios[f"first token from {tier}, sooner by"] = min(computed_s) / loaded_s
+    # The counts come with heartbeats, which a GPU outruns.
+    wait_until(lambda: (host_counts(server) - before)["loaded_blocks"] >= 2 * (BLOCKS - 2))
     spent = host_counts(server) - before
     plain = plain_copy_s(BLOCKS * BLOCK_BYTES) / (BLOCKS * BLOCK_BYTES)
     for name, size in (("load", "loaded_bytes"), ("save", "saved_bytes")):
