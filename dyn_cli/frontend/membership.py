@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from random import Random
@@ -138,8 +139,7 @@ class Membership:
             quick = await asyncio.to_thread(
                 QuickPreprocessor, plan.card, self._job.token_cache_size
             )
-            speeding_up = self._tasks.create_task(asyncio.to_thread(quick.speed_up))
-            speeding_up.add_done_callback(lambda _: settle_memory())
+            self._tasks.create_task(_speed_up(quick))
             return InProcess(quick)
         helpers = Helpers(plan.helpers)
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -156,3 +156,13 @@ class Membership:
         self._on_linked(worker_id)
         self._news.set()
         model.reconsider()
+
+
+async def _speed_up(quick: QuickPreprocessor) -> None:
+    """On a thread that then ends, since fastokens keeps 8 MiB for each thread that has used it."""
+    thread = ThreadPoolExecutor(1)
+    speeding_up = asyncio.wrap_future(thread.submit(quick.speed_up))
+    thread.shutdown(wait=False)
+    await speeding_up
+    await asyncio.to_thread(thread.shutdown)
+    settle_memory()
