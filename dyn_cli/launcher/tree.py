@@ -7,12 +7,12 @@ from dyn_cli.config.options import POOL_OPTIONS
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.core.tasks import Background, race
+from dyn_cli.core.tasks import Background, race, task_group
 from dyn_cli.launcher.crew import Crew, LineUp
 from dyn_cli.launcher.kinship import tokenizer_of
 from dyn_cli.launcher.offload import check_tiers
 from dyn_cli.launcher.plan import Pool, plan
-from dyn_cli.launcher.preparation import Preparation, PreparedPool
+from dyn_cli.launcher.preparation import Introduce, Preparation, PreparedPool
 from dyn_cli.launcher.workers import EXIT_S, Site
 from dyn_cli.link.admin import Health
 from dyn_cli.link.control import ServeModel, WorkerUpdate
@@ -82,7 +82,7 @@ class Tree:
         for notice in (notice for pool in pools for notice in pool.notices):
             self._display.say(notice)
         try:
-            line_up = await self._prepare(pools)
+            line_up = await self._prepare(pools, self._introduce)
             models = {pool.card.name: pool.model for pool in reversed(list(line_up))}
             await self._change(line_up, [m for name, m in models.items() if name in earlier])
             self._audience.put_first(next(iter(line_up)).card.name)
@@ -110,16 +110,23 @@ class Tree:
         if (tiers := self._site.settings.tiers) and not self._site.settings.ray:
             for notice in await asyncio.to_thread(list, check_tiers(tiers)):
                 self._display.say(notice)
-        self._line_up = await self._prepare(pools)
-        await self._crew.become(self._line_up)
 
-    async def _prepare(self, pools: Sequence[Pool]) -> LineUp:
+        async def introduce(model: ServeModel) -> None:
+            loading = tasks.create_task(self._introduce(model))
+            if model.helpers:  # dyn's own preprocessor has loaded here, so workers need not wait
+                await loading
+
+        async with task_group() as tasks:
+            self._line_up = await self._prepare(pools, introduce)
+            await self._crew.become(self._line_up)
+
+    async def _prepare(self, pools: Sequence[Pool], introduce: Introduce) -> LineUp:
         site = self._site
         preparation = Preparation(site.settings, site.children, site.around)
         scaled = {_identity(old): workers for old, workers in self._line_up.items()}
         line_up = {
             each: scaled.get(_identity(each), each.pool.settings.workers)
-            for each in await preparation.check(pools, self._introduce)
+            for each in await preparation.check(pools, introduce)
         }
         self._crew.check(line_up)
         await preparation.fetch_weights()
