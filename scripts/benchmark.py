@@ -119,7 +119,6 @@ def measure_memory() -> None:
     with serving("--backend", "sim", "--dyn-workers", "2") as url:
         status = httpx.get(f"{url}/dyn/status", trust_env=False).json()
         frontend = psutil.Process(status["frontends"][0]["pid"])
-        report("frontend memory, idle", [frontend.memory_info().rss / 2**20], "MiB")
         loaded = []
         for _ in range(ROUNDS):
             asyncio.run(tokens_per_s(url, 64, 4000, 256))
