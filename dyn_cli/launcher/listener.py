@@ -6,6 +6,7 @@ import socket
 
 from dyn_cli.config.settings import HttpSettings
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.frontend.http.certificate import check_certificate
 
 _BACKLOG = 4096
 _FIXES: dict[int | None, str] = {
@@ -15,6 +16,7 @@ _FIXES: dict[int | None, str] = {
 
 
 def listen(http: HttpSettings) -> socket.socket:
+    check_certificate(http)
     try:
         candidates = socket.getaddrinfo(http.host.strip("[]"), http.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 first

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.config.limits import Limits
 from dyn_cli.config.settings import HttpSettings
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.frontend.http.certificate import check_certificate
 from dyn_cli.frontend.http.connection import Connection
 
 _KEEP_ALIVE_S = 75  # above the 60 s of common load balancers, so that they hang up first
@@ -20,6 +20,7 @@ _BACKLOG = 4096
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, http: HttpSettings, limits: Limits) -> None:
+        check_certificate(http)
         Connection.limits = limits
         config = uvicorn.Config(
             _under(http.root_path, app) if http.root_path else app,
@@ -36,14 +37,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=1,
         )
-        try:
-            config.load()
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot load the certificate {http.ssl_certfile} with the key "
-                f"{http.ssl_keyfile or 'in the same file'}: {error}. --ssl-certfile and "
-                "--ssl-keyfile must be matching PEM files, the key without a password."
-            ) from error
+        config.load()
         super().__init__(config)
 
     async def serve_on(self, listener_fd: int) -> None:
