@@ -161,8 +161,6 @@ class Membership:
 async def _speed_up(quick: QuickPreprocessor) -> None:
     """On a thread that then ends, since fastokens keeps 8 MiB for each thread that has used it."""
     thread = ThreadPoolExecutor(1)
-    speeding_up = asyncio.wrap_future(thread.submit(quick.speed_up))
-    thread.shutdown(wait=False)
-    await speeding_up
+    await asyncio.wrap_future(thread.submit(quick.speed_up))
     await asyncio.to_thread(thread.shutdown)
     settle_memory()

@@ -113,7 +113,7 @@ class Tree:
 
         async def introduce(model: ServeModel) -> None:
             loading = tasks.create_task(self._introduce(model))
-            if model.helpers:  # dyn's own preprocessor has loaded here, so workers need not wait
+            if model.helpers:  # they may fail to start; the survey has tried dyn's own already
                 await loading
 
         async with task_group() as tasks:

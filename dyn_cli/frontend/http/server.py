@@ -37,7 +37,6 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=1,
         )
-        config.load()
         super().__init__(config)
 
     async def serve_on(self, listener_fd: int) -> None:
