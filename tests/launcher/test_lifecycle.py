@@ -58,6 +58,15 @@ def leftovers(server):
     return {path.name for path in server.folder.iterdir()} - {"log"}
 
 
+def breaks_off(events):
+    """Killed together, the frontend may outlive its worker for long enough to send an error."""
+    try:
+        *_, last, _ = events
+    except httpx.TransportError:
+        return True
+    return "error" in last
+
+
 @pytest.mark.slow
 class TestNothingSurvives:
     def test_kill_9_with_a_frozen_worker_and_a_daemon(self, start_sim, with_daemon):
@@ -159,8 +168,7 @@ class TestStopping:
                 wait_until(lambda: server.health() == 503)
                 assert all(map(is_running, processes))
                 server.press_ctrl_c()
-                with pytest.raises(httpx.TransportError):
-                    list(events)
+                assert breaks_off(events)
             assert server.exit_status() == 0
             assert not any(map(is_running, processes))
 
