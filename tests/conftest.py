@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -10,6 +11,8 @@ from tests.support.server import Server
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
+# Ended as by Ctrl-C, pytest still tears down the servers that tests share.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
