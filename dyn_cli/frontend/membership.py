@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 
@@ -23,6 +24,18 @@ from dyn_cli.router.router import Router
 _LAST_QUESTIONS_S = 120  # for helpers that have been replaced
 
 
+@dataclass(frozen=True, slots=True)
+class _Upkeep:
+    """The task that keeps up the link to one life of a worker."""
+
+    task: asyncio.Task[None]
+    update: WorkerUpdate
+
+    def covers(self, update: WorkerUpdate) -> bool:
+        is_same = (update.address, update.restarts) == (self.update.address, self.update.restarts)
+        return is_same and not self.task.done()
+
+
 class Membership:
     def __init__(
         self,
@@ -35,8 +48,7 @@ class Membership:
         self._job = job
         self._tasks = tasks
         self._on_linked = on_linked
-        self._links: dict[str, asyncio.Task[None]] = {}
-        self._lives: dict[str, tuple[str, int]] = {}
+        self._links: dict[str, _Upkeep] = {}
         self._helpers: dict[Preprocessing, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
 
@@ -68,13 +80,12 @@ class Membership:
     async def update_worker(self, update: WorkerUpdate) -> None:
         if (model := self._model(update.model)) is None:
             return
-        if (known := model.workers.get(update.id)) and update.id in self._links:
-            link, life = self._links[update.id], (update.address, update.restarts)
+        if (known := model.workers.get(update.id)) and (link := self._links.get(update.id)):
             if update.state == "unlisted":
                 known.is_listed = False
                 self._tasks.create_task(self._remove_after(link, model, known))
                 return
-            if update.state == "listening" and self._lives[update.id] == life and not link.done():
+            if update.state == "listening" and link.covers(update):
                 known.is_listed = True  # etcd has only heard of it again
                 if known.state == "ready":
                     self._on_linked(known.id)
@@ -90,10 +101,10 @@ class Membership:
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         if update.state == "listening":
-            worker.is_listed, self._lives[update.id] = True, (update.address, update.restarts)
+            worker.is_listed = True
             connect = partial(dial, update.address, self._job.links)
             maintaining = worker.maintain(connect, self._job.patience.stall_timeout_s)
-            self._links[update.id] = self._tasks.create_task(maintaining)
+            self._links[update.id] = _Upkeep(self._tasks.create_task(maintaining), update)
         else:
             worker.state, worker.pid = update.state, None
             model.reconsider()
@@ -107,14 +118,12 @@ class Membership:
 
     async def _unlink(self, worker_id: str) -> None:
         if link := self._links.pop(worker_id, None):
-            link.cancel()
-            await asyncio.wait([link])
+            link.task.cancel()
+            await asyncio.wait([link.task])
 
-    async def _remove_after(
-        self, link: asyncio.Task[None], model: ServedModel, worker: WorkerLink
-    ) -> None:
+    async def _remove_after(self, link: _Upkeep, model: ServedModel, worker: WorkerLink) -> None:
         """A model's last worker is kept for a while, so that requests wait for a successor."""
-        await asyncio.wait([link])
+        await asyncio.wait([link.task])
         if self._links.get(worker.id) is link:
             worker.state, worker.pid = "dead", None
         with suppress(TimeoutError):
@@ -126,8 +135,8 @@ class Membership:
             self._remove(model, worker.id)
 
     def _remove(self, model: ServedModel, worker_id: str) -> None:
-        for known in (model.workers, self._links, self._lives):
-            known.pop(worker_id, None)
+        model.workers.pop(worker_id, None)
+        self._links.pop(worker_id, None)
         model.is_abandoned = not model.workers
         model.reconsider()
 
