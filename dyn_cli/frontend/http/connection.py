@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import ClassVar, Literal
+from typing import Any, Literal
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -18,10 +18,13 @@ from dyn_cli.frontend.http.errors import openai_error
 class Connection(HttpToolsProtocol):
     """It sets no timer. The server calls `check_deadlines` a few times a second."""
 
-    limits: ClassVar[Limits]
     on_loss: Callable[[], None] | None = None
     """Set by the request that is being answered, which so needs no task to watch for that."""
     _expecting: Literal["headers", "body"] | None
+
+    def __init__(self, limits: Limits, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self.limits = limits
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

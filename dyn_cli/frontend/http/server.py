@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,10 +22,9 @@ _BACKLOG = 4096
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, http: HttpSettings, limits: Limits) -> None:
         check_certificate(http)
-        Connection.limits = limits
         config = uvicorn.Config(
             _under(http.root_path, app) if http.root_path else app,
-            http=Connection,
+            http=partial(Connection, limits),  # type: ignore[arg-type]  # it is only called
             ws="none",
             lifespan="off",
             log_level="error",  # it would warn of every malformed request
