@@ -99,7 +99,7 @@ def doctor(context: typer.Context) -> None:
 @app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
     """Compare dyn's processing of a model with the engine's."""
-    from dyn_cli.config.settings import resolve
+    from dyn_cli.config.resolution import resolve
     from dyn_cli.tools.check import check
 
     raise typer.Exit(0 if check(resolve(context.args, os.environ), os.environ) else 1)

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from dyn_cli.config.http import DialectSettings, HttpSettings
 from dyn_cli.config.limits import Limits, Patience
-from dyn_cli.config.settings import DialectSettings, HttpSettings
 from dyn_cli.core.security import LinkSettings
 
 

@@ -10,7 +10,8 @@ from functools import partial
 
 from dyn_cli import __version__
 from dyn_cli.config.fleet import Role
-from dyn_cli.config.settings import Settings, resolve
+from dyn_cli.config.resolution import resolve
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.launcher.detaching import detach
 from dyn_cli.launcher.display import open_display, write

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 
-from dyn_cli.config.settings import HttpSettings
+from dyn_cli.config.http import HttpSettings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.frontend.http.certificate import check_certificate
 

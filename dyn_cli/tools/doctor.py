@@ -12,7 +12,8 @@ from typing import Literal
 import msgspec
 
 from dyn_cli.backends.registry import backend_names, load_backend
-from dyn_cli.config.settings import Settings, resolve
+from dyn_cli.config.resolution import resolve
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.sizes import size_text
 from dyn_cli.kvcache.memory import available_memory

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dyn_cli.config.command_line import without_secrets
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.config.settings import resolve
+from dyn_cli.config.resolution import resolve
 from dyn_cli.core.errors import ConfigError
 
 KEYS = st.sampled_from(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.config.settings import resolve
+from dyn_cli.config.resolution import resolve
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.dry_run import describe
 from dyn_cli.launcher.placement import Machine

@@ -11,7 +11,7 @@ import httpx
 import pytest
 import trustme
 
-from dyn_cli.config.settings import resolve
+from dyn_cli.config.resolution import resolve
 from dyn_cli.discovery.etcd import Etcd
 from tests.support.load import under_load
 from tests.support.network import HUB, host, make_bridge

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from dyn_cli.config.settings import resolve
+from dyn_cli.config.resolution import resolve
 from dyn_cli.core.errors import ConfigError
 from tests.support.engines import ROOT
 from tests.support.load import under_load

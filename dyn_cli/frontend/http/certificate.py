@@ -2,7 +2,7 @@
 
 import ssl
 
-from dyn_cli.config.settings import HttpSettings
+from dyn_cli.config.http import HttpSettings
 from dyn_cli.core.errors import ConfigError
 
 

@@ -9,8 +9,8 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dyn_cli.config.http import HttpSettings
 from dyn_cli.config.limits import Limits
-from dyn_cli.config.settings import HttpSettings
 from dyn_cli.frontend.http.certificate import check_certificate
 from dyn_cli.frontend.http.connection import Connection
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.config.settings import DialectSettings
+from dyn_cli.config.http import DialectSettings
 from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.fields import Json, convert
 from dyn_cli.frontend.http.errors import as_sent, openai_error

@@ -12,7 +12,8 @@ import msgspec
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.config import command_line
 from dyn_cli.config.options import NOT_FOR_VERIFY
-from dyn_cli.config.settings import Settings, resolve
+from dyn_cli.config.resolution import resolve
+from dyn_cli.config.settings import Settings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.display import write
 from dyn_cli.tools.verify.client import Client, Json

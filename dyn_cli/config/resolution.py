@@ -1,0 +1,211 @@
+"""Resolves the three sources into frozen settings. Flags beat variables, which beat the file."""
+
+import copy
+import os.path
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dyn_cli.config.command_line import ORIGIN, read_command_line
+from dyn_cli.config.fleet import Role, fleet_settings
+from dyn_cli.config.http import DialectSettings, HttpSettings
+from dyn_cli.config.layer import Layer, Setting, read_variables
+from dyn_cli.config.limits import Limits, Patience, from_options
+from dyn_cli.config.lmi_file import read_lmi_file
+from dyn_cli.config.options import OPTIONS
+from dyn_cli.config.settings import (
+    DEFAULT,
+    PoolSettings,
+    ProcessingSettings,
+    Settings,
+    StageSettings,
+    TierSettings,
+)
+from dyn_cli.config.yaml_file import read_config_file, read_text
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.offload import Budget
+
+_HOST_BYTES_BEFORE_A_DISK = 4 * 2**30
+
+
+def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve") -> Settings:
+    command_line, variables = read_command_line(args), read_variables(environ)
+    config = (variables.settings | command_line.settings).get("config")
+    file = _read_file(config.value) if config else Layer()
+    pools = tuple(
+        _pool(name, file, own, variables, command_line)
+        for name, own in (file.pools or {"default": Layer()}).items()
+    )
+    resolved = pools[0].resolved
+    value = {name: setting.value for name, setting in resolved.items()}
+    http = HttpSettings(
+        host=value["host"],
+        port=value["port"],
+        api_keys=(*value["api-key"], *_keys_in(value["dyn-api-key-file"])),
+        ssl_certfile=value["ssl-certfile"],
+        ssl_keyfile=value["ssl-keyfile"],
+        root_path=value["root-path"],
+        allowed_origins=value["allowed-origins"],
+        allowed_methods=value["allowed-methods"],
+        allowed_headers=value["allowed-headers"],
+        allow_credentials=value["allow-credentials"],
+    )
+    return Settings(
+        http=http,
+        dialects=DialectSettings(
+            strict_fields=value["dyn-strict-fields"],
+            tgi_compat=value["dyn-tgi-compat"],
+            lmi_formatter=value["dyn-lmi-formatter"],
+        ),
+        role=role,
+        fleet=fleet_settings(role, resolved, command_line.engine_flags),
+        pools=() if role == "frontend" else pools,
+        tiers=_tiers(resolved),
+        frontends=value["dyn-frontends"],
+        name=value["dyn-name"],
+        detach=value["dyn-detach"],
+        log_format=value["dyn-log-format"],
+        router=value["dyn-router"],
+        token_cache_size=value["dyn-token-cache-size"],
+        ready_file=value["dyn-ready-file"],
+        patience=from_options(Patience, value),
+        limits=from_options(Limits, value),
+        dry_run=value["dry-run"],
+        json=value["json"],
+        resolved=resolved,
+    )
+
+
+def _pool(
+    name: str, file: Layer, own: Layer, variables: Layer, command_line: Layer
+) -> PoolSettings:
+    resolved = {key: Setting(option.default, DEFAULT) for key, option in OPTIONS.items()}
+    for layer in (file, own, variables, command_line):
+        resolved |= layer.settings
+    for key, keys in command_line.dotted.items():
+        resolved[key] = Setting(_overlaid(resolved[key].value or {}, keys), ORIGIN)
+    _check_combination(resolved, command_line)
+    value = {key: setting.value for key, setting in resolved.items()}
+    return PoolSettings(
+        name=name,
+        model=value["model"],
+        model_is_default=resolved["model"].origin == DEFAULT,
+        names=tuple(dict.fromkeys(value["served-model-name"] or [value["model"]])),
+        revision=value["revision"],
+        tokenizer=value["tokenizer"],
+        tokenizer_revision=value["tokenizer-revision"],
+        tokenizer_mode=value["tokenizer-mode"],
+        download_dir=value["download-dir"],
+        trust_remote_code=value["trust-remote-code"],
+        chat_template=value["chat-template"],
+        template_kwargs=value["default-chat-template-kwargs"],
+        generation_config=value["generation-config"],
+        generation_overrides=value["override-generation-config"],
+        processing=_processing(value),
+        backend=value["backend"],
+        python=value["dyn-python"],
+        workers=value["dyn-workers"],
+        log_speculation=value["dyn-log-speculation"],
+        grammar_backend=value["dyn-grammar-backend"],
+        grammar_timeout_s=value["dyn-grammar-timeout"],
+        file_notices=file.notices,
+        file_flags=file.engine_flags,
+        pool_flags=own.engine_flags,
+        resolved=resolved,
+        command_line_flags=command_line.engine_flags,
+    )
+
+
+def _read_file(name: str) -> Layer:
+    return read_lmi_file(name) if name.lower().endswith(".properties") else read_config_file(name)
+
+
+def _keys_in(name: str | None) -> list[str]:
+    if name is None:
+        return []
+    lines = map(str.strip, read_text(name, "--dyn-api-key-file").splitlines())
+    if keys := [line for line in lines if line and not line.startswith("#")]:
+        return keys
+    raise ConfigError(f"--dyn-api-key-file: {name} has no key. Put one on each line.")
+
+
+def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(base))
+    for (*parents, last), value in keys.items():
+        inner = result
+        for key in parents:
+            if not isinstance(inner.get(key), dict):
+                inner[key] = {}
+            inner = inner[key]
+        inner[last] = value
+    return result
+
+
+def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
+    return ProcessingSettings(
+        pre=StageSettings(value["dyn-backend-preprocessor"], value["dyn-preprocessor"]),
+        post=StageSettings(value["dyn-backend-postprocessor"], value["dyn-postprocessor"]),
+        helpers=value["dyn-preprocessor-helpers"],
+        tool_parser=value["tool-call-parser"] if value["enable-auto-tool-choice"] else "none",
+        reasoning_parser=value["reasoning-parser"],
+        stop_in_reasoning=value["dyn-stop-in-reasoning"],
+    )
+
+
+def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
+    """A size of 0 turns its tier off, so that a flag can undo the file."""
+    host_size, host_blocks, disk_size, disk_blocks, folder = (
+        resolved[f"dyn-kv-{name}"]
+        for name in ("host-size", "host-blocks", "disk-size", "disk-blocks", "disk-dir")
+    )
+    host, disk = (
+        Budget() if size.value == 0 else Budget(size.value or 0, blocks.value or 0)
+        for size, blocks in ((host_size, host_blocks), (disk_size, disk_blocks))
+    )
+    if disk == Budget():
+        if folder.value and disk_size.value is None:
+            raise ConfigError(f"{folder.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")
+        return None if host == Budget() else TierSettings(host, disk, None)
+    if not folder.value:
+        origin = (disk_blocks if disk.blocks else disk_size).origin
+        raise ConfigError(f"{origin}: a disk tier needs a folder. Add --dyn-kv-disk-dir.")
+    if host == Budget():
+        if host_size.value == 0:
+            raise ConfigError(
+                f"{host_size.origin}: blocks reach the disk through host memory, so "
+                "--dyn-kv-host-size cannot be 0. Raise it, or set --dyn-kv-disk-size 0 too."
+            )
+        host = Budget(_HOST_BYTES_BEFORE_A_DISK)
+    return TierSettings(host, disk, folder.value)
+
+
+_NEEDS = {
+    "ssl-keyfile": "ssl-certfile",
+    "allow-credentials": "allowed-origins",
+    "dyn-link-keyfile": "dyn-link-certfile",
+    "dyn-etcd-keyfile": "dyn-etcd-certfile",
+}
+
+
+def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> None:
+    for name, needed in _NEEDS.items():
+        if resolved[name].value and not resolved[needed].value:
+            raise ConfigError(f"{resolved[name].origin}: --{name} works only with --{needed}.")
+    for stage in ("preprocessor", "postprocessor"):
+        if resolved[f"dyn-{stage}"].value and (clash := resolved[f"dyn-backend-{stage}"]).value:
+            raise ConfigError(
+                f"{clash.origin}: --dyn-backend-{stage} and --dyn-{stage} both name the code for "
+                "one stage. Keep one."
+            )
+    if (model := resolved["model"]).value.startswith("s3://"):
+        raise ConfigError(f"{model.origin}: dyn does not read S3. Pass a local copy as MODEL.")
+    if model.origin == DEFAULT:
+        for name, setting in command_line.settings.items():
+            if OPTIONS[name].arity == "many" and any(map(_looks_like_a_model, setting.value[1:])):
+                raise ConfigError(
+                    f"{setting.origin}: no MODEL is given, and --{name} takes every word after "
+                    f"it. Put MODEL first: dyn serve MODEL --{name} ..."
+                )
+
+
+def _looks_like_a_model(word: str) -> bool:
+    return ("/" in word and "://" not in word) or os.path.isdir(word)  # noqa: PTH112 (never raises)
