@@ -9,12 +9,8 @@ import msgspec
 import tensorrt_llm
 import torch
 
-try:
-    from tensorrt_llm._torch.pyexecutor.connectors import kv_cache_connector as base
-except ImportError:  # where it was until 1.2
-    from tensorrt_llm._torch.pyexecutor import kv_cache_connector as base
-
 from dyn_cli.backends.offloading import passing_refusals_on
+from dyn_cli.backends.trtllm.connector_api import kv_cache_connector as base
 from dyn_cli.backends.trtllm.offloading import VARIABLE
 from dyn_cli.core.offload import Offload
 from dyn_cli.kvcache.manager import leading

@@ -13,6 +13,8 @@ from dyn_cli.backends.trtllm.events import CacheEvents
 from dyn_cli.backends.trtllm.load import Loads
 from dyn_cli.backends.trtllm.outputs import new_output
 from dyn_cli.backends.trtllm.polling import poll
+from dyn_cli.backends.trtllm.refusals import refused_fields
+from dyn_cli.backends.trtllm.release import is_limited_release
 from dyn_cli.backends.trtllm.sampling import Requests
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.card import ModelCard
@@ -44,7 +46,10 @@ class TrtllmEngine:
         cache_tokens = capacity.get("maxNumBlocks", 0) * page_size
         self._requests = Requests(llm, card, vocab_size)
         self._events = CacheEvents(ranks, page_size)
-        self._loads = Loads(ranks, has_statistics=args.enable_iter_perf_stats)
+        is_limited = is_limited_release()
+        # The statistics of 1.2 name no rank, so every rank but the first would always look idle.
+        covers_every_rank = ranks == 1 or not is_limited
+        self._loads = Loads(ranks, has_statistics=args.enable_iter_perf_stats and covers_every_rank)
         self._is_healthy = getattr(llm, "_check_health", lambda: True)
         self._answered = asyncio.Event()
         self._died = asyncio.Event()
@@ -61,8 +66,8 @@ class TrtllmEngine:
             # The engine shortens the context to fit its cache, and does not say so here.
             context_length=min(context_length, cache_tokens or context_length),
             vocab_size=vocab_size,
-            refusals=self._requests.refusals,
-            reports_speculation=args.speculative_config is not None,
+            refusals=refused_fields(args),
+            reports_speculation=args.speculative_config is not None and not is_limited,
             grammar_backends=tuple(filter(None, [args.guided_decoding_backend])),
         )
 

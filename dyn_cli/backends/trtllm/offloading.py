@@ -9,7 +9,9 @@ import tensorrt_llm
 from tensorrt_llm.llmapi.llm_args import KvCacheConnectorConfig
 
 from dyn_cli.backends.offloading import cannot_offload, check_block_size, identified
+from dyn_cli.backends.trtllm.release import UPGRADE
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import ConfigError
 
 # A connector has no options, and the engine hands only variables of its own prefix to its ranks.
 VARIABLE = "TRTLLM_DYN_OFFLOAD"
@@ -25,6 +27,7 @@ def connector_options(options: Mapping[str, Any], launch: EngineLaunch) -> dict[
     """`options` are as the user gave them."""
     cache = options.get("kv_cache_config") or {}
     _check(options, cache)
+    _check_connector_api()
     settings = _that_matter(options) | {"kv_cache_config": _that_matter(cache)}
     offload = identified(launch, f"trtllm {tensorrt_llm.__version__}", settings)
     os.environ[VARIABLE] = msgspec.json.encode(offload).decode()
@@ -35,6 +38,19 @@ def connector_options(options: Mapping[str, Any], launch: EngineLaunch) -> dict[
             connector_worker_class="DynWorker",
         )
     }
+
+
+def _check_connector_api() -> None:
+    """Reject a release that would never start dyn's scheduler, before it loads the weights."""
+    # The module is private to TensorRT-LLM, so a launch without offloading must not depend on it.
+    from dyn_cli.backends.trtllm.connector_api import kv_cache_connector
+
+    if not hasattr(kv_cache_connector.KvCacheConnectorScheduler, "wait_for_initialization"):
+        raise ConfigError(
+            f"dyn cannot offload the KV cache of TensorRT-LLM {tensorrt_llm.__version__}: its KV "
+            "connector API lacks wait_for_initialization, where dyn sets up the host and disk "
+            f"tiers. {UPGRADE}, or leave out the --dyn-kv-* options."
+        )
 
 
 def _that_matter(options: Mapping[str, Any]) -> dict[str, Any]:

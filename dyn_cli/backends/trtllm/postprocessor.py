@@ -1,6 +1,8 @@
 """TensorRT-LLM's own tokenizer and parsers."""
 
+import inspect
 from functools import partial
+from typing import Any
 
 from tensorrt_llm.llmapi.reasoning_parser import ReasoningParserFactory
 from tensorrt_llm.serve.openai_protocol import ChatCompletionToolsParam
@@ -31,14 +33,22 @@ def postprocessor(card: ModelCard) -> EnginePostprocessor:
     )
 
 
+def _create_reasoning_parser(name: str | None, template_kwargs: dict[str, Any]) -> Any:
+    """Create a reasoning parser, with the chat template's variables if the release takes them."""
+    create = ReasoningParserFactory.create_reasoning_parser
+    if "chat_template_kwargs" in inspect.signature(create).parameters:
+        return create(name, template_kwargs)
+    return create(name)
+
+
 def _markers(name: str | None) -> tuple[str, str] | None:
-    parser = ReasoningParserFactory.create_reasoning_parser(name, {})
+    parser = _create_reasoning_parser(name, {})
     markers = getattr(parser, "reasoning_start", ""), getattr(parser, "reasoning_end", "")
     return markers if all(markers) else None
 
 
 def _reasoning(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
-    make = partial(ReasoningParserFactory.create_reasoning_parser, name)
+    make = partial(_create_reasoning_parser, name)
     parser, is_open = make(chat.template_kwargs), chat.reasoning_open
     opening = getattr(parser, "reasoning_start", "<think>")
     closing = getattr(parser, "reasoning_end", "</think>")
@@ -50,12 +60,24 @@ def _reasoning(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
         parser.in_reasoning = is_open
 
     def split(text: str | None) -> tuple[str | None, str | None]:
-        if text is None and not hasattr(parser, "finish"):
-            return None, None
-        result = parser.finish() if text is None else parser.parse_delta(text)
+        if text is None:
+            return _flush_reasoning(parser)
+        result = parser.parse_delta(text)
         return result.reasoning_content, result.content
 
     return split
+
+
+def _flush_reasoning(parser: Any) -> tuple[str | None, str | None]:
+    """Return the reasoning and the content that a parser still holds when the answer ends."""
+    if hasattr(parser, "finish"):
+        result = parser.finish()
+        if result.reasoning_content or result.content:
+            return result.reasoning_content, result.content
+    # Parsers hold back text that could begin a marker. Those of 1.2 have no `finish`, and some
+    # later ones inherit a `finish` that returns nothing.
+    held = getattr(parser, "_buffer", None)
+    return (held, None) if getattr(parser, "in_reasoning", False) else (None, held)
 
 
 def _calls(name: str, chat: ChatContext) -> FindCalls:

@@ -1,20 +1,15 @@
 """From dyn's request to TensorRT-LLM's."""
 
-import dataclasses
-import inspect
 import math
-import re
 import secrets
 from typing import Any
 
 import numpy as np
-import tensorrt_llm
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
 from dyn_cli.backends.sampling import renamed
-from dyn_cli.backends.trtllm import BACKEND
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 
@@ -25,11 +20,10 @@ _NAMES = {
 }
 _GREEDY_BELOW = 1e-5  # as in vLLM; dividing by less overflows the logits
 _NO_TOKEN = -1
-_UPGRADE = "It needs TensorRT-LLM 1.3 or later."
 
 
 class Requests:
-    """What one running engine can be asked, and how."""
+    """Builds the arguments of `LLM.generate_async` for one running engine."""
 
     def __init__(self, llm: Any, card: ModelCard, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -37,19 +31,6 @@ class Requests:
         self._reuses_blocks = llm.args.kv_cache_config.enable_block_reuse
         ends = (getattr(llm.tokenizer, "eos_token_id", None), *card.eos_token_ids, _NO_TOKEN)
         self._end_id = next(token_id for token_id in ends if token_id is not None)
-        names = {field.name for field in dataclasses.fields(SamplingParams)}
-        self._can_skip_prompt = "prompt_ignore_length" in names
-
-        self.refusals: dict[str, str] = {}
-        policy = getattr(llm.args.scheduler_config, "waiting_queue_policy", None)
-        if policy is None or "priority" not in inspect.signature(llm.generate_async).parameters:
-            self.refusals["priority"] = _UPGRADE
-        elif getattr(policy, "value", policy) != "priority":  # it would take one and ignore it
-            self.refusals["priority"] = BACKEND.features.notes["priority"]
-        if not self._can_skip_prompt:
-            self.refusals |= dict.fromkeys(("presence_penalty", "frequency_penalty"), _UPGRADE)
-        if self._reuses_blocks and not _events_name_salts():
-            self.refusals |= dict.fromkeys(("cache_salt", "prompt_logprobs"), _UPGRADE)
 
     def arguments(self, request: Request) -> dict[str, Any]:
         """For `generate_async`."""
@@ -89,7 +70,7 @@ class Requests:
             if sampling.prompt_logprobs is None
             else max(sampling.prompt_logprobs, 1),
         }
-        if self._can_skip_prompt and (sampling.presence_penalty or sampling.frequency_penalty):
+        if sampling.presence_penalty or sampling.frequency_penalty:
             fields["prompt_ignore_length"] = len(request.token_ids)
         if grammar := request.grammar:
             kind = "structural_tag" if grammar.backend == "xgrammar" else "grammar"
@@ -115,9 +96,3 @@ def _seed(sampling: Sampling) -> int | None:
 def _urgency(priority: int) -> float:
     """From 0 to 1, highest first. The logarithm keeps small priorities apart in 32 bits."""
     return 0.5 - math.copysign(math.log2(1 + abs(priority)), priority) / 64
-
-
-def _events_name_salts() -> bool:
-    """If not, the router would take salted blocks for everyone's. Nothing shows it beforehand."""
-    release = re.findall(r"\d+", tensorrt_llm.__version__)[:2]
-    return tuple(map(int, release)) >= (1, 3)

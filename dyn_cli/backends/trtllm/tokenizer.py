@@ -10,6 +10,8 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 
 _PLAIN_MODES = ("auto", "hf", "slow")
+# 1.2 keeps its aliases inside a validator, where they cannot be imported.
+_ALIASES_OF_1_2 = {"deepseek_v32": "tensorrt_llm.tokenizer.deepseek_v32.DeepseekV32Tokenizer"}
 
 
 def tokenizer_options(card: ModelCard) -> dict[str, str]:
@@ -37,7 +39,7 @@ def load_tokenizer(card: ModelCard) -> Any:
 
 
 def _custom_class(card: ModelCard) -> str | None:
-    mode, aliases = card.tokenizer_mode, getattr(llm_args, "TOKENIZER_ALIASES", {})
+    mode, aliases = card.tokenizer_mode, getattr(llm_args, "TOKENIZER_ALIASES", _ALIASES_OF_1_2)
     if mode in _PLAIN_MODES:
         return None
     if mode not in aliases and "." not in mode:

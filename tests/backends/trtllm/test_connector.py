@@ -57,3 +57,12 @@ def test_clashes_are_refused(options):
 
     with pytest.raises(ConfigError, match="cannot offload"):
         connector_options(options, launch=None)
+
+
+def test_a_release_that_would_never_start_the_tiers_is_refused(monkeypatch):
+    from dyn_cli.backends.trtllm.connector_api import kv_cache_connector
+    from dyn_cli.backends.trtllm.offloading import connector_options
+
+    monkeypatch.delattr(kv_cache_connector.KvCacheConnectorScheduler, "wait_for_initialization")
+    with pytest.raises(ConfigError, match=r"lacks wait_for_initialization.*1\.3\.0rc29 or later"):
+        connector_options({}, launch=None)

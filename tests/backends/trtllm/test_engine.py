@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tensorrt_llm
 
 from dyn_cli.backends.trtllm import BACKEND
+from dyn_cli.backends.trtllm.refusals import refused_fields
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.blocks import hash_blocks, root_hash
 from dyn_cli.core.engine import RankLoad
@@ -19,6 +21,8 @@ from tests.support.trtllm import TRTLLM_FLAGS
 
 PROMPT = list(range(100, 170))  # two blocks of 32, and a part of one
 EOS = 2
+NEVER_ON_STABLE = {"logprobs", "prompt_logprobs", "min_tokens", "priority"}
+SAMPLER_FIELDS = {"presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "seed"}
 
 
 class Running:
@@ -162,14 +166,63 @@ async def test_priority_is_refused_where_the_engine_would_ignore_it(start):
     assert "waiting_queue_policy=priority" in start().engine.info.refusals["priority"]
 
 
-async def test_an_older_engine_serves_without_what_it_lacks(start, monkeypatch):
-    monkeypatch.setattr(tensorrt_llm, "__version__", "1.2.1")
-    monkeypatch.delattr(tensorrt_llm.LLM, "get_kv_cache_capacity")
-    monkeypatch.delattr(tensorrt_llm.LLM, "_check_health")
+@pytest.mark.parametrize(
+    ("version", "is_limited"),
+    [
+        ("1.2.1", True),
+        ("1.3.0rc9", True),
+        ("1.3.0rc23.post1", True),
+        ("unknown", True),
+        ("1.3.0rc29", False),
+        ("1.3.0", False),
+        ("1.4.0rc0", False),
+        ("1.10.0+cu13", False),
+    ],
+)
+async def test_releases_before_1_3_0rc29_are_limited(start, monkeypatch, version, is_limited):
+    monkeypatch.setattr(tensorrt_llm, "__version__", version)
+    assert ("seed" in start().engine.info.refusals) == is_limited
+
+
+@pytest.mark.usefixtures("stable_release")
+async def test_the_stable_release_serves_and_refuses_what_it_would_get_wrong(start):
     running = start()
-    assert {"cache_salt", "prompt_logprobs"} <= running.engine.info.refusals.keys()
+    refusals = running.engine.info.refusals
+    assert refusals.keys() == NEVER_ON_STABLE | SAMPLER_FIELDS | {"cache_salt"}
+    assert refusals["seed"] == (
+        "TensorRT-LLM 1.2.1 ignores seed in its default sampler. Install TensorRT-LLM 1.3.0rc29 "
+        "or later, or start dyn with `--set sampler_type=TRTLLMSampler`."
+    )
     assert len(await running.tokens()) == 12
     await running.until_held(blocks(PROMPT))
+
+
+@pytest.mark.usefixtures("stable_release")
+async def test_the_settings_that_the_stable_releases_refusals_name_lift_them(start):
+    flags = ("--set", "sampler_type=TRTLLMSampler", "kv_cache_config.enable_block_reuse=false")
+    assert start(*flags).engine.info.refusals.keys() == NEVER_ON_STABLE
+
+
+@pytest.mark.usefixtures("stable_release")
+async def test_speculation_on_the_stable_release_has_no_request_counts_or_sampler_choice(start):
+    ngram = "speculative_config={decoding_type: NGram, max_draft_len: 3}"
+    info = start("--set", "sampler_type=TRTLLMSampler", ngram).engine.info
+    assert not info.reports_speculation
+    assert "sampler_type" not in info.refusals["min_p"]
+
+
+@pytest.mark.usefixtures("stable_release")
+async def test_each_rank_of_the_stable_release_shows_its_own_load(start, monkeypatch):
+    monkeypatch.setattr(tensorrt_llm.LLM, "get_stats", lambda *_, **__: [{"numActiveRequests": 1}])
+    running = start(*TRTLLM_FLAGS)
+    async with contextlib.aclosing(running.stream(max_tokens=8000, dp_rank=1)) as outputs:
+        await anext(outputs)
+        assert running.engine.load() == [RankLoad(), RankLoad(running=1)]
+
+
+def test_priority_is_refused_by_a_release_without_a_priority_queue():
+    llm_args = SimpleNamespace(scheduler_config=SimpleNamespace())
+    assert "has no priority queue. Install" in refused_fields(llm_args)["priority"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-enable-iter-perf-stats",)])

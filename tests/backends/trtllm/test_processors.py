@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
+from tensorrt_llm.llmapi import reasoning_parser
 
 from dyn_cli.backends.trtllm import BACKEND
 from dyn_cli.core.deltas import join_deltas
@@ -79,6 +80,27 @@ def test_the_prompt_decides_whether_reasoning_is_open(card, name):
     closed = parsed(card, "Hi<think></think>\n", "1 <", reasoning=name)
     assert (opened.reasoning, opened.content) == ("Hm.", "1 <")
     assert (closed.reasoning, closed.content) == ("", "1 <")
+
+
+@pytest.mark.usefixtures("stable_release")
+def test_the_stable_releases_reasoning_parser_gives_up_the_text_that_it_holds_back(card):
+    closed = parsed(card, "Hi", "<think>Hm.</think>1 <")
+    cut_off = parsed(card, "Hi<think>\n", "1 <")
+    assert (closed.reasoning, closed.content) == ("Hm.", "1 <")
+    assert (cut_off.reasoning, cut_off.content) == ("1 <", "")
+
+
+def test_text_that_a_reasoning_parsers_finish_leaves_behind_is_kept(card, monkeypatch):
+    empty = reasoning_parser.ReasoningParserResult()
+    monkeypatch.setattr(reasoning_parser._ThinkParser, "finish", lambda _: empty)
+    assert parsed(card, "Hi", "1 <").content == "1 <"
+
+
+@pytest.mark.usefixtures("stable_release")
+def test_the_stable_release_takes_its_tokenizer_alias(card):
+    theirs = BACKEND.preprocessor(replace(card, tokenizer_mode="deepseek_v32"))
+    prompt = theirs.encode(Chat(messages=[say("user", "Hi")]))
+    assert theirs.decode(prompt.token_ids) == "[user]Hi[assistant]"
 
 
 def test_a_parser_that_it_lacks_is_refused(card):

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer
 
 
 @cache
@@ -16,7 +16,8 @@ class Guide:
         if args.guided_decoding_backend != "llguidance":
             raise ValueError("the stand-in guides only with guided_decoding_backend=llguidance")
         tokenizer = _tokenizer(str(args.model), params.end_id)
-        self._matcher = LLMatcher(tokenizer, grammar_from("ebnf", params.guided_decoding.grammar))
+        grammar = LLMatcher.grammar_from_lark(params.guided_decoding.grammar)
+        self._matcher = LLMatcher(tokenizer, grammar)
 
     def restrict(self, logits):
         allowed = self._matcher.compute_logit_bias()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-TOKENIZER_ALIASES = {"deepseek_v32": "tensorrt_llm.llmapi.tokenizer.DeepseekV32Tokenizer"}
+TOKENIZER_ALIASES = {"deepseek_v32": "tensorrt_llm.tokenizer.deepseek_v32.DeepseekV32Tokenizer"}
 
 
 class _Strict(BaseModel):

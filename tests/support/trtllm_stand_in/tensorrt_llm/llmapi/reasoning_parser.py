@@ -15,19 +15,19 @@ class _ThinkParser:
 
     def __init__(self, in_reasoning):
         self.in_reasoning = in_reasoning
-        self._held = ""
+        self._buffer = ""
 
     def parse_delta(self, delta_text):
-        parts, self._held, found = {False: "", True: ""}, self._held + delta_text, True
+        parts, self._buffer, found = {False: "", True: ""}, self._buffer + delta_text, True
         while found:
             marker = self.reasoning_end if self.in_reasoning else self.reasoning_start
-            before, found, self._held = split_at(self._held, marker)
+            before, found, self._buffer = split_at(self._buffer, marker)
             parts[self.in_reasoning] += before
             self.in_reasoning ^= found
         return ReasoningParserResult(parts[False], parts[True])
 
     def finish(self):
-        held, self._held = self._held, ""
+        held, self._buffer = self._buffer, ""
         return ReasoningParserResult(*(("", held) if self.in_reasoning else (held, "")))
 
 

@@ -33,12 +33,5 @@ class TransformersTokenizer:
         return self.tokenizer.apply_chat_template(conversation, **options)
 
 
-class DeepseekV32Tokenizer(TransformersTokenizer):
-    """Stands for those that render chats with code, and not with a template."""
-
-    def apply_chat_template(self, conversation, **options):
-        return "".join(f"[{m['role']}]{m['content']}" for m in conversation) + "[assistant]"
-
-
 def tokenizer_factory(folder, **options):
     return TransformersTokenizer.from_pretrained(folder, **{"trust_remote_code": True} | options)
