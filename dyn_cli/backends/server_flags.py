@@ -4,11 +4,11 @@ from dyn_cli.core.backend import Needless, Refused
 
 NOT_YET = "Leave it out: dyn lacks that feature so far."
 ONE_HOST = "Each worker runs a whole engine on this host; add workers with --dyn-workers."
-USE_A_PROXY = "Put a proxy in front of dyn for that."
 NO_SUCH_ROUTE = "It belongs to a route that dyn does not serve."
-OWN_GPUS = "dyn gives each worker its GPUs; choose them with CUDA_VISIBLE_DEVICES."
-OWN_JSON = "Leave it out: dyn writes the grammars, and limits the white space in JSON."
-OWN_EVENTS = "Leave it out: dyn turns the events on for its own router."
+OWN_GPUS = "dyn gives each worker its GPUs; choose them with --dyn-gpus."
+OWN_EVENTS = "Leave it out: the engine has one event publisher, and dyn's router needs it."
+NO_MIDDLEWARE = "dyn writes tokens straight to the socket, past any ASGI middleware. Use a proxy."
+NO_DISAGGREGATION = "dyn cannot yet run prefill, decode or encoding on separate workers."
 
 
 def each(rule: Needless | Refused, names: str) -> dict[str, Needless | Refused]:

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import zmq
 import zmq.asyncio
 
-from dyn_cli.core.blocks import CacheEvent, Tier
+from dyn_cli.core.blocks import CacheEvent, Removed, Stored, Tier
+from dyn_cli.kvcache.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.translation import EngineHash, HashTranslator
 
 log = logging.getLogger(__name__)
@@ -20,12 +21,6 @@ _TIERS: dict[str | None, Tier] = {
     **dict.fromkeys(("CPU", "CPU_PINNED"), "host"),
     **dict.fromkeys(("DISK", "STORAGE"), "disk"),
 }
-_FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention")
-
-
-class _Group(NamedTuple):
-    number: int | None
-    is_full_attention: bool
 
 
 class _Event(msgspec.Struct):
@@ -41,7 +36,10 @@ class _Event(msgspec.Struct):
     extra_keys: list[list[Any] | None] | None = None
     medium: str | None = None
     group_idx: int | None = None
-    kv_cache_spec_kind: str | None = None
+
+    @property
+    def plain_token_ids(self) -> list[int]:
+        return [key if isinstance(key, int) else key[0] for key in self.token_ids]
 
     @property
     def salt(self) -> str | None:
@@ -60,12 +58,21 @@ _decode_batch = msgspec.msgpack.Decoder(_Batch).decode
 
 
 class EventFollower:
-    def __init__(self, endpoint: str, replay_endpoint: str, translator: HashTranslator) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        replay_endpoint: str,
+        translator: HashTranslator,
+        group: int | None = None,
+        checkpoints: CheckpointTracker | None = None,
+    ) -> None:
+        """`group` is the KV cache group that keeps whole prefixes, where events name a group."""
         self._endpoint = endpoint
         self._replay_endpoint = replay_endpoint
         self._translator = translator
         self._next_sequence = 0
-        self._group: _Group | None = None
+        self._group = group
+        self._checkpoints = checkpoints
         self._warned = False
 
     async def run(self, publish: Callable[[list[CacheEvent]], None]) -> None:
@@ -101,37 +108,61 @@ class EventFollower:
             return
         if sequence > self._next_sequence:
             log.warning("Cache events were lost, so the router starts over for this rank.")
-            yield self._translator.clear()
+            yield self._clear()
         self._next_sequence = sequence + 1
+        of_other_groups: list[_Event] = []
         for event in _decode_batch(payload).events:
+            tier = _TIERS.get(event.medium)
             if event.type == "AllBlocksCleared":
-                yield self._translator.clear()
-            elif tier := _TIERS.get(event.medium):
-                if tier == "device":
-                    yield from self._choose_group(event)
-                if self._group and event.group_idx in (None, self._group.number):
-                    yield from self._translate(event, tier)
+                of_other_groups.clear()
+                yield self._clear()
+            elif tier and (event.group_idx is None or event.group_idx == self._group):
+                yield from self._translate(event, tier)
+            elif tier == "device":
+                of_other_groups.append(event)
+        # Last, because only the full-attention events tell where in a prompt a block is.
+        yield from self._track_checkpoints(of_other_groups)
 
-    def _choose_group(self, event: _Event) -> Iterator[CacheEvent]:
-        """Hybrid models report each group of layers. Full attention keeps whole prefixes."""
-        group = _Group(event.group_idx, event.kv_cache_spec_kind in _FULL_ATTENTION)
-        if self._group is None:
-            self._group = group
-        elif group.is_full_attention and not self._group.is_full_attention:
-            self._group = group
-            yield self._translator.clear()
+    def _clear(self) -> CacheEvent:
+        if self._checkpoints:
+            self._checkpoints.clear()
+        return self._translator.clear()
 
     def _translate(self, event: _Event, tier: Tier) -> Iterator[CacheEvent]:
-        hashes = event.block_hashes
-        token_ids = [key if isinstance(key, int) else key[0] for key in event.token_ids]
+        hashes, parent = event.block_hashes, event.parent_block_hash
+        checkpoints = self._checkpoints if tier == "device" else None
         if event.type == "BlockRemoved":
-            yield self._translator.remove(hashes, tier)
+            removed = self._translator.remove(hashes, tier)
+            if checkpoints:
+                checkpoints.forget_chain(removed.hashes)
+            yield removed
         elif tier != "device" and (copied := self._translator.copy(hashes, tier)).hashes:
             yield copied
         elif stored := self._translator.store(
-            hashes, event.parent_block_hash, token_ids, event.salt, event.lora_name, tier
+            hashes, parent, event.plain_token_ids, event.salt, event.lora_name, tier
         ):
+            if checkpoints:
+                before = None if parent is None else self._translator.block_of(parent)
+                checkpoints.learn_chain(before, stored.hashes)
             yield stored
         elif not self._warned:
             self._warned = True
             log.warning("Some cached blocks cannot be placed, so the router will not see them.")
+
+    def _track_checkpoints(self, events: list[_Event]) -> Iterator[CacheEvent]:
+        checkpoints = self._checkpoints
+        if checkpoints is None:
+            return
+        for event in events:
+            if event.group_idx is None or not checkpoints.follows(event.group_idx):
+                continue
+            for theirs in event.block_hashes:
+                if event.type == "BlockRemoved":
+                    checkpoints.remove(event.group_idx, theirs)
+                elif ours := self._translator.block_of(theirs):
+                    checkpoints.store(event.group_idx, theirs, ours)
+        gained, lost = checkpoints.take_changes()
+        if gained:
+            yield Stored([], checkpoints=gained)
+        if lost:
+            yield Removed([], checkpoints=lost)

@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from dyn_cli.config import values
 from dyn_cli.config.layer import EngineFlag, Layer, flag_name
 from dyn_cli.config.options import OPTIONS, Option, find_option
 from dyn_cli.core.errors import ConfigError
 
 ORIGIN = "command line"
 
+_SHORT_FLAGS = ("asc",)  # any other flag with one dash is the engine's
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # not a negative number, nor text with a dash
 
 
@@ -60,8 +60,9 @@ def _groups(args: Sequence[str]) -> Iterator[tuple[str, ...]]:
 def _read_flag(layer: Layer, flag: EngineFlag) -> Sequence[str]:
     """Returns the words that the flag does not take."""
     name, _, keys = flag.name.partition(".")
-    option = find_option(name, ORIGIN) if flag.args[0].startswith("--") else None
-    if option is None or (keys and option.parse is not values.json_object):
+    may_be_dyns = flag.args[0].startswith("--") or name in _SHORT_FLAGS
+    option = find_option(name, ORIGIN) if may_be_dyns else None
+    if option is None or (keys and option.metavar != "JSON"):
         layer.engine_flags.append(flag)
         return ()
     attached = "=" in flag.args[0]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from dyn_cli.config.command_line import ORIGIN
 from dyn_cli.config.layer import EngineFlag, Setting
-from dyn_cli.config.options import ROLE_OPTIONS
+from dyn_cli.config.options import DEFAULT_ALLOWED_ANYWHERE, OPTIONS, ROLE_OPTIONS
 from dyn_cli.config.yaml_file import read_text
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.security import LinkSettings
@@ -78,7 +78,8 @@ def _check_typed(
 ) -> None:
     typed = [name for name, setting in resolved.items() if setting.origin == ORIGIN]
     for name in typed:
-        if name not in ROLE_OPTIONS[role]:
+        is_default = resolved[name].value == OPTIONS[name].default
+        if name not in ROLE_OPTIONS[role] and not (is_default and name in DEFAULT_ALLOWED_ANYWHERE):
             takers = " or ".join(f"dyn {r}" for r, known in ROLE_OPTIONS.items() if name in known)
             raise ConfigError(f"--{name} has no meaning for dyn {role}. It is for {takers}.")
         if role == "serve" and not on_ray and name.startswith(("dyn-link-", "dyn-placement-")):

@@ -81,7 +81,7 @@ def read_lmi_file(name: str) -> Layer:
         if key in _NEEDLESS:
             layer.notices.append(f"{origin}: {key} is not needed: {_NEEDLESS[key]}.")
         elif key == "load_on_devices":
-            raise ConfigError(f"{origin}: dyn does not support {key}. Set CUDA_VISIBLE_DEVICES.")
+            raise ConfigError(f"{origin}: dyn does not support {key}. Use --dyn-gpus.")
         elif key == "option.task":
             _one_of(key, given[key], {"text-generation": ""})
         elif option := _OPTION.fullmatch(key):

@@ -62,22 +62,39 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("tokenizer-mode", "MODE", "auto, or one of the engine's, such as mistral.",
                default="auto"),
         Option("download-dir", "DIR", "Where models are cached.", values.path),
+        Option("hf-token", "TOKEN", "The Hugging Face token. HF_TOKEN keeps it out of `ps`.",
+               secret=True),
         _switch("trust-remote-code", "Let the engine run code that comes with the model."),
     ),
     "Prompts and sampling": (
         Option("chat-template", "FILE", "A Jinja file, or the template itself.", str),
+        Option("hf-chat-template-name", "NAME", "Pick one of the model's named chat templates."),
+        Option("chat-template-content-format", "FORMAT",
+               "How the chat template gets a message's content: auto, string, or openai (a list).",
+               values.choice("auto", "string", "openai"), "auto"),
         Option("default-chat-template-kwargs", "JSON", "Template variables for every request.",
                values.json_object),
         Option("generation-config", "SOURCE",
                "Default sampling: auto (the model's), vllm (neutral) or a folder.", default="auto"),
         Option("override-generation-config", "JSON", "Changes to the default sampling.",
-               values.json_object),
+               values.json_object, aliases=("preferred-sampling-params",)),
+        Option("sampling-defaults", "SOURCE",
+               "SGLang's flag for default sampling: model, or openai for --generation-config vllm.",
+               values.choice("model", "openai"), "model"),
+        _count("max-logprobs", "The most top logprobs that a request may ask for; -1 is no limit.",
+               20, -1),
+        _switch("allow-auto-truncate", "Cut a prompt or max_tokens that exceeds the context."),
     ),
     "Processing": (
         Option("tool-call-parser", "NAME", "The model's format for tool calls, or none.",
                default="auto", aliases=("tool-parser",)),
         Option("reasoning-parser", "NAME", "The model's format for reasoning, or none.",
                default="auto"),
+        Option("tool-parser-plugin", "FILE", "A Python file or module with vLLM tool parsers."),
+        Option("reasoning-parser-plugin", "FILE",
+               "A Python file or module with vLLM reasoning parsers."),
+        _switch("enable-log-outputs", "Log the text that each request generates."),
+        _switch("enable-log-deltas", "With --enable-log-outputs, also log each delta.", True),
         _switch("enable-auto-tool-choice", "Take requests with tools. On unless negated.", True),
         _switch("dyn-stop-in-reasoning", "Let stop strings match inside reasoning too."),
         _switch("dyn-backend-preprocessor",
@@ -96,8 +113,14 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     ),
     "Process tree": (
         Option("dyn-workers", "N", "Copies of the engine.", values.integer(1, 1024), 1),
+        Option("dyn-gpus", "GPU...",
+               "The GPUs for these workers, such as 0,1. Workers that get the same GPU share it.",
+               values.gpu_list, (), "many"),
         Option("dyn-frontends", "N", "Frontend processes, on one port.",
                values.integer(1, 64), 1),
+        Option("api-server-count", "N", "The engines' name for --dyn-frontends.",
+               values.integer(1, 64), 1,
+               aliases=("asc", "tokenizer-worker-num", "num-serve-frontends")),
         Option("dyn-router", "POLICY", "kv, round-robin, least-loaded or random.",
                values.choice("kv", "round-robin", "least-loaded", "random"), "kv"),
         Option("dyn-python", "PATH", "The interpreter, or environment, that has the engine."),
@@ -148,11 +171,19 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "HTTP": (
         Option("host", "HOST", "The address to listen on.", default="127.0.0.1"),
         Option("port", "PORT", "0 picks a free one.", values.integer(0, 65535), 8000),
-        Option("api-key", "KEY...", "Require one of these keys.", default=(), arity="many",
-               secret=True),
+        Option("uds", "PATH", "Listen on this Unix socket, and not on a port.", values.path),
+        Option("api-key", "KEY...", "Require one of these keys. Default: VLLM_API_KEY, if set.",
+               default=(), arity="many", secret=True),
         Option("dyn-api-key-file", "FILE", "More such keys, one on each line.", values.path),
         Option("ssl-certfile", "FILE", "Serve HTTPS with this certificate.", values.path),
         Option("ssl-keyfile", "FILE", "The certificate's private key.", values.path),
+        Option("ssl-keyfile-password", "TEXT", "The password of an encrypted --ssl-keyfile.", str,
+               secret=True),
+        Option("ssl-ca-certs", "FILE", "The authorities that may sign clients' certificates.",
+               values.path),
+        _count("ssl-cert-reqs", "Client certificates: 0 is none, 1 optional, 2 required.", 0, 0, 2),
+        Option("ssl-ciphers", "LIST", "The cipher suites for TLS 1.2, in OpenSSL's format."),
+        _switch("enable-ssl-refresh", "Reload the certificate files when they change."),
         Option("root-path", "PATH", "The prefix under which a proxy serves dyn.", default="",
                aliases=("fastapi-root-path",)),
         Option("allowed-origins", "ORIGIN...", "Origins that browsers may call from.",
@@ -166,6 +197,30 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         _switch("dyn-tgi-compat", "Answer /invocations in TGI's form."),
         Option("dyn-lmi-formatter", "NAME", "json, or for /invocations to stream: jsonlines, sse.",
                values.choice("json", "jsonlines", "sse"), "json"),
+    ),
+    "Requests and responses": (
+        Option("response-role", "ROLE", "The role of the message in a chat completion.",
+               default="assistant"),
+        _switch("return-tokens-as-token-ids", "Show tokens in logprobs as token_id:N by default."),
+        _switch("enable-force-include-usage", "Put usage in every chunk of a streamed completion."),
+        _switch("stream-response-default-include-usage",
+                "End every streamed completion with a usage chunk."),
+        _seconds("sse-keep-alive-interval",
+                 "Send an SSE comment when a stream has been idle this long; 0 is never.", 0),
+        Option("fingerprint-mode", "MODE", "The system_fingerprint: none, full, hash or custom.",
+               values.choice("none", "full", "hash", "custom"), "none"),
+        Option("fingerprint-value", "TEXT", "The fingerprint for --fingerprint-mode custom."),
+        Option("reasoning-effort-map", "JSON",
+               'Replace the reasoning efforts that clients send, as in {"medium": "low"}.',
+               values.string_map),
+        Option("tool-strict-level", "LEVEL",
+               "Enforce every tool call's name (function) or also its arguments (parameter).",
+               values.choice("auto", "function", "parameter"), "auto"),
+        _switch("trust-request-chat-template", "Let a request bring its own chat_template."),
+        _switch("enable-tokenizer-info-endpoint", "Serve GET /tokenizer_info."),
+        Option("max-tokenize-tokens", "N",
+               "The most tokens for /tokenize and /detokenize; 0 is no limit.",
+               values.integer(-(2**31), 2**31)),
     ),
     "Several machines": (
         Option("dyn-ray", "ADDRESS", "Place the workers on this Ray cluster: HOST:PORT or auto.",
@@ -203,6 +258,7 @@ NOT_FOR_VERIFY = (
     "dyn-discovery",
     "host",
     "port",
+    "uds",
     "dyn-ready-file",
     "dyn-max-restarts",
     "dyn-detach",
@@ -211,21 +267,29 @@ NOT_FOR_VERIFY = (
 )
 POOL_OPTIONS = frozenset(
     [option.name for title in list(GROUPS)[:3] for option in GROUPS[title]]
-    + ["dyn-workers", "dyn-python", "dyn-log-speculation"]
+    + ["dyn-workers", "dyn-gpus", "dyn-python", "dyn-log-speculation"]
 ) - {"dyn-token-cache-size"}
 """The others are the whole tree's."""
 COMMON_OPTIONS = frozenset(
     """model backend served-model-name revision trust-remote-code chat-template tool-call-parser
     reasoning-parser dyn-backend-preprocessor dyn-backend-postprocessor dyn-grammar-backend
-    dyn-workers dyn-frontends dyn-router dyn-python dyn-ready-file dyn-name dyn-detach
+    dyn-workers dyn-gpus dyn-frontends dyn-router dyn-python dyn-ready-file dyn-name dyn-detach
     dyn-stall-timeout dyn-kv-host-size dyn-kv-disk-size dyn-kv-disk-dir host port api-key config
     dyn-ray dyn-discovery dyn-link-host dyn-link-secret-file dry-run json""".split()  # noqa: SIM905
 )
 CHECK_OPTIONS = frozenset(
     """model backend revision tokenizer tokenizer-revision tokenizer-mode download-dir
     trust-remote-code chat-template default-chat-template-kwargs tool-call-parser reasoning-parser
-    dyn-python config json""".split()  # noqa: SIM905
+    hf-token hf-chat-template-name chat-template-content-format tool-parser-plugin
+    reasoning-parser-plugin dyn-python config json""".split()  # noqa: SIM905
 )
+DEFAULT_ALLOWED_ANYWHERE = frozenset(
+    """api-server-count dyn-frontends response-role fingerprint-mode sse-keep-alive-interval
+    ssl-cert-reqs enable-ssl-refresh return-tokens-as-token-ids enable-force-include-usage
+    stream-response-default-include-usage trust-request-chat-template
+    enable-tokenizer-info-endpoint""".split()  # noqa: SIM905
+)
+"""Frontend options that arrive among an engine's flags, so pools and workers take their default."""
 
 _BY_SPELLING = {name: o for o in OPTIONS.values() for name in (o.name, *o.aliases)}
 
@@ -242,7 +306,9 @@ _WORKERS = (
     | _LISTENING
     | _named("dyn-kv-", "dyn-progress-", "dyn-link-port", "dyn-link-certfile", "dyn-link-keyfile")
 )
-_FRONTENDS = {option.name for title in ("Limits", "HTTP") for option in GROUPS[title]} | _named(
+_FRONTEND_GROUPS = ("Limits", "HTTP", "Requests and responses")
+_FRONTENDS = {option.name for title in _FRONTEND_GROUPS for option in GROUPS[title]} | _named(
+    "api-server-count",
     *("dyn-frontends", "dyn-router", "dyn-token-cache-", "dyn-wait-", "dyn-max-tries"),
     *("dyn-link-cafile", "dyn-preprocessor-helpers"),
 )

@@ -1,14 +1,16 @@
 """Resolves the three sources into frozen settings. Flags beat variables, which beat the file."""
 
 import copy
+import json
 import os.path
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dyn_cli.config.command_line import ORIGIN, read_command_line
+from dyn_cli.config.engine_spellings import read_vllm_api_key, with_implied_settings
 from dyn_cli.config.fleet import Role, fleet_settings
-from dyn_cli.config.http import DialectSettings, HttpSettings
-from dyn_cli.config.layer import Layer, Setting, read_variables
+from dyn_cli.config.http import dialect_settings, http_settings
+from dyn_cli.config.layer import Layer, Setting, parse_value, read_variables
 from dyn_cli.config.limits import Limits, Patience, from_options
 from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
@@ -32,30 +34,15 @@ def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve
     config = (variables.settings | command_line.settings).get("config")
     file = _read_file(config.value) if config else Layer()
     pools = tuple(
-        _pool(name, file, own, variables, command_line)
+        _pool(name, file, own, variables, command_line, environ)
         for name, own in (file.pools or {"default": Layer()}).items()
     )
     resolved = pools[0].resolved
     value = {name: setting.value for name, setting in resolved.items()}
-    http = HttpSettings(
-        host=value["host"],
-        port=value["port"],
-        api_keys=(*value["api-key"], *_keys_in(value["dyn-api-key-file"])),
-        ssl_certfile=value["ssl-certfile"],
-        ssl_keyfile=value["ssl-keyfile"],
-        root_path=value["root-path"],
-        allowed_origins=value["allowed-origins"],
-        allowed_methods=value["allowed-methods"],
-        allowed_headers=value["allowed-headers"],
-        allow_credentials=value["allow-credentials"],
-    )
+    api_keys = (*value["api-key"], *_keys_in(value["dyn-api-key-file"]))
     return Settings(
-        http=http,
-        dialects=DialectSettings(
-            strict_fields=value["dyn-strict-fields"],
-            tgi_compat=value["dyn-tgi-compat"],
-            lmi_formatter=value["dyn-lmi-formatter"],
-        ),
+        http=http_settings(value, api_keys),
+        dialects=dialect_settings(value),
         role=role,
         fleet=fleet_settings(role, resolved, command_line.engine_flags),
         pools=() if role == "frontend" else pools,
@@ -76,13 +63,21 @@ def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve
 
 
 def _pool(
-    name: str, file: Layer, own: Layer, variables: Layer, command_line: Layer
+    name: str,
+    file: Layer,
+    own: Layer,
+    variables: Layer,
+    command_line: Layer,
+    environ: Mapping[str, str],
 ) -> PoolSettings:
     resolved = {key: Setting(option.default, DEFAULT) for key, option in OPTIONS.items()}
     for layer in (file, own, variables, command_line):
-        resolved |= layer.settings
+        resolved |= with_implied_settings(layer.settings)
+    if not (resolved["api-key"].value or resolved["dyn-api-key-file"].value):
+        resolved |= read_vllm_api_key(environ)
     for key, keys in command_line.dotted.items():
-        resolved[key] = Setting(_overlaid(resolved[key].value or {}, keys), ORIGIN)
+        text = json.dumps(_overlaid(resolved[key].value or {}, keys))
+        resolved[key] = Setting(parse_value(OPTIONS[key], text, ORIGIN), ORIGIN)
     _check_combination(resolved, command_line)
     value = {key: setting.value for key, setting in resolved.items()}
     return PoolSettings(
@@ -95,16 +90,24 @@ def _pool(
         tokenizer_revision=value["tokenizer-revision"],
         tokenizer_mode=value["tokenizer-mode"],
         download_dir=value["download-dir"],
+        hf_token=value["hf-token"],
         trust_remote_code=value["trust-remote-code"],
         chat_template=value["chat-template"],
+        chat_template_name=value["hf-chat-template-name"],
+        content_format=value["chat-template-content-format"],
         template_kwargs=value["default-chat-template-kwargs"],
         generation_config=value["generation-config"],
         generation_overrides=value["override-generation-config"],
+        max_logprobs=value["max-logprobs"],
+        allow_auto_truncate=value["allow-auto-truncate"],
         processing=_processing(value),
         backend=value["backend"],
         python=value["dyn-python"],
         workers=value["dyn-workers"],
+        gpus=tuple(gpu for listed in value["dyn-gpus"] for gpu in listed.split(",")),
         log_speculation=value["dyn-log-speculation"],
+        log_outputs=value["enable-log-outputs"],
+        log_deltas=value["enable-log-deltas"],
         grammar_backend=value["dyn-grammar-backend"],
         grammar_timeout_s=value["dyn-grammar-timeout"],
         file_notices=file.notices,
@@ -147,6 +150,8 @@ def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
         helpers=value["dyn-preprocessor-helpers"],
         tool_parser=value["tool-call-parser"] if value["enable-auto-tool-choice"] else "none",
         reasoning_parser=value["reasoning-parser"],
+        tool_parser_plugin=value["tool-parser-plugin"],
+        reasoning_parser_plugin=value["reasoning-parser-plugin"],
         stop_in_reasoning=value["dyn-stop-in-reasoning"],
     )
 
@@ -180,9 +185,19 @@ def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
 
 _NEEDS = {
     "ssl-keyfile": "ssl-certfile",
+    "ssl-keyfile-password": "ssl-certfile",
+    "ssl-ciphers": "ssl-certfile",
+    "enable-ssl-refresh": "ssl-certfile",
+    "ssl-ca-certs": "ssl-certfile",
+    "ssl-cert-reqs": "ssl-ca-certs",
     "allow-credentials": "allowed-origins",
     "dyn-link-keyfile": "dyn-link-certfile",
     "dyn-etcd-keyfile": "dyn-etcd-certfile",
+}
+_CONFLICTS = {
+    ("dyn-gpus", "dyn-ray"): "Ray chooses each worker's GPUs",
+    ("uds", "ssl-certfile"): "dyn serves TLS only on a port",
+    ("hf-chat-template-name", "chat-template"): "both choose the chat template",
 }
 
 
@@ -196,6 +211,18 @@ def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> 
                 f"{clash.origin}: --dyn-backend-{stage} and --dyn-{stage} both name the code for "
                 "one stage. Keep one."
             )
+    for (name, other), reason in _CONFLICTS.items():
+        if resolved[name].value and resolved[other].value:
+            raise ConfigError(
+                f"{resolved[name].origin}: --{name} cannot be combined with --{other}, because "
+                f"{reason}. Remove one of them."
+            )
+    mode, fingerprint = resolved["fingerprint-mode"], resolved["fingerprint-value"]
+    if (mode.value == "custom") != bool(fingerprint.value):
+        raise ConfigError(
+            f"{(fingerprint if fingerprint.value else mode).origin}: --fingerprint-mode custom and "
+            "--fingerprint-value work only together. Pass both, or neither."
+        )
     if (model := resolved["model"]).value.startswith("s3://"):
         raise ConfigError(f"{model.origin}: dyn does not read S3. Pass a local copy as MODEL.")
     if model.origin == DEFAULT:

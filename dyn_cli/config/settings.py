@@ -1,13 +1,14 @@
 """What a launch was asked for, as frozen records."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dyn_cli.config.fleet import FleetSettings, Role
 from dyn_cli.config.http import DialectSettings, HttpSettings
 from dyn_cli.config.layer import EngineFlag, Setting
 from dyn_cli.config.limits import Limits, Patience
+from dyn_cli.core.card import ContentFormat
 from dyn_cli.core.offload import Budget
 
 DEFAULT = "default"
@@ -27,6 +28,8 @@ class ProcessingSettings:
     helpers: int
     tool_parser: str
     reasoning_parser: str
+    tool_parser_plugin: str | None
+    reasoning_parser_plugin: str | None
     stop_in_reasoning: bool
 
 
@@ -50,16 +53,24 @@ class PoolSettings:
     tokenizer_revision: str | None
     tokenizer_mode: str
     download_dir: str | None
+    hf_token: str | None = field(repr=False)
     trust_remote_code: bool
     chat_template: str | None
+    chat_template_name: str | None
+    content_format: ContentFormat
     template_kwargs: Mapping[str, Any] | None
     generation_config: str
     generation_overrides: Mapping[str, Any] | None
+    max_logprobs: int
+    allow_auto_truncate: bool
     processing: ProcessingSettings
     backend: str | None
     python: str | None
     workers: int
+    gpus: tuple[str, ...]
     log_speculation: bool
+    log_outputs: bool
+    log_deltas: bool
     grammar_backend: str
     grammar_timeout_s: float
     file_notices: Sequence[str]

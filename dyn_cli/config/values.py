@@ -79,6 +79,14 @@ def name(text: str) -> str:
     return text.strip()
 
 
+def gpu_list(text: str) -> str:
+    """Return GPU indices or UUIDs joined by commas, however the user separated them."""
+    names = re.split(r"[\s,;]+", text.strip(" \t,;[]"))
+    if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name, re.ASCII) for name in names):
+        raise ValueError("must list GPUs by index or UUID, such as 0,1")
+    return ",".join(str(int(name)) if name.isdigit() else name for name in names)
+
+
 def bare_host(text: str) -> str:
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(text.strip("[]")))
@@ -120,6 +128,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError('must be a JSON object, such as {"key": "value"}')
     return value
+
+
+def string_map(text: str) -> dict[str, str]:
+    mapping = json_object(text)
+    if not all(isinstance(value, str) for value in mapping.values()):
+        raise ValueError('must map strings to strings, such as {"medium": "low"}')
+    return mapping
 
 
 def _number(text: str) -> float:

@@ -14,7 +14,13 @@ import yaml
 
 from dyn_cli.config import values
 from dyn_cli.config.layer import EngineFlag, Layer, flag_name, parse_value
-from dyn_cli.config.options import COMMAND_LINE_ONLY, POOL_OPTIONS, Option, find_option
+from dyn_cli.config.options import (
+    COMMAND_LINE_ONLY,
+    DEFAULT_ALLOWED_ANYWHERE,
+    POOL_OPTIONS,
+    Option,
+    find_option,
+)
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 
@@ -98,15 +104,24 @@ def _read_pools(name: str, listed: yaml.Node) -> dict[str, Layer]:
             option = find_option(key, origin)
             if key == "name":
                 label = parse_value(_POOL_NAME, _text(node, origin), origin)
+            elif option and _restates_default(option, key, node, origin):
+                continue
             elif key == "pools" or (option and option.name not in POOL_OPTIONS):
                 raise ConfigError(f"{origin}: {key} is for the whole tree. Move it to the top.")
-            elif key in ("workers", "python"):
+            elif key in ("workers", "python", "gpus"):
                 raise ConfigError(f"{origin}: {key} is not a key. Did you mean dyn-{key}?")
             else:
                 _read_entry(layer, key, node, origin)
         if pools.setdefault(label, layer) is not layer:
             raise ConfigError(f"{_place(name, item)}: two pools are named {label}. Rename one.")
     return pools
+
+
+def _restates_default(option: Option, key: str, node: yaml.Node, origin: str) -> bool:
+    if option.name not in DEFAULT_ALLOWED_ANYWHERE:
+        return False
+    _read_entry(alone := Layer(), key, node, origin)
+    return all(setting.value == option.default for setting in alone.settings.values())
 
 
 def _entries(name: str, root: yaml.Node | None) -> dict[str, tuple[str, yaml.Node]]:

@@ -17,6 +17,7 @@ from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1
 
+MISTRAL_WEIGHTS = "consolidated*.safetensors"
 HUGGING_FACE_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.bin")
 
 
@@ -43,6 +44,20 @@ class Probe(Struct, frozen=True, kw_only=True):
     """File patterns in order of preference. The first that matches anything is downloaded."""
     adapters: tuple[str, ...] = ()
     """The names that the arguments give to LoRA adapters."""
+    gpu_memory_fraction: float | None = None
+    """The share of each GPU's total memory that a worker takes, if the arguments decide it.
+
+    1 means that the worker leaves no room for another, as engines do by default.
+    """
+    gpu_memory_flag: str | None = None
+    """The engine's flag that limits its GPU memory, for errors about a shared GPU."""
+    devices: tuple[int | str, ...] = ()
+    """The GPUs that the engine's own flags choose: positions among the visible GPUs, or UUIDs.
+
+    dyn shows each worker only its own GPUs, so `start` must not pass those flags to the engine.
+    """
+    devices_flag: str | None = None
+    """The flag that chose `devices`, for errors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +116,7 @@ class Backend:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings of the engine's flags, so that one on the command line beats the file."""
     server_flags: Mapping[str, Needless | Refused] = field(default_factory=dict)
+    loads_parser_plugins: bool = False
+    """Whether `postprocessor` imports the card's `parser_plugins`."""
+    oldest_working: str | None = None
+    """Releases of the engine before this one are known to fail, so dyn rejects them."""

@@ -66,14 +66,17 @@ def hash_prompt(token_ids: Sequence[int], block_size: int, parent: BlockHash) ->
     return hashes
 
 
-class Stored(Struct, frozen=True, tag=True):
+class Stored(Struct, frozen=True, tag=True, omit_defaults=True):
     hashes: list[BlockHash]
     tier: Tier = "device"
+    checkpoints: list[BlockHash] = []
+    """Blocks at whose end a hybrid model can now resume. See `EngineInfo.needs_checkpoints`."""
 
 
-class Removed(Struct, frozen=True, tag=True):
+class Removed(Struct, frozen=True, tag=True, omit_defaults=True):
     hashes: list[BlockHash]
     tier: Tier = "device"
+    checkpoints: list[BlockHash] = []
 
 
 class Cleared(Struct, frozen=True, tag=True):

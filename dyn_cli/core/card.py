@@ -1,8 +1,10 @@
 """The model card: what every process must agree on about a model."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+ContentFormat = Literal["auto", "string", "openai"]
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
@@ -33,6 +35,12 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     tool_parser: str | None = None
     """The format's name, as the user gave it or as it was detected."""
     reasoning_parser: str | None = None
+    content_format: ContentFormat = "auto"
+    """Whether the chat template gets each message's content as a string or as a list of parts."""
+    max_logprobs: int = 20
+    """The most top logprobs that a request may ask for. -1 allows the whole vocabulary."""
+    parser_plugins: dict[str, str] = {}
+    """Python files or modules that register the engine's parsers, by the flag that named each."""
 
     @property
     def name(self) -> str:

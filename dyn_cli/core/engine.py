@@ -42,6 +42,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """Those of `EngineLaunch.grammar_backends` whose `Grammar` it enforces, the best first."""
     resumes: bool = False
     """Whether it takes `Request.generated`. If not, a moved answer becomes part of the prompt."""
+    max_json_whitespace: int | None = None
+    """The longest run of white space in structured JSON, if the engine's flags set one."""
+    needs_checkpoints: bool = False
+    """Whether a cached prefix is reusable only up to one of the `checkpoints` in its cache events.
+
+    That holds for models that mix full attention with sliding-window or Mamba layers.
+    """
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:

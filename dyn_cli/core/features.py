@@ -7,6 +7,8 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.request import Request, Sampling
 
+NOT_GENERATIVE = "dyn serves only text generation so far, and has no route for this kind of model."
+
 # The frontend and the worker see to these themselves, so they work on every backend.
 COMMON_FIELDS = (
     *("max_tokens", "n", "stop", "stop_token_ids"),

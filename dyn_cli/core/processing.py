@@ -22,6 +22,8 @@ class Chat(Struct, frozen=True, kw_only=True, tag=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: dict[str, Any] = {}
+    template: str | None = None
+    """The request's own chat template. Only dyn's built-in preprocessor is ever given one."""
 
 
 class Text(Struct, frozen=True, tag=True):

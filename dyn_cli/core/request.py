@@ -11,7 +11,7 @@ from dyn_cli.core.grammar import Grammar, StructuredOutputs
 FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Alternatives = Count
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 

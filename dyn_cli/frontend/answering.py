@@ -1,11 +1,15 @@
 """Takes any dialect's request from its `Completion` to its last byte."""
 
+import asyncio
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dyn_cli.core.errors import DynError
+from dyn_cli.config.http import DialectSettings
+from dyn_cli.core.errors import DynError, InvalidRequest
 from dyn_cli.core.processing import Chat, Text
+from dyn_cli.core.tasks import race
 from dyn_cli.frontend.completion import Completion, expand
 from dyn_cli.frontend.fields import Screen
 from dyn_cli.frontend.fleet import Fleet, ServedModel
@@ -14,6 +18,8 @@ from dyn_cli.frontend.http.exchange import Exchange
 from dyn_cli.frontend.limits import check_copies, check_counts, check_source
 from dyn_cli.frontend.metrics import Metrics
 from dyn_cli.frontend.prompt_size import encode_within
+
+_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class Writer(Protocol):
@@ -40,6 +46,7 @@ class Answering:
     fleet: Fleet
     metrics: Metrics
     screen: Screen
+    settings: DialectSettings
 
     async def answer(
         self, exchange: Exchange, completion: Completion, writer: Callable[[Generation], Writer]
@@ -52,24 +59,37 @@ class Answering:
             with Generation(model, prompts, completion, places) as generation:
                 try:
                     exchange.when_client_leaves(generation.fail)
-                    await _write(exchange, generation, writer(generation))
+                    keep_alive_s = self.settings.sse_keep_alive_interval
+                    await _write(exchange, generation, writer(generation), keep_alive_s)
                 finally:
                     _name_the_target(exchange, generation)  # for an error's answer
                     self.metrics.observe(generation, exchange.arrived_at)
 
+    async def tokenize(
+        self, exchange: Exchange, model: ServedModel, source: Chat | Text
+    ) -> list[int]:
+        check_source(source, exchange.limits)
+        limit = self.token_limit(model)
+        salt = "tokenize"  # so that the client learns nothing of others' prompts
+        token_ids = (await encode_within(limit, model, source, exchange.body_bytes, salt)).token_ids
+        if self.settings.max_tokenize_tokens is not None and len(token_ids) > limit:
+            raise InvalidRequest(
+                f"The prompt has {len(token_ids)} tokens, and --max-tokenize-tokens is {limit}.",
+                "prompt",
+            )
+        return token_ids
 
-async def tokenize(exchange: Exchange, model: ServedModel, source: Chat | Text) -> list[int]:
-    check_source(source, exchange.limits)
-    size, own_salt = exchange.body_bytes, "tokenize"  # so that it learns nothing of others' prompts
-    return (await encode_within(token_limit(model), model, source, size, own_salt)).token_ids
+    def token_limit(self, model: ServedModel) -> int:
+        """The default exceeds the context, since clients ask by how much a text is too long."""
+        chosen = self.settings.max_tokenize_tokens
+        if chosen is None:
+            return max(2 * model.context_length, 2**16)
+        return chosen if chosen > 0 else sys.maxsize
 
 
-def token_limit(model: ServedModel) -> int:
-    """Clients tokenize to learn by how much a text is too long, so this is above the context."""
-    return max(2 * model.context_length, 2**16)
-
-
-async def _write(exchange: Exchange, generation: Generation, writer: Writer) -> None:
+async def _write(
+    exchange: Exchange, generation: Generation, writer: Writer, keep_alive_s: float
+) -> None:
     if (content_type := writer.stream_type) is None:
         deltas = await generation.whole()
         _name_the_target(exchange, generation)
@@ -88,6 +108,15 @@ async def _write(exchange: Exchange, generation: Generation, writer: Writer) -> 
         elif events := writer.events(deltas):
             exchange.write_now(events)
 
+    async def keep_alive() -> None:
+        while True:
+            idle_since = exchange.writes
+            await asyncio.sleep(keep_alive_s)
+            if exchange.writes == idle_since:
+                exchange.write_now((begin() if exchange.status is None else b"") + _KEEP_ALIVE)
+
+    if keep_alive_s and content_type.startswith("text/event-stream"):
+        await race(generation.stream(pass_on), keep_alive())
     last = await generation.stream(pass_on)
     opening = begin() if exchange.status is None else b""
     await exchange.finish(opening + writer.events(last) + writer.closing())

@@ -40,7 +40,7 @@ def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:
     async def tree_status(exchange: Exchange) -> None:
         await exchange.respond(await overview.status())
 
-    answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields))
+    answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields), job.dialects)
     openai = OpenAIRoutes(answering)
     invoke = LmiRoutes(answering, openai, job.dialects).invoke
     for_anthropic = partial(gate.route, "POST", errors=anthropic_error)
@@ -67,6 +67,8 @@ def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:
         gate.route("GET", "/dyn/status", tree_status),
         gate.route("POST", "/dyn/explain", partial(explain, answering, job.router)),
     ]
+    if job.dialects.enable_tokenizer_info_endpoint:
+        routes.append(gate.route("GET", "/tokenizer_info", openai.tokenizer_info))
 
     async def no_route(exchange: Exchange) -> None:
         known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)

@@ -1,6 +1,7 @@
 """The one internal request that every dialect becomes, and its expansion into sequences."""
 
 import hashlib
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -72,9 +73,14 @@ async def expand(
         if isinstance(source, Prompt):
             prompt = source
         else:
-            prompt = await encode_within(model.context_length, model, source, size_bytes, salt)
+            limit = sys.maxsize if model.plan.allow_auto_truncate else model.context_length
+            prompt = await encode_within(limit, model, source, size_bytes, salt)
+        if model.plan.allow_auto_truncate:  # like SGLang, keep the prompt's beginning
+            kept = prompt.token_ids[: model.context_length - 1]
+            prompt = msgspec.structs.replace(prompt, token_ids=kept)
         sampling = _sampling(completion, model, prompt)
-        if prompt is source or not model.preprocessing.stays_below(model.vocab_size):
+        _check_top_logprobs(sampling, model, is_chat=isinstance(source, Chat))
+        if isinstance(source, Prompt) or not model.preprocessing.stays_below(model.vocab_size):
             check_vocabulary(prompt.token_ids, model, "prompt")
         first = len(groups) * completion.n
         groups.append(
@@ -109,6 +115,26 @@ def check_vocabulary(token_ids: Collection[int], model: ServedModel, param: str)
         raise InvalidRequest(
             f"{param} has the token id {highest}, and this model's ids end at {size - 1}.", param
         )
+
+
+def _check_top_logprobs(sampling: Sampling, model: ServedModel, *, is_chat: bool) -> None:
+    asked = {
+        "top_logprobs" if is_chat else "logprobs": sampling.logprobs,
+        "prompt_logprobs": sampling.prompt_logprobs,
+    }
+    for param, count in asked.items():
+        if not count:
+            continue
+        if 0 <= model.card.max_logprobs < count:
+            raise InvalidRequest(
+                f"{param} is {count}, and this server allows up to {model.card.max_logprobs}. Ask "
+                "for fewer, or raise --max-logprobs.",
+                param,
+            )
+        if count > model.vocab_size:
+            raise InvalidRequest(
+                f"{param} is {count}, and the model has only {model.vocab_size} tokens.", param
+            )
 
 
 def _logprobs_in(request: Request) -> int:
@@ -203,7 +229,7 @@ def _max_tokens(
         return min(default or room, room)
     asked = convert({"max_tokens": given["max_tokens"]}, Sampling).max_tokens
     asked = min(asked, card.max_tokens_cap or asked)
-    if asked > room and not completion.may_fill_context:
+    if asked > room and not (completion.may_fill_context or model.plan.allow_auto_truncate):
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens and max_tokens is {asked}, but this model's "
             f"maximum context length is {context} tokens. Ask for at most {room}.",

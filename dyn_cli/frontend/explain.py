@@ -19,7 +19,7 @@ async def explain(answering: Answering, policy: str, exchange: Exchange) -> None
     fields = await exchange.json()
     kind: type[TextBody | ChatBody] = TextBody if "prompt" in fields else ChatBody
     body = await exchange.digest(read_body, fields, kind, answering.screen)
-    completion = await exchange.digest(to_completion, body, fields)
+    completion = await exchange.digest(to_completion, body, fields, answering.settings)
     check_counts(completion, exchange.limits)
     if len(completion.sources) > 1:
         raise InvalidRequest("Send one prompt at a time.", "prompt")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dyn_cli.core.errors import PromptTooLong
+from dyn_cli.core.errors import InvalidRequest, PromptTooLong
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.processing.chat.normalize import text_of
@@ -16,6 +16,12 @@ async def encode_within(
     limit_tokens: int, model: ServedModel, source: Chat | Text, size_bytes: int, salt: str | None
 ) -> Prompt:
     """The result may still be over the limit, by a small factor."""
+    if isinstance(source, Chat) and source.template is not None and model.plan.helpers:
+        raise InvalidRequest(
+            "chat_template works only with dyn's built-in preprocessor, and this model uses "
+            "another. Start the server with --chat-template instead.",
+            "chat_template",
+        )
     suspect = size_bytes > max(_PIECE_CHARS, limit_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
     if suspect and model.plan.preprocessor.code != "user":  # theirs may shorten it on purpose
         text, count = "".join(_texts(source)), 0

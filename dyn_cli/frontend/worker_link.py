@@ -166,7 +166,11 @@ class WorkerLink:
         engine = hello.engine
         for target, events in zip(self.targets, hello.cached, strict=True):
             self._router.add(
-                target, engine.block_size, engine.blocks_per_rank, engine.cache_knowledge
+                target,
+                engine.block_size,
+                engine.blocks_per_rank,
+                engine.cache_knowledge,
+                needs_checkpoints=engine.needs_checkpoints,
             )
             self._router.apply(target, events)
         self.state = "ready"

@@ -16,7 +16,7 @@ from dyn_cli.core.grammar import (
     Rule,
     shapes_in,
 )
-from dyn_cli.grammar.protocol import EVERY_LIBRARY, Library, Matcher, Vocabulary
+from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE, Library, Matcher, Vocabulary
 
 
 def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
@@ -30,8 +30,11 @@ def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
     return names
 
 
-def load_library(name: GrammarBackend, vocabulary: Vocabulary) -> Library:
-    library: Library = pkgutil.resolve_name(f"dyn_cli.grammar.{name}:load")(vocabulary)
+def load_library(
+    name: GrammarBackend, vocabulary: Vocabulary, max_whitespace: int = MAX_JSON_SPACE
+) -> Library:
+    load = pkgutil.resolve_name(f"dyn_cli.grammar.{name}:load")
+    library: Library = load(vocabulary, max_whitespace)
     return library
 
 

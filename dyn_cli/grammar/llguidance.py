@@ -9,19 +9,18 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
-from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, Vocabulary
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, Library, Vocabulary
 from dyn_cli.grammar.schema import Node, nodes, plain_schema
 
 _ANYTHING = "/(?s:.*)/"
-_OPTIONS = {"x-guidance": {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_JSON_SPACE - 1}}}"}}
 
 
-def load(vocabulary: Vocabulary) -> Library:
-    return _Library(vocabulary)
+def load(vocabulary: Vocabulary, max_whitespace: int) -> Library:
+    return _Library(vocabulary, max_whitespace)
 
 
 class _Library:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, max_whitespace: int) -> None:
         source, eos = vocabulary.tokenizer_json(), list(vocabulary.eos_token_ids)
         try:
             self._tokenizer = LLTokenizer(source, vocabulary.size, eos)
@@ -30,9 +29,10 @@ class _Library:
         except ValueError as error:
             raise ConfigError(f"it cannot read the tokenizer: {error}") from error
         self._fresh = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._json_options = _whitespace_options(self._tokenizer, max_whitespace)
 
     def translate(self, rule: g.Rule) -> str:
-        lark = _Lark(self._tokenizer)
+        lark = _Lark(self._tokenizer, self._json_options)
         return "\n".join([f"start: {lark.expression(rule)}", *lark.definitions])
 
     def compile(self, source: str) -> "_Matcher":
@@ -63,15 +63,17 @@ class _Matcher:
 
 
 class _Lark:
-    def __init__(self, tokenizer: LLTokenizer) -> None:
+    def __init__(self, tokenizer: LLTokenizer, json_options: Node) -> None:
         self._tokenizer = tokenizer
+        self._json_options = json_options
         self.definitions: list[str] = []
 
     def expression(self, rule: g.Rule) -> str:
         match rule:
             case g.Json():
                 _narrow(schema := plain_schema(rule))
-                return self._define("json", f"%json {self._plain(json.dumps(schema | _OPTIONS))}")
+                source = json.dumps(schema | {"x-guidance": self._json_options})
+                return self._define("json", f"%json {self._plain(source)}")
             case g.Regex(pattern):
                 return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # ASCII \d and \w
             case g.Choice(options):
@@ -126,6 +128,32 @@ class _Lark:
         return {
             self._tokenizer.decode_str([n]): n for n in ids if self._tokenizer.is_special_token(n)
         }
+
+
+def _whitespace_options(tokenizer: LLTokenizer, limit: int) -> Node:
+    """Return the JSON options with which this release of llguidance bounds white space.
+
+    Newer releases match `whitespace_pattern` once between two JSON tokens. Older ones, such as
+    vLLM's 1.7, repeat it without end, so there a space may only follow a comma or colon. The oldest
+    take those separators as plain text.
+    """
+
+    def accepts(options: Node, text: str) -> bool:
+        grammar = f"start: %json {json.dumps({'type': 'array', 'x-guidance': options})}"
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        token_ids = tokenizer.tokenize_str(text)
+        return bool(matcher.try_consume_tokens(token_ids) == len(token_ids))
+
+    compact: Node = {"whitespace_flexible": False}
+    if not limit:
+        return compact
+    for options in (
+        {"whitespace_pattern": rf" |\n[ \t]{{0,{limit - 1}}}"},
+        compact | {"item_separator": ", ?", "key_separator": ": ?"},
+    ):
+        if accepts(options, "[1, 2]") and not accepts(options, "[1,  2]"):
+            return options
+    return compact | {"item_separator": ", ", "key_separator": ": "}
 
 
 def _narrow(schema: Node) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,19 +10,19 @@ import xgrammar
 
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-from dyn_cli.grammar.protocol import CACHED_GRAMMARS, MAX_JSON_SPACE, Library, Vocabulary
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, Library, Vocabulary
 from dyn_cli.grammar.schema import plain_schema
 from dyn_cli.grammar.xgrammar_schema import check_regex, narrow
 
 _THREADS = 2
 
 
-def load(vocabulary: Vocabulary) -> Library:
-    return _Library(vocabulary)
+def load(vocabulary: Vocabulary, max_whitespace: int) -> Library:
+    return _Library(vocabulary, max_whitespace)
 
 
 class _Library:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, max_whitespace: int) -> None:
         try:
             tokenizer = xgrammar.TokenizerInfo.from_huggingface(
                 vocabulary.transformers_tokenizer(),
@@ -34,10 +34,12 @@ class _Library:
         self._compiler = xgrammar.GrammarCompiler(
             tokenizer, max_threads=_THREADS, cache_enabled=False
         )
+        self._max_whitespace = max(max_whitespace, 1)  # xgrammar takes no lower limit
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def translate(self, rule: g.Rule) -> str:
-        return json.dumps({"type": "structural_tag", "format": _format(rule)}, ensure_ascii=False)
+        tag = {"type": "structural_tag", "format": _format(rule, self._max_whitespace)}
+        return json.dumps(tag, ensure_ascii=False)
 
     def compile(self, source: str) -> "_Matcher":
         return _Matcher(xgrammar.GrammarMatcher(self._compiled(source)))
@@ -65,22 +67,23 @@ class _Matcher:
         return bool(self._matcher.is_completed())
 
 
-def _format(rule: g.Rule) -> dict[str, Any]:
+def _format(rule: g.Rule, max_whitespace: int) -> dict[str, Any]:
+    nested = partial(_format, max_whitespace=max_whitespace)
     match rule:
         case g.Json():
             narrow(schema := plain_schema(rule))
             return {
                 "type": "json_schema",
                 "json_schema": schema,
-                "max_whitespace_cnt": MAX_JSON_SPACE,
+                "max_whitespace_cnt": max_whitespace,
             }
         case g.Regex(""):
-            return _format(g.Markup(""))
+            return nested(g.Markup(""))
         case g.Regex(pattern):
             check_regex(pattern)
             return {"type": "regex", "pattern": pattern}
         case g.Choice(options):
-            return _format(g.Either(tuple(map(g.Markup, options))))
+            return nested(g.Either(tuple(map(g.Markup, options))))
         case g.Ebnf(source) if rule.is_lark:
             return {"type": "grammar", "grammar": source, "syntax": "lark"}
         case g.Ebnf(source):
@@ -91,12 +94,12 @@ def _format(rule: g.Rule) -> dict[str, Any]:
             free = {"type": "any_text", "excludes": [e for e in excludes if e != until]}
             return {"type": "tag", "begin": "", "content": free, "end": until} if until else free
         case g.Chain(rules):
-            return {"type": "sequence", "elements": list(map(_format, rules))}
+            return {"type": "sequence", "elements": list(map(nested, rules))}
         case g.Either(rules):
-            return {"type": "or", "elements": list(map(_format, rules))}
+            return {"type": "or", "elements": list(map(nested, rules))}
         case g.Maybe(inner):
-            return {"type": "optional", "content": _format(inner)}
+            return {"type": "optional", "content": nested(inner)}
         case g.Series(inner, separator):
-            first = _format(inner)
-            more = {"type": "sequence", "elements": [_format(separator), first]}
+            first = nested(inner)
+            more = {"type": "sequence", "elements": [nested(separator), first]}
             return {"type": "sequence", "elements": [first, {"type": "star", "content": more}]}

@@ -2,7 +2,10 @@
 
 For each step the engine calls `match` for the requests that it might start, `schedule` for those
 that it runs, and then `plan`. Blocks reach host memory, checked, before `match` promises them, so a
-promised load cannot fail.
+promised load finds its bytes.
+
+An engine that can let a request wait takes a match with `begin_load`, and the copy runs beside the
+other requests' steps. Otherwise the load is part of the plan for the request's first step.
 """
 
 import time
@@ -33,6 +36,8 @@ class _Request:
     """From there on."""
     blocks: list[int] = field(default_factory=list)
     """On the device."""
+    freed: int = 0
+    """How many of those the engine has taken back."""
     full: int = 0
     """How many of those are computed to their end."""
     kept: int = 0
@@ -85,7 +90,7 @@ class Leader:
         if (request := self._requests.get(request_id)) is None:
             request = self._requests[request_id] = _Request(root_hash(cache_salt, adapter))
         elif request.blocks:
-            request.blocks, request.full, request.kept = [], 0, 0
+            request.blocks, request.freed, request.full, request.kept = [], 0, 0, 0
             request.asked_at = time.monotonic()
         # The last token is always computed, since its logits are not cached.
         end = (len(token_ids) - 1 if reusable_tokens is None else reusable_tokens) // size
@@ -105,6 +110,17 @@ class Leader:
             self._release(request, keep=ready)
         return max(0, (request.first_missing + ready) * size - computed_tokens)
 
+    def begin_load(self, request_id: Hashable, blocks: Sequence[int], end: int) -> Transfer | None:
+        """Plan a background load of the last match, up to token `end`, into the request's blocks.
+
+        The transfer may start once the next plan is settled. A negative block is not loaded.
+        """
+        request = self._requests[request_id]
+        self._overwritten.update(blocks[request.first_missing :])
+        with self._tiers.changed:
+            copies = self._take_claimed(request, blocks, end // self._block_size)
+            return self._transfer(copies, self._loads)
+
     def schedule(
         self,
         request_id: Hashable,
@@ -112,20 +128,24 @@ class Leader:
         new_blocks: Sequence[int],
         start: int,
         end: int,
+        freed_tokens: int = 0,
     ) -> None:
         """This step computes the request's tokens from `start` to `end`.
 
-        `start` counts the loaded tokens that the engine took. `token_ids` has no drafts.
+        `start` counts the loaded tokens that the engine took. `token_ids` has no drafts. The first
+        `freed_tokens` have left a sliding window, so their blocks may be another request's by now.
         """
         request, size = self._requests[request_id], self._block_size
         # A prefix hit is only read. All other blocks that are new to a request get overwritten.
         self._overwritten.update(new_blocks[0 if request.blocks else request.first_missing :])
         request.blocks += new_blocks
+        for position in range(request.freed, freed_tokens // size):
+            request.blocks[position], request.freed = -1, position + 1
         request.full = min(end, len(token_ids)) // size
         if request.claimed or request.kept < request.full:
             self._hash(request, token_ids, request.full)
             with self._tiers.changed:
-                self._plan_load(request, start // size)
+                self._next_load += self._take_claimed(request, request.blocks, start // size)
                 self._plan_save(request)
 
     def plan(self) -> Plan:
@@ -157,7 +177,10 @@ class Leader:
         with self._tiers.changed:
             if copies := self._loads.pop(done.number, None):
                 self._tiers.release(copy.host_block for copy in copies)
-                self._reporter.loaded("host", len(copies), self._block_bytes, done.seconds)
+                if done.ok:
+                    self._reporter.loaded("host", len(copies), self._block_bytes, done.seconds)
+                else:
+                    self._reporter.count("host", errors=1)
                 return
             copies = self._saves.pop(done.number)
             del self._sources[done.number]
@@ -202,15 +225,17 @@ class Leader:
         self._tiers.release(request.claimed[keep:])
         del request.claimed[keep:]
 
-    def _plan_load(self, request: _Request, end: int) -> None:
+    def _take_claimed(self, request: _Request, blocks: Sequence[int], end: int) -> list[_Copy]:
         """A block that the engine matched in part is its own copy, and is replaced whole."""
         self._release(request, keep=max(0, end - request.first_missing))
+        copies = []
         for position, block in enumerate(request.claimed, request.first_missing):
-            if request.blocks[position] < 0:  # outside a sliding window
+            if blocks[position] < 0:  # outside a sliding window
                 self._tiers.release([block])
             else:
-                self._next_load.append(_Copy(request.blocks[position], block))
+                copies.append(_Copy(blocks[position], block))
         request.claimed = []
+        return copies
 
     def _plan_save(self, request: _Request) -> None:
         """What finds no slot is tried again in the request's next step."""

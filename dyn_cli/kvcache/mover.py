@@ -13,7 +13,7 @@ from typing import Protocol
 
 from dyn_cli.core.errors import ConfigError, Failure, LinkError
 from dyn_cli.core.offload import Offload
-from dyn_cli.kvcache.protocol import Done, Grant, Plan, RankReport, rank_address
+from dyn_cli.kvcache.protocol import Done, Grant, Plan, RankReport, Transfer, rank_address
 from dyn_cli.link.channel import frame, receive
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,9 @@ class DeviceCache(Protocol):
     def load(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
         """Whatever the calling thread computes next must see the bytes."""
 
+    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        """The bytes are there once the result has returned. Nothing may use the blocks before."""
+
     def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
         """Of the bytes as they are after what the calling thread has computed so far."""
 
@@ -47,7 +50,8 @@ class Mover:
         """Does not wait for the leader, which an engine may make only after its ranks."""
         self._cache = cache
         self._copier = ThreadPoolExecutor(1, "dyn-copier")
-        self._saves: dict[int, Future[None]] = {}
+        self._loader = ThreadPoolExecutor(1, "dyn-loader")  # so that no load waits behind a save
+        self._saves: dict[int, Future[bool]] = {}
         self._sending = threading.Lock()
         self._leader: socket.socket | None = None
         listener = socket.create_server(rank_address(offload, dp_rank, rank), family=socket.AF_UNIX)
@@ -69,6 +73,14 @@ class Mover:
             rest = self._cache.load(load.device_blocks, load.host_slots)
             self._copier.submit(self._finish, load.number, rest, time.monotonic() - started)
 
+    def load_in_background(self, load: Transfer) -> Future[bool]:
+        """Start a load that runs beside the engine's steps. Call `settle` for its plan first.
+
+        The result is False if the copy failed.
+        """
+        rest = self._cache.load_in_background(load.device_blocks, load.host_slots)
+        return self._loader.submit(self._finish, load.number, rest)
+
     def save(self, plan: Plan) -> None:
         """After the forward pass. It does not wait for the copy."""
         if save := plan.save:
@@ -81,6 +93,7 @@ class Mover:
         return self._copier.submit(lambda: None)
 
     def close(self) -> None:
+        self._loader.shutdown()
         self._copier.shutdown()
         if self._leader:
             self._leader.close()
@@ -106,15 +119,16 @@ class Mover:
             )
         return None
 
-    def _finish(self, number: int, rest: Rest, seconds_so_far: float = 0) -> None:
+    def _finish(self, number: int, rest: Rest, seconds_so_far: float = 0) -> bool:
         started = time.monotonic()
         try:
             rest()
         except Exception:
             log.exception("A copy between the engine's cache and host memory failed.")
             self._tell(Done(number, ok=False))
-        else:
-            self._tell(Done(number, True, seconds_so_far + time.monotonic() - started))
+            return False
+        self._tell(Done(number, True, seconds_so_far + time.monotonic() - started))
+        return True
 
     def _tell(self, message: RankReport | Failure | Done | None) -> None:
         assert self._leader

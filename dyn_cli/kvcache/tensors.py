@@ -3,34 +3,44 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.kvcache.block_copy import BatchCopy, BlockAddresses, copy_runs
 from dyn_cli.kvcache.mover import Rest
 
 
 class TensorCache:
-    def __init__(self, planes: Sequence[Tensor], kernels: str = "") -> None:
-        """The first axis of each plane is the blocks. `kernels` names what arranges the rest."""
+    def __init__(
+        self, planes: Sequence[Tensor], kernels: str = "", batch_copy: BatchCopy | None = None
+    ) -> None:
+        """The first axis of each plane is the blocks. `kernels` names what arranges the rest.
+
+        With `batch_copy`, each load or save is one call, however its blocks are scattered.
+        """
+        self._batch_copy = batch_copy
         self._device = device = planes[0].device
         if device.type not in ("cpu", "cuda"):  # there would be no knowing when a copy has ended
             raise ConfigError(f"The KV tiers do not work on {device.type}. Leave out --dyn-kv-*.")
         self._stacks = list(_stacked([_as_bytes(plane) for plane in planes]))
         self._host: list[Tensor] = []
         self.block_bytes = sum(stack[0].numel() for stack in self._stacks)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        # Loads and saves each have a stream, so that both directions of the bus work at once.
+        self._load_stream, self._save_stream = self._new_stream(), self._new_stream()
         runs = [f"{len(list(run))} x {kind}" for kind, run in groupby(map(_describe, planes))]
         self.layout = "; ".join(filter(None, [processor_of(device), kernels, *runs]))
 
     def attach(self, host: memoryview) -> None:
         slots = torch.frombuffer(host, dtype=torch.uint8).view(-1, self.block_bytes)
-        if self._stream:
+        if self._device.type == "cuda":
             with torch.cuda.device(self._device):
                 cuda = torch.cuda.cudart()  # type: ignore[no-untyped-call]
                 torch.cuda.check_error(cuda.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0))
+        self._addresses = BlockAddresses(self._stacks, slots) if self._batch_copy else None
         parts = slots.split([stack[0].numel() for stack in self._stacks], dim=1)  # type: ignore[no-untyped-call]
         self._host = [
             part.unflatten(1, stack.shape[1:])
@@ -38,24 +48,51 @@ class TensorCache:
         ]
 
     def load(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
-        _copy(self._stacks, blocks, self._host, slots)
-        if self._stream is None:
+        self._copy_in(blocks, slots)
+        if self._device.type == "cpu":
             return lambda: None
         arrived: Rest = torch.cuda.current_stream(self._device).record_event().synchronize
         return arrived
 
-    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
-        if (stream := self._stream) is None:
-            return lambda: _copy(self._host, slots, self._stacks, blocks)
-        computed = torch.cuda.current_stream(self._device).record_event()
+    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        return self._defer(partial(self._copy_in, blocks, slots), self._load_stream)
 
-        def beside_the_next_steps() -> None:
+    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        return self._defer(partial(self._copy_out, blocks, slots), self._save_stream)
+
+    def _new_stream(self) -> torch.cuda.Stream | None:
+        if self._device.type == "cpu":
+            return None
+        return torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+
+    def _defer(self, copy: Rest, stream: torch.cuda.Stream | None) -> Rest:
+        """Order `copy` after what the engine has queued so far, and beside its later steps."""
+        if stream is None:
+            return copy
+        queued_so_far = torch.cuda.current_stream(self._device).record_event()
+
+        def copy_on_stream() -> None:
             with torch.cuda.device(self._device), torch.cuda.stream(stream):
-                stream.wait_event(computed)
-                _copy(self._host, slots, self._stacks, blocks)
+                stream.wait_event(queued_so_far)
+                copy()
             stream.synchronize()
 
-        return beside_the_next_steps
+        return copy_on_stream
+
+    def _copy_in(self, blocks: Sequence[int], slots: Sequence[int]) -> None:
+        if self._batch_copy and self._addresses:
+            device, host, sizes = self._addresses.of(blocks, slots)
+            self._batch_copy(host, device, sizes)
+            return
+        for stack, host in zip(self._stacks, self._host, strict=True):
+            copy_runs(stack, blocks, host, slots)
+
+    def _copy_out(self, blocks: Sequence[int], slots: Sequence[int]) -> None:
+        if self._batch_copy and self._addresses:
+            self._batch_copy(*self._addresses.of(blocks, slots))
+            return
+        for stack, host in zip(self._stacks, self._host, strict=True):
+            copy_runs(host, slots, stack, blocks)
 
 
 def processor_of(device: torch.device) -> str:
@@ -63,21 +100,6 @@ def processor_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return torch.backends.cpu.get_cpu_capability()
-
-
-@torch.inference_mode()
-def _copy(
-    targets: Sequence[Tensor], to: Sequence[int], sources: Sequence[Tensor], of: Sequence[int]
-) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        if target.is_cpu and source.is_cpu:
-            # torch would start a second team of threads, which slows the engine's own.
-            ours, theirs = target.numpy(), source.numpy()
-            for n, m in zip(to, of, strict=True):
-                ours[n] = theirs[m]
-        else:
-            for n, m in zip(to, of, strict=True):
-                target[n].copy_(source[m], non_blocking=True)
 
 
 def _memory_order(plane: Tensor) -> list[int]:

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,9 +21,21 @@ from dyn_cli.core.blocks import (
 from dyn_cli.core.engine import RankLoad
 
 MIN_BLOCK_SIZE = 16
+_TOKEN_BYTES = array("I").itemsize
 
 EngineHash = int | bytes
 """Opaque: it only ties a removal to its store, and a page to its parent."""
+
+
+class _PartialBlock(NamedTuple):
+    """Pages that end inside a block. They share one record, since a page may be one token."""
+
+    data: bytes
+    """The hash of the last whole block, then the tokens that follow it, up to the last page."""
+    pages: Sequence[EngineHash]
+
+
+_Page = BlockHash | _PartialBlock
 
 
 class HashTranslator:
@@ -35,8 +48,10 @@ class HashTranslator:
     def __init__(self, page_size: int, *, min_block_size: int = MIN_BLOCK_SIZE) -> None:
         self._page_size = page_size
         self.block_size = page_size * -(-min_block_size // page_size)
-        # For each page: the hash of the last whole block, then the tokens that follow that block.
-        self._pages: dict[Tier, dict[EngineHash, bytes]] = {tier: {} for tier in TIERS}
+        self._pages: dict[Tier, dict[EngineHash, _Page]] = {tier: {} for tier in TIERS}
+        # With EAGLE or MTP, an engine's hash also covers the next token, so several of its pages
+        # can end the same block.
+        self._pages_per_block: dict[Tier, Counter[BlockHash]] = {tier: Counter() for tier in TIERS}
         self._spare_copies: Counter[EngineHash] = Counter()  # on the device
         self.unplaced_pages = 0
 
@@ -51,55 +66,75 @@ class HashTranslator:
     ) -> Stored | None:
         """None if the pages cannot be placed: their size is off, or their parent unknown."""
         size = self._page_size
-        before = root_hash(cache_salt, adapter) if parent is None else self._find(parent)
+        before = root_hash(cache_salt, adapter) if parent is None else self._prefix_of(parent)
         if before is None or len(token_ids) != len(hashes) * size:
             self.unplaced_pages += len(hashes)
             return None
-        last, tokens, pages = (
-            BlockHash(before[:DIGEST_BYTES]),
-            array("I", before[DIGEST_BYTES:]),
-            [],
-        )
-        for start in range(0, len(token_ids), size):
-            tokens.extend(token_ids[start : start + size])
-            if len(tokens) == self.block_size:
-                (last,) = hash_blocks(tokens, self.block_size, last)
-                del tokens[:]
-            pages.append(last + tokens.tobytes())
-        return self._hold(zip(hashes, pages, strict=True), tier)
+        last, tokens = BlockHash(before[:DIGEST_BYTES]), array("I", before[DIGEST_BYTES:])
+        known_pages, per_block = len(tokens) // size, self.block_size // size
+        tokens.fromlist(list(token_ids))
+        blocks = hash_blocks(tokens, self.block_size, last)
+        pages: dict[EngineHash, _Page] = {}
+        for n, start in enumerate(range(-known_pages, len(hashes), per_block)):
+            inner = hashes[max(start, 0) : start + per_block - 1]
+            if inner:
+                begun = tokens[n * self.block_size : (n + 1) * self.block_size - size]
+                pages |= dict.fromkeys(inner, _PartialBlock(last + begun.tobytes(), inner))
+            if n < len(blocks):
+                last = pages[hashes[start + per_block - 1]] = blocks[n]
+        return self._hold(pages, tier)
+
+    def block_of(self, engine_hash: EngineHash) -> BlockHash | None:
+        """Return dyn's hash of the block that ends with this page, if the rank holds one."""
+        page = self._find(engine_hash)
+        return None if isinstance(page, _PartialBlock) else page
 
     def copy(self, hashes: Sequence[EngineHash], tier: Tier) -> Stored:
         """For pages that reach a tier from another, whose events need not repeat their tokens."""
-        return self._hold(((h, page) for h in hashes if (page := self._find(h))), tier)
+        return self._hold({h: page for h in hashes if (page := self._find(h))}, tier)
 
     def remove(self, hashes: Sequence[EngineHash], tier: Tier = "device") -> Removed:
-        gone = []
+        gone, pages, counts = [], self._pages[tier], self._pages_per_block[tier]
         for theirs in hashes:
             if tier == "device" and (spare := self._spare_copies.pop(theirs, 0)):
                 if spare > 1:
                     self._spare_copies[theirs] = spare - 1
-            elif len(page := self._pages[tier].pop(theirs, b"")) == DIGEST_BYTES:
-                gone.append(BlockHash(page))
+            elif isinstance(page := pages.pop(theirs, None), bytes):
+                counts[page] -= 1
+                if not counts[page]:
+                    del counts[page]
+                    gone.append(page)
         return Removed(gone, tier)
 
     def clear(self) -> Cleared:
-        for pages in self._pages.values():
-            pages.clear()
+        for tier in TIERS:
+            self._pages[tier].clear()
+            self._pages_per_block[tier].clear()
         self._spare_copies.clear()
         return Cleared()
 
-    def _find(self, theirs: EngineHash) -> bytes | None:
+    def _find(self, theirs: EngineHash) -> _Page | None:
         return next((pages[theirs] for pages in self._pages.values() if theirs in pages), None)
 
-    def _hold(self, pages: Iterable[tuple[EngineHash, bytes]], tier: Tier) -> Stored:
-        held, blocks = self._pages[tier], []
-        for theirs, page in pages:
-            if tier == "device" and theirs in held:
-                self._spare_copies[theirs] += 1
-            held[theirs] = page
-            if len(page) == DIGEST_BYTES:
-                blocks.append(BlockHash(page))
-        return Stored(blocks, tier)
+    def _prefix_of(self, theirs: EngineHash) -> bytes | None:
+        """Return the hash of the last whole block up to this page, then the tokens after it."""
+        page = self._find(theirs)
+        if not isinstance(page, _PartialBlock):
+            return page
+        later_pages = len(page.pages) - 1 - page.pages.index(theirs)
+        return page.data[: len(page.data) - later_pages * self._page_size * _TOKEN_BYTES]
+
+    def _hold(self, pages: dict[EngineHash, _Page], tier: Tier) -> Stored:
+        held = self._pages[tier]
+        repeated = {theirs for theirs in pages if theirs in held}
+        if tier == "device":
+            self._spare_copies.update(repeated)
+        ends = {theirs: page for theirs, page in pages.items() if isinstance(page, bytes)}
+        self._pages_per_block[tier].update(
+            b for theirs, b in ends.items() if theirs not in repeated
+        )
+        held |= pages
+        return Stored(list(ends.values()), tier)
 
 
 def with_unplaced(loads: Iterable[RankLoad], ranks: Iterable[HashTranslator]) -> list[RankLoad]:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from dyn_cli.config.engine_spellings import VLLM_API_KEY
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.core.tasks import task_group, together
 from dyn_cli.launcher.display import Display
@@ -35,7 +36,7 @@ class Children:
         self._files = files
         self._display = display
         import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
-        secrets = {option.variable for option in OPTIONS.values() if option.secret}
+        secrets = {option.variable for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
         self._spawning: dict[asyncio.Task[Child], str] = {}

@@ -12,7 +12,7 @@ from itertools import count
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
 from dyn_cli.core.tasks import Background, together
 from dyn_cli.launcher.healing import keep_filled
-from dyn_cli.launcher.placement import Places
+from dyn_cli.launcher.placement import GpuDemand, Places
 from dyn_cli.launcher.preparation import PreparedPool
 from dyn_cli.launcher.workers import Site, WorkerRole
 from dyn_cli.link.control import Phase
@@ -37,7 +37,7 @@ class Crew:
     def check(self, line_up: LineUp) -> None:
         if self._site.settings.ray:  # where only the cluster knows
             return
-        self.places.check([(n, pool.probe.gpus_per_worker) for pool, n in line_up.items()])
+        self.places.check(_gpu_demand(line_up))
         tiers, total = self._site.settings.tiers, sum(line_up.values())
         for worker in self.workers if tiers and not tiers.host.blocks else ():
             if worker.prepared in line_up and worker.tier_shares < total:
@@ -107,23 +107,23 @@ class Crew:
             taken = sum(Fraction(1, worker.tier_shares) for worker in self.workers)
             if taken + Fraction(1, sum(line_up.values())) > 1:
                 return False
-        return self.places.has_room(pool.probe.gpus_per_worker)
+        return self.places.has_room(pool.gpus, _gpu_demand(line_up))
 
     async def _add(
         self, pool: PreparedPool, line_up: LineUp, leaving: WorkerRole | None = None
     ) -> None:
-        on_cores = sum(n for each, n in line_up.items() if not each.probe.gpus_per_worker)
-        gpus, name = pool.probe.gpus_per_worker, f"{self._prefix}-{next(self._numbers)}"
-        if self._site.settings.ray:  # which places it
-            gpus, on_cores = 0, 1
-        placement = self.places.take(gpus, on_cores, leaving.placement if leaving else None)
+        name = f"{self._prefix}-{next(self._numbers)}"
+        demand = {} if self._site.settings.ray else _gpu_demand(line_up)  # Ray places it
+        placement = self.places.take(pool.gpus, demand, leaving.placement if leaving else None)
         staying = (worker.tier_shares for worker in self.workers if worker.prepared in line_up)
         shares = max([sum(line_up.values()), *staying])
         self.workers.append(worker := WorkerRole(name, pool, placement, shares, self._site))
         try:
             await worker.start()
-        except DynError:
+        except DynError as error:
             self._last_words = worker.child.cause(" while starting")
+            if self.places.is_shared(placement):
+                raise type(error)(f"{error}\n{_shared_gpu_hint(worker)}") from error
             raise
         self._healing[worker] = self._tasks.start(self._heal(worker))
 
@@ -145,6 +145,18 @@ class Crew:
         self.workers.remove(worker)
         self._stopped.append(worker)
         self.places.give_back(worker.placement)
+
+
+def _gpu_demand(line_up: LineUp) -> GpuDemand:
+    return {pool.gpus: workers for pool, workers in line_up.items()}
+
+
+def _shared_gpu_hint(worker: WorkerRole) -> str:
+    flag = worker.prepared.gpus.memory_flag or "the engine's memory limit"
+    return (
+        f"{worker.name} shares {worker.placement.summary} with other workers. If it ran out of GPU "
+        f"memory, lower {flag} for the workers there, or name more GPUs in --dyn-gpus."
+    )
 
 
 def _unique_prefix() -> str:

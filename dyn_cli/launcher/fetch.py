@@ -6,7 +6,7 @@ It is a process of its own so that Ctrl-C ends it at once, in the middle of any 
 import re
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from functools import partial
@@ -18,7 +18,8 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.launcher.fetch_job import FetchJob
+from dyn_cli.launcher.fetch_job import NO_GGUF, FetchJob
+from dyn_cli.launcher.weight_files import choose_weight_files, is_cached, prefer_cached_format
 from dyn_cli.link.control import Fetched, Phase
 from dyn_cli.link.parent import Parent, run_child
 
@@ -30,12 +31,18 @@ _PARALLEL_FILES = 8
 _REPORT_INTERVAL_S = 0.1
 _WORTH_A_BAR_BYTES = 10**7
 
+_Fetch = Callable[[str], Path]
+
 
 def main(job: FetchJob, parent: Parent) -> None:
     try:
         try:
             info = hub.model_info(
-                job.repo, revision=job.revision, files_metadata=True, timeout=_LISTING_TIMEOUT_S
+                job.repo,
+                revision=job.revision,
+                files_metadata=True,
+                timeout=_LISTING_TIMEOUT_S,
+                token=job.token,
             )
         except Exception:
             if (folder := _cached(job)) is None:
@@ -50,37 +57,42 @@ def main(job: FetchJob, parent: Parent) -> None:
     parent.report(Fetched(str(folder)))
 
 
-def _wanted(job: FetchJob, names: Iterable[str]) -> list[str]:
-    def matching(*patterns: str) -> list[str]:
-        return [name for name in usable if any(fnmatch(name, pattern) for pattern in patterns)]
-
-    usable = [
-        name
-        for name in names
-        if ("/" not in name or name.startswith("additional_chat_templates/"))
-        and not any(fnmatch(name, pattern) for pattern in _TRAINING_FILES)
-    ]
-    weights = next(filter(None, map(matching, job.weights)), [])
+def _wanted(job: FetchJob, names: Iterable[str], folder: Path, fetch: _Fetch) -> list[str]:
+    usable = [name for name in names if not any(fnmatch(name, p) for p in _TRAINING_FILES)]
+    weights = choose_weight_files(usable, prefer_cached_format(folder, job.weights), fetch)
     if job.weights and not weights:
+        gguf = f" {NO_GGUF}" if any(name.endswith(".gguf") for name in usable) else ""
         raise ConfigError(
-            f"{job.repo} has no weights that this backend loads ({', '.join(job.weights)}). "
+            f"{job.repo} has no weights that this backend loads ({', '.join(job.weights)}).{gguf} "
             "Pick a repository that has them."
         )
-    return matching(*_SMALL_FILES, *["*.py"] * job.with_code) + weights
+    patterns = (*_SMALL_FILES, "*.py") if job.with_code else _SMALL_FILES
+    small = [
+        name
+        for name in usable
+        if ("/" not in name or name.startswith("additional_chat_templates/"))
+        and any(fnmatch(name, pattern) for pattern in patterns)
+    ]
+    return list(dict.fromkeys(small + weights))
 
 
 def _download(job: FetchJob, sizes: Mapping[str, int], parent: Parent) -> Path:
-    download = partial(hub.hf_hub_download, job.repo, cache_dir=job.cache_dir)
+    download = partial(hub.hf_hub_download, job.repo, cache_dir=job.cache_dir, token=job.token)
     anchor = next((name for name in _ANCHORS if name in sizes), None)
     if anchor is None:
-        raise ConfigError(f"{job.repo} has no config.json, so it is not in Hugging Face format.")
+        gguf = f" {NO_GGUF}" if any(name.endswith(".gguf") for name in sizes) else ""
+        raise ConfigError(
+            f"{job.repo} has no config.json, so it is not in Hugging Face format.{gguf}"
+        )
     folder = Path(download(anchor, revision=job.revision)).parent
-    missing = [name for name in _wanted(job, sizes) if not (folder / name).exists()]
+    # The folder is named for its commit, and a branch may move between two files.
+    download = partial(download, revision=folder.name)
+    wanted = _wanted(job, sizes, folder, lambda name: Path(download(name)))
+    missing = [name for name in wanted if not (folder / name).exists()]
     progress = _Progress({name: sizes[name] for name in missing}, parent)
 
     def fetch(name: str) -> None:
-        # The folder is named for its commit, and a branch may move between two files.
-        download(name, revision=folder.name, tqdm_class=progress.bar_for(name))
+        download(name, tqdm_class=progress.bar_for(name))
 
     with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
         list(threads.map(fetch, missing))
@@ -93,15 +105,8 @@ def _cached(job: FetchJob) -> Path | None:
         path = hub.try_to_load_from_cache(job.repo, anchor, job.cache_dir, job.revision)
         if isinstance(path, str):
             folder = Path(path).parent
-            return folder if not job.weights or _has_all_weights(folder, job.weights) else None
+            return folder if not job.weights or is_cached(folder, job.weights) else None
     return None
-
-
-def _has_all_weights(folder: Path, patterns: Iterable[str]) -> bool:
-    """A shard's name, `model-00001-of-00004.safetensors`, says how many there should be."""
-    names = next(filter(None, ([path.name for path in folder.glob(p)] for p in patterns)), [])
-    totals = (re.search(r"-\d+-of-(\d+)\.", name) for name in names)
-    return len(names) >= max((int(total[1]) for total in totals if total), default=1)
 
 
 class _Progress:
@@ -148,6 +153,8 @@ def _explain(job: FetchJob, error: Exception) -> DynError:
             )
         case errors.RevisionNotFoundError():
             return ConfigError(f"{repo} has no revision {job.revision!r}. Check --revision.")
+        case errors.HFValidationError() if re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", repo):
+            return ConfigError(f"{repo} names a GGUF quantization. {NO_GGUF}")
         case errors.HFValidationError():
             return ConfigError(f"{repo!r} is neither a folder nor a model name such as org/model.")
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):

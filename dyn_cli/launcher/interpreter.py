@@ -54,6 +54,13 @@ class Installation:
                 )
         return warnings
 
+    @property
+    def is_known_to_fail(self) -> bool:
+        oldest, found = self.backend.oldest_working, _release(self.version or "")
+        # A build from a checkout without tags calls itself 0.0.0 or 0.1.dev1, whatever its age.
+        is_untagged = not any(found) or (self.version or "").startswith("0.1.dev")
+        return oldest is not None and not is_untagged and found < _release(oldest)
+
 
 def _release(version: str) -> tuple[int, ...]:
     """`1.3.0rc2+cu13` is (1, 3, 0)."""
@@ -112,12 +119,25 @@ class Interpreter:
         return installation
 
     def problem_with(self, installation: Installation) -> str | None:
+        if installation.is_known_to_fail:
+            return self._describe_old_release(installation)
         if not (missing := installation.missing):
             return None
         return (
             f"The {installation.backend.name} backend needs {', '.join(missing)}, not installed "
             f"for {self.path}. Run `{self.install_command(missing)}`, or point --dyn-python at "
             "an environment that has the engine."
+        )
+
+    def _describe_old_release(self, installation: Installation) -> str:
+        backend = installation.backend
+        package = re.split(r"[<>=!~]", next(iter(backend.requires.values())))[0]
+        oldest, newest = backend.tested or (backend.oldest_working,) * 2
+        upgrade = self.install_command([f"{package}>={oldest}"])
+        return (
+            f"The {backend.name} backend does not work with {package} {installation.version}, "
+            f"which is installed for {self.path}. It supports versions {oldest} to {newest}. Run "
+            f"`{upgrade}`, or point --dyn-python at an environment that has one of them."
         )
 
     def install_command(self, packages: Sequence[str]) -> str:

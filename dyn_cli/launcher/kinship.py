@@ -16,7 +16,10 @@ def tokenizer_of(card: ModelCard) -> object:
 _SHARED: dict[str, Callable[[ServeModel], object]] = {
     "tokenizers": lambda model: tokenizer_of(model.card),
     "served names": attrgetter("card.names"),
-    "chat templates": attrgetter("card.chat_templates", "card.template_kwargs"),
+    "chat templates": attrgetter(
+        "card.chat_templates", "card.template_kwargs", "card.content_format"
+    ),
+    "request limits": attrgetter("card.max_logprobs", "allow_auto_truncate"),
     "special tokens": attrgetter("card.special_tokens", "card.eos_token_ids"),
     "default sampling": attrgetter("card.default_sampling", "card.max_tokens_cap"),
     "parsers": attrgetter("card.tool_parser", "card.reasoning_parser", "stop_in_reasoning"),

@@ -9,17 +9,18 @@ from contextlib import ExitStack
 from functools import partial
 
 from dyn_cli import __version__
+from dyn_cli.config.engine_spellings import VLLM_API_KEY
 from dyn_cli.config.fleet import Role
 from dyn_cli.config.resolution import resolve
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.settings import DEFAULT, Settings
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.launcher.detaching import detach
 from dyn_cli.launcher.display import open_display, write
 from dyn_cli.launcher.dry_run import describe
 from dyn_cli.launcher.life import Life
-from dyn_cli.launcher.listener import is_loopback, listen, url_of
+from dyn_cli.launcher.listener import default_name, is_local, listen, url_of
+from dyn_cli.launcher.machine import inspect_machine
 from dyn_cli.launcher.outreach import with_links
-from dyn_cli.launcher.placement import inspect_machine
 from dyn_cli.launcher.plan import plan
 from dyn_cli.launcher.registry import Registry
 from dyn_cli.launcher.run_files import run_files
@@ -47,6 +48,11 @@ def launch(
 def _check(settings: Settings, guest: str | None) -> None:
     if settings.json and not (settings.dry_run or settings.detach):
         raise ConfigError("--json works only with --dry-run or --dyn-detach.")
+    if guest and settings.http.uds:
+        raise ConfigError(
+            f"{settings.resolved['uds'].origin}: dyn run cannot use --uds, because its command "
+            "needs an HTTP URL. Remove the option."
+        )
     if guest and settings.detach:
         origin = settings.resolved["dyn-detach"].origin
         raise ConfigError(f"{origin}: dyn run cannot detach. Pass --no-dyn-detach.")
@@ -72,7 +78,7 @@ def _launch(
         listener, url, label = None, "", "worker"
         if settings.role != "worker":
             listener = stack.enter_context(listen(settings.http))
-            url, label = url_of(listener, settings.http), f"port-{listener.getsockname()[1]}"
+            url, label = url_of(listener, settings.http), default_name(listener)
         files = stack.enter_context(run_files(settings.ready_file))
         desk = stack.enter_context(socket.create_server(str(files.desk), family=socket.AF_UNIX))
         registry = Registry.open(environ)
@@ -83,7 +89,7 @@ def _launch(
             display = open_display(environ, settings.log_format)
         stack.callback(display.settle)
         models = ", ".join(dict.fromkeys(pool.model for pool in settings.pools))
-        warnings = _access_warnings(settings, listener, environ) if listener else []
+        warnings = _access_warnings(settings, listener) if listener else []
         for text in (
             f"dyn {__version__}: serving {models or 'the workers in etcd'}",
             *notices,
@@ -104,13 +110,12 @@ def _launch(
         return asyncio.run(life.run(pools, listener, desk))
 
 
-def _access_warnings(
-    settings: Settings, listener: socket.socket, environ: Mapping[str, str]
-) -> list[str]:
-    risks = {
-        "anyone who can reach this port can use it. Consider --api-key.": not is_loopback(listener),
-        "VLLM_API_KEY does not guard dyn. Set DYN_API_KEY.": environ.get("VLLM_API_KEY"),
-    }
-    return [
-        f"Warning: {risk}" for risk, holds in risks.items() if holds and not settings.http.api_keys
-    ]
+def _access_warnings(settings: Settings, listener: socket.socket) -> list[str]:
+    warnings = []
+    if settings.resolved["api-key"].origin == VLLM_API_KEY:
+        warnings.append(f"Requests must carry the API key that {VLLM_API_KEY} holds.")
+    if not (is_local(listener) or settings.http.api_keys):
+        warnings.append("Warning: anyone who can reach this port can use it. Consider --api-key.")
+    if settings.http.uds and {settings.resolved[n].origin for n in ("host", "port")} != {DEFAULT}:
+        warnings.append("--host and --port have no effect, because --uds is set.")
+    return warnings

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from dyn_cli.config.http import UNIX_SCHEME
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.tasks import Background, race
@@ -150,4 +151,7 @@ def _example(about: Description, card: ModelCard) -> str:
         else ("completions", {"prompt": "Once upon a time"})
     )
     key = ' -H "Authorization: Bearer YOUR_KEY"' if about.api_key else ""
-    return f"  curl {about.url}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}"
+    target = about.url
+    if target.startswith(UNIX_SCHEME):
+        target = f"--unix-socket {shlex.quote(target.removeprefix(UNIX_SCHEME))} http://localhost"
+    return f"  curl {target}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}"

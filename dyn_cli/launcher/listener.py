@@ -1,12 +1,15 @@
-"""The public port. The launcher binds it, so a taken port fails before anything starts."""
+"""The public socket. The launcher binds it, so a taken port fails before anything starts."""
 
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from dyn_cli.config.http import HttpSettings
+from dyn_cli.config.http import UNIX_SCHEME, HttpSettings
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.frontend.http.certificate import check_certificate
+from dyn_cli.frontend.http.certificate import load_tls_context
 
 _BACKLOG = 4096
 _FIXES: dict[int | None, str] = {
@@ -15,27 +18,73 @@ _FIXES: dict[int | None, str] = {
 }
 
 
-def listen(http: HttpSettings) -> socket.socket:
-    check_certificate(http)
+@contextmanager
+def listen(http: HttpSettings) -> Iterator[socket.socket]:
+    load_tls_context(http)
+    with _listen_on_path(Path(http.uds)) if http.uds else _listen_on_port(http) as listener:
+        yield listener
+
+
+def _listen_on_port(http: HttpSettings) -> socket.socket:
     try:
         candidates = socket.getaddrinfo(http.host.strip("[]"), http.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 first
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None)
-        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        fix = _FIXES.get(number, "Pass an address of this machine as --host.")
+        fix = _FIXES.get(
+            getattr(error, "errno", None), "Pass an address of this machine as --host."
+        )
         raise ConfigError(
-            f"Cannot listen on {http.host} port {http.port}: {cause}. {fix}"
+            f"Cannot listen on {http.host} port {http.port}: {_cause(error)}. {fix}"
         ) from error
 
 
-def is_loopback(listener: socket.socket) -> bool:
+@contextmanager
+def _listen_on_path(path: Path) -> Iterator[socket.socket]:
+    try:
+        if path.is_socket() and _is_abandoned(path):  # a killed server leaves its socket file
+            path.unlink()
+        listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
+    except OSError as error:
+        fix = "Pass a short path in a directory that exists and that you can write to."
+        if error.errno == errno.EADDRINUSE:
+            fix = "Stop the server that uses it, or pass a path where no file exists."
+        raise ConfigError(f"--uds: cannot listen on {path}: {_cause(error)}. {fix}") from error
+    try:
+        with listener:
+            yield listener
+    finally:
+        # A server that started while this one was draining has put its own socket there.
+        if path.is_socket() and _is_abandoned(path):
+            path.unlink(missing_ok=True)
+
+
+def _is_abandoned(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) == errno.ECONNREFUSED
+
+
+def _cause(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+
+
+def is_local(listener: socket.socket) -> bool:
+    """Whether only this machine can connect."""
+    if listener.family == socket.AF_UNIX:
+        return True
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def default_name(listener: socket.socket) -> str:
+    """Return the name under which `dyn status` lists a server that was given none."""
+    return "uds" if listener.family == socket.AF_UNIX else f"port-{listener.getsockname()[1]}"
 
 
 def url_of(listener: socket.socket, http: HttpSettings) -> str:
     """A URL that works from this machine."""
+    if http.uds:
+        return f"{UNIX_SCHEME}{http.uds}"
     address, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, http.host.strip("[]"))
     scheme = "https" if http.ssl_certfile else "http"

@@ -10,7 +10,7 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 from dyn_cli.launcher.children import Children
-from dyn_cli.launcher.fetch_job import FetchJob
+from dyn_cli.launcher.fetch_job import NO_GGUF, FetchJob
 from dyn_cli.link.control import Fetched
 from dyn_cli.processing.model_files import read_card
 
@@ -38,8 +38,14 @@ class ModelSource:
             generation_config=pool.generation_config,
             generation_overrides=pool.generation_overrides,
         )
+        if pool.chat_template_name:
+            card = _with_named_template(card, pool.chat_template_name)
         return replace(
-            card, tokenizer_mode=pool.tokenizer_mode, trust_remote_code=pool.trust_remote_code
+            card,
+            tokenizer_mode=pool.tokenizer_mode,
+            trust_remote_code=pool.trust_remote_code,
+            content_format=pool.content_format,
+            max_logprobs=pool.max_logprobs,
         )
 
     async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:
@@ -63,6 +69,7 @@ class ModelSource:
             cache_dir=self._pool.download_dir,
             with_code=self._pool.trust_remote_code,
             weights=weights,
+            token=self._pool.hf_token,
         )
         return Path(
             (await self._children.ask("model", "dyn_cli.launcher.fetch", job, Fetched)).folder
@@ -74,11 +81,23 @@ def local_folder(name: str) -> Path | None:
     path = user_path(name)
     if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)
         return path.absolute()
+    if name.lower().endswith(".gguf"):
+        raise ConfigError(f"{name} is a GGUF file. {NO_GGUF}")
     if name.startswith(("/", ".", "~")) or os.path.lexists(path):
         raise ConfigError(
             f"{name} is not a folder. Pass the folder that holds config.json, or a model's name."
         )
     return None
+
+
+def _with_named_template(card: ModelCard, name: str) -> ModelCard:
+    if name not in card.chat_templates:
+        raise ConfigError(
+            f"--hf-chat-template-name: {card.name} has no chat template named {name!r}. Its "
+            f"templates are: {', '.join(card.chat_templates) or 'none'}."
+        )
+    templates = {"default": card.chat_templates[name]}
+    return replace(card, chat_templates=templates, has_custom_template=True)
 
 
 def _chat_template(given: str) -> str:

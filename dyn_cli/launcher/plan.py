@@ -9,8 +9,8 @@ from dyn_cli.config.layer import EngineFlag
 from dyn_cli.config.settings import PoolSettings, Settings
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.launcher.interpreter import Interpreter
-from dyn_cli.launcher.placement import Machine
+from dyn_cli.launcher.interpreter import Installation, Interpreter
+from dyn_cli.launcher.machine import Machine
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,8 @@ def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> li
         backend = load_backend(name)
         if settings.tiers and name not in BUILT_IN:
             raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
-        file_flags = _with_gpus_counted(pool.file_flags, len(machine.gpus) // pool.workers)
+        gpus = len(set(pool.gpus) or machine.gpus)
+        file_flags = _with_gpus_counted(pool.file_flags, gpus // pool.workers)
         file_flags = merge(file_flags, pool.pool_flags, backend.aliases)
         merged = merge(file_flags, pool.command_line_flags, backend.aliases)
         flags, needless = screen(merged, backend)
@@ -76,6 +77,9 @@ def _best_backend(
     reason = "it is the default and no other engine is installed"
     for module, version in python.installed(backends).items():
         backend = backends[module]
+        if Installation(backend, version, ()).is_known_to_fail:
+            reason = f"the installed {module} {version} is too old for dyn"
+            continue
         if machine.gpus or not backend.needs_gpu(version, environ):
             return backend.name, f"{module} {version} is installed"
         reason = f"the installed {module} needs a GPU and none is visible"

@@ -14,6 +14,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import task_group
 from dyn_cli.launcher.children import Children
+from dyn_cli.launcher.gpu_request import GpuRequest, resolve_gpu_request
 from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.kinship import check_kinship
 from dyn_cli.launcher.model_source import ModelSource
@@ -23,6 +24,7 @@ from dyn_cli.launcher.stages import choose_stages
 from dyn_cli.launcher.surroundings import Surroundings
 from dyn_cli.link.control import HelperPlan, Phase, Probed, ServeModel
 from dyn_cli.link.helper import HelperJob
+from dyn_cli.processing.model_kind import check_generates_text, describe_unserved_abilities
 from dyn_cli.processing.survey import survey
 from dyn_cli.worker.jobs import ProbeJob
 
@@ -35,6 +37,8 @@ class PreparedPool:
     python: Interpreter
     model: ServeModel
     probe: Probe
+    gpus: GpuRequest
+    """What each worker needs on this machine. Under Ray, that is nothing."""
 
     @property
     def name(self) -> str:
@@ -56,13 +60,17 @@ class Preparation:
 
     async def check(self, pools: Sequence[Pool], introduce: Introduce) -> list[PreparedPool]:
         """`introduce` gets each model once, while the engine's arguments are being checked."""
-        for pool in pools:
-            python = await asyncio.to_thread(self._interpreter, pool)
+        # A missing or unsupported engine in any pool must cost no download.
+        pythons = [await asyncio.to_thread(self._interpreter, pool) for pool in pools]
+        for pool, python in zip(pools, pythons, strict=True):
             self._display.phase("model", Phase(f"resolving {pool.settings.model}"))
             async with task_group() as tasks:
                 resolving = tasks.create_task(self._resolve(pool, python, introduce))
                 probe = await self._probe(pool, python)
-            self._prepared.append(PreparedPool(pool, python, resolving.result(), probe))
+            model, gpus = resolving.result(), self._gpu_request(pool, probe)
+            if probe.weights:  # a backend that loads none needs only the tokenizer
+                check_generates_text(model.card)
+            self._prepared.append(PreparedPool(pool, python, model, probe, gpus))
         self._check_names()
         return self._prepared
 
@@ -71,6 +79,16 @@ class Preparation:
             source = ModelSource(each.pool.settings, self._children)
             await source.fetch_weights(each.card, each.probe.weights)
         self._display.phase("model", Phase("on disk"), done=True)
+
+    def _gpu_request(self, pool: Pool, probe: Probe) -> GpuRequest:
+        if not self._settings.ray:
+            return resolve_gpu_request(pool.settings, probe, self._around.machine)
+        if probe.devices:
+            raise ConfigError(
+                f"{probe.devices_flag} cannot be combined with --dyn-ray, because Ray chooses each "
+                "worker's GPUs. Remove one of them."
+            )
+        return GpuRequest(pool.settings.name, 0)
 
     def _interpreter(self, pool: Pool) -> Interpreter:
         if self._settings.ray:  # here it would run only a preprocessor, so it need not be here
@@ -103,7 +121,7 @@ class Preparation:
         stages = choose_stages(
             card, found, settings, backend, None if is_remote else engine_problem
         )
-        for notice in stages.notices:
+        for notice in (*describe_unserved_abilities(card), *stages.notices):
             self._display.say(notice)
         helpers = None
         if (stage := stages.preprocessor).code != "dyn":
@@ -123,6 +141,7 @@ class Preparation:
             postprocessor=stages.postprocessor,
             helpers=helpers,
             stop_in_reasoning=settings.stop_in_reasoning,
+            allow_auto_truncate=pool.settings.allow_auto_truncate,
         )
 
     async def _probe(self, pool: Pool, python: Interpreter) -> Probe:

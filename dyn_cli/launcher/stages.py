@@ -10,6 +10,7 @@ from dyn_cli.config.settings import ProcessingSettings, StageSettings
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.paths import user_path
 from dyn_cli.core.processing import Stage
 from dyn_cli.processing.parsing import formats
 from dyn_cli.processing.parsing.reasoning import Channels
@@ -37,6 +38,7 @@ def choose_stages(
         card,
         tool_parser=_parser(settings.tool_parser, found.tool_parser),
         reasoning_parser=_parser(settings.reasoning_parser, found.reasoning_parser),
+        parser_plugins=_parser_plugins(settings, backend),
     )
     foreign = None if settings.post.factory else _foreign_parser(card, backend)
     pre = _choose("preprocessor", settings.pre, found.tokenizer_problem or found.template_problem)
@@ -63,6 +65,26 @@ def _parser(given: str, detected: str | None) -> str | None:
     return {"auto": detected, "none": None}.get(given, given)
 
 
+def _parser_plugins(settings: ProcessingSettings, backend: Backend) -> dict[str, str]:
+    given = {
+        "--tool-parser-plugin": settings.tool_parser_plugin,
+        "--reasoning-parser-plugin": settings.reasoning_parser_plugin,
+    }
+    plugins = {flag: plugin for flag, plugin in given.items() if plugin}
+    for flag, plugin in plugins.items():
+        if not backend.loads_parser_plugins or settings.post.factory:
+            raise ConfigError(
+                f"{flag} loads parsers into vLLM's own postprocessor, which this launch does not "
+                "use. Pass --backend vllm without --dyn-postprocessor, or remove the flag."
+            )
+        if plugin.endswith(".py") and not user_path(plugin).is_file():
+            raise ConfigError(
+                f"{flag}: the file {user_path(plugin).absolute()} does not exist. Download it "
+                "from the model's repository, or correct the path."
+            )
+    return plugins
+
+
 def _choose(name: str, settings: StageSettings, problem: str | None) -> Stage:
     if settings.factory:
         return Stage("user", f"--dyn-{name} is set", settings.factory)
@@ -79,6 +101,8 @@ def _choose(name: str, settings: StageSettings, problem: str | None) -> Stage:
 
 
 def _foreign_parser(card: ModelCard, backend: Backend) -> str | None:
+    if card.parser_plugins:  # a plugin may also replace a parser whose name dyn knows
+        return f"{min(card.parser_plugins)} is set"
     for flag, name, find, known in (
         ("--tool-call-parser", card.tool_parser, formats.tool_format, formats.TOOL_FORMATS),
         (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dyn_cli.launcher.display import Display
-from dyn_cli.launcher.placement import Machine
+from dyn_cli.launcher.machine import Machine
 from dyn_cli.launcher.run_files import RunFiles
 
 

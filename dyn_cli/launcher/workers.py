@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -31,6 +32,10 @@ class Site:
     audience: Audience
     children: Children
     around: Surroundings
+    gpu_start_locks: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
+    """By GPU. Engines size their KV cache from free memory, so only one may start at a time."""
 
 
 class WorkerRole:
@@ -68,20 +73,16 @@ class WorkerRole:
     async def start(self) -> None:
         shutil.rmtree(self._scratch_dir, ignore_errors=True)  # the last one's sockets
         self._scratch_dir.mkdir()
-        where = f" on {self.placement.summary}" if self.placement.summary else ""
-        self._display.phase(self.name, Phase(f"starting{where}"))
         self._announce(state="starting", restarts=self._starts)
         self._starts += 1
-        self.child = child = await self._spawn()
-        try:
-            async with asyncio.timeout(timeout_s := self._patience.startup_timeout_s):
-                listening = await child.expect(Listening)
-        except TimeoutError:
-            await child.condemn(
-                f"did not start within {timeout_s:g} s. If it is only slow, raise "
-                "--dyn-startup-timeout"
-            )
-            raise child.error() from None
+        async with AsyncExitStack() as locks:
+            for gpu in sorted(self.placement.gpus):  # one order for all, so that none deadlocks
+                if self._site.gpu_start_locks[gpu].locked():
+                    waiting = Phase(f"waiting for another worker to start on GPU {gpu}")
+                    self._display.phase(self.name, waiting)
+                await locks.enter_async_context(self._site.gpu_start_locks[gpu])
+            listening = await self._start_engine()
+        child = self.child
         self._announce(state="listening", address=listening.address, engine=listening.engine)
         await race(
             self._site.audience.linked(self.name),
@@ -112,6 +113,20 @@ class WorkerRole:
         self._news = replace(self._news, **changes)
         self._site.audience.announce(self._news)
 
+    async def _start_engine(self) -> Listening:
+        where = f" on {self.placement.summary}" if self.placement.summary else ""
+        self._display.phase(self.name, Phase(f"starting{where}"))
+        self.child = child = await self._spawn()
+        try:
+            async with asyncio.timeout(timeout_s := self._patience.startup_timeout_s):
+                return await child.expect(Listening)
+        except TimeoutError:
+            await child.condemn(
+                f"did not start within {timeout_s:g} s. If it is only slow, raise "
+                "--dyn-startup-timeout"
+            )
+            raise child.error() from None
+
     async def _spawn(self) -> Child:
         children, prepared = self._site.children, self.prepared
         if self._site.settings.ray:
@@ -135,6 +150,9 @@ class WorkerRole:
             scratch_dir=str(self._scratch_dir),
             patience=self._patience,
             log_speculation=pool.settings.log_speculation,
+            log_outputs=pool.settings.log_outputs,
+            log_deltas=pool.settings.log_deltas,
+            hf_token=pool.settings.hf_token,
             grammar_backend=pool.settings.grammar_backend,
             grammar_timeout_s=pool.settings.grammar_timeout_s,
             offload=share_of(tiers, self.tier_shares, self._scratch_dir) if tiers else None,

@@ -34,6 +34,7 @@ class ServeModel(Struct, frozen=True, tag=True, kw_only=True):
     postprocessor: Stage
     helpers: HelperPlan | None
     stop_in_reasoning: bool
+    allow_auto_truncate: bool = False
 
 
 class Loaded(Struct, frozen=True, tag=True):

@@ -14,6 +14,7 @@ from dyn_cli.core.paths import user_path
 from dyn_cli.core.request import Sampling
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_MISTRAL_EOS_TOKEN_ID = 2  # `</s>`, in every version of Mistral's tokenizers
 _SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -37,17 +38,12 @@ def read_card(
     generation_overrides: Mapping[str, Any] | None = None,
 ) -> ModelCard:
     """`chat_template` is a source. `generation_config` is `auto`, `vllm` (none) or a folder."""
-    config_files = (model_dir / "config.json", model_dir / "params.json")  # the second is Mistral's
-    if not (config_file := next(filter(Path.is_file, config_files), None)):
-        raise ConfigError(
-            f"{model_dir} has no config.json. MODEL must be a model in Hugging Face format."
-        )
+    config = read_config(model_dir)
     tokenizer_file = tokenizer_dir / "tokenizer.json"
     tokenizer_data = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
-    config = _read_json(config_file)
     config |= config.get("text_config") or {}
     generation = _read_json(model_dir / "generation_config.json")
-    tokenizer_config = _read_json(tokenizer_dir / "tokenizer_config.json")
+    tokenizer_config = read_tokenizer_config(tokenizer_dir)
     special_tokens = _special_tokens(
         _read_json(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
     )
@@ -67,11 +63,27 @@ def read_card(
         has_custom_template=bool(chat_template),
         template_kwargs=dict(template_kwargs or {}),
         special_tokens=special_tokens,
-        eos_token_ids=_eos_token_ids(config | generation, tokenizer_data, special_tokens),
+        eos_token_ids=(
+            _eos_token_ids(config | generation, tokenizer_data, special_tokens)
+            or _fallback_eos_token_ids(tokenizer_dir, tokenizer_config, special_tokens)
+        ),
         context_length=next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None),
         default_sampling=sampling,
         max_tokens_cap=sampling.get("max_tokens") if "max_new_tokens" in chosen else None,
     )
+
+
+def read_config(model_dir: Path) -> dict[str, Any]:
+    for name in ("config.json", "params.json"):  # the second is Mistral's
+        if (model_dir / name).is_file():
+            return _read_json(model_dir / name)
+    raise ConfigError(
+        f"{model_dir} has no config.json. MODEL must be a model in Hugging Face format."
+    )
+
+
+def read_tokenizer_config(tokenizer_dir: Path) -> dict[str, Any]:
+    return _read_json(tokenizer_dir / "tokenizer_config.json")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -141,6 +153,23 @@ def _eos_token_ids(
     ids = [stated] if isinstance(stated, int) else list(stated or ())
     ids += [token.id for token in added if token.content == special_tokens.get("eos_token")]
     return tuple(dict.fromkeys(ids))
+
+
+def _fallback_eos_token_ids(
+    tokenizer_dir: Path, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
+) -> tuple[int, ...]:
+    """Find the end token of a model that states it neither in a config nor in tokenizer.json."""
+    if find_mistral_tokenizer(tokenizer_dir):
+        return (_MISTRAL_EOS_TOKEN_ID,)
+    added = tokenizer_config.get("added_tokens_decoder") or {}
+    eos = special_tokens.get("eos_token")
+    return tuple(int(n) for n, token in added.items() if eos and token.get("content") == eos)
+
+
+def find_mistral_tokenizer(folder: Path) -> Path | None:
+    """Return the tokenizer file in Mistral's own format, if the folder has one."""
+    files = [*folder.glob("tekken.json"), *sorted(folder.glob("tokenizer.model.v*"), reverse=True)]
+    return next(iter(files), None)
 
 
 def _chosen_generation_config(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,19 @@ def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
     return processor
 
 
-def _import(name: str) -> ModuleType:
+def import_parser_plugin(flag: str, name: str) -> None:
+    """Import a file or module that registers parsers with an engine."""
+    try:
+        _import(name, "_dyn" + flag.replace("-", "_"))
+    except Exception as error:  # the user's code can fail in any way
+        traceback.print_exc()
+        raise ConfigError(
+            f"{flag}: importing {name} with {sys.executable} failed: {type(error).__name__}: "
+            f"{error}"
+        ) from error
+
+
+def _import(name: str, module_name: str = "_dyn_plugin") -> ModuleType:
     """Its folder goes last on the path, so that nothing there shadows the engine."""
     if not name.endswith(".py"):
         sys.path.append(str(Path.cwd()))
@@ -45,7 +57,7 @@ def _import(name: str) -> ModuleType:
     if not (file := user_path(name).absolute()).is_file():
         raise ConfigError(f"The processor's file {file} does not exist.")
     sys.path.append(str(file.parent))
-    spec = importlib.util.spec_from_file_location("_dyn_plugin", file)
+    spec = importlib.util.spec_from_file_location(module_name, file)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

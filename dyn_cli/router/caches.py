@@ -41,16 +41,21 @@ class Caches:
         self.used_slots: set[int] = set()
         self._slots = 0
 
-    def add(self, capacity_blocks: int, knowledge: CacheKnowledge) -> "CacheView":
+    def add(
+        self, capacity_blocks: int, knowledge: CacheKnowledge, *, needs_checkpoints: bool = False
+    ) -> "CacheView":
         slot = next(slot for slot in count() if slot not in self.used_slots)
         self.used_slots.add(slot)
         self._slots = max(self._slots, slot + 1)
+        if needs_checkpoints:
+            self.index.needs_checkpoints |= 1 << slot
         return CacheView(self, slot, capacity_blocks, knowledge)
 
     def drop(self, views: Sequence["CacheView"]) -> None:
         self.index.clear(sum(1 << view.slot for view in views))
         for view in views:
             view.keeps_prompts = False
+            self.index.needs_checkpoints &= ~(1 << view.slot)
             self.open_prompts.drop(1 << view.slot)
             self.used_slots.remove(view.slot)
 

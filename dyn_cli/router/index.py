@@ -65,19 +65,26 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self.tiers: dict[Tier, Holders] = {tier: Holders() for tier in TIERS}
+        self.checkpoints = Holders()
+        self.needs_checkpoints = 0
+        """The targets that can reuse a prefix on the device only up to one of its checkpoints."""
 
     def apply(self, bit: int, event: CacheEvent) -> None:
         """Storing a held block, or removing an absent one, changes nothing."""
         match event:
-            case Stored(hashes, tier):
+            case Stored(hashes, tier, checkpoints):
                 self.tiers[tier].store(bit, hashes)
-            case Removed(hashes, tier):
+                if checkpoints:
+                    self.checkpoints.store(bit, checkpoints)
+            case Removed(hashes, tier, checkpoints):
                 self.tiers[tier].remove(bit, hashes)
+                if checkpoints:
+                    self.checkpoints.remove(bit, checkpoints)
             case Cleared():
                 self.clear(bit)
 
     def clear(self, targets: int) -> None:
-        for holders in self.tiers.values():
+        for holders in (*self.tiers.values(), self.checkpoints):
             holders.clear(targets)
 
     def overlap(self, hashes: Sequence[BlockHash]) -> dict[Tier, Depths]:
@@ -89,8 +96,20 @@ class PrefixIndex:
                 sets = holders.of(hashes)
                 for faster in in_use[: len(found)]:
                     sets = map(or_, sets, faster.of(hashes))
+                if tier == "device" and self.needs_checkpoints:
+                    sets = self._cut_at_checkpoints(sets, hashes)
                 found[tier] = depths(sets)
         return found
+
+    def _cut_at_checkpoints(
+        self, sets: Iterator[int], hashes: Sequence[BlockHash]
+    ) -> Iterator[int]:
+        """Keep a block's holder only if it can resume there, or at a later block of the prefix."""
+        prefixes = takewhile(bool, accumulate(sets, and_))
+        can_resume = map(or_, self.checkpoints.of(hashes), repeat(~self.needs_checkpoints))
+        ends: list[int] = list(map(and_, prefixes, can_resume))
+        reaches: list[int] = list(accumulate(reversed(ends), or_))
+        return reversed(reaches)
 
 
 def depths(sets: Iterable[int]) -> Depths:

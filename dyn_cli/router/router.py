@@ -64,12 +64,14 @@ class Router:
         block_size: int,
         capacity_blocks: int,
         knowledge: CacheKnowledge = "events",
+        *,
+        needs_checkpoints: bool = False,
     ) -> None:
         caches = self._caches.setdefault(block_size, Caches(block_size))
         capacity = capacity_blocks * block_size
         self._capacity_tokens += capacity
         self._members[target] = _Member(
-            caches.add(capacity_blocks, knowledge),
+            caches.add(capacity_blocks, knowledge, needs_checkpoints=needs_checkpoints),
             block_size,
             Standing(capacity, capacity),
             self._random.random(),

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from dyn_cli.config.http import UNIX_SCHEME
 from dyn_cli.core.errors import ConfigError, LaunchError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -18,8 +19,21 @@ class Address:
     """Without `/v1`."""
     api_key: str | None = None
 
+    @property
+    def socket_path(self) -> str | None:
+        """The Unix socket of a server that was started with `--uds`."""
+        return self.url.removeprefix(UNIX_SCHEME) if self.url.startswith(UNIX_SCHEME) else None
+
+    @property
+    def base_url(self) -> str:
+        return "http://localhost" if self.socket_path else self.url
+
     @classmethod
     def parse(cls, text: str, api_key: str | None = None) -> Self:
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise ConfigError("--api-key must be printable ASCII.")
+        if text.startswith(f"{UNIX_SCHEME}/"):
+            return cls(text, api_key)
         url = text if "://" in text else f"http://{text}"
         try:
             parts = urlsplit(url)
@@ -28,8 +42,6 @@ class Address:
             is_sound = False
         if not (is_sound and url.isascii() and url.isprintable()) or set(url) & set(" @?#"):
             raise ConfigError(f"{text!r} is not a server's URL, such as {DEFAULT_URL}.")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise ConfigError("--api-key must be printable ASCII.")
         return cls(url.rstrip("/").removesuffix("/v1"), api_key)
 
     @property
@@ -38,9 +50,9 @@ class Address:
 
     def client(self, timeout_s: float | None = _TIMEOUT_S) -> httpx.Client:
         """It takes certificates from the environment, and no proxy."""
-        transport = httpx.HTTPTransport()
+        transport = httpx.HTTPTransport(uds=self.socket_path)
         return httpx.Client(
-            base_url=self.url, headers=self.headers, timeout=timeout_s, transport=transport
+            base_url=self.base_url, headers=self.headers, timeout=timeout_s, transport=transport
         )
 
     def get(self, path: str) -> Any:

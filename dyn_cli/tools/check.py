@@ -15,8 +15,8 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.children import children_of
 from dyn_cli.launcher.display import Display, open_display, write
 from dyn_cli.launcher.interpreter import Interpreter
+from dyn_cli.launcher.machine import inspect_machine
 from dyn_cli.launcher.model_source import ModelSource
-from dyn_cli.launcher.placement import inspect_machine
 from dyn_cli.launcher.plan import Pool, plan
 from dyn_cli.launcher.run_files import run_files
 from dyn_cli.launcher.stages import Stages, choose_stages
@@ -41,7 +41,8 @@ def check(settings: Settings, environ: Mapping[str, str]) -> bool:
     for notice in pool.notices:
         display.say(notice)
     try:
-        report = asyncio.run(_compare(pool, display, {**environ, "CUDA_VISIBLE_DEVICES": ""}))
+        no_gpus = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+        report = asyncio.run(_compare(pool, display, {**environ, **no_gpus}))
     finally:
         display.settle()
     write(sys.stdout, report.as_json() if settings.json else report.as_text())

@@ -21,9 +21,10 @@ from dyn_cli.launcher.children import children_of
 from dyn_cli.launcher.display import Display, write
 from dyn_cli.launcher.interpreter import Interpreter
 from dyn_cli.launcher.listener import listen
+from dyn_cli.launcher.machine import CUDA_VARIABLE, Machine, inspect_machine
 from dyn_cli.launcher.model_source import ModelSource
 from dyn_cli.launcher.offload import check_tiers
-from dyn_cli.launcher.placement import Machine, Places, inspect_machine
+from dyn_cli.launcher.placement import Places
 from dyn_cli.launcher.plan import Pool, plan
 from dyn_cli.launcher.preparation import Preparation
 from dyn_cli.launcher.run_files import run_files
@@ -86,6 +87,8 @@ def _engine(name: str, python: Interpreter) -> Iterator[Finding]:
         return
     if (found := python.inspect(backend)).missing:
         yield Finding(name, "note", f"Not installed. `{python.install_command(found.missing)}`")
+    elif found.is_known_to_fail:
+        yield Finding(name, "warning", python.problem_with(found) or "")
     else:
         yield Finding(name, "ok", found.version or "installed")
         yield from (Finding(name, "warning", warning) for warning in found.warnings)
@@ -93,9 +96,13 @@ def _engine(name: str, python: Interpreter) -> Iterator[Finding]:
 
 def _gpus(machine: Machine, environ: Mapping[str, str]) -> Iterator[Finding]:
     if not machine.gpus:
-        hidden = "CUDA_VISIBLE_DEVICES" in environ
-        cause = "CUDA_VISIBLE_DEVICES names none" if hidden else "nvidia-smi lists none"
+        cause = "nvidia-smi and amd-smi list none"
+        if machine.gpu_variable in environ:
+            cause = f"{machine.gpu_variable} names none"
         yield Finding("GPUs", "note", f"{cause}, so engines run on {len(machine.cores)} cores.")
+        return
+    if machine.gpu_variable != CUDA_VARIABLE:
+        yield Finding("GPUs", "ok", f"AMD GPUs {', '.join(machine.gpus)}")
         return
     fields = "--query-gpu=index,name,memory.free,memory.total,driver_version"
     query = ["nvidia-smi", fields, "--format=csv,noheader,nounits", "-i", ",".join(machine.gpus)]
@@ -136,8 +143,9 @@ def _limits(settings: Settings, machine: Machine) -> Iterator[Finding]:
 
 def _port(settings: Settings) -> Iterator[Finding]:
     try:
-        listen(settings.http).close()
-        yield Finding("port", "ok", f"{settings.http.host}:{settings.http.port} is free")
+        with listen(http := settings.http):
+            address = http.uds or f"{http.host}:{http.port}"
+        yield Finding("port", "ok", f"{address} is free")
     except DynError as error:
         yield Finding("port", "problem", str(error))
 
@@ -160,8 +168,8 @@ def _launch(
                         card = await ModelSource(pool.settings, children).card()
                         found.append(Finding("model", "ok", f"{card.name}, in {card.model_dir}"))
                     prepared = await Preparation(settings, children, around).check(pools, nobody)
-                    needs = [(p.pool.settings.workers, p.probe.gpus_per_worker) for p in prepared]
-                    Places(machine, environ).check(needs)
+                    demand = {each.gpus: each.pool.settings.workers for each in prepared}
+                    Places(machine, environ).check(demand)
                 except DynError as error:
                     check = "model" if len(found) < len(pools) else "launch"
                     return [*found, Finding(check, "problem", str(error))]

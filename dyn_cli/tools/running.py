@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dyn_cli.config.engine_spellings import VLLM_API_KEY
 from dyn_cli.config.layer import read_variables
 from dyn_cli.core.errors import ConfigError, LaunchError, LinkError
 from dyn_cli.launcher.registry import Registry
@@ -94,7 +95,7 @@ def find_address(
     """A tree of the user's own also gives its key. Failing all else, it is the usual port."""
     if url and name and name != environ.get("DYN_NAME"):
         raise ConfigError("Give either a URL or --dyn-name.")
-    listed = _first_key(environ.get("DYN_API_KEY"))
+    listed = _first_key(environ.get("DYN_API_KEY")) or environ.get(VLLM_API_KEY)
     if not url:
         try:
             tree = find_tree(name, environ, with_http=True).describe()

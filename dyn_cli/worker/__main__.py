@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -35,6 +36,8 @@ log = logging.getLogger("dyn_cli.worker")
 
 
 def main(job: WorkerJob, parent: Parent) -> None:
+    if job.hf_token:  # for what the engine downloads itself, such as adapters and draft models
+        os.environ["HF_TOKEN"] = job.hf_token
     backend = load_backend(job.backend)
     postprocessor = load_postprocessor(job.model.postprocessor, backend, job.card)  # before weights
     launch = EngineLaunch(
@@ -47,10 +50,10 @@ def main(job: WorkerJob, parent: Parent) -> None:
         offload=job.offload,
     )
     engine = _start(backend, launch)
-    info = _info(job, backend, engine)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         if warm_up := getattr(engine, "warm_up", None):
             runner.run(warm_up())
+        info = _info(job, backend, engine)  # vLLM learns its cache's layout while it warms up
         runner.run(_serve(job, parent, engine, info, postprocessor))
         # After a failure the keeper cleans up, which cannot hang.
         engine.close()
@@ -81,7 +84,7 @@ def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:
     events = engine.info.cache_events and "cache_events" in backend.features.honoured
     info = replace(engine.info, backend=backend.name, refusals=refusals, cache_events=events)
     if info.cache_knowledge == "predicted":
-        log.info("This engine gives no cache events, so the router predicts what it holds.")
+        log.info("This engine gives no usable cache events, so the router predicts what it holds.")
     check_default_sampling(job.card, backend.name, refusals)
     if job.log_speculation and not info.reports_speculation:
         log.warning(
@@ -98,7 +101,15 @@ async def _serve(
     grammars = Grammars(job.card, info, job.grammar_timeout_s, background)
     shaper = Shaper(job.card, postprocessor, spellings, grammars)
     tally = SpeculationTally(logs=job.log_speculation)
-    pipeline = Pipeline(engine, postprocessor, shaper, spellings, tally)
+    pipeline = Pipeline(
+        engine,
+        postprocessor,
+        shaper,
+        spellings,
+        tally,
+        logs_outputs=job.log_outputs,
+        logs_deltas=job.log_deltas,
+    )
     server = LinkServer(job.id, pipeline, info, job.model)
 
     patience, must_leave = job.patience, asyncio.Event()

@@ -21,7 +21,7 @@ _SPARE_BYTES = 4 * 2**30
 
 def main(job: ExaminerJob, parent: Parent) -> None:
     vocabulary = vocabulary_of(job.card, job.vocab_size)
-    library = load_library(job.backend, vocabulary)
+    library = load_library(job.backend, vocabulary, job.max_json_whitespace)
     _limit_memory()
     parent.report(Ready())
     while True:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import msgspec
 
@@ -12,7 +13,7 @@ from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import Failure, InvalidRequest, RequestError
 from dyn_cli.core.grammar import Grammar, GrammarBackend, Rule, StructuredOutputs
 from dyn_cli.core.tasks import Background
-from dyn_cli.grammar.protocol import EVERY_LIBRARY
+from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE
 from dyn_cli.worker.examiners import Examiners, SlowGrammar
 from dyn_cli.worker.jobs import ExaminerJob
 
@@ -29,11 +30,15 @@ class Grammars:
     ) -> None:
         self._engine = info.backend
         self._tasks = tasks
+        whitespace = info.max_json_whitespace
+        job = partial(
+            ExaminerJob,
+            card=card,
+            vocab_size=info.vocab_size,
+            max_json_whitespace=MAX_JSON_SPACE if whitespace is None else whitespace,
+        )
         self._examiners = {
-            name: Examiners(
-                ExaminerJob(backend=name, card=card, vocab_size=info.vocab_size), timeout_s, tasks
-            )
-            for name in info.grammar_backends
+            name: Examiners(job(backend=name), timeout_s, tasks) for name in info.grammar_backends
         }
         self._pending: dict[_Key, asyncio.Task[_Verdict]] = {}
         self._verdicts: OrderedDict[_Key, _Verdict] = OrderedDict()

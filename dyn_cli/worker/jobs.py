@@ -37,6 +37,9 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     grammar_backend: str
     grammar_timeout_s: float
     offload: Offload | None
+    log_outputs: bool = False
+    log_deltas: bool = True
+    hf_token: str | None = None
 
     @property
     def card(self) -> ModelCard:
@@ -47,3 +50,4 @@ class ExaminerJob(Struct, frozen=True, kw_only=True):
     backend: GrammarBackend
     card: ModelCard
     vocab_size: int
+    max_json_whitespace: int

@@ -10,6 +10,7 @@ from dyn_cli.core.errors import EngineError
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import EngineOutput, FinishReason, Sampling
 from dyn_cli.link.messages import Generate, Output
+from dyn_cli.worker.output_log import LoggedAnswer
 from dyn_cli.worker.progress import Progress
 from dyn_cli.worker.resuming import ResumedAnswer, continuation
 from dyn_cli.worker.scoring import scores_of
@@ -27,6 +28,8 @@ class Pipeline:
     tally: SpeculationTally
     progress: defaultdict[int, Progress] = field(default_factory=lambda: defaultdict(Progress))
     """By rank."""
+    logs_outputs: bool = False
+    logs_deltas: bool = False
 
     async def run(self, order: Generate, emit: Callable[[Output], None]) -> None:
         request = order.request
@@ -38,6 +41,8 @@ class Pipeline:
         if sent := order.sent:
             request = continuation(request, sent.token_ids, self.engine.info)
             answer, generated = ResumedAnswer(answer, sent), len(sent.token_ids)
+        if self.logs_outputs:
+            answer = LoggedAnswer(answer, request.id, logs_deltas=self.logs_deltas)
         spell, progress = None, self.progress[request.dp_rank]
         if sampling.logprobs is not None or sampling.prompt_logprobs is not None:
             spell = await self.spellings.load("logprobs")

@@ -3,9 +3,7 @@
 import asyncio
 from functools import partial
 
-from msgspec.structs import replace
-
-from dyn_cli.backends.transformers_processing import auto_tokenizer
+from dyn_cli.backends.vocabulary import load_plain_tokenizer
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.processing.spelling import Speller
@@ -42,7 +40,7 @@ def _load_speller(card: ModelCard) -> Speller:
 
 
 def _transformers_speller(card: ModelCard) -> Speller:
-    theirs = auto_tokenizer(replace(card, tokenizer_mode="auto"))
+    theirs = load_plain_tokenizer(card)
     size = len(theirs)
     return Speller(
         partial(theirs.decode, skip_special_tokens=False),

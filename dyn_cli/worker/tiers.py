@@ -54,6 +54,7 @@ class TieredEngine:
         """Waits for each rank's first report, so that the router knows of a warm start."""
         if warm_up := getattr(self._engine, "warm_up", None):
             await warm_up()
+            self.info = self._engine.info
         check_identity(self._offload)
         with self._listener:
             self._listener.setblocking(False)

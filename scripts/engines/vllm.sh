@@ -3,7 +3,7 @@
 #
 # The published wheel has no CPU kernels, so they are compiled from the source release. oneDNN and
 # triton-cpu are in no package registry and are left out; the edits that allow it fit this version.
-version=0.35.0
+version=0.36.0
 
 # `pip download` would install the source release's build requirements, so follow the link instead.
 "$project_venv/bin/python" - "$version" <<'PY'
@@ -44,13 +44,4 @@ g++ "${flags[@]}" -x c++-header torch.h
 } | xargs -P "$(nproc)" -n 1 g++ "${flags[@]}" -include torch.h -c
 g++ -shared -fopenmp ./*.o -L"$site/torch/lib" -ltorch -ltorch_cpu -lc10 -o "$site/vllm/_C_AVX2.abi3.so"
 
-# Let x86 use the Triton-free model runner that vLLM ships for other CPUs.
-# `sed -i` replaces the file, which matters: installed files are hard links into uv's cache.
-sed -i \
-  -e 's/raise RuntimeError("vLLM on x86 CPUs requires Triton (triton-cpu).")/pass/' \
-  -e 's/return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86/return not HAS_TRITON/' \
-  "$site/vllm/platforms/cpu.py"
-
-# Only the AVX2 kernels were built, so vLLM must not look for others on a newer processor.
-newer='torch\.cpu\._is_(avx512|amx)[a-z0-9_]*_supported\(\)'
-grep -rlE --include='*.py' "$newer" "$site/vllm" | xargs sed -i -E "s/$newer/False/g"
+source "$scripts/engines/vllm.edits"

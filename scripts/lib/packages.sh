@@ -31,3 +31,12 @@ install_cpu_torch() {
     install_into "$1" --torch-backend cpu "torch==$2" 2>/dev/null || # PyTorch's own index
     install_into "$1" "torch==$2"
 }
+
+# site_packages PYTHON
+site_packages() { "$1" -c "import sysconfig; print(sysconfig.get_path('purelib'))"; }
+
+# layer_over VENV PYTHON. Makes VENV, which finds whatever it lacks in PYTHON's environment.
+layer_over() {
+  "$project_venv/bin/python" -m venv --without-pip "$1"
+  site_packages "$2" >"$(site_packages "$1/bin/python")/base.pth"
+}

@@ -8,7 +8,7 @@ import pytest
 from tests.support.adapters import make_adapter
 from tests.support.chats import PONDERING_TEMPLATE, WEATHER, say
 from tests.support.data import data_file
-from tests.support.engines import SGLANG, VLLM, engine_core, loopback_only
+from tests.support.engines import QUICK_START, SGLANG, VLLM, engine_core, loopback_only
 from tests.support.models import model_dir, model_without_tokenizer_json
 from tests.support.server import HELLO, Server, is_running, wait_until
 from tests.support.shapes import (
@@ -16,6 +16,7 @@ from tests.support.shapes import (
     THINKING_OFF,
     check_shapes,
     check_thinking,
+    check_white_space_is_bounded,
     json_schema,
 )
 
@@ -24,7 +25,6 @@ every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engi
 
 CONTEXT = {"vllm": ("--max-model-len", 1024), "sglang": ("--context-length", 1024)}
 STAGE_FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
-QUICK_START = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # its core need not import it all again
 GRAMMARS = {"dyn": "llguidance", "engine": "xgrammar"}
 TEMPLATE = PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -93,6 +93,7 @@ def check_structured_output(server, engine, post):
     backend = GRAMMARS[post]
     check_thinking(server, backend)
     check_shapes(server, backend)
+    check_white_space_is_bounded(server, backend)
     narrow = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE))
     if engine is SGLANG and backend == "xgrammar":
         assert "maxLength and pattern" in narrow.json()["error"]["message"]

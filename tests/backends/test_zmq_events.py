@@ -10,19 +10,19 @@ import zmq.asyncio
 
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
+from dyn_cli.kvcache.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.translation import HashTranslator
 
 OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
 
 
-def stored(block, parent, tokens, group=0, kind="full_attention", **more):
+def stored(block, parent, tokens, group=0, **more):
     return {
         "type": "BlockStored",
         "block_hashes": [block],
         "parent_block_hash": parent,
         "token_ids": tokens,
         "group_idx": group,
-        "kv_cache_spec_kind": kind,
         "medium": "GPU",
     } | more
 
@@ -31,7 +31,7 @@ def removed(block, group=0):
     return {"type": "BlockRemoved", "block_hashes": [block], "group_idx": group}
 
 
-async def follow(batches, *, lost=(), replayable=True):
+async def follow(batches, *, lost=(), replayable=True, group=0, checkpoints=None):
     """What the follower makes of the batches, up to a last one that marks the end."""
     frames = [
         [b"", n.to_bytes(8), msgspec.msgpack.encode([0.0, events, 0])]
@@ -47,7 +47,11 @@ async def follow(batches, *, lost=(), replayable=True):
         publisher.bind(f"ipc://{folder}/events")
         replay.bind(f"ipc://{folder}/replay")
         follower = EventFollower(
-            f"ipc://{folder}/events", f"ipc://{folder}/replay", HashTranslator(2, min_block_size=2)
+            f"ipc://{folder}/events",
+            f"ipc://{folder}/replay",
+            HashTranslator(2, min_block_size=2),
+            group,
+            checkpoints,
         )
         task = asyncio.create_task(follower.run(lambda events: [*map(seen.put_nowait, events)]))
         async with asyncio.timeout(60):
@@ -84,12 +88,20 @@ async def test_a_gap_that_cannot_be_replayed_clears_the_rank():
 
 
 async def test_only_the_full_attention_group_counts():
-    events = [
-        stored(10, None, [1, 2], group=0, kind="sliding_window"),
-        stored(10, None, [1, 2], group=1),
-        removed(10, group=0),
+    events = [stored(10, None, [1, 2]), stored(10, None, [1, 2], group=1), removed(10)]
+    assert await follow([events], group=1) == [Stored(OURS[:1])]
+
+
+async def test_a_mamba_group_that_reports_first_gives_checkpoints():
+    """Its event has the tokens of the whole range, and the hash of only the block that it keeps."""
+    state = stored(11, None, [1, 2, 3, 4])
+    attention = state | {"block_hashes": [10, 11], "group_idx": 1}
+    batches = [[state, attention], [removed(11)]]
+    assert await follow(batches, group=1, checkpoints=CheckpointTracker({0: 1})) == [
+        Stored(OURS),
+        Stored([], checkpoints=OURS[1:]),
+        Removed([], checkpoints=OURS[1:]),
     ]
-    assert (await follow([events]))[-2:] == [Cleared(), Stored(OURS[:1])]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from dyn_cli.config.resolution import resolve
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.launcher.placement import Machine
+from dyn_cli.launcher.machine import Machine
 from dyn_cli.launcher.plan import plan
 from tests.support.engines import ROOT
 

@@ -8,7 +8,7 @@ from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.resolution import resolve
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.dry_run import describe
-from dyn_cli.launcher.placement import Machine
+from dyn_cli.launcher.machine import Machine
 from dyn_cli.launcher.plan import plan
 
 
@@ -106,6 +106,12 @@ class TestCommandLine:
             (["--dyn-kv-disk-dir", "kv"], "needs --dyn-kv-disk-size"),
             (["--dyn-kv-disk-dir=kv", "--dyn-kv-disk-size=1G", "--dyn-kv-host-size=0"], "be 0"),
             (["--dyn-name", "../up"], "must be a letter or digit"),
+            (["-asc", "2", "--dyn-frontends", "3"], "They set the same thing"),
+            (["--fingerprint-value", "a"], "work only together"),
+            (["--ssl-certfile", "a", "--ssl-cert-reqs", "2"], "only with --ssl-ca-certs"),
+            (["--ssl-certfile", "a", "--uds", "b"], "TLS only on a port"),
+            (["--dyn-gpus", "0", "--dyn-ray", "auto"], "Ray chooses"),
+            (["--reasoning-effort-map", '{"low": 1}'], "strings to strings"),
             (["--headless"], "does not support --headless"),
             (["-n", "2"], "does not support --nnodes"),
             (["--served-model-name", "\udcff"], "UTF-8"),
@@ -129,6 +135,43 @@ class TestCommandLine:
             assert resolve(args, {}).pools
         except ConfigError as error:
             assert str(error)  # noqa: PT017
+
+
+class TestEngineSpellings:
+    @pytest.mark.parametrize(
+        ("args", "frontends"),
+        [
+            (["--api-server-count=3"], 3),
+            (["--tokenizer-worker-num", "2"], 2),
+            (["--dyn-frontends", "4", "--api-server-count", "1"], 4),
+        ],
+    )
+    def test_api_server_count_is_dyn_frontends(self, args, frontends):
+        assert resolve(args, {}).frontends == frontends
+
+    def test_a_pool_or_a_worker_may_restate_a_frontend_flags_default(self, config):
+        text = "dyn-frontends: 2\npools:\n- {api-server-count: 1, response-role: assistant}"
+        assert resolve(config(text), {}).frontends == 2
+        with pytest.raises(ConfigError, match="Move it to the top"):
+            resolve(config("pools:\n- api-server-count: 2"), {})
+        worker = ["--dyn-discovery", "etcd://h/n", "--api-server-count", "1"]
+        assert resolve(worker, {}, "worker").pools
+
+    def test_vllms_key_counts_only_without_another(self):
+        environ = {"VLLM_API_KEY": "theirs"}
+        assert resolve([], environ).http.api_keys == ("theirs",)
+        assert resolve(["--api-key", "ours"], environ).http.api_keys == ("ours",)
+        assert resolve([], {"VLLM_API_KEY": ""}).http.api_keys == ()
+        assert "theirs" not in json.dumps(dry_run(**environ))
+
+    def test_a_port_overrides_the_socket_of_a_weaker_source(self, config):
+        file = config("uds: /run/a.sock\nport: 1")
+        assert resolve(file, {}).http.uds == "/run/a.sock"
+        assert resolve([*file, "--port", "0"], {}).http.uds is None
+
+    def test_sglangs_openai_defaults_are_the_neutral_ones(self):
+        (pool,) = resolve(["--sampling-defaults", "openai"], {}).pools
+        assert pool.generation_config == "vllm"
 
 
 class TestPrecedence:

@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from safetensors.torch import load, save
 
 from tests.support.hub import running_hub
 from tests.support.server import Server, is_running, run_dyn, wait_until
@@ -47,6 +50,56 @@ def test_sim_takes_no_weights_and_starts_again_while_the_hub_is_down(hub):
     assert "model.safetensors" not in hub.downloads
 
 
+def test_files_that_the_index_names_are_downloaded_from_any_folder(hub):
+    tensors = load(hub.files["model.safetensors"])
+    shards = ["model-00001-of-00001.safetensors", "mtp.safetensors", "experts/0.safetensors"]
+    index = {name: shards[n % 3] for n, name in enumerate(tensors)}
+    hub.files = {name: data for name, data in hub.files.items() if name != "model.safetensors"}
+    hub.files["model.safetensors.index.json"] = json.dumps(
+        {"metadata": {}, "weight_map": index}
+    ).encode()
+    hub.files["consolidated.safetensors"] = b"a second copy"
+    for shard in shards:
+        own = {name: tensor for name, tensor in tensors.items() if index[name] == shard}
+        hub.files[shard] = save(own, {"format": "pt"})
+    with Server("org/model", "--hf-token", "hf_secret", env=hub.env) as server:
+        assert server.ready().chat(max_tokens=1).status_code == 200
+        assert "hf_secret" not in server.log
+    assert {name for name in hub.downloads if name.endswith(".safetensors")} == set(shards)
+    assert hub.tokens == {"Bearer hf_secret"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "package", "version", "message"),
+    [
+        ("vllm", "vllm", "0.33.0", "does not work with vllm 0.33.0"),
+        ("sglang", "sglang", "0.5.22.post1", "It supports versions 0.5.23 to 1.0"),
+        ("trtllm", "tensorrt_llm", "1.1.0", "'tensorrt-llm>=1.2"),
+    ],
+)
+def test_a_release_that_is_known_to_fail_costs_no_download(
+    hub, tmp_path, backend, package, version, message
+):
+    (tmp_path / f"{package}.py").touch()
+    (info := tmp_path / f"{package}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    env = hub.env | {"PYTHONPATH": tmp_path}
+    result = run_dyn("serve", "org/model", "--backend", backend, "--port", 0, env=env)
+    assert result.returncode == 2
+    assert message in result.stderr.splitlines()[-1]
+    assert not hub.downloads
+
+
+def test_a_reranker_is_rejected_before_its_weights_are_downloaded(hub):
+    config = json.loads(hub.files["config.json"])
+    config["architectures"] = ["XLMRobertaForSequenceClassification"]
+    hub.files = hub.files | {"config.json": json.dumps(config).encode()}
+    result = run_dyn("serve", "org/model", "--port", 0, env=hub.env)
+    assert result.returncode == 2
+    assert "is a classification or reranking model" in result.stderr.splitlines()[-1]
+    assert "model.safetensors" not in hub.downloads
+
+
 def test_a_bad_flag_costs_no_weights(hub):
     assert (
         run_dyn("serve", "org/model", "--port", 0, "--dtype", "int3", env=hub.env).returncode == 2
@@ -71,6 +124,8 @@ def test_ctrl_c_ends_a_download(hub):
         (["org/gated"], {}, "org/gated is gated. Accept its terms"),
         (["org/model", "--revision", "v9"], {}, "has no revision 'v9'"),
         (["org/model"], {"HF_HUB_OFFLINE": 1}, "HF_HUB_OFFLINE is set"),
+        (["org/model:Q4_K_M"], {}, "does not load GGUF files yet"),
+        (["./model.Q4.GGUF"], {}, "does not load GGUF files yet"),
         (["a/b/c"], {}, "neither a folder nor a model name"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 
 from msgspec.structs import replace
 
+from dyn_cli.config.resolution import resolve
 from dyn_cli.core.deltas import join_deltas
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.processing.postprocessor import default_postprocessor
@@ -96,3 +97,6 @@ class Parsing:
         whole = join_deltas(list(self.deltas([self.ids(text)], **options)))
         assert join_deltas(self.streamed(text, **options)) == whole
         return whole
+
+
+DIALECTS = resolve([], {}).dialects

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -20,16 +20,19 @@ class RealEngine:
     name: str
     flags: tuple
     env: dict
+    release: str = ""
+    """Empty for the newest release, or `previous`."""
 
     @property
     def python(self):
         """An interpreter that has the engine and lacks dyn."""
-        variable = f"DYN_TEST_{self.name.upper()}_PYTHON"
+        recipe = f"{self.name}-{self.release}" if self.release else self.name
+        variable = f"DYN_TEST_{recipe.upper().replace('-', '_')}_PYTHON"
         if python := os.environ.get(variable):
             return python
         if os.environ.get("CI"):
             pytest.fail(f"{variable} is not set, and CI must test the real engine")
-        return pytest.skip(f"run scripts/test, or set {variable}=$(scripts/engine-env {self.name})")
+        return pytest.skip(f"run scripts/test, or set {variable}=$(scripts/engine-env {recipe})")
 
     @property
     def chosen(self):
@@ -82,6 +85,9 @@ SGLANG = RealEngine(
         "OMP_NUM_THREADS": "1",
     },
 )
+PREVIOUS_VLLM = replace(VLLM, release="previous")
+PREVIOUS_SGLANG = replace(SGLANG, release="previous")
+QUICK_START = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # its core need not import it all again
 
 _RAISE_LOOPBACK = """
 import fcntl, os, socket, struct, sys

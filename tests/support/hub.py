@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = files
+        self.tokens = set()
         self.downloads = collections.Counter()
         self.weights_may_flow = threading.Event()
         self.weights_may_flow.set()
@@ -46,7 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._send(200, {}, json.dumps(info).encode())
             case ["org", "gated", *_]:
                 return self._send(403, {"X-Error-Code": "GatedRepo"})
-            case ["org", "model", "resolve", _, file] if file in files:
+            case ["org", "model", "resolve", _, *parts] if (file := "/".join(parts)) in files:
+                self.server.tokens.add(self.headers.get("Authorization"))
                 if self.command == "GET":
                     self.server.downloads[file] += 1
                     if file.endswith(".safetensors"):

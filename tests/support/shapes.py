@@ -82,6 +82,30 @@ def check_shapes(server, backend):
         assert isinstance(call.function.parsed_arguments, Pet)
 
 
+def check_white_space_is_bounded(server, backend, longest=16):
+    """A model that would write only spaces and newlines must still finish its JSON."""
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    shape = {"json": schema | {"additionalProperties": False}, "backend": backend}
+    for blank in (" ", "\n"):
+        *_, token_id = server.http.post("/tokenize", json={"prompt": blank}).json()["tokens"]
+        fields = {"temperature": 0, "max_tokens": 120, "logit_bias": {token_id: 100}}
+        (choice,) = server.complete("JSON:", structured_outputs=shape, **fields).json()["choices"]
+        assert (choice["finish_reason"], json.loads(choice["text"])) == ("stop", {"a": 1})
+        assert max(map(len, re.findall(r"\s*", choice["text"]))) <= longest
+
+
+def check_every_end_token_ends_a_grammar(server, backend, end_token_ids):
+    """Each may end free text as soon as the grammar allows it, and none may cut it short."""
+    for token_id in end_token_ids:
+        fields = {"temperature": 0, "max_tokens": 12, "logit_bias": {token_id: 100}}
+        shape = {"regex": r"7[a-z ]{3,}", "backend": backend}
+        response = server.complete("Hi", structured_outputs=shape, return_token_ids=True, **fields)
+        (choice,) = response.json()["choices"]
+        assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", token_id)
+        assert re.fullmatch(shape["regex"], choice["text"])
+        assert len(choice["token_ids"]) <= 6
+
+
 def check_thinking(server, backend):
     """The template must open a block for `ponder`. The small model closes it as its examples do."""
     fields = {"temperature": 0, "max_tokens": 40, "structured_outputs": {"backend": backend}}

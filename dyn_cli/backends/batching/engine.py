@@ -85,7 +85,8 @@ class BatchingEngine:
         await together(*(self._run_rank(n, publish) for n in range(len(self._ranks))))
 
     def load(self) -> list[RankLoad]:
-        return [RankLoad(len(r.scheduler.running), len(r.scheduler.waiting)) for r in self._ranks]
+        schedulers = [rank.scheduler for rank in self._ranks]
+        return [RankLoad(len(s.running), len(s.waiting) + len(s.loading)) for s in schedulers]
 
     def close(self) -> None:
         self._model.close()
@@ -93,23 +94,33 @@ class BatchingEngine:
             if rank.tiers:
                 rank.tiers.close()
 
+    def _settle_between_steps(self, rank: _Rank) -> None:
+        for job, succeeded in rank.tiers.take_finished_loads() if rank.tiers else ():
+            rank.scheduler.finish_load(job, succeeded=succeeded)
+        left, rank.left = rank.left, []
+        for job in left:
+            if job in rank.scheduler.loading:  # its blocks are still being written
+                rank.left.append(job)
+                continue
+            rank.scheduler.remove(job)
+            self._model.forget(job)
+            if rank.tiers:
+                rank.tiers.forget(job)
+
     async def _run_rank(self, dp_rank: int, publish: PublishEvents) -> None:
         rank = self._ranks[dp_rank]
         scheduler = rank.scheduler
         while True:
             rank.wake.clear()
-            while rank.left:
-                job = rank.left.pop()
-                scheduler.remove(job)
-                self._model.forget(job)
-                if rank.tiers:
-                    rank.tiers.forget(job)
-            chunks = scheduler.schedule()
+            self._settle_between_steps(rank)
+            chunks, tiers = scheduler.schedule(), rank.tiers
+            async with (
+                tiers.around(chunks, scheduler.loading, rank.wake.set) if tiers else nullcontext()
+            ):
+                results = await self._model.step(chunks) if chunks else []
             if not chunks:
                 await (asyncio.sleep(_ASK_AGAIN_S) if scheduler.waiting else rank.wake.wait())
                 continue
-            async with rank.tiers.around(chunks) if rank.tiers else nullcontext():
-                results = await self._model.step(chunks)
             for chunk, sampled in zip(chunks, results, strict=True):
                 output: EngineOutput | EngineError | None
                 if isinstance(sampled, EngineError):

@@ -1,7 +1,7 @@
 """dyn's tiers under one of its own schedulers, which is both a leader's engine and its one rank."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
 from dyn_cli.backends.batching.scheduler import Chunk, Job
@@ -19,6 +19,7 @@ class Connector:
             )
             self._stack = stack.pop_all()
         self._known_blocks: dict[Job, int] = {}
+        self._loads: dict[Job, asyncio.Future[bool]] = {}
 
     def match(self, job: Job, computed_tokens: int, reusable_tokens: int) -> int | None:
         self._known_blocks[job] = 0
@@ -31,9 +32,21 @@ class Connector:
             reusable_tokens=reusable_tokens,
         )
 
+    def take_finished_loads(self) -> list[tuple[Job, bool]]:
+        """Return each job whose load has ended, and whether the load succeeded."""
+        finished = [job for job, load in self._loads.items() if load.done()]
+        return [(job, self._loads.pop(job).result()) for job in finished]
+
     @asynccontextmanager
-    async def around(self, chunks: Sequence[Chunk]) -> AsyncIterator[None]:
-        """The step that computes them."""
+    async def around(
+        self, chunks: Sequence[Chunk], loading: Mapping[Job, int], on_loaded: Callable[[], None]
+    ) -> AsyncIterator[None]:
+        """Wrap the step that computes `chunks`, and start the loads that are new in `loading`."""
+        new_loads = {
+            job: self._leader.begin_load(job, job.blocks, job.computed + tokens)
+            for job, tokens in loading.items()
+            if job not in self._loads
+        }
         for chunk in chunks:
             job = chunk.job
             new_blocks = job.blocks[self._known_blocks[job] :]
@@ -42,8 +55,10 @@ class Connector:
         plan = self._leader.plan()
         if plan.settle:
             await asyncio.to_thread(self._mover.settle, plan)
-        if plan.load:
-            await asyncio.to_thread(self._mover.load, plan)
+        for job, transfer in new_loads.items():
+            assert transfer  # every block of a job has memory here
+            self._loads[job] = asyncio.wrap_future(self._mover.load_in_background(transfer))
+            self._loads[job].add_done_callback(lambda _: on_loaded())
         yield
         self._mover.save(plan)
 

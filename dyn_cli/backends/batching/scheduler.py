@@ -87,7 +87,7 @@ class Sampled(Struct, frozen=True, gc=False):
 
 Loadable = Callable[[Job, int, int], int | None]
 """Given the tokens that are cached and those that may be: how many more a lower tier can load into
-the job's blocks before its step. None means that it does not know yet."""
+the job's blocks. None means that it does not know yet."""
 
 
 class Scheduler:
@@ -99,22 +99,35 @@ class Scheduler:
         self.pool = BlockPool(limits.num_blocks)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self.loading: dict[Job, int] = {}
+        """Jobs that hold blocks and wait for a lower tier, each with the tokens on their way."""
 
     def add(self, job: Job) -> None:
         insort_right(self.waiting, job, key=_priority)
 
     def remove(self, job: Job) -> None:
-        """Between steps only. A job that has already left is no error."""
+        """Between steps only, and not while it is `loading`. A job that has left is no error."""
         if job in self.running:
             self.running.remove(job)
             self._release(job)
         elif job in self.waiting:
             self.waiting.remove(job)
 
+    def finish_load(self, job: Job, *, succeeded: bool) -> None:
+        """Let a job run once its load has ended. After a failure it computes those tokens."""
+        size, loaded_tokens = self.limits.block_size, self.loading.pop(job)
+        end = job.computed + loaded_tokens if succeeded else job.computed
+        for n in range(job.computed // size, end // size):
+            self.pool.remember(job.blocks[n], job.full_blocks(size)[n])
+        job.computed = end
+        self._run(job)
+
     def schedule(self) -> list[Chunk]:
         budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
         chunks: list[Chunk] = []
         while budget and (len(chunks) < len(self.running) or self._admit()):
+            if len(chunks) == len(self.running):  # the admitted job is loading
+                continue
             job = self.running[len(chunks)]
             if len(job.token_ids) > len(job.blocks) * size and not self._grow(job):
                 break
@@ -149,7 +162,8 @@ class Scheduler:
     def _admit(self) -> bool:
         """The first job that is not waiting for a lower tier, if there is room for it."""
         size = self.limits.block_size
-        for job in islice(self.waiting, self.limits.max_num_seqs - len(self.running)):
+        room = self.limits.max_num_seqs - len(self.running) - len(self.loading)
+        for job in islice(self.waiting, room):
             # Only KV is cached, so a position whose logits are needed is always computed.
             first_needed = job.unscored.start if job.unscored else len(job.token_ids) - 1
             cached = self.pool.match(job.full_blocks(size)[: first_needed // size])
@@ -162,14 +176,18 @@ class Scheduler:
         blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
         if blocks is None:
             return False
-        job.blocks, job.computed = blocks, len(cached) * size + loaded_tokens
-        for n in range(len(cached), job.computed // size):
-            self.pool.remember(blocks[n], job.full_blocks(size)[n])
+        job.blocks, job.computed = blocks, len(cached) * size
+        self.waiting.remove(job)
+        if loaded_tokens:
+            self.loading[job] = loaded_tokens
+        else:
+            self._run(job)
+        return True
+
+    def _run(self, job: Job) -> None:
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
-        self.waiting.remove(job)
         self.running.append(job)
-        return True
 
     def _grow(self, job: Job) -> bool:
         """Finds blocks for all of the job's tokens. False if the job itself had to yield."""

@@ -48,6 +48,7 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES),
         notes={
+            "seed": "Before SGLang 1.0, start dyn with `--enable-deterministic-inference`.",
             "min_p": "Not with speculative decoding.",
             "repetition_penalty": "Up to 2. It counts the answer's tokens, and not the prompt's.",
             "logprobs": "They include the effect of `logit_bias` and the penalties.",
@@ -63,7 +64,8 @@ BACKEND = Backend(
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,
     requires={"sglang": "sglang", "zmq": "pyzmq"},
-    tested=("1.0", "1.0"),
+    tested=("0.5.23", "1.0"),
+    oldest_working="0.5.23",
     needs_gpu=lambda version, environ: environ.get("SGLANG_USE_CPU_ENGINE") != "1",
     takes={
         "model": "--model-path",

@@ -2,19 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
-from math import prod
 
 from sglang.srt.server_args import ServerArgs
 
 from dyn_cli.backends.arguments import parse_arguments, refuse_what_slipped_past
 from dyn_cli.backends.sglang.flags import SERVER_FLAGS
-from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Probe
+from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
 
 _PARALLEL_SIZES = ("tp_size", "pp_size", "dp_size")  # attention-DP ranks divide the first
 _WEIGHTS_BY_LOAD_FORMAT = {
     "dummy": (),
-    "mistral": ("consolidated*.safetensors",),
+    "mistral": (MISTRAL_WEIGHTS,),
     "pt": ("*.pt",),
     "npcache": ("*.bin",),
 }
@@ -32,11 +31,36 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         if getattr(parsed, name) < 1:
             raise ConfigError(f"--{name.replace('_', '-')} must be 1 or more.")
     on_gpus = parsed.device == "cuda" or (parsed.device is None and visible_gpus > 0)
+    gpus = count_gpus(parsed) if on_gpus else 0
+    # --mem-fraction-static is a share of the memory that is free at the start, so any values fit.
+    limits_memory = parsed.mem_fraction_static or parsed.max_total_tokens
     return Probe(
-        gpus_per_worker=prod(getattr(parsed, name) for name in _PARALLEL_SIZES) if on_gpus else 0,
+        gpus_per_worker=gpus,
         weights=_WEIGHTS_BY_LOAD_FORMAT.get(parsed.load_format, HUGGING_FACE_WEIGHTS),
         adapters=adapter_names(parsed),
+        gpu_memory_fraction=None if limits_memory else 1,
+        gpu_memory_flag="--mem-fraction-static",
+        devices=_chosen_devices(parsed, gpus, visible_gpus),
+        devices_flag="--base-gpu-id" if parsed.base_gpu_id else "--gpu-id-step",
     )
+
+
+def count_gpus(parsed: argparse.Namespace) -> int:
+    """Before 1.0, `--dp-size N --enable-dp-attention` meant today's `--attn-dp-size N`."""
+    is_old_spelling = getattr(parsed, "enable_dp_attention", False) and parsed.attn_dp_size == 1
+    return int(parsed.tp_size * parsed.pp_size * (1 if is_old_spelling else parsed.dp_size))
+
+
+def _chosen_devices(parsed: argparse.Namespace, gpus: int, visible_gpus: int) -> tuple[int, ...]:
+    """Return the devices that SGLang would give the first worker, then those for further ones."""
+    first, step = parsed.base_gpu_id, parsed.gpu_id_step
+    if first < 0 or step < 1:
+        raise ConfigError("--base-gpu-id must be 0 or more, and --gpu-id-step 1 or more.")
+    if (first, step) == (0, 1):
+        return ()
+    gpus = max(gpus, 1)
+    workers = max(1, len(range(first, visible_gpus, step)) // gpus)
+    return tuple(first + n * step for n in range(workers * gpus))
 
 
 def adapters(parsed: argparse.Namespace) -> list[tuple[str, str]]:

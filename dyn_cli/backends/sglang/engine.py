@@ -17,13 +17,21 @@ from dyn_cli.backends.sglang import BACKEND
 from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import EngineDied, EngineError, InvalidRequest, RequestError, Unavailable
+from dyn_cli.core.errors import (
+    EngineDied,
+    EngineError,
+    InvalidRequest,
+    LaunchError,
+    RequestError,
+    Unavailable,
+)
 from dyn_cli.core.offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
-from dyn_cli.core.tasks import together
+from dyn_cli.core.tasks import race, together
 from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
 
 _LOAD_INTERVAL_S = 0.1
+_WARM_UP_TOKENS = 4
 _ABORTS: dict[object, type[RequestError]] = {
     HTTPStatus.BAD_REQUEST: InvalidRequest,
     HTTPStatus.TOO_MANY_REQUESTS: Unavailable,
@@ -42,6 +50,7 @@ class SglangEngine:
         settings = engine.server_args.resolved_dict()
         self.has_reporters = bool(settings["hicache_storage_backend"])
         """The host tier is SGLang's own, so only a disk tier reports to the worker."""
+        self._skips_warm_up = settings["skip_server_warmup"]
         self._priority_sign = None
         if settings["enable_priority_scheduling"]:
             self._priority_sign = 1 if settings["schedule_low_priority_values_first"] else -1
@@ -52,11 +61,17 @@ class SglangEngine:
         self._tokens_from_host = [0] * ranks
         block_size = self._translators[0].block_size
         capacity = engine._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        has_max_req_len = hasattr(manager, "max_req_len")  # since 1.0
+        max_req_len = (
+            manager.max_req_len if has_max_req_len else min(manager.context_len, capacity) - 2
+        )
         # It takes a request that would fill the whole cache, and then never finds room to start it.
-        longest = min(manager.max_req_len, capacity - 2 * page_size - 1)
+        longest = min(max_req_len, capacity - 2 * page_size - 1)
         refused = [] if self._priority_sign else ["priority"]
         refused += ["min_p"] if settings["speculative_algorithm"] else []
         refusals = {name: BACKEND.features.notes[name] for name in refused}
+        if sglang.__version__.startswith("0.5.") and not settings["enable_deterministic_inference"]:
+            refusals["seed"] = BACKEND.features.notes["seed"]  # it would take one and ignore it
         if (grammars := settings["grammar_backend"]) == "none" or settings["skip_tokenizer_init"]:
             refusals["structured_outputs"] = "It runs without a grammar backend or a tokenizer."
         self.info = EngineInfo(
@@ -72,12 +87,35 @@ class SglangEngine:
             refusals=refusals,
             reports_speculation=bool(settings["speculative_algorithm"]),
             grammar_backends=() if "structured_outputs" in refusals else (grammars,),
+            max_json_whitespace=(
+                0
+                if settings["constrained_json_disable_any_whitespace"]
+                else settings.get("constrained_json_max_whitespace_cnt")
+            ),
         )
 
     async def warm_up(self) -> None:
-        """SGLang takes signals over when it first meets the loop, so that must come before dyn."""
+        """Run a request on each rank, as SGLang's own server does, to compile lazy kernels."""
+        # SGLang takes signals over when it first meets the loop, so that must come before dyn.
         self._manager.auto_create_handle_loop()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._child_died.set)
+        if not self._skips_warm_up:
+            requests = together(*map(self._warm_up_rank, range(self.info.dp_size)))
+            await race(requests, self._watch_children())
+        await self._manager.freeze_gc()
+
+    async def _warm_up_rank(self, dp_rank: int) -> None:
+        # It is shorter than a block, so it leaves nothing that the router or a KV tier would keep.
+        sampling = Sampling(max_tokens=_WARM_UP_TOKENS, temperature=0, ignore_eos=True)
+        prompt = list(range(10, 10 + _WARM_UP_TOKENS))
+        request = Request(
+            id="warm-up", token_ids=prompt, sampling=sampling, dp_rank=dp_rank, cache_salt="warm-up"
+        )
+        try:
+            async for _ in self.generate(request):
+                pass
+        except RequestError as error:
+            raise LaunchError(f"SGLang's warm-up request failed: {error}") from error
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         arguments, sampling = generate_arguments(request, self._priority_sign), request.sampling

@@ -1,16 +1,14 @@
 """The flags of `sglang serve` that are neither dyn's own options nor plain engine arguments."""
 
 from dyn_cli.backends.server_flags import (
+    NO_DISAGGREGATION,
     NO_SUCH_ROUTE,
-    NOT_YET,
     ONE_HOST,
     OWN_EVENTS,
-    OWN_GPUS,
-    OWN_JSON,
-    USE_A_PROXY,
     each,
 )
 from dyn_cli.core.backend import Needless, Refused
+from dyn_cli.core.features import NOT_GENERATIVE
 
 ALIASES = {
     "tensor-parallel-size": "tp-size",
@@ -36,52 +34,47 @@ ALIASES = {
     "kda-dwdp-size": "dense-dwdp-size",
 }
 
-_OWN_PORTS = "Leave it out: each worker gets ports of its own."
-
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-cache-report": Needless("usage always includes cached tokens."),
     "incremental-streaming-output": Needless("dyn always turns it on."),
-    "skip-server-warmup": Needless("dyn sends no request of its own."),
     **each(
         Needless("dyn logs no requests and no prompts."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),
+    **each(Needless("each worker gets ports of its own."), "nccl-port dist-init-addr"),
+    "load-balance-method": Needless("dyn's router picks the rank; see --dyn-router."),
+    "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
+    "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
     "nnodes": Refused(ONE_HOST, harmless=("1",)),
     "node-rank": Refused(ONE_HOST, harmless=("0",)),
-    **each(Refused(ONE_HOST), "use-ray encoder-only language-only"),
-    **each(Refused(_OWN_PORTS), "nccl-port dist-init-addr"),
-    "base-gpu-id": Refused(OWN_GPUS, harmless=("0",)),
-    "gpu-id-step": Refused(OWN_GPUS, harmless=("1",)),
+    "use-ray": Refused(ONE_HOST),
+    "disaggregation-mode": Refused(NO_DISAGGREGATION, harmless=("null",)),
+    **each(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
     "kv-events-config": Refused(OWN_EVENTS),
-    "disaggregation-mode": Refused(NOT_YET, harmless=("null",)),
-    "load-balance-method": Refused("dyn picks the rank; see --dyn-router.", harmless=("auto",)),
-    "tokenizer-worker-num": Refused("dyn's frontend does the tokenizing.", harmless=("1",)),
-    **each(
-        Refused(OWN_JSON),
-        """constrained-json-whitespace-pattern constrained-json-disable-any-whitespace
-        constrained-json-max-whitespace-cnt""",
+    "constrained-json-whitespace-pattern": Refused(
+        "dyn writes the grammars itself. Use --constrained-json-max-whitespace-cnt."
     ),
-    "is-embedding": Refused("dyn only generates text."),
-    "sampling-defaults": Refused("Use --generation-config.", harmless=("model",)),
-    "preferred-sampling-params": Refused("Use --override-generation-config."),
-    "hf-chat-template-name": Refused("Pass the template itself with --chat-template."),
+    "is-embedding": Refused(NOT_GENERATIVE),
     "default-priority-value": Refused("A request's priority is 0 unless set.", harmless=("0",)),
     **each(
-        Refused(USE_A_PROXY),
-        """ssl-ca-certs ssl-keyfile-password enable-ssl-refresh enable-http2
-        http2-max-concurrent-streams http2-initial-connection-window-size
-        enable-http-worker-reuseport""",
+        Refused("dyn speaks only HTTP/1.1. Put a proxy in front of it."),
+        "enable-http2 http2-max-concurrent-streams http2-initial-connection-window-size",
     ),
     **each(
         Refused(NO_SUCH_ROUTE),
-        """admin-api-key grpc-mode grpc-port grpc-response-timeout-secs sidecar sidecar-args
+        """grpc-mode grpc-port grpc-response-timeout-secs sidecar sidecar-args
         enable-response-store file-storage-path tool-server asr-max-buffer-seconds
-        asr-max-concurrent-sessions enable-streaming-session weight-version""",
+        asr-max-concurrent-sessions enable-streaming-session weight-version
+        checkpoint-prepare-on-startup""",
+    ),
+    "warmups": Refused("Those functions run in SGLang's HTTP server. dyn sends its own warm-up."),
+    "completion-template": Refused("dyn's /v1/completions does not take a suffix."),
+    **each(
+        Refused("dyn's responses have no sglext field. Have clients send return_token_ids."),
+        "return-input-ids return-output-ids",
     ),
     **each(
-        Refused(NOT_YET),
-        """warmups checkpoint-prepare-on-startup trust-request-chat-template completion-template
-        return-input-ids return-output-ids allow-auto-truncate strip-thinking-cache
-        stream-response-default-include-usage enable-strict-thinking""",
+        Refused("It needs SGLang's scheduler to parse the reasoning, which dyn does itself."),
+        "strip-thinking-cache enable-strict-thinking",
     ),
 }

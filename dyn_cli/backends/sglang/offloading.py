@@ -2,13 +2,12 @@
 
 import argparse
 import json
-from math import prod
 
 import msgspec
 import sglang
 
 from dyn_cli.backends.offloading import cannot_offload, check_block_size, chosen, identified
-from dyn_cli.backends.sglang.arguments import adapters, parse
+from dyn_cli.backends.sglang.arguments import adapters, count_gpus, parse
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 
@@ -23,7 +22,8 @@ _HARMLESS = """
     mem_fraction_static max_total_tokens max_running_requests max_queued_requests
     chunked_prefill_size max_prefill_tokens schedule_policy enable_priority_scheduling
     sleep_on_idle stream_interval grammar_backend log_level enable_hierarchical_cache
-    hicache_write_policy hicache_storage_prefetch_policy
+    hicache_write_policy hicache_storage_prefetch_policy skip_server_warmup
+    constrained_json_disable_any_whitespace constrained_json_max_whitespace_cnt
 """.split()  # noqa: SIM905
 
 
@@ -41,8 +41,7 @@ def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
             "--dyn-kv-host-blocks: SGLang sizes its host tier in bytes. Use --dyn-kv-host-size."
         )
     args.enable_hierarchical_cache = True
-    ranks = prod((args.tp_size, args.pp_size, args.dp_size))
-    args.hicache_size = max(launch.offload.host.bytes, 1) / ranks / 1e9
+    args.hicache_size = max(launch.offload.host.bytes, 1) / count_gpus(args) / 1e9
     if not launch.offload.disk_dir:
         return
     args.page_size = args.page_size or _PAGE_SIZE

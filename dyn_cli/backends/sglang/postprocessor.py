@@ -5,7 +5,6 @@ from typing import Any
 
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
-from sglang.srt.hf_transformers import get_tokenizer
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from dyn_cli.backends.engine_parsers import (
@@ -17,6 +16,11 @@ from dyn_cli.backends.engine_parsers import (
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.request import ChatContext, ToolCallDelta
+
+try:
+    from sglang.srt.hf_transformers import get_tokenizer
+except ImportError:  # where it was before 1.0
+    from sglang.srt.utils.hf_transformers import get_tokenizer
 
 
 def postprocessor(card: ModelCard) -> EnginePostprocessor:

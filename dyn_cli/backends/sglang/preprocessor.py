@@ -12,9 +12,10 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.parser.template_manager import TemplateManager
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.card import ContentFormat, ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.processing.chat.normalize import with_content_format
 
 
 class SglangPreprocessor:
@@ -25,6 +26,7 @@ class SglangPreprocessor:
         except (ValueError, OSError, RuntimeError) as error:
             raise ConfigError(f"SGLang cannot preprocess for this model: {error}") from error
         self._tokenizer = self._chat.tokenizer_manager.tokenizer
+        self._content_format = card.content_format
         eos = self._tokenizer.eos_token_id
         self._eos_token_ids = () if eos is None else (eos,)
 
@@ -34,7 +36,9 @@ class SglangPreprocessor:
             return Prompt(ids, eos_token_ids=self._eos_token_ids)
         _check_honoured(source)
         try:
-            rendered, _ = self._chat._convert_to_internal_request(_request(source))
+            rendered, _ = self._chat._convert_to_internal_request(
+                _request(source, self._content_format)
+            )
         except (ValueError, TypeError) as error:
             raise InvalidRequest(f"SGLang refuses this chat: {error}", "messages") from error
         # Its built-in templates give text, and may end turns with strings.
@@ -65,6 +69,8 @@ def _chat_handler(card: ModelCard, folder: Path) -> Any:
         ports = PortArgs.init_new(args)
     manager, templates = TokenizerManager(args, ports), TemplateManager()
     templates.initialize_templates(manager, card.model_dir, template and str(template))
+    if card.content_format != "auto":  # SGLang detects the format, and has no flag for it
+        templates._jinja_template_content_format = card.content_format
     return OpenAIServingChat(manager, templates)
 
 
@@ -77,9 +83,9 @@ def _check_honoured(chat: Chat) -> None:
             raise InvalidRequest(f"SGLang's preprocessor cannot honour {name}. Leave it out.", name)
 
 
-def _request(chat: Chat) -> Any:
+def _request(chat: Chat, content_format: ContentFormat) -> Any:
     return ChatCompletionRequest(
-        messages=chat.messages,
+        messages=with_content_format(chat.messages, content_format),
         tools=chat.tools or None,
         continue_final_message=chat.continue_final_message,
         chat_template_kwargs=chat.template_kwargs or None,

@@ -16,7 +16,9 @@ from dyn_cli.backends.sglang.arguments import adapter_names, parse
 from dyn_cli.backends.sglang.engine import SglangEngine
 from dyn_cli.backends.sglang.offloading import add_hicache
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.core.features import NOT_GENERATIVE
 
 _ATTENTION_DP_PORTS = 8
 _BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)
@@ -24,6 +26,8 @@ _BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)
 
 def start(launch: EngineLaunch) -> SglangEngine:
     args = parse(launch.args)
+    # The launcher has applied these, so this process sees only the GPUs that they chose.
+    args.base_gpu_id, args.gpu_id_step = 0, 1
     if launch.offload:
         add_hicache(args, launch)
     # Events hold prompts, so they go over private sockets and not TCP.
@@ -43,6 +47,7 @@ def start(launch: EngineLaunch) -> SglangEngine:
     if args.grammar_backend != "none":
         usable = grammar_backends(launch, "--grammar-backend", args.grammar_backend)
         args.grammar_backend = usable[0] if usable else "none"
+    _name_every_end_token(args, launch.card)
     _keep_ranks_private(args, launch.scratch_dir)
     if args.enable_metrics:  # it makes its folder in this one
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(launch.scratch_dir)
@@ -54,8 +59,22 @@ def start(launch: EngineLaunch) -> SglangEngine:
     except (ValueError, AssertionError, NotImplementedError) as error:
         raise ConfigError(f"SGLang rejects its settings: {error}") from error
     if not engine.tokenizer_manager.is_generation:
-        raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
+        raise ConfigError(f"SGLang runs this as an embedding or scoring model. {NOT_GENERATIVE}")
     return SglangEngine(engine, adapter_names(args), *endpoints)
+
+
+def _name_every_end_token(args: argparse.Namespace, card: ModelCard) -> None:
+    """SGLang's grammars end only on the configs' end tokens, which may lack the tokenizer's."""
+    if len(card.eos_token_ids) < 2:
+        return
+    try:
+        overrides = {
+            "eos_token_id": card.eos_token_ids,
+            **json.loads(args.json_model_override_args),
+        }
+    except (ValueError, TypeError) as error:
+        raise ConfigError("--json-model-override-args must be a JSON object.") from error
+    args.json_model_override_args = json.dumps(overrides)
 
 
 def _child_failed(*_: object) -> None:

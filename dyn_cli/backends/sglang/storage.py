@@ -38,7 +38,10 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         speaks = not (config.tp_rank or config.pp_rank or config.attn_cp_rank)
         self._reporter = (Reporter if speaks else Unheard)(self._offload, dp_rank)
         # Where all ranks have the same KV, one writes it for the others.
-        shard, shards = (0, 1) if config.is_rank_replicated else (config.tp_rank, config.tp_size)
+        is_replicated = getattr(config, "is_rank_replicated", None)
+        if is_replicated is None:  # its name before 1.0
+            is_replicated = config.is_mla_model
+        shard, shards = (0, 1) if is_replicated else (config.tp_rank, config.tp_size)
         page = pool.get_dummy_flat_data_page()
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         rank = (

@@ -16,7 +16,12 @@ _HONOURED = {
 def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
     parsed = parse(args)
     gpus = (parsed.tensor_parallel_size or 0) * parsed.data_parallel_size
-    return Probe(gpus_per_worker=gpus, weights=())
+    return Probe(
+        gpus_per_worker=gpus,
+        weights=(),
+        gpu_memory_fraction=parsed.gpu_memory_utilization,
+        gpu_memory_flag="--gpu-memory-utilization",
+    )
 
 
 def _start(launch: EngineLaunch) -> Engine:

@@ -24,6 +24,7 @@ def build_parser() -> Parser:
     number("--startup-s", default=0, help="The time of loading")
     count("--data-parallel-size", "-dp", default=1, help="Ranks in each worker")
     count("--tensor-parallel-size", "-tp", help="Takes so many GPUs for each rank, and uses none")
+    number("--gpu-memory-utilization", help="Claims this share of each GPU, and uses none")
     count("--reply-tokens", default=64, help="Where a reply ends, unless ignore_eos")
     parser.add_argument("--cache-events", action=argparse.BooleanOptionalAction, default=True)
     return parser

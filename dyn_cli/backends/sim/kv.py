@@ -28,6 +28,9 @@ class SimCache:
             self._blocks[block] = bytes(self._slot(slot))
         return lambda: None
 
+    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+        return lambda: self.load(blocks, slots)()
+
     def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
         def copy() -> None:
             for block, slot in zip(blocks, slots, strict=True):

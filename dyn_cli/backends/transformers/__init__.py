@@ -10,11 +10,12 @@ from dyn_cli.core.features import ENGINE_FIELDS, Features
 
 def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
     device = parse(args).device
+    on_gpu = device == "cuda"
     if device == "auto" and visible_gpus:
         import torch  # a CPU build cannot use them
 
-        return Probe(gpus_per_worker=int(torch.cuda.is_available()))
-    return Probe(gpus_per_worker=int(device == "cuda"))
+        on_gpu = torch.cuda.is_available()
+    return Probe(gpus_per_worker=int(on_gpu), gpu_memory_flag="--num-blocks")
 
 
 def _start(launch: EngineLaunch) -> Engine:

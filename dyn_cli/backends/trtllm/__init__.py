@@ -61,8 +61,9 @@ BACKEND = Backend(
     start=_start,
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,
-    requires={"tensorrt_llm": "tensorrt-llm>=1.3.0rc29,<1.4"},
-    tested=("1.3", "1.3"),
+    requires={"tensorrt_llm": "tensorrt-llm>=1.2.1,<1.5"},
+    tested=("1.2", "1.4"),
+    oldest_working="1.2.1",
     caveat=(
         "The trtllm backend has not yet run on the real engine, only on a stand-in for "
         "TensorRT-LLM 1.3.0rc29. `dyn verify --backend trtllm` shows whether it works."

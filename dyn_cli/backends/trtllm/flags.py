@@ -1,6 +1,6 @@
 """The flags of `trtllm-serve`, and keys of its YAML, that are neither dyn's nor the engine's."""
 
-from dyn_cli.backends.server_flags import NO_SUCH_ROUTE, NOT_YET, ONE_HOST, USE_A_PROXY, each
+from dyn_cli.backends.server_flags import NO_MIDDLEWARE, NO_SUCH_ROUTE, NOT_YET, ONE_HOST, each
 from dyn_cli.core.backend import Needless, Refused
 
 ALIASES = {
@@ -20,11 +20,10 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "num-media-load-workers": Needless("dyn loads no media."),
     "postprocess-tokenizer-dir": Needless("dyn's workers decode with the model's tokenizer."),
     "num-postprocess-workers": Refused("dyn's workers do the postprocessing.", harmless=("0",)),
-    "num-serve-frontends": Refused("dyn runs one frontend of its own.", harmless=("1",)),
     "post-processor-hook": Refused("Use --dyn-postprocessor."),
     "custom-tokenizer": Refused("Give its name to --tokenizer-mode, so that dyn uses it too."),
     "report-addr": Refused("Use --dyn-ready-file."),
-    "middleware": Refused(USE_A_PROXY),
+    "middleware": Refused(NO_MIDDLEWARE),
     "max-beam-width": Refused("dyn has no beam search.", harmless=("1",)),
     "orchestrator-type": Refused(ONE_HOST, harmless=("rpc",)),
     "lora-config": Refused(NO_ADAPTERS),

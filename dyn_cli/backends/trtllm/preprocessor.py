@@ -13,6 +13,11 @@ from dyn_cli.core.processing import Chat, Prompt, Text
 
 class TrtllmPreprocessor:
     def __init__(self, card: ModelCard) -> None:
+        if card.content_format != "auto":
+            raise ConfigError(
+                "TensorRT-LLM's preprocessor chooses the content format itself. Remove "
+                "--chat-template-content-format, or use dyn's preprocessor."
+            )
         self._tokenizer = load_tokenizer(card)
         try:
             self._config = load_pretrained_config(

@@ -9,6 +9,7 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
+from dyn_cli.backends.grammar_choice import source_with_end_tokens
 from dyn_cli.backends.sampling import renamed
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.request import Request, Sampling
@@ -74,7 +75,8 @@ class Requests:
             fields["prompt_ignore_length"] = len(request.token_ids)
         if grammar := request.grammar:
             kind = "structural_tag" if grammar.backend == "xgrammar" else "grammar"
-            fields["guided_decoding"] = GuidedDecodingParams(**{kind: grammar.source})
+            source = source_with_end_tokens(grammar, request.sampling.stop_token_ids)
+            fields["guided_decoding"] = GuidedDecodingParams(**{kind: source})
             fields["ignore_eos"] = False  # its matcher takes no token after the end
         return SamplingParams(**fields)
 

@@ -54,7 +54,11 @@ def probe(args: Sequence[str]) -> Probe:
             raise ConfigError(f"--custom_module_dirs: {folder} is not a folder.")
     _check_fields(constructor_arguments(options))
     is_dummy = str(options.get("load_format")).lower() == "dummy"
-    return Probe(gpus_per_worker=gpus, weights=() if is_dummy else HUGGING_FACE_WEIGHTS)
+    return Probe(
+        gpus_per_worker=gpus,
+        weights=() if is_dummy else HUGGING_FACE_WEIGHTS,
+        gpu_memory_flag="--free_gpu_memory_fraction",
+    )
 
 
 def constructor_arguments(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def _postprocessor(card: ModelCard) -> Postprocessor:
 
 def _needs_gpu(version: str, environ: Mapping[str, str]) -> bool:
     build = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
-    return build.startswith("cu")
+    return build.startswith(("cu", "rocm"))
 
 
 BACKEND = Backend(
@@ -64,7 +64,9 @@ BACKEND = Backend(
     preprocessor=_preprocessor,
     postprocessor=_postprocessor,
     requires={"vllm": "vllm", "zmq": "pyzmq"},
-    tested=("0.35", "0.35"),
+    tested=("0.35", "0.36"),
+    loads_parser_plugins=True,
+    oldest_working="0.34",
     needs_gpu=_needs_gpu,
     takes={
         name: f"--{name}"

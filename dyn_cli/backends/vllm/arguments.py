@@ -10,14 +10,15 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dyn_cli.backends.arguments import parse_arguments, refuse_what_slipped_past
 from dyn_cli.backends.vllm.flags import SERVER_FLAGS
-from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Probe
+from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.features import NOT_GENERATIVE
 
 _PARALLEL_SIZES = ("tensor", "pipeline", "data", "prefill_context")
 _WEIGHTS_BY_LOAD_FORMAT = {
-    "auto": (*HUGGING_FACE_WEIGHTS, "*.pt"),
+    "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # vLLM's own order
     "dummy": (),
-    "mistral": ("consolidated*.safetensors",),
+    "mistral": (MISTRAL_WEIGHTS,),
     "pt": ("*.pt",),
     "npcache": ("*.bin",),
 }
@@ -33,6 +34,9 @@ def probe(args: Sequence[str]) -> Probe:
     refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
     if parsed.lora_modules and not parsed.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")
+    if parsed.runner == "pooling" or parsed.convert not in ("auto", "none"):
+        flag = "--runner pooling" if parsed.runner == "pooling" else f"--convert {parsed.convert}"
+        raise ConfigError(f"{flag} asks for an embedding or scoring model. {NOT_GENERATIVE}")
     gpus = 1
     for kind in _PARALLEL_SIZES:
         size = getattr(parsed, f"{kind}_parallel_size", 1)
@@ -43,6 +47,11 @@ def probe(args: Sequence[str]) -> Probe:
         gpus_per_worker=gpus if current_platform.is_cuda_alike() else 0,
         weights=_WEIGHTS_BY_LOAD_FORMAT.get(parsed.load_format, HUGGING_FACE_WEIGHTS),
         adapters=tuple(module.name for module in parsed.lora_modules),
+        # Even with --kv-cache-memory-bytes, vLLM starts only if this much memory is free.
+        gpu_memory_fraction=parsed.gpu_memory_utilization or 1,
+        gpu_memory_flag="--gpu-memory-utilization",
+        devices=tuple(parsed.device_ids or ()),
+        devices_flag="--device-ids",
     )
 
 

@@ -1,31 +1,38 @@
 """dyn's tiers as a vLLM KV connector. vLLM makes one for its scheduler and one for each rank."""
 
 import os
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from vllm._custom_ops import swap_blocks_batch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     KVConnectorRole,
 )
 from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from dyn_cli.backends.offloading import cannot_offload, check_block_size, passing_refusals_on
+from dyn_cli.backends.vllm.offloading import cannot_offload_layers
 from dyn_cli.core.offload import Offload
 from dyn_cli.kvcache.manager import leading
 from dyn_cli.kvcache.mover import Mover
-from dyn_cli.kvcache.protocol import Plan
+from dyn_cli.kvcache.protocol import Plan, Transfer
 from dyn_cli.kvcache.tensors import TensorCache
+
+_SUPPORTED_MANAGERS = (FullAttentionManager, SlidingWindowManager)
 
 
 @dataclass
 class _Step(KVConnectorMetadata):  # type: ignore[misc]
     plan: Plan
+    loads: dict[str, Transfer]
+    """The background loads that start with this step, by request id."""
 
 
 class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -36,11 +43,16 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
         self._parallel = parallel = vllm_config.parallel_config
         self._stack = ExitStack()
         self._requests: dict[str, Any] = {}
+        self._matched_from: dict[str, int] = {}
+        self._new_loads: dict[str, Transfer] = {}
+        self._running_loads: dict[str, tuple[Transfer, Future[bool]]] = {}
+        self._failed_blocks: set[int] = set()
         with passing_refusals_on(self._offload):
             self._group = _only_group(kv_cache_config)
             block_size = resolve_dcp_kv_block_size(
                 self._group, parallel.decode_context_parallel_size
             )
+            self._window = getattr(self._group.manager_config.params, "sliding_window", None)
             check_block_size(block_size, "--block-size")
             if role == KVConnectorRole.SCHEDULER:
                 self._leader = self._stack.enter_context(
@@ -64,6 +76,10 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     def shutdown(self) -> None:
         self._stack.close()
 
@@ -81,10 +97,17 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
             adapter=request.lora_request.lora_name if request.lora_request else None,
             reusable_tokens=0 if request.skip_reading_external_kv else None,
         )
-        return tokens, False
+        self._matched_from[request.request_id] = num_computed_tokens
+        return tokens, bool(tokens)  # the request waits for its load, while the others run
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        """The step's own description has all of this."""
+        if not num_external_tokens:
+            return
+        end = self._matched_from[request.request_id] + num_external_tokens
+        block_ids = [-1 if block.is_null else block.block_id for block in blocks.blocks[0]]
+        load = self._leader.begin_load(request.request_id, block_ids, end)
+        assert load  # even a sliding window covers the last matched block
+        self._new_loads[request.request_id] = load
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         started, running = (
@@ -101,12 +124,15 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
                 new_blocks[0] if new_blocks else (),
                 start,
                 start + scheduler_output.num_scheduled_tokens[request_id],
+                freed_tokens=max(0, start + 1 - self._window) if self._window else 0,
             )
-        return _Step(self._leader.plan())
+        loads, self._new_loads = self._new_loads, {}
+        return _Step(self._leader.plan(), loads)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         """The blocks may go at once: a step that reuses one first settles its save."""
         self._requests.pop(request.request_id, None)
+        self._matched_from.pop(request.request_id, None)
         self._leader.finish(request.request_id)
         return False, None
 
@@ -121,16 +147,32 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
             for name, plane in zip(names, planes, strict=True):
                 if plane[0].nbytes != specs[name].page_size_bytes:
                     raise cannot_offload("its pages have bytes outside the layers' tensors")
-            cache = TensorCache(planes, _kernels(self._vllm_config, names))
+            batch_copy = swap_blocks_batch if planes[0].is_cuda else None
+            cache = TensorCache(planes, _kernels(self._vllm_config, names), batch_copy)
         rank = self._parallel.rank % self._parallel.world_size
         mover = Mover(self._offload, self._parallel.data_parallel_index, rank, cache)
         self._mover = self._stack.enter_context(closing(mover))
 
     def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
+        """vLLM calls this first in each step, so loads that start here overlap the whole step."""
         self._mover.settle(kv_connector_metadata.plan)
+        for request_id, load in kv_connector_metadata.loads.items():
+            self._running_loads[request_id] = load, self._mover.load_in_background(load)
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
-        self._mover.load(self._get_connector_metadata().plan)
+        """`handle_preemptions` has started this step's loads already."""
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        loaded = {name for name, (_, copy) in self._running_loads.items() if copy.done()}
+        for request_id in loaded:
+            load, copy = self._running_loads.pop(request_id)
+            if not copy.result():
+                self._failed_blocks.update(load.device_blocks)
+        return None, loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
 
     def wait_for_save(self) -> None:
         self._mover.save(self._get_connector_metadata().plan)
@@ -144,8 +186,8 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
 def _only_group(config: Any) -> Any:
     groups = config.kv_cache_groups
-    if len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
-        raise cannot_offload("not all of the model's layers keep their KV for the whole prompt")
+    if len(groups) != 1 or groups[0].manager_cls not in _SUPPORTED_MANAGERS:
+        raise cannot_offload_layers()
     if config.needs_kv_cache_zeroing:  # which vLLM does before a save could be settled
         raise cannot_offload("its layers differ in precision")
     return groups[0]

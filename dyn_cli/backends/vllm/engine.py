@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import vllm
+from msgspec.structs import replace
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -23,17 +24,20 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from dyn_cli.backends.sampling import from_mapping
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
+from dyn_cli.backends.vllm.cache_groups import CacheGroups
 from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
-from dyn_cli.backends.vllm.offloading import add_connector
+from dyn_cli.backends.vllm.offloading import add_connector, cannot_offload_layers
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineDied, EngineError, InvalidRequest, Unavailable
+from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
+from dyn_cli.kvcache.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
 
 _HEALTH_INTERVAL_S = 0.2
@@ -44,9 +48,11 @@ _AS_A_SERVER = UsageContext.OPENAI_API_SERVER  # picks the batch sizes that `vll
 def start(launch: EngineLaunch) -> "VllmEngine":
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     args = parse(launch.args)
+    args.device_ids = None  # the launcher has applied it, so this process sees only those GPUs
     if launch.offload:
         add_connector(args, launch)
     grammar_backends = usable_backends(launch, args.structured_outputs_config)
+    args.max_logprobs = launch.card.max_logprobs
     args.served_model_name = list(launch.card.names)
     args.tokenizer_mode = tokenizer_mode(launch.card)
     args.kv_events_config = _events_config(launch.scratch_dir)
@@ -62,7 +68,9 @@ def start(launch: EngineLaunch) -> "VllmEngine":
     except (ValueError, NotImplementedError, VLLMClientError) as error:
         raise ConfigError(f"vLLM rejects its settings: {reason(error)}") from error
     if config.model_config.runner_type != "generate":
-        raise ConfigError("This is an embedding or scoring model, and dyn only generates text.")
+        raise ConfigError(f"vLLM runs this as an embedding or scoring model. {NOT_GENERATIVE}")
+    if launch.offload and (config.model_config.is_hybrid or config.model_config.is_attention_free):
+        raise cannot_offload_layers()  # now, and not after the weights have loaded
     config.structured_outputs_config.reasoning_parser = ""  # it would hold dyn's grammars back
 
     launch.announce("loading weights")
@@ -76,6 +84,9 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         disable_log_stats=args.disable_log_stats,
     )
     leave_the_choice_to_dyn(llm)
+    if not getattr(llm.renderer.tokenizer, "is_tekken", True):
+        # vLLM cannot give llguidance the SentencePiece tokenizers of Mistral's own format.
+        grammar_backends = tuple(name for name in grammar_backends if name != "llguidance")
     adapters = {
         module.name: LoRARequest(
             module.name, number, module.path, is_3d_lora_weight=module.is_3d_lora_weight
@@ -99,6 +110,7 @@ class VllmEngine:
         self._config = config
         self._loads = loads
         self._died = asyncio.Event()
+        self._groups = CacheGroups(0, {})  # until `warm_up` can ask the engine core
         cache = config.cache_config
         page_size = getattr(cache, "effective_attention_block_size", None) or cache.block_size
         self._translators = [HashTranslator(page_size) for _ in loads]
@@ -119,6 +131,9 @@ class VllmEngine:
             refusals=_refusals(config),
             reports_speculation=per_request != "none",
             grammar_backends=grammar_backends,
+            max_json_whitespace=0
+            if config.structured_outputs_config.disable_any_whitespace
+            else None,
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
@@ -133,6 +148,8 @@ class VllmEngine:
             )
             async with aclosing(results):
                 async for result in results:
+                    if result.finished:  # or vLLM would log the request as aborted when closed
+                        await anext(results, None)
                     yield _output(request, result)
         except VLLMClientError as error:
             raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
@@ -145,6 +162,16 @@ class VllmEngine:
             raise EngineDied from error
 
     async def warm_up(self) -> None:
+        metadata = await self._llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
+        self._groups = groups = CacheGroups.from_metadata(metadata)
+        self.info = replace(self.info, needs_checkpoints=bool(groups.checkpoint_blocks))
+        if groups.full_attention is None:
+            # Such a cache keeps only the end of each prompt, so it covers more than its blocks.
+            tokens = getattr(self._config.cache_config, "kv_cache_size_tokens", None) or 0
+            blocks = max(
+                self.info.blocks_per_rank, tokens // self.info.block_size // len(self._loads)
+            )
+            self.info = replace(self.info, cache_events=False, blocks_per_rank=blocks)
         for adapter in self._adapters.values():
             try:
                 await self._llm.add_lora(adapter)
@@ -154,7 +181,8 @@ class VllmEngine:
                 ) from error
 
     async def run(self, publish: PublishEvents) -> None:
-        ranks = [self._follower(n).run(partial(publish, n)) for n in range(self.info.dp_size)]
+        followed = range(self.info.dp_size if self.info.cache_events else 0)
+        ranks = [self._follower(n).run(partial(publish, n)) for n in followed]
         await together(self._watch_health(), self._log_stats(), *ranks)
 
     def load(self) -> list[RankLoad]:
@@ -168,11 +196,13 @@ class VllmEngine:
         self._llm.shutdown()
 
     def _follower(self, dp_rank: int) -> EventFollower:
-        events = self._config.kv_events_config
+        events, needed = self._config.kv_events_config, self._groups.checkpoint_blocks
         return EventFollower(
             ZmqEventPublisher.offset_endpoint_port(events.endpoint, dp_rank),
             ZmqEventPublisher.offset_endpoint_port(events.replay_endpoint, dp_rank),
             self._translators[dp_rank],
+            self._groups.full_attention,
+            CheckpointTracker(needed) if needed else None,
         )
 
     async def _watch_health(self) -> None:

@@ -1,12 +1,11 @@
 """The flags of `vllm serve` that are neither dyn's own options nor plain engine arguments."""
 
 from dyn_cli.backends.server_flags import (
+    NO_DISAGGREGATION,
+    NO_MIDDLEWARE,
     NO_SUCH_ROUTE,
-    NOT_YET,
     ONE_HOST,
     OWN_EVENTS,
-    OWN_GPUS,
-    USE_A_PROXY,
     each,
 )
 from dyn_cli.core.backend import Needless, Refused
@@ -34,7 +33,6 @@ ALIASES = {
     "dc": "diffusion-config",
     "cc": "compilation-config",
     "ac": "attention-config",
-    "asc": "api-server-count",
 }
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
@@ -42,7 +40,14 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-request-id-headers": Needless("every answer has an x-request-id header."),
     "enable-server-load-tracking": Needless("/dyn/status and /metrics always show the load."),
     "exclude-tools-when-tool-choice-none": Needless("dyn always leaves them out then."),
-    "disable-fastapi-docs": Needless("dyn serves no documentation pages."),
+    **each(
+        Needless("dyn serves no documentation pages."), "disable-fastapi-docs enable-offline-docs"
+    ),
+    **each(
+        Needless("--dyn-max-header-size and --dyn-max-body-size limit a request."),
+        "h11-max-incomplete-event-size h11-max-header-count",
+    ),
+    "trust-request-mm-kwargs": Needless("dyn takes no images or audio yet."),
     **each(
         Needless("dyn logs no requests and no prompts."),
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
@@ -58,34 +63,23 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
         dp-supervisor-probe-failure-threshold""",
     ),
-    "api-server-count": Refused("dyn runs one frontend of its own.", harmless=("1",)),
-    "device-ids": Refused(OWN_GPUS),
     "kv-events-config": Refused(OWN_EVENTS),
-    "hf-token": Refused("Set HF_TOKEN, which stays out of the process list."),
-    "logprobs-mode": Refused("They are the model's own everywhere.", harmless=("raw_logprobs",)),
-    "max-logprobs": Refused("The limit is 20 on every backend.", harmless=("20",)),
-    "uds": Refused("Use --host and --port."),
-    "response-role": Refused(NOT_YET, harmless=("assistant",)),
-    "chat-template-content-format": Refused(NOT_YET, harmless=("auto",)),
-    "fingerprint-mode": Refused(NOT_YET, harmless=("none",)),
-    "sse-keep-alive-interval": Refused(NOT_YET, harmless=("0",)),
-    "ssl-cert-reqs": Refused(USE_A_PROXY, harmless=("0",)),
+    "middleware": Refused(NO_MIDDLEWARE),
     **each(
-        Refused(USE_A_PROXY),
-        """ssl-ca-certs ssl-ciphers enable-ssl-refresh middleware h11-max-incomplete-event-size
-        h11-max-header-count""",
+        Refused(NO_DISAGGREGATION),
+        "tokens-only enable-scale-out mm-tensor-refs-config enable-prompt-token-ids",
     ),
     **each(
         Refused(NO_SUCH_ROUTE),
-        """grpc grpc-port tokens-only enable-scale-out mm-tensor-refs-config enable-offline-docs
-        enable-tokenizer-info-endpoint enable-flash-late-interaction cohere-is-reasoning-model
-        cohere-format anthropic-disabled-thinking-effort tool-server""",
+        """grpc grpc-port enable-flash-late-interaction cohere-is-reasoning-model tool-server
+        endpoint-plugin-stop-timeout""",
     ),
-    **each(
-        Refused(NOT_YET),
-        """trust-request-chat-template trust-request-mm-kwargs reasoning-effort-map
-        return-tokens-as-token-ids reasoning-parser-plugin tool-parser-plugin
-        tool-strict-level enable-per-request-metrics enable-force-include-usage enable-log-outputs
-        enable-log-deltas fingerprint-value max-tokenize-tokens""",
+    "cohere-format": Refused("Set cohere_format in --default-chat-template-kwargs."),
+    "anthropic-disabled-thinking-effort": Refused(
+        "Disabled thinking always turns thinking off. Have clients send output_config.effort.",
+        harmless=("auto", "none"),
+    ),
+    "enable-per-request-metrics": Refused(
+        "Responses carry no timings yet. /metrics has histograms of them."
     ),
 }

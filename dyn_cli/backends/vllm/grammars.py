@@ -1,11 +1,11 @@
 """Has vLLM enforce each request's grammar with the library that dyn chose for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from dyn_cli.backends.grammar_choice import grammar_backends
-from dyn_cli.backends.server_flags import OWN_JSON
+from dyn_cli.backends.grammar_choice import grammar_backends, source_with_end_tokens
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.grammar import Grammar, GrammarBackend
@@ -13,7 +13,7 @@ from dyn_cli.core.grammar import Grammar, GrammarBackend
 _FLAG = "--structured-outputs-config"
 _THINKING = "Use --reasoning-parser: dyn's grammars leave the thinking free."
 _REFUSED = {
-    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), OWN_JSON),
+    "disable_additional_properties": "Set additionalProperties to false in the schema.",
     **dict.fromkeys(("reasoning_parser", "enable_in_reasoning"), _THINKING),
 }
 
@@ -32,10 +32,14 @@ def leave_the_choice_to_dyn(llm: Any) -> None:
     llm.input_processor.structured_outputs_config = None
 
 
-def structured_outputs(grammar: Grammar) -> Any:
+def structured_outputs(grammar: Grammar, end_token_ids: Sequence[int]) -> Any:
     is_xgrammar = grammar.backend == "xgrammar"
     params = StructuredOutputsParams(
-        **{"structural_tag" if is_xgrammar else "grammar": grammar.source}
+        **{
+            "structural_tag" if is_xgrammar else "grammar": source_with_end_tokens(
+                grammar, end_token_ids
+            )
+        }
     )
     params._backend = "xgrammar" if is_xgrammar else "guidance"
     return params

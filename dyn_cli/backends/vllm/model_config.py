@@ -7,6 +7,7 @@ from vllm.config import ModelConfig
 
 from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.processing.model_files import find_mistral_tokenizer
 
 
 def model_config(card: ModelCard) -> Any:
@@ -24,9 +25,7 @@ def model_config(card: ModelCard) -> Any:
 def tokenizer_mode(card: ModelCard) -> str:
     """vLLM tells Mistral's format by the weights' names, and those may not be here yet."""
     folder = Path(card.tokenizer_dir)
-    only_mistrals = not (folder / "tokenizer.json").exists() and any(
-        next(folder.glob(pattern), None) for pattern in ("tekken.json", "tokenizer.model.v*")
-    )
+    only_mistrals = not (folder / "tokenizer.json").exists() and find_mistral_tokenizer(folder)
     return "mistral" if card.tokenizer_mode == "auto" and only_mistrals else card.tokenizer_mode
 
 

@@ -9,6 +9,7 @@ from vllm.config import KVTransferConfig
 from dyn_cli.backends.offloading import cannot_offload, check_prefix_caching, chosen, identified
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import ConfigError
 
 _HARMLESS = """
     model tokenizer tokenizer_mode download_dir lora_modules seed data_parallel_size
@@ -16,6 +17,7 @@ _HARMLESS = """
     max_num_batched_tokens enable_chunked_prefill enable_prefix_caching scheduling_policy
     async_scheduling stream_interval structured_outputs_config enable_log_requests
     disable_log_stats aggregate_engine_logging per_request_spec_decode_metrics
+    logprobs_mode
 """.split()  # noqa: SIM905
 
 
@@ -41,5 +43,14 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
         kv_connector="DynConnector",
         kv_connector_module_path="dyn_cli.backends.vllm.connector",
         kv_role="kv_both",
+        kv_load_failure_policy="recompute",
         kv_connector_extra_config=msgspec.to_builtins(offload.among(args.data_parallel_size)),
+    )
+
+
+def cannot_offload_layers() -> ConfigError:
+    return ConfigError(
+        "dyn cannot offload this KV cache: the model has layers, such as Mamba's, whose state is "
+        "not stored token by token. Remove the --dyn-kv-* options. vLLM's own --kv-offloading-size "
+        "works with such models."
     )

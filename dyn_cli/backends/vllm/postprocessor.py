@@ -17,11 +17,15 @@ from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
 from dyn_cli.processing.parsing.parts import Parts
+from dyn_cli.processing.plugins import import_parser_plugin
 from dyn_cli.processing.stops import StopScanner
 
 
 class VllmPostprocessor:
     def __init__(self, card: ModelCard) -> None:
+        # vLLM's own loader only logs a plugin that fails. Both flags may name the same file.
+        for plugin, flag in {plugin: flag for flag, plugin in card.parser_plugins.items()}.items():
+            import_parser_plugin(flag, plugin)
         tools, reasoning = parser_names(
             card,
             "vLLM",

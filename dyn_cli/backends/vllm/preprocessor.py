@@ -1,6 +1,8 @@
 """vLLM's own renderer."""
 
 import asyncio
+import inspect
+from functools import partial
 from typing import Any
 
 from vllm.config import DeviceConfig, VllmConfig
@@ -25,15 +27,7 @@ class VllmPreprocessor:
             raise ConfigError(f"vLLM cannot load the tokenizer: {reason(error)}") from error
         self._tokenizer = renderer.get_tokenizer()
         self._loop = asyncio.new_event_loop()
-        self._renderer = OnlineRenderer(
-            model,
-            renderer,
-            request_logger=None,
-            chat_template=card.chat_templates["default"] if card.has_custom_template else None,
-            chat_template_content_format="auto",
-            enable_auto_tools=True,
-            default_chat_template_kwargs=card.template_kwargs,
-        )
+        self._renderer = _online_renderer(model, renderer, card)
 
     def encode(self, source: Chat | Text) -> Prompt:
         eos = self._tokenizer.eos_token_id
@@ -59,6 +53,21 @@ class VllmPreprocessor:
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+
+def _online_renderer(model: Any, renderer: Any, card: ModelCard) -> Any:
+    template = {
+        "chat_template": card.chat_templates["default"] if card.has_custom_template else None,
+        "chat_template_content_format": card.content_format,
+        "default_chat_template_kwargs": card.template_kwargs,
+    }
+    make = partial(OnlineRenderer, model, renderer, request_logger=None, enable_auto_tools=True)
+    if "chat_template" in inspect.signature(OnlineRenderer).parameters:  # before vLLM 0.36
+        return make(**template)
+    from vllm.renderers.types import ChatTemplateConfig
+
+    renderer.set_chat_template_config(ChatTemplateConfig(**template))
+    return make()
 
 
 def _request(chat: Chat) -> Any:

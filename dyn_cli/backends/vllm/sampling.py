@@ -24,5 +24,5 @@ def sampling_params(request: Request) -> Any:
     fields["stop_token_ids"] = list(sampling.stop_token_ids)
     fields["logit_bias"] = sampling.logit_bias or None
     if request.grammar:
-        fields["structured_outputs"] = structured_outputs(request.grammar)
+        fields["structured_outputs"] = structured_outputs(request.grammar, sampling.stop_token_ids)
     return SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)

@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.frontend.answering import Answering, tokenize
+from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.anthropic.requests import NAMES, read_body, to_chat
 from dyn_cli.frontend.anthropic.writer import MessageWriter
 from dyn_cli.frontend.fields import convert
@@ -20,7 +20,9 @@ async def create(answering: Answering, exchange: Exchange) -> None:
     chat = await exchange.digest(to_chat, body, fields)
     writer = partial(MessageWriter, body, fields, exchange.id)
     with as_sent(NAMES):
-        completion = await exchange.digest(to_completion, convert(chat, ChatBody), chat)
+        completion = await exchange.digest(
+            to_completion, convert(chat, ChatBody), chat, answering.settings
+        )
         # max_tokens is required here, so clients send a large one whatever their prompt's length.
         await answering.answer(exchange, replace(completion, may_fill_context=True), writer)
 
@@ -29,7 +31,9 @@ async def count_tokens(answering: Answering, exchange: Exchange) -> None:
     fields = await exchange.json()
     body = await exchange.digest(read_body, fields, answering.screen)
     chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)
-    tokens = await tokenize(
-        exchange, answering.fleet.find(chat.model), await exchange.digest(chat.chat)
+    tokens = await answering.tokenize(
+        exchange,
+        answering.fleet.find(chat.model),
+        await exchange.digest(chat.chat, answering.settings),
     )
     await exchange.respond({"input_tokens": len(tokens)})

@@ -44,6 +44,7 @@ class Exchange:
         self.status: int | None = None
         """Set once the answer has begun."""
         self.ended = False
+        self.writes = 0
         self._on_loss: Callable[[], None] | None = None
         self.show_error = show_error
         self._last_words: Callable[[DynError], bytes] = lambda _: b""
@@ -90,6 +91,7 @@ class Exchange:
 
     def write_now(self, body: bytes) -> None:
         self._check_is_read()
+        self.writes += 1
         self._send_now({"type": "http.response.body", "body": body, "more_body": True})
 
     async def finish(self, body: bytes) -> None:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.config.http import HttpSettings
 from dyn_cli.config.limits import Limits
-from dyn_cli.frontend.http.certificate import check_certificate
+from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_context
 from dyn_cli.frontend.http.connection import Connection
 
 _KEEP_ALIVE_S = 75  # above the 60 s of common load balancers, so that they hang up first
@@ -21,7 +21,6 @@ _BACKLOG = 4096
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, http: HttpSettings, limits: Limits) -> None:
-        check_certificate(http)
         config = uvicorn.Config(
             _under(http.root_path, app) if http.root_path else app,
             http=partial(Connection, limits),  # type: ignore[arg-type]  # it is only called
@@ -32,11 +31,14 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            ssl_certfile=http.ssl_certfile,
-            ssl_keyfile=http.ssl_keyfile,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = load_tls_context(http)
+        self._refresher = None
+        if config.ssl and http.enable_ssl_refresh:
+            self._refresher = CertificateRefresher(config.ssl, http)
         super().__init__(config)
 
     async def serve_on(self, listener_fd: int) -> None:
@@ -55,6 +57,8 @@ class HttpServer(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, Connection)
                 connection.check_deadlines(now)
+            if self._refresher:
+                self._refresher.refresh()
         return await super().on_tick(counter)
 
     @contextmanager

@@ -62,6 +62,6 @@ class LmiRoutes:
         can_score = not any("logprobs" in engine.refusals for engine in engines)
         if alternatives or (can_score and (form.framing or form.details or body.n > 1)):
             body = convert(text | {"logprobs": alternatives}, TextBody)
-        completion = await exchange.digest(to_completion, body, text)
+        completion = await exchange.digest(to_completion, body, text, self.settings)
         completion = replace(completion, default_max_tokens=requests.DEFAULT_MAX_TOKENS)
         await self.answering.answer(exchange, completion, partial(LmiWriter, form))

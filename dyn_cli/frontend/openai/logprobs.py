@@ -15,10 +15,10 @@ def join_scores(parts: Iterable[Scores | None]) -> Scores | None:
     return Scores([entry for part in given for entry in part.tokens], given[0].prompt, spellings)
 
 
-def for_chat(scores: Scores) -> Json:
+def for_chat(scores: Scores, *, as_ids: bool = False) -> Json:
     def token(token_id: int, logprob: float) -> Json:
         spelling = list(scores.spellings[token_id])
-        return {"token": text_of_token(scores, token_id), "logprob": logprob, "bytes": spelling}
+        return {"token": _label(scores, token_id, as_ids), "logprob": logprob, "bytes": spelling}
 
     content = [
         token(entry.token_id, entry.logprob) | {"top_logprobs": [token(*t) for t in entry.top]}
@@ -27,25 +27,25 @@ def for_chat(scores: Scores) -> Json:
     return {"content": content, "refusal": None}
 
 
-def for_completion(scores: Scores, offset: int) -> tuple[Json, int]:
+def for_completion(scores: Scores, offset: int, *, as_ids: bool = False) -> tuple[Json, int]:
     """Also returns the offset of the next token."""
-    texts = [text_of_token(scores, entry.token_id) for entry in scores.tokens]
+    texts = [_label(scores, entry.token_id, as_ids) for entry in scores.tokens]
     *offsets, end = accumulate((_characters(scores, e) for e in scores.tokens), initial=offset)
     return {
         "tokens": texts,
         "token_logprobs": [entry.logprob for entry in scores.tokens],
         "top_logprobs": [
-            {text_of_token(scores, n): value for n, value in _with_chosen(entry).items()}
+            {_label(scores, n, as_ids): value for n, value in _with_chosen(entry).items()}
             for entry in scores.tokens
         ],
         "text_offset": offsets,
     }, end
 
 
-def with_prompt(scores: Scores, first_token_id: int) -> tuple[Json, int]:
+def with_prompt(scores: Scores, first_token_id: int, *, as_ids: bool) -> tuple[Json, int]:
     """`for_completion` with the prompt in front. Its first token follows nothing, so has none."""
     entries = [Logprob(first_token_id, 0), *scores.prompt, *scores.tokens]
-    shown, end = for_completion(Scores(entries, [], scores.spellings), 0)
+    shown, end = for_completion(Scores(entries, [], scores.spellings), 0, as_ids=as_ids)
     shown["token_logprobs"][0] = shown["top_logprobs"][0] = None
     return shown, end
 
@@ -69,6 +69,10 @@ def for_prompt(scores: Scores) -> list[Json | None]:
 
 def _with_chosen(entry: Logprob) -> dict[int, float]:
     return {entry.token_id: entry.logprob, **dict(entry.top)}
+
+
+def _label(scores: Scores, token_id: int, as_id: bool) -> str:
+    return f"token_id:{token_id}" if as_id else text_of_token(scores, token_id)
 
 
 def text_of_token(scores: Scores, token_id: int) -> str:

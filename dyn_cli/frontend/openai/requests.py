@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
+from dyn_cli.config.http import DialectSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
@@ -88,6 +89,7 @@ class Body(Struct, kw_only=True):
     stop_in_reasoning: bool | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     prompt_logprobs: Alternatives | None = None
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     dyn: dict[str, Any] = {}
@@ -101,6 +103,7 @@ class ChatBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     verbosity: str | None = None
@@ -112,13 +115,25 @@ class ChatBody(Body, kw_only=True):
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
-    def shape(self, fields: ShapeFields) -> StructuredOutputs | None:
+    def shape(self, fields: ShapeFields, settings: DialectSettings) -> StructuredOutputs | None:
         """Call `chat` first, which checks the tools."""
         tools = [] if self.tool_choice == "none" else self.tools
         choice = read_tool_choice(self.tool_choice, tools)
-        return structured_outputs(fields, tools, choice, parallel=self.parallel_tool_calls)
+        return structured_outputs(
+            fields,
+            tools,
+            choice,
+            parallel=self.parallel_tool_calls,
+            strict_level=settings.tool_strict_level,
+        )
 
-    def chat(self) -> Chat:
+    def chat(self, settings: DialectSettings) -> Chat:
+        if self.chat_template is not None and not settings.trust_request_chat_template:
+            raise InvalidRequest(
+                "chat_template is not supported, unless the server is started with "
+                "--trust-request-chat-template.",
+                "chat_template",
+            )
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest(
                 "continue_final_message and add_generation_prompt cannot both be true.",
@@ -139,6 +154,7 @@ class ChatBody(Body, kw_only=True):
             )
         hints: dict[str, object] = {"verbosity": self.verbosity} if self.verbosity else {}
         if level := self.reasoning_effort:  # templates know one switch or the other
+            level = (settings.reasoning_effort_map or {}).get(level, level)
             hints |= {"reasoning_effort": level, "enable_thinking": level != "none"}
         for name in ("messages", "tools", "chat_template_kwargs"):
             check_portable(getattr(self, name), name)
@@ -151,6 +167,7 @@ class ChatBody(Body, kw_only=True):
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
             template_kwargs=hints | self.chat_template_kwargs,
+            template=self.chat_template,
         )
 
 
@@ -169,7 +186,7 @@ class TextBody(Body, kw_only=True):
     def alternatives(self) -> int | None:
         return None if self.logprobs is False else int(self.logprobs)
 
-    def shape(self, fields: ShapeFields) -> StructuredOutputs | None:
+    def shape(self, fields: ShapeFields, settings: DialectSettings) -> StructuredOutputs | None:
         return structured_outputs(fields, [], ToolChoice("none"), parallel=False)
 
     def sources(self) -> list[Text | Prompt]:
@@ -205,7 +222,9 @@ def _for_echo(body: TextBody) -> Json:
     )
 
 
-def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Completion:
+def to_completion(
+    body: ChatBody | TextBody, fields: Mapping[str, Any], settings: DialectSettings
+) -> Completion:
     sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
@@ -222,8 +241,8 @@ def to_completion(body: ChatBody | TextBody, fields: Mapping[str, Any]) -> Compl
     dyn = without_nulls(body.dyn)
     return Completion(
         model=body.model,
-        sources=[body.chat()] if isinstance(body, ChatBody) else body.sources(),
-        structured_outputs=body.shape(convert(fields, ShapeFields)),
+        sources=[body.chat(settings)] if isinstance(body, ChatBody) else body.sources(),
+        structured_outputs=body.shape(convert(fields, ShapeFields), settings),
         n=body.n,
         sampling=sampling,
         default_max_tokens=None if isinstance(body, ChatBody) else _COMPLETION_MAX_TOKENS,

@@ -1,14 +1,16 @@
 """The handlers of OpenAI's chat, completions and models, and of vLLM's two for tokens."""
 
+import asyncio
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import TokenId
-from dyn_cli.frontend.answering import Answering, token_limit, tokenize
+from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.completion import check_vocabulary
 from dyn_cli.frontend.fields import Json, convert
 from dyn_cli.frontend.fleet import ServedModel
@@ -18,6 +20,7 @@ from dyn_cli.frontend.http.framing import EVENTS, Framing
 from dyn_cli.frontend.limits import check_counts
 from dyn_cli.frontend.openai.requests import ChatBody, TextBody, read_body, to_completion
 from dyn_cli.frontend.openai.writer import CompletionWriter
+from dyn_cli.processing.model_files import read_tokenizer_config
 
 
 class _Detokenize(Struct):
@@ -30,6 +33,7 @@ class OpenAIRoutes:
         self._answering = answering
         self._fleet = answering.fleet
         self._screen = answering.screen
+        self._settings = answering.settings
 
     async def models(self, exchange: Exchange) -> None:
         data = [_entry(model, name) for model in self._fleet.servable() for name in model.names]
@@ -50,12 +54,12 @@ class OpenAIRoutes:
         self, exchange: Exchange, fields: Json, kind: type[ChatBody | TextBody], framing: Framing
     ) -> None:
         body = await exchange.digest(read_body, fields, kind, self._screen)
-        completion, echoes = await exchange.digest(to_completion, body, fields), []
+        completion, echoes = await exchange.digest(to_completion, body, fields, self._settings), []
         if isinstance(body, TextBody) and body.echo:
             check_counts(completion, exchange.limits)
             model = self._fleet.find(body.model)
-            echoes = [await _text_of(source, model) for source in body.sources()]
-        writer = partial(CompletionWriter, body, exchange.id, framing, echoes)
+            echoes = [await self._text_of(source, model) for source in body.sources()]
+        writer = partial(CompletionWriter, self._settings, body, exchange.id, framing, echoes)
         with as_sent({"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}):
             await self._answering.answer(exchange, completion, writer)
 
@@ -63,35 +67,42 @@ class OpenAIRoutes:
         fields = await exchange.json()
         source: Chat | Text
         if "messages" in fields:
-            source = await exchange.digest(read_body(fields, ChatBody, self._screen).chat)
+            source = await exchange.digest(
+                read_body(fields, ChatBody, self._screen).chat, self._settings
+            )
         elif isinstance(fields.get("prompt"), str):
             body = read_body(fields, TextBody, self._screen)
             source = Text(fields["prompt"], body.add_special_tokens)
         else:
             raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
         model = self._fleet.find(fields.get("model"))
-        tokens = await tokenize(exchange, model, source)
+        tokens = await self._answering.tokenize(exchange, model, source)
         await exchange.respond(
             {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens}
         )
 
     async def detokenize(self, exchange: Exchange) -> None:
         body = convert(await exchange.json(), _Detokenize)
-        prompt = await _decode(body.tokens, self._fleet.find(body.model), "tokens")
+        prompt = await self._decode(body.tokens, self._fleet.find(body.model), "tokens")
         await exchange.respond({"prompt": prompt})
 
+    async def tokenizer_info(self, exchange: Exchange) -> None:
+        card = self._fleet.find(None).card
+        info = await asyncio.to_thread(read_tokenizer_config, Path(card.tokenizer_dir))
+        info = {"tokenizer_class": "unknown"} | info | card.special_tokens
+        await exchange.respond(info | {"chat_template": card.chat_templates.get("default")})
 
-async def _text_of(source: Text | Prompt, model: ServedModel) -> str:
-    if isinstance(source, Text):
-        return source.text
-    return await _decode(source.token_ids, model, "prompt")
+    async def _text_of(self, source: Text | Prompt, model: ServedModel) -> str:
+        if isinstance(source, Text):
+            return source.text
+        return await self._decode(source.token_ids, model, "prompt")
 
-
-async def _decode(token_ids: list[int], model: ServedModel, param: str) -> str:
-    if len(token_ids) > token_limit(model):
-        raise InvalidRequest(f"Send up to {token_limit(model)} tokens at a time.", param)
-    check_vocabulary(token_ids, model, param)
-    return await model.preprocessing.decode(token_ids)
+    async def _decode(self, token_ids: list[int], model: ServedModel, param: str) -> str:
+        limit = self._answering.token_limit(model)
+        if len(token_ids) > limit:
+            raise InvalidRequest(f"Send up to {limit} tokens at a time.", param)
+        check_vocabulary(token_ids, model, param)
+        return await model.preprocessing.decode(token_ids)
 
 
 def _entry(model: ServedModel, name: str) -> Json:

@@ -105,8 +105,14 @@ def read_tool_choice(given: str | Json, tools: Sequence[Json]) -> ToolChoice:
 
 
 def structured_outputs(
-    fields: ShapeFields, tools: Sequence[Json], choice: ToolChoice, *, parallel: bool
+    fields: ShapeFields,
+    tools: Sequence[Json],
+    choice: ToolChoice,
+    *,
+    parallel: bool,
+    strict_level: str = "auto",
 ) -> g.StructuredOutputs | None:
+    """`strict_level` is `--tool-strict-level`, which applies on top of each tool's `strict`."""
     shapes = dict(_shapes(fields))
     if len(set(shapes.values())) > 1:
         raise InvalidRequest(f"{' and '.join(shapes)} each ask for a shape. Keep one.", min(shapes))
@@ -116,7 +122,10 @@ def structured_outputs(
     ]
     forced = choice.mode in ("required", "named")
     calls = None
-    if functions and (content or forced or choice.names or any(f.get("strict") for f in functions)):
+    if strict_level == "parameter":
+        functions = [function | {"strict": True} for function in functions]
+    is_strict = strict_level != "auto" or any(function.get("strict") for function in functions)
+    if functions and (content or forced or choice.names or is_strict):
         schemas = {f["name"]: _arguments(f, exact=forced) for f in functions}
         lax = () if forced else tuple(f["name"] for f in functions if not f.get("strict"))
         several = parallel and choice.mode != "named"

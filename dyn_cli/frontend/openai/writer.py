@@ -1,15 +1,19 @@
 """From deltas to the bodies and events of OpenAI's chat and completions."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Sequence
 
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from dyn_cli import __version__
+from dyn_cli.config.http import DialectSettings
 from dyn_cli.core.deltas import join_calls, join_deltas
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, ToolCallDelta
 from dyn_cli.frontend.fields import Json
+from dyn_cli.frontend.fleet import ServedModel
 from dyn_cli.frontend.generation import ChoiceDelta, Generation, by_choice
 from dyn_cli.frontend.http.errors import openai_error
 from dyn_cli.frontend.http.framing import Framing
@@ -25,6 +29,7 @@ _COMPLETION_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}
 class CompletionWriter:
     def __init__(
         self,
+        settings: DialectSettings,
         body: ChatBody | TextBody,
         request_id: str,
         framing: Framing,
@@ -45,8 +50,13 @@ class CompletionWriter:
         self._shows_logprobs = body.alternatives() is not None
         self._text_offsets = [0] * generation.choices
         options = body.stream_options
-        self._final_usage = bool(options and options.include_usage)
-        self._running_usage = bool(options and options.continuous_usage_stats)
+        forced = settings.enable_force_include_usage
+        by_default = forced or settings.stream_response_default_include_usage
+        self._final_usage = by_default or bool(options and options.include_usage)
+        self._running_usage = forced or bool(options and options.continuous_usage_stats)
+        self._role = settings.response_role
+        as_ids = body.return_tokens_as_token_ids
+        self._tokens_as_ids = settings.return_tokens_as_token_ids if as_ids is None else as_ids
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}",
@@ -54,6 +64,8 @@ class CompletionWriter:
             "created": int(time.time()),
             "model": generation.model_name,
         }
+        if settings.fingerprint_mode != "none":
+            self._envelope["system_fingerprint"] = _fingerprint(settings, generation.model)
         # Encoded once, and left open for each event's own fields.
         self._head = framing.before + encode(self._envelope)[:-1] + b',"choices":['
         self._shows_tokens = body.return_token_ids or self._shows_logprobs
@@ -75,7 +87,7 @@ class CompletionWriter:
     def opening(self) -> bytes:
         if not self._chat:
             return b""
-        opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        opening = {"delta": {"role": self._role, "content": ""}, "finish_reason": None}
         return b"".join(
             self._event({"index": n, "logprobs": None} | opening)
             for n in range(self._generation.choices)
@@ -112,7 +124,7 @@ class CompletionWriter:
         elif key == "delta":
             choice[key] = self._message(index, delta)
         else:
-            choice[key] = {"role": "assistant", "content": None, "refusal": None}
+            choice[key] = {"role": self._role, "content": None, "refusal": None}
             choice[key] |= self._message(index, delta)
             for call in choice[key].get("tool_calls", ()):
                 del call["index"]
@@ -129,14 +141,18 @@ class CompletionWriter:
         choice = self._choice(index, echoed, None, "")
         if scores and self._shows_logprobs:
             first = self._generation.request(index).token_ids[0]
-            choice["logprobs"], self._text_offsets[index] = logprobs.with_prompt(scores, first)
+            choice["logprobs"], self._text_offsets[index] = logprobs.with_prompt(
+                scores, first, as_ids=self._tokens_as_ids
+            )
         return choice
 
     def _logprobs(self, choice: int, scores: Scores) -> Json:
         if self._chat:
-            return logprobs.for_chat(scores)
+            return logprobs.for_chat(scores, as_ids=self._tokens_as_ids)
         offsets = self._text_offsets
-        shown, offsets[choice] = logprobs.for_completion(scores, offsets[choice])
+        shown, offsets[choice] = logprobs.for_completion(
+            scores, offsets[choice], as_ids=self._tokens_as_ids
+        )
         return shown
 
     def _message(self, choice: int, delta: Delta) -> Json:
@@ -179,3 +195,13 @@ class CompletionWriter:
             "total_tokens": usage.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+
+
+def _fingerprint(settings: DialectSettings, model: ServedModel) -> str:
+    """Return a `system_fingerprint`, which changes with the model or an engine's release."""
+    if settings.fingerprint_value:
+        return settings.fingerprint_value
+    engines = sorted({f"{engine.backend}-{engine.version}" for engine in model.engines})
+    digest = hashlib.sha256(encode([engines, model.card])).hexdigest()[:8]
+    named = engines if settings.fingerprint_mode == "full" else []
+    return "-".join(["dyn", __version__, *named, digest])

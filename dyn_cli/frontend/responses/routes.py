@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from dyn_cli.frontend.answering import Answering, tokenize
+from dyn_cli.frontend.answering import Answering
 from dyn_cli.frontend.fields import convert
 from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.http.exchange import Exchange
@@ -18,7 +18,9 @@ async def create(answering: Answering, exchange: Exchange) -> None:
     writer = partial(ResponseWriter, body, fields, exchange.id)
     with as_sent(NAMES):
         await answering.answer(
-            exchange, await exchange.digest(to_completion, convert(chat, ChatBody), chat), writer
+            exchange,
+            await exchange.digest(to_completion, convert(chat, ChatBody), chat, answering.settings),
+            writer,
         )
 
 
@@ -27,7 +29,9 @@ async def input_tokens(answering: Answering, exchange: Exchange) -> None:
     body = await exchange.digest(read_body, fields, answering.screen)
     chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)
     with as_sent(NAMES):
-        tokens = await tokenize(
-            exchange, answering.fleet.find(chat.model), await exchange.digest(chat.chat)
+        tokens = await answering.tokenize(
+            exchange,
+            answering.fleet.find(chat.model),
+            await exchange.digest(chat.chat, answering.settings),
         )
     await exchange.respond({"object": "response.input_tokens", "input_tokens": len(tokens)})

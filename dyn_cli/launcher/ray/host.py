@@ -15,6 +15,7 @@ from dyn_cli.core.tasks import race
 from dyn_cli.launcher.children import Children, children_of
 from dyn_cli.launcher.display import Display
 from dyn_cli.launcher.interpreter import Interpreter
+from dyn_cli.launcher.machine import CUDA_VARIABLE, HIP_VARIABLE
 from dyn_cli.launcher.ray.job import RayJob
 from dyn_cli.launcher.run_files import run_files
 from dyn_cli.link.admin import Said
@@ -77,7 +78,8 @@ class Host:
         python, environ = Interpreter.find(job.python), dict(os.environ)
         installation = await asyncio.to_thread(python.require, load_backend(job.work.backend))
         if isinstance(job.work, ProbeJob) and job.work.visible_gpus:
-            environ.pop("CUDA_VISIBLE_DEVICES", None)  # it reserves none, and only looks
+            for variable in (CUDA_VARIABLE, HIP_VARIABLE):  # it reserves none, and only looks
+                environ.pop(variable, None)
         with run_files(None) as files:
             # Ray kills an actor's children when it goes, and the keeper has work to do then.
             async with children_of(files, self._relay, environ, indirect=True) as children:

@@ -42,6 +42,7 @@ def ray_job(settings: Settings, pool: Pool, work: ProbeJob | WorkerJob, probe: P
                     cache_dir=own.download_dir,
                     with_code=own.trust_remote_code,
                     weights=weights,
+                    token=own.hf_token,
                 )
     return RayJob(
         address=settings.ray,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
+from dyn_cli.core.card import ContentFormat
+
 Message = dict[str, Any]
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -58,6 +60,24 @@ def normalize_tools(tools: Sequence[dict[str, Any]], shape: Shape) -> list[dict[
         return list(tools)
     blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return [tool | {"function": _with_defaults(tool["function"], blanks)} for tool in tools]
+
+
+def with_content_format(messages: list[Message], content_format: ContentFormat) -> list[Message]:
+    """Apply `--chat-template-content-format`. As in vLLM, a tool result is always a string."""
+
+    def content_of(message: Message) -> str | list[dict[str, Any]]:
+        content: str | list[dict[str, Any]] = message["content"]
+        if content_format == "string" or message["role"] == "tool":
+            return text_of(content)
+        if isinstance(content, list):
+            return content
+        return (
+            [] if message.get("tool_calls") and not content else [{"type": "text", "text": content}]
+        )
+
+    if content_format == "auto":
+        return messages
+    return [message | {"content": content_of(message)} for message in messages]
 
 
 def text_of(content: str | list[dict[str, Any]]) -> str:

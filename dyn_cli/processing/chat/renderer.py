@@ -3,17 +3,26 @@
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from dyn_cli.core.card import ModelCard
-from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.processing import Chat
-from dyn_cli.processing.chat.normalize import Message, Shape, normalize, normalize_tools, text_of
+from dyn_cli.processing.chat.normalize import (
+    Message,
+    Shape,
+    normalize,
+    normalize_tools,
+    text_of,
+    with_content_format,
+)
 from dyn_cli.processing.chat.shape import Render, Tools, learn_shape
 
 Run = Callable[[Mapping[str, Any]], str]
 """Runs one template on its variables. Raises `InvalidRequest`."""
+
+_CACHED_REQUEST_TEMPLATES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,18 +37,21 @@ class ChatRenderer:
     def __init__(self, card: ModelCard, compile_template: Callable[[str], Run]) -> None:
         self._card = card
 
-        def load(name: str) -> ShapedTemplate | None:
-            if (source := card.chat_templates.get(name)) is None:
-                return None
-            run = compile_template(source)
-            render = partial(self._run, run, {})
-            return ShapedTemplate(source, run, render, learn_shape(render, source))
-
-        self.default = load("default")
-        self.for_tools = load("tool_use") or self.default
+        self._compile_template = compile_template
+        self._load_request_template = lru_cache(_CACHED_REQUEST_TEMPLATES)(self._load)
+        default, for_tools = map(card.chat_templates.get, ("default", "tool_use"))
+        self.default = None if default is None else self._load(default)
+        self.for_tools = self.default if for_tools is None else self._load(for_tools)
 
     def render(self, chat: Chat) -> str:
         template = self.for_tools if chat.tools else self.default
+        if chat.template is not None:
+            try:
+                template = self._load_request_template(chat.template)
+            except ConfigError as error:
+                raise InvalidRequest(
+                    f"chat_template is invalid: {error}", "chat_template"
+                ) from error
         if template is None:
             raise InvalidRequest(
                 f"{self._card.name} has no chat template. Use /v1/completions, or start dyn with "
@@ -52,6 +64,11 @@ class ChatRenderer:
         if chat.continue_final_message:
             return _left_open(messages, lambda marked: run(marked, tools, False))
         return run(messages, tools, chat.add_generation_prompt)
+
+    def _load(self, source: str) -> ShapedTemplate:
+        run = self._compile_template(source)
+        render = partial(self._run, run, {})
+        return ShapedTemplate(source, run, render, learn_shape(render, source))
 
     def _run(
         self,
@@ -67,7 +84,7 @@ class ChatRenderer:
                 **self._card.special_tokens,
                 **self._card.template_kwargs,
                 **kwargs,
-                "messages": messages,
+                "messages": with_content_format(messages, self._card.content_format),
                 "tools": tools,
                 "add_generation_prompt": add_generation_prompt,
             }

@@ -14,7 +14,8 @@ from dyn_cli.tools.bench.answer import Answer
 
 class Client:
     def __init__(self, address: Address, timeout_s: float) -> None:
-        url = urlsplit(address.url)
+        url = urlsplit(address.base_url)
+        self._socket_path = address.socket_path
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
         self._peer = url.hostname or "", url.port or (443 if self._tls else 80)
         self._prefix = url.path
@@ -52,6 +53,8 @@ class Client:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
         loop = asyncio.get_running_loop()
+        if self._socket_path:
+            return (await loop.create_unix_connection(_Connection, self._socket_path))[1]
         return (await loop.create_connection(_Connection, *self._peer, ssl=self._tls))[1]
 
 

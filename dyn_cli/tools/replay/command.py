@@ -15,7 +15,7 @@ from dyn_cli.backends.batching.scheduler import Limits
 from dyn_cli.backends.sim.pace import Pace
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.display import write
-from dyn_cli.launcher.placement import usable_cores
+from dyn_cli.launcher.machine import usable_cores
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.tools.charts import check_chart
 from dyn_cli.tools.replay.baseline import SCALES

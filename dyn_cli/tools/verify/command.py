@@ -11,7 +11,7 @@ import msgspec
 
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.config import command_line
-from dyn_cli.config.options import NOT_FOR_VERIFY
+from dyn_cli.config.options import NOT_FOR_VERIFY, OPTIONS
 from dyn_cli.config.resolution import resolve
 from dyn_cli.config.settings import Settings
 from dyn_cli.core.errors import ConfigError
@@ -32,8 +32,9 @@ def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
         raise ConfigError("dyn verify takes one backend, and the file has several pools.")
     split = args.index("--") if "--" in args else len(args)
     serve_args = [*command_line.without_secrets(args[:split]), "--no-json", *args[split:]]
-    if secret := settings.resolved["dyn-link-secret"].value:
-        environ = {**environ, "DYN_LINK_SECRET": secret}
+    for option in OPTIONS.values():
+        if option.secret and isinstance(secret := settings.resolved[option.name].value, str):
+            environ = {**environ, option.variable: secret}
     if keys := settings.http.api_keys:
         environ = {**environ, "DYN_API_KEY": json.dumps(keys)}
     engine, verdicts = asyncio.run(_run(serve_args, settings, environ))

@@ -77,6 +77,7 @@ async def served(args: Sequence[str], environ: Mapping[str, str]) -> AsyncIterat
         own = {
             "DYN_HTTP_HOST": "127.0.0.1",
             "DYN_HTTP_PORT": "0",
+            "DYN_UDS": "",
             "DYN_READY_FILE": str(ready_file),
             "DYN_MAX_RESTARTS": "0",  # healing would hide a death
             "DYN_DETACH": "false",

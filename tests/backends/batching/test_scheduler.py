@@ -102,3 +102,15 @@ def test_waiting_jobs_go_by_priority_and_then_by_arrival():
         order.append(jobs.index(chunks[0].job))
         scheduler.complete(chunks[0], Sampled([9]))
     assert order == [2, 0, 3, 1]
+
+
+@pytest.mark.parametrize(("succeeded", "cached"), [(True, 8), (False, 0)])
+def test_a_job_waits_for_its_load_while_the_others_run(succeeded, cached):
+    scheduler = Scheduler(scheduler_with().limits, lambda job, *_: 8 * (job.token_ids[0] == 3))
+    add(scheduler, [1, 2], max_tokens=9)
+    loading = add(scheduler, [3] * 10)
+    add(scheduler, [4])
+    assert [step(scheduler) for _ in range(2)] == [[(0, 2), (0, 1)], [(2, 3), (1, 2)]]
+    scheduler.finish_load(loading, succeeded=succeeded)
+    assert step(scheduler) == [(3, 4), (2, 3), (cached, 10)]
+    assert loading.cached_tokens == cached

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 PLAIN_ENGINE_FLAGS = """tokenizer-backend detokenizer-worker-num skip-tokenizer-init stream-interval
 batch-notify-size enable-dynamic-batch-tokenizer enable-tokenizer-batch-encode
 dynamic-batch-tokenizer-batch-size dynamic-batch-tokenizer-batch-timeout
-disable-tokenizer-batch-decode"""
+disable-tokenizer-batch-decode skip-server-warmup constrained-json-disable-any-whitespace
+constrained-json-max-whitespace-cnt"""
 
 
 @pytest.mark.engine

@@ -172,6 +172,7 @@ class TestTwoWorkers:
         (["--max-modle-len", "8"], "Did you mean --max-model-len?"),
         (["--lora-modules", "a=b"], "needs --enable-lora"),
         (["--served-model-name", "a", "--enable-lora", "--lora-modules", "a=b"], "named a"),
+        (["--runner", "pooling"], "serves only text generation"),
         (["--", "--tokenizer", "other"], "dyn must see --tokenizer too"),
         (["--no-disable-log-stats", "--max-model-len", "99999"], "max_position_embeddings=8192"),
     ],
@@ -207,7 +208,7 @@ print(json.dumps({
     }
     assert set(SERVER_FLAGS) - serve == set()
     shorts = {s[1:]: name(group) for group in facts["serve"] for s in group if s[1] != "-"}
-    assert shorts == ALIASES
+    assert {short: long for short, long in shorts.items() if not is_dyns(short)} == ALIASES
     assert not facts["has_dyn"]
 
 

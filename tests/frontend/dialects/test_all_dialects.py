@@ -14,7 +14,7 @@ from dyn_cli.frontend.fields import Screen, convert
 from dyn_cli.frontend.openai.requests import ChatBody
 from dyn_cli.frontend.responses import requests as responses
 from dyn_cli.processing.preprocessor import default_preprocessor
-from tests.support.chats import WEATHER, call, say
+from tests.support.chats import DIALECTS, WEATHER, call, say
 from tests.support.data import template
 from tests.support.models import card_of
 from tests.support.openapi import check
@@ -96,7 +96,9 @@ def as_chat(dialect, fields):
 def test_one_conversation_has_the_same_prompt_ids(model, name):
     preprocessor = default_preprocessor(card_of(model, chat_template=template(name)))
     chats = CHAT, as_chat(responses, RESPONSES), as_chat(anthropic, MESSAGES)
-    first, *others = (preprocessor.encode(convert(c, ChatBody).chat()).token_ids for c in chats)
+    first, *others = (
+        preprocessor.encode(convert(c, ChatBody).chat(DIALECTS)).token_ids for c in chats
+    )
     assert others == [first, first]
     assert "Snow." in preprocessor.decode(first)
 
@@ -111,7 +113,7 @@ def test_and_so_the_same_answer_from_a_running_tree(agent_sim):
 def test_instructions_and_a_developer_item_become_one_leading_system_message(model):
     preprocessor = default_preprocessor(card_of(model, chat_template=template("qwen3_5_think")))
     fields = {"instructions": "One.", "input": [say("developer", "Two."), *HELLO]}
-    prompt = preprocessor.encode(convert(as_chat(responses, fields), ChatBody).chat())
+    prompt = preprocessor.encode(convert(as_chat(responses, fields), ChatBody).chat(DIALECTS))
     text = preprocessor.decode(prompt.token_ids)
     assert text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>\n<|im_start|>user")
 

@@ -11,7 +11,7 @@ from dyn_cli.frontend.openai.requests import ChatBody
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.survey import survey
-from tests.support.chats import CLOCK, WEATHER, Parsing, call, calls_of, say, tool, typed
+from tests.support.chats import CLOCK, DIALECTS, WEATHER, Parsing, call, calls_of, say, tool, typed
 from tests.support.data import data_file, template
 from tests.support.models import card_of, model_dir
 
@@ -48,7 +48,7 @@ def renderer(name):
 
 
 def render(name, messages, **fields):
-    return renderer(name).render(ChatBody(messages=messages, **fields).chat())
+    return renderer(name).render(ChatBody(messages=messages, **fields).chat(DIALECTS))
 
 
 @pytest.fixture(scope="module")

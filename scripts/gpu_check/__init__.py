@@ -1,0 +1,1 @@
+"""Checks and benchmarks dyn with vLLM on a GPU. It needs only `pip install '.[vllm]'`."""
