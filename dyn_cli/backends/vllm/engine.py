@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -28,6 +29,7 @@ from dyn_cli.backends.vllm.cache_groups import CacheGroups
 from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
 from dyn_cli.backends.vllm.offloading import add_connector, cannot_offload_layers
+from dyn_cli.backends.vllm.prefill_batching import PrefillBatcher, should_batch_prefills
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
@@ -93,7 +95,8 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         )
         for number, module in enumerate(args.lora_modules, 1)
     }
-    return VllmEngine(llm, config, loads, adapters, grammar_backends)
+    batch_prefills = should_batch_prefills(config, launch.args)
+    return VllmEngine(llm, config, loads, adapters, grammar_backends, batch_prefills=batch_prefills)
 
 
 class VllmEngine:
@@ -104,7 +107,10 @@ class VllmEngine:
         loads: list[RankLoad],
         adapters: dict[str, Any],
         grammar_backends: tuple[GrammarBackend, ...] = (),
+        *,
+        batch_prefills: bool = False,
     ) -> None:
+        self._batchers = [PrefillBatcher() for _ in loads] if batch_prefills else []
         self._adapters = adapters
         self._llm = llm
         self._config = config
@@ -137,6 +143,10 @@ class VllmEngine:
         )
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
+        if self._batchers:
+            batcher, load = self._batchers[request.dp_rank], self._loads[request.dp_rank]
+            if delay := batcher.choose_delay(time.monotonic(), load.running):
+                await asyncio.sleep(delay)
         try:
             results = self._llm.generate(
                 tokens_input(request.token_ids, cache_salt=request.cache_salt),
