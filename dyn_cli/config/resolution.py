@@ -98,6 +98,7 @@ def _pool(
         template_kwargs=value["default-chat-template-kwargs"],
         generation_config=value["generation-config"],
         generation_overrides=value["override-generation-config"],
+        preferred_sampling=value["preferred-sampling-params"],
         max_logprobs=value["max-logprobs"],
         allow_auto_truncate=value["allow-auto-truncate"],
         processing=_processing(value),

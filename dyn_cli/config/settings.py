@@ -61,6 +61,7 @@ class PoolSettings:
     template_kwargs: Mapping[str, Any] | None
     generation_config: str
     generation_overrides: Mapping[str, Any] | None
+    preferred_sampling: Mapping[str, Any] | None
     max_logprobs: int
     allow_auto_truncate: bool
     processing: ProcessingSettings

@@ -49,6 +49,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     That holds for models that mix full attention with sliding-window or Mamba layers.
     """
+    max_prompt_tokens: int | None = None
+    """The longest prompt that the engine takes, if that is less than the context minus one."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:

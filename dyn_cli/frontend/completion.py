@@ -76,7 +76,7 @@ async def expand(
             limit = sys.maxsize if model.plan.allow_auto_truncate else model.context_length
             prompt = await encode_within(limit, model, source, size_bytes, salt)
         if model.plan.allow_auto_truncate:  # like SGLang, keep the prompt's beginning
-            kept = prompt.token_ids[: model.context_length - 1]
+            kept = prompt.token_ids[: model.max_prompt_tokens]
             prompt = msgspec.structs.replace(prompt, token_ids=kept)
         sampling = _sampling(completion, model, prompt)
         _check_top_logprobs(sampling, model, is_chat=isinstance(source, Chat))

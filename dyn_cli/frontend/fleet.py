@@ -69,6 +69,11 @@ class ServedModel:
         return min(engine.context_length for engine in self.engines)
 
     @property
+    def max_prompt_tokens(self) -> int:
+        limits = filter(None, (engine.max_prompt_tokens for engine in self.engines))
+        return min([self.context_length - 1, *limits])
+
+    @property
     def vocab_size(self) -> int:
         return min(engine.vocab_size for engine in self.engines)
 

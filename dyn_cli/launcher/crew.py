@@ -59,11 +59,15 @@ class Crew:
             else:
                 kept[worker.prepared] += 1
         missing = list((Counter(line_up) - kept).elements())
+        for worker in [old for old in surplus if old.is_parked and old.prepared.gpus.groups]:
+            surplus.remove(worker)
+            await self._stop(worker)  # so that its replacement gets the same GPUs
         while missing and surplus:
             pool = missing.pop(0)
             surplus.sort(key=lambda old: (old.is_serving, old.prepared.name != pool.name))
             while surplus and not self._has_room(pool, line_up):
-                await self._stop(surplus.pop(0))
+                surplus.remove(blocker := self._find_blocker(pool, line_up, surplus))
+                await self._stop(blocker)
             is_kin = bool(surplus) and surplus[0].prepared.name == pool.name
             leaving = surplus.pop(0) if is_kin else None
             await self._add(pool, line_up, leaving)
@@ -108,6 +112,16 @@ class Crew:
             if taken + Fraction(1, sum(line_up.values())) > 1:
                 return False
         return self.places.has_room(pool.gpus, _gpu_demand(line_up))
+
+    def _find_blocker(
+        self, pool: PreparedPool, line_up: LineUp, surplus: list[WorkerRole]
+    ) -> WorkerRole:
+        """Return the first old worker whose end frees a GPU that the pool's next worker can use."""
+        demand = _gpu_demand(line_up)
+        if self._site.settings.ray or self.places.has_room(pool.gpus, demand):
+            return surplus[0]  # what is lacking is not a GPU of this machine
+        usable = self.places.list_usable_gpus(pool.gpus, demand)
+        return next((old for old in surplus if usable & set(old.placement.gpus)), surplus[0])
 
     async def _add(
         self, pool: PreparedPool, line_up: LineUp, leaving: WorkerRole | None = None

@@ -65,4 +65,5 @@ def _named_gpus(pool: PoolSettings, probe: Probe, machine: Machine) -> tuple[str
                 f"counted from 0. Lower it, or list more GPUs in {machine.gpu_variable}."
             )
         names.append(machine.gpus[device] if isinstance(device, int) else device)
-    return flag, names
+    # The engine's flag picks devices for the workers that start, and reserves no others.
+    return flag, names[: pool.workers * probe.gpus_per_worker or None]

@@ -37,6 +37,7 @@ class ModelSource:
             template_kwargs=pool.template_kwargs,
             generation_config=pool.generation_config,
             generation_overrides=pool.generation_overrides,
+            preferred_sampling=pool.preferred_sampling,
         )
         if pool.chat_template_name:
             card = _with_named_template(card, pool.chat_template_name)

@@ -43,29 +43,35 @@ class Places:
         self._check_count(demand)
         planned = self._plan(demand)
         for gpu in self._machine.gpus:
-            _check_memory(gpu, planned._requests_on(gpu))
+            _check_memory(gpu, _requests_on(gpu, planned))
 
     def has_room(self, request: GpuRequest, demand: GpuDemand) -> bool:
         """Whether one more worker of a pool can start beside those that run now."""
         if not request.groups:
             return request.count <= len(self._free_gpus(demand))
         planned = self._plan(demand)
-        for gpu in self._choose_group(request):
-            sharers = [*self._requests_on(gpu), request]
-            if not self._may_share(gpu, request):
+        for gpu in self._next_group(request, demand):
+            sharers = [*_requests_on(gpu, self._taken), request]
+            if not _may_share(gpu, request, self._taken):
                 return False
             # Memory use that the flags do not tell is trusted only as far as the user planned it.
             is_known = all(sharer.memory_fraction for sharer in sharers)
-            if not is_known and len(sharers) > max(1, len(planned._requests_on(gpu))):
+            if not is_known and len(sharers) > max(1, len(_requests_on(gpu, planned))):
                 return False
         return True
+
+    def list_usable_gpus(self, request: GpuRequest, demand: GpuDemand) -> set[str]:
+        """Return the GPUs that a pool's next worker could get, whether or not they are free."""
+        if request.groups:
+            return set(self._next_group(request, demand))
+        return set(self._machine.gpus) - _named_gpus(demand)
 
     def take(
         self, request: GpuRequest, demand: GpuDemand, leaving: Placement | None = None
     ) -> Placement:
         """Place one worker. The cores of a worker that is `leaving` count as free."""
         if request.groups:
-            placement = self._on_gpus(self._choose_group(request), request)
+            placement = self._on_gpus(self._next_group(request, demand), request)
         elif request.count:
             placement = self._on_gpus(self._free_gpus(demand)[: request.count], request)
         else:
@@ -78,14 +84,25 @@ class Places:
         self._taken.remove(placement)
 
     def is_shared(self, placement: Placement) -> bool:
-        return any(len(self._requests_on(gpu)) > 1 for gpu in placement.gpus)
+        return any(len(_requests_on(gpu, self._taken)) > 1 for gpu in placement.gpus)
 
-    def _plan(self, demand: GpuDemand) -> "Places":
-        """Return where these workers would go on an empty machine."""
-        planned = Places(self._machine, {})
-        for request in Counter(demand).elements():
-            planned.take(request, demand)
+    def _plan(self, demand: GpuDemand) -> list[Placement]:
+        """Return the placements on named GPUs once all of `demand` runs and the rest has stopped.
+
+        Workers that stay cannot move. Of the others, those with the least choice go first.
+        """
+        named = Counter({request: n for request, n in demand.items() if request.groups})
+        planned = [placement for placement in self._taken if placement.request in named]
+        missing = named - Counter(placement.request for placement in planned)
+        for request in sorted(missing.elements(), key=lambda request: len(request.groups)):
+            planned.append(self._on_gpus(self._choose_group(request, planned), request))
         return planned
+
+    def _next_group(self, request: GpuRequest, demand: GpuDemand) -> Sequence[str]:
+        for placement in self._plan(demand):
+            if placement.request is request and placement not in self._taken:
+                return placement.gpus
+        return self._choose_group(request, self._taken)
 
     def _check_count(self, demand: GpuDemand) -> None:
         needs = [(n, each.count) for each, n in demand.items() if each.count and not each.groups]
@@ -99,27 +116,23 @@ class Places:
                 f"in {self._machine.gpu_variable}, or let workers share GPUs with --dyn-gpus."
             )
 
-    def _requests_on(self, gpu: str) -> list[GpuRequest]:
-        return [placement.request for placement in self._taken if gpu in placement.gpus]
-
-    def _may_share(self, gpu: str, request: GpuRequest) -> bool:
-        others = self._requests_on(gpu)
-        return all(other.groups for other in others) and _memory_fits([*others, request])
-
-    def _choose_group(self, request: GpuRequest) -> Sequence[str]:
+    def _choose_group(self, request: GpuRequest, planned: Sequence[Placement]) -> Sequence[str]:
         """Spread a pool evenly over its groups. A group that is listed twice gets twice as many."""
 
-        def crowding(group: Sequence[str]) -> tuple[float, bool, int]:
-            own = sum(p.request is request and p.gpus == group for p in self._taken)
-            is_full = not all(self._may_share(gpu, request) for gpu in group)
-            everyone = sum(len(self._requests_on(gpu)) for gpu in group)
-            return own // request.groups.count(group), is_full, everyone
+        def crowding(group: Sequence[str]) -> tuple[int, bool, int, int]:
+            own = sum(p.request is request and p.gpus == group for p in planned)
+            is_full = not all(_may_share(gpu, request, planned) for gpu in group)
+            later, now = (
+                sum(len(_requests_on(gpu, placements)) for gpu in group)
+                for placements in (planned, self._taken)
+            )
+            return own // request.groups.count(group), is_full, later, now
 
         return min(request.groups, key=crowding)
 
     def _free_gpus(self, demand: GpuDemand) -> list[str]:
-        named = _named_gpus(demand)
-        return [g for g in self._machine.gpus if g not in named and not self._requests_on(g)]
+        busy = _named_gpus(demand).union(*(placement.gpus for placement in self._taken))
+        return [gpu for gpu in self._machine.gpus if gpu not in busy]
 
     def _on_gpus(self, gpus: Sequence[str], request: GpuRequest) -> Placement:
         env = self._machine.environment_for(gpus)
@@ -139,6 +152,15 @@ class Places:
 
 def _named_gpus(demand: GpuDemand) -> set[str]:
     return {gpu for request in demand for group in request.groups for gpu in group}
+
+
+def _requests_on(gpu: str, placements: Sequence[Placement]) -> list[GpuRequest]:
+    return [placement.request for placement in placements if gpu in placement.gpus]
+
+
+def _may_share(gpu: str, request: GpuRequest, placements: Sequence[Placement]) -> bool:
+    others = _requests_on(gpu, placements)
+    return all(other.groups for other in others) and _memory_fits([*others, request])
 
 
 def _memory_fits(sharers: Sequence[GpuRequest]) -> bool:

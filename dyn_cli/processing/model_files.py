@@ -36,6 +36,7 @@ def read_card(
     template_kwargs: Mapping[str, Any] | None = None,
     generation_config: str = "auto",
     generation_overrides: Mapping[str, Any] | None = None,
+    preferred_sampling: Mapping[str, Any] | None = None,
 ) -> ModelCard:
     """`chat_template` is a source. `generation_config` is `auto`, `vllm` (none) or a folder."""
     config = read_config(model_dir)
@@ -48,7 +49,9 @@ def read_card(
         _read_json(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
     )
     chosen = _chosen_generation_config(generation_config, generation_overrides or {})
-    sampling = _sampling((generation if generation_config == "auto" else {}) | chosen)
+    preferred = dict(preferred_sampling or {})  # unlike `chosen`, its max_new_tokens is no cap
+    _check_sampling_keys("--preferred-sampling-params", preferred)
+    sampling = _sampling((generation if generation_config == "auto" else {}) | preferred | chosen)
     return ModelCard(
         names=tuple(names),
         model_dir=str(model_dir),
@@ -172,13 +175,16 @@ def find_mistral_tokenizer(folder: Path) -> Path | None:
     return next(iter(files), None)
 
 
+def _check_sampling_keys(flag: str, given: Mapping[str, Any]) -> None:
+    if unknown := given.keys() - _SAMPLING_KEYS:
+        raise ConfigError(
+            f"{flag} cannot set {', '.join(sorted(unknown))}. It takes {', '.join(_SAMPLING_KEYS)}."
+        )
+
+
 def _chosen_generation_config(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """What the user's flags say, as opposed to the model's own file."""
-    if unknown := overrides.keys() - _SAMPLING_KEYS:
-        raise ConfigError(
-            f"--override-generation-config cannot set {', '.join(sorted(unknown))}. "
-            f"It takes {', '.join(_SAMPLING_KEYS)}."
-        )
+    _check_sampling_keys("--override-generation-config", overrides)
     if source in ("auto", "vllm", "trtllm"):  # the engines name their neutral defaults
         return dict(overrides)
     file = user_path(source) / "generation_config.json"
@@ -202,7 +208,8 @@ def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
         checked = msgspec.convert({"max_tokens": 1} | sampling, Sampling, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(
-            f"The default sampling is not valid: {error}. Correct it with "
-            "--override-generation-config, or drop the model's with --generation-config vllm."
+            f"The default sampling is not valid: {error}. Correct it in "
+            "--override-generation-config or --preferred-sampling-params, or drop the model's "
+            "with --generation-config vllm."
         ) from error
     return {name: getattr(checked, name) for name in sampling}

@@ -20,9 +20,12 @@ def main(job: HelperJob, parent: Parent) -> None:
         try:
             preprocessor.encode(Chat(messages=[{"role": "user", "content": "Hello"}]))
         except InvalidRequest as error:
+            fix = "Pass a template that works with --chat-template"
+            if job.card.content_format != "auto":
+                fix += ", or remove --chat-template-content-format"
             raise ConfigError(
                 f"No code can chat with this model. For dyn, {job.stage.reason}. "
-                f"{str(error).rstrip('.')}. Pass a template that works with --chat-template."
+                f"{str(error).rstrip('.')}. {fix}."
             ) from error
     parent.report(Ready())
     while True:

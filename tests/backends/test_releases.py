@@ -90,7 +90,7 @@ def test_sglang(engine, version, backend, tmp_path):
         *(folder, *ENGINE_STAGES, "--chat-template", SHOWS_CONTENT, "--tool-call-parser", "qwen25"),
         *("--chat-template-content-format", "openai", "--dyn-grammar-backend", backend),
         *("--constrained-json-max-whitespace-cnt", 3, "--nccl-port", 1, "--enable-metrics"),
-        *disk_flags(tmp_path / "kv"),
+        *("--allow-auto-truncate", "--context-length", 190, *disk_flags(tmp_path / "kv")),
         *("--dyn-kv-host-size", "16MiB", "--max-total-tokens", 256, "--page-size", 32),
         *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
     ) as server:
@@ -108,6 +108,8 @@ def test_sglang(engine, version, backend, tmp_path):
 
         longest = server.workers()[0]["engine"]["context_length"]
         assert len(ask(server, prompt_of(9, longest - 9), 9)[0]) == 9
+        truncated = server.complete(prompt_of(8, 700), max_tokens=1).json()["usage"]
+        assert longest - 7 <= truncated["prompt_tokens"] < longest
         seeded = server.complete("a", seed=1, max_tokens=1)
         assert seeded.status_code == (400 if engine is PREVIOUS_SGLANG else 200)
 

@@ -23,7 +23,7 @@ def test_help_imports_nothing_heavy():
 def test_help_and_the_docs_list_every_option():
     shown = "".join(run_dyn(role, "--help-all").stdout for role in ("serve", "frontend", "worker"))
     documented = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in OPTIONS if f"--{name} " not in shown] == []
+    assert [name for name in OPTIONS if f"--{name}" not in shown.split()] == []
     assert [name for name in OPTIONS if f"`--{name}" not in documented] == []
 
 

@@ -162,6 +162,7 @@ def test_sglangs_spellings_the_string_format_and_the_warning_about_images(tmp_pa
         body = {"messages": HELLO, "stream": True}
         *chunks, last, _ = events_of(server.http.post("/v1/chat/completions", json=body))
         assert (len(text_of(chunks).split()), last["usage"]["completion_tokens"]) == (2, 2)
+        assert server.chat(max_tokens=5).json()["usage"]["completion_tokens"] == 5
         assert "-sim-" in last["system_fingerprint"]
         assert "also takes images, but dyn serves only text" in server.log
 

@@ -129,6 +129,7 @@ def test_a_spare_worker_starts_on_a_shared_gpu_only_if_it_is_known_to_fit(fracti
 def test_an_engines_own_device_flag_counts_within_the_visible_gpus():
     request = request_for(None, 2, devices=(1, 3), devices_flag="--device-ids")
     assert gpus_of({request: 1}) == ["5,7"]
+    assert request_for(None, devices=(1, 2, 3)).groups == [["5"]]  # for its one worker
 
 
 @pytest.mark.parametrize(
@@ -167,3 +168,26 @@ def test_without_gpus_workers_share_the_cores(workers, cores, shares):
 def test_the_users_thread_count_stands():
     placements = place(2, 0, Machine([], range(8)), {"OMP_NUM_THREADS": "3"})
     assert {p.env["OMP_NUM_THREADS"] for p in placements} == {"3"}
+
+
+def test_a_pool_with_a_choice_of_gpus_leaves_room_for_one_without():
+    assert gpus_of({request_for("4,5", 1, 0.6): 1, request_for("4", 1, 0.6): 1}) == ["5", "4"]
+
+
+def test_new_workers_are_checked_against_where_the_running_ones_are():
+    places, roaming, fixed = Places(FOUR_GPUS, {}), *(request_for(g, 1, 0.6) for g in ("4,5", "4"))
+    assert places.take(roaming, {roaming: 1}).gpus == ("4",)
+    with pytest.raises(ConfigError, match="2 workers share GPU 4"):
+        places.check({roaming: 1, fixed: 1})
+
+
+def test_a_reload_keeps_pools_apart_and_uses_a_spare_gpu_only_if_no_other_pool_is_there():
+    places = Places(FOUR_GPUS, {})
+    old, new = (
+        [request_for("4", 1, 0.3), request_for("4,5", 1, 0.6), request_for("6,7", 1, 0.9)]
+        for _ in range(2)
+    )
+    assert [places.take(r, dict.fromkeys(old, 1)).gpus for r in old] == [("4",), ("5",), ("6",)]
+    demand = dict.fromkeys(new, 1)
+    assert [places.list_usable_gpus(r, demand) for r in new] == [{"4"}, {"5"}, {"7"}]
+    assert [places.has_room(r, demand) for r in new] == [True, False, True]

@@ -1,5 +1,6 @@
 """Whole servers whose `sim` workers share made-up GPUs."""
 
+import json
 import re
 
 import psutil
@@ -55,3 +56,21 @@ def test_a_failed_start_on_a_shared_gpu_names_the_memory_flag(model):
     )
     assert result.returncode == 1
     assert "If it ran out of GPU memory, lower --gpu-memory-utilization" in result.stderr
+
+
+def test_a_reload_stops_early_only_the_workers_on_the_gpu_that_it_needs(model, tmp_path):
+    def write(*gpus_and_shares):
+        pools = [
+            {"name": name, "served-model-name": name, "dyn-gpus": gpu, "gpu-memory-utilization": n}
+            for name, (gpu, n) in zip("abc", gpus_and_shares, strict=True)
+        ]
+        config.write_text(json.dumps({"backend": "sim", "tensor-parallel-size": 1, "pools": pools}))
+
+    config = tmp_path / "pools.yaml"
+    write((0, 0.9), (1, 0.9), (2, 0.9))
+    with Server(model, "--config", config, env={"CUDA_VISIBLE_DEVICES": "0,1,2"}) as server:
+        server.ready()
+        write((2, 0.4), (1, 0.9), (2, 0.4))
+        assert server.command("reload").returncode == 0
+        events = re.findall(r"\[worker-(\d)\] (draining|ready)", server.log)[3:]
+    assert events[:3] == [("2", "draining"), ("3", "ready"), ("0", "draining")]

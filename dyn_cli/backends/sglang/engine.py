@@ -82,6 +82,7 @@ class SglangEngine:
             blocks_per_rank=capacity // block_size,
             prefix_caching=not settings["disable_radix_cache"],
             context_length=longest - manager.num_reserved_tokens,
+            max_prompt_tokens=manager.max_req_input_len - (0 if has_max_req_len else 1),
             vocab_size=manager.model_config.vocab_size,
             adapters=adapters,
             refusals=refusals,
