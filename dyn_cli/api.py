@@ -6,11 +6,11 @@ with keywords. Every other module of `dyn_cli` is private.
 
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Needless, Probe, Refused
 from dyn_cli.core.blocks import CacheEvent
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine, EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import Grammar
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import (
     Answer,
     Chat,
@@ -33,7 +33,7 @@ from dyn_cli.core.request import (
     Speculation,
     ToolCallDelta,
 )
-from dyn_cli.kvcache.translation import HashTranslator
+from dyn_cli.kvcache.events.translation import HashTranslator
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.preprocessor import default_preprocessor
 

@@ -9,7 +9,7 @@ from dyn_cli.cli.parameters import ApiKey, Chart, Json, ModelName, TreeName, cou
 
 
 def _workloads() -> list[str]:
-    from dyn_cli.tools.bench.options import WORKLOADS
+    from dyn_cli.commands.bench.options import WORKLOADS
 
     return list(WORKLOADS)
 
@@ -71,7 +71,7 @@ def bench(
 ) -> None:
     """Measure a server's latency and throughput."""
     typed = {**locals(), "require": require or ()}
-    from dyn_cli.tools.bench import command, options
+    from dyn_cli.commands.bench import command, options
 
     shaping = {key: typed.pop(key) for key in set().union(*options.WORKLOADS.values())}
     given = {key: value for key, value in shaping.items() if value is not None}

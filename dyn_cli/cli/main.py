@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
-from dyn_cli.cli import upkeep
+from dyn_cli.cli import manage
 from dyn_cli.cli.bench import bench
 from dyn_cli.cli.parameters import Json
 from dyn_cli.cli.passthrough import (
@@ -51,7 +51,7 @@ def dyn(
 @app.command(cls=ServeCommand)
 def serve(context: typer.Context) -> None:
     """Start a model's workers, frontend and router."""
-    from dyn_cli.launcher.launch import launch
+    from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ))
 
@@ -60,7 +60,7 @@ def serve(context: typer.Context) -> None:
 def run_beside(context: typer.Context) -> None:
     """Serve for as long as a command runs, and exit with its status."""
     from dyn_cli.config.command_line import take_flag
-    from dyn_cli.launcher.launch import launch
+    from dyn_cli.launcher.main import launch
 
     command, args = take_flag(context.args, "exec")
     if not (command and command.strip()):
@@ -71,7 +71,7 @@ def run_beside(context: typer.Context) -> None:
 @app.command(cls=FrontendCommand)
 def frontend(context: typer.Context) -> None:
     """Serve HTTP for the workers that etcd lists."""
-    from dyn_cli.launcher.launch import launch
+    from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ, "frontend"))
 
@@ -79,19 +79,19 @@ def frontend(context: typer.Context) -> None:
 @app.command(cls=WorkerCommand)
 def worker(context: typer.Context) -> None:
     """Start a model's workers, and list them in etcd."""
-    from dyn_cli.launcher.launch import launch
+    from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ, "worker"))
 
 
-for command in upkeep.COMMANDS:
+for command in manage.COMMANDS:
     app.command()(command)
 
 
 @app.command(cls=DoctorCommand)
 def doctor(context: typer.Context) -> None:
     """Find what would get in the way of serving."""
-    from dyn_cli.tools.doctor import doctor
+    from dyn_cli.commands.diagnostics.doctor import doctor
 
     raise typer.Exit(0 if doctor(context.args, os.environ) else 1)
 
@@ -99,8 +99,8 @@ def doctor(context: typer.Context) -> None:
 @app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
     """Compare dyn's processing of a model with the engine's."""
+    from dyn_cli.commands.diagnostics.check import check
     from dyn_cli.config.resolution import resolve
-    from dyn_cli.tools.check import check
 
     raise typer.Exit(0 if check(resolve(context.args, os.environ), os.environ) else 1)
 
@@ -108,7 +108,7 @@ def check(context: typer.Context) -> None:
 @app.command(cls=VerifyCommand)
 def verify(context: typer.Context) -> None:
     """Start a backend and run the conformance suite against it."""
-    from dyn_cli.tools.verify.command import verify
+    from dyn_cli.commands.verify.command import verify
 
     raise typer.Exit(0 if verify(context.args, os.environ) else 1)
 
@@ -122,7 +122,7 @@ def backends(
     as_json: Json = False,
 ) -> None:
     """List the backends: what is installed, and what each can do."""
-    from dyn_cli.tools.backends import list_backends
+    from dyn_cli.commands.diagnostics.backends import list_backends
 
     print(list_backends(python, as_json=as_json))
 
@@ -137,7 +137,7 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show, verify or clear a KV cache on disk."""
-    from dyn_cli.tools.cache import cache
+    from dyn_cli.commands.cache import cache
 
     sound = cache(user_path(directory), verify=verify, clear=clear, as_json=as_json)
     raise typer.Exit(0 if sound else 1)

@@ -8,7 +8,7 @@ import typer
 
 
 def _tree_names() -> list[str]:
-    from dyn_cli.launcher.registry import Registry
+    from dyn_cli.launcher.admin.registry import Registry
 
     return list(Registry.open(os.environ).running())
 

@@ -115,8 +115,8 @@ def _print_engine_flags(args: list[str]) -> None:
     from dyn_cli.config.command_line import take_flag
 
     if backend := take_flag(args, "backend")[0]:
+        from dyn_cli.commands.diagnostics.engine_help import engine_help
         from dyn_cli.core.errors import DynError
-        from dyn_cli.tools.engine_help import engine_help
 
         python = take_flag(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
         try:

@@ -39,6 +39,6 @@ def replay(
 ) -> None:
     """Compare routing policies on a trace, with no GPU."""
     given = {**locals(), "policies": policies or ()}
-    from dyn_cli.tools.replay import command
+    from dyn_cli.commands.replay import command
 
     command.replay(command.ReplayOptions(**given))

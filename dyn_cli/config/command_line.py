@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from dyn_cli.config.layer import EngineFlag, Layer, flag_name
 from dyn_cli.config.options import OPTIONS, Option, find_option
+from dyn_cli.config.sources import EngineFlag, Layer, flag_name
 from dyn_cli.core.errors import ConfigError
 
 ORIGIN = "command line"

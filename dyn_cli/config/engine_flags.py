@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dyn_cli.config.layer import EngineFlag
+from dyn_cli.config.sources import EngineFlag
 from dyn_cli.core.backend import Backend, Needless, Refused
 from dyn_cli.core.errors import ConfigError
 

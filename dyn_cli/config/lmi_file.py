@@ -2,8 +2,8 @@
 
 import re
 
-from dyn_cli.config.layer import EngineFlag, Layer
 from dyn_cli.config.properties import Property, read_properties
+from dyn_cli.config.sources import EngineFlag, Layer
 from dyn_cli.config.yaml_file import read_scalar, read_text
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path

@@ -6,11 +6,10 @@ import os.path
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dyn_cli.config.cluster import Role, fleet_settings
 from dyn_cli.config.command_line import ORIGIN, read_command_line
-from dyn_cli.config.engine_spellings import read_vllm_api_key, with_implied_settings
-from dyn_cli.config.fleet import Role, fleet_settings
+from dyn_cli.config.engine_aliases import read_vllm_api_key, with_implied_settings
 from dyn_cli.config.http import dialect_settings, http_settings
-from dyn_cli.config.layer import Layer, Setting, parse_value, read_variables
 from dyn_cli.config.limits import Limits, Patience, from_options
 from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
@@ -22,9 +21,10 @@ from dyn_cli.config.settings import (
     StageSettings,
     TierSettings,
 )
+from dyn_cli.config.sources import Layer, Setting, parse_value, read_variables
 from dyn_cli.config.yaml_file import read_config_file, read_text
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.offload import Budget
+from dyn_cli.core.kv_offload import Budget
 
 _HOST_BYTES_BEFORE_A_DISK = 4 * 2**30
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dyn_cli.config.fleet import FleetSettings, Role
+from dyn_cli.config.cluster import FleetSettings, Role
 from dyn_cli.config.http import DialectSettings, HttpSettings
-from dyn_cli.config.layer import EngineFlag, Setting
 from dyn_cli.config.limits import Limits, Patience
-from dyn_cli.core.card import ContentFormat
-from dyn_cli.core.offload import Budget
+from dyn_cli.config.sources import EngineFlag, Setting
+from dyn_cli.core.kv_offload import Budget
+from dyn_cli.core.model_card import ContentFormat
 
 DEFAULT = "default"
 

@@ -13,7 +13,6 @@ from typing import Any
 import yaml
 
 from dyn_cli.config import values
-from dyn_cli.config.layer import EngineFlag, Layer, flag_name, parse_value
 from dyn_cli.config.options import (
     COMMAND_LINE_ONLY,
     DEFAULT_ALLOWED_ANYWHERE,
@@ -21,6 +20,7 @@ from dyn_cli.config.options import (
     Option,
     find_option,
 )
+from dyn_cli.config.sources import EngineFlag, Layer, flag_name, parse_value
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path
 

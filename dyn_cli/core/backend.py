@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import GrammarBackend
-from dyn_cli.core.offload import Offload
+from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1

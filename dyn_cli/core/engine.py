@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from dyn_cli.core.blocks import CacheEvent, Tier
 from dyn_cli.core.grammar import GrammarBackend
-from dyn_cli.core.offload import TierStats
+from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 
 NOT_GENERATIVE = "dyn serves only text generation so far, and has no route for this kind of model."

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Delta, FinishReason, Request, TokenId
 
 

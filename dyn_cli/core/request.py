@@ -1,6 +1,7 @@
 """The one vocabulary for a single sequence, from the frontend to the engine and back."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -158,3 +159,24 @@ class Delta(Struct, array_like=True, omit_defaults=True):
     tool_calls: list[ToolCallDelta] = []
     stop_string: str | None = None
     """The one that ended the answer."""
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    return Delta(
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        content="".join(delta.content for delta in deltas),
+        finish=deltas[-1].finish,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
+        stop_string=deltas[-1].stop_string,
+    )
+
+
+def join_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    by_index: dict[int, list[ToolCallDelta]] = {}
+    for piece in pieces:
+        by_index.setdefault(piece.index, []).append(piece)
+    return [
+        ToolCallDelta(index, own[0].name, "".join(piece.arguments for piece in own))
+        for index, own in by_index.items()
+    ]

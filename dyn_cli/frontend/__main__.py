@@ -4,10 +4,10 @@ import sys
 
 import uvloop
 
-from dyn_cli.frontend.frontend import Frontend
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.link.parent import Parent, run_child
-from dyn_cli.process.open_files import allow_many_connections
+from dyn_cli.frontend.main import Frontend
+from dyn_cli.ipc.parent import Parent, run_child
+from dyn_cli.process.tuning import allow_many_connections
 
 _GIL_TURN_S = 0.001  # how long a thread that reads a large request can hold the streams up
 

@@ -8,20 +8,20 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.frontend.answering import Answering
-from dyn_cli.frontend.anthropic import routes as anthropic
-from dyn_cli.frontend.anthropic.writer import show_error as anthropic_error
-from dyn_cli.frontend.explain import explain
-from dyn_cli.frontend.fields import Screen
+from dyn_cli.frontend.http.context import Exchange
 from dyn_cli.frontend.http.errors import openai_error
-from dyn_cli.frontend.http.exchange import Exchange
-from dyn_cli.frontend.http.gate import Gate
+from dyn_cli.frontend.http.middleware import Gate
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.frontend.lmi.routes import LmiRoutes
-from dyn_cli.frontend.lmi.writer import show_payload_error
-from dyn_cli.frontend.openai.routes import OpenAIRoutes
-from dyn_cli.frontend.overview import Overview
-from dyn_cli.frontend.responses import routes as responses
+from dyn_cli.frontend.monitoring.collector import Overview
+from dyn_cli.frontend.monitoring.explain import explain
+from dyn_cli.frontend.protocols.anthropic import routes as anthropic
+from dyn_cli.frontend.protocols.anthropic.response import show_error as anthropic_error
+from dyn_cli.frontend.protocols.common.fields import Screen
+from dyn_cli.frontend.protocols.lmi.response import show_payload_error
+from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
+from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.protocols.responses import routes as responses
+from dyn_cli.frontend.serving.service import Answering
 
 
 def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:

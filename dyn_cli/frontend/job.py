@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from dyn_cli.config.http import DialectSettings, HttpSettings
 from dyn_cli.config.limits import Limits, Patience
-from dyn_cli.core.security import LinkSettings
+from dyn_cli.ipc.transport import LinkSettings
 
 
 class FrontendJob(Struct, frozen=True, kw_only=True):

@@ -12,10 +12,10 @@ from typing import Self, TypeVar
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
 from dyn_cli.core.tasks import race, together
-from dyn_cli.link.channel import Channel
-from dyn_cli.link.control import Drain, Failed, Phase, Ping, Pong, Report, Started
-from dyn_cli.process.kept import KeptProcess, describe_exit
-from dyn_cli.process.vitals import vitals_of
+from dyn_cli.ipc.channel import Channel
+from dyn_cli.ipc.control import Drain, Failed, Phase, Ping, Pong, Report, Started
+from dyn_cli.process.managed import KeptProcess, describe_exit
+from dyn_cli.process.stats import vitals_of
 
 Expected = TypeVar("Expected")
 

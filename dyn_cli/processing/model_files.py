@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.paths import user_path
 from dyn_cli.core.request import Sampling
 

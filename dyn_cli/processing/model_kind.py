@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import NOT_GENERATIVE
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.processing.model_files import read_config
 
 # A name that ends in plain `Model` says too little: ChatGLMModel generates text.

@@ -5,14 +5,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.detokenizer import Detokenizer, TokenTexts
-from dyn_cli.processing.parsing.answer_parser import AnswerParser, dyns_parser
-from dyn_cli.processing.parsing.formats import literals, reasoning_format, tool_format
-from dyn_cli.processing.parsing.reasoning import Block
-from dyn_cli.processing.tokenizer import decoder_of, load_tokenizer
+from dyn_cli.processing.parsers.formats import literals, reasoning_format, tool_format
+from dyn_cli.processing.parsers.output_parser import AnswerParser, dyns_parser
+from dyn_cli.processing.parsers.reasoning import Block
+from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTexts
+from dyn_cli.processing.tokenizer.loading import decoder_of, load_tokenizer
 
 PROMPT_END_TOKENS = 16
 

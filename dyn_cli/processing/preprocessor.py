@@ -1,10 +1,10 @@
 """dyn's own preprocessor: the model's chat template and tokenizer.json, without transformers."""
 
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
-from dyn_cli.processing.tokenizer import IS_FAST, load_tokenizer
+from dyn_cli.processing.tokenizer.loading import IS_FAST, load_tokenizer
 
 
 def default_preprocessor(card: ModelCard) -> Preprocessor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dyn_cli.core.load import Load
+from dyn_cli.core.routing import Load
 
 # The weights of `kv_cost`, against one token that waits for prefill ahead of the prompt.
 _OWN_PREFILL = 2  # it delays this request, and about as many again that queue or decode behind it

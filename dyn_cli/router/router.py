@@ -7,11 +7,10 @@ from random import Random
 
 from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, root_hash
 from dyn_cli.core.engine import CacheKnowledge
-from dyn_cli.core.load import Booking, Load
-from dyn_cli.core.target import Target
-from dyn_cli.router.accuracy import Accuracy
-from dyn_cli.router.caches import Caches, CacheView, Match, Source
+from dyn_cli.core.routing import Booking, Load, Target
+from dyn_cli.router.drift import Accuracy
 from dyn_cli.router.history import Decision, History
+from dyn_cli.router.indexer import Caches, CacheView, Match, Source
 from dyn_cli.router.policy import Policy, Standing, pick
 
 _PLAIN = root_hash()

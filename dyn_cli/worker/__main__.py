@@ -18,19 +18,19 @@ from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.tasks import Background, race
 from dyn_cli.grammar.libraries import allowed_backends
-from dyn_cli.link.control import Listening, Phase
-from dyn_cli.link.parent import Parent, run_child
-from dyn_cli.process.memory import settle_memory
-from dyn_cli.worker.checking import CheckedEngine
-from dyn_cli.worker.grammars import Grammars
+from dyn_cli.ipc.control import Listening, Phase
+from dyn_cli.ipc.parent import Parent, run_child
+from dyn_cli.process.tuning import settle_memory
 from dyn_cli.worker.jobs import WorkerJob
-from dyn_cli.worker.pipeline import Pipeline
+from dyn_cli.worker.kv_offload import TieredEngine, expecting_tiers
+from dyn_cli.worker.logprobs import Spellings
+from dyn_cli.worker.plugins import CheckedEngine
 from dyn_cli.worker.processors import load_postprocessor
+from dyn_cli.worker.runner import Pipeline
 from dyn_cli.worker.server import LinkServer
-from dyn_cli.worker.shaping import Shaper
 from dyn_cli.worker.speculation import SpeculationTally
-from dyn_cli.worker.spellings import Spellings
-from dyn_cli.worker.tiers import TieredEngine, expecting_tiers
+from dyn_cli.worker.structured_output.grammar_cache import Grammars
+from dyn_cli.worker.structured_output.manager import Shaper
 
 log = logging.getLogger("dyn_cli.worker")
 

@@ -3,12 +3,12 @@
 from msgspec import Struct
 
 from dyn_cli.config.limits import Patience
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.grammar import GrammarBackend
-from dyn_cli.core.offload import Offload
-from dyn_cli.core.security import LinkSettings
-from dyn_cli.link.control import ServeModel
-from dyn_cli.processing.trials import Trial
+from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.transport import LinkSettings
+from dyn_cli.processing.parity import Trial
 
 
 class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):

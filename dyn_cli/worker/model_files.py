@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from dyn_cli.link.control import ServeModel
-from dyn_cli.link.messages import ModelFiles
+from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.link import ModelFiles
 
 _PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer*")
 _MAX_FILE_BYTES = 64 * 2**20

@@ -2,9 +2,8 @@
 
 import logging
 
-from dyn_cli.core.deltas import join_deltas
 from dyn_cli.core.processing import Answer
-from dyn_cli.core.request import Delta, FinishReason
+from dyn_cli.core.request import Delta, FinishReason, join_deltas
 
 log = logging.getLogger(__name__)
 

@@ -2,14 +2,14 @@
 
 import msgspec
 
-from dyn_cli.backends import transformers_processing
+from dyn_cli.backends.common import transformers_processing
 from dyn_cli.core.backend import Backend
-from dyn_cli.core.card import ModelCard
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, Prompt, Stage
 from dyn_cli.core.request import Delta, FinishReason, Request, Sampling
 from dyn_cli.processing.plugins import load_plugin
 from dyn_cli.processing.postprocessor import default_postprocessor
-from dyn_cli.worker.checking import checked
+from dyn_cli.worker.plugins import checked
 
 
 def engines_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:

@@ -7,13 +7,11 @@ from contextlib import asynccontextmanager, suppress
 
 from dyn_cli.core.blocks import CacheEvent, Stored
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.load import Load
-from dyn_cli.core.security import LinkSettings
+from dyn_cli.core.routing import Load
 from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.mirror import CacheMirror
-from dyn_cli.link.channel import Channel
-from dyn_cli.link.control import ServeModel
-from dyn_cli.link.messages import (
+from dyn_cli.ipc.channel import Channel
+from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.link import (
     PROTOCOL_VERSION,
     CacheUpdate,
     Heartbeat,
@@ -22,9 +20,10 @@ from dyn_cli.link.messages import (
     ToFrontend,
     ToWorker,
 )
-from dyn_cli.link.transport import listen
-from dyn_cli.worker.pipeline import Pipeline
-from dyn_cli.worker.sequences import Sequences
+from dyn_cli.ipc.transport import LinkSettings, listen
+from dyn_cli.kvcache.events.mirror import CacheMirror
+from dyn_cli.worker.runner import Pipeline
+from dyn_cli.worker.session import Sequences
 
 _MAX_HEARTBEAT_S = 0.25
 

@@ -5,10 +5,9 @@ import json
 from msgspec.structs import replace
 
 from dyn_cli.config.resolution import resolve
-from dyn_cli.core.deltas import join_deltas
-from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
+from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
 from dyn_cli.processing.postprocessor import default_postprocessor
-from dyn_cli.processing.tokenizer import load_tokenizer
+from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 # Hermes' format, with a thinking block that `enable_thinking: false` closes in the prompt.
 TOOL_TEMPLATE = """\

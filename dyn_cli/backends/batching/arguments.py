@@ -2,8 +2,8 @@
 
 import argparse
 
-from dyn_cli.backends.arguments import Parser, whole_number
 from dyn_cli.backends.batching.scheduler import Limits
+from dyn_cli.backends.common.arguments import Parser, whole_number
 from dyn_cli.core.errors import ConfigError
 
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from dyn_cli.backends.batching.offloading import Connector
+from dyn_cli.backends.batching.kv_offload import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError

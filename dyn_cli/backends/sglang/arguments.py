@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sglang.srt.server_args import ServerArgs
 
-from dyn_cli.backends.arguments import parse_arguments, refuse_what_slipped_past
+from dyn_cli.backends.common.arguments import parse_arguments, refuse_what_slipped_past
 from dyn_cli.backends.sglang.flags import SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError

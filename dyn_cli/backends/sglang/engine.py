@@ -13,9 +13,9 @@ import sglang
 from msgspec.structs import replace
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
 
+from dyn_cli.backends.common.zmq_events import EventFollower
 from dyn_cli.backends.sglang import BACKEND
 from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
-from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import (
     EngineDied,
@@ -25,10 +25,10 @@ from dyn_cli.core.errors import (
     RequestError,
     Unavailable,
 )
-from dyn_cli.core.offload import TierStats
+from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
 from dyn_cli.core.tasks import race, together
-from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
+from dyn_cli.kvcache.events.translation import HashTranslator, with_unplaced
 
 _LOAD_INTERVAL_S = 0.1
 _WARM_UP_TOKENS = 4

@@ -1,6 +1,6 @@
 """The flags of `sglang serve` that are neither dyn's own options nor plain engine arguments."""
 
-from dyn_cli.backends.server_flags import (
+from dyn_cli.backends.common.server_flags import (
     NO_DISAGGREGATION,
     NO_SUCH_ROUTE,
     ONE_HOST,

@@ -7,14 +7,14 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Tool
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 
-from dyn_cli.backends.engine_parsers import (
+from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
     FindCalls,
     SplitReasoning,
     parser_names,
 )
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, ToolCallDelta
 
 try:

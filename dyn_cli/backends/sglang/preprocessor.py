@@ -12,8 +12,8 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.parser.template_manager import TemplateManager
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from dyn_cli.core.card import ContentFormat, ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ContentFormat, ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.processing.chat.normalize import with_content_format
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from dyn_cli.backends.sampling import renamed
+from dyn_cli.backends.common.sampling import renamed
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.request import Logprob, Request
 

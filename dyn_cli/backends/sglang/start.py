@@ -11,14 +11,14 @@ from pathlib import Path
 import sglang
 from sglang.srt.server_args import ServerArgs
 
-from dyn_cli.backends.grammar_choice import grammar_backends
+from dyn_cli.backends.common.grammars import grammar_backends
 from dyn_cli.backends.sglang.arguments import adapter_names, parse
 from dyn_cli.backends.sglang.engine import SglangEngine
-from dyn_cli.backends.sglang.offloading import add_hicache
+from dyn_cli.backends.sglang.kv_offload import add_hicache
 from dyn_cli.core.backend import EngineLaunch
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.core.features import NOT_GENERATIVE
+from dyn_cli.core.model_card import ModelCard
 
 _ATTENTION_DP_PORTS = 8
 _BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)

@@ -13,13 +13,13 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_parallel
 
-from dyn_cli.backends.offloading import cannot_offload, passing_refusals_on
+from dyn_cli.backends.common.kv_offload import cannot_offload, passing_refusals_on
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
-from dyn_cli.core.offload import Offload
+from dyn_cli.core.kv_offload import Offload
 from dyn_cli.kvcache.disk.block_file import NO_HASH
 from dyn_cli.kvcache.disk.tier import DiskTier
-from dyn_cli.kvcache.reporter import Reporter, Unheard
-from dyn_cli.kvcache.tensors import processor_of
+from dyn_cli.kvcache.events.publisher import Reporter, Unheard
+from dyn_cli.kvcache.offload.tensors import processor_of
 
 _PAGES_AT_ONCE = 8  # each is copied on its way, and the copies are outside the host tier's size
 

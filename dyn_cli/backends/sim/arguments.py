@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from functools import partial
 
-from dyn_cli.backends.arguments import Parser, non_negative, whole_number
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
-from dyn_cli.backends.sim.pace import DEFAULT_STEP_MS
+from dyn_cli.backends.common.arguments import Parser, non_negative, whole_number
+from dyn_cli.backends.sim.timing import DEFAULT_STEP_MS
 
 
 def parse(args: Sequence[str]) -> argparse.Namespace:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits
 from dyn_cli.core.blocks import DIGEST_BYTES
-from dyn_cli.kvcache.mover import Rest
+from dyn_cli.kvcache.offload.transfer_worker import Rest
 
 _BYTES_PER_TOKEN = 64
 

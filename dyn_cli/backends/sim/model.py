@@ -19,22 +19,22 @@ import msgspec
 from dyn_cli import __version__
 from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
-from dyn_cli.backends.batching.offloading import Connector
+from dyn_cli.backends.batching.kv_offload import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.offloading import check_prefix_caching, identified
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, identified
+from dyn_cli.backends.common.transformers_processing import auto_tokenizer
+from dyn_cli.backends.common.vocabulary import vocabulary_of
 from dyn_cli.backends.sim.arguments import parse
+from dyn_cli.backends.sim.grammar_walker import Steering, check_script
 from dyn_cli.backends.sim.kv import SimCache
-from dyn_cli.backends.sim.pace import Pace
-from dyn_cli.backends.sim.steering import Steering, check_script
-from dyn_cli.backends.transformers_processing import auto_tokenizer
-from dyn_cli.backends.vocabulary import vocabulary_of
+from dyn_cli.backends.sim.timing import Pace
 from dyn_cli.core.backend import EngineLaunch
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, Unresumable
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
 from dyn_cli.grammar.libraries import Libraries
-from dyn_cli.processing.tokenizer import load_tokenizer
+from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 _DEFAULT_CACHE_TOKENS = 2**18
 _DEFAULT_CONTEXT = 8192

@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from dyn_cli.backends.arguments import Parser
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
+from dyn_cli.backends.common.arguments import Parser
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # as in vLLM
 

@@ -13,9 +13,10 @@ import transformers
 
 from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
-from dyn_cli.backends.batching.offloading import Connector
+from dyn_cli.backends.batching.kv_offload import Connector
 from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.offloading import check_prefix_caching, identified
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, identified
+from dyn_cli.backends.common.vocabulary import vocabulary_of
 from dyn_cli.backends.transformers.arguments import parse
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import Batch
@@ -27,14 +28,13 @@ from dyn_cli.backends.transformers.loading import (
     unsupported,
 )
 from dyn_cli.backends.transformers.sampler import restrict, sample, score
-from dyn_cli.backends.vocabulary import vocabulary_of
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError, EngineError, Unresumable
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
 from dyn_cli.grammar.protocol import Matcher
-from dyn_cli.kvcache.tensors import TensorCache
+from dyn_cli.kvcache.offload.tensors import TensorCache
 
 log = logging.getLogger(__name__)
 

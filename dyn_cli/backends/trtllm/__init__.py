@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, SERVER_FLAGS
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor, Preprocessor
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.backends.arguments import Parser
+from dyn_cli.backends.common.arguments import Parser
 from dyn_cli.backends.trtllm.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import user_path

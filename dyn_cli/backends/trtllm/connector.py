@@ -9,14 +9,14 @@ import msgspec
 import tensorrt_llm
 import torch
 
-from dyn_cli.backends.offloading import passing_refusals_on
+from dyn_cli.backends.common.kv_offload import passing_refusals_on
 from dyn_cli.backends.trtllm.connector_api import kv_cache_connector as base
-from dyn_cli.backends.trtllm.offloading import VARIABLE
-from dyn_cli.core.offload import Offload
-from dyn_cli.kvcache.manager import leading
-from dyn_cli.kvcache.mover import Mover
-from dyn_cli.kvcache.protocol import Plan
-from dyn_cli.kvcache.tensors import TensorCache
+from dyn_cli.backends.trtllm.kv_offload import VARIABLE
+from dyn_cli.core.kv_offload import Offload
+from dyn_cli.kvcache.offload.protocol import Plan
+from dyn_cli.kvcache.offload.startup import leading
+from dyn_cli.kvcache.offload.tensors import TensorCache
+from dyn_cli.kvcache.offload.transfer_worker import Mover
 
 
 class DynScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]

@@ -17,7 +17,6 @@ from dyn_cli.backends.trtllm.refusals import refused_fields
 from dyn_cli.backends.trtllm.release import is_limited_release
 from dyn_cli.backends.trtllm.sampling import Requests
 from dyn_cli.core.blocks import CacheEvent
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import (
     ConfigError,
@@ -26,9 +25,10 @@ from dyn_cli.core.errors import (
     EngineError,
     InvalidRequest,
 )
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.translation import with_unplaced
+from dyn_cli.kvcache.events.translation import with_unplaced
 
 _EVENTS_INTERVAL_S = 0.01
 _LOAD_INTERVAL_S = 0.1

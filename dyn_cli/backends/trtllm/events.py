@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from dyn_cli.core.blocks import TIERS, CacheEvent
-from dyn_cli.kvcache.translation import HashTranslator
+from dyn_cli.kvcache.events.translation import HashTranslator
 
 log = logging.getLogger(__name__)
 

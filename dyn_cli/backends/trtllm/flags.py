@@ -1,6 +1,12 @@
 """The flags of `trtllm-serve`, and keys of its YAML, that are neither dyn's nor the engine's."""
 
-from dyn_cli.backends.server_flags import NO_MIDDLEWARE, NO_SUCH_ROUTE, NOT_YET, ONE_HOST, each
+from dyn_cli.backends.common.server_flags import (
+    NO_MIDDLEWARE,
+    NO_SUCH_ROUTE,
+    NOT_YET,
+    ONE_HOST,
+    each,
+)
 from dyn_cli.core.backend import Needless, Refused
 
 ALIASES = {

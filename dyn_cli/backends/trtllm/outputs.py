@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dyn_cli.backends.sampling import from_mapping
+from dyn_cli.backends.common.sampling import from_mapping
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Logprob, Request, Speculation
 

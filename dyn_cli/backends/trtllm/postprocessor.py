@@ -8,15 +8,15 @@ from tensorrt_llm.llmapi.reasoning_parser import ReasoningParserFactory
 from tensorrt_llm.serve.openai_protocol import ChatCompletionToolsParam
 from tensorrt_llm.serve.tool_parser.tool_parser_factory import ToolParserFactory
 
-from dyn_cli.backends.engine_parsers import (
+from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
     FindCalls,
     SplitReasoning,
     parser_names,
 )
 from dyn_cli.backends.trtllm.tokenizer import load_tokenizer
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, ToolCallDelta
 
 

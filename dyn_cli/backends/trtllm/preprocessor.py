@@ -6,8 +6,8 @@ from tensorrt_llm.serve.chat_utils import parse_chat_messages_coroutines
 from tensorrt_llm.serve.openai_protocol import ChatCompletionToolsParam
 
 from dyn_cli.backends.trtllm.tokenizer import load_tokenizer
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 
 

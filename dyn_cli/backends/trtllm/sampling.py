@@ -9,9 +9,9 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
-from dyn_cli.backends.grammar_choice import source_with_end_tokens
-from dyn_cli.backends.sampling import renamed
-from dyn_cli.core.card import ModelCard
+from dyn_cli.backends.common.grammars import source_with_end_tokens
+from dyn_cli.backends.common.sampling import renamed
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 
 _NAMES = {

@@ -12,7 +12,7 @@ from typing import Any
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 from tensorrt_llm.llmapi.llm_utils import update_llm_args_with_extra_dict
 
-from dyn_cli.backends.server_flags import ONE_HOST, OWN_EVENTS, OWN_GPUS
+from dyn_cli.backends.common.server_flags import ONE_HOST, OWN_EVENTS, OWN_GPUS
 from dyn_cli.backends.trtllm.arguments import Arguments, parse, parser_for
 from dyn_cli.backends.trtllm.flags import SERVER_FLAGS
 from dyn_cli.config.options import is_dyns

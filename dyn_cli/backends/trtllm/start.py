@@ -9,15 +9,15 @@ from typing import Any
 from tensorrt_llm import LLM
 from tensorrt_llm.logger import logger
 
-from dyn_cli.backends.grammar_choice import grammar_backends
+from dyn_cli.backends.common.grammars import grammar_backends
 from dyn_cli.backends.trtllm import settings
 from dyn_cli.backends.trtllm.arguments import merged
 from dyn_cli.backends.trtllm.engine import TrtllmEngine
-from dyn_cli.backends.trtllm.offloading import connector_options
+from dyn_cli.backends.trtllm.kv_offload import connector_options
 from dyn_cli.backends.trtllm.tokenizer import tokenizer_options
 from dyn_cli.core.backend import EngineLaunch
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 

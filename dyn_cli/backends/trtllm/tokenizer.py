@@ -6,8 +6,8 @@ from typing import Any
 from tensorrt_llm.llmapi import llm_args
 from tensorrt_llm.llmapi.tokenizer import tokenizer_factory
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
 
 _PLAIN_MODES = ("auto", "hf", "slow")
 # 1.2 keeps its aliases inside a validator, where they cannot be imported.

@@ -8,7 +8,7 @@ from vllm.entrypoints.common.cli_args import LoRAParserAction
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from dyn_cli.backends.arguments import parse_arguments, refuse_what_slipped_past
+from dyn_cli.backends.common.arguments import parse_arguments, refuse_what_slipped_past
 from dyn_cli.backends.vllm.flags import SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dyn_cli.kvcache.translation import MIN_BLOCK_SIZE
+from dyn_cli.kvcache.events.translation import MIN_BLOCK_SIZE
 
 _FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention")
 

@@ -17,13 +17,13 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from dyn_cli.backends.offloading import cannot_offload, check_block_size, passing_refusals_on
-from dyn_cli.backends.vllm.offloading import cannot_offload_layers
-from dyn_cli.core.offload import Offload
-from dyn_cli.kvcache.manager import leading
-from dyn_cli.kvcache.mover import Mover
-from dyn_cli.kvcache.protocol import Plan, Transfer
-from dyn_cli.kvcache.tensors import TensorCache
+from dyn_cli.backends.common.kv_offload import cannot_offload, check_block_size, passing_refusals_on
+from dyn_cli.backends.vllm.kv_offload import cannot_offload_layers
+from dyn_cli.core.kv_offload import Offload
+from dyn_cli.kvcache.offload.protocol import Plan, Transfer
+from dyn_cli.kvcache.offload.startup import leading
+from dyn_cli.kvcache.offload.tensors import TensorCache
+from dyn_cli.kvcache.offload.transfer_worker import Mover
 
 _SUPPORTED_MANAGERS = (FullAttentionManager, SlidingWindowManager)
 

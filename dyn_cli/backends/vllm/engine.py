@@ -22,16 +22,16 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from dyn_cli.backends.sampling import from_mapping
+from dyn_cli.backends.common.sampling import from_mapping
+from dyn_cli.backends.common.zmq_events import EventFollower
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.backends.vllm.cache_groups import CacheGroups
 from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
+from dyn_cli.backends.vllm.kv_offload import add_connector, cannot_offload_layers
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
-from dyn_cli.backends.vllm.offloading import add_connector, cannot_offload_layers
 from dyn_cli.backends.vllm.prefill_batching import PrefillBatcher, should_batch_prefills
 from dyn_cli.backends.vllm.sampling import sampling_params
-from dyn_cli.backends.zmq_events import EventFollower
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineDied, EngineError, InvalidRequest, Unavailable
@@ -39,8 +39,8 @@ from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.checkpoints import CheckpointTracker
-from dyn_cli.kvcache.translation import HashTranslator, with_unplaced
+from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
+from dyn_cli.kvcache.events.translation import HashTranslator, with_unplaced
 
 _HEALTH_INTERVAL_S = 0.2
 _STATS_INTERVAL_S = 10

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from dyn_cli.backends.grammar_choice import grammar_backends, source_with_end_tokens
+from dyn_cli.backends.common.grammars import grammar_backends, source_with_end_tokens
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.grammar import Grammar, GrammarBackend

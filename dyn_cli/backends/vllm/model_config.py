@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.config import ModelConfig
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.processing.model_files import find_mistral_tokenizer
 
 

@@ -11,14 +11,14 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from dyn_cli.backends.engine_parsers import parser_names
+from dyn_cli.backends.common.engine_parsers import parser_names
 from dyn_cli.backends.vllm.model_config import model_config, reason
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.parsing.parts import Parts
+from dyn_cli.processing.parsers.parts import Parts
+from dyn_cli.processing.parsers.stop_strings import StopScanner
 from dyn_cli.processing.plugins import import_parser_plugin
-from dyn_cli.processing.stops import StopScanner
 
 
 class VllmPostprocessor:

@@ -12,8 +12,8 @@ from vllm.renderers import TokenizeParams, renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from dyn_cli.backends.vllm.model_config import model_config, reason
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from dyn_cli.backends.sampling import renamed
+from dyn_cli.backends.common.sampling import renamed
 from dyn_cli.backends.vllm.grammars import structured_outputs
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.request import Request

@@ -6,7 +6,7 @@ import msgspec
 
 from dyn_cli.config.limits import Limits
 from dyn_cli.core.errors import InvalidRequest, TooLarge
-from dyn_cli.frontend.fields import Json, without_nulls
+from dyn_cli.frontend.protocols.common.fields import Json, without_nulls
 
 _CONTAINERS = frozenset([dict, list])
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dyn_cli.kvcache.disk import writing
 from dyn_cli.kvcache.disk.access import exclusive, make_private
-from dyn_cli.kvcache.disk.folder import ROOT
+from dyn_cli.kvcache.disk.store import ROOT
 
 # Blocks are found by token ids, so the tokenizer has no say in them.
 _IRRELEVANT = (

@@ -12,14 +12,14 @@ from queue import Empty, SimpleQueue
 
 from dyn_cli.core.blocks import BlockHash, Removed, Stored
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.offload import Offload
+from dyn_cli.core.kv_offload import Offload
 from dyn_cli.core.sizes import size_text
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
-from dyn_cli.kvcache.disk.folder import DISK_ERRORS, Folder
 from dyn_cli.kvcache.disk.identity import space_of
 from dyn_cli.kvcache.disk.index import footprint
-from dyn_cli.kvcache.reporter import Reporter
+from dyn_cli.kvcache.disk.store import DISK_ERRORS, Folder
+from dyn_cli.kvcache.events.publisher import Reporter
 
 log = logging.getLogger(__name__)
 

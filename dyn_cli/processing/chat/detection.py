@@ -4,8 +4,7 @@ import json
 import os.path
 
 from dyn_cli.core.request import ChatContext, Decoding
-from dyn_cli.processing.chat.renderer import ShapedTemplate
-from dyn_cli.processing.chat.shape import (
+from dyn_cli.processing.chat.capabilities import (
     CALL_ARGUMENTS,
     CALL_NAME,
     QUESTION,
@@ -13,10 +12,11 @@ from dyn_cli.processing.chat.shape import (
     Prober,
     tool_turn,
 )
-from dyn_cli.processing.parsing.answer_parser import dyns_parser
-from dyn_cli.processing.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
-from dyn_cli.processing.parsing.reasoning import Block, Channels
-from dyn_cli.processing.parsing.tool_calls import ToolFormat
+from dyn_cli.processing.chat.renderer import ShapedTemplate
+from dyn_cli.processing.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from dyn_cli.processing.parsers.output_parser import dyns_parser
+from dyn_cli.processing.parsers.reasoning import Block, Channels
+from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 
 def detect_tool_parser(template: ShapedTemplate) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
-from dyn_cli.core.card import ContentFormat
+from dyn_cli.core.model_card import ContentFormat
 
 Message = dict[str, Any]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from dyn_cli.core.card import ModelCard
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat
+from dyn_cli.processing.chat.capabilities import Render, Tools, learn_shape
 from dyn_cli.processing.chat.normalize import (
     Message,
     Shape,
@@ -17,7 +18,6 @@ from dyn_cli.processing.chat.normalize import (
     text_of,
     with_content_format,
 )
-from dyn_cli.processing.chat.shape import Render, Tools, learn_shape
 
 Run = Callable[[Mapping[str, Any]], str]
 """Runs one template on its variables. Raises `InvalidRequest`."""

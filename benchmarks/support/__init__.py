@@ -1,0 +1,1 @@
+"""Servers and loads that several benchmarks share."""

@@ -1,0 +1,41 @@
+"""Fits dyn's grammars, and its choice of grammar backend, to an engine that enforces them."""
+
+from collections.abc import Sequence
+
+from dyn_cli.backends.common.vocabulary import has_tokenizer_json
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Grammar, GrammarBackend
+
+
+def grammar_backends(launch: EngineLaunch, flag: str, named: str | None) -> list[GrammarBackend]:
+    """The best first. `named` is what the user gave the engine's `flag`, under dyn's name."""
+    allowed = list(launch.grammar_backends)
+    if named is None:
+        # Engines fail to start llguidance on any other kind of tokenizer.
+        is_plain = has_tokenizer_json(launch.card) and launch.card.tokenizer_mode in ("auto", "hf")
+        return allowed if is_plain or len(allowed) == 1 else allowed[1:]
+    if named not in GRAMMAR_BACKENDS:
+        raise ConfigError(
+            f"{flag}: dyn knows what only {' and '.join(GRAMMAR_BACKENDS)} enforce, and not "
+            f"{named}. Use --dyn-grammar-backend."
+        )
+    if named not in allowed:
+        raise ConfigError(
+            f"{flag} names {named}, which --dyn-grammar-backend rules out or which is not "
+            "installed. Use --dyn-grammar-backend alone."
+        )
+    return [named]
+
+
+def source_with_end_tokens(grammar: Grammar, end_token_ids: Sequence[int]) -> str:
+    """Return the grammar's source, changed so that any of the model's end tokens may finish it.
+
+    An engine's llguidance matcher may know only the tokenizer's end token, while Gemma and GLM end
+    a turn with others. Those would be masked, and free text would run on to `max_tokens`.
+    """
+    if grammar.backend != "llguidance" or len(end_token_ids) < 2:
+        return grammar.source
+    start_rule, _, definitions = grammar.source.partition("\n")
+    ends = " | ".join(f"<[{token_id}]>" for token_id in end_token_ids)
+    return f"{start_rule} ({ends})?\n{definitions}"

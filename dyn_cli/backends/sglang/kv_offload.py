@@ -1,0 +1,62 @@
+"""The settings that give SGLang's HiCache the host tier's memory, and dyn's disk tier behind it."""
+
+import argparse
+import json
+
+import msgspec
+import sglang
+
+from dyn_cli.backends.common.kv_offload import cannot_offload, check_block_size, chosen, identified
+from dyn_cli.backends.sglang.arguments import adapters, count_gpus, parse
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import ConfigError
+
+_PAGE_SIZE = 64  # SGLang's own is often 1, which would make a file of each token
+_OURS = (
+    *("hicache_size", "hicache_ratio", "hicache_storage_backend"),
+    *("hicache_storage_backend_extra_config", "hicache_storage_key_scheme"),
+)
+_OTHER_CONNECTORS = ("enable_lmcache", "enable_unified_cache_external_linker")
+_HARMLESS = """
+    model_path tokenizer_path tokenizer_mode download_dir lora_paths random_seed dp_size
+    mem_fraction_static max_total_tokens max_running_requests max_queued_requests
+    chunked_prefill_size max_prefill_tokens schedule_policy enable_priority_scheduling
+    sleep_on_idle stream_interval grammar_backend log_level enable_hierarchical_cache
+    hicache_write_policy hicache_storage_prefetch_policy skip_server_warmup
+    constrained_json_disable_any_whitespace constrained_json_max_whitespace_cnt
+""".split()  # noqa: SIM905
+
+
+def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
+    """`args` are as the user gave them."""
+    assert launch.offload
+    settings = chosen(args, parse([]), _HARMLESS)
+    for name in (*_OURS, *_OTHER_CONNECTORS):
+        if name in settings:
+            raise cannot_offload(f"--{name.replace('_', '-')} sets up tiers of SGLang's own")
+    if args.disable_radix_cache:
+        raise cannot_offload("--disable-radix-cache turns reuse off")
+    if launch.offload.host.blocks:
+        raise ConfigError(
+            "--dyn-kv-host-blocks: SGLang sizes its host tier in bytes. Use --dyn-kv-host-size."
+        )
+    args.enable_hierarchical_cache = True
+    args.hicache_size = max(launch.offload.host.bytes, 1) / count_gpus(args) / 1e9
+    if not launch.offload.disk_dir:
+        return
+    args.page_size = args.page_size or _PAGE_SIZE
+    check_block_size(args.page_size, "--page-size")
+    offload = identified(launch, f"sglang {sglang.__version__}", settings, dict(adapters(args)))
+    args.hicache_storage_backend = "dynamic"
+    args.hicache_storage_backend_extra_config = json.dumps(
+        {
+            "backend_name": "dyn",
+            "module_path": "dyn_cli.backends.sglang.storage",
+            "class_name": "DynStorage",
+            # These two bring each page's tokens and parent along with its key.
+            "interface_v1": 1,
+            "hicache_storage_pass_prefix_keys": True,
+            "prefetch_threshold": args.page_size,
+            "offload": msgspec.to_builtins(offload),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Commands that check a machine, a model or an engine without serving it."""

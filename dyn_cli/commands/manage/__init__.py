@@ -1,0 +1,1 @@
+"""Commands that inspect, change or talk to a running server."""

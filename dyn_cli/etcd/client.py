@@ -1,0 +1,136 @@
+"""The few calls of etcd that dyn needs, through its JSON gateway."""
+
+import json
+import ssl
+from base64 import b64decode, b64encode
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from dyn_cli.config.cluster import EtcdSettings
+from dyn_cli.core.errors import ConfigError, DynError
+
+_CALL_S = 3
+_QUIET_WATCH_S = 60  # after which a dead connection cannot be told from a quiet one
+
+Changes = dict[str, bytes | None]
+"""By key, without the prefix. None is a deletion."""
+
+
+class EtcdError(DynError):
+    pass
+
+
+class Etcd:
+    """After a failure the next call goes to the next endpoint, and logs in again."""
+
+    def __init__(self, settings: EtcdSettings) -> None:
+        self._settings = settings
+        self._prefix = f"/dyn/{settings.name}/workers/"
+        self._failures = 0
+        self._token: str | None = None
+        # With this, a member that is cut off from its cluster says so.
+        headers = {"grpc-metadata-hasleader": "true"}
+        self._http = httpx.AsyncClient(headers=headers, verify=_tls(settings), trust_env=False)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def grant(self, ttl_s: int) -> str:
+        return str((await self._call("lease/grant", TTL=ttl_s))["ID"])
+
+    async def renew(self, lease: str) -> bool:
+        """False if it has expired, which etcd shows only by leaving its time out."""
+        return "TTL" in await self._call("lease/keepalive", ID=lease)
+
+    async def revoke(self, lease: str) -> None:
+        await self._call("lease/revoke", ID=lease)
+
+    async def put(self, key: str, value: bytes, lease: str) -> None:
+        await self._call("kv/put", key=self._key(key), value=b64encode(value).decode(), lease=lease)
+
+    async def delete(self, key: str) -> None:
+        await self._call("kv/deleterange", key=self._key(key))
+
+    async def list(self) -> tuple[Changes, int]:
+        """With the revision that it is of."""
+        found = await self._call("kv/range", **self._range())
+        return dict(map(self._entry, found.get("kvs", ()))), int(found["header"]["revision"])
+
+    async def watch(self, after_revision: int) -> AsyncGenerator[Changes, None]:
+        """Ends if it cannot go on without a gap, as after a compaction. List again then."""
+        body = {"create_request": self._range() | {"start_revision": after_revision + 1}}
+        async with self._post("watch", body, _QUIET_WATCH_S) as response:
+            try:
+                async for line in response.aiter_lines():
+                    if (result := _result(line)).get("canceled"):
+                        return
+                    for event in result.get("events", ()):
+                        key, value = self._entry(event["kv"])
+                        yield {key: None if event.get("type") == "DELETE" else value}
+            except httpx.ReadTimeout:
+                return
+
+    async def _call(self, route: str, **body: object) -> dict[str, Any]:
+        async with self._post(route, body, _CALL_S) as response:
+            return _result(await response.aread())
+
+    @asynccontextmanager
+    async def _post(self, route: str, body: object, read_s: float) -> AsyncIterator[httpx.Response]:
+        settings = self._settings
+        endpoint = settings.endpoints[self._failures % len(settings.endpoints)]
+        try:
+            if settings.user and not self._token:
+                login = {"name": settings.user, "password": settings.password}
+                url = f"{endpoint}/v3/auth/authenticate"
+                answer = await self._http.post(url, json=login, timeout=_CALL_S)
+                self._token = _result(answer.content)["token"]
+            async with self._http.stream(
+                "POST",
+                f"{endpoint}/v3/{route}",
+                json=body,
+                headers={"authorization": self._token} if self._token else {},
+                timeout=httpx.Timeout(_CALL_S, read=read_s),
+            ) as response:
+                yield response
+        except (httpx.HTTPError, OSError, EtcdError, KeyError) as error:
+            self._failures, self._token = self._failures + 1, None
+            raise EtcdError(f"etcd at {endpoint}: {str(error) or type(error).__name__}") from error
+
+    def _key(self, key: str) -> str:
+        return b64encode(f"{self._prefix}{key}".encode()).decode()
+
+    def _range(self) -> dict[str, object]:
+        after_slash = f"{self._prefix[:-1]}0"
+        return {"key": self._key(""), "range_end": b64encode(after_slash.encode()).decode()}
+
+    def _entry(self, pair: dict[str, str]) -> tuple[str, bytes]:
+        key = b64decode(pair["key"]).decode(errors="replace").removeprefix(self._prefix)
+        return key, b64decode(pair.get("value", ""))
+
+
+def _result(data: str | bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(data)
+    except ValueError:
+        found = None
+    match found:
+        case {"error": {"message": message}} | {"message": message} | {"error": message}:
+            raise EtcdError(str(message))
+        case {"result": dict(result)} | dict(result):
+            return result
+    raise EtcdError("this is not the JSON gateway of etcd 3.4 or later")
+
+
+def _tls(settings: EtcdSettings) -> ssl.SSLContext | bool:
+    if not settings.endpoints[0].startswith("https:"):
+        return False
+    try:
+        context = ssl.create_default_context(cafile=settings.cafile)
+        if settings.certfile:
+            context.load_cert_chain(settings.certfile, settings.keyfile, password="")
+    except OSError as error:
+        raise ConfigError(f"The --dyn-etcd-* files must be readable PEM files: {error}.") from error
+    return context

@@ -1,0 +1,1 @@
+"""The served models, each with its preprocessor, router and workers."""

@@ -1,0 +1,1 @@
+"""The routes that report on the server: metrics, status and routing decisions."""

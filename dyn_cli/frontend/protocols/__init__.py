@@ -1,0 +1,1 @@
+"""The HTTP APIs. Each parses its requests and renders its responses."""

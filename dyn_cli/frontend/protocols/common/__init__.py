@@ -1,0 +1,1 @@
+"""Request parsing and response building that several APIs share."""

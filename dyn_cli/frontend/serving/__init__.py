@@ -1,0 +1,1 @@
+"""Runs a parsed request: admission, routing, generation and migration."""

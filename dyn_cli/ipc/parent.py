@@ -1,0 +1,70 @@
+"""A child's side of the control socket, and the frame around its `main`."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from dyn_cli.core.errors import DynError, Failure, LaunchError
+from dyn_cli.ipc.channel import Channel, frame, receive
+from dyn_cli.ipc.control import Command, Failed, Ping, Pong, Report, Started
+
+Job = TypeVar("Job")
+
+
+class Parent:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._sending = threading.Lock()
+
+    def report(self, report: Report) -> None:
+        """Works from any thread, with or without an event loop."""
+        # If the launcher is gone, the keeper is about to end this process.
+        with self._sending, suppress(ConnectionError):
+            self._control.sendall(frame(report))
+
+    def receive(self, kind: Any) -> Any:
+        return receive(self._control, kind)
+
+    async def follow(self, obey: Callable[[Command], None]) -> NoReturn:
+        """Passes the launcher's commands to `obey`. While this runs, the child counts as alive."""
+        streams = await asyncio.open_unix_connection(sock=self._control.dup())
+        channel: Channel[Command, Report] = Channel(*streams, Command)
+        try:
+            while True:
+                if isinstance(command := await channel.receive(), Ping):
+                    self.report(Pong())
+                else:
+                    obey(command)
+        finally:
+            await channel.close()
+
+
+def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoReturn:
+    """Reads the job from the descriptor named in `argv`, runs `main`, and reports how it failed."""
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("dyn_cli")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # engines reconfigure the root logger
+
+    control = socket.socket(fileno=int(sys.argv[1]))
+    control.set_inheritable(False)
+    parent = Parent(control)
+    parent.report(Started(os.getpid()))
+    try:
+        main(parent.receive(job_type), parent)
+    except DynError as error:
+        parent.report(Failed(Failure.of(error)))
+    except Exception as error:
+        traceback.print_exc()
+        parent.report(Failed(Failure.of(LaunchError(f"{type(error).__name__}: {error}"))))
+    else:
+        sys.exit(0)
+    sys.exit(1)

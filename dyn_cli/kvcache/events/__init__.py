@@ -1,0 +1,1 @@
+"""KV cache events: translating an engine's, and publishing those of the offload tiers."""

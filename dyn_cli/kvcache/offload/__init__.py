@@ -1,0 +1,1 @@
+"""Offloading of KV blocks from the engine's cache to host memory and to disk."""

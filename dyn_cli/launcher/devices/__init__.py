@@ -1,0 +1,1 @@
+"""Discovery of GPUs and CPU cores, and their allocation to workers."""

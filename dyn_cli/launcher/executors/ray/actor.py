@@ -1,0 +1,136 @@
+"""The actor: a launcher of one child, on a node of the cluster."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from dyn_cli import __version__
+from dyn_cli.backends.registry import load_backend
+from dyn_cli.core.errors import ConfigError, DynError, Failure, LaunchError
+from dyn_cli.core.tasks import race
+from dyn_cli.ipc.admin import Said
+from dyn_cli.ipc.control import Drain, Failed, Fetched, Listening, Phase, Probed
+from dyn_cli.launcher.admin.run_dir import run_files
+from dyn_cli.launcher.console.plain import Display
+from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, HIP_VARIABLE
+from dyn_cli.launcher.executors.ray.job import RayJob
+from dyn_cli.launcher.planning.interpreter import Interpreter
+from dyn_cli.launcher.process_manager import Children, children_of
+from dyn_cli.process.child import Child
+from dyn_cli.worker.jobs import ProbeJob, WorkerJob
+
+
+class Ended(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+News = Said | Phase | Listening | Probed | Failed | Ended
+
+
+class _Relay(Display):
+    def __init__(self) -> None:
+        super().__init__()
+        self.news: asyncio.Queue[News] = asyncio.Queue()
+
+    def line(self, source: str, text: str) -> None:
+        self.news.put_nowait(Said(source, text))
+
+    def phase(self, source: str, phase: Phase, *, done: bool = False) -> None:
+        self.news.put_nowait(phase)
+
+
+class Host:
+    """Records travel as bytes, so that nothing depends on how Ray would serialize them."""
+
+    def __init__(self) -> None:
+        self._relay = _Relay()
+        self._worker: Child | None = None
+
+    async def run(self, encoded_job: bytes, node_address: str) -> None:
+        try:
+            await self._run(msgspec.msgpack.decode(encoded_job, type=RayJob), node_address)
+        except (DynError, msgspec.DecodeError) as error:
+            kind = ConfigError if isinstance(error, ConfigError) else LaunchError
+            failure = Failure.of(kind(f"On the node {node_address}: {error}"))
+            self._relay.news.put_nowait(Failed(failure))
+        else:
+            self._relay.news.put_nowait(Ended())
+
+    async def news(self) -> bytes:
+        """Waits for some."""
+        queue = self._relay.news
+        found = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        return msgspec.msgpack.encode(found)
+
+    async def drain(self) -> None:
+        if self._worker:
+            self._worker.send(Drain())
+
+    async def _run(self, job: RayJob, node_address: str) -> None:
+        if job.version != __version__:
+            raise ConfigError(
+                f"dyn is {__version__}, not {job.version}. Install one release on all."
+            )
+        python, environ = Interpreter.find(job.python), dict(os.environ)
+        installation = await asyncio.to_thread(python.require, load_backend(job.work.backend))
+        if isinstance(job.work, ProbeJob) and job.work.visible_gpus:
+            for variable in (CUDA_VARIABLE, HIP_VARIABLE):  # it reserves none, and only looks
+                environ.pop(variable, None)
+        with run_files(None) as files:
+            # Ray kills an actor's children when it goes, and the keeper has work to do then.
+            async with children_of(files, self._relay, environ, indirect=True) as children:
+                if isinstance(job.work, ProbeJob):
+                    probed = children.ask(
+                        "probe", "dyn_cli.worker.subprocesses.probe", job.work, Probed, python.path
+                    )
+                    self._relay.news.put_nowait(await probed)
+                    return
+                for warning in installation.warnings:
+                    self._relay.say(f"Warning: {warning}")
+                folders = {
+                    theirs: (
+                        await children.ask(
+                            "model", "dyn_cli.launcher.models.download", fetch, Fetched
+                        )
+                    ).folder
+                    for theirs, fetch in job.downloads.items()
+                }
+                work = _localized(job.work, folders, files.folder, node_address)
+                await self._serve(children, work, python)
+
+    async def _serve(self, children: Children, work: WorkerJob, python: Interpreter) -> None:
+        self._worker = child = await children.spawn(
+            "it", "dyn_cli.worker", work, python=python.path
+        )
+        try:
+            self._relay.news.put_nowait(await child.expect(Listening))
+        except LaunchError:
+            raise LaunchError(child.cause()) from None  # its lines have been passed on
+        await race(child.gone(), child.kill_when_frozen(work.patience.stall_timeout_s))
+        if child.status:
+            raise LaunchError(child.cause())
+
+
+def _localized(work: WorkerJob, folders: Mapping[str, str], scratch: Path, host: str) -> WorkerJob:
+    def here(text: str) -> str:
+        return folders.get(text, text)
+
+    card = replace(
+        work.card, model_dir=here(work.card.model_dir), tokenizer_dir=here(work.card.tokenizer_dir)
+    )
+    for folder in (card.model_dir, card.tokenizer_dir):
+        if not Path(folder).is_dir():
+            raise ConfigError(f"there is no {folder}. Put it on every node, or name a hub model.")
+    assert work.links
+    return replace(
+        work,
+        engine_args=list(map(here, work.engine_args)),
+        model=replace(work.model, card=card),
+        links=replace(work.links, host=host),
+        scratch_dir=str(scratch),
+        offload=replace(work.offload, scratch_dir=str(scratch)) if work.offload else None,
+    )

@@ -1,0 +1,1 @@
+"""Checks and decisions that the launcher makes before any worker starts."""

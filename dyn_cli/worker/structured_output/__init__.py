@@ -1,0 +1,1 @@
+"""Compiles and checks a request's grammar before the engine receives it."""

@@ -1,0 +1,45 @@
+"""A worker's helper process, which compiles each new grammar before the engine may see it.
+
+A thread could not be stopped at the time limit, and a library's crash would take the engine along.
+"""
+
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+from dyn_cli.backends.common.vocabulary import vocabulary_of
+from dyn_cli.core.errors import Failure, InvalidRequest
+from dyn_cli.core.grammar import Rule
+from dyn_cli.grammar.libraries import examine, load_library
+from dyn_cli.ipc.control import Ready
+from dyn_cli.ipc.helper import HelperReply
+from dyn_cli.ipc.parent import Parent, run_child
+from dyn_cli.worker.jobs import ExaminerJob
+
+_SPARE_BYTES = 4 * 2**30
+
+
+def main(job: ExaminerJob, parent: Parent) -> None:
+    vocabulary = vocabulary_of(job.card, job.vocab_size)
+    library = load_library(job.backend, vocabulary, job.max_json_whitespace)
+    _limit_memory()
+    parent.report(Ready())
+    while True:
+        rule = parent.receive(Rule)
+        try:
+            source = examine(library, rule, vocabulary)
+        except InvalidRequest as error:
+            parent.report(HelperReply(failure=Failure.of(error)))
+        else:
+            parent.report(HelperReply(text=source))
+
+
+def _limit_memory() -> None:
+    with suppress(OSError, ValueError):  # not Linux, or a lower limit is set
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + _SPARE_BYTES, used + _SPARE_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+if __name__ == "__main__":
+    run_child(ExaminerJob, main)

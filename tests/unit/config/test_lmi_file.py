@@ -1,0 +1,101 @@
+"""`--config serving.properties`, as far as the engine's arguments."""
+
+import pytest
+
+from dyn_cli.config.resolution import resolve
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.launcher.devices.machine import Machine
+from dyn_cli.launcher.planning.pools import plan
+from tests.support.engines import ROOT
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, *args, gpus=0):
+        (file := tmp_path / "serving.properties").write_bytes(text.encode())
+        settings = resolve(["--config", str(file), *args], {})
+        (pool,) = plan(settings, Machine([str(n) for n in range(gpus)], [0]), {})
+        return settings, pool
+
+    return read
+
+
+def test_a_file_from_an_lmi_container(read):
+    settings, pool = read(
+        "\ufeff# Comment\r\n! Another\r\nengine = MPI\r\noption.model_id: org/model \r\n"
+        "option.rolling_batch=lmi-dist\noption.tensor_parallel_degree=2\noption.dtype=bf16\n"
+        "option.quantize awq\noption.max_rolling_batch_size=64\n"
+        "option.enable_prefix_caching=false\n"
+        'option.speculative_config={"method": \\\n    "ngram"}\noption.trust_remote_code=True\n'
+        "option.tool_call_parser=hermes\noption.output_formatter=sse\ngpu.maxWorkers=2\n"
+        "option.revision=\njob_queue_size=100\noption.served_model_name=caf\\u00e9",
+        *("--max-num-seqs", "8"),
+    )
+    assert (pool.backend.name, pool.settings.model, pool.settings.names) == (
+        "vllm",
+        "org/model",
+        ("café",),
+    )
+    assert pool.user_args == [
+        *("--tensor-parallel-size", "2", "--dtype", "bfloat16", "--quantization", "awq"),
+        *("--no-enable-prefix-caching", "--speculative-config", '{"method": "ngram"}'),
+        *("--max-num-seqs", "8"),
+    ]
+    assert (pool.settings.trust_remote_code, pool.settings.workers) == (True, 2)
+    assert (pool.settings.processing.tool_parser, settings.dialects.lmi_formatter) == (
+        "hermes",
+        "sse",
+    )
+    assert [n.partition(": ")[2].split()[0] for n in pool.notices] == ["lmi-dist", "job_queue_size"]
+
+
+@pytest.mark.parametrize(("gpus", "args"), [(0, []), (2, []), (8, ["--tensor-parallel-size", "4"])])
+def test_max_is_each_workers_share_of_the_gpus(read, gpus, args):
+    text = "option.rolling_batch=vllm\noption.tensor_parallel_degree=max"
+    assert read(text, "--dyn-workers", "2", gpus=gpus)[1].user_args == args
+
+
+def test_the_backend_has_its_own_flags_and_the_model_is_beside_the_file(read, tmp_path):
+    _, pool = read("option.entryPoint=djl_python.tensorrt_llm\noption.max_rolling_batch_size=4")
+    assert (pool.backend.name, pool.user_args) == ("trtllm", ["--max-batch-size", "4"])
+    assert pool.settings.model == str(tmp_path)
+
+
+def test_model_on_the_command_line_replaces_one_on_s3(read):
+    text = "option.rolling_batch=vllm\noption.model_id=s3://bucket/m"
+    assert read(text, "org/model")[1].settings.model == "org/model"
+    with pytest.raises(ConfigError, match=r"properties:2: .*S3"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("option.rolling_batch=neuron", ":1: dyn does not support option.rolling_batch=neuron"),
+        ("\noption.entryPoint=model.py", ":2: dyn does not support option.entryPoint"),
+        ("option.task=fill-mask", "text-generation"),
+        ("max_model_len=8", "put `option.` before it"),
+        ("option.dtype=fp16\noption.dtype=bf16", "already set at .*:1"),
+        ("minWorkers=1\nmaxWorkers=many", "whole number"),
+    ],
+)
+def test_mistakes_name_their_line(read, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)
+
+
+def test_the_example():
+    settings = resolve(["--config", str(ROOT / "configs/serving.properties")], {})
+    assert settings.pools[0].backend is None
+
+
+def test_the_most_workers_count_in_any_order(read):
+    assert read("option.rolling_batch=sim\nmaxWorkers=4\nminWorkers=1")[1].settings.workers == 4
+
+
+def test_the_files_that_lmi_would_pick_up_are_not_passed_over(read, tmp_path):
+    (tmp_path / "requirements.txt").touch()
+    assert "does not read requirements.txt" in read("option.rolling_batch=sim")[1].notices[0]
+    (tmp_path / "model.py").touch()
+    with pytest.raises(ConfigError, match="runs no custom handlers"):
+        read("option.rolling_batch=sim")

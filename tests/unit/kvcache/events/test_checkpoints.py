@@ -1,0 +1,60 @@
+"""The checkpoint tracker and the router's index, against a plain search for a cache hit."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dyn_cli.core.blocks import Removed, Stored, hash_blocks, root_hash
+from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
+from dyn_cli.kvcache.events.mirror import CacheMirror
+from dyn_cli.router.prefix_index import PrefixIndex, depth_of
+
+NEEDED_BLOCKS = {1: 3, 2: 1}  # a sliding window and a Mamba state
+PROMPTS = [hash_blocks([0, 1, 2, 3, last, 5], 1, root_hash()) for last in (4, 9)]
+CHANGES = st.tuples(
+    st.sampled_from([True, True, False]),
+    st.sampled_from(list(NEEDED_BLOCKS)),
+    st.sampled_from(PROMPTS),
+    st.integers(0, 5),
+    st.integers(1, 4),
+)
+
+
+def longest_hit(prompt, held):
+    def can_resume(end):
+        return all(
+            held[group, block]
+            for group, needed in NEEDED_BLOCKS.items()
+            for block in prompt[max(0, end - needed) : end]
+        )
+
+    return max(filter(can_resume, range(len(prompt) + 1)))
+
+
+@given(st.lists(CHANGES, max_size=30))
+def test_the_router_counts_up_to_the_last_block_where_every_group_can_resume(changes):
+    tracker, held, mirror = CheckpointTracker(NEEDED_BLOCKS), Counter(), CacheMirror()
+    index = PrefixIndex()
+    index.needs_checkpoints = 0b101  # slot 1 has plain full attention, and slot 2 links late
+    for prompt in PROMPTS:
+        tracker.learn_chain(None, prompt)
+        mirror.apply([Stored(prompt)])
+        for bit in (0b01, 0b10):
+            index.apply(bit, Stored(prompt))
+    for stores, group, prompt, start, count in changes:
+        for block in prompt[start : start + count]:
+            if stores:
+                tracker.store(group, block, block)
+            else:
+                tracker.remove(group, block)
+            held[group, block] = max(0, held[group, block] + (1 if stores else -1))
+        gained, lost = tracker.take_changes()
+        mirror.apply(events := [Stored([], checkpoints=gained), Removed([], checkpoints=lost)])
+        for event in events:
+            index.apply(0b01, event)
+    for event in mirror.snapshot():
+        index.apply(0b100, event)
+    for prompt in PROMPTS:
+        found, expected = index.overlap(prompt)["device"], longest_hit(prompt, held)
+        assert [depth_of(slot, found) for slot in range(3)] == [expected, 6, expected]

@@ -1,0 +1,43 @@
+import os
+import signal
+from contextlib import aclosing
+
+import psutil
+import pytest
+
+from dyn_cli.process.managed import KeptProcess, describe_exit
+from tests.support.server import is_running
+
+# A daemon: in a session of its own, deaf to SIGTERM, and orphaned at once.
+DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 600' &)"""
+
+
+async def spawn(script):
+    return await KeptProcess.spawn(["sh", "-c", script], env=os.environ)
+
+
+async def test_a_kill_reaches_a_daemon_of_a_frozen_command():
+    process = await spawn(f"echo $$; {DAEMON}; exec sleep 600")
+    async with aclosing(process.lines()) as lines:
+        command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]
+        command.suspend()
+        process.kill()
+        await process.wait()
+    assert not is_running(command)
+    assert not is_running(daemon)
+
+
+async def test_a_daemon_goes_with_its_command():
+    process = await spawn(f"echo $$; {DAEMON}; exec sleep 600")
+    async with aclosing(process.lines()) as lines:
+        command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]
+        command.send_signal(signal.SIGSEGV)
+        assert describe_exit(await process.wait()) == "was killed by SIGSEGV"
+    assert not is_running(daemon)
+
+
+@pytest.mark.parametrize("status", [0, 3])
+async def test_output_and_status_come_through(status):
+    process = await spawn(rf"printf 'a\r\nb\rc\377\n' >&2; printf end; exit {status}")
+    assert [line async for line in process.lines()] == ["a", "b", "c\ufffd", "end"]
+    assert await process.wait() == status
