@@ -16,10 +16,10 @@ from random import Random
 import msgspec
 import uvloop
 
-from dyn_cli.commands.bench.client import Client
+from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.bench.workloads import COMMON_WORDS
-from dyn_cli.commands.manage.address import Address
-from dyn_cli.core.tasks import together
+from dyn_cli.commands.manage.address import ServerAddress
+from dyn_cli.core.tasks import wait_all
 from tests.support.models import model_dir
 from tests.support.server import Server, is_running, wait_until
 
@@ -78,8 +78,8 @@ async def play(
             prompt_tokens = answer.usage.prompt_tokens if answer.usage else 0
             outcomes[number] = answer.error, answer.text, prompt_tokens, answer.output_tokens
 
-    with closing(Client(Address(server.url), REQUEST_TIMEOUT_S)) as http:
-        await together(*(client() for _ in range(CLIENTS)))
+    with closing(StreamingClient(ServerAddress(server.url), REQUEST_TIMEOUT_S)) as http:
+        await wait_all(*(client() for _ in range(CLIENTS)))
     return [outcomes[number] for number in range(len(requests))], sent
 
 

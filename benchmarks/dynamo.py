@@ -16,9 +16,9 @@ import uvloop
 
 from benchmarks.support.loads import cost, words, write_prose
 from benchmarks.support.servers import Commands, dyn, dynamo, serving
-from dyn_cli.commands.bench.client import Client
-from dyn_cli.commands.manage.address import Address
-from dyn_cli.processing.tokenizer.fast import for_fastokens
+from dyn_cli.commands.bench.client import StreamingClient
+from dyn_cli.commands.manage.address import ServerAddress
+from dyn_cli.processing.tokenizer.fast import adapt_for_fastokens
 from tests.support.models import copy_model, model_dir
 from tests.support.server import HELLO
 
@@ -40,7 +40,7 @@ Figures = dict[str, float]
 async def first_token_ms(url: str, *, fresh: bool) -> list[float]:
     body = msgspec.json.encode({"model": "m", "messages": HELLO, "max_tokens": 4, "stream": True})
     times = []
-    with closing(Client(Address(url), 60)) as http:
+    with closing(StreamingClient(ServerAddress(url), 60)) as http:
         for _ in range(50):
             answer = await http.ask("/v1/chat/completions", body)
             times.append(1000 * (answer.token_times[0] - answer.sent_at))
@@ -86,7 +86,7 @@ def compare(rounds: list[dict[str, Figures]]) -> None:
 def main(python: str, rounds: int, folder: Path) -> None:
     model, rewritten, prose = model_dir(), copy_model(folder / "model"), write_prose(folder)
     # Dynamo's faster tokenizer does not take the file as it is either.
-    (file := rewritten / "tokenizer.json").write_text(for_fastokens(file.read_bytes()))
+    (file := rewritten / "tokenizer.json").write_text(adapt_for_fastokens(file.read_bytes()))
     quick, slow = "--speedup-ratio 1000", "--speedup-ratio 0.5"
     runs = [
         ("dyn", paced, dyn(model, WORKERS, "--step-ms 14")),

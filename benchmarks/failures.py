@@ -17,9 +17,9 @@ import uvloop
 
 from benchmarks.overhead import ROUNDS, report
 from benchmarks.support.loads import bench
-from dyn_cli.commands.bench.client import Client
-from dyn_cli.commands.manage.address import Address
-from dyn_cli.process.tuning import allow_many_connections
+from dyn_cli.commands.bench.client import StreamingClient
+from dyn_cli.commands.manage.address import ServerAddress
+from dyn_cli.process.tuning import raise_open_file_limit
 from tests.support.models import model_dir
 from tests.support.server import HELLO, Server, wait_until
 
@@ -42,7 +42,7 @@ async def longest_gap_s(server: Server, streams: int, disturb: Callable[[], obje
         wait_until(lambda: server.total("engine_running") == streams)
         disturb()
 
-    with closing(Client(Address(server.url), 60)) as http:
+    with closing(StreamingClient(ServerAddress(server.url), 60)) as http:
         asks = (http.ask("/v1/chat/completions", msgspec.json.encode(body)) for _ in range(streams))
         _, *answers = await asyncio.gather(asyncio.to_thread(meanwhile), *asks)
     assert [answer.output_tokens for answer in answers] == [200] * streams
@@ -107,7 +107,7 @@ def measure_huge() -> None:
 
 
 if __name__ == "__main__":
-    allow_many_connections()
+    raise_open_file_limit()
     for measure in (measure_pause, measure_crowd, measure_memory, measure_huge):
         if not sys.argv[1:] or measure.__name__.removeprefix("measure_") in sys.argv:
             measure()

@@ -19,8 +19,8 @@ import psutil
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from dyn_cli.core.request import ChatContext, Decoding
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS
-from dyn_cli.processing.parsers.output_parser import dyns_parser
-from dyn_cli.processing.parsers.reasoning import Channels
+from dyn_cli.processing.parsers.output_parser import build_output_parser
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat
 from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 DYN = str(Path(sys.executable).with_name("dyn"))
@@ -129,10 +129,10 @@ def measure_memory() -> None:
 def measure_parsing() -> None:
     """One call with a long argument, four characters at a time."""
 
-    def seconds_per_piece(fmt: ToolFormat | Channels, words: int) -> float:
+    def seconds_per_piece(fmt: ToolFormat | HarmonyFormat, words: int) -> float:
         text = fmt.example.replace("Oslo", "word " * words)
         tools = [{"type": "function", "function": {"name": "get_weather"}}]
-        parser = dyns_parser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
+        parser = build_output_parser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
         start = time.perf_counter()
         for at in range(0, len(text), 4):
             parser.feed(text[at : at + 4])

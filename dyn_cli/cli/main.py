@@ -22,7 +22,7 @@ from dyn_cli.cli.passthrough import (
 )
 from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 # Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
 app = typer.Typer(
@@ -59,10 +59,10 @@ def serve(context: typer.Context) -> None:
 @app.command("run", cls=RunCommand)
 def run_beside(context: typer.Context) -> None:
     """Serve for as long as a command runs, and exit with its status."""
-    from dyn_cli.config.command_line import take_flag
+    from dyn_cli.config.command_line import pop_flag_value
     from dyn_cli.launcher.main import launch
 
-    command, args = take_flag(context.args, "exec")
+    command, args = pop_flag_value(context.args, "exec")
     if not (command and command.strip()):
         raise ConfigError("dyn run needs --exec 'COMMAND', in quotes.")
     raise typer.Exit(launch(args, os.environ, guest=command))
@@ -100,9 +100,9 @@ def doctor(context: typer.Context) -> None:
 def check(context: typer.Context) -> None:
     """Compare dyn's processing of a model with the engine's."""
     from dyn_cli.commands.diagnostics.check import check
-    from dyn_cli.config.resolution import resolve
+    from dyn_cli.config.resolution import resolve_settings
 
-    raise typer.Exit(0 if check(resolve(context.args, os.environ), os.environ) else 1)
+    raise typer.Exit(0 if check(resolve_settings(context.args, os.environ), os.environ) else 1)
 
 
 @app.command(cls=VerifyCommand)
@@ -139,7 +139,7 @@ def cache(
     """Show, verify or clear a KV cache on disk."""
     from dyn_cli.commands.cache import cache
 
-    sound = cache(user_path(directory), verify=verify, clear=clear, as_json=as_json)
+    sound = cache(expand_user_path(directory), verify=verify, clear=clear, as_json=as_json)
     raise typer.Exit(0 if sound else 1)
 
 

@@ -56,17 +56,17 @@ def scale(
 ) -> None:
     """Add or drain workers until there are N."""
     from dyn_cli.commands.manage import control
-    from dyn_cli.ipc.admin import Scale
+    from dyn_cli.ipc.admin import ScaleRequest
 
-    control.change(Scale(workers, pool), name, os.environ, as_json=as_json)
+    control.change(ScaleRequest(workers, pool), name, os.environ, as_json=as_json)
 
 
 def reload(name: TreeName = None, as_json: Json = False) -> None:
     """Reread the config file, and replace the workers one at a time."""
     from dyn_cli.commands.manage import control
-    from dyn_cli.ipc.admin import Reload
+    from dyn_cli.ipc.admin import ReloadRequest
 
-    control.change(Reload(), name, os.environ, as_json=as_json)
+    control.change(ReloadRequest(), name, os.environ, as_json=as_json)
 
 
 def top(

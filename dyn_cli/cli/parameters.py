@@ -8,9 +8,9 @@ import typer
 
 
 def _tree_names() -> list[str]:
-    from dyn_cli.launcher.admin.registry import Registry
+    from dyn_cli.launcher.admin.registry import ServerRegistry
 
-    return list(Registry.open(os.environ).running())
+    return list(ServerRegistry.open(os.environ).running())
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

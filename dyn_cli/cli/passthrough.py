@@ -17,7 +17,7 @@ from dyn_cli.config.options import (
     ROLE_OPTIONS,
     Option,
 )
-from dyn_cli.core.sizes import size_text
+from dyn_cli.core.sizes import format_size
 
 _HELP, _ALL = {"-h", "--help"}, "--help-all"
 _EXEC = Option("exec", "COMMAND", "A shell command to run once the tree is ready.")
@@ -112,13 +112,13 @@ class DoctorCommand(_PassthroughCommand):
 
 
 def _print_engine_flags(args: list[str]) -> None:
-    from dyn_cli.config.command_line import take_flag
+    from dyn_cli.config.command_line import pop_flag_value
 
-    if backend := take_flag(args, "backend")[0]:
+    if backend := pop_flag_value(args, "backend")[0]:
         from dyn_cli.commands.diagnostics.engine_help import engine_help
         from dyn_cli.core.errors import DynError
 
-        python = take_flag(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
+        python = pop_flag_value(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
         try:
             text = engine_help(backend.lower(), python, os.environ) or "  It lists none."
         except DynError as error:
@@ -128,6 +128,6 @@ def _print_engine_flags(args: list[str]) -> None:
 
 def _row(option: Option) -> tuple[str, str]:
     shown = option.default and option.arity == "one"
-    value = size_text(option.default) if shown and option.metavar == "SIZE" else option.default
+    value = format_size(option.default) if shown and option.metavar == "SIZE" else option.default
     default = f" Default: {value}." if shown else ""
     return f"--{option.name} {option.metavar}".rstrip(), option.help + default

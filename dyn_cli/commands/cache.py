@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.sizes import size_text
+from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.disk import block_file
-from dyn_cli.kvcache.disk.store import DISK_ERRORS, ROOT, Folder
+from dyn_cli.kvcache.disk.store import DISK_ERRORS, ROOT, DiskStore
 
 _READERS = 4
 
@@ -24,7 +24,7 @@ def cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
     if not (directory / ROOT).exists():
         raise ConfigError(f"{directory} holds no KV cache. Pass what --dyn-kv-disk-dir was given.")
     try:
-        with closing(Folder(directory)) as folder:
+        with closing(DiskStore(directory)) as folder:
             report = _work(folder, verify=verify, clear=clear)
     except DISK_ERRORS as error:
         raise ConfigError(f"Cannot use the KV cache in {directory}: {error}.") from error
@@ -32,7 +32,7 @@ def cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
     return not report.get("damaged_blocks")
 
 
-def _work(folder: Folder, *, verify: bool, clear: bool) -> dict[str, Any]:
+def _work(folder: DiskStore, *, verify: bool, clear: bool) -> dict[str, Any]:
     done = {}
     if verify:
         names = folder.reconcile()
@@ -60,10 +60,10 @@ def _text(report: dict[str, Any]) -> str:
         lines.append(f"Verified {report['verified_blocks']} blocks: {verdict}.")
     if "cleared_blocks" in report:
         lines.append(f"Removed {report['cleared_blocks']} blocks.")
-    lines.append(f"{report['folder']}: {report['blocks']} blocks, {size_text(report['bytes'])}")
+    lines.append(f"{report['folder']}: {report['blocks']} blocks, {format_size(report['bytes'])}")
     for space in report["spaces"]:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(space["last_used"]))
-        size = f"{space['blocks']} blocks, {size_text(space['bytes'])}"
+        size = f"{space['blocks']} blocks, {format_size(space['bytes'])}"
         lines += ["", f"{space['space']}: {size}, last used {used}"]
         if isinstance(about := space["about"], dict):
             lines += [f"  {name:12}{_plain(value)}" for name, value in about.items()]

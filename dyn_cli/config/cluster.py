@@ -7,12 +7,12 @@ from typing import Literal
 
 from dyn_cli.config.command_line import ORIGIN
 from dyn_cli.config.options import DEFAULT_ALLOWED_ANYWHERE, OPTIONS, ROLE_OPTIONS
-from dyn_cli.config.sources import EngineFlag, Setting
+from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.config.yaml_file import read_text
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.ipc.transport import LinkSettings
 
-Role = Literal["serve", "frontend", "worker"]
+ServerRole = Literal["serve", "frontend", "worker"]
 
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
 _ETCD = re.compile(rf"etcd(s?)://(?:([\w.-]+)@)?({_HOST}(?:,{_HOST})*)/([\w.-]+)/?", re.ASCII)
@@ -32,16 +32,16 @@ class EtcdSettings:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class FleetSettings:
+class ClusterSettings:
     links: LinkSettings
     etcd: EtcdSettings | None
     ray: str | None
     placement_timeout_s: float
 
 
-def fleet_settings(
-    role: Role, resolved: Mapping[str, Setting], typed_flags: Sequence[EngineFlag]
-) -> FleetSettings | None:
+def build_cluster_settings(
+    role: ServerRole, resolved: Mapping[str, OptionValue], typed_flags: Sequence[EngineFlag]
+) -> ClusterSettings | None:
     """None for a tree on one machine. A file or variables may also serve the other roles."""
     value = {name: s.value for name, s in resolved.items() if name in ROLE_OPTIONS[role]}
     ray = value.get("dyn-ray")
@@ -65,7 +65,7 @@ def fleet_settings(
         raise ConfigError(
             "With --dyn-ray, TLS needs both --dyn-link-certfile and --dyn-link-cafile."
         )
-    return FleetSettings(
+    return ClusterSettings(
         links=links,
         etcd=None if ray else _etcd(role, resolved),
         ray=ray,
@@ -74,7 +74,11 @@ def fleet_settings(
 
 
 def _check_typed(
-    role: Role, resolved: Mapping[str, Setting], flags: Sequence[EngineFlag], *, on_ray: bool
+    role: ServerRole,
+    resolved: Mapping[str, OptionValue],
+    flags: Sequence[EngineFlag],
+    *,
+    on_ray: bool,
 ) -> None:
     typed = [name for name, setting in resolved.items() if setting.origin == ORIGIN]
     for name in typed:
@@ -107,7 +111,7 @@ def _secret(value: Mapping[str, str | None]) -> str:
     return secret or ""
 
 
-def _etcd(role: Role, resolved: Mapping[str, Setting]) -> EtcdSettings:
+def _etcd(role: ServerRole, resolved: Mapping[str, OptionValue]) -> EtcdSettings:
     value = {
         name: resolved[f"dyn-etcd-{name}"].value
         for name in ("password", "cafile", "certfile", "keyfile")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dyn_cli.config.options import OPTIONS, Option, find_option
-from dyn_cli.config.sources import EngineFlag, Layer, flag_name
+from dyn_cli.config.sources import EngineFlag, SettingsSource, flag_name
 from dyn_cli.core.errors import ConfigError
 
 ORIGIN = "command line"
@@ -14,9 +14,9 @@ _SHORT_FLAGS = ("asc",)  # any other flag with one dash is the engine's
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # not a negative number, nor text with a dash
 
 
-def read_command_line(args: Sequence[str]) -> Layer:
+def read_command_line(args: Sequence[str]) -> SettingsSource:
     split = args.index("--") if "--" in args else len(args)
-    layer = Layer()
+    layer = SettingsSource()
     for group in _groups(args[:split]):
         words = _read_flag(layer, EngineFlag(group, ORIGIN)) if _FLAG.match(group[0]) else group
         for word in words:
@@ -25,7 +25,7 @@ def read_command_line(args: Sequence[str]) -> Layer:
     return layer
 
 
-def take_flag(args: Sequence[str], name: str) -> tuple[str | None, list[str]]:
+def pop_flag_value(args: Sequence[str], name: str) -> tuple[str | None, list[str]]:
     """The one value of a flag, wherever it is, and the other arguments."""
     given, rest, remaining = [], [], iter(args)
     for arg in remaining:
@@ -57,7 +57,7 @@ def _groups(args: Sequence[str]) -> Iterator[tuple[str, ...]]:
         yield tuple(args[start:end])
 
 
-def _read_flag(layer: Layer, flag: EngineFlag) -> Sequence[str]:
+def _read_flag(layer: SettingsSource, flag: EngineFlag) -> Sequence[str]:
     """Returns the words that the flag does not take."""
     name, _, keys = flag.name.partition(".")
     may_be_dyns = flag.args[0].startswith("--") or name in _SHORT_FLAGS
@@ -95,7 +95,7 @@ def _read_flag(layer: Layer, flag: EngineFlag) -> Sequence[str]:
     return flag.values[1:]
 
 
-def _read_model(layer: Layer, word: str) -> None:
+def _read_model(layer: SettingsSource, word: str) -> None:
     if layer.engine_flags:
         raise ConfigError(
             f"{ORIGIN}: {word!r} belongs to no flag. MODEL goes before the engine's flags."
@@ -103,7 +103,7 @@ def _read_model(layer: Layer, word: str) -> None:
     _set_model(layer, word)
 
 
-def _set_model(layer: Layer, model: str) -> None:
+def _set_model(layer: SettingsSource, model: str) -> None:
     if model.endswith((".yaml", ".yml", ".properties")):
         raise ConfigError(f"{ORIGIN}: {model} is no model. Did you mean --config {model}?")
     if (first := layer.settings.get("model")) and first.value != model:
@@ -111,7 +111,7 @@ def _set_model(layer: Layer, model: str) -> None:
     layer.set(OPTIONS["model"], [model], ORIGIN)
 
 
-def _set_key(layer: Layer, option: Option, keys: list[str], text: str) -> None:
+def _set_key(layer: SettingsSource, option: Option, keys: list[str], text: str) -> None:
     """`--flag.a.b 1`, which is vLLM's way to write `--flag '{"a": {"b": 1}}'`."""
     try:
         value = json.loads(text)

@@ -10,7 +10,7 @@ from dyn_cli.core.backend import Backend, Needless, Refused
 from dyn_cli.core.errors import ConfigError
 
 
-def merge(
+def merge_engine_flags(
     file: Sequence[EngineFlag], command_line: Sequence[EngineFlag], aliases: Mapping[str, str]
 ) -> list[EngineFlag]:
     """The file's flags that the command line leaves alone, then the command line's."""
@@ -31,7 +31,9 @@ def merge(
     return [kept for flag in file for kept in survivors(flag)] + list(command_line)
 
 
-def screen(flags: Sequence[EngineFlag], backend: Backend) -> tuple[list[EngineFlag], list[str]]:
+def remove_server_flags(
+    flags: Sequence[EngineFlag], backend: Backend
+) -> tuple[list[EngineFlag], list[str]]:
     """Takes out the flags of the engine's own server. Returns the rest, and notices."""
     kept, notices = [], []
     for flag in flags:

@@ -28,7 +28,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     allow_credentials: bool
 
 
-class DialectSettings(Struct, frozen=True, kw_only=True):
+class ApiSettings(Struct, frozen=True, kw_only=True):
     """How requests are read and responses written. `config/options.py` describes each field."""
 
     strict_fields: bool
@@ -48,12 +48,12 @@ class DialectSettings(Struct, frozen=True, kw_only=True):
     max_tokenize_tokens: int | None
 
 
-def http_settings(value: Mapping[str, Any], api_keys: tuple[str, ...]) -> HttpSettings:
+def build_http_settings(value: Mapping[str, Any], api_keys: tuple[str, ...]) -> HttpSettings:
     return HttpSettings(**_by_field(HttpSettings, {**value, "api-keys": api_keys}))
 
 
-def dialect_settings(value: Mapping[str, Any]) -> DialectSettings:
-    return DialectSettings(**_by_field(DialectSettings, value))
+def build_api_settings(value: Mapping[str, Any]) -> ApiSettings:
+    return ApiSettings(**_by_field(ApiSettings, value))
 
 
 def _by_field(kind: type[Struct], value: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 Record = TypeVar("Record", bound=Struct)
 
 
-class Patience(Struct, frozen=True, kw_only=True):
+class FaultToleranceSettings(Struct, frozen=True, kw_only=True):
     startup_timeout_s: float
     stall_timeout_s: float
     progress_timeout_s: float
@@ -19,7 +19,7 @@ class Patience(Struct, frozen=True, kw_only=True):
     crash_window_s: float
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class RequestLimits(Struct, frozen=True, kw_only=True):
     max_queue: int
     max_body_size: int
     max_header_size: int

@@ -3,10 +3,10 @@
 import re
 
 from dyn_cli.config.properties import Property, read_properties
-from dyn_cli.config.sources import EngineFlag, Layer
+from dyn_cli.config.sources import EngineFlag, SettingsSource
 from dyn_cli.config.yaml_file import read_scalar, read_text
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 _BACKENDS = {
     **dict.fromkeys(("auto", "disable"), ""),
@@ -61,10 +61,10 @@ _NEEDLESS = {
 _OPTION = re.compile(r"option\.([A-Za-z][\w.-]*)")
 
 
-def read_lmi_file(name: str) -> Layer:
+def read_lmi_file(name: str) -> SettingsSource:
     given = {key: p for key, p in read_properties(name, read_text(name)).items() if p.value}
-    layer = Layer()
-    folder = user_path(name).absolute().parent
+    layer = SettingsSource()
+    folder = expand_user_path(name).absolute().parent
     if "option.entryPoint" not in given and (folder / "model.py").exists():
         raise ConfigError(
             f"{name}: LMI would run the model.py beside it, and dyn runs no custom handlers. "
@@ -94,7 +94,7 @@ def read_lmi_file(name: str) -> Layer:
     return layer
 
 
-def _read_backend(layer: Layer, given: dict[str, Property]) -> str:
+def _read_backend(layer: SettingsSource, given: dict[str, Property]) -> str:
     """Takes its keys out of `given`. Nothing means the best one installed."""
     chosen = ""
     for key, known in (
@@ -117,7 +117,7 @@ def _one_of(key: str, found: Property, known: dict[str, str]) -> str:
     return known[value]
 
 
-def _read_option(layer: Layer, key: str, value: str, origin: str, backend: str) -> None:
+def _read_option(layer: SettingsSource, key: str, value: str, origin: str, backend: str) -> None:
     flag = (_RENAMED | _RENAMED_BY_BACKEND.get(backend, {})).get(key, key.replace("_", "-"))
     if key == "tensor_parallel_degree" and value.lower() == "max":
         layer.engine_flags.append(EngineFlag((f"--{flag}", value), origin, counts_gpus=True))

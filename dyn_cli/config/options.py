@@ -322,7 +322,7 @@ ROLE_OPTIONS = {
 }
 
 
-def is_dyns(name: str) -> bool:
+def is_dyn_option(name: str) -> bool:
     return name in _BY_SPELLING
 
 

@@ -6,45 +6,47 @@ import os.path
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dyn_cli.config.cluster import Role, fleet_settings
+from dyn_cli.config.cluster import ServerRole, build_cluster_settings
 from dyn_cli.config.command_line import ORIGIN, read_command_line
 from dyn_cli.config.engine_aliases import read_vllm_api_key, with_implied_settings
-from dyn_cli.config.http import dialect_settings, http_settings
-from dyn_cli.config.limits import Limits, Patience, from_options
+from dyn_cli.config.http import build_api_settings, build_http_settings
+from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits, from_options
 from dyn_cli.config.lmi_file import read_lmi_file
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import (
     DEFAULT,
+    KvOffloadSettings,
     PoolSettings,
     ProcessingSettings,
-    Settings,
-    StageSettings,
-    TierSettings,
+    ProcessorSettings,
+    ServerSettings,
 )
-from dyn_cli.config.sources import Layer, Setting, parse_value, read_variables
+from dyn_cli.config.sources import OptionValue, SettingsSource, parse_value, read_environment
 from dyn_cli.config.yaml_file import read_config_file, read_text
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.kv_offload import Budget
+from dyn_cli.core.kv_offload import TierCapacity
 
 _HOST_BYTES_BEFORE_A_DISK = 4 * 2**30
 
 
-def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve") -> Settings:
-    command_line, variables = read_command_line(args), read_variables(environ)
+def resolve_settings(
+    args: Sequence[str], environ: Mapping[str, str], role: ServerRole = "serve"
+) -> ServerSettings:
+    command_line, variables = read_command_line(args), read_environment(environ)
     config = (variables.settings | command_line.settings).get("config")
-    file = _read_file(config.value) if config else Layer()
+    file = _read_file(config.value) if config else SettingsSource()
     pools = tuple(
         _pool(name, file, own, variables, command_line, environ)
-        for name, own in (file.pools or {"default": Layer()}).items()
+        for name, own in (file.pools or {"default": SettingsSource()}).items()
     )
     resolved = pools[0].resolved
     value = {name: setting.value for name, setting in resolved.items()}
     api_keys = (*value["api-key"], *_keys_in(value["dyn-api-key-file"]))
-    return Settings(
-        http=http_settings(value, api_keys),
-        dialects=dialect_settings(value),
+    return ServerSettings(
+        http=build_http_settings(value, api_keys),
+        api=build_api_settings(value),
         role=role,
-        fleet=fleet_settings(role, resolved, command_line.engine_flags),
+        cluster=build_cluster_settings(role, resolved, command_line.engine_flags),
         pools=() if role == "frontend" else pools,
         tiers=_tiers(resolved),
         frontends=value["dyn-frontends"],
@@ -54,8 +56,8 @@ def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve
         router=value["dyn-router"],
         token_cache_size=value["dyn-token-cache-size"],
         ready_file=value["dyn-ready-file"],
-        patience=from_options(Patience, value),
-        limits=from_options(Limits, value),
+        fault_tolerance=from_options(FaultToleranceSettings, value),
+        limits=from_options(RequestLimits, value),
         dry_run=value["dry-run"],
         json=value["json"],
         resolved=resolved,
@@ -64,20 +66,20 @@ def resolve(args: Sequence[str], environ: Mapping[str, str], role: Role = "serve
 
 def _pool(
     name: str,
-    file: Layer,
-    own: Layer,
-    variables: Layer,
-    command_line: Layer,
+    file: SettingsSource,
+    own: SettingsSource,
+    variables: SettingsSource,
+    command_line: SettingsSource,
     environ: Mapping[str, str],
 ) -> PoolSettings:
-    resolved = {key: Setting(option.default, DEFAULT) for key, option in OPTIONS.items()}
+    resolved = {key: OptionValue(option.default, DEFAULT) for key, option in OPTIONS.items()}
     for layer in (file, own, variables, command_line):
         resolved |= with_implied_settings(layer.settings)
     if not (resolved["api-key"].value or resolved["dyn-api-key-file"].value):
         resolved |= read_vllm_api_key(environ)
     for key, keys in command_line.dotted.items():
         text = json.dumps(_overlaid(resolved[key].value or {}, keys))
-        resolved[key] = Setting(parse_value(OPTIONS[key], text, ORIGIN), ORIGIN)
+        resolved[key] = OptionValue(parse_value(OPTIONS[key], text, ORIGIN), ORIGIN)
     _check_combination(resolved, command_line)
     value = {key: setting.value for key, setting in resolved.items()}
     return PoolSettings(
@@ -119,7 +121,7 @@ def _pool(
     )
 
 
-def _read_file(name: str) -> Layer:
+def _read_file(name: str) -> SettingsSource:
     return read_lmi_file(name) if name.lower().endswith(".properties") else read_config_file(name)
 
 
@@ -146,8 +148,8 @@ def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> d
 
 def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
     return ProcessingSettings(
-        pre=StageSettings(value["dyn-backend-preprocessor"], value["dyn-preprocessor"]),
-        post=StageSettings(value["dyn-backend-postprocessor"], value["dyn-postprocessor"]),
+        pre=ProcessorSettings(value["dyn-backend-preprocessor"], value["dyn-preprocessor"]),
+        post=ProcessorSettings(value["dyn-backend-postprocessor"], value["dyn-postprocessor"]),
         helpers=value["dyn-preprocessor-helpers"],
         tool_parser=value["tool-call-parser"] if value["enable-auto-tool-choice"] else "none",
         reasoning_parser=value["reasoning-parser"],
@@ -157,31 +159,31 @@ def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
     )
 
 
-def _tiers(resolved: Mapping[str, Setting]) -> TierSettings | None:
+def _tiers(resolved: Mapping[str, OptionValue]) -> KvOffloadSettings | None:
     """A size of 0 turns its tier off, so that a flag can undo the file."""
     host_size, host_blocks, disk_size, disk_blocks, folder = (
         resolved[f"dyn-kv-{name}"]
         for name in ("host-size", "host-blocks", "disk-size", "disk-blocks", "disk-dir")
     )
     host, disk = (
-        Budget() if size.value == 0 else Budget(size.value or 0, blocks.value or 0)
+        TierCapacity() if size.value == 0 else TierCapacity(size.value or 0, blocks.value or 0)
         for size, blocks in ((host_size, host_blocks), (disk_size, disk_blocks))
     )
-    if disk == Budget():
+    if disk == TierCapacity():
         if folder.value and disk_size.value is None:
             raise ConfigError(f"{folder.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")
-        return None if host == Budget() else TierSettings(host, disk, None)
+        return None if host == TierCapacity() else KvOffloadSettings(host, disk, None)
     if not folder.value:
         origin = (disk_blocks if disk.blocks else disk_size).origin
         raise ConfigError(f"{origin}: a disk tier needs a folder. Add --dyn-kv-disk-dir.")
-    if host == Budget():
+    if host == TierCapacity():
         if host_size.value == 0:
             raise ConfigError(
                 f"{host_size.origin}: blocks reach the disk through host memory, so "
                 "--dyn-kv-host-size cannot be 0. Raise it, or set --dyn-kv-disk-size 0 too."
             )
-        host = Budget(_HOST_BYTES_BEFORE_A_DISK)
-    return TierSettings(host, disk, folder.value)
+        host = TierCapacity(_HOST_BYTES_BEFORE_A_DISK)
+    return KvOffloadSettings(host, disk, folder.value)
 
 
 _NEEDS = {
@@ -202,7 +204,7 @@ _CONFLICTS = {
 }
 
 
-def _check_combination(resolved: Mapping[str, Setting], command_line: Layer) -> None:
+def _check_combination(resolved: Mapping[str, OptionValue], command_line: SettingsSource) -> None:
     for name, needed in _NEEDS.items():
         if resolved[name].value and not resolved[needed].value:
             raise ConfigError(f"{resolved[name].origin}: --{name} works only with --{needed}.")

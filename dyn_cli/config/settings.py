@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dyn_cli.config.cluster import FleetSettings, Role
-from dyn_cli.config.http import DialectSettings, HttpSettings
-from dyn_cli.config.limits import Limits, Patience
-from dyn_cli.config.sources import EngineFlag, Setting
-from dyn_cli.core.kv_offload import Budget
+from dyn_cli.config.cluster import ClusterSettings, ServerRole
+from dyn_cli.config.http import ApiSettings, HttpSettings
+from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.config.sources import EngineFlag, OptionValue
+from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.model_card import ContentFormat
 
 DEFAULT = "default"
 
 
 @dataclass(frozen=True, slots=True)
-class StageSettings:
+class ProcessorSettings:
     engine: bool | None
     """None allows the engine's code as a fallback, and False forbids it."""
     factory: str | None
@@ -23,8 +23,8 @@ class StageSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessingSettings:
-    pre: StageSettings
-    post: StageSettings
+    pre: ProcessorSettings
+    post: ProcessorSettings
     helpers: int
     tool_parser: str
     reasoning_parser: str
@@ -34,9 +34,9 @@ class ProcessingSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class TierSettings:
-    host: Budget
-    disk: Budget
+class KvOffloadSettings:
+    host: TierCapacity
+    disk: TierCapacity
     disk_dir: str | None
 
 
@@ -78,17 +78,17 @@ class PoolSettings:
     file_flags: Sequence[EngineFlag]
     pool_flags: Sequence[EngineFlag]
     command_line_flags: Sequence[EngineFlag]
-    resolved: Mapping[str, Setting]
+    resolved: Mapping[str, OptionValue]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
+class ServerSettings:
     http: HttpSettings
-    dialects: DialectSettings
-    role: Role
-    fleet: FleetSettings | None
+    api: ApiSettings
+    role: ServerRole
+    cluster: ClusterSettings | None
     pools: tuple[PoolSettings, ...]
-    tiers: TierSettings | None
+    tiers: KvOffloadSettings | None
     frontends: int
     name: str | None
     detach: bool
@@ -96,13 +96,13 @@ class Settings:
     router: str
     token_cache_size: int
     ready_file: str | None
-    patience: Patience
-    limits: Limits
+    fault_tolerance: FaultToleranceSettings
+    limits: RequestLimits
     dry_run: bool
     json: bool
-    resolved: Mapping[str, Setting]
+    resolved: Mapping[str, OptionValue]
     """Every option by name, with its origin, as the first pool has them."""
 
     @property
     def ray(self) -> str | None:
-        return self.fleet.ray if self.fleet else None
+        return self.cluster.ray if self.cluster else None

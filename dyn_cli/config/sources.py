@@ -10,7 +10,7 @@ from dyn_cli.core.errors import ConfigError
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class OptionValue:
     value: Any
     origin: str
 
@@ -37,25 +37,25 @@ class EngineFlag:
 
 
 @dataclass(slots=True)
-class Layer:
-    settings: dict[str, Setting] = field(default_factory=dict)
+class SettingsSource:
+    settings: dict[str, OptionValue] = field(default_factory=dict)
     engine_flags: list[EngineFlag] = field(default_factory=list)
     dotted: dict[str, dict[tuple[str, ...], Any]] = field(default_factory=dict)
     """Single keys of JSON options, which go on top of the value from whichever source."""
     notices: list[str] = field(default_factory=list)
-    pools: dict[str, "Layer"] = field(default_factory=dict)
+    pools: dict[str, "SettingsSource"] = field(default_factory=dict)
     """By name. Only a YAML file has any."""
 
     def set(self, option: Option, texts: Sequence[str], origin: str) -> None:
         """The one path by which text becomes a setting, whatever its source."""
         if option.arity == "many":
-            earlier = self.settings.get(option.name, Setting((), origin)).value
+            earlier = self.settings.get(option.name, OptionValue((), origin)).value
             value = (*earlier, *(parse_value(option, text, origin) for text in _expand(texts)))
         elif len(texts) == 1:
             value = parse_value(option, texts[0], origin)
         else:
             raise ConfigError(f"{origin}: --{option.name} takes one value, not {len(texts)}.")
-        self.settings[option.name] = Setting(value, origin)
+        self.settings[option.name] = OptionValue(value, origin)
 
 
 def flag_name(arg: str) -> str:
@@ -64,8 +64,8 @@ def flag_name(arg: str) -> str:
     return name.replace("_", "-") + dot + keys
 
 
-def read_variables(environ: Mapping[str, str]) -> Layer:
-    layer = Layer()
+def read_environment(environ: Mapping[str, str]) -> SettingsSource:
+    layer = SettingsSource()
     for option in OPTIONS.values():
         text = environ.get(option.variable)
         # An empty secret is more likely a missing one than a wish for no protection.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -110,7 +110,7 @@ def without_password(text: str) -> str:
 
 def path(text: str) -> str:
     # Not resolved: following the link of a virtual environment's interpreter would leave it.
-    return str(user_path(text).absolute())
+    return str(expand_user_path(text).absolute())
 
 
 def factory(text: str) -> str:

@@ -20,9 +20,9 @@ from dyn_cli.config.options import (
     Option,
     find_option,
 )
-from dyn_cli.config.sources import EngineFlag, Layer, flag_name, parse_value
+from dyn_cli.config.sources import EngineFlag, SettingsSource, flag_name, parse_value
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 _NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
 _MAY_BE_FALSE = ("dyn-discovery", "dyn-ray")
@@ -47,9 +47,9 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config_file(name: str) -> Layer:
+def read_config_file(name: str) -> SettingsSource:
     text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(name))
-    layer = Layer()
+    layer = SettingsSource()
     try:
         for key, (origin, node) in _entries(name, _document(name, text)).items():
             if key == "pools":
@@ -68,7 +68,7 @@ def read_config_file(name: str) -> Layer:
 
 def read_text(name: str, flag: str = "--config") -> str:
     try:
-        data = user_path(name).read_bytes()
+        data = expand_user_path(name).read_bytes()
     except OSError as error:
         raise ConfigError(f"{flag}: cannot read {name}: {error.strerror}.") from error
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -92,14 +92,14 @@ def _document(name: str, text: str) -> yaml.Node | None:
     return next(iter(documents), None)
 
 
-def _read_pools(name: str, listed: yaml.Node) -> dict[str, Layer]:
+def _read_pools(name: str, listed: yaml.Node) -> dict[str, SettingsSource]:
     if listed.tag == _NULL:
         return {}
     if not isinstance(listed, yaml.SequenceNode):
         raise ConfigError(f"{_place(name, listed)}: pools must be a list. Begin each with `- `.")
-    pools: dict[str, Layer] = {}
+    pools: dict[str, SettingsSource] = {}
     for number, item in enumerate(listed.value):
-        layer, label = Layer(), f"pool-{number}"
+        layer, label = SettingsSource(), f"pool-{number}"
         for key, (origin, node) in _entries(name, item).items():
             option = find_option(key, origin)
             if key == "name":
@@ -120,7 +120,7 @@ def _read_pools(name: str, listed: yaml.Node) -> dict[str, Layer]:
 def _restates_default(option: Option, key: str, node: yaml.Node, origin: str) -> bool:
     if option.name not in DEFAULT_ALLOWED_ANYWHERE:
         return False
-    _read_entry(alone := Layer(), key, node, origin)
+    _read_entry(alone := SettingsSource(), key, node, origin)
     return all(setting.value == option.default for setting in alone.settings.values())
 
 
@@ -154,12 +154,12 @@ def _entries(name: str, root: yaml.Node | None) -> dict[str, tuple[str, yaml.Nod
     return entries
 
 
-def read_scalar(layer: Layer, key: str, text: str, origin: str) -> None:
+def read_scalar(layer: SettingsSource, key: str, text: str, origin: str) -> None:
     """As if a YAML file had the line `key: "text"`."""
     _read_entry(layer, key, yaml.ScalarNode(_Loader.DEFAULT_SCALAR_TAG, text), origin)
 
 
-def _read_entry(layer: Layer, key: str, node: yaml.Node, origin: str) -> None:
+def _read_entry(layer: SettingsSource, key: str, node: yaml.Node, origin: str) -> None:
     option = find_option(key, origin)
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     texts = [_text(item, origin) for item in items if item.tag != _NULL]
@@ -180,7 +180,12 @@ def _read_entry(layer: Layer, key: str, node: yaml.Node, origin: str) -> None:
 
 
 def _read_option(
-    layer: Layer, option: Option, key: str, texts: list[str], truth: bool | None, origin: str
+    layer: SettingsSource,
+    option: Option,
+    key: str,
+    texts: list[str],
+    truth: bool | None,
+    origin: str,
 ) -> None:
     if option.name in (*COMMAND_LINE_ONLY, "config"):
         raise ConfigError(f"{origin}: --{key} works only on the command line.")

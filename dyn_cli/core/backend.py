@@ -11,7 +11,7 @@ from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import GrammarBackend
-from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
@@ -72,7 +72,7 @@ class EngineLaunch:
     """The user asked for each request's `speculation`, which some engines must be told."""
     grammar_backends: tuple[GrammarBackend, ...] = ()
     """Those that are installed here and that the user allows, the best first."""
-    offload: Offload | None = None
+    offload: OffloadConfig | None = None
     """The KV tiers that the user asked for. Only dyn's own backends get any."""
 
 

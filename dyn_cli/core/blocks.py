@@ -15,8 +15,8 @@ from typing import Literal, NewType, cast
 from msgspec import Struct, msgpack
 
 BlockHash = NewType("BlockHash", bytes)
-Tier = Literal["device", "host", "disk"]
-TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+CacheTier = Literal["device", "host", "disk"]
+TIERS: tuple[CacheTier, ...] = ("device", "host", "disk")
 
 DIGEST_BYTES = 16
 _WORD_BYTES = array("I").itemsize
@@ -66,21 +66,21 @@ def hash_prompt(token_ids: Sequence[int], block_size: int, parent: BlockHash) ->
     return hashes
 
 
-class Stored(Struct, frozen=True, tag=True, omit_defaults=True):
+class BlocksStored(Struct, frozen=True, tag="Stored", omit_defaults=True):
     hashes: list[BlockHash]
-    tier: Tier = "device"
+    tier: CacheTier = "device"
     checkpoints: list[BlockHash] = []
     """Blocks at whose end a hybrid model can now resume. See `EngineInfo.needs_checkpoints`."""
 
 
-class Removed(Struct, frozen=True, tag=True, omit_defaults=True):
+class BlocksRemoved(Struct, frozen=True, tag="Removed", omit_defaults=True):
     hashes: list[BlockHash]
-    tier: Tier = "device"
+    tier: CacheTier = "device"
     checkpoints: list[BlockHash] = []
 
 
-class Cleared(Struct, frozen=True, tag=True):
+class AllBlocksCleared(Struct, frozen=True, tag="Cleared"):
     """Every tier."""
 
 
-CacheEvent = Stored | Removed | Cleared
+CacheEvent = BlocksStored | BlocksRemoved | AllBlocksCleared

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
-from dyn_cli.core.blocks import CacheEvent, Tier
+from dyn_cli.core.blocks import CacheEvent, CacheTier
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Speculation
@@ -68,7 +68,7 @@ class RankLoad(Struct, frozen=True):
     """Since the start. Without it, the worker adds up what the requests report."""
     unplaced_pages: int = 0
     """Since the start: those in its cache events that `HashTranslator` had to leave out."""
-    tiers: dict[Tier, TierStats] = {}
+    tiers: dict[CacheTier, TierStats] = {}
     """Of dyn's own host and disk tiers."""
 
 

@@ -70,7 +70,7 @@ class PromptTooLong(InvalidRequest):
         self.context_length = context_length
 
 
-class Unauthorized(RequestError):
+class InvalidApiKey(RequestError):
     pass
 
 
@@ -78,27 +78,27 @@ class UnknownModel(RequestError):
     pass
 
 
-class TooLarge(RequestError):
+class RequestTooLarge(RequestError):
     pass
 
 
-class HeadersTooLarge(TooLarge):
+class HeadersTooLarge(RequestTooLarge):
     pass
 
 
-class TooSlow(RequestError):
+class ClientTimeout(RequestError):
     pass
 
 
-class Overloaded(RequestError):
+class ServerOverloaded(RequestError):
     pass
 
 
-class Unresumable(RequestError):
+class MigrationFailed(RequestError):
     pass
 
 
-class Unavailable(RequestError):
+class ServiceUnavailable(RequestError):
     pass
 
 
@@ -107,10 +107,10 @@ class EngineError(RequestError):
 
 
 _TRAVELLING: tuple[type[DynError], ...]
-_TRAVELLING = (ConfigError, InvalidRequest, Unresumable, Unavailable, EngineError)
+_TRAVELLING = (ConfigError, InvalidRequest, MigrationFailed, ServiceUnavailable, EngineError)
 
 
-class Failure(Struct, frozen=True):
+class ErrorInfo(Struct, frozen=True):
     """An error on its way to another process, where it keeps its type."""
 
     kind: str

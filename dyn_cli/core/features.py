@@ -49,7 +49,7 @@ def _is_neutral(name: str, value: object) -> bool:
     return value == getattr(_NEUTRAL, name, None)
 
 
-def asks_for(request: Request, name: str) -> bool:
+def uses_feature(request: Request, name: str) -> bool:
     return not _is_neutral(
         name, getattr(request if name in _REQUEST_FIELDS else request.sampling, name)
     )

@@ -13,7 +13,7 @@ GRAMMAR_BACKENDS: tuple[GrammarBackend, ...] = ("llguidance", "xgrammar")
 """In the order that `auto` tries them: the first enforces more keywords, and compiles sooner."""
 
 
-class Json(Struct, frozen=True, tag=True):
+class JsonConstraint(Struct, frozen=True, tag="Json"):
     schema: str
     at: tuple[str, ...] = ()
     """The keys that lead to the part of the schema that applies."""
@@ -21,15 +21,15 @@ class Json(Struct, frozen=True, tag=True):
     """For errors: whose schema this is, if the request has several."""
 
 
-class Regex(Struct, frozen=True, tag=True):
+class RegexConstraint(Struct, frozen=True, tag="Regex"):
     pattern: str
 
 
-class Choice(Struct, frozen=True, tag=True):
+class ChoiceConstraint(Struct, frozen=True, tag="Choice"):
     options: tuple[str, ...]
 
 
-class Ebnf(Struct, frozen=True, tag=True):
+class EbnfConstraint(Struct, frozen=True, tag="Ebnf"):
     """A client's grammar, in GBNF or in Lark's syntax."""
 
     source: str
@@ -39,10 +39,10 @@ class Ebnf(Struct, frozen=True, tag=True):
         return not re.search(r"^\s*[\w-]+\s*::=", self.source, re.MULTILINE)
 
 
-Shape = Json | Regex | Choice | Ebnf
+Constraint = JsonConstraint | RegexConstraint | ChoiceConstraint | EbnfConstraint
 
 
-class Calls(Struct, frozen=True, kw_only=True):
+class ToolCallConstraint(Struct, frozen=True, kw_only=True):
     schemas: dict[str, str]
     """Of the arguments of each function that may be called."""
     lax: tuple[str, ...] = ()
@@ -54,56 +54,64 @@ class Calls(Struct, frozen=True, kw_only=True):
 class StructuredOutputs(Struct, frozen=True, kw_only=True):
     """What a request asks for. With neither `content` nor required calls, the model may talk."""
 
-    content: Shape | None = None
-    calls: Calls | None = None
+    content: Constraint | None = None
+    calls: ToolCallConstraint | None = None
     backend: GrammarBackend | None = None
     param: str
     """The client's name for the field that asked."""
 
 
-class Markup(Struct, frozen=True, tag=True):
+class LiteralRule(Struct, frozen=True, tag="Markup"):
     """Fixed text, in which the model's special tokens may stand."""
 
     text: str
 
 
-class Prose(Struct, frozen=True, tag=True):
+class FreeTextRule(Struct, frozen=True, tag="Prose"):
     """Free text that has none of `excludes`. With `until`, it ends at the first such marker."""
 
     excludes: tuple[str, ...] = ()
     until: str = ""
 
 
-class Chain(Struct, frozen=True, tag=True):
-    rules: tuple[Rule, ...]
+class SequenceRule(Struct, frozen=True, tag="Chain"):
+    rules: tuple[GrammarRule, ...]
 
 
-class Either(Struct, frozen=True, tag=True):
-    rules: tuple[Rule, ...]
+class AlternativesRule(Struct, frozen=True, tag="Either"):
+    rules: tuple[GrammarRule, ...]
 
 
-class Maybe(Struct, frozen=True, tag=True):
-    rule: Rule
+class OptionalRule(Struct, frozen=True, tag="Maybe"):
+    rule: GrammarRule
 
 
-class Series(Struct, frozen=True, tag=True):
+class RepeatRule(Struct, frozen=True, tag="Series"):
     """Once or more."""
 
-    rule: Rule
-    separator: Rule
+    rule: GrammarRule
+    separator: GrammarRule
 
 
-Rule = Shape | Markup | Prose | Chain | Either | Maybe | Series
+GrammarRule = (
+    Constraint
+    | LiteralRule
+    | FreeTextRule
+    | SequenceRule
+    | AlternativesRule
+    | OptionalRule
+    | RepeatRule
+)
 
 
-def shapes_in(rule: Rule) -> Iterator[Shape]:
+def iter_constraints(rule: GrammarRule) -> Iterator[Constraint]:
     match rule:
-        case Chain(rules) | Either(rules):
+        case SequenceRule(rules) | AlternativesRule(rules):
             for inner in rules:
-                yield from shapes_in(inner)
-        case Maybe(inner) | Series(inner):
-            yield from shapes_in(inner)
-        case Json() | Regex() | Choice() | Ebnf():
+                yield from iter_constraints(inner)
+        case OptionalRule(inner) | RepeatRule(inner):
+            yield from iter_constraints(inner)
+        case JsonConstraint() | RegexConstraint() | ChoiceConstraint() | EbnfConstraint():
             yield rule
 
 

@@ -3,22 +3,22 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dyn_cli.core.blocks import CacheEvent, Tier
+from dyn_cli.core.blocks import CacheEvent, CacheTier
 
 
-class Budget(Struct, frozen=True):
+class TierCapacity(Struct, frozen=True):
     """The size of a tier. A count of blocks overrides the bytes."""
 
     bytes: int = 0
     blocks: int = 0
 
 
-class Offload(Struct, frozen=True, kw_only=True):
+class OffloadConfig(Struct, frozen=True, kw_only=True):
     """The tiers of one worker, or of one of its data-parallel ranks."""
 
     scratch_dir: str
-    host: Budget
-    disk: Budget = Budget()
+    host: TierCapacity
+    disk: TierCapacity = TierCapacity()
     """For the whole folder, whoever writes to it."""
     disk_dir: str | None = None
     model: str = ""
@@ -26,7 +26,7 @@ class Offload(Struct, frozen=True, kw_only=True):
     identity: dict[str, str] = {}
     """All that decides a block's bytes, apart from its tokens and the ranks' layouts."""
 
-    def among(self, sharers: int) -> "Offload":
+    def among(self, sharers: int) -> "OffloadConfig":
         """One share of the host's bytes. A count of blocks is each rank's already."""
         return replace(self, host=replace(self.host, bytes=self.host.bytes // sharers))
 
@@ -51,4 +51,4 @@ class TierStats(Struct, kw_only=True):
 class TierReport(Struct, frozen=True):
     dp_rank: int
     events: list[CacheEvent]
-    stats: dict[Tier, TierStats]
+    stats: dict[CacheTier, TierStats]

@@ -6,28 +6,30 @@ from typing import Any
 from msgspec import Struct
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class MetricSample(Struct, frozen=True, array_like=True):
     name: str
     labels: dict[str, str]
     value: float
 
 
-class Family(Struct, frozen=True, array_like=True):
+class MetricFamily(Struct, frozen=True, array_like=True):
     name: str
     summary: str
     kind: str
-    samples: list[Sample]
+    samples: list[MetricSample]
 
 
-def families_of(collected: Iterable[Any]) -> list[Family]:
+def convert_metric_families(collected: Iterable[Any]) -> list[MetricFamily]:
     """From the `collect()` of a prometheus_client registry."""
     return [
-        Family(
+        MetricFamily(
             family.name,
             family.documentation,
             family.type,
             [
-                Sample(s.name, {name: str(text) for name, text in s.labels.items()}, float(s.value))
+                MetricSample(
+                    s.name, {name: str(text) for name, text in s.labels.items()}, float(s.value)
+                )
                 for s in family.samples
                 if s.name != f"{family.name}_created"
             ],

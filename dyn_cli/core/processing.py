@@ -79,7 +79,7 @@ PreprocessorFactory = Callable[[ModelCard], Preprocessor]
 PostprocessorFactory = Callable[[ModelCard], Postprocessor]
 
 
-class Stage(Struct, frozen=True, omit_defaults=True):
+class ProcessorChoice(Struct, frozen=True, omit_defaults=True):
     """Whose code does pre- or postprocessing, and why."""
 
     code: Literal["dyn", "engine", "user"]

@@ -12,7 +12,7 @@ from dyn_cli.core.grammar import Grammar, StructuredOutputs
 FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Alternatives = Count
+TopLogprobs = Count
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -34,9 +34,9 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[TokenId, ...] = ()
     """Includes the model's end-of-sequence ids, unless `ignore_eos`."""
     ignore_eos: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     """Asks for each generated token's `Logprob`, with this many of the likeliest beside it."""
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: TopLogprobs | None = None
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
     """Of the requests that wait, the lowest goes first."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 
-class Load(Struct, array_like=True):
+class TargetLoad(Struct, array_like=True):
     """Work that was sent to a target and has not been seen to finish."""
 
     requests: int = 0
@@ -15,20 +15,20 @@ class Load(Struct, array_like=True):
     context_tokens: int = 0
     """Prompt tokens of all open requests, which every decode step attends to."""
 
-    def __add__(self, other: "Load") -> "Load":
-        return Load(
+    def __add__(self, other: "TargetLoad") -> "TargetLoad":
+        return TargetLoad(
             self.requests + other.requests,
             self.prefill_tokens + other.prefill_tokens,
             self.context_tokens + other.context_tokens,
         )
 
 
-class Booking:
+class LoadReservation:
     """One sequence's share of a load. Both steps may be repeated."""
 
     def __init__(
         self,
-        load: Load,
+        load: TargetLoad,
         prefill_tokens: int,
         context_tokens: int,
         on_release: Callable[[], None] = lambda: None,
@@ -54,7 +54,7 @@ class Booking:
             on_release()
 
 
-class Target(NamedTuple):
+class RouteTarget(NamedTuple):
     """One data-parallel rank of one worker. An engine without ranks has rank 0."""
 
     worker: str

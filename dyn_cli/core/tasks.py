@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 
-async def race(*waits: Awaitable[Any]) -> None:
+async def wait_first(*waits: Awaitable[Any]) -> None:
     """Waits for the first to end, and cancels the rest."""
     async with _running(waits) as tasks:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -17,7 +17,7 @@ async def race(*waits: Awaitable[Any]) -> None:
                 task.result()
 
 
-async def together(*waits: Awaitable[T]) -> list[T]:
+async def wait_all(*waits: Awaitable[T]) -> list[T]:
     """Waits for all. The first error cancels the rest."""
     async with _running(waits) as tasks:
         return await asyncio.gather(*tasks)
@@ -34,7 +34,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise first from first.__cause__
 
 
-class Background:
+class TaskSet:
     """Owns tasks that outlive the call that started them. Leaving its block cancels them."""
 
     def __init__(self) -> None:

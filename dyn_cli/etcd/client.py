@@ -23,7 +23,7 @@ class EtcdError(DynError):
     pass
 
 
-class Etcd:
+class EtcdClient:
     """After a failure the next call goes to the next endpoint, and logs in again."""
 
     def __init__(self, settings: EtcdSettings) -> None:

@@ -8,14 +8,14 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
-from dyn_cli.etcd.client import Changes, Etcd, EtcdError
+from dyn_cli.etcd.client import Changes, EtcdClient, EtcdError
 from dyn_cli.ipc.control import WorkerUpdate
 
 LEASE_S = 10
 _RETRY_S = 0.5
 
 
-class Listing(Struct, frozen=True):
+class WorkerRegistration(Struct, frozen=True):
     worker: WorkerUpdate
     tokenizer_digest: str
     model_digest: str
@@ -41,12 +41,12 @@ class _Outages:
         self.is_down = False
 
 
-class Publisher:
-    def __init__(self, etcd: Etcd, say: Callable[[str], None]) -> None:
+class RegistrationPublisher:
+    def __init__(self, etcd: EtcdClient, say: Callable[[str], None]) -> None:
         self._etcd = etcd
         self._outages = _Outages(say)
-        self._wanted: dict[str, Listing] = {}
-        self._stored: dict[str, Listing] = {}
+        self._wanted: dict[str, WorkerRegistration] = {}
+        self._stored: dict[str, WorkerRegistration] = {}
         self._lease: str | None = None
         self._news = asyncio.Event()
         self._has_tried = asyncio.Event()
@@ -61,7 +61,7 @@ class Publisher:
             self._has_tried.clear()
             await self._has_tried.wait()
 
-    def publish(self, listing: Listing) -> None:
+    def publish(self, listing: WorkerRegistration) -> None:
         self._wanted[listing.worker.id] = listing
         self._news.set()
 
@@ -100,9 +100,9 @@ class Publisher:
             del self._stored[key]
 
 
-class Follower:
-    def __init__(self, etcd: Etcd, say: Callable[[str], None]) -> None:
-        self.listings: dict[str, Listing] = {}
+class RegistrationWatcher:
+    def __init__(self, etcd: EtcdClient, say: Callable[[str], None]) -> None:
+        self.listings: dict[str, WorkerRegistration] = {}
         """The last that was seen, however long etcd has been away."""
         self.news = asyncio.Event()
         self._etcd = etcd
@@ -128,7 +128,7 @@ class Follower:
             self.listings.pop(key, None)
             try:
                 if value is not None:
-                    self.listings[key] = msgspec.json.decode(value, type=Listing)
+                    self.listings[key] = msgspec.json.decode(value, type=WorkerRegistration)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 if key not in self._unreadable:
                     self._say(f"Warning: etcd's entry {key!r} is no worker of this dyn: {error}.")

@@ -8,41 +8,43 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.frontend.http.context import Exchange
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import openai_error
 from dyn_cli.frontend.http.middleware import Gate
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.frontend.monitoring.collector import Overview
+from dyn_cli.frontend.monitoring.collector import StatusCollector
 from dyn_cli.frontend.monitoring.explain import explain
 from dyn_cli.frontend.protocols.anthropic import routes as anthropic
 from dyn_cli.frontend.protocols.anthropic.response import show_error as anthropic_error
-from dyn_cli.frontend.protocols.common.fields import Screen
+from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.lmi.response import show_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
 from dyn_cli.frontend.protocols.responses import routes as responses
-from dyn_cli.frontend.serving.service import Answering
+from dyn_cli.frontend.serving.service import GenerationService
 
 
-def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:
+def build_app(job: FrontendJob, overview: StatusCollector, gate: Gate) -> ASGIApp:
     fleet, metrics = overview.fleet, overview.metrics
 
-    async def health(exchange: Exchange) -> None:
+    async def health(exchange: HttpContext) -> None:
         fleet.check_health()
         await exchange.respond({"status": "ready"})
 
-    async def live(exchange: Exchange) -> None:
+    async def live(exchange: HttpContext) -> None:
         await exchange.respond({"status": "live"})
 
-    async def prometheus(exchange: Exchange) -> None:
+    async def prometheus(exchange: HttpContext) -> None:
         await exchange.respond_bytes(await overview.exposition(), CONTENT_TYPE_LATEST)
 
-    async def tree_status(exchange: Exchange) -> None:
+    async def tree_status(exchange: HttpContext) -> None:
         await exchange.respond(await overview.status())
 
-    answering = Answering(fleet, metrics, Screen(strict=job.dialects.strict_fields), job.dialects)
+    answering = GenerationService(
+        fleet, metrics, FieldValidator(strict=job.api.strict_fields), job.api
+    )
     openai = OpenAIRoutes(answering)
-    invoke = LmiRoutes(answering, openai, job.dialects).invoke
+    invoke = LmiRoutes(answering, openai, job.api).invoke
     for_anthropic = partial(gate.route, "POST", errors=anthropic_error)
     for_lmi = partial(gate.route, "POST", errors=show_payload_error)
     routes = [
@@ -67,10 +69,10 @@ def build_app(job: FrontendJob, overview: Overview, gate: Gate) -> ASGIApp:
         gate.route("GET", "/dyn/status", tree_status),
         gate.route("POST", "/dyn/explain", partial(explain, answering, job.router)),
     ]
-    if job.dialects.enable_tokenizer_info_endpoint:
+    if job.api.enable_tokenizer_info_endpoint:
         routes.append(gate.route("GET", "/tokenizer_info", openai.tokenizer_info))
 
-    async def no_route(exchange: Exchange) -> None:
+    async def no_route(exchange: HttpContext) -> None:
         known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
         asked = f"{exchange.scope['method']} {exchange.scope['path'][:200]}"
         _, body = openai_error(InvalidRequest(f"There is no route {asked}. dyn serves {known}."))

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from dyn_cli.config.http import DialectSettings, HttpSettings
-from dyn_cli.config.limits import Limits, Patience
+from dyn_cli.config.http import ApiSettings, HttpSettings
+from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.ipc.transport import LinkSettings
 
 
@@ -13,10 +13,10 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     """Where it offers its share of the status."""
     siblings: list[str]
     http: HttpSettings
-    dialects: DialectSettings
+    api: ApiSettings
     links: LinkSettings | None
     """For workers on other hosts."""
     router: str
     token_cache_size: int
-    patience: Patience
-    limits: Limits
+    fault_tolerance: FaultToleranceSettings
+    limits: RequestLimits

@@ -9,17 +9,23 @@ from importlib.util import find_spec
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.grammar import (
     GRAMMAR_BACKENDS,
-    Ebnf,
+    EbnfConstraint,
     Grammar,
     GrammarBackend,
-    Json,
-    Rule,
-    shapes_in,
+    GrammarRule,
+    JsonConstraint,
+    iter_constraints,
 )
-from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE, Library, Matcher, Vocabulary
+from dyn_cli.grammar.protocol import (
+    EVERY_LIBRARY,
+    MAX_JSON_SPACE,
+    GrammarLibrary,
+    GrammarMatcher,
+    GrammarVocabulary,
+)
 
 
-def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
+def find_allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
     """Those that `--dyn-grammar-backend` admits and this interpreter has. Imports none."""
     names = tuple(n for n in GRAMMAR_BACKENDS if setting in ("auto", n) and find_spec(n))
     if not names and setting != "auto":
@@ -31,14 +37,14 @@ def allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
 
 
 def load_library(
-    name: GrammarBackend, vocabulary: Vocabulary, max_whitespace: int = MAX_JSON_SPACE
-) -> Library:
+    name: GrammarBackend, vocabulary: GrammarVocabulary, max_whitespace: int = MAX_JSON_SPACE
+) -> GrammarLibrary:
     load = pkgutil.resolve_name(f"dyn_cli.grammar.{name}:load")
-    library: Library = load(vocabulary, max_whitespace)
+    library: GrammarLibrary = load(vocabulary, max_whitespace)
     return library
 
 
-def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> bytearray:
+def compute_token_mask(matcher: GrammarMatcher, vocabulary: GrammarVocabulary) -> bytearray:
     """A mask with at least one bit set."""
     matcher.fill(mask := vocabulary.new_mask())
     if mask.count(0) == len(mask):
@@ -46,19 +52,21 @@ def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> bytearray:
     return mask
 
 
-def advance(matcher: Matcher, token_id: int) -> None:
+def accept_token(matcher: GrammarMatcher, token_id: int) -> None:
     if not matcher.accept(token_id):
         raise EngineError("The grammar refuses a token that its own mask allowed.")
 
 
-def examine(library: Library, rule: Rule, vocabulary: Vocabulary) -> str:
+def compile_grammar(
+    library: GrammarLibrary, rule: GrammarRule, vocabulary: GrammarVocabulary
+) -> str:
     """The rule's source. Each shape goes alone first, as far as its own first token."""
-    for part in dict.fromkeys([*shapes_in(rule), rule]):
-        where = f"in {part.label}, " if isinstance(part, Json) and part.label else ""
-        if isinstance(part, Ebnf) and part.is_lark and "%json" in part.source:
+    for part in dict.fromkeys([*iter_constraints(rule), rule]):
+        where = f"in {part.label}, " if isinstance(part, JsonConstraint) and part.label else ""
+        if isinstance(part, EbnfConstraint) and part.is_lark and "%json" in part.source:
             raise InvalidRequest("keywords inside %json could be skipped", EVERY_LIBRARY)
         try:
-            next_tokens(library.compile(source := library.translate(part)), vocabulary)
+            compute_token_mask(library.compile(source := library.translate(part)), vocabulary)
         except EngineError as error:
             raise InvalidRequest(f"{where}no answer can fit it") from error
         except InvalidRequest as error:
@@ -66,18 +74,18 @@ def examine(library: Library, rule: Rule, vocabulary: Vocabulary) -> str:
     return source
 
 
-class Libraries:
+class GrammarLibraries:
     """For an engine that dyn runs itself. Each is loaded for the first request that needs it."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self.vocabulary = vocabulary
-        self._loaded: dict[GrammarBackend, Library] = {}
+        self._loaded: dict[GrammarBackend, GrammarLibrary] = {}
         self._loading = {name: threading.Lock() for name in GRAMMAR_BACKENDS}
 
-    async def matcher(self, grammar: Grammar) -> Matcher:
+    async def matcher(self, grammar: Grammar) -> GrammarMatcher:
         return await asyncio.to_thread(self._compile, grammar)
 
-    def _compile(self, grammar: Grammar) -> Matcher:
+    def _compile(self, grammar: Grammar) -> GrammarMatcher:
         with self._loading[name := grammar.backend]:
             if name not in self._loaded:
                 self._loaded[name] = load_library(name, self.vocabulary)

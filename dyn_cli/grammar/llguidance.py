@@ -9,18 +9,18 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
-from dyn_cli.grammar.protocol import CACHED_GRAMMARS, Library, Vocabulary
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, GrammarLibrary, GrammarVocabulary
 from dyn_cli.grammar.schema import Node, nodes, plain_schema
 
 _ANYTHING = "/(?s:.*)/"
 
 
-def load(vocabulary: Vocabulary, max_whitespace: int) -> Library:
+def load(vocabulary: GrammarVocabulary, max_whitespace: int) -> GrammarLibrary:
     return _Library(vocabulary, max_whitespace)
 
 
 class _Library:
-    def __init__(self, vocabulary: Vocabulary, max_whitespace: int) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, max_whitespace: int) -> None:
         source, eos = vocabulary.tokenizer_json(), list(vocabulary.eos_token_ids)
         try:
             self._tokenizer = LLTokenizer(source, vocabulary.size, eos)
@@ -31,7 +31,7 @@ class _Library:
         self._fresh = lru_cache(CACHED_GRAMMARS)(self._compile)
         self._json_options = _whitespace_options(self._tokenizer, max_whitespace)
 
-    def translate(self, rule: g.Rule) -> str:
+    def translate(self, rule: g.GrammarRule) -> str:
         lark = _Lark(self._tokenizer, self._json_options)
         return "\n".join([f"start: {lark.expression(rule)}", *lark.definitions])
 
@@ -68,29 +68,29 @@ class _Lark:
         self._json_options = json_options
         self.definitions: list[str] = []
 
-    def expression(self, rule: g.Rule) -> str:
+    def expression(self, rule: g.GrammarRule) -> str:
         match rule:
-            case g.Json():
+            case g.JsonConstraint():
                 _narrow(schema := plain_schema(rule))
                 source = json.dumps(schema | {"x-guidance": self._json_options})
                 return self._define("json", f"%json {self._plain(source)}")
-            case g.Regex(pattern):
+            case g.RegexConstraint(pattern):
                 return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'  # ASCII \d and \w
-            case g.Choice(options):
+            case g.ChoiceConstraint(options):
                 return f"({' | '.join(_quoted(self._plain(option)) for option in options)})"
-            case g.Ebnf():
+            case g.EbnfConstraint():
                 return self._define("grammar", f"%lark {{\n{_as_lark(rule)}\n}}")
-            case g.Markup(text):
+            case g.LiteralRule(text):
                 return self._markup(text)
-            case g.Prose():
+            case g.FreeTextRule():
                 return self._prose(rule)
-            case g.Chain(rules):
+            case g.SequenceRule(rules):
                 return f"({' '.join(map(self.expression, rules))})"
-            case g.Either(rules):
+            case g.AlternativesRule(rules):
                 return f"({' | '.join(map(self.expression, rules))})"
-            case g.Maybe(inner):
+            case g.OptionalRule(inner):
                 return f"({self.expression(inner)})?"
-            case g.Series(inner, separator):
+            case g.RepeatRule(inner, separator):
                 item = self._define("item", self.expression(inner))
                 return f"{item} ({self.expression(separator)} {item})*"
 
@@ -111,7 +111,7 @@ class _Lark:
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, special))})", text))
         return " ".join(f"<[{special[p]}]>" if p in special else _quoted(p) for p in pieces)
 
-    def _prose(self, prose: g.Prose) -> str:
+    def _prose(self, prose: g.FreeTextRule) -> str:
         is_token = prose.until in self._special_tokens(prose.until)
         # Ordinary tokens can spell a special one, and a reader of the text cannot tell them apart.
         excludes = {*prose.excludes, prose.until} if is_token else {*prose.excludes} - {prose.until}
@@ -167,7 +167,7 @@ def _narrow(schema: Node) -> None:
             node["additionalProperties"] = False
 
 
-def _as_lark(grammar: g.Ebnf) -> str:
+def _as_lark(grammar: g.EbnfConstraint) -> str:
     try:
         return grammar.source if grammar.is_lark else gbnf_to_lark(grammar.source)
     except Exception as error:  # the converter raises nothing narrower

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dyn_cli.core.grammar import Rule
+from dyn_cli.core.grammar import GrammarRule
 
 EVERY_LIBRARY = "every library"
 """The `param` of a refusal for which no other library need be asked."""
@@ -13,7 +13,7 @@ MAX_JSON_SPACE = 16  # in one run; without a limit, a model that is lost writes 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Vocabulary:
+class GrammarVocabulary:
     """Each library loads the form that it needs. Both may raise `ConfigError`."""
 
     size: int
@@ -27,7 +27,7 @@ class Vocabulary:
         return bytearray(-(-self.size // 32) * 4)
 
 
-class Matcher(Protocol):
+class GrammarMatcher(Protocol):
     """One per request. After `EngineError` or a refused token, it is of no further use."""
 
     def fill(self, mask: bytearray) -> None:
@@ -40,11 +40,11 @@ class Matcher(Protocol):
         """The tokens so far are a whole answer, though a longer one may exist."""
 
 
-class Library(Protocol):
+class GrammarLibrary(Protocol):
     """One per engine. Both methods raise `InvalidRequest`."""
 
-    def translate(self, rule: Rule) -> str:
+    def translate(self, rule: GrammarRule) -> str:
         """The source of a `Grammar`. Refuses whatever this library would ignore."""
 
-    def compile(self, source: str) -> Matcher:
+    def compile(self, source: str) -> GrammarMatcher:
         """Slow, unless the source is one of the last `CACHED_GRAMMARS`."""

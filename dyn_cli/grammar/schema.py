@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import Json
+from dyn_cli.core.grammar import JsonConstraint
 from dyn_cli.grammar.protocol import EVERY_LIBRARY
 
 Node = dict[str, Any]
@@ -55,7 +55,7 @@ _TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", d
 _DEFS = "#/$defs/"
 
 
-def plain_schema(shape: Json) -> Node:
+def plain_schema(shape: JsonConstraint) -> Node:
     flattener = _Flattener(json.loads(shape.schema))
     try:
         root = flattener.flatten("".join(f"/{_escaped(key)}" for key in shape.at))

@@ -10,19 +10,19 @@ import xgrammar
 
 from dyn_cli.core import grammar as g
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-from dyn_cli.grammar.protocol import CACHED_GRAMMARS, Library, Vocabulary
+from dyn_cli.grammar.protocol import CACHED_GRAMMARS, GrammarLibrary, GrammarVocabulary
 from dyn_cli.grammar.schema import plain_schema
 from dyn_cli.grammar.xgrammar_schema import check_regex, narrow
 
 _THREADS = 2
 
 
-def load(vocabulary: Vocabulary, max_whitespace: int) -> Library:
+def load(vocabulary: GrammarVocabulary, max_whitespace: int) -> GrammarLibrary:
     return _Library(vocabulary, max_whitespace)
 
 
 class _Library:
-    def __init__(self, vocabulary: Vocabulary, max_whitespace: int) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, max_whitespace: int) -> None:
         try:
             tokenizer = xgrammar.TokenizerInfo.from_huggingface(
                 vocabulary.transformers_tokenizer(),
@@ -37,7 +37,7 @@ class _Library:
         self._max_whitespace = max(max_whitespace, 1)  # xgrammar takes no lower limit
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def translate(self, rule: g.Rule) -> str:
+    def translate(self, rule: g.GrammarRule) -> str:
         tag = {"type": "structural_tag", "format": _format(rule, self._max_whitespace)}
         return json.dumps(tag, ensure_ascii=False)
 
@@ -67,39 +67,39 @@ class _Matcher:
         return bool(self._matcher.is_completed())
 
 
-def _format(rule: g.Rule, max_whitespace: int) -> dict[str, Any]:
+def _format(rule: g.GrammarRule, max_whitespace: int) -> dict[str, Any]:
     nested = partial(_format, max_whitespace=max_whitespace)
     match rule:
-        case g.Json():
+        case g.JsonConstraint():
             narrow(schema := plain_schema(rule))
             return {
                 "type": "json_schema",
                 "json_schema": schema,
                 "max_whitespace_cnt": max_whitespace,
             }
-        case g.Regex(""):
-            return nested(g.Markup(""))
-        case g.Regex(pattern):
+        case g.RegexConstraint(""):
+            return nested(g.LiteralRule(""))
+        case g.RegexConstraint(pattern):
             check_regex(pattern)
             return {"type": "regex", "pattern": pattern}
-        case g.Choice(options):
-            return nested(g.Either(tuple(map(g.Markup, options))))
-        case g.Ebnf(source) if rule.is_lark:
+        case g.ChoiceConstraint(options):
+            return nested(g.AlternativesRule(tuple(map(g.LiteralRule, options))))
+        case g.EbnfConstraint(source) if rule.is_lark:
             return {"type": "grammar", "grammar": source, "syntax": "lark"}
-        case g.Ebnf(source):
+        case g.EbnfConstraint(source):
             return {"type": "grammar", "grammar": source}
-        case g.Markup(text):
+        case g.LiteralRule(text):
             return {"type": "const_string", "value": text}
-        case g.Prose(excludes, until):
+        case g.FreeTextRule(excludes, until):
             free = {"type": "any_text", "excludes": [e for e in excludes if e != until]}
             return {"type": "tag", "begin": "", "content": free, "end": until} if until else free
-        case g.Chain(rules):
+        case g.SequenceRule(rules):
             return {"type": "sequence", "elements": list(map(nested, rules))}
-        case g.Either(rules):
+        case g.AlternativesRule(rules):
             return {"type": "or", "elements": list(map(nested, rules))}
-        case g.Maybe(inner):
+        case g.OptionalRule(inner):
             return {"type": "optional", "content": nested(inner)}
-        case g.Series(inner, separator):
+        case g.RepeatRule(inner, separator):
             first = nested(inner)
             more = {"type": "sequence", "elements": [nested(separator), first]}
             return {"type": "sequence", "elements": [first, {"type": "star", "content": more}]}

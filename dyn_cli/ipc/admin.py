@@ -1,43 +1,43 @@
 """What a command and a running launcher say, on the socket in its private run folder.
 
-A connection carries one order. The launcher's lines follow as `Said`, and then its `Outcome`.
+A connection carries one order. The launcher's lines follow as `LogLine`, and then its `AdminResult`.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from dyn_cli.core.errors import Failure
+from dyn_cli.core.errors import ErrorInfo
 from dyn_cli.ipc.control import WorkerUpdate
 
-Health = Literal["ready", "healing", "waiting"]
+ServerHealth = Literal["ready", "healing", "waiting"]
 """One that is `waiting` cannot reach etcd, or is a frontend that has no worker."""
 
 
-class Describe(Struct, frozen=True, tag=True):
+class DescribeRequest(Struct, frozen=True, tag="Describe"):
     pass
 
 
-class Scale(Struct, frozen=True, tag=True):
+class ScaleRequest(Struct, frozen=True, tag="Scale"):
     workers: int
     pool: str | None = None
 
 
-class Reload(Struct, frozen=True, tag=True):
+class ReloadRequest(Struct, frozen=True, tag="Reload"):
     pass
 
 
-class Stop(Struct, frozen=True, tag=True):
+class StopRequest(Struct, frozen=True, tag="Stop"):
     """The connection closes once the launcher has exited."""
 
     force: bool = False
 
 
-class Description(Struct, frozen=True, kw_only=True):
+class ServerInfo(Struct, frozen=True, kw_only=True):
     name: str
     pid: int
     url: str
-    state: Literal["starting", Health, "changing", "stopping"]
+    state: Literal["starting", ServerHealth, "changing", "stopping"]
     log: str | None
     frontends: list[str]
     """Their sockets."""
@@ -49,15 +49,15 @@ class Description(Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in ("name", "url", "pid", "state", "log")}
 
 
-class Said(Struct, frozen=True, tag=True):
+class LogLine(Struct, frozen=True, tag="Said"):
     source: str
     text: str
 
 
-class Outcome(Struct, frozen=True, tag=True):
-    tree: Description
-    failure: Failure | None = None
+class AdminResult(Struct, frozen=True, tag="Outcome"):
+    tree: ServerInfo
+    failure: ErrorInfo | None = None
 
 
-Order = Describe | Scale | Reload | Stop
-Reply = Said | Outcome
+AdminRequest = DescribeRequest | ScaleRequest | ReloadRequest | StopRequest
+AdminReply = LogLine | AdminResult

@@ -18,16 +18,16 @@ MAX_FRAME_BYTES = 256 * 2**20
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class BadFrame(LinkError):
+class InvalidFrame(LinkError):
     """The peer is still there, and can be told."""
 
 
-def frame(message: object) -> bytes:
+def encode_frame(message: object) -> bytes:
     payload = _encode(message)
     return HEADER.pack(len(payload)) + payload
 
 
-def receive(peer: socket.socket, kind: Any) -> Any:
+def receive_blocking(peer: socket.socket, kind: Any) -> Any:
     """Blocks for the next message, so it is for use outside an event loop."""
     (size,) = HEADER.unpack(_read(peer, HEADER.size))
     return msgspec.msgpack.decode(_read(peer, size), type=kind)
@@ -42,7 +42,7 @@ def _read(peer: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
-class Channel(Generic[Incoming, Outgoing]):
+class MessageChannel(Generic[Incoming, Outgoing]):
     def __init__(
         self,
         reader: asyncio.StreamReader,
@@ -61,18 +61,20 @@ class Channel(Generic[Incoming, Outgoing]):
         # One write for each turn of the loop: each wakes the peer, which may take this core.
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(frame(message))
+        self._unsent.append(encode_frame(message))
 
     async def receive(self) -> Incoming:
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             if size > self._max_bytes:
-                raise BadFrame(f"a frame of {size} bytes is over the limit of {self._max_bytes}")
+                raise InvalidFrame(
+                    f"a frame of {size} bytes is over the limit of {self._max_bytes}"
+                )
             return self._decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, OSError) as error:
             raise LinkError("the connection closed") from error
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise BadFrame(f"a frame could not be read: {error}") from error
+            raise InvalidFrame(f"a frame could not be read: {error}") from error
 
     async def close(self) -> None:
         """Delivers what was sent, if the peer takes it promptly."""

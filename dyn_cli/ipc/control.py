@@ -10,49 +10,49 @@ from msgspec import Struct
 
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import Failure
+from dyn_cli.core.errors import ErrorInfo
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Stage
+from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.ipc.helper import HelperJob, HelperReply
 
 
-class HelperPlan(Struct, frozen=True, kw_only=True):
+class HelperPoolSpec(Struct, frozen=True, kw_only=True):
     job: HelperJob
     python: str
     count: int
     startup_timeout_s: float
 
 
-class ServeModel(Struct, frozen=True, tag=True, kw_only=True):
+class ModelSpec(Struct, frozen=True, tag="ServeModel", kw_only=True):
     """Tells the frontend to load a model's preprocessor, in the place of any that has its name.
 
-    It answers `Loaded`.
+    It answers `ModelLoaded`.
     """
 
     card: ModelCard
-    preprocessor: Stage
-    postprocessor: Stage
-    helpers: HelperPlan | None
+    preprocessor: ProcessorChoice
+    postprocessor: ProcessorChoice
+    helpers: HelperPoolSpec | None
     stop_in_reasoning: bool
     allow_auto_truncate: bool = False
 
 
-class Loaded(Struct, frozen=True, tag=True):
-    failure: Failure | None = None
+class ModelLoaded(Struct, frozen=True, tag="Loaded"):
+    failure: ErrorInfo | None = None
 
 
 class DropModel(Struct, frozen=True, tag=True):
     name: str
 
 
-class PutFirst(Struct, frozen=True, tag=True):
+class SetDefaultModel(Struct, frozen=True, tag="PutFirst"):
     """This model gets the requests that name none."""
 
     name: str
 
 
 class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
-    """Tells the frontend of a worker. It answers `Linked` once a `listening` one can serve."""
+    """Tells the frontend of a worker. It answers `WorkerLinked` once a `listening` one can serve."""
 
     id: str
     model: str
@@ -68,7 +68,7 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """As of its last start, so that requests can be checked while it is down."""
 
 
-class Accept(Struct, frozen=True, tag=True):
+class StartAccepting(Struct, frozen=True, tag="Accept"):
     """The frontend has been told all that there is so far, and may take connections."""
 
 
@@ -84,53 +84,55 @@ class Drain(Struct, frozen=True, tag=True):
     """Finish what is open, then exit. A message, since engines replace signal handlers."""
 
 
-class Phase(Struct, frozen=True, tag=True):
+class StartupPhase(Struct, frozen=True, tag="Phase"):
     name: str
     done_bytes: int = 0
     total_bytes: int = 0
 
 
-class Ready(Struct, frozen=True, tag=True):
+class HelperReady(Struct, frozen=True, tag="Ready"):
     pass
 
 
-class Started(Struct, frozen=True, tag=True):
+class ProcessStarted(Struct, frozen=True, tag="Started"):
     """Every child's first report. Its parent knows only the keeper's pid."""
 
     pid: int
 
 
-class Listening(Struct, frozen=True, tag=True):
+class WorkerListening(Struct, frozen=True, tag="Listening"):
     address: str
     engine: EngineInfo
 
 
-class Linked(Struct, frozen=True, tag=True):
+class WorkerLinked(Struct, frozen=True, tag="Linked"):
     worker: str
 
 
-class Probed(Struct, frozen=True, tag=True):
+class ProbeResult(Struct, frozen=True, tag="Probed"):
     probe: Probe
 
 
-class Flags(Struct, frozen=True, tag=True):
+class EngineFlagsHelp(Struct, frozen=True, tag="Flags"):
     text: str
 
 
-class Fetched(Struct, frozen=True, tag=True):
+class DownloadResult(Struct, frozen=True, tag="Fetched"):
     folder: str
 
 
-class Tried(Struct, frozen=True, tag=True):
+class ParityResults(Struct, frozen=True, tag="Tried"):
     outcomes: list[dict[str, Any]]
 
 
-class Failed(Struct, frozen=True, tag=True):
-    failure: Failure
+class ProcessFailed(Struct, frozen=True, tag="Failed"):
+    failure: ErrorInfo
 
 
-Command = ServeModel | DropModel | PutFirst | WorkerUpdate | Accept | Ping | Drain
-Report = (
-    Started | Phase | Ready | Loaded | Listening | Linked | Pong
-    | Probed | Flags | Fetched | Tried | HelperReply | Failed
+ControlCommand = (
+    ModelSpec | DropModel | SetDefaultModel | WorkerUpdate | StartAccepting | Ping | Drain
+)
+ChildReport = (
+    ProcessStarted | StartupPhase | HelperReady | ModelLoaded | WorkerListening | WorkerLinked | Pong
+    | ProbeResult | EngineFlagsHelp | DownloadResult | ParityResults | HelperReply | ProcessFailed
 )  # fmt: skip

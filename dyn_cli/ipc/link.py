@@ -1,23 +1,23 @@
 """What a frontend and a worker say on their link, one ordered connection.
 
-The worker opens with `Hello`. Records may gain optional fields without a new protocol version.
+The worker opens with `WorkerHello`. Records may gain optional fields without a new protocol version.
 """
 
 from msgspec import Struct
 
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.engine import EngineInfo, RankLoad
-from dyn_cli.core.errors import Failure, LinkError, RequestError
-from dyn_cli.core.metrics import Family
+from dyn_cli.core.errors import ErrorInfo, LinkError, RequestError
+from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Delta, Logprob, Request
-from dyn_cli.core.routing import Load
-from dyn_cli.ipc.control import ServeModel
+from dyn_cli.core.routing import TargetLoad
+from dyn_cli.ipc.control import ModelSpec
 
 PROTOCOL_VERSION = 1
 
 
-class Generate(Struct, frozen=True, tag=True):
+class GenerateRequest(Struct, frozen=True, tag="Generate"):
     stream: int
     """The frontend's number for this sequence on this link."""
     request: Request
@@ -27,30 +27,30 @@ class Generate(Struct, frozen=True, tag=True):
     """What the frontend already has of the answer, if it began on another worker."""
 
 
-class Abort(Struct, frozen=True, tag=True):
+class AbortRequest(Struct, frozen=True, tag="Abort"):
     stream: int
 
 
-class AskMetrics(Struct, frozen=True, tag=True):
+class MetricsRequest(Struct, frozen=True, tag="AskMetrics"):
     """The worker answers `EngineMetrics`."""
 
 
 class EngineMetrics(Struct, frozen=True, tag=True):
-    families: list[Family]
+    families: list[MetricFamily]
 
 
-class AskModel(Struct, frozen=True, tag=True):
+class ModelFilesRequest(Struct, frozen=True, tag="AskModel"):
     """The worker answers `ModelFiles`."""
 
 
 class ModelFiles(Struct, frozen=True, tag=True):
     """All that a frontend on another host needs to preprocess."""
 
-    model: ServeModel
+    model: ModelSpec
     files: dict[str, bytes]
 
 
-class Refusal(Struct, frozen=True, tag=True):
+class LinkRejected(Struct, frozen=True, tag="Refusal"):
     """The worker's last word on a link that it closes."""
 
     reason: str
@@ -59,7 +59,7 @@ class Refusal(Struct, frozen=True, tag=True):
         return LinkError(f"the worker refuses it: {self.reason}")
 
 
-class Hello(Struct, frozen=True, tag=True, kw_only=True):
+class WorkerHello(Struct, frozen=True, tag="Hello", kw_only=True):
     protocol_version: int
     worker: str
     pid: int
@@ -69,30 +69,30 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     """For each rank, the events that rebuild its cache as it is now."""
 
 
-class Scores(Struct, frozen=True, array_like=True):
+class OutputLogprobs(Struct, frozen=True, array_like=True):
     tokens: list[Logprob]
     prompt: list[Logprob]
     spellings: dict[int, bytes]
     """Of every token that those two name, and of the prompt's first."""
 
 
-class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     stream: int
     delta: Delta | None
     cached_tokens: int = 0
-    failure: Failure | None = None
+    failure: ErrorInfo | None = None
     """In place of a delta. It ends the sequence."""
-    scores: Scores | None = None
+    scores: OutputLogprobs | None = None
 
     @classmethod
-    def failed(cls, stream: int, error: RequestError) -> "Output":
-        return cls(stream, None, failure=Failure.of(error))
+    def failed(cls, stream: int, error: RequestError) -> "SequenceOutput":
+        return cls(stream, None, failure=ErrorInfo.of(error))
 
 
-class Outputs(Struct, frozen=True, tag=True):
+class StepOutputs(Struct, frozen=True, tag="Outputs"):
     """Everything that one engine step produced."""
 
-    outputs: list[Output]
+    outputs: list[SequenceOutput]
 
 
 class CacheUpdate(Struct, frozen=True, tag=True):
@@ -102,16 +102,23 @@ class CacheUpdate(Struct, frozen=True, tag=True):
 
 class Heartbeat(Struct, frozen=True, tag=True):
     load: list[RankLoad]
-    others: list[Load]
+    others: list[TargetLoad]
     """For each rank, what the other frontends have booked."""
     other_frontends: int
 
 
-class Leaving(Struct, frozen=True, tag=True):
+class WorkerDraining(Struct, frozen=True, tag="Leaving"):
     """The worker wants nothing new, and exits once its sequences have finished or moved."""
 
 
-ToWorker = Generate | Abort | AskMetrics | AskModel
+ToWorker = GenerateRequest | AbortRequest | MetricsRequest | ModelFilesRequest
 ToFrontend = (
-    Hello | Outputs | CacheUpdate | Heartbeat | EngineMetrics | ModelFiles | Leaving | Refusal
+    WorkerHello
+    | StepOutputs
+    | CacheUpdate
+    | Heartbeat
+    | EngineMetrics
+    | ModelFiles
+    | WorkerDraining
+    | LinkRejected
 )

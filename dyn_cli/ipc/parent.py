@@ -11,31 +11,40 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
-from dyn_cli.core.errors import DynError, Failure, LaunchError
-from dyn_cli.ipc.channel import Channel, frame, receive
-from dyn_cli.ipc.control import Command, Failed, Ping, Pong, Report, Started
+from dyn_cli.core.errors import DynError, ErrorInfo, LaunchError
+from dyn_cli.ipc.channel import MessageChannel, encode_frame, receive_blocking
+from dyn_cli.ipc.control import (
+    ChildReport,
+    ControlCommand,
+    Ping,
+    Pong,
+    ProcessFailed,
+    ProcessStarted,
+)
 
 Job = TypeVar("Job")
 
 
-class Parent:
+class ParentConnection:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._sending = threading.Lock()
 
-    def report(self, report: Report) -> None:
+    def report(self, report: ChildReport) -> None:
         """Works from any thread, with or without an event loop."""
         # If the launcher is gone, the keeper is about to end this process.
         with self._sending, suppress(ConnectionError):
-            self._control.sendall(frame(report))
+            self._control.sendall(encode_frame(report))
 
     def receive(self, kind: Any) -> Any:
-        return receive(self._control, kind)
+        return receive_blocking(self._control, kind)
 
-    async def follow(self, obey: Callable[[Command], None]) -> NoReturn:
+    async def follow(self, obey: Callable[[ControlCommand], None]) -> NoReturn:
         """Passes the launcher's commands to `obey`. While this runs, the child counts as alive."""
         streams = await asyncio.open_unix_connection(sock=self._control.dup())
-        channel: Channel[Command, Report] = Channel(*streams, Command)
+        channel: MessageChannel[ControlCommand, ChildReport] = MessageChannel(
+            *streams, ControlCommand
+        )
         try:
             while True:
                 if isinstance(command := await channel.receive(), Ping):
@@ -46,7 +55,7 @@ class Parent:
             await channel.close()
 
 
-def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoReturn:
+def run_child(job_type: type[Job], main: Callable[[Job, ParentConnection], None]) -> NoReturn:
     """Reads the job from the descriptor named in `argv`, runs `main`, and reports how it failed."""
     handler = logging.StreamHandler()
     logger = logging.getLogger("dyn_cli")
@@ -56,15 +65,15 @@ def run_child(job_type: type[Job], main: Callable[[Job, Parent], None]) -> NoRet
 
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
-    parent = Parent(control)
-    parent.report(Started(os.getpid()))
+    parent = ParentConnection(control)
+    parent.report(ProcessStarted(os.getpid()))
     try:
         main(parent.receive(job_type), parent)
     except DynError as error:
-        parent.report(Failed(Failure.of(error)))
+        parent.report(ProcessFailed(ErrorInfo.of(error)))
     except Exception as error:
         traceback.print_exc()
-        parent.report(Failed(Failure.of(LaunchError(f"{type(error).__name__}: {error}"))))
+        parent.report(ProcessFailed(ErrorInfo.of(LaunchError(f"{type(error).__name__}: {error}"))))
     else:
         sys.exit(0)
     sys.exit(1)

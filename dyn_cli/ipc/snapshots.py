@@ -5,17 +5,19 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from dyn_cli.core.errors import LinkError
-from dyn_cli.core.tasks import together
-from dyn_cli.ipc.channel import Channel, frame
-from dyn_cli.ipc.status import Share
+from dyn_cli.core.tasks import wait_all
+from dyn_cli.ipc.channel import MessageChannel, encode_frame
+from dyn_cli.ipc.status import FrontendSnapshot
 
 _TIMEOUT_S = 2
 
 
 @asynccontextmanager
-async def offering(address: str, share: Callable[[], Share]) -> AsyncIterator[None]:
+async def serve_snapshots(
+    address: str, share: Callable[[], FrontendSnapshot]
+) -> AsyncIterator[None]:
     def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(frame(share()))
+        writer.write(encode_frame(share()))
         writer.close()
 
     server = await asyncio.start_unix_server(answer, address)
@@ -25,16 +27,16 @@ async def offering(address: str, share: Callable[[], Share]) -> AsyncIterator[No
         server.close()
 
 
-async def gather_shares(addresses: Iterable[str]) -> list[Share]:
+async def gather_snapshots(addresses: Iterable[str]) -> list[FrontendSnapshot]:
     """Of the frontends that answer."""
-    return list(filter(None, await together(*map(_fetch, addresses))))
+    return list(filter(None, await wait_all(*map(_fetch, addresses))))
 
 
-async def _fetch(address: str) -> Share | None:
+async def _fetch(address: str) -> FrontendSnapshot | None:
     with suppress(OSError, LinkError):
         async with asyncio.timeout(_TIMEOUT_S):
-            channel: Channel[Share, None] = Channel(
-                *await asyncio.open_unix_connection(address), Share
+            channel: MessageChannel[FrontendSnapshot, None] = MessageChannel(
+                *await asyncio.open_unix_connection(address), FrontendSnapshot
             )
             try:
                 return await channel.receive()

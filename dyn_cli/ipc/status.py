@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dyn_cli.core.blocks import Tier
+from dyn_cli.core.blocks import CacheTier
 from dyn_cli.core.kv_offload import TierStats
-from dyn_cli.core.metrics import Family
-from dyn_cli.core.processing import Stage
+from dyn_cli.core.metrics import MetricFamily
+from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.core.request import Speculation
 
 WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
@@ -37,7 +37,7 @@ class RankStatus(Struct, kw_only=True):
     engine_running: int
     engine_waiting: int
     speculation: Speculation | None
-    tiers: dict[Tier, TierStats]
+    tiers: dict[CacheTier, TierStats]
 
 
 class WorkerStatus(Struct, kw_only=True):
@@ -53,8 +53,8 @@ class WorkerStatus(Struct, kw_only=True):
 
 class ModelStatus(Struct, kw_only=True):
     names: tuple[str, ...]
-    preprocessor: Stage
-    postprocessor: Stage
+    preprocessor: ProcessorChoice
+    postprocessor: ProcessorChoice
     helper_pids: list[int]
     waiting: int
     moves: dict[str, int]
@@ -67,7 +67,7 @@ class FrontendStatus(Struct):
     pid: int
 
 
-class TreeStatus(Struct, kw_only=True):
+class ServerStatus(Struct, kw_only=True):
     version: str
     draining: bool
     router: str
@@ -76,7 +76,7 @@ class TreeStatus(Struct, kw_only=True):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
 
-    def add(self, other: "TreeStatus") -> None:
+    def add(self, other: "ServerStatus") -> None:
         """Another frontend's counts. What both see of the workers stays as this one sees it."""
         self.queued += other.queued
         self.frontends = sorted(self.frontends + other.frontends, key=lambda each: each.pid)
@@ -97,10 +97,10 @@ class TreeStatus(Struct, kw_only=True):
         return {(w.id, rank.dp_rank): rank for w in self.workers for rank in w.ranks}
 
 
-class Share(Struct):
+class FrontendSnapshot(Struct):
     """What a frontend sends to whoever connects to its socket in the run folder."""
 
     name: str
     """Empty for a tree's only frontend."""
-    status: TreeStatus
-    metrics: list[Family]
+    status: ServerStatus
+    metrics: list[MetricFamily]

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from dyn_cli.core.errors import ConfigError, LinkError
-from dyn_cli.ipc.handshake import TIMEOUT_S, admit, enter
+from dyn_cli.ipc.handshake import TIMEOUT_S, authenticate_client, authenticate_to_server
 
 
 class LinkSettings(Struct, frozen=True, kw_only=True):
@@ -36,7 +36,7 @@ _PORTS_TRIED = 1024
 _UNACKNOWLEDGED_MS = 60_000  # or a frontend that was cut off would be written to for 15 minutes
 
 
-async def dial(
+async def connect(
     address: str, settings: LinkSettings | None
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     if settings is None:
@@ -48,10 +48,10 @@ async def dial(
             "--dyn-link-cafile"
         )
     async with asyncio.timeout(TIMEOUT_S):
-        tls = frontends_tls(settings)
+        tls = load_frontend_tls(settings)
         reader, writer = await asyncio.open_connection(url.hostname, url.port, ssl=tls)
         try:
-            await enter(reader, writer, settings.secret)
+            await authenticate_to_server(reader, writer, settings.secret)
         except BaseException:
             writer.transport.abort()
             raise
@@ -64,7 +64,7 @@ async def listen(accept: Accept, settings: LinkSettings) -> tuple[asyncio.Server
 
     async def screen(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            await asyncio.wait_for(admit(reader, writer, settings.secret), TIMEOUT_S)
+            await asyncio.wait_for(authenticate_client(reader, writer, settings.secret), TIMEOUT_S)
         except (LinkError, OSError) as error:
             # Once for each kind: a stranger must not be able to fill the log.
             if (kind := str(error)[:16]) not in reasons:
@@ -82,7 +82,7 @@ async def listen(accept: Accept, settings: LinkSettings) -> tuple[asyncio.Server
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         accept(reader, writer)
 
-    listener, tls = bind(settings), workers_tls(settings)
+    listener, tls = bind(settings), load_worker_tls(settings)
     host, port = settings.advertised_host or settings.host, listener.getsockname()[1]
     address = f"{'tls' if tls else 'tcp'}://{f'[{host}]' if ':' in host else host}:{port}"
     return await asyncio.start_server(screen, sock=listener, ssl=tls), address
@@ -112,7 +112,7 @@ def bind(settings: LinkSettings) -> socket.socket:
         ) from error
 
 
-def workers_tls(settings: LinkSettings) -> ssl.SSLContext | None:
+def load_worker_tls(settings: LinkSettings) -> ssl.SSLContext | None:
     if not settings.certfile:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -125,7 +125,7 @@ def workers_tls(settings: LinkSettings) -> ssl.SSLContext | None:
     return context
 
 
-def frontends_tls(settings: LinkSettings) -> ssl.SSLContext | None:
+def load_frontend_tls(settings: LinkSettings) -> ssl.SSLContext | None:
     if not settings.cafile:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

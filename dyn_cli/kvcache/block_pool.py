@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Removed, Stored
+from dyn_cli.core.blocks import BlockHash, BlocksRemoved, BlocksStored, CacheEvent
 
 
 class BlockPool:
@@ -47,7 +47,7 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
-            self._record(Stored, block_hash)
+            self._record(BlocksStored, block_hash)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tail first, so that it is evicted first: a block is useless without those before it.
@@ -70,10 +70,10 @@ class BlockPool:
         block, _ = self._idle.popitem(last=False)
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
-        self._record(Removed, block_hash)
+        self._record(BlocksRemoved, block_hash)
         return block
 
-    def _record(self, kind: type[Stored | Removed], block_hash: BlockHash) -> None:
+    def _record(self, kind: type[BlocksStored | BlocksRemoved], block_hash: BlockHash) -> None:
         if self._events and isinstance(last := self._events[-1], kind):
             last.hashes.append(block_hash)
         else:

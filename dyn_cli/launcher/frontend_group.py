@@ -5,50 +5,50 @@ import socket
 from collections import deque
 from typing import NoReturn
 
-from dyn_cli.config.settings import Settings
-from dyn_cli.core.errors import DynError, Failure, LaunchError
-from dyn_cli.core.tasks import Background, race, together
+from dyn_cli.config.settings import ServerSettings
+from dyn_cli.core.errors import DynError, ErrorInfo, LaunchError
+from dyn_cli.core.tasks import TaskSet, wait_all, wait_first
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.ipc.control import (
-    Accept,
     DropModel,
-    Linked,
-    Loaded,
-    Phase,
-    PutFirst,
-    ServeModel,
+    ModelLoaded,
+    ModelSpec,
+    SetDefaultModel,
+    StartAccepting,
+    StartupPhase,
+    WorkerLinked,
     WorkerUpdate,
 )
-from dyn_cli.launcher.context import Surroundings
-from dyn_cli.launcher.process_manager import Children
-from dyn_cli.launcher.supervisor import keep_filled
-from dyn_cli.process.child import Child, ask_to_exit
+from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.process_manager import ProcessManager
+from dyn_cli.launcher.supervisor import supervise
+from dyn_cli.process.child import ChildProcess, ask_to_exit
 
 
-class Frontends:
+class FrontendGroup:
     """The launcher keeps the port open, so connections wait there while a frontend restarts."""
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ServerSettings,
         listener: socket.socket,
-        around: Surroundings,
-        children: Children,
-        tasks: Background,
+        around: LaunchContext,
+        children: ProcessManager,
+        tasks: TaskSet,
     ) -> None:
-        self._patience = settings.patience
-        self._display = around.display
+        self._fault_tolerance = settings.fault_tolerance
+        self._console = around.console
         self.is_accepting = False
         self.children = children
         self.tasks = tasks
-        self.models: dict[str, ServeModel] = {}
+        self.models: dict[str, ModelSpec] = {}
         self.workers: dict[str, WorkerUpdate] = {}
         self.news = asyncio.Event()
         count = settings.frontends
         names = [f"frontend-{n}" for n in range(count)] if count > 1 else ["frontend"]
         self.addresses = [str(around.files.folder / name) for name in names]
         self.roles = [
-            FrontendRole(name, _job(settings, listener, address, self.addresses), self)
+            FrontendReplica(name, _job(settings, listener, address, self.addresses), self)
             for name, address in zip(names, self.addresses, strict=True)
         ]
 
@@ -57,51 +57,51 @@ class Frontends:
         return True  # one that restarts is told all before it takes a connection
 
     @property
-    def running(self) -> list["FrontendRole"]:
+    def running(self) -> list["FrontendReplica"]:
         return [role for role in self.roles if role.is_running]
 
     async def start(self, *, accepting: bool = True) -> None:
-        self._display.phase("frontend", Phase("starting"))
-        await together(*(role.start() for role in self.roles))
+        self._console.phase("frontend", StartupPhase("starting"))
+        await wait_all(*(role.start() for role in self.roles))
         if accepting:
             self.accept()
 
     def accept(self) -> None:
         self.is_accepting = True
         for role in self.running:
-            role.child.send(Accept())
+            role.child.send(StartAccepting())
 
     async def first_death(self) -> NoReturn:
-        await race(*(role.child.gone() for role in self.roles))
+        await wait_first(*(role.child.gone() for role in self.roles))
         raise next(role.child for role in self.roles if role.child.status is not None).error()
 
     async def keep(self) -> NoReturn:
         endings = []
 
-        async def keep(role: FrontendRole) -> None:
-            cause = await keep_filled(role, self._patience, self._display)
+        async def keep(role: FrontendReplica) -> None:
+            cause = await supervise(role, self._fault_tolerance, self._console)
             endings.append(cause + role.child.last_lines())
 
-        await together(*map(keep, self.roles))
+        await wait_all(*map(keep, self.roles))
         raise LaunchError(f"No frontend is left: {endings[-1]}")
 
     async def stop(self, timeout_s: float) -> None:
         await ask_to_exit([role.child for role in self.running], timeout_s)
 
-    async def serve_model(self, plan: ServeModel) -> None:
+    async def serve_model(self, plan: ModelSpec) -> None:
         """Returns once every frontend can preprocess for it, and raises if one cannot."""
         if plan.helpers:
-            self._display.phase("frontend", Phase("starting the preprocessor"))
+            self._console.phase("frontend", StartupPhase("starting the preprocessor"))
         earlier = self.models.get(name := plan.card.name)
         self.models[name] = plan
-        for failure in filter(None, await together(*(role.load(plan) for role in self.running))):
+        for failure in filter(None, await wait_all(*(role.load(plan) for role in self.running))):
             if earlier:
                 self.models[name] = earlier
-                await together(*(role.load(earlier) for role in self.running))
+                await wait_all(*(role.load(earlier) for role in self.running))
             else:
                 self.drop_model(name)
             raise failure.error()
-        self._display.phase("frontend", Phase("listening"), done=True)
+        self._console.phase("frontend", StartupPhase("listening"), done=True)
 
     def drop_model(self, name: str) -> None:
         del self.models[name]
@@ -112,7 +112,7 @@ class Frontends:
     def put_first(self, name: str) -> None:
         self.models = {name: self.models[name]} | self.models
         for role in self.running:
-            role.child.send(PutFirst(name))
+            role.child.send(SetDefaultModel(name))
 
     def announce(self, update: WorkerUpdate) -> None:
         self.workers[update.id] = update
@@ -128,16 +128,16 @@ class Frontends:
             await self.news.wait()
 
 
-class FrontendRole:
-    child: Child
+class FrontendReplica:
+    child: ChildProcess
 
-    def __init__(self, name: str, job: FrontendJob, frontends: Frontends) -> None:
+    def __init__(self, name: str, job: FrontendJob, frontends: FrontendGroup) -> None:
         self.is_running = False
         self.linked: set[str] = set()
         self._name = name
         self._job = job
         self._all = frontends
-        self._loads: deque[asyncio.Future[Failure | None]] = deque()
+        self._loads: deque[asyncio.Future[ErrorInfo | None]] = deque()
 
     async def start(self) -> None:
         known, job = self._all, self._job
@@ -150,28 +150,34 @@ class FrontendRole:
         for update in known.workers.values():
             child.send(update)
         if known.is_accepting:
-            child.send(Accept())
-        await race(together(*loads), child.kill_when_frozen(job.patience.stall_timeout_s))
+            child.send(StartAccepting())
+        await wait_first(
+            wait_all(*loads), child.kill_when_frozen(job.fault_tolerance.stall_timeout_s)
+        )
         for failure in filter(None, (load.result() for load in loads if not load.cancelled())):
-            await child.condemn(f"cannot load its preprocessor: {failure.message.rstrip('.')}")
+            await child.kill_with_reason(
+                f"cannot load its preprocessor: {failure.message.rstrip('.')}"
+            )
             raise child.error()
 
     def note_death(self, *, parked: bool) -> None:
         """Nobody needs to know."""
 
-    def load(self, plan: ServeModel) -> asyncio.Future[Failure | None]:
+    def load(self, plan: ModelSpec) -> asyncio.Future[ErrorInfo | None]:
         """A death is no failure here, since the next frontend is told again."""
         self.child.send(plan)
         self._loads.append(asyncio.get_running_loop().create_future())
         return self._loads[-1]
 
-    async def _follow(self, child: Child, loads: deque[asyncio.Future[Failure | None]]) -> None:
+    async def _follow(
+        self, child: ChildProcess, loads: deque[asyncio.Future[ErrorInfo | None]]
+    ) -> None:
         try:
             while True:
                 match await child.expect(object):
-                    case Loaded(failure) if not (load := loads.popleft()).done():
+                    case ModelLoaded(failure) if not (load := loads.popleft()).done():
                         load.set_result(failure)
-                    case Linked(worker):
+                    case WorkerLinked(worker):
                         self.linked.add(worker)
                         self._all.news.set()
         except DynError:
@@ -183,17 +189,17 @@ class FrontendRole:
 
 
 def _job(
-    settings: Settings, listener: socket.socket, address: str, every: list[str]
+    settings: ServerSettings, listener: socket.socket, address: str, every: list[str]
 ) -> FrontendJob:
     return FrontendJob(
         listener_fd=listener.fileno(),
         address=address,
         siblings=[other for other in every if other != address],
         http=settings.http,
-        links=settings.fleet.links if settings.fleet else None,
-        dialects=settings.dialects,
+        links=settings.cluster.links if settings.cluster else None,
+        api=settings.api,
         router=settings.router,
         token_cache_size=settings.token_cache_size,
-        patience=settings.patience,
+        fault_tolerance=settings.fault_tolerance,
         limits=settings.limits,
     )

@@ -10,36 +10,36 @@ from typing import TypeVar
 
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.core.tasks import task_group, together
-from dyn_cli.ipc.control import Phase
-from dyn_cli.launcher.admin.run_dir import RunFiles
-from dyn_cli.launcher.console.plain import Display
+from dyn_cli.core.tasks import task_group, wait_all
+from dyn_cli.ipc.control import StartupPhase
+from dyn_cli.launcher.admin.run_dir import RunDir
+from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.allocator import Placement
-from dyn_cli.process.child import Child, ChildSpec
+from dyn_cli.process.child import ChildProcess, ChildSpec
 
 Answer = TypeVar("Answer")
 
 _ANYWHERE = Placement("")
 
 
-class Children:
+class ProcessManager:
     def __init__(
         self,
         tasks: asyncio.TaskGroup,
-        files: RunFiles,
-        display: Display,
+        files: RunDir,
+        console: Console,
         environ: Mapping[str, str],
         indirect: bool,
     ) -> None:
         self._indirect = indirect
         self._tasks = tasks
         self._files = files
-        self._display = display
+        self._console = console
         import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
         secrets = {option.variable for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._spawning: dict[asyncio.Task[Child], str] = {}
+        self._spawning: dict[asyncio.Task[ChildProcess], str] = {}
 
     async def spawn(
         self,
@@ -51,7 +51,7 @@ class Children:
         placement: Placement = _ANYWHERE,
         fds: Sequence[int] = (),
         echo: bool = True,
-    ) -> Child:
+    ) -> ChildProcess:
         """Without `echo`, the child's output shows only if it crashes."""
         spec = ChildSpec(
             name=name,
@@ -87,18 +87,18 @@ class Children:
     async def kill(self, name: str | None = None) -> None:
         """Those of that name, or all. Returns once they are gone."""
         named = (task for task, its in self._spawning.items() if name in (None, its))
-        children = await together(*map(asyncio.shield, list(named)))
+        children = await wait_all(*map(asyncio.shield, list(named)))
         for child in children:
             child.kill()
-        await together(*(child.gone() for child in children))
+        await wait_all(*(child.gone() for child in children))
 
-    async def _spawn(self, spec: ChildSpec, echo: bool) -> Child:
-        def show_phase(phase: Phase) -> None:
-            self._display.phase(spec.name, phase)
+    async def _spawn(self, spec: ChildSpec, echo: bool) -> ChildProcess:
+        def show_phase(phase: StartupPhase) -> None:
+            self._console.phase(spec.name, phase)
 
-        child = await Child.spawn(spec)
-        show_line = partial(self._display.line, spec.name) if echo else lambda _: None
-        attending = self._tasks.create_task(child.attend(show_line, show_phase))
+        child = await ChildProcess.spawn(spec)
+        show_line = partial(self._console.line, spec.name) if echo else lambda _: None
+        attending = self._tasks.create_task(child.monitor(show_line, show_phase))
         spawning = asyncio.current_task()
         assert spawning
         attending.add_done_callback(lambda _: self._spawning.pop(spawning))
@@ -106,11 +106,11 @@ class Children:
 
 
 @asynccontextmanager
-async def children_of(
-    files: RunFiles, display: Display, environ: Mapping[str, str], *, indirect: bool = False
-) -> AsyncIterator[Children]:
+async def open_process_manager(
+    files: RunDir, console: Console, environ: Mapping[str, str], *, indirect: bool = False
+) -> AsyncIterator[ProcessManager]:
     async with task_group() as tasks:
-        children = Children(tasks, files, display, environ, indirect)
+        children = ProcessManager(tasks, files, console, environ, indirect)
         try:
             yield children
         finally:

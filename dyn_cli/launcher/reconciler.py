@@ -10,27 +10,27 @@ from fractions import Fraction
 from itertools import count
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.core.tasks import Background, together
-from dyn_cli.ipc.control import Phase
-from dyn_cli.launcher.devices.allocator import GpuDemand, Places
+from dyn_cli.core.tasks import TaskSet, wait_all
+from dyn_cli.ipc.control import StartupPhase
+from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
 from dyn_cli.launcher.planning.preflight import PreparedPool
-from dyn_cli.launcher.supervisor import keep_filled
-from dyn_cli.launcher.worker_group import Site, WorkerRole
+from dyn_cli.launcher.supervisor import supervise
+from dyn_cli.launcher.worker_group import Site, WorkerReplica
 
 LineUp = Mapping[PreparedPool, int]
 """The number of workers that each pool should have."""
 
 
-class Crew:
-    def __init__(self, site: Site, tasks: Background) -> None:
-        self.workers: list[WorkerRole] = []
-        self.places = Places(site.around.machine, site.around.environ)
+class Reconciler:
+    def __init__(self, site: Site, tasks: TaskSet) -> None:
+        self.workers: list[WorkerReplica] = []
+        self.places = DeviceAllocator(site.around.machine, site.around.environ)
         self._site = site
         self._tasks = tasks
         self._numbers = count()
         self._prefix = _unique_prefix() if site.settings.role == "worker" else "worker"
-        self._healing: dict[WorkerRole, asyncio.Task[None]] = {}
-        self._stopped: list[WorkerRole] = []
+        self._healing: dict[WorkerReplica, asyncio.Task[None]] = {}
+        self._stopped: list[WorkerReplica] = []
         self._news = asyncio.Event()
         self._last_words = ""
 
@@ -73,8 +73,8 @@ class Crew:
             await self._add(pool, line_up, leaving)
             if leaving:
                 await self._stop(leaving)
-        await together(*(self._add(pool, line_up) for pool in missing))
-        await together(*map(self._stop, surplus))
+        await wait_all(*(self._add(pool, line_up) for pool in missing))
+        await wait_all(*map(self._stop, surplus))
 
     async def restore(self, line_up: LineUp) -> None:
         """After `become` has raised. If this fails too, the workers that still serve serve on."""
@@ -82,7 +82,7 @@ class Crew:
         try:
             await self.become(line_up)
         except DynError as error:
-            self._site.around.display.say(f"The old settings fail too: {error}")
+            self._site.around.console.say(f"The old settings fail too: {error}")
             await self._stop_the_unstarted()
 
     def forget(self) -> None:
@@ -114,8 +114,8 @@ class Crew:
         return self.places.has_room(pool.gpus, _gpu_demand(line_up))
 
     def _find_blocker(
-        self, pool: PreparedPool, line_up: LineUp, surplus: list[WorkerRole]
-    ) -> WorkerRole:
+        self, pool: PreparedPool, line_up: LineUp, surplus: list[WorkerReplica]
+    ) -> WorkerReplica:
         """Return the first old worker whose end frees a GPU that the pool's next worker can use."""
         demand = _gpu_demand(line_up)
         if self._site.settings.ray or self.places.has_room(pool.gpus, demand):
@@ -124,14 +124,14 @@ class Crew:
         return next((old for old in surplus if usable & set(old.placement.gpus)), surplus[0])
 
     async def _add(
-        self, pool: PreparedPool, line_up: LineUp, leaving: WorkerRole | None = None
+        self, pool: PreparedPool, line_up: LineUp, leaving: WorkerReplica | None = None
     ) -> None:
         name = f"{self._prefix}-{next(self._numbers)}"
         demand = {} if self._site.settings.ray else _gpu_demand(line_up)  # Ray places it
         placement = self.places.take(pool.gpus, demand, leaving.placement if leaving else None)
         staying = (worker.tier_shares for worker in self.workers if worker.prepared in line_up)
         shares = max([sum(line_up.values()), *staying])
-        self.workers.append(worker := WorkerRole(name, pool, placement, shares, self._site))
+        self.workers.append(worker := WorkerReplica(name, pool, placement, shares, self._site))
         try:
             await worker.start()
         except DynError as error:
@@ -141,20 +141,20 @@ class Crew:
             raise
         self._healing[worker] = self._tasks.start(self._heal(worker))
 
-    async def _heal(self, worker: WorkerRole) -> None:
+    async def _heal(self, worker: WorkerReplica) -> None:
         site = self._site
-        cause = await keep_filled(worker, site.settings.patience, site.around.display)
+        cause = await supervise(worker, site.settings.fault_tolerance, site.around.console)
         self._last_words = cause + worker.child.last_lines()
         self._news.set()
 
     async def _stop_the_unstarted(self) -> None:
-        await together(*(self._stop(w) for w in self.workers if w not in self._healing))
+        await wait_all(*(self._stop(w) for w in self.workers if w not in self._healing))
 
-    async def _stop(self, worker: WorkerRole) -> None:
+    async def _stop(self, worker: WorkerReplica) -> None:
         if healing := self._healing.pop(worker, None):
             healing.cancel()
             await asyncio.wait([healing])
-            self._site.around.display.phase(worker.name, Phase("draining"))
+            self._site.around.console.phase(worker.name, StartupPhase("draining"))
         await worker.stop()
         self.workers.remove(worker)
         self._stopped.append(worker)
@@ -165,7 +165,7 @@ def _gpu_demand(line_up: LineUp) -> GpuDemand:
     return {pool.gpus: workers for pool, workers in line_up.items()}
 
 
-def _shared_gpu_hint(worker: WorkerRole) -> str:
+def _shared_gpu_hint(worker: WorkerReplica) -> str:
     flag = worker.prepared.gpus.memory_flag or "the engine's memory limit"
     return (
         f"{worker.name} shares {worker.placement.summary} with other workers. If it ran out of GPU "

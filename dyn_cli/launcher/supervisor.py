@@ -4,19 +4,19 @@ import asyncio
 import time
 from typing import Protocol
 
-from dyn_cli.config.limits import Patience
+from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.errors import DynError
-from dyn_cli.core.tasks import race
-from dyn_cli.launcher.console.plain import Display
-from dyn_cli.process.child import Child
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.launcher.console.plain import Console
+from dyn_cli.process.child import ChildProcess
 
 PARKED = "It stays down"
 _MAX_BACKOFF_S = 30
 
 
-class Role(Protocol):
+class Replica(Protocol):
     @property
-    def child(self) -> Child:
+    def child(self) -> ChildProcess:
         """The latest."""
 
     async def start(self) -> None:
@@ -25,7 +25,9 @@ class Role(Protocol):
     def note_death(self, *, parked: bool) -> None: ...
 
 
-async def keep_filled(role: Role, patience: Patience, display: Display) -> str:
+async def supervise(
+    role: Replica, fault_tolerance: FaultToleranceSettings, console: Console
+) -> str:
     """Starts from a child that serves. Returns why the last one ended, once it gives up.
 
     A child is gone only with all of its descendants, so a new one finds its GPUs free.
@@ -33,20 +35,22 @@ async def keep_filled(role: Role, patience: Patience, display: Display) -> str:
     crashes = 0
     while True:
         serving_since = time.monotonic()
-        await race(role.child.gone(), role.child.kill_when_frozen(patience.stall_timeout_s))
-        if time.monotonic() - serving_since >= patience.crash_window_s:
+        await wait_first(
+            role.child.gone(), role.child.kill_when_frozen(fault_tolerance.stall_timeout_s)
+        )
+        if time.monotonic() - serving_since >= fault_tolerance.crash_window_s:
             crashes = 0
         crashes += role.child.status != 0
         cause = role.child.cause()
         while True:
-            parked = crashes > patience.max_restarts or not patience.max_restarts
+            parked = crashes > fault_tolerance.max_restarts or not fault_tolerance.max_restarts
             role.note_death(parked=parked)
             if parked:
-                cause += f" {PARKED}, since --dyn-max-restarts is {patience.max_restarts}."
-                display.say(cause)
+                cause += f" {PARKED}, since --dyn-max-restarts is {fault_tolerance.max_restarts}."
+                console.say(cause)
                 return cause
             delay_s = backoff_s(crashes)
-            display.say(f"{cause} Restarting it{f' in {delay_s} s' if delay_s else ''}.")
+            console.say(f"{cause} Restarting it{f' in {delay_s} s' if delay_s else ''}.")
             await asyncio.sleep(delay_s)
             try:
                 await role.start()

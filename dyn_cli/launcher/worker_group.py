@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dyn_cli.config.settings import Settings
-from dyn_cli.core.tasks import race
-from dyn_cli.ipc.control import Drain, Listening, Phase, WorkerUpdate
-from dyn_cli.launcher.context import Surroundings
+from dyn_cli.config.settings import ServerSettings
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.ipc.control import Drain, StartupPhase, WorkerListening, WorkerUpdate
+from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import Placement
-from dyn_cli.launcher.discovery.base import Audience
+from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.ray.job import RAY_MODULE, ray_job
 from dyn_cli.launcher.planning.kv_offload import share_of
 from dyn_cli.launcher.planning.preflight import PreparedPool
-from dyn_cli.launcher.process_manager import Children
-from dyn_cli.process.child import Child
+from dyn_cli.launcher.process_manager import ProcessManager
+from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import WorkerJob
 
 EXIT_S = 10  # for a process that has nothing left to serve
@@ -28,18 +28,18 @@ EXIT_S = 10  # for a process that has nothing left to serve
 class Site:
     """What all workers of a tree have in common."""
 
-    settings: Settings
-    audience: Audience
-    children: Children
-    around: Surroundings
+    settings: ServerSettings
+    audience: WorkerDirectory
+    children: ProcessManager
+    around: LaunchContext
     gpu_start_locks: defaultdict[str, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
     """By GPU. Engines size their KV cache from free memory, so only one may start at a time."""
 
 
-class WorkerRole:
-    child: Child
+class WorkerReplica:
+    child: ChildProcess
 
     def __init__(
         self, name: str, prepared: PreparedPool, placement: Placement, tier_shares: int, site: Site
@@ -50,8 +50,8 @@ class WorkerRole:
         self.tier_shares = tier_shares
         """It has one of so many parts of the host tier."""
         self._site = site
-        self._patience = site.settings.patience
-        self._display = site.around.display
+        self._fault_tolerance = site.settings.fault_tolerance
+        self._console = site.around.console
         self._scratch_dir = site.around.files.folder / name
         self._starts = 0
         self._news = WorkerUpdate(
@@ -78,20 +78,20 @@ class WorkerRole:
         async with AsyncExitStack() as locks:
             for gpu in sorted(self.placement.gpus):  # one order for all, so that none deadlocks
                 if self._site.gpu_start_locks[gpu].locked():
-                    waiting = Phase(f"waiting for another worker to start on GPU {gpu}")
-                    self._display.phase(self.name, waiting)
+                    waiting = StartupPhase(f"waiting for another worker to start on GPU {gpu}")
+                    self._console.phase(self.name, waiting)
                 await locks.enter_async_context(self._site.gpu_start_locks[gpu])
             listening = await self._start_engine()
         child = self.child
         self._announce(state="listening", address=listening.address, engine=listening.engine)
-        await race(
+        await wait_first(
             self._site.audience.linked(self.name),
             child.gone(),
-            child.kill_when_frozen(self._patience.stall_timeout_s),
+            child.kill_when_frozen(self._fault_tolerance.stall_timeout_s),
         )
         if child.status is not None:
             raise child.error(" while starting")
-        self._display.phase(self.name, Phase("ready"), done=True)
+        self._console.phase(self.name, StartupPhase("ready"), done=True)
 
     def note_death(self, *, parked: bool) -> None:
         self._announce(state="parked" if parked else "dead")
@@ -101,7 +101,9 @@ class WorkerRole:
         if self.is_serving:
             self.child.send(Drain())
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.child.gone(), self._patience.drain_timeout_s + EXIT_S)
+                await asyncio.wait_for(
+                    self.child.gone(), self._fault_tolerance.drain_timeout_s + EXIT_S
+                )
         await self._site.children.kill(self.name)
         self._announce(state="dead")
 
@@ -113,21 +115,21 @@ class WorkerRole:
         self._news = replace(self._news, **changes)
         self._site.audience.announce(self._news)
 
-    async def _start_engine(self) -> Listening:
+    async def _start_engine(self) -> WorkerListening:
         where = f" on {self.placement.summary}" if self.placement.summary else ""
-        self._display.phase(self.name, Phase(f"starting{where}"))
+        self._console.phase(self.name, StartupPhase(f"starting{where}"))
         self.child = child = await self._spawn()
         try:
-            async with asyncio.timeout(timeout_s := self._patience.startup_timeout_s):
-                return await child.expect(Listening)
+            async with asyncio.timeout(timeout_s := self._fault_tolerance.startup_timeout_s):
+                return await child.expect(WorkerListening)
         except TimeoutError:
-            await child.condemn(
+            await child.kill_with_reason(
                 f"did not start within {timeout_s:g} s. If it is only slow, raise "
                 "--dyn-startup-timeout"
             )
             raise child.error() from None
 
-    async def _spawn(self) -> Child:
+    async def _spawn(self) -> ChildProcess:
         children, prepared = self._site.children, self.prepared
         if self._site.settings.ray:
             settings = self._site.settings
@@ -146,9 +148,9 @@ class WorkerRole:
             backend=pool.backend.name,
             engine_args=pool.engine_args(card.model_dir, own_tokenizer),
             model=self.prepared.model,
-            links=fleet.links if (fleet := self._site.settings.fleet) else None,
+            links=cluster.links if (cluster := self._site.settings.cluster) else None,
             scratch_dir=str(self._scratch_dir),
-            patience=self._patience,
+            fault_tolerance=self._fault_tolerance,
             log_speculation=pool.settings.log_speculation,
             log_outputs=pool.settings.log_outputs,
             log_deltas=pool.settings.log_deltas,

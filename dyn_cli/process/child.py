@@ -11,11 +11,19 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
-from dyn_cli.core.tasks import race, together
-from dyn_cli.ipc.channel import Channel
-from dyn_cli.ipc.control import Drain, Failed, Phase, Ping, Pong, Report, Started
-from dyn_cli.process.managed import KeptProcess, describe_exit
-from dyn_cli.process.stats import vitals_of
+from dyn_cli.core.tasks import wait_all, wait_first
+from dyn_cli.ipc.channel import MessageChannel
+from dyn_cli.ipc.control import (
+    ChildReport,
+    Drain,
+    Ping,
+    Pong,
+    ProcessFailed,
+    ProcessStarted,
+    StartupPhase,
+)
+from dyn_cli.process.managed import ManagedProcess, describe_exit
+from dyn_cli.process.stats import read_process_stats
 
 Expected = TypeVar("Expected")
 
@@ -41,8 +49,10 @@ class ChildSpec:
     indirect: bool = False
 
 
-class Child:
-    def __init__(self, name: str, process: KeptProcess, control: Channel[Report, object]) -> None:
+class ChildProcess:
+    def __init__(
+        self, name: str, process: ManagedProcess, control: MessageChannel[ChildReport, object]
+    ) -> None:
         self.name = name
         self.status: int | None = None
         """Set once the child and all of its descendants are gone."""
@@ -51,7 +61,7 @@ class Child:
         self._has_answered = False
         self._process = process
         self._control = control
-        self._reports: asyncio.Queue[Report | None] = asyncio.Queue()
+        self._reports: asyncio.Queue[ChildReport | None] = asyncio.Queue()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._failure: DynError | None = None
         self._verdict: str | None = None
@@ -61,7 +71,7 @@ class Child:
     async def spawn(cls, spec: ChildSpec) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await KeptProcess.spawn(
+            process = await ManagedProcess.spawn(
                 # -P: a folder named like an engine in the working directory must not shadow it.
                 [spec.python, "-P", "-u", "-m", spec.module, str(theirs.fileno())],
                 env=spec.env,
@@ -71,13 +81,15 @@ class Child:
                 indirect=spec.indirect,
             )
         child = cls(
-            spec.name, process, Channel(*await asyncio.open_unix_connection(sock=ours), Report)
+            spec.name,
+            process,
+            MessageChannel(*await asyncio.open_unix_connection(sock=ours), ChildReport),
         )
         child.send(spec.job)
         return child
 
-    async def attend(
-        self, on_line: Callable[[str], None], on_phase: Callable[[Phase], None]
+    async def monitor(
+        self, on_line: Callable[[str], None], on_phase: Callable[[StartupPhase], None]
     ) -> None:
         """Runs for the child's whole life. Its exit is watched apart from its output."""
 
@@ -86,7 +98,9 @@ class Child:
             await asyncio.sleep(_LAST_WORDS_S)
 
         try:
-            await race(together(self._read_output(on_line), self._read_reports(on_phase)), exited())
+            await wait_first(
+                wait_all(self._read_output(on_line), self._read_reports(on_phase)), exited()
+            )
             self.status = await self._process.wait()
         finally:
             self._process.kill()
@@ -107,19 +121,19 @@ class Child:
 
     async def kill_when_frozen(self, timeout_s: float) -> None:
         """For a child that follows commands. One that is busy gets several times as long."""
-        silence, vitals = 0, vitals_of(self.pid)
+        silence, vitals = 0, read_process_stats(self.pid)
         # Counts checks and not seconds, so that a pause of this process condemns no child.
         while silence < _CHECKS * _BUSY_PATIENCE:
             if not silence:
                 self._has_answered = False
                 self.send(Ping())
             await asyncio.sleep(timeout_s / _CHECKS)
-            earlier, vitals = vitals, vitals_of(self.pid)
+            earlier, vitals = vitals, read_process_stats(self.pid)
             weight = 1 if vitals.is_busy_since(earlier) else _BUSY_PATIENCE
             silence = 0 if self._has_answered else silence + weight
-        await self.condemn(f"froze for over {timeout_s:g} s, which is --dyn-stall-timeout")
+        await self.kill_with_reason(f"froze for over {timeout_s:g} s, which is --dyn-stall-timeout")
 
-    async def condemn(self, verdict: str) -> None:
+    async def kill_with_reason(self, verdict: str) -> None:
         """Returns once it is gone. `verdict` follows its name, as the cause."""
         self._verdict = verdict
         self.kill()
@@ -161,25 +175,25 @@ class Child:
                 self._tail.append(line)
             on_line(line)
 
-    async def _read_reports(self, on_phase: Callable[[Phase], None]) -> None:
+    async def _read_reports(self, on_phase: Callable[[StartupPhase], None]) -> None:
         with suppress(LinkError):
             while True:
                 match await self._control.receive():
-                    case Phase() as phase:
+                    case StartupPhase() as phase:
                         on_phase(phase)
-                    case Started(pid):
+                    case ProcessStarted(pid):
                         self.pid = pid
                     case Pong():
                         self._has_answered = True
-                    case Failed(failure):
+                    case ProcessFailed(failure):
                         self._failure = failure.error()
                         self._process.kill()  # a broken engine can hang on its way out
                     case report:
                         self._reports.put_nowait(report)
 
 
-async def ask_to_exit(children: Sequence[Child], timeout_s: float) -> None:
+async def ask_to_exit(children: Sequence[ChildProcess], timeout_s: float) -> None:
     for child in children:
         child.send(Drain())
     with suppress(TimeoutError):
-        await asyncio.wait_for(together(*(child.gone() for child in children)), timeout_s)
+        await asyncio.wait_for(wait_all(*(child.gone() for child in children)), timeout_s)

@@ -18,7 +18,7 @@ _MAX_LINE_BYTES = 2**16
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class KeptProcess:
+class ManagedProcess:
     def __init__(self, keeper: asyncio.subprocess.Process, lifeline: int, output: int) -> None:
         self._keeper = keeper
         self._lifeline: int | None = lifeline

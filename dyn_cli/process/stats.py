@@ -6,22 +6,22 @@ from typing import NamedTuple
 from dyn_cli.process.reaper import descendants
 
 
-class Vitals(NamedTuple):
+class ProcessStats(NamedTuple):
     state: str = ""
     cpu_ticks: int = 0
 
-    def is_busy_since(self, earlier: "Vitals") -> bool:
+    def is_busy_since(self, earlier: "ProcessStats") -> bool:
         """It has computed, or it waits for a core or a disk."""
         return self.state in ("R", "D") or self.cpu_ticks > earlier.cpu_ticks
 
 
-def vitals_of(pid: int | None) -> Vitals:
+def read_process_stats(pid: int | None) -> ProcessStats:
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return Vitals(fields[0].decode(), int(fields[11]) + int(fields[12]))
+        return ProcessStats(fields[0].decode(), int(fields[11]) + int(fields[12]))
     except (OSError, IndexError):
-        return Vitals()
+        return ProcessStats()
 
 
-def stopped_descendant() -> int | None:
-    return next((pid for pid in descendants() if vitals_of(pid).state == "T"), None)
+def find_stopped_descendant() -> int | None:
+    return next((pid for pid in descendants() if read_process_stats(pid).state == "T"), None)

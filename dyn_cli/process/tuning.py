@@ -8,7 +8,7 @@ from contextlib import suppress
 _ALLOCATIONS_PER_COLLECTION = 20_000  # Python's 700 would collect within every step
 
 
-def settle_memory() -> None:
+def freeze_startup_memory() -> None:
     """What is loaded by now stays, so the collector need not walk it, as streams wait."""
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
@@ -17,7 +17,7 @@ def settle_memory() -> None:
         trim(0)
 
 
-def allow_many_connections() -> None:
+def raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**20), hard))

@@ -4,13 +4,13 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
 from dyn_cli.processing.tokenizer.fast import Encode, fast_encoder
-from dyn_cli.processing.tokenizer.loading import IS_FAST, tokenizer_file
+from dyn_cli.processing.tokenizer.loading import IS_FAST, get_tokenizer_path
 from dyn_cli.processing.tokenizer.segments import SegmentCache, cut_points
 
 
-class QuickPreprocessor:
+class CachingPreprocessor:
     def __init__(self, card: ModelCard, cache_bytes: int) -> None:
-        self._file = tokenizer_file(card)
+        self._file = get_tokenizer_path(card)
         self._plain = plain = TemplatePreprocessor(card)
         self._encode: Encode = plain.encode_text
         self._added = list(plain.tokenizer.get_added_tokens_decoder().values())

@@ -10,7 +10,7 @@ import msgspec
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 from dyn_cli.core.request import Sampling
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
@@ -27,7 +27,7 @@ _SAMPLING_KEYS = {
 }
 
 
-def read_card(
+def read_model_card(
     *,
     names: Sequence[str],
     model_dir: Path,
@@ -187,7 +187,7 @@ def _chosen_generation_config(source: str, overrides: Mapping[str, Any]) -> dict
     _check_sampling_keys("--override-generation-config", overrides)
     if source in ("auto", "vllm", "trtllm"):  # the engines name their neutral defaults
         return dict(overrides)
-    file = user_path(source) / "generation_config.json"
+    file = expand_user_path(source) / "generation_config.json"
     if not file.is_file():
         raise ConfigError(
             f"--generation-config must be auto, vllm or a folder, and {file} does not exist."

@@ -14,7 +14,7 @@ from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Survey:
+class ModelSupport:
     tokenizer_problem: str | None = None
     template_problem: str | None = None
     tool_parser: str | None = None
@@ -22,7 +22,7 @@ class Survey:
     template_losses: Sequence[str] = ()
 
 
-def survey(card: ModelCard) -> Survey:
+def inspect_model_support(card: ModelCard) -> ModelSupport:
     tokenizer_problem = _tokenizer_problem(card)
     try:
         renderer = ChatRenderer(card, compile_template)
@@ -30,8 +30,8 @@ def survey(card: ModelCard) -> Survey:
             raise ConfigError("the model has no chat template")
         _try_out(renderer.default)
     except ConfigError as error:
-        return Survey(tokenizer_problem=tokenizer_problem, template_problem=str(error))
-    return Survey(
+        return ModelSupport(tokenizer_problem=tokenizer_problem, template_problem=str(error))
+    return ModelSupport(
         tokenizer_problem=tokenizer_problem,
         tool_parser=detect_tool_parser(renderer.for_tools),
         reasoning_parser=detect_reasoning_parser(renderer.default),

@@ -12,8 +12,8 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
 from dyn_cli.processing.chat.capabilities import say
-from dyn_cli.processing.parsers.formats import reasoning_format, tool_format
-from dyn_cli.processing.parsers.reasoning import Block, Channels
+from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 
 _TOOL = {
     "type": "function",
@@ -39,30 +39,30 @@ _QUESTION = say("user", "What is the weather in Oslo?")
 _AWKWARD = "a 雪b🦊🦊 naïve café\n\tif x:\n        return 3.14  # it's 2024 , isn't it ?"
 
 
-class Reply(Struct, frozen=True, tag=True):
+class ModelOutput(Struct, frozen=True, tag="Reply"):
     """What a model might write, as the tokens that both postprocessors get."""
 
     request: Request
     token_ids: list[int]
 
 
-class Trial(Struct, frozen=True):
+class ParityCase(Struct, frozen=True):
     name: str
-    given: Chat | Text | Reply
+    given: Chat | Text | ModelOutput
 
 
-def prompt_trials(card: ModelCard) -> list[Trial]:
-    return [Trial(name, source) for name, source in _prompts(card)]
+def build_prompt_cases(card: ModelCard) -> list[ParityCase]:
+    return [ParityCase(name, source) for name, source in _prompts(card)]
 
 
-def reply_trials(card: ModelCard, tokenizing: Preprocessor) -> list[Trial]:
-    return [Trial(name, reply) for name, reply in _replies(card, tokenizing)]
+def build_output_cases(card: ModelCard, tokenizing: Preprocessor) -> list[ParityCase]:
+    return [ParityCase(name, reply) for name, reply in _replies(card, tokenizing)]
 
 
-def run_trial(trial: Trial, pre: Preprocessor, post: Postprocessor) -> dict[str, Any]:
+def run_parity_case(trial: ParityCase, pre: Preprocessor, post: Postprocessor) -> dict[str, Any]:
     """What a client or the model would get. Two outcomes agree if they are equal."""
     try:
-        if isinstance(trial.given, Reply):
+        if isinstance(trial.given, ModelOutput):
             return _parse(trial.given, post)
         token_ids = pre.encode(trial.given).token_ids
         return {"text": pre.decode(token_ids), "token_ids": list(token_ids)}
@@ -98,8 +98,8 @@ def _prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
         yield "tool result", Chat(messages=[_QUESTION, call, result], tools=[_TOOL])
 
 
-def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:
-    def reply(text: str, chat: Chat | None = None, stop: tuple[str, ...] = ()) -> Reply:
+def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, ModelOutput]]:
+    def reply(text: str, chat: Chat | None = None, stop: tuple[str, ...] = ()) -> ModelOutput:
         context = None
         if chat is not None:
             context = ChatContext(tools=chat.tools, template_kwargs=card.template_kwargs)
@@ -110,7 +110,7 @@ def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:
             decoding=Decoding(stop=stop),
             chat=context,
         )
-        return Reply(request, pre.encode(Text(text, add_special_tokens=False)).token_ids)
+        return ModelOutput(request, pre.encode(Text(text, add_special_tokens=False)).token_ids)
 
     yield "split characters", reply(_AWKWARD)
     yield "stop string", reply("Go on. THE END. More.", stop=("THE END",))
@@ -118,7 +118,7 @@ def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, Reply]]:
         plain, with_tools = Chat(messages=[_QUESTION]), Chat(messages=[_QUESTION], tools=[_TOOL])
         think, final = _thinker(card, lambda chat: pre.decode(pre.encode(chat).token_ids))
         yield "chat answer", reply(f"{think(plain)}{final}It is cold.", plain)
-        if fmt := tool_format(card.tool_parser):
+        if fmt := get_tool_format(card.tool_parser):
             yield "tool call", reply(think(with_tools) + fmt.example, with_tools)
             digits = fmt.example.replace("Oslo", "007")
             yield "string of digits", reply(think(with_tools) + digits, with_tools)
@@ -129,8 +129,8 @@ def _thinker(
     card: ModelCard, prompt_of: Callable[[Chat], str]
 ) -> tuple[Callable[[Chat], str], str]:
     """How this model's replies begin, and what comes before their content."""
-    match reasoning_format(card.reasoning_parser):
-        case Block() as block:
+    match get_reasoning_format(card.reasoning_parser):
+        case ThinkTagFormat() as block:
 
             def think(chat: Chat) -> str:
                 prompt = prompt_of(chat).rstrip()
@@ -138,13 +138,13 @@ def _thinker(
                 return "" if prompt.endswith(block.close) else f"{opening}Hm.\n{block.close}\n\n"
 
             return think, ""
-        case Channels() as channels:
+        case HarmonyFormat() as channels:
             thought = f"{channels.open}Hm.{channels.close}{channels.next_message}"
             return lambda _: thought, f"{channels.final}<|message|>"
     return lambda _: "", ""
 
 
-def _parse(reply: Reply, post: Postprocessor) -> dict[str, Any]:
+def _parse(reply: ModelOutput, post: Postprocessor) -> dict[str, Any]:
     answer, deltas = post.begin(reply.request), []
     for used, token_id in enumerate(reply.token_ids, 1):
         deltas.append(answer.push([token_id], "stop" if used == len(reply.token_ids) else None))

@@ -9,7 +9,7 @@ from typing import Any
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 
 def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
@@ -54,7 +54,7 @@ def _import(name: str, module_name: str = "_dyn_plugin") -> ModuleType:
     if not name.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(name)
-    if not (file := user_path(name).absolute()).is_file():
+    if not (file := expand_user_path(name).absolute()).is_file():
         raise ConfigError(f"The processor's file {file} does not exist.")
     sys.path.append(str(file.parent))
     spec = importlib.util.spec_from_file_location(module_name, file)

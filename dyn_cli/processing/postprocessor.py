@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.parsers.formats import literals, reasoning_format, tool_format
-from dyn_cli.processing.parsers.output_parser import AnswerParser, dyns_parser
-from dyn_cli.processing.parsers.reasoning import Block
+from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format, literals
+from dyn_cli.processing.parsers.output_parser import OutputParser, build_output_parser
+from dyn_cli.processing.parsers.reasoning import ThinkTagFormat
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTexts
 from dyn_cli.processing.tokenizer.loading import decoder_of, load_tokenizer
 
@@ -37,8 +37,8 @@ class ParsingPostprocessor:
         """`decode` must keep special tokens."""
         self._decode = decode
         self._alone = TokenTexts(decode) if joins_bytes else None
-        self._tool_format = tool_format(card.tool_parser)
-        self._reasoning_format = reasoning_format(card.reasoning_parser)
+        self._tool_format = get_tool_format(card.tool_parser)
+        self._reasoning_format = get_reasoning_format(card.reasoning_parser)
 
         def all_but_markers(*formats: object) -> frozenset[int]:
             markup = "\0".join(literals(formats))
@@ -48,14 +48,14 @@ class ParsingPostprocessor:
         self._skipped_in_chat = all_but_markers(self._reasoning_format)
         self._skipped_with_tools = all_but_markers(self._reasoning_format, self._tool_format)
 
-    def begin(self, request: Request) -> "ParsedAnswer":
+    def begin(self, request: Request) -> "ParsedOutputStream":
         chat, decoding = request.chat, request.decoding
         if chat is None:
-            parser, skipped = AnswerParser(decoding), self._skipped_in_text
+            parser, skipped = OutputParser(decoding), self._skipped_in_text
         else:
             chat = replace(chat, reasoning_open=self._reasoning_is_open(request, chat))
             tools = self._tool_format if chat.tools else None
-            parser = dyns_parser(decoding, chat, tools, self._reasoning_format)
+            parser = build_output_parser(decoding, chat, tools, self._reasoning_format)
             skipped = self._skipped_with_tools if tools else self._skipped_in_chat
         detokenizer = Detokenizer(
             self._decode,
@@ -63,16 +63,16 @@ class ParsingPostprocessor:
             skipped if decoding.skip_special_tokens else (),
             self._alone,
         )
-        return ParsedAnswer(request, detokenizer, parser)
+        return ParsedOutputStream(request, detokenizer, parser)
 
     def _reasoning_is_open(self, request: Request, chat: ChatContext) -> bool:
-        if not isinstance(block := self._reasoning_format, Block):
+        if not isinstance(block := self._reasoning_format, ThinkTagFormat):
             return bool(chat.reasoning_open)
         return block.is_open_in(chat, lambda: self._decode(request.token_ids[-PROMPT_END_TOKENS:]))
 
 
-class ParsedAnswer:
-    def __init__(self, request: Request, detokenizer: Detokenizer, parser: AnswerParser) -> None:
+class ParsedOutputStream:
+    def __init__(self, request: Request, detokenizer: Detokenizer, parser: OutputParser) -> None:
         keep_stop = request.decoding.include_stop_str_in_output
         self._detokenizer = detokenizer
         self._parser = parser

@@ -9,7 +9,7 @@ _TOLERATED_SHARE = (
 
 
 @dataclass(slots=True)
-class Accuracy:
+class DriftDetector:
     predicted_tokens: int = 0
     actual_tokens: int = 0
     drifting: bool = False

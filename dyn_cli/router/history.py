@@ -3,39 +3,39 @@
 from collections import deque
 from typing import NamedTuple
 
-from dyn_cli.router.policy import Standing, Usual
+from dyn_cli.router.policy import RecentAverages, TargetStats
 
 _DECISIONS_PER_TARGET = 64
 _MIN_USUAL_REQUESTS = 4  # so that a few requests on an idle fleet count as no crowd
 
 
-class Decision(NamedTuple):
-    target: Standing
+class RoutingDecision(NamedTuple):
+    target: TargetStats
     prompt_tokens: int
     prefill_tokens: int
     free: bool
     """Whether there was a choice. Pinned requests must not drive others from their caches."""
 
 
-class History:
+class DecisionHistory:
     def __init__(self) -> None:
-        self._decisions: deque[Decision] = deque()
+        self._decisions: deque[RoutingDecision] = deque()
         self._requests = self._prompt_tokens = self._prefill_tokens = 0
 
-    def record(self, decision: Decision, targets: int) -> None:
+    def record(self, decision: RoutingDecision, targets: int) -> None:
         self._decisions.append(decision)
         self._count(decision, 1)
         while len(self._decisions) > _DECISIONS_PER_TARGET * targets:
             self._count(self._decisions.popleft(), -1)
 
-    def usual(self, targets: int, capacity_tokens: int) -> Usual:
-        return Usual(
+    def usual(self, targets: int, capacity_tokens: int) -> RecentAverages:
+        return RecentAverages(
             prompt_tokens=self._prompt_tokens / (len(self._decisions) or 1),
             requests=max(self._requests / targets, _MIN_USUAL_REQUESTS),
             turnover=(self._prefill_tokens or 1) / (capacity_tokens or 1),
         )
 
-    def _count(self, decision: Decision, sign: int) -> None:
+    def _count(self, decision: RoutingDecision, sign: int) -> None:
         decision.target.recent_requests += sign * decision.free
         decision.target.recent_prefill_tokens += sign * decision.prefill_tokens
         self._requests += sign * decision.free

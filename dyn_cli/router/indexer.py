@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal, NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Tier, hash_prompt
+from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, hash_prompt
 from dyn_cli.core.engine import CacheKnowledge
-from dyn_cli.router.prediction import OpenPrompts, PredictedCache
+from dyn_cli.router.prediction import ApproximateIndex, InflightPrefixes
 from dyn_cli.router.prefix_index import Depths, PrefixIndex, depth_of, slots_in
 
-Source = Literal[Tier, "open"]
+Source = Literal[CacheTier, "open"]
 
 # What a token costs from each source, as a share of computing it.
 PRICES: dict[Source, float] = {"device": 0, "open": 0, "host": 0.1, "disk": 0.2}
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class PrefixMatch:
     """One prompt against all of those caches. Targets are known by their slots."""
 
     prompt_tokens: int
@@ -33,11 +33,11 @@ class Match:
         }
 
 
-class Caches:
+class KvIndexer:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self.index = PrefixIndex()
-        self.open_prompts = OpenPrompts()
+        self.open_prompts = InflightPrefixes()
         self.used_slots: set[int] = set()
         self._slots = 0
 
@@ -59,13 +59,13 @@ class Caches:
             self.open_prompts.drop(1 << view.slot)
             self.used_slots.remove(view.slot)
 
-    def match(self, token_ids: Sequence[int], root: BlockHash) -> Match:
+    def match(self, token_ids: Sequence[int], root: BlockHash) -> PrefixMatch:
         size, tokens = self._block_size, len(token_ids)
         # Engines always compute the last token, since its logits are not cached.
         hashes = hash_prompt(token_ids, size, root)[: (tokens - 1) // size]
         found: dict[Source, Depths] = {"open": self.open_prompts.overlap(hashes)}
         found.update(self.index.overlap(hashes).items())
-        return Match(tokens, size, hashes, found, self._work(tokens, found))
+        return PrefixMatch(tokens, size, hashes, found, self._work(tokens, found))
 
     def _work(self, tokens: int, found: Mapping[Source, Depths]) -> list[float]:
         """Targets fall into a few classes that hold the same, so this goes by sets."""
@@ -99,15 +99,15 @@ class CacheView:
     """One target's part of the picture."""
 
     def __init__(
-        self, caches: Caches, slot: int, capacity_blocks: int, knowledge: CacheKnowledge
+        self, caches: KvIndexer, slot: int, capacity_blocks: int, knowledge: CacheKnowledge
     ) -> None:
         self.slot = slot
         self._bit = 1 << slot
         self._caches = caches
         self.keeps_prompts = knowledge != "none"
-        self._predicted = PredictedCache(capacity_blocks) if knowledge == "predicted" else None
+        self._predicted = ApproximateIndex(capacity_blocks) if knowledge == "predicted" else None
 
-    def blocks(self, tier: Tier) -> int:
+    def blocks(self, tier: CacheTier) -> int:
         return self._caches.index.tiers[tier].counts[self._bit]
 
     def apply(self, events: Iterable[CacheEvent]) -> None:

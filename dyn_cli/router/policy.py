@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dyn_cli.core.routing import Load
+from dyn_cli.core.routing import TargetLoad
 
 # The weights of `kv_cost`, against one token that waits for prefill ahead of the prompt.
 _OWN_PREFILL = 2  # it delays this request, and about as many again that queue or decode behind it
@@ -15,20 +15,20 @@ _CROWDING = 12  # so that near 1.3 times its share, even a fully cached prompt g
 
 
 @dataclass(slots=True)
-class Standing:
+class TargetStats:
     """All that a policy knows of a target, apart from what it holds of the prompt."""
 
     capacity_tokens: int
     free_tokens: int
     """Room in its cache that holds nothing yet."""
-    load: Load = field(default_factory=Load)
-    others: Load = field(default_factory=Load)
+    load: TargetLoad = field(default_factory=TargetLoad)
+    others: TargetLoad = field(default_factory=TargetLoad)
     """Other frontends' load as last reported, plus a guess at what they have sent since."""
     recent_requests: int = 0
     recent_prefill_tokens: int = 0
 
 
-class Usual(NamedTuple):
+class RecentAverages(NamedTuple):
     """Recent averages over all targets. With these the weights need no unit and no tuning."""
 
     prompt_tokens: float
@@ -37,11 +37,11 @@ class Usual(NamedTuple):
     """Prefill per token of cache."""
 
 
-Cost = Callable[[float, Standing, Usual], float]
+Cost = Callable[[float, TargetStats, RecentAverages], float]
 """Its first argument is the prefill that the prompt would need on that target."""
 
 
-def kv_cost(prefill_tokens: float, target: Standing, usual: Usual) -> float:
+def kv_cost(prefill_tokens: float, target: TargetStats, usual: RecentAverages) -> float:
     """In tokens of prefill."""
     own, others = target.load, target.others
     cost = (
@@ -60,16 +60,18 @@ def kv_cost(prefill_tokens: float, target: Standing, usual: Usual) -> float:
     return cost
 
 
-class Policy(NamedTuple):
+class RoutingPolicy(NamedTuple):
     cost: Cost
     random_ties: bool = False
 
 
 POLICIES = {
-    "kv": Policy(kv_cost),
-    "round-robin": Policy(lambda *_: 0),
-    "least-loaded": Policy(lambda _, target, __: target.load.requests + target.others.requests),
-    "random": Policy(lambda *_: 0, random_ties=True),
+    "kv": RoutingPolicy(kv_cost),
+    "round-robin": RoutingPolicy(lambda *_: 0),
+    "least-loaded": RoutingPolicy(
+        lambda _, target, __: target.load.requests + target.others.requests
+    ),
+    "random": RoutingPolicy(lambda *_: 0, random_ties=True),
 }
 
 

@@ -4,13 +4,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Removed, Stored
-from dyn_cli.router.prefix_index import Depths, Holders, depths
+from dyn_cli.core.blocks import BlockHash, BlocksRemoved, BlocksStored, CacheEvent
+from dyn_cli.router.prefix_index import BlockOwners, Depths, depths
 
 _MARKS_PER_DOUBLING = 8
 
 
-class OpenPrompts:
+class InflightPrefixes:
     """The prompts of open requests, which their targets are computing or have computed.
 
     A burst with one new prefix arrives before any event does. Only some of a prompt's blocks are
@@ -18,7 +18,7 @@ class OpenPrompts:
     """
 
     def __init__(self) -> None:
-        self._holders = Holders()
+        self._holders = BlockOwners()
         self._users: dict[int, Counter[BlockHash]] = {}
 
     def add(self, bit: int, hashes: Sequence[BlockHash]) -> None:
@@ -56,7 +56,7 @@ def _marks(blocks: int) -> list[int]:
     return positions
 
 
-class PredictedCache:
+class ApproximateIndex:
     """Stands in for the events of an engine that gives none: it keeps what was last sent there."""
 
     def __init__(self, capacity_blocks: int) -> None:
@@ -69,4 +69,4 @@ class PredictedCache:
             self._held.move_to_end(block_hash)
         excess = len(self._held) - self._capacity_blocks
         evicted = [self._held.popitem(last=False)[0] for _ in range(excess)]
-        return [Stored(list(hashes)), Removed(evicted)]
+        return [BlocksStored(list(hashes)), BlocksRemoved(evicted)]

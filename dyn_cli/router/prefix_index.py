@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, repeat, takewhile
 from operator import and_, or_
 
-from dyn_cli.core.blocks import TIERS, BlockHash, CacheEvent, Cleared, Removed, Stored, Tier
+from dyn_cli.core.blocks import (
+    TIERS,
+    AllBlocksCleared,
+    BlockHash,
+    BlocksRemoved,
+    BlocksStored,
+    CacheEvent,
+    CacheTier,
+)
 
 Depths = list[tuple[int, int]]
 """Pairs of a set of targets and a number of leading blocks that they all hold, shallowest first.
@@ -14,7 +22,7 @@ Each set lies within the one before, so a target's own depth is that of the last
 """
 
 
-class Holders:
+class BlockOwners:
     """A flat map from block hash to the set of its holders. Hashes cover their whole prefix."""
 
     def __init__(self) -> None:
@@ -64,32 +72,32 @@ class PrefixIndex:
     """For one model and block size."""
 
     def __init__(self) -> None:
-        self.tiers: dict[Tier, Holders] = {tier: Holders() for tier in TIERS}
-        self.checkpoints = Holders()
+        self.tiers: dict[CacheTier, BlockOwners] = {tier: BlockOwners() for tier in TIERS}
+        self.checkpoints = BlockOwners()
         self.needs_checkpoints = 0
         """The targets that can reuse a prefix on the device only up to one of its checkpoints."""
 
     def apply(self, bit: int, event: CacheEvent) -> None:
         """Storing a held block, or removing an absent one, changes nothing."""
         match event:
-            case Stored(hashes, tier, checkpoints):
+            case BlocksStored(hashes, tier, checkpoints):
                 self.tiers[tier].store(bit, hashes)
                 if checkpoints:
                     self.checkpoints.store(bit, checkpoints)
-            case Removed(hashes, tier, checkpoints):
+            case BlocksRemoved(hashes, tier, checkpoints):
                 self.tiers[tier].remove(bit, hashes)
                 if checkpoints:
                     self.checkpoints.remove(bit, checkpoints)
-            case Cleared():
+            case AllBlocksCleared():
                 self.clear(bit)
 
     def clear(self, targets: int) -> None:
         for holders in (*self.tiers.values(), self.checkpoints):
             holders.clear(targets)
 
-    def overlap(self, hashes: Sequence[BlockHash]) -> dict[Tier, Depths]:
+    def overlap(self, hashes: Sequence[BlockHash]) -> dict[CacheTier, Depths]:
         """For each tier in use: how far a prompt gets with that tier and the faster ones."""
-        found: dict[Tier, Depths] = {}
+        found: dict[CacheTier, Depths] = {}
         in_use = [holders for holders in self.tiers.values() if holders]
         for tier, holders in self.tiers.items():
             if holders:

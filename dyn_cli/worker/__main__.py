@@ -16,26 +16,26 @@ from dyn_cli.core.engine import Engine, EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.processing import Postprocessor
-from dyn_cli.core.tasks import Background, race
-from dyn_cli.grammar.libraries import allowed_backends
-from dyn_cli.ipc.control import Listening, Phase
-from dyn_cli.ipc.parent import Parent, run_child
-from dyn_cli.process.tuning import settle_memory
+from dyn_cli.core.tasks import TaskSet, wait_first
+from dyn_cli.grammar.libraries import find_allowed_backends
+from dyn_cli.ipc.control import StartupPhase, WorkerListening
+from dyn_cli.ipc.parent import ParentConnection, run_child
+from dyn_cli.process.tuning import freeze_startup_memory
 from dyn_cli.worker.jobs import WorkerJob
 from dyn_cli.worker.kv_offload import TieredEngine, expecting_tiers
-from dyn_cli.worker.logprobs import Spellings
+from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.plugins import CheckedEngine
 from dyn_cli.worker.processors import load_postprocessor
-from dyn_cli.worker.runner import Pipeline
+from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.speculation import SpeculationTally
-from dyn_cli.worker.structured_output.grammar_cache import Grammars
-from dyn_cli.worker.structured_output.manager import Shaper
+from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
+from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 
 log = logging.getLogger("dyn_cli.worker")
 
 
-def main(job: WorkerJob, parent: Parent) -> None:
+def main(job: WorkerJob, parent: ParentConnection) -> None:
     if job.hf_token:  # for what the engine downloads itself, such as adapters and draft models
         os.environ["HF_TOKEN"] = job.hf_token
     backend = load_backend(job.backend)
@@ -44,9 +44,11 @@ def main(job: WorkerJob, parent: Parent) -> None:
         job.engine_args,
         job.card,
         Path(job.scratch_dir),
-        lambda name: parent.report(Phase(name)),
+        lambda name: parent.report(StartupPhase(name)),
         wants_speculation=job.log_speculation,
-        grammar_backends=allowed_backends(job.grammar_backend) if job.card.eos_token_ids else (),
+        grammar_backends=find_allowed_backends(job.grammar_backend)
+        if job.card.eos_token_ids
+        else (),
         offload=job.offload,
     )
     engine = _start(backend, launch)
@@ -95,13 +97,17 @@ def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:
 
 
 async def _serve(
-    job: WorkerJob, parent: Parent, engine: Engine, info: EngineInfo, postprocessor: Postprocessor
+    job: WorkerJob,
+    parent: ParentConnection,
+    engine: Engine,
+    info: EngineInfo,
+    postprocessor: Postprocessor,
 ) -> None:
-    background, spellings = Background(), Spellings(job.card)
-    grammars = Grammars(job.card, info, job.grammar_timeout_s, background)
-    shaper = Shaper(job.card, postprocessor, spellings, grammars)
+    background, spellings = TaskSet(), LazyTokenBytes(job.card)
+    grammars = GrammarCache(job.card, info, job.grammar_timeout_s, background)
+    shaper = StructuredOutputManager(job.card, postprocessor, spellings, grammars)
     tally = SpeculationTally(logs=job.log_speculation)
-    pipeline = Pipeline(
+    pipeline = RequestRunner(
         engine,
         postprocessor,
         shaper,
@@ -112,18 +118,18 @@ async def _serve(
     )
     server = LinkServer(job.id, pipeline, info, job.model)
 
-    patience, must_leave = job.patience, asyncio.Event()
+    fault_tolerance, must_leave = job.fault_tolerance, asyncio.Event()
 
     async def until_drained(address: str) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, must_leave.set)
-        settle_memory()
-        parent.report(Listening(address, info))
+        freeze_startup_memory()
+        parent.report(WorkerListening(address, info))
         await must_leave.wait()
-        await server.drain(patience.drain_timeout_s)
+        await server.drain(fault_tolerance.drain_timeout_s)
 
     async with background, server.listening(job.links or f"{job.scratch_dir}/link") as address:
-        await race(
-            server.run(patience.stall_timeout_s, patience.progress_timeout_s),
+        await wait_first(
+            server.run(fault_tolerance.stall_timeout_s, fault_tolerance.progress_timeout_s),
             parent.follow(lambda _drain: must_leave.set()),
             until_drained(address),
         )

@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from dyn_cli.config.limits import Patience
+from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.grammar import GrammarBackend
-from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.transport import LinkSettings
-from dyn_cli.processing.parity import Trial
+from dyn_cli.processing.parity import ParityCase
 
 
 class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):
@@ -18,25 +18,25 @@ class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):
     only_help: bool = False
 
 
-class TrialJob(Struct, frozen=True, kw_only=True):
+class ParityJob(Struct, frozen=True, kw_only=True):
     backend: str
     card: ModelCard
-    trials: list[Trial]
+    trials: list[ParityCase]
 
 
 class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     id: str
     backend: str
     engine_args: list[str]
-    model: ServeModel
+    model: ModelSpec
     links: LinkSettings | None
     """For frontends on other hosts. Without it, the link is a socket in `scratch_dir`."""
     scratch_dir: str
-    patience: Patience
+    fault_tolerance: FaultToleranceSettings
     log_speculation: bool
     grammar_backend: str
     grammar_timeout_s: float
-    offload: Offload | None
+    offload: OffloadConfig | None
     log_outputs: bool = False
     log_deltas: bool = True
     hf_token: str | None = None
@@ -46,7 +46,7 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
         return self.model.card
 
 
-class ExaminerJob(Struct, frozen=True, kw_only=True):
+class GrammarCompilerJob(Struct, frozen=True, kw_only=True):
     backend: GrammarBackend
     card: ModelCard
     vocab_size: int

@@ -8,16 +8,16 @@ from dyn_cli.backends.common.vocabulary import load_plain_tokenizer
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Logprob, Request
-from dyn_cli.ipc.link import Scores
+from dyn_cli.ipc.link import OutputLogprobs
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
-from dyn_cli.processing.tokenizer.token_bytes import Speller
+from dyn_cli.processing.tokenizer.token_bytes import TokenBytes
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 def scores_of(
-    request: Request, output: EngineOutput, used: int, spell: Speller, *, first: bool
-) -> Scores:
+    request: Request, output: EngineOutput, used: int, spell: TokenBytes, *, first: bool
+) -> OutputLogprobs:
     """For the first `used` tokens of the output."""
     sampling = request.sampling
     tokens = _fitted(output.logprobs, len(output.token_ids), sampling.logprobs)[:used]
@@ -25,7 +25,7 @@ def scores_of(
     prompt = _fitted(output.prompt_logprobs, len(request.token_ids) - 1, wanted)
     named = {n for entry in (*tokens, *prompt) for n in (entry.token_id, *dict(entry.top))}
     named.update(request.token_ids[:1] if wanted is not None else ())
-    return Scores(tokens, prompt, {n: spell(n) for n in named})
+    return OutputLogprobs(tokens, prompt, {n: spell(n) for n in named})
 
 
 def _fitted(given: Sequence[Logprob] | None, count: int, alternatives: int | None) -> list[Logprob]:
@@ -43,13 +43,13 @@ def _fitted(given: Sequence[Logprob] | None, count: int, alternatives: int | Non
     ]
 
 
-class Spellings:
+class LazyTokenBytes:
     def __init__(self, card: ModelCard) -> None:
         self._card = card
         self._loading = asyncio.Lock()
-        self._speller: Speller | None = None
+        self._speller: TokenBytes | None = None
 
-    async def load(self, param: str) -> Speller:
+    async def load(self, param: str) -> TokenBytes:
         """`param` is the request field that needs them."""
         try:
             async with self._loading:
@@ -63,19 +63,19 @@ class Spellings:
         return self._speller
 
 
-def _load_speller(card: ModelCard) -> Speller:
+def _load_speller(card: ModelCard) -> TokenBytes:
     try:
         ours = load_tokenizer(card)
     except ConfigError:
         return _transformers_speller(card)
     letter_id = ours.encode("a", add_special_tokens=False).ids[-1]
-    return Speller(partial(ours.decode, skip_special_tokens=False), ours.id_to_token, letter_id)
+    return TokenBytes(partial(ours.decode, skip_special_tokens=False), ours.id_to_token, letter_id)
 
 
-def _transformers_speller(card: ModelCard) -> Speller:
+def _transformers_speller(card: ModelCard) -> TokenBytes:
     theirs = load_plain_tokenizer(card)
     size = len(theirs)
-    return Speller(
+    return TokenBytes(
         partial(theirs.decode, skip_special_tokens=False),
         lambda token_id: theirs.convert_ids_to_tokens(token_id) if token_id < size else None,
         theirs.encode("a", add_special_tokens=False)[-1],

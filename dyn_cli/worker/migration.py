@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import Unresumable
+from dyn_cli.core.errors import MigrationFailed
 from dyn_cli.core.processing import Answer
 from dyn_cli.core.request import Delta, FinishReason, Request, ToolCallDelta
 
@@ -18,7 +18,9 @@ def continuation(request: Request, generated: list[int], engine: EngineInfo) -> 
     if engine.resumes:
         return replace(request, sampling=sampling, generated=generated)
     if request.grammar:
-        raise Unresumable(f"the {engine.backend} backend cannot start in the middle of a grammar")
+        raise MigrationFailed(
+            f"the {engine.backend} backend cannot start in the middle of a grammar"
+        )
     rest = replace(
         sampling.reseeded(f"after {len(generated)}"),  # or it would repeat its first draws
         max_tokens=sampling.max_tokens - len(generated),
@@ -42,7 +44,7 @@ class ResumedAnswer:
         self._arguments.update((c.index, _Channel(c.arguments)) for c in sent.tool_calls)
         self._early: Delta | None = self._unsent(answer.push(sent.token_ids, None))
         if self._early.finish:
-            raise Unresumable(_DIFFERS)
+            raise MigrationFailed(_DIFFERS)
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
         delta = self._unsent(self._answer.push(token_ids, finish))
@@ -62,14 +64,14 @@ class ResumedAnswer:
         )
         channels = (self._content, self._reasoning, *self._arguments.values())
         if delta.finish and (self._names or any(channel.ahead for channel in channels)):
-            raise Unresumable(_DIFFERS)
+            raise MigrationFailed(_DIFFERS)
         return unsent
 
     def _unsent_call(self, call: ToolCallDelta) -> ToolCallDelta | None:
         name = call.name
         if name is not None and call.index in self._names:
             if self._names.pop(call.index) != name:
-                raise Unresumable(_DIFFERS)
+                raise MigrationFailed(_DIFFERS)
             name = None
         arguments = self._arguments[call.index].unsent(call.arguments)
         return ToolCallDelta(call.index, name, arguments) if arguments or name is not None else None
@@ -83,6 +85,6 @@ class _Channel:
     def unsent(self, text: str) -> str:
         shared = min(len(text), len(self.ahead))
         if text[:shared] != self.ahead[:shared]:
-            raise Unresumable(_DIFFERS)
+            raise MigrationFailed(_DIFFERS)
         self.ahead = self.ahead[shared:]
         return text[shared:]

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.link import ModelFiles
 
 _PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer*")
 _MAX_FILE_BYTES = 64 * 2**20
 
 
-def model_files(model: ServeModel) -> ModelFiles:
+def model_files(model: ModelSpec) -> ModelFiles:
     """No code and no weights. The tokenizer's folder has the last word."""
     folders = map(Path, (model.card.model_dir, model.card.tokenizer_dir))
     found = {p.name: p for folder in folders for pattern in _PATTERNS for p in folder.glob(pattern)}

@@ -5,7 +5,7 @@ import msgspec
 from dyn_cli.backends.common import transformers_processing
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, Prompt, Stage
+from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, ProcessorChoice, Prompt
 from dyn_cli.core.request import Delta, FinishReason, Request, Sampling
 from dyn_cli.processing.plugins import load_plugin
 from dyn_cli.processing.postprocessor import default_postprocessor
@@ -20,7 +20,7 @@ def engines_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
     return (backend.postprocessor or transformers_processing.postprocessor)(card)
 
 
-def load_preprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Preprocessor:
+def load_preprocessor(stage: ProcessorChoice, backend: Backend, card: ModelCard) -> Preprocessor:
     """For a helper process. dyn's own runs in the frontend."""
     if stage.factory is None:
         return engines_preprocessor(backend, card)
@@ -30,7 +30,7 @@ def load_preprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Prepro
     return plugin
 
 
-def load_postprocessor(stage: Stage, backend: Backend, card: ModelCard) -> Postprocessor:
+def load_postprocessor(stage: ProcessorChoice, backend: Backend, card: ModelCard) -> Postprocessor:
     if stage.factory is not None:
         return _CheckedPostprocessor(
             load_plugin("--dyn-postprocessor", stage.factory, card, "begin")

@@ -9,28 +9,30 @@ from dyn_cli.core.engine import Engine
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import EngineOutput, FinishReason, Sampling
-from dyn_cli.ipc.link import Generate, Output
-from dyn_cli.worker.logprobs import Spellings, scores_of
+from dyn_cli.ipc.link import GenerateRequest, SequenceOutput
+from dyn_cli.worker.logprobs import LazyTokenBytes, scores_of
 from dyn_cli.worker.migration import ResumedAnswer, continuation
 from dyn_cli.worker.output_log import LoggedAnswer
 from dyn_cli.worker.speculation import SpeculationTally
-from dyn_cli.worker.structured_output.manager import Shaper
-from dyn_cli.worker.watchdog import Progress
+from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.watchdog import EngineWatchdog
 
 
 @dataclass(frozen=True, slots=True)
-class Pipeline:
+class RequestRunner:
     engine: Engine
     postprocessor: Postprocessor
-    shaper: Shaper
-    spellings: Spellings
+    shaper: StructuredOutputManager
+    spellings: LazyTokenBytes
     tally: SpeculationTally
-    progress: defaultdict[int, Progress] = field(default_factory=lambda: defaultdict(Progress))
+    progress: defaultdict[int, EngineWatchdog] = field(
+        default_factory=lambda: defaultdict(EngineWatchdog)
+    )
     """By rank."""
     logs_outputs: bool = False
     logs_deltas: bool = False
 
-    async def run(self, order: Generate, emit: Callable[[Output], None]) -> None:
+    async def run(self, order: GenerateRequest, emit: Callable[[SequenceOutput], None]) -> None:
         request = order.request
         if asked := request.structured_outputs:
             request, answer = await self.shaper.begin(request, asked)
@@ -58,7 +60,7 @@ class Pipeline:
                         scores = scores_of(request, output, used, spell, first=first)
                     generated, first = generated + used, False
                     speculation = output.speculation or speculation
-                    emit(Output(order.stream, delta, output.cached_tokens, None, scores))
+                    emit(SequenceOutput(order.stream, delta, output.cached_tokens, None, scores))
                     if delta.finish:
                         return
             raise EngineError("The engine ended the answer without finishing it.")

@@ -5,32 +5,32 @@ import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from dyn_cli.core.blocks import CacheEvent, Stored
+from dyn_cli.core.blocks import BlocksStored, CacheEvent
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.routing import Load
-from dyn_cli.core.tasks import together
-from dyn_cli.ipc.channel import Channel
-from dyn_cli.ipc.control import ServeModel
+from dyn_cli.core.routing import TargetLoad
+from dyn_cli.core.tasks import wait_all
+from dyn_cli.ipc.channel import MessageChannel
+from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.link import (
     PROTOCOL_VERSION,
     CacheUpdate,
     Heartbeat,
-    Hello,
-    Leaving,
     ToFrontend,
     ToWorker,
+    WorkerDraining,
+    WorkerHello,
 )
 from dyn_cli.ipc.transport import LinkSettings, listen
 from dyn_cli.kvcache.events.mirror import CacheMirror
-from dyn_cli.worker.runner import Pipeline
-from dyn_cli.worker.session import Sequences
+from dyn_cli.worker.runner import RequestRunner
+from dyn_cli.worker.session import LinkSession
 
 _MAX_HEARTBEAT_S = 0.25
 
 
 class LinkServer:
     def __init__(
-        self, worker_id: str, pipeline: Pipeline, info: EngineInfo, model: ServeModel
+        self, worker_id: str, pipeline: RequestRunner, info: EngineInfo, model: ModelSpec
     ) -> None:
         self._id = worker_id
         self._engine = pipeline.engine
@@ -38,8 +38,8 @@ class LinkServer:
         self._info = info
         self._model = model
         self._caches = [CacheMirror() for _ in range(info.dp_size)]
-        self._links: dict[Channel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
-        self._sequences: dict[Channel[ToWorker, ToFrontend], Sequences] = {}
+        self._links: dict[MessageChannel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
+        self._sequences: dict[MessageChannel[ToWorker, ToFrontend], LinkSession] = {}
         self._leaving = False
 
     @asynccontextmanager
@@ -60,7 +60,7 @@ class LinkServer:
     async def run(self, stall_timeout_s: float, progress_timeout_s: float) -> None:
         """Raises if the engine dies or hangs."""
         ranks = [self._pipeline.progress[n] for n in range(self._info.dp_size)]
-        await together(
+        await wait_all(
             self._engine.run(self._publish),
             self._beat(min(stall_timeout_s / 10, _MAX_HEARTBEAT_S)),
             *(rank.watch(stall_timeout_s, progress_timeout_s) for rank in ranks),
@@ -69,7 +69,7 @@ class LinkServer:
     async def drain(self, timeout_s: float) -> None:
         """Each frontend closes its link once it has no request here."""
         self._leaving = True
-        self._broadcast(Leaving())
+        self._broadcast(WorkerDraining())
         with suppress(TimeoutError):
             await asyncio.wait_for(self._links_closed(), timeout_s)
 
@@ -77,9 +77,9 @@ class LinkServer:
         if self._leaving:
             writer.close()
             return
-        link: Channel[ToWorker, ToFrontend] = Channel(reader, writer, ToWorker)
+        link: MessageChannel[ToWorker, ToFrontend] = MessageChannel(reader, writer, ToWorker)
         link.send(
-            Hello(
+            WorkerHello(
                 protocol_version=PROTOCOL_VERSION,
                 worker=self._id,
                 pid=os.getpid(),
@@ -90,8 +90,8 @@ class LinkServer:
         )
         self._links[link] = asyncio.create_task(self._serve(link))
 
-    async def _serve(self, link: Channel[ToWorker, ToFrontend]) -> None:
-        sequences = self._sequences[link] = Sequences(link, self._pipeline, self._model)
+    async def _serve(self, link: MessageChannel[ToWorker, ToFrontend]) -> None:
+        sequences = self._sequences[link] = LinkSession(link, self._pipeline, self._model)
         try:
             self._send_load([link])
             await sequences.serve()
@@ -114,11 +114,11 @@ class LinkServer:
             self._send_load(self._sequences)
             await asyncio.sleep(interval_s)
 
-    def _send_load(self, links: Iterable[Channel[ToWorker, ToFrontend]]) -> None:
+    def _send_load(self, links: Iterable[MessageChannel[ToWorker, ToFrontend]]) -> None:
         load = self._pipeline.tally.added_to(self._engine.load())
         for link in links:
             others = [s.booked for other, s in self._sequences.items() if other is not link]
-            totals = [sum((booked[n] for booked in others), Load()) for n in range(len(load))]
+            totals = [sum((booked[n] for booked in others), TargetLoad()) for n in range(len(load))]
             link.send(Heartbeat(load, totals, len(others)))
 
     def _broadcast(self, message: ToFrontend) -> None:
@@ -128,4 +128,4 @@ class LinkServer:
 
 def _is_computation(event: CacheEvent) -> bool:
     """Other workers' blocks arrive on a shared disk whatever this engine does."""
-    return isinstance(event, Stored) and event.tier == "device"
+    return isinstance(event, BlocksStored) and event.tier == "device"

@@ -4,39 +4,39 @@ import asyncio
 import logging
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
-from dyn_cli.core.metrics import families_of
-from dyn_cli.core.routing import Booking, Load
+from dyn_cli.core.metrics import convert_metric_families
+from dyn_cli.core.routing import LoadReservation, TargetLoad
 from dyn_cli.core.tasks import task_group
-from dyn_cli.ipc.channel import BadFrame, Channel
-from dyn_cli.ipc.control import ServeModel
+from dyn_cli.ipc.channel import InvalidFrame, MessageChannel
+from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.link import (
-    Abort,
-    AskMetrics,
-    AskModel,
+    AbortRequest,
     EngineMetrics,
-    Generate,
-    Output,
-    Outputs,
-    Refusal,
+    GenerateRequest,
+    LinkRejected,
+    MetricsRequest,
+    ModelFilesRequest,
+    SequenceOutput,
+    StepOutputs,
     ToFrontend,
     ToWorker,
 )
 from dyn_cli.worker.model_files import model_files
-from dyn_cli.worker.runner import Pipeline
+from dyn_cli.worker.runner import RequestRunner
 
 log = logging.getLogger(__name__)
 
 
-class Sequences:
+class LinkSession:
     def __init__(
-        self, link: Channel[ToWorker, ToFrontend], pipeline: Pipeline, model: ServeModel
+        self, link: MessageChannel[ToWorker, ToFrontend], pipeline: RequestRunner, model: ModelSpec
     ) -> None:
         self._model = model
         self._link = link
         self._pipeline = pipeline
         self._running: dict[int, asyncio.Task[None]] = {}
-        self.booked = [Load() for _ in range(pipeline.engine.info.dp_size)]
-        self._unsent: list[Output] = []
+        self.booked = [TargetLoad() for _ in range(pipeline.engine.info.dp_size)]
+        self._unsent: list[SequenceOutput] = []
         self._loop = asyncio.get_running_loop()
 
     async def serve(self) -> None:
@@ -45,28 +45,28 @@ class Sequences:
             async with task_group() as tasks:
                 while True:
                     match await self._link.receive():
-                        case Generate(stream) as order:
+                        case GenerateRequest(stream) as order:
                             self._running[stream] = tasks.create_task(self._run(order))
-                        case Abort(stream) if stream in self._running:
+                        case AbortRequest(stream) if stream in self._running:
                             self._running.pop(stream).cancel()
-                        case AskMetrics():
+                        case MetricsRequest():
                             tasks.create_task(self._send_metrics())
-                        case AskModel():
+                        case ModelFilesRequest():
                             self._link.send(await asyncio.to_thread(model_files, self._model))
-        except BadFrame as error:
-            self._link.send(Refusal(str(error)))
+        except InvalidFrame as error:
+            self._link.send(LinkRejected(str(error)))
         except LinkError:
             pass
 
-    async def _run(self, order: Generate) -> None:
+    async def _run(self, order: GenerateRequest) -> None:
         stream, request = order.stream, order.request
-        booking = Booking(
+        reservation = LoadReservation(
             self.booked[request.dp_rank], order.prefill_tokens, len(request.token_ids)
         )
 
-        def emit(output: Output) -> None:
-            if booking.prefill_tokens:
-                booking.prefilled()
+        def emit(output: SequenceOutput) -> None:
+            if reservation.prefill_tokens:
+                reservation.prefilled()
             self._emit(output)
 
         try:
@@ -74,24 +74,24 @@ class Sequences:
         except EngineDied:
             pass  # the engine's `run` ends this worker, and the frontend then moves the sequence
         except RequestError as error:
-            self._emit(Output.failed(stream, error))
+            self._emit(SequenceOutput.failed(stream, error))
         except Exception as error:  # one bad request must not take the others with it
             log.exception("Request %s failed.", request.id)
             message = f"The worker failed with {type(error).__name__}. The server's log has more."
-            self._emit(Output.failed(stream, EngineError(message)))
+            self._emit(SequenceOutput.failed(stream, EngineError(message)))
         finally:
-            booking.release()
+            reservation.release()
             self._running.pop(stream, None)
 
     async def _send_metrics(self) -> None:
         collect, families = getattr(self._pipeline.engine, "metrics", None) or list, []
         try:
-            families = await asyncio.to_thread(lambda: families_of(collect()))
+            families = await asyncio.to_thread(lambda: convert_metric_families(collect()))
         except Exception:
             log.exception("The engine's metrics cannot be read.")
         self._link.send(EngineMetrics(families))
 
-    def _emit(self, output: Output) -> None:
+    def _emit(self, output: SequenceOutput) -> None:
         # A step wakes all of its sequences at once, and the flush runs after the last of them.
         if not self._unsent:
             self._loop.call_soon(self._flush)
@@ -99,4 +99,4 @@ class Sequences:
 
     def _flush(self) -> None:
         outputs, self._unsent = self._unsent, []
-        self._link.send(Outputs(outputs))
+        self._link.send(StepOutputs(outputs))

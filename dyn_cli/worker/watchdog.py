@@ -5,14 +5,14 @@ from typing import NoReturn
 
 from dyn_cli.core.errors import LaunchError
 from dyn_cli.core.request import Request
-from dyn_cli.process.stats import stopped_descendant
+from dyn_cli.process.stats import find_stopped_descendant
 
 _CHECKS = 10
 _PREFILL_TOKENS_PER_TIMEOUT = 8192
 _MAX_PREFILL_TOKENS = 2**15  # engines cut longer prompts into chunks, which show as cache events
 
 
-class Progress:
+class EngineWatchdog:
     """Of one rank. An output counts, and so does a cache event."""
 
     def __init__(self) -> None:
@@ -35,7 +35,9 @@ class Progress:
             if not checks or checks % _CHECKS:
                 continue
             idle_s = checks * interval_s
-            if idle_s >= stall_timeout_s and (pid := await asyncio.to_thread(stopped_descendant)):
+            if idle_s >= stall_timeout_s and (
+                pid := await asyncio.to_thread(find_stopped_descendant)
+            ):
                 raise LaunchError(f"its engine's process {pid} is stopped")
             longest = min(max(self._prompt_lengths.values(), default=0), _MAX_PREFILL_TOKENS)
             if idle_s >= progress_timeout_s * (1 + longest / _PREFILL_TOKENS_PER_TIMEOUT):

@@ -10,7 +10,7 @@ import msgspec
 from rich.console import Console
 
 from dyn_cli.commands.manage.top import draw
-from dyn_cli.ipc.status import TreeStatus
+from dyn_cli.ipc.status import ServerStatus
 from tests.support.models import model_dir
 from tests.support.server import DYN, Server, wait_until
 
@@ -20,8 +20,8 @@ TIERS = "--dyn-kv-host-blocks 640 --dyn-kv-disk-size 64MiB --dyn-kv-disk-dir"
 LOAD = "-c 24 -n 100000 --turns 6 --prompt-tokens 600 --max-tokens 48 --think-ms 400"
 
 
-def status(server: Server) -> TreeStatus:
-    return msgspec.convert(server.http.get("/dyn/status").json(), TreeStatus)
+def status(server: Server) -> ServerStatus:
+    return msgspec.convert(server.http.get("/dyn/status").json(), ServerStatus)
 
 
 if __name__ == "__main__":

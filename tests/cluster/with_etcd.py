@@ -11,8 +11,8 @@ import httpx
 import pytest
 import trustme
 
-from dyn_cli.config.resolution import resolve
-from dyn_cli.etcd.client import Etcd
+from dyn_cli.config.resolution import resolve_settings
+from dyn_cli.etcd.client import EtcdClient
 from tests.support.load import under_load
 from tests.support.network import HUB, host, make_bridge
 from tests.support.server import Server, free_port, is_running, run_dyn, text_of, wait_until
@@ -186,9 +186,11 @@ def test_another_model_at_a_dead_workers_address_and_a_worker_that_is_silent(mod
 
 
 async def test_a_watch_ends_at_a_compaction_and_an_expired_lease_is_noticed(tmp_path):
-    settings = resolve(["--dyn-discovery", f"etcd://{HUB}:2381/test"], {}, "worker").fleet.etcd
+    settings = resolve_settings(
+        ["--dyn-discovery", f"etcd://{HUB}:2381/test"], {}, "worker"
+    ).fleet.etcd
     with etcd_server(tmp_path / "etcd", f"http://{HUB}:2381") as gateway:
-        async with aclosing(Etcd(settings)) as etcd:
+        async with aclosing(EtcdClient(settings)) as etcd:
             lease = await etcd.grant(60)
             for value in (b"1", b"2", b"3"):
                 await etcd.put("key", value, lease)

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from dyn_cli.backends.sglang.flags import ALIASES, SERVER_FLAGS
-from dyn_cli.config.options import is_dyns
+from dyn_cli.config.options import is_dyn_option
 from tests.support.engines import ROOT, SGLANG
 from tests.support.models import model_dir
 from tests.support.server import HELLO, is_running
@@ -91,11 +91,15 @@ for action in parser._actions:
     spellings.setdefault(action.dest, []).extend(flag[2:] for flag in action.option_strings)
 serving = [spellings[name][0] for name in Serving.__annotations__ if name in spellings]
 print(json.dumps({"serving": serving, "spellings": list(spellings.values())}))""")
-    unsorted = {flag for flag in facts["serving"] if not (flag in SERVER_FLAGS or is_dyns(flag))}
+    unsorted = {
+        flag for flag in facts["serving"] if not (flag in SERVER_FLAGS or is_dyn_option(flag))
+    }
     assert unsorted == set(PLAIN_ENGINE_FLAGS.split())
     assert SERVER_FLAGS.keys() <= {first for first, *_ in facts["spellings"]}
     aliases = {other: first for first, *others in facts["spellings"] for other in others}
-    known = {a: name for a, name in aliases.items() if not (a.startswith("no-") or is_dyns(a))}
+    known = {
+        a: name for a, name in aliases.items() if not (a.startswith("no-") or is_dyn_option(a))
+    }
     assert known | {"tp": "tp-size", "dp": "dp-size"} == ALIASES  # two common abbreviations
 
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
-from dyn_cli.config.options import is_dyns
+from dyn_cli.config.options import is_dyn_option
 from tests.support.engines import ROOT, VLLM, engine_core
 from tests.support.models import MODEL, model_dir
 from tests.support.server import (
@@ -203,12 +203,12 @@ print(json.dumps({
         return next(flag[2:] for flag in spellings if flag.startswith("--"))
 
     serve, engine = (set(map(name, facts[parser])) for parser in ("serve", "engine"))
-    assert {flag for flag in serve - engine - set(SERVER_FLAGS) if not is_dyns(flag)} == {
+    assert {flag for flag in serve - engine - set(SERVER_FLAGS) if not is_dyn_option(flag)} == {
         "lora-modules"
     }
     assert set(SERVER_FLAGS) - serve == set()
     shorts = {s[1:]: name(group) for group in facts["serve"] for s in group if s[1] != "-"}
-    assert {short: long for short, long in shorts.items() if not is_dyns(short)} == ALIASES
+    assert {short: long for short, long in shorts.items() if not is_dyn_option(short)} == ALIASES
     assert not facts["has_dyn"]
 
 

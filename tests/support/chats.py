@@ -4,7 +4,7 @@ import json
 
 from msgspec.structs import replace
 
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
@@ -98,4 +98,4 @@ class Parsing:
         return whole
 
 
-DIALECTS = resolve([], {}).dialects
+API_SETTINGS = resolve_settings([], {}).api

@@ -6,9 +6,9 @@ import json
 import tokenizers
 
 from dyn_cli.core.errors import EngineError, InvalidRequest
-from dyn_cli.core.grammar import Json
-from dyn_cli.grammar.libraries import examine, load_library, next_tokens
-from dyn_cli.grammar.protocol import Vocabulary
+from dyn_cli.core.grammar import JsonConstraint
+from dyn_cli.grammar.libraries import compile_grammar, compute_token_mask, load_library
+from dyn_cli.grammar.protocol import GrammarVocabulary
 
 # As in real models: some markers are special tokens, some are added ones, and most are plain text.
 SPECIAL = ["<eos>", "[TOOL_CALLS]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
@@ -34,7 +34,7 @@ def _for_transformers():
 
 
 TOKENIZER = _tokenizer()
-BYTES = Vocabulary(
+BYTES = GrammarVocabulary(
     size=TOKENIZER.get_vocab_size(),
     eos_token_ids=(EOS,),
     tokenizer_json=TOKENIZER.to_str,
@@ -50,7 +50,7 @@ def library(name):
 
 
 def of_schema(schema):
-    return Json(json.dumps(schema))
+    return JsonConstraint(json.dumps(schema))
 
 
 class Compiled:
@@ -58,7 +58,7 @@ class Compiled:
 
     def __init__(self, name, rule):
         self._library = library(name)
-        self._source = examine(self._library, rule, BYTES)
+        self._source = compile_grammar(self._library, rule, BYTES)
 
     @classmethod
     def if_accepted(cls, name, rule):
@@ -76,7 +76,7 @@ class Compiled:
         matcher, ids = self._library.compile(self._source), []
         for _ in range(limit):
             try:
-                bits = int.from_bytes(next_tokens(matcher, BYTES), "little")
+                bits = int.from_bytes(compute_token_mask(matcher, BYTES), "little")
             except EngineError:  # a dead end gives the client an error, and not a wrong answer
                 return None
             allowed = [n for n in range(BYTES.size) if bits >> n & 1]

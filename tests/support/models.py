@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import tokenizers
 
-from dyn_cli.processing.model_files import read_card
+from dyn_cli.processing.model_files import read_model_card
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -34,7 +34,7 @@ def copy_model(folder, **changes):
 
 
 def card_of(folder, **options):
-    return read_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)
+    return read_model_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)
 
 
 def model_without_tokenizer_json(folder):

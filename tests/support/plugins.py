@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dyn_cli import api
 from dyn_cli.backends import sim
 from dyn_cli.core.features import FEATURES
-from dyn_cli.core.tasks import race
+from dyn_cli.core.tasks import wait_first
 
 
 def install(folder, **entry_points):
@@ -96,7 +96,7 @@ class Fragile:
         return self._sim.generate(request)
 
     async def run(self, publish):
-        await race(self._hung.wait(), self._sim.run(publish))
+        await wait_first(self._hung.wait(), self._sim.run(publish))
 
 
 async def _drain(outputs):

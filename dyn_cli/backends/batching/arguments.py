@@ -2,12 +2,14 @@
 
 import argparse
 
-from dyn_cli.backends.batching.scheduler import Limits
-from dyn_cli.backends.common.arguments import Parser, whole_number
+from dyn_cli.backends.batching.scheduler import SchedulerConfig
+from dyn_cli.backends.common.arguments import EngineArgumentParser, whole_number
 from dyn_cli.core.errors import ConfigError
 
 
-def add_scheduler_flags(parser: Parser, *, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+def add_scheduler_flags(
+    parser: EngineArgumentParser, *, max_num_seqs: int, max_num_batched_tokens: int
+) -> None:
     count = whole_number(1)
     parser.add_argument(
         "--max-model-len",
@@ -30,8 +32,8 @@ def add_scheduler_flags(parser: Parser, *, max_num_seqs: int, max_num_batched_to
     )
 
 
-def limits_from(args: argparse.Namespace, default_num_blocks: int) -> Limits:
-    return Limits(
+def limits_from(args: argparse.Namespace, default_num_blocks: int) -> SchedulerConfig:
+    return SchedulerConfig(
         block_size=args.block_size,
         num_blocks=args.num_blocks or default_num_blocks,
         max_num_seqs=args.max_num_seqs,
@@ -40,7 +42,7 @@ def limits_from(args: argparse.Namespace, default_num_blocks: int) -> Limits:
     )
 
 
-def fit_context(asked: int | None, model_limit: int, limits: Limits) -> int:
+def fit_context(asked: int | None, model_limit: int, limits: SchedulerConfig) -> int:
     """The context length: what the user asked for, or else as much as the cache can hold."""
     capacity = limits.num_blocks * limits.block_size
     if asked is not None and asked > capacity:

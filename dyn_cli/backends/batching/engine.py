@@ -8,23 +8,29 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dyn_cli.backends.batching.kv_offload import Connector
-from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
+from dyn_cli.backends.batching.scheduler import (
+    BatchScheduler,
+    SampledToken,
+    ScheduledRequest,
+    SchedulerConfig,
+    TokenChunk,
+)
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Request
-from dyn_cli.core.tasks import together
+from dyn_cli.core.tasks import wait_all
 
 _ASK_AGAIN_S = 0.001
 
 
 class Model(Protocol):
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: ScheduledRequest) -> None:
         """Called before the job is queued. May raise `InvalidRequest`."""
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: ScheduledRequest) -> None:
         """Called between steps, once the job has left."""
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
+    async def step(self, chunks: Sequence[TokenChunk]) -> list[SampledToken | EngineError | None]:
         """One result per chunk; None for those that do not sample. Must yield to the loop."""
 
     def close(self) -> None: ...
@@ -39,28 +45,32 @@ class _Mailbox(deque[EngineOutput | EngineError]):
 
 @dataclass(slots=True)
 class _Rank:
-    scheduler: Scheduler
+    scheduler: BatchScheduler
     tiers: Connector | None = None
     wake: asyncio.Event = field(default_factory=asyncio.Event)
-    left: list[Job] = field(default_factory=list)
+    left: list[ScheduledRequest] = field(default_factory=list)
     """Jobs whose callers have gone. A step in flight may still be writing to their blocks."""
 
 
 class BatchingEngine:
     def __init__(
-        self, info: EngineInfo, limits: Limits, model: Model, tiers: Sequence[Connector] = ()
+        self,
+        info: EngineInfo,
+        limits: SchedulerConfig,
+        model: Model,
+        tiers: Sequence[Connector] = (),
     ) -> None:
         """`tiers` has one for each rank, or none."""
         self.info = info
         self._model = model
-        self._ranks = [_Rank(Scheduler(limits, each.match), each) for each in tiers] or [
-            _Rank(Scheduler(limits)) for _ in range(info.dp_size)
+        self._ranks = [_Rank(BatchScheduler(limits, each.match), each) for each in tiers] or [
+            _Rank(BatchScheduler(limits)) for _ in range(info.dp_size)
         ]
-        self._outputs: dict[Job, _Mailbox] = {}
+        self._outputs: dict[ScheduledRequest, _Mailbox] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         rank = self._ranks[request.dp_rank]
-        job = Job(request, request.token_ids + request.generated)
+        job = ScheduledRequest(request, request.token_ids + request.generated)
         await self._model.prepare(job)
         outputs = self._outputs[job] = _Mailbox()
         new_future = asyncio.get_running_loop().create_future
@@ -82,7 +92,7 @@ class BatchingEngine:
             rank.wake.set()
 
     async def run(self, publish: PublishEvents) -> None:
-        await together(*(self._run_rank(n, publish) for n in range(len(self._ranks))))
+        await wait_all(*(self._run_rank(n, publish) for n in range(len(self._ranks))))
 
     def load(self) -> list[RankLoad]:
         schedulers = [rank.scheduler for rank in self._ranks]

@@ -4,24 +4,28 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from dyn_cli.backends.batching.scheduler import Chunk, Job
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.kvcache.offload.startup import leading
-from dyn_cli.kvcache.offload.transfer_worker import DeviceCache, Mover
+from dyn_cli.backends.batching.scheduler import ScheduledRequest, TokenChunk
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.kvcache.offload.startup import open_offload_scheduler
+from dyn_cli.kvcache.offload.transfer_worker import DeviceCache, TransferWorker
 
 
 class Connector:
-    def __init__(self, offload: Offload, cache: DeviceCache, block_size: int, dp_rank: int) -> None:
+    def __init__(
+        self, offload: OffloadConfig, cache: DeviceCache, block_size: int, dp_rank: int
+    ) -> None:
         with ExitStack() as stack:
-            self._mover = stack.enter_context(closing(Mover(offload, dp_rank, 0, cache)))
+            self._mover = stack.enter_context(closing(TransferWorker(offload, dp_rank, 0, cache)))
             self._leader = stack.enter_context(
-                leading(offload, block_size=block_size, dp_rank=dp_rank)
+                open_offload_scheduler(offload, block_size=block_size, dp_rank=dp_rank)
             )
             self._stack = stack.pop_all()
-        self._known_blocks: dict[Job, int] = {}
-        self._loads: dict[Job, asyncio.Future[bool]] = {}
+        self._known_blocks: dict[ScheduledRequest, int] = {}
+        self._loads: dict[ScheduledRequest, asyncio.Future[bool]] = {}
 
-    def match(self, job: Job, computed_tokens: int, reusable_tokens: int) -> int | None:
+    def match(
+        self, job: ScheduledRequest, computed_tokens: int, reusable_tokens: int
+    ) -> int | None:
         self._known_blocks[job] = 0
         return self._leader.match(
             job,
@@ -32,14 +36,17 @@ class Connector:
             reusable_tokens=reusable_tokens,
         )
 
-    def take_finished_loads(self) -> list[tuple[Job, bool]]:
+    def take_finished_loads(self) -> list[tuple[ScheduledRequest, bool]]:
         """Return each job whose load has ended, and whether the load succeeded."""
         finished = [job for job, load in self._loads.items() if load.done()]
         return [(job, self._loads.pop(job).result()) for job in finished]
 
     @asynccontextmanager
     async def around(
-        self, chunks: Sequence[Chunk], loading: Mapping[Job, int], on_loaded: Callable[[], None]
+        self,
+        chunks: Sequence[TokenChunk],
+        loading: Mapping[ScheduledRequest, int],
+        on_loaded: Callable[[], None],
     ) -> AsyncIterator[None]:
         """Wrap the step that computes `chunks`, and start the loads that are new in `loading`."""
         new_loads = {
@@ -62,7 +69,7 @@ class Connector:
         yield
         self._mover.save(plan)
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: ScheduledRequest) -> None:
         self._known_blocks.pop(job, None)
         self._leader.finish(job)
 

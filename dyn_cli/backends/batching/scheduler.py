@@ -14,7 +14,7 @@ from dyn_cli.kvcache.block_pool import BlockPool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
+class SchedulerConfig:
     block_size: int
     num_blocks: int
     """Enough for the longest sequence, so that the oldest one can always finish."""
@@ -24,7 +24,7 @@ class Limits:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class ScheduledRequest:
     """A request inside the scheduler."""
 
     request: Request
@@ -58,10 +58,10 @@ class Job:
         return self.hashes
 
 
-class Chunk(Struct, frozen=True, gc=False):
+class TokenChunk(Struct, frozen=True, gc=False):
     """Tokens `start` to `end` of a job, to be computed in this step."""
 
-    job: Job
+    job: ScheduledRequest
     start: int
     end: int
 
@@ -76,7 +76,7 @@ class Chunk(Struct, frozen=True, gc=False):
         return range(max(self.start, unscored.start), min(self.end, unscored.stop))
 
 
-class Sampled(Struct, frozen=True, gc=False):
+class SampledToken(Struct, frozen=True, gc=False):
     token_ids: Sequence[int]
     ends: bool = False
     """The model has nothing more to say, even without a stop token."""
@@ -85,27 +85,27 @@ class Sampled(Struct, frozen=True, gc=False):
     """The job's counts so far."""
 
 
-Loadable = Callable[[Job, int, int], int | None]
+Loadable = Callable[[ScheduledRequest, int, int], int | None]
 """Given the tokens that are cached and those that may be: how many more a lower tier can load into
 the job's blocks. None means that it does not know yet."""
 
 
-class Scheduler:
+class BatchScheduler:
     """By priority, then by arrival. When blocks run out, the newest job goes back to the queue."""
 
-    def __init__(self, limits: Limits, loadable: Loadable = lambda *_: 0) -> None:
+    def __init__(self, limits: SchedulerConfig, loadable: Loadable = lambda *_: 0) -> None:
         self.limits = limits
         self._loadable = loadable
         self.pool = BlockPool(limits.num_blocks)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.loading: dict[Job, int] = {}
+        self.waiting: deque[ScheduledRequest] = deque()
+        self.running: list[ScheduledRequest] = []
+        self.loading: dict[ScheduledRequest, int] = {}
         """Jobs that hold blocks and wait for a lower tier, each with the tokens on their way."""
 
-    def add(self, job: Job) -> None:
+    def add(self, job: ScheduledRequest) -> None:
         insort_right(self.waiting, job, key=_priority)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: ScheduledRequest) -> None:
         """Between steps only, and not while it is `loading`. A job that has left is no error."""
         if job in self.running:
             self.running.remove(job)
@@ -113,7 +113,7 @@ class Scheduler:
         elif job in self.waiting:
             self.waiting.remove(job)
 
-    def finish_load(self, job: Job, *, succeeded: bool) -> None:
+    def finish_load(self, job: ScheduledRequest, *, succeeded: bool) -> None:
         """Let a job run once its load has ended. After a failure it computes those tokens."""
         size, loaded_tokens = self.limits.block_size, self.loading.pop(job)
         end = job.computed + loaded_tokens if succeeded else job.computed
@@ -122,9 +122,9 @@ class Scheduler:
         job.computed = end
         self._run(job)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> list[TokenChunk]:
         budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
-        chunks: list[Chunk] = []
+        chunks: list[TokenChunk] = []
         while budget and (len(chunks) < len(self.running) or self._admit()):
             if len(chunks) == len(self.running):  # the admitted job is loading
                 continue
@@ -132,11 +132,11 @@ class Scheduler:
             if len(job.token_ids) > len(job.blocks) * size and not self._grow(job):
                 break
             end = min(len(job.token_ids), job.computed + budget)
-            chunks.append(Chunk(job, job.computed, end))
+            chunks.append(TokenChunk(job, job.computed, end))
             budget -= end - job.computed
         return chunks
 
-    def complete(self, chunk: Chunk, sampled: Sampled | None) -> EngineOutput | None:
+    def complete(self, chunk: TokenChunk, sampled: SampledToken | None) -> EngineOutput | None:
         """Records a computed chunk. A job that finishes leaves the scheduler."""
         job, size = chunk.job, self.limits.block_size
         job.computed = chunk.end
@@ -171,7 +171,7 @@ class Scheduler:
                 return self._start(job, cached, loaded)
         return False
 
-    def _start(self, job: Job, cached: Sequence[int], loaded_tokens: int) -> bool:
+    def _start(self, job: ScheduledRequest, cached: Sequence[int], loaded_tokens: int) -> bool:
         size = self.limits.block_size
         blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
         if blocks is None:
@@ -184,12 +184,12 @@ class Scheduler:
             self._run(job)
         return True
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: ScheduledRequest) -> None:
         if job.cached_tokens is None:
             job.cached_tokens = job.computed
         self.running.append(job)
 
-    def _grow(self, job: Job) -> bool:
+    def _grow(self, job: ScheduledRequest) -> bool:
         """Finds blocks for all of the job's tokens. False if the job itself had to yield."""
         while (blocks := self.pool.acquire(self._blocks_needed(job) - len(job.blocks))) is None:
             newest = self.running.pop()
@@ -200,7 +200,7 @@ class Scheduler:
         job.blocks += blocks
         return True
 
-    def _append(self, job: Job, sampled: Sampled) -> FinishReason | None:
+    def _append(self, job: ScheduledRequest, sampled: SampledToken) -> FinishReason | None:
         sampling = job.request.sampling
         for generated, token_id in enumerate(sampled.token_ids, job.generated + 1):
             job.token_ids.append(token_id)
@@ -210,13 +210,13 @@ class Scheduler:
                 return "length"
         return "stop" if sampled.ends else None
 
-    def _release(self, job: Job) -> None:
+    def _release(self, job: ScheduledRequest) -> None:
         self.pool.release(job.blocks)
         job.blocks, job.computed = [], 0
 
-    def _blocks_needed(self, job: Job) -> int:
+    def _blocks_needed(self, job: ScheduledRequest) -> int:
         return -(-len(job.token_ids) // self.limits.block_size)
 
 
-def _priority(job: Job) -> int:
+def _priority(job: ScheduledRequest) -> int:
     return job.request.sampling.priority

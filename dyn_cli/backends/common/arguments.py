@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from dyn_cli.config.options import OPTIONS, is_dyns
+from dyn_cli.config.options import OPTIONS, is_dyn_option
 from dyn_cli.core.backend import Backend, Refused
 from dyn_cli.core.errors import ConfigError
 
@@ -39,7 +39,7 @@ def parse_arguments(
     return parser.parse_args([arg for arg in args if arg in actions or not is_idle_negation(arg)])
 
 
-def refuse_what_slipped_past(
+def reject_server_flags(
     parser: argparse.ArgumentParser, parsed: argparse.Namespace, rules: Mapping[str, object]
 ) -> None:
     """Abbreviations, and flags after `--`, arrive here without dyn having seen them."""
@@ -47,18 +47,18 @@ def refuse_what_slipped_past(
         name, value = action.dest.replace("_", "-"), getattr(parsed, action.dest, action.default)
         if value == action.default or str(value) == action.default:
             continue
-        if is_dyns(name):
+        if is_dyn_option(name):
             raise ConfigError(f"dyn must see --{name} too. Spell it in full, before any `--`.")
         if isinstance(rule := rules.get(name), Refused):
             raise ConfigError(f"dyn does not support --{name}. {rule.reason}")
 
 
-def flags_help(parser: argparse.ArgumentParser, backend: Backend) -> str:
+def format_flags_help(parser: argparse.ArgumentParser, backend: Backend) -> str:
     """Each flag that reaches the engine, with its first sentence."""
     lines = []
     for action in parser._actions:
         names = [flag.lstrip("-").removeprefix("no-") for flag in action.option_strings]
-        is_taken = any(is_dyns(name) or name in backend.server_flags for name in names)
+        is_taken = any(is_dyn_option(name) or name in backend.server_flags for name in names)
         if names and not is_taken and action.help != argparse.SUPPRESS:
             text = " ".join((action.help or "").replace("%%", "%").split()).partition(". ")[0]
             parts = [text.rstrip(".") + "."] if text else []
@@ -73,7 +73,7 @@ def flags_help(parser: argparse.ArgumentParser, backend: Backend) -> str:
     return "\n".join(lines)
 
 
-class Parser(argparse.ArgumentParser):
+class EngineArgumentParser(argparse.ArgumentParser):
     """For the engines that dyn runs itself. Underscores work, and abbreviations do not."""
 
     def __init__(self, backend: str) -> None:

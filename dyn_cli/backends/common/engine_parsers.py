@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
-from dyn_cli.backends.common.transformers_processing import special_tokens
+from dyn_cli.backends.common.transformers_processing import get_special_tokens
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Request, ToolCallDelta
-from dyn_cli.processing.parsers.formats import reasoning_format, tool_format
-from dyn_cli.processing.parsers.output_parser import AnswerParser
-from dyn_cli.processing.parsers.parts import Parts
-from dyn_cli.processing.parsers.reader import Sink
-from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS, ParsedAnswer
+from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format
+from dyn_cli.processing.parsers.output_parser import OutputParser
+from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.reader import TextSink
+from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS, ParsedOutputStream
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer
 
 SplitReasoning = Callable[[str | None], tuple[str | None, str | None]]
@@ -22,7 +22,7 @@ FindCalls = Callable[[str | None], tuple[str | None, Iterable[ToolCallDelta]]]
 """The same for content and calls. A name begins a call, and other pieces continue the last."""
 
 
-def parser_names(
+def resolve_parser_names(
     card: ModelCard, engine: str, tools: Collection[str], reasoning: Collection[str]
 ) -> tuple[str | None, str | None]:
     """The engine's names for the card's two parsers, which may be named as another engine does."""
@@ -40,8 +40,8 @@ def parser_names(
 
     tool, thought = card.tool_parser, card.reasoning_parser
     return (
-        translate("--tool-call-parser", tool, tool_format(tool), tools),
-        translate("--reasoning-parser", thought, reasoning_format(thought), reasoning),
+        translate("--tool-call-parser", tool, get_tool_format(tool), tools),
+        translate("--reasoning-parser", thought, get_reasoning_format(thought), reasoning),
     )
 
 
@@ -55,13 +55,13 @@ class EnginePostprocessor:
     ) -> None:
         """`tokenizer` is one of transformers'. `reasoning` also gets the end of the prompt."""
         self._decode = partial(tokenizer.decode, skip_special_tokens=False)
-        self._special = frozenset(special_tokens(tokenizer))
+        self._special = frozenset(get_special_tokens(tokenizer))
         self._eos = frozenset([tokenizer.eos_token_id])
         self._reasoning = reasoning
         self._calls = calls
         self.reasoning_markers = reasoning_markers
 
-    def begin(self, request: Request) -> ParsedAnswer:
+    def begin(self, request: Request) -> ParsedOutputStream:
         chat, reasoning, calls = request.chat, None, None
         if chat and self._reasoning:
             prompt_end = self._decode(request.token_ids[-PROMPT_END_TOKENS:])
@@ -73,11 +73,13 @@ class EnginePostprocessor:
         detokenizer = Detokenizer(
             self._decode, request.token_ids, skipped if request.decoding.skip_special_tokens else ()
         )
-        return ParsedAnswer(request, detokenizer, AnswerParser(request.decoding, reasoning, calls))
+        return ParsedOutputStream(
+            request, detokenizer, OutputParser(request.decoding, reasoning, calls)
+        )
 
 
 class _ReasoningStage:
-    def __init__(self, split: SplitReasoning, parts: Parts, rest: Sink) -> None:
+    def __init__(self, split: SplitReasoning, parts: DeltaBuilder, rest: TextSink) -> None:
         self._split = split
         self._parts = parts
         self._rest = rest
@@ -93,7 +95,7 @@ class _ReasoningStage:
 
 
 class _CallStage:
-    def __init__(self, find: FindCalls, parts: Parts, content: Sink) -> None:
+    def __init__(self, find: FindCalls, parts: DeltaBuilder, content: TextSink) -> None:
         self._find = find
         self._parts = parts
         self._content = content

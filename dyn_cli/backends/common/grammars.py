@@ -8,7 +8,9 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Grammar, GrammarBackend
 
 
-def grammar_backends(launch: EngineLaunch, flag: str, named: str | None) -> list[GrammarBackend]:
+def select_grammar_backends(
+    launch: EngineLaunch, flag: str, named: str | None
+) -> list[GrammarBackend]:
     """The best first. `named` is what the user gave the engine's `flag`, under dyn's name."""
     allowed = list(launch.grammar_backends)
     if named is None:
@@ -28,7 +30,7 @@ def grammar_backends(launch: EngineLaunch, flag: str, named: str | None) -> list
     return [named]
 
 
-def source_with_end_tokens(grammar: Grammar, end_token_ids: Sequence[int]) -> str:
+def add_end_tokens(grammar: Grammar, end_token_ids: Sequence[int]) -> str:
     """Return the grammar's source, changed so that any of the model's end tokens may finish it.
 
     An engine's llguidance matcher may know only the tokenizer's end token, while Gemma and GLM end

@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.core.paths import user_path
-from dyn_cli.kvcache.disk.identity import digest_of
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.paths import expand_user_path
+from dyn_cli.kvcache.disk.identity import compute_weights_digest
 from dyn_cli.kvcache.events.translation import MIN_BLOCK_SIZE
 
 _REFUSAL = "refusal"
 _DIGESTS = "digests"
 
 
-def cannot_offload(cause: str) -> ConfigError:
+def offload_error(cause: str) -> ConfigError:
     return ConfigError(
         f"dyn cannot offload this KV cache: {cause}. Change that, or leave out the --dyn-kv-* "
         "options."
@@ -29,21 +29,21 @@ def cannot_offload(cause: str) -> ConfigError:
 def check_prefix_caching(args: argparse.Namespace) -> None:
     """For the engines that have vLLM's flag, where None leaves the choice to the engine."""
     if args.enable_prefix_caching is False:
-        raise cannot_offload("--no-enable-prefix-caching turns reuse off")
+        raise offload_error("--no-enable-prefix-caching turns reuse off")
 
 
 def check_block_size(block_size: int, flag: str) -> None:
     if block_size < MIN_BLOCK_SIZE:  # the router would merge pages, and not know the tiers' blocks
-        raise cannot_offload(f"{flag} is below {MIN_BLOCK_SIZE}")
+        raise offload_error(f"{flag} is below {MIN_BLOCK_SIZE}")
 
 
-def identified(
+def with_cache_identity(
     launch: EngineLaunch,
     engine: str,
     settings: Mapping[str, object],
     adapters: Mapping[str, str] | None = None,
     weights: Path | None = None,
-) -> Offload:
+) -> OffloadConfig:
     """The launch's tiers, with what keeps their blocks on disk apart from any other engine's."""
     offload = launch.offload
     assert offload
@@ -56,28 +56,30 @@ def identified(
     }
     files = {"weights": weights or Path(launch.card.model_dir)}
     for name, value in settings.items():
-        if "path" in name and isinstance(value, str) and user_path(value).exists():
-            files[name] = user_path(value)
+        if "path" in name and isinstance(value, str) and expand_user_path(value).exists():
+            files[name] = expand_user_path(value)
     for name, path in (adapters or {}).items():
-        if not user_path(path).exists():
-            raise cannot_offload(f"the adapter {name} is not a local folder, so it could change")
-        files[f"adapter {name}"] = user_path(path)
-    identity |= {name: digest_of(path, offload.disk_dir) for name, path in files.items()}
+        if not expand_user_path(path).exists():
+            raise offload_error(f"the adapter {name} is not a local folder, so it could change")
+        files[f"adapter {name}"] = expand_user_path(path)
+    identity |= {
+        name: compute_weights_digest(path, offload.disk_dir) for name, path in files.items()
+    }
     digests = {str(path): identity[name] for name, path in files.items()}
     Path(offload.path(_DIGESTS)).write_text(json.dumps(digests))
     return replace(offload, model=launch.card.name, identity=identity)
 
 
-def check_identity(offload: Offload) -> None:
+def check_identity(offload: OffloadConfig) -> None:
     """Once the engine has read what `identified` read before it."""
     if not offload.disk_dir:
         return
     for path, digest in json.loads(Path(offload.path(_DIGESTS)).read_text()).items():
-        if digest_of(Path(path), offload.disk_dir) != digest:
+        if compute_weights_digest(Path(path), offload.disk_dir) != digest:
             raise ConfigError(f"{path} changed while it was being loaded. Start again.")
 
 
-def chosen(
+def non_default_args(
     args: argparse.Namespace, defaults: argparse.Namespace, harmless: Collection[str]
 ) -> dict[str, object]:
     """What the user set. Any setting may change the KV, unless it is known not to."""
@@ -89,7 +91,7 @@ def chosen(
 
 
 @contextmanager
-def passing_refusals_on(offload: Offload) -> Iterator[None]:
+def record_config_error(offload: OffloadConfig) -> Iterator[None]:
     """For code in an engine's own processes, whose errors it reports as a bare failure."""
     try:
         yield
@@ -98,7 +100,7 @@ def passing_refusals_on(offload: Offload) -> Iterator[None]:
         raise
 
 
-def refusal_in(offload: Offload) -> ConfigError | None:
+def read_recorded_config_error(offload: OffloadConfig) -> ConfigError | None:
     with suppress(FileNotFoundError):
         return ConfigError(Path(offload.path(_REFUSAL)).read_text())
     return None

@@ -9,7 +9,7 @@ import msgspec
 from dyn_cli.core.request import Logprob, Sampling
 
 
-def renamed(sampling: Sampling, names: Mapping[str, str | None]) -> dict[str, Any]:
+def rename_sampling_fields(sampling: Sampling, names: Mapping[str, str | None]) -> dict[str, Any]:
     """Every field under the engine's name, so that none of the engine's defaults leaks through.
 
     None leaves a field to the caller. One that the table does not list keeps its name, so an
@@ -19,7 +19,7 @@ def renamed(sampling: Sampling, names: Mapping[str, str | None]) -> dict[str, An
     return {theirs: value for ours, value in fields if (theirs := names.get(ours, ours))}
 
 
-def from_mapping(token_id: int, entries: Mapping[int, Any]) -> Logprob:
+def convert_logprobs(token_id: int, entries: Mapping[int, Any]) -> Logprob:
     """From vLLM's form, which TensorRT-LLM shares: the token and the likeliest ones, by id."""
     values = ((n, entry.logprob) for n, entry in entries.items())
     return Logprob(

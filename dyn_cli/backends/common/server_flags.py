@@ -11,5 +11,5 @@ NO_MIDDLEWARE = "dyn writes tokens straight to the socket, past any ASGI middlew
 NO_DISAGGREGATION = "dyn cannot yet run prefill, decode or encoding on separate workers."
 
 
-def each(rule: Needless | Refused, names: str) -> dict[str, Needless | Refused]:
+def assign_to_flags(rule: Needless | Refused, names: str) -> dict[str, Needless | Refused]:
     return dict.fromkeys(names.split(), rule)

@@ -17,18 +17,18 @@ def postprocessor(card: ModelCard) -> Postprocessor:
     """transformers decodes. It has no streaming parsers, so those are dyn's."""
     from dyn_cli.processing.postprocessor import ParsingPostprocessor
 
-    tokenizer = auto_tokenizer(card)
+    tokenizer = load_auto_tokenizer(card)
     decode = partial(tokenizer.decode, skip_special_tokens=False)
-    return ParsingPostprocessor(card, decode, special_tokens(tokenizer))
+    return ParsingPostprocessor(card, decode, get_special_tokens(tokenizer))
 
 
-def special_tokens(tokenizer: Any) -> dict[int, str]:
+def get_special_tokens(tokenizer: Any) -> dict[int, str]:
     named = {n: tokenizer.convert_ids_to_tokens(n) for n in tokenizer.all_special_ids}
     added = getattr(tokenizer, "added_tokens_decoder", {})
     return named | {n: token.content for n, token in added.items() if token.special}
 
 
-def auto_tokenizer(card: ModelCard) -> Any:
+def load_auto_tokenizer(card: ModelCard) -> Any:
     if card.tokenizer_mode not in ("auto", "hf"):
         raise ConfigError(
             f"This backend has no --tokenizer-mode {card.tokenizer_mode}. Leave it out."
@@ -62,7 +62,7 @@ class _Preprocessor:
     def __init__(self, card: ModelCard) -> None:
         from dyn_cli.processing.chat.renderer import ChatRenderer
 
-        self._tokenizer = auto_tokenizer(card)
+        self._tokenizer = load_auto_tokenizer(card)
         self._renderer = ChatRenderer(card, lambda source: partial(self._apply, source))
         self._has_template = bool(card.chat_templates)
         self._template_kwargs = card.template_kwargs

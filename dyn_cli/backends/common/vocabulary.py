@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dyn_cli.backends.common.transformers_processing import auto_tokenizer
+from dyn_cli.backends.common.transformers_processing import load_auto_tokenizer
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.grammar.protocol import Vocabulary
+from dyn_cli.grammar.protocol import GrammarVocabulary
 from dyn_cli.processing.model_files import find_mistral_tokenizer
 
 
-def vocabulary_of(card: ModelCard, size: int) -> Vocabulary:
+def build_grammar_vocabulary(card: ModelCard, size: int) -> GrammarVocabulary:
     """Nothing is read until a library asks."""
-    return Vocabulary(
+    return GrammarVocabulary(
         size=size,
         eos_token_ids=tuple(n for n in card.eos_token_ids if n < size),
         tokenizer_json=partial(_tokenizer_json, card),
@@ -32,7 +32,7 @@ def load_plain_tokenizer(card: ModelCard) -> Any:
     """Load the model's vocabulary as an ordinary tokenizer of transformers, whatever its format."""
     mistrals = find_mistral_tokenizer(Path(card.tokenizer_dir))
     if mistrals is None:
-        return auto_tokenizer(replace(card, tokenizer_mode="auto"))
+        return load_auto_tokenizer(replace(card, tokenizer_mode="auto"))
     import transformers
 
     # AutoTokenizer would wrap mistral-common, which the grammar libraries cannot read.

@@ -9,14 +9,14 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from dyn_cli.core.blocks import CacheEvent, Removed, Stored, Tier
+from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, CacheEvent, CacheTier
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.events.translation import EngineHash, HashTranslator
 
 log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 5
-_TIERS: dict[str | None, Tier] = {
+_TIERS: dict[str | None, CacheTier] = {
     **dict.fromkeys((None, "GPU"), "device"),
     **dict.fromkeys(("CPU", "CPU_PINNED"), "host"),
     **dict.fromkeys(("DISK", "STORAGE"), "disk"),
@@ -57,7 +57,7 @@ class _Batch(msgspec.Struct, array_like=True):
 _decode_batch = msgspec.msgpack.Decoder(_Batch).decode
 
 
-class EventFollower:
+class KvEventSubscriber:
     def __init__(
         self,
         endpoint: str,
@@ -128,7 +128,7 @@ class EventFollower:
             self._checkpoints.clear()
         return self._translator.clear()
 
-    def _translate(self, event: _Event, tier: Tier) -> Iterator[CacheEvent]:
+    def _translate(self, event: _Event, tier: CacheTier) -> Iterator[CacheEvent]:
         hashes, parent = event.block_hashes, event.parent_block_hash
         checkpoints = self._checkpoints if tier == "device" else None
         if event.type == "BlockRemoved":
@@ -163,6 +163,6 @@ class EventFollower:
                     checkpoints.store(event.group_idx, theirs, ours)
         gained, lost = checkpoints.take_changes()
         if gained:
-            yield Stored([], checkpoints=gained)
+            yield BlocksStored([], checkpoints=gained)
         if lost:
-            yield Removed([], checkpoints=lost)
+            yield BlocksRemoved([], checkpoints=lost)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sglang.srt.server_args import ServerArgs
 
-from dyn_cli.backends.common.arguments import parse_arguments, refuse_what_slipped_past
+from dyn_cli.backends.common.arguments import parse_arguments, reject_server_flags
 from dyn_cli.backends.sglang.flags import SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
@@ -26,7 +26,7 @@ def parse(args: Sequence[str]) -> argparse.Namespace:
 def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     parser = build_parser()
     parsed = parse_arguments(parser, args, "SGLang")
-    refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
+    reject_server_flags(parser, parsed, SERVER_FLAGS)
     for name in _PARALLEL_SIZES:
         if getattr(parsed, name) < 1:
             raise ConfigError(f"--{name.replace('_', '-')} must be 1 or more.")

@@ -13,7 +13,7 @@ import sglang
 from msgspec.structs import replace
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
 
-from dyn_cli.backends.common.zmq_events import EventFollower
+from dyn_cli.backends.common.zmq_events import KvEventSubscriber
 from dyn_cli.backends.sglang import BACKEND
 from dyn_cli.backends.sglang.sampling import generate_arguments, logprobs
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
@@ -23,19 +23,19 @@ from dyn_cli.core.errors import (
     InvalidRequest,
     LaunchError,
     RequestError,
-    Unavailable,
+    ServiceUnavailable,
 )
 from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling, Speculation
-from dyn_cli.core.tasks import race, together
-from dyn_cli.kvcache.events.translation import HashTranslator, with_unplaced
+from dyn_cli.core.tasks import wait_all, wait_first
+from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
 _LOAD_INTERVAL_S = 0.1
 _WARM_UP_TOKENS = 4
 _ABORTS: dict[object, type[RequestError]] = {
     HTTPStatus.BAD_REQUEST: InvalidRequest,
-    HTTPStatus.TOO_MANY_REQUESTS: Unavailable,
-    HTTPStatus.SERVICE_UNAVAILABLE: Unavailable,
+    HTTPStatus.TOO_MANY_REQUESTS: ServiceUnavailable,
+    HTTPStatus.SERVICE_UNAVAILABLE: ServiceUnavailable,
 }
 
 
@@ -101,8 +101,8 @@ class SglangEngine:
         self._manager.auto_create_handle_loop()
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._child_died.set)
         if not self._skips_warm_up:
-            requests = together(*map(self._warm_up_rank, range(self.info.dp_size)))
-            await race(requests, self._watch_children())
+            requests = wait_all(*map(self._warm_up_rank, range(self.info.dp_size)))
+            await wait_first(requests, self._watch_children())
         await self._manager.freeze_gc()
 
     async def _warm_up_rank(self, dp_rank: int) -> None:
@@ -136,10 +136,10 @@ class SglangEngine:
 
     async def run(self, publish: PublishEvents) -> None:
         ranks = [self._follower(n).run(partial(publish, n)) for n in range(self.info.dp_size)]
-        await together(self._watch_children(), self._watch_load(), *ranks)
+        await wait_all(self._watch_children(), self._watch_load(), *ranks)
 
     def load(self) -> list[RankLoad]:
-        return with_unplaced(self._loads, self._translators)
+        return add_unplaced_counts(self._loads, self._translators)
 
     def metrics(self) -> list[Any]:
         """With --enable-metrics, each of its processes writes them to a folder."""
@@ -152,11 +152,11 @@ class SglangEngine:
     def close(self) -> None:
         self._engine.shutdown()
 
-    def _follower(self, dp_rank: int) -> EventFollower:
+    def _follower(self, dp_rank: int) -> KvEventSubscriber:
         events, replay = (
             ZmqEventPublisher.offset_endpoint_port(e, dp_rank) for e in self._endpoints
         )
-        return EventFollower(events, replay, self._translators[dp_rank])
+        return KvEventSubscriber(events, replay, self._translators[dp_rank])
 
     async def _watch_children(self) -> None:
         await self._child_died.wait()

@@ -5,7 +5,7 @@ from dyn_cli.backends.common.server_flags import (
     NO_SUCH_ROUTE,
     ONE_HOST,
     OWN_EVENTS,
-    each,
+    assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
 from dyn_cli.core.features import NOT_GENERATIVE
@@ -37,11 +37,11 @@ ALIASES = {
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-cache-report": Needless("usage always includes cached tokens."),
     "incremental-streaming-output": Needless("dyn always turns it on."),
-    **each(
+    **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),
-    **each(Needless("each worker gets ports of its own."), "nccl-port dist-init-addr"),
+    **assign_to_flags(Needless("each worker gets ports of its own."), "nccl-port dist-init-addr"),
     "load-balance-method": Needless("dyn's router picks the rank; see --dyn-router."),
     "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
     "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
@@ -49,18 +49,18 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "node-rank": Refused(ONE_HOST, harmless=("0",)),
     "use-ray": Refused(ONE_HOST),
     "disaggregation-mode": Refused(NO_DISAGGREGATION, harmless=("null",)),
-    **each(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
+    **assign_to_flags(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
     "kv-events-config": Refused(OWN_EVENTS),
     "constrained-json-whitespace-pattern": Refused(
         "dyn writes the grammars itself. Use --constrained-json-max-whitespace-cnt."
     ),
     "is-embedding": Refused(NOT_GENERATIVE),
     "default-priority-value": Refused("A request's priority is 0 unless set.", harmless=("0",)),
-    **each(
+    **assign_to_flags(
         Refused("dyn speaks only HTTP/1.1. Put a proxy in front of it."),
         "enable-http2 http2-max-concurrent-streams http2-initial-connection-window-size",
     ),
-    **each(
+    **assign_to_flags(
         Refused(NO_SUCH_ROUTE),
         """grpc-mode grpc-port grpc-response-timeout-secs sidecar sidecar-args
         enable-response-store file-storage-path tool-server asr-max-buffer-seconds
@@ -69,11 +69,11 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     ),
     "warmups": Refused("Those functions run in SGLang's HTTP server. dyn sends its own warm-up."),
     "completion-template": Refused("dyn's /v1/completions does not take a suffix."),
-    **each(
+    **assign_to_flags(
         Refused("dyn's responses have no sglext field. Have clients send return_token_ids."),
         "return-input-ids return-output-ids",
     ),
-    **each(
+    **assign_to_flags(
         Refused("It needs SGLang's scheduler to parse the reasoning, which dyn does itself."),
         "strip-thinking-cache enable-strict-thinking",
     ),

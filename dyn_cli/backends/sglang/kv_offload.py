@@ -6,7 +6,12 @@ import json
 import msgspec
 import sglang
 
-from dyn_cli.backends.common.kv_offload import cannot_offload, check_block_size, chosen, identified
+from dyn_cli.backends.common.kv_offload import (
+    check_block_size,
+    non_default_args,
+    offload_error,
+    with_cache_identity,
+)
 from dyn_cli.backends.sglang.arguments import adapters, count_gpus, parse
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
@@ -30,12 +35,12 @@ _HARMLESS = """
 def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
     """`args` are as the user gave them."""
     assert launch.offload
-    settings = chosen(args, parse([]), _HARMLESS)
+    settings = non_default_args(args, parse([]), _HARMLESS)
     for name in (*_OURS, *_OTHER_CONNECTORS):
         if name in settings:
-            raise cannot_offload(f"--{name.replace('_', '-')} sets up tiers of SGLang's own")
+            raise offload_error(f"--{name.replace('_', '-')} sets up tiers of SGLang's own")
     if args.disable_radix_cache:
-        raise cannot_offload("--disable-radix-cache turns reuse off")
+        raise offload_error("--disable-radix-cache turns reuse off")
     if launch.offload.host.blocks:
         raise ConfigError(
             "--dyn-kv-host-blocks: SGLang sizes its host tier in bytes. Use --dyn-kv-host-size."
@@ -46,7 +51,9 @@ def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
         return
     args.page_size = args.page_size or _PAGE_SIZE
     check_block_size(args.page_size, "--page-size")
-    offload = identified(launch, f"sglang {sglang.__version__}", settings, dict(adapters(args)))
+    offload = with_cache_identity(
+        launch, f"sglang {sglang.__version__}", settings, dict(adapters(args))
+    )
     args.hicache_storage_backend = "dynamic"
     args.hicache_storage_backend_extra_config = json.dumps(
         {

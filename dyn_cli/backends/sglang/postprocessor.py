@@ -11,7 +11,7 @@ from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
     FindCalls,
     SplitReasoning,
-    parser_names,
+    resolve_parser_names,
 )
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
@@ -24,7 +24,7 @@ except ImportError:  # where it was before 1.0
 
 
 def postprocessor(card: ModelCard) -> EnginePostprocessor:
-    tools, reasoning = parser_names(
+    tools, reasoning = resolve_parser_names(
         card, "SGLang", FunctionCallParser.ToolCallParserEnum, ReasoningParser.DetectorMap
     )
     try:

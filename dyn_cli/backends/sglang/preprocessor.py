@@ -15,7 +15,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ContentFormat, ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.processing.chat.normalize import with_content_format
+from dyn_cli.processing.chat.normalize import apply_content_format
 
 
 class SglangPreprocessor:
@@ -85,7 +85,7 @@ def _check_honoured(chat: Chat) -> None:
 
 def _request(chat: Chat, content_format: ContentFormat) -> Any:
     return ChatCompletionRequest(
-        messages=with_content_format(chat.messages, content_format),
+        messages=apply_content_format(chat.messages, content_format),
         tools=chat.tools or None,
         continue_final_message=chat.continue_final_message,
         chat_template_kwargs=chat.template_kwargs or None,

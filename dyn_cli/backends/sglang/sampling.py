@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from dyn_cli.backends.common.sampling import renamed
+from dyn_cli.backends.common.sampling import rename_sampling_fields
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.request import Logprob, Request
 
@@ -26,7 +26,7 @@ def generate_arguments(request: Request, priority_sign: int | None) -> dict[str,
             f"The sglang backend takes a repetition_penalty of up to {_MAX_REPETITION_PENALTY}.",
             "repetition_penalty",
         )
-    params = renamed(sampling, _NAMES) | {
+    params = rename_sampling_fields(sampling, _NAMES) | {
         "top_k": sampling.top_k or -1,
         "stop_token_ids": list(sampling.stop_token_ids),
         "logit_bias": {str(n): bias for n, bias in sampling.logit_bias.items()} or None,

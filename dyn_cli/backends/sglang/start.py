@@ -11,7 +11,7 @@ from pathlib import Path
 import sglang
 from sglang.srt.server_args import ServerArgs
 
-from dyn_cli.backends.common.grammars import grammar_backends
+from dyn_cli.backends.common.grammars import select_grammar_backends
 from dyn_cli.backends.sglang.arguments import adapter_names, parse
 from dyn_cli.backends.sglang.engine import SglangEngine
 from dyn_cli.backends.sglang.kv_offload import add_hicache
@@ -45,7 +45,7 @@ def start(launch: EngineLaunch) -> SglangEngine:
     args.served_model_name = launch.card.name.replace(":", "_")  # it reserves colons for adapters
     args.custom_sigquit_handler = _child_failed
     if args.grammar_backend != "none":
-        usable = grammar_backends(launch, "--grammar-backend", args.grammar_backend)
+        usable = select_grammar_backends(launch, "--grammar-backend", args.grammar_backend)
         args.grammar_backend = usable[0] if usable else "none"
     _name_every_end_token(args, launch.card)
     _keep_ranks_private(args, launch.scratch_dir)

@@ -13,13 +13,13 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_parallel
 
-from dyn_cli.backends.common.kv_offload import cannot_offload, passing_refusals_on
+from dyn_cli.backends.common.kv_offload import offload_error, record_config_error
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
-from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.kvcache.disk.block_file import NO_HASH
 from dyn_cli.kvcache.disk.tier import DiskTier
-from dyn_cli.kvcache.events.publisher import Reporter, Unheard
-from dyn_cli.kvcache.offload.tensors import processor_of
+from dyn_cli.kvcache.events.publisher import NullPublisher, TierEventPublisher
+from dyn_cli.kvcache.offload.tensors import describe_processor
 
 _PAGES_AT_ONCE = 8  # each is copied on its way, and the copies are outside the host tier's size
 
@@ -27,7 +27,7 @@ _PAGES_AT_ONCE = 8  # each is copied on its way, and the copies are outside the 
 class DynStorage(HiCacheStorage):  # type: ignore[misc]
     def __init__(self, config: Any, _: object) -> None:
         self._config = config
-        self._offload = msgspec.convert(config.extra_config["offload"], Offload)
+        self._offload = msgspec.convert(config.extra_config["offload"], OffloadConfig)
         # It publishes none through SGLang, but only a storage that says so is told the tokens.
         self.publishes_kv_events = config.pp_size == 1 and config.dcp_size == 1
 
@@ -36,7 +36,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         self._pool = pool = mem_pool_host
         dp_rank = (parallel.dp_rank or 0) * parallel.attn_dp_size + parallel.attn_dp_rank
         speaks = not (config.tp_rank or config.pp_rank or config.attn_cp_rank)
-        self._reporter = (Reporter if speaks else Unheard)(self._offload, dp_rank)
+        self._reporter = (TierEventPublisher if speaks else NullPublisher)(self._offload, dp_rank)
         # Where all ranks have the same KV, one writes it for the others.
         is_replicated = getattr(config, "is_rank_replicated", None)
         if is_replicated is None:  # its name before 1.0
@@ -45,21 +45,21 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         page = pool.get_dummy_flat_data_page()
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         rank = (
-            f"{processor_of(device)}; {pool.layout}; {page.numel()} x {page.dtype}; "
+            f"{describe_processor(device)}; {pool.layout}; {page.numel()} x {page.dtype}; "
             f"tp {shard}/{shards}, layers from {pool.start_layer}, cp {config.attn_cp_rank}"
         )
         layout = {"block_size": pool.page_size, "ranks": [rank]}
         files_per_block = shards * config.pp_size * config.attn_cp_size
-        with passing_refusals_on(self._offload):
+        with record_config_error(self._offload):
             self._disk = DiskTier(
                 self._offload, layout, page.nbytes, self._reporter, files_per_block
             )
         self._reporter.start()
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
-        with passing_refusals_on(self._offload):
+        with record_config_error(self._offload):
             if host_pool_name != PoolName.KV:
-                raise cannot_offload(f"the disk tier cannot hold its {host_pool_name} pool")
+                raise offload_error(f"the disk tier cannot hold its {host_pool_name} pool")
 
     def exists(self, key: str) -> bool:
         return _key(key) in self._disk and not self._disk.is_stalled

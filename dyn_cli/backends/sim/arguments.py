@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
-from dyn_cli.backends.common.arguments import Parser, non_negative, whole_number
+from dyn_cli.backends.common.arguments import EngineArgumentParser, non_negative, whole_number
 from dyn_cli.backends.sim.timing import DEFAULT_STEP_MS
 
 
@@ -13,8 +13,8 @@ def parse(args: Sequence[str]) -> argparse.Namespace:
     return build_parser().read(args)
 
 
-def build_parser() -> Parser:
-    parser = Parser("sim")
+def build_parser() -> EngineArgumentParser:
+    parser = EngineArgumentParser("sim")
     add_scheduler_flags(parser, max_num_seqs=1024, max_num_batched_tokens=8192)
     number = partial(parser.add_argument, type=non_negative)
     count = partial(parser.add_argument, type=whole_number(1))

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request
-from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
-from dyn_cli.grammar.protocol import Matcher
-from dyn_cli.processing.parsers.formats import reasoning_format
-from dyn_cli.processing.structured_output.markup import call_markup
+from dyn_cli.grammar.libraries import GrammarLibraries, accept_token, compute_token_mask
+from dyn_cli.grammar.protocol import GrammarMatcher
+from dyn_cli.processing.parsers.formats import get_reasoning_format
+from dyn_cli.processing.structured_output.markup import get_call_markup
 
 Encode = Callable[[str], list[int]]
 
 
-class Steering:
+class GrammarWalker:
     def __init__(
         self,
-        matcher: Matcher,
-        grammars: Libraries,
+        matcher: GrammarMatcher,
+        grammars: GrammarLibraries,
         request: Request,
         card: ModelCard,
         encode: Encode,
@@ -30,18 +30,18 @@ class Steering:
         self._quote, self._quotes = encode('"')[-1], 0
         # A longer token could run on into markup that begins something new.
         self._characters = sum({1 << encode(c)[-1] for c in string.printable.strip()})
-        markup = call_markup(card.tool_parser, "")
+        markup = get_call_markup(card.tool_parser, "")
         self._end_tag = encode(markup.tags.after_value) if markup and markup.tags else []
         # It always thinks where it may, since it could not tell if it had begun by chance.
         self._next: list[int] = []
         self._closing: list[int] = []
         is_open = request.chat.reasoning_open if request.chat else None
-        if is_open is not None and (thinking := reasoning_format(card.reasoning_parser)):
+        if is_open is not None and (thinking := get_reasoning_format(card.reasoning_parser)):
             self._next = [] if is_open else encode(thinking.open)
             self._closing = encode(thinking.close)
 
     def next_token(self, word: int, checksum: int, *, wraps_up: bool) -> int:
-        allowed = int.from_bytes(next_tokens(self._matcher, self._vocabulary), "little")
+        allowed = int.from_bytes(compute_token_mask(self._matcher, self._vocabulary), "little")
         if self._next:
             wanted = [self._next.pop(0)]
         elif wraps_up and self._closing:
@@ -54,7 +54,7 @@ class Steering:
         self._quotes = self._quotes + 1 if token_id == self._quote else 0
         if self._quotes == 3:  # this is no JSON string, so only a tag ends it
             self._next += self._end_tag
-        advance(self._matcher, token_id)
+        accept_token(self._matcher, token_id)
         return token_id
 
 
@@ -64,7 +64,7 @@ def _any_of(bits: int, checksum: int) -> int:
     return skipped + (rest & -rest).bit_length() - 1
 
 
-def check_script(matcher: Matcher, script: list[int]) -> None:
+def check_script(matcher: GrammarMatcher, script: list[int]) -> None:
     taken = next((n for n, token_id in enumerate(script) if not matcher.accept(token_id)), None)
     if taken is not None or not matcher.is_finished:
         fault = "it ends too soon" if taken is None else f"its token {taken + 1} is ruled out"

@@ -20,20 +20,20 @@ from dyn_cli import __version__
 from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import Connector
-from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.common.kv_offload import check_prefix_caching, identified
-from dyn_cli.backends.common.transformers_processing import auto_tokenizer
-from dyn_cli.backends.common.vocabulary import vocabulary_of
+from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledRequest, TokenChunk
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
+from dyn_cli.backends.common.transformers_processing import load_auto_tokenizer
+from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
 from dyn_cli.backends.sim.arguments import parse
-from dyn_cli.backends.sim.grammar_walker import Steering, check_script
+from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_script
 from dyn_cli.backends.sim.kv import SimCache
-from dyn_cli.backends.sim.timing import Pace
+from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, Unresumable
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, MigrationFailed
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
-from dyn_cli.grammar.libraries import Libraries
+from dyn_cli.grammar.libraries import GrammarLibraries
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 _DEFAULT_CACHE_TOKENS = 2**18
@@ -64,12 +64,12 @@ def start(launch: EngineLaunch) -> BatchingEngine:
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
-    grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
+    grammars = GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size))
     caches, tiers = [], []
     if launch.offload:
         check_prefix_caching(args)
         config = Path(launch.card.model_dir, "config.json")
-        offload = identified(launch, "sim", {}, weights=config).among(info.dp_size)
+        offload = with_cache_identity(launch, "sim", {}, weights=config).among(info.dp_size)
         caches = [SimCache(limits) for _ in range(info.dp_size)]
         tiers = [Connector(offload, cache, limits.block_size, n) for n, cache in enumerate(caches)]
     model = SimModel(launch.card, vocabulary, grammars, args, caches)
@@ -86,7 +86,7 @@ def _vocabulary(card: ModelCard) -> _Vocabulary:
     try:
         ours = load_tokenizer(card)
     except ConfigError:
-        theirs = auto_tokenizer(card)
+        theirs = load_auto_tokenizer(card)
         return _Vocabulary(theirs.get_vocab(), partial(theirs.encode, add_special_tokens=False))
     return _Vocabulary(
         ours.get_vocab(), lambda text: ours.encode(text, add_special_tokens=False).ids
@@ -106,7 +106,7 @@ class _Reply:
     checksum: int
     """Of every token so far, which is all that the next one depends on."""
     speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
-    steering: Steering | None = None
+    steering: GrammarWalker | None = None
 
 
 class SimModel:
@@ -114,7 +114,7 @@ class SimModel:
         self,
         card: ModelCard,
         vocabulary: _Vocabulary,
-        grammars: Libraries,
+        grammars: GrammarLibraries,
         args: argparse.Namespace,
         caches: Sequence[SimCache] = (),
     ) -> None:
@@ -124,10 +124,10 @@ class SimModel:
         self._encode = vocabulary.encode
         self._words = _word_ids(vocabulary.ids)
         self._reply_tokens: int = args.reply_tokens
-        self._pace = Pace.from_flags(args)
-        self._replies: dict[Job, _Reply] = {}
+        self._pace = SimTiming.from_flags(args)
+        self._replies: dict[ScheduledRequest, _Reply] = {}
 
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: ScheduledRequest) -> None:
         request, sampling = job.request, job.request.sampling
         try:
             options = msgspec.json.decode(request.backend_options or b"{}", type=_Options)
@@ -146,7 +146,7 @@ class SimModel:
         if request.grammar:
             matcher = await self._grammars.matcher(request.grammar)
             if script is None:
-                reply.steering = Steering(
+                reply.steering = GrammarWalker(
                     matcher, self._grammars, request, self._card, self._encode
                 )
             else:
@@ -155,10 +155,10 @@ class SimModel:
             await asyncio.to_thread(self._catch_up, request, reply)
         self._replies[job] = reply
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: ScheduledRequest) -> None:
         del self._replies[job]
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
+    async def step(self, chunks: Sequence[TokenChunk]) -> list[SampledToken | EngineError | None]:
         await asyncio.sleep(self._pace.step_s(chunks))
         for chunk in chunks:
             if chunk.job.request.sampling.prompt_logprobs is not None and (scored := chunk.scored):
@@ -171,12 +171,12 @@ class SimModel:
     def close(self) -> None:
         self._replies.clear()
 
-    def _compute(self, chunk: Chunk) -> Sampled | EngineError | None:
+    def _compute(self, chunk: TokenChunk) -> SampledToken | EngineError | None:
         if self._caches and not self._caches[chunk.job.request.dp_rank].compute(chunk):
             return EngineError("The KV cache holds blocks of other tokens.")
         return self._sample(chunk.job) if chunk.samples else None
 
-    def _sample(self, job: Job) -> Sampled | EngineError:
+    def _sample(self, job: ScheduledRequest) -> SampledToken | EngineError:
         reply, start = self._replies[job], job.generated
         end = min(start + reply.tokens_per_step, reply.length, job.request.sampling.max_tokens)
         if reply.script is not None:
@@ -189,7 +189,7 @@ class SimModel:
         if drafted := reply.tokens_per_step - 1:
             reply.speculation += Speculation(1, drafted, len(token_ids[1:]))
         logprobs = self._logprobs(token_ids, job.request.sampling.logprobs)
-        return Sampled(
+        return SampledToken(
             token_ids, end == reply.length, logprobs, reply.speculation if drafted else None
         )
 
@@ -197,7 +197,7 @@ class SimModel:
         if reply.steering is None:
             reply.checksum = _crc(request.generated, reply.checksum)
         elif self._make_up(request, reply, range(len(request.generated))) != request.generated:
-            raise Unresumable("sim cannot steer on from another engine's tokens")
+            raise MigrationFailed("sim cannot steer on from another engine's tokens")
 
     def _make_up(self, request: Request, reply: _Reply, positions: range) -> list[int]:
         token_ids = []

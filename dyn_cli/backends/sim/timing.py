@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from dyn_cli.backends.batching.scheduler import Chunk
+from dyn_cli.backends.batching.scheduler import TokenChunk
 
 DEFAULT_STEP_MS = 10
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class SimTiming:
     """A rate of 0 means no waiting for that part."""
 
     step_ms: float
@@ -26,7 +26,7 @@ class Pace:
             rate = DEFAULT_PREFILL_TOKENS_PER_S if args.step_ms else 0
         return cls(args.step_ms, rate, args.context_tokens_per_s)
 
-    def step_s(self, chunks: Sequence[Chunk]) -> float:
+    def step_s(self, chunks: Sequence[TokenChunk]) -> float:
         seconds = self.step_ms / 1000
         if self.prefill_tokens_per_s:  # which a preempted sequence pays again
             prompt_tokens = sum(

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from dyn_cli.backends.batching.arguments import add_scheduler_flags
-from dyn_cli.backends.common.arguments import Parser
+from dyn_cli.backends.common.arguments import EngineArgumentParser
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # as in vLLM
 
@@ -18,8 +18,8 @@ def parse(args: Sequence[str], *, from_dyn: bool = False) -> argparse.Namespace:
     return parser.read(args)
 
 
-def build_parser() -> Parser:
-    parser = Parser("transformers")
+def build_parser() -> EngineArgumentParser:
+    parser = EngineArgumentParser("transformers")
     add_scheduler_flags(parser, max_num_seqs=64, max_num_batched_tokens=512)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dyn_cli.backends.batching.scheduler import Chunk
+from dyn_cli.backends.batching.scheduler import TokenChunk
 from dyn_cli.backends.transformers.kv_store import KVStore
 
 _PADDING_ALLOWANCE = 256
@@ -36,7 +36,7 @@ class Group:
 
 class Batch:
     def __init__(
-        self, chunks: Sequence[Chunk], store: KVStore, block_size: int, device: torch.device
+        self, chunks: Sequence[TokenChunk], store: KVStore, block_size: int, device: torch.device
     ) -> None:
         rows, row = {}, 0
         for chunk in chunks:
@@ -61,11 +61,11 @@ class Batch:
         ]
 
 
-def _with_logits(chunk: Chunk) -> list[int]:
+def _with_logits(chunk: TokenChunk) -> list[int]:
     return [*chunk.scored, chunk.end - 1] if chunk.samples else [*chunk.scored]
 
 
-def _slots(chunk: Chunk, block_size: int) -> Tensor:
+def _slots(chunk: TokenChunk, block_size: int) -> Tensor:
     starts = torch.tensor(chunk.job.blocks)[:, None] * block_size
     return (starts + torch.arange(block_size)).flatten()[: chunk.end]
 
@@ -74,10 +74,10 @@ def _pad(slots: Tensor, length: int) -> Tensor:
     return torch.cat([slots, slots[-1:].expand(length - len(slots))])
 
 
-def _groups(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+def _groups(chunks: Sequence[TokenChunk]) -> Iterator[list[TokenChunk]]:
     """Each prefill alone, and decodes by length, so that one long context pads no short ones."""
     yield from ([chunk] for chunk in chunks if chunk.end - chunk.start > 1)
-    group: list[Chunk] = []
+    group: list[TokenChunk] = []
     for chunk in sorted((c for c in chunks if c.end - c.start == 1), key=lambda c: c.end):
         if group and chunk.end > 2 * group[0].end + _PADDING_ALLOWANCE:
             yield group

@@ -14,9 +14,9 @@ import transformers
 from dyn_cli.backends.batching.arguments import fit_context, limits_from
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import Connector
-from dyn_cli.backends.batching.scheduler import Chunk, Job, Sampled
-from dyn_cli.backends.common.kv_offload import check_prefix_caching, identified
-from dyn_cli.backends.common.vocabulary import vocabulary_of
+from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledRequest, TokenChunk
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
+from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
 from dyn_cli.backends.transformers.arguments import parse
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import Batch
@@ -30,10 +30,10 @@ from dyn_cli.backends.transformers.loading import (
 from dyn_cli.backends.transformers.sampler import restrict, sample, score
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError, EngineError, Unresumable
+from dyn_cli.core.errors import ConfigError, EngineError, MigrationFailed
 from dyn_cli.core.request import Request, Sampling
-from dyn_cli.grammar.libraries import Libraries, advance, next_tokens
-from dyn_cli.grammar.protocol import Matcher
+from dyn_cli.grammar.libraries import GrammarLibraries, accept_token, compute_token_mask
+from dyn_cli.grammar.protocol import GrammarMatcher
 from dyn_cli.kvcache.offload.tensors import TensorCache
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         check_prefix_caching(args)
         # No other flag changes the KV without showing in the tensors' layout.
         settings = {"trust_remote_code": args.trust_remote_code}
-        offload = identified(launch, f"transformers {transformers.__version__}", settings)
+        offload = with_cache_identity(launch, f"transformers {transformers.__version__}", settings)
 
     launch.announce("loading weights")
     module = load_model(args, config, device)
@@ -95,7 +95,7 @@ def _start(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
         *(limits.num_blocks, limits.num_blocks * block_bytes // 2**20),
     )
     store = trial.resized(limits.num_blocks * limits.block_size)
-    grammars = Libraries(vocabulary_of(launch.card, info.vocab_size))
+    grammars = GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size))
     model = TorchModel(module, store, limits.block_size, thread, grammars)
     if offload is None:
         return BatchingEngine(info, limits, model)
@@ -110,37 +110,39 @@ class TorchModel:
         store: KVStore,
         block_size: int,
         thread: ThreadPoolExecutor,
-        grammars: Libraries,
+        grammars: GrammarLibraries,
     ) -> None:
         self._module = module
         self._store = store
         self._block_size = block_size
         self._thread = thread
         self._grammars = grammars
-        self._matchers: dict[Job, Matcher] = {}
+        self._matchers: dict[ScheduledRequest, GrammarMatcher] = {}
 
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: ScheduledRequest) -> None:
         if grammar := job.request.grammar:
             matcher = await self._grammars.matcher(grammar)
             if not await asyncio.to_thread(all, map(matcher.accept, job.request.generated)):
-                raise Unresumable("another worker's grammar refuses its tokens")
+                raise MigrationFailed("another worker's grammar refuses its tokens")
             self._matchers[job] = matcher
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: ScheduledRequest) -> None:
         self._matchers.pop(job, None)
 
-    async def step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
+    async def step(self, chunks: Sequence[TokenChunk]) -> list[SampledToken | EngineError | None]:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, chunks)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     @torch.inference_mode()
-    def _step(self, chunks: Sequence[Chunk]) -> list[Sampled | EngineError | None]:
+    def _step(self, chunks: Sequence[TokenChunk]) -> list[SampledToken | EngineError | None]:
         rows = iter(_forward(self._module, chunks, self._store, self._block_size))
         return [self._finish(chunk, rows) for chunk in chunks]
 
-    def _finish(self, chunk: Chunk, rows: Iterator[torch.Tensor]) -> Sampled | EngineError | None:
+    def _finish(
+        self, chunk: TokenChunk, rows: Iterator[torch.Tensor]
+    ) -> SampledToken | EngineError | None:
         job, sampling = chunk.job, chunk.job.request.sampling
         job.prompt_logprobs += [
             score(next(rows), job.token_ids[position + 1], sampling.prompt_logprobs or 0)
@@ -154,19 +156,21 @@ class TorchModel:
         except EngineError as error:
             return error
         if sampling.logprobs is None:
-            return Sampled([token_id])
-        return Sampled([token_id], logprobs=[score(logits, token_id, sampling.logprobs)])
+            return SampledToken([token_id])
+        return SampledToken([token_id], logprobs=[score(logits, token_id, sampling.logprobs)])
 
-    def _draw(self, logits: torch.Tensor, job: Job) -> int:
+    def _draw(self, logits: torch.Tensor, job: ScheduledRequest) -> int:
         if (matcher := self._matchers.get(job)) is None:
             return sample(logits, job)
-        restrict(logits, next_tokens(matcher, self._grammars.vocabulary))
-        advance(matcher, token_id := sample(logits, job))
+        restrict(logits, compute_token_mask(matcher, self._grammars.vocabulary))
+        accept_token(matcher, token_id := sample(logits, job))
         return token_id
 
 
 @torch.inference_mode()
-def _forward(module: Any, chunks: Sequence[Chunk], store: KVStore, block_size: int) -> torch.Tensor:
+def _forward(
+    module: Any, chunks: Sequence[TokenChunk], store: KVStore, block_size: int
+) -> torch.Tensor:
     """For each chunk, a row of logits per scored position, and then one if it samples."""
     batch = Batch(chunks, store, block_size, module.device)
     logits: torch.Tensor = module(
@@ -182,9 +186,11 @@ def _forward(module: Any, chunks: Sequence[Chunk], store: KVStore, block_size: i
 def _trial_store(module: Any) -> KVStore:
     """With the KV of one token. That also shows whether every layer uses the paged cache."""
     store = KVStore(1)
-    job = Job(Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1)), [0], blocks=[0])
+    job = ScheduledRequest(
+        Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1)), [0], blocks=[0]
+    )
     try:
-        _forward(module, [Chunk(job, 0, 1)], store, block_size=1)
+        _forward(module, [TokenChunk(job, 0, 1)], store, block_size=1)
     except UnsupportedAttention as error:
         raise unsupported(module.config, str(error)) from error
     if len(store.layers) != module.config.get_text_config().num_hidden_layers:

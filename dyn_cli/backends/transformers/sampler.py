@@ -5,14 +5,14 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dyn_cli.backends.batching.scheduler import Job
+from dyn_cli.backends.batching.scheduler import ScheduledRequest
 from dyn_cli.core.request import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
 _BITS = torch.tensor([1 << n for n in range(8)], dtype=torch.uint8)
 
 
-def sample(logits: Tensor, job: Job) -> int:
+def sample(logits: Tensor, job: ScheduledRequest) -> int:
     """Changes `logits`, a float32 row. The order of the steps is vLLM's."""
     sampling = job.request.sampling
     _adjust(logits, job)
@@ -41,7 +41,7 @@ def score(logits: Tensor, token_id: int, alternatives: int) -> Logprob:
     return Logprob(token_id, float(logprobs[token_id]), top)
 
 
-def _adjust(logits: Tensor, job: Job) -> None:
+def _adjust(logits: Tensor, job: ScheduledRequest) -> None:
     """Everything that can change which token is likeliest."""
     sampling = job.request.sampling
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.backends.common.arguments import Parser
+from dyn_cli.backends.common.arguments import EngineArgumentParser
 from dyn_cli.backends.trtllm.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 _NESTED = {
     "free-gpu-memory-fraction": "kv_cache_config.free_gpu_memory_fraction",
@@ -55,8 +55,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def parser_for(option_names: Iterable[str]) -> Parser:
-    parser = Parser("trtllm")
+def parser_for(option_names: Iterable[str]) -> EngineArgumentParser:
+    parser = EngineArgumentParser("trtllm")
     parser.set_defaults(changes=())
     parser.add_argument("--extra-llm-api-options", type=Path)
     parser.add_argument("--set", nargs="+", action=_Assign)
@@ -119,7 +119,9 @@ def _value(text: str, flag: str) -> Any:
 def _read_options(path: Path) -> dict[str, Any]:
     where = f"--extra_llm_api_options {path}"
     try:
-        options = msgspec.yaml.decode(user_path(path).read_bytes(), type=dict[str, Any] | None)
+        options = msgspec.yaml.decode(
+            expand_user_path(path).read_bytes(), type=dict[str, Any] | None
+        )
     except OSError as error:
         raise ConfigError(f"{where}: cannot read it: {error.strerror}.") from error
     except ValueError as error:

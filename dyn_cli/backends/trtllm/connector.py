@@ -9,14 +9,14 @@ import msgspec
 import tensorrt_llm
 import torch
 
-from dyn_cli.backends.common.kv_offload import passing_refusals_on
+from dyn_cli.backends.common.kv_offload import record_config_error
 from dyn_cli.backends.trtllm.connector_api import kv_cache_connector as base
 from dyn_cli.backends.trtllm.kv_offload import VARIABLE
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.kvcache.offload.protocol import Plan
-from dyn_cli.kvcache.offload.startup import leading
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.kvcache.offload.protocol import TransferPlan
+from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.tensors import TensorCache
-from dyn_cli.kvcache.offload.transfer_worker import Mover
+from dyn_cli.kvcache.offload.transfer_worker import TransferWorker
 
 
 class DynScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
@@ -29,9 +29,9 @@ class DynScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
 
     def wait_for_initialization(self) -> None:
         args, offload = self._args, _offload()
-        with passing_refusals_on(offload):
+        with record_config_error(offload):
             self._leader = self._stack.enter_context(
-                leading(
+                open_offload_scheduler(
                     offload,
                     block_size=args.kv_cache_config.tokens_per_block,
                     rank_count=args.tensor_parallel_size * args.pipeline_parallel_size,
@@ -55,7 +55,7 @@ class DynScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, block_ids: list[int]) -> None:
         """The step's own description has the blocks."""
 
-    def build_connector_meta(self, scheduler_output: Any) -> Plan:
+    def build_connector_meta(self, scheduler_output: Any) -> TransferPlan:
         for new in scheduler_output.new_requests:
             self._token_ids[new.request_id] = []
         for data in (*scheduler_output.new_requests, *scheduler_output.cached_requests):
@@ -81,7 +81,9 @@ class DynWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         self._saving: dict[int, Future[None]] = {}
 
     def register_kv_caches(self, kv_cache_tensor: torch.Tensor) -> None:
-        self._mover = Mover(_offload(), 0, tensorrt_llm.mpi_rank(), TensorCache([kv_cache_tensor]))
+        self._mover = TransferWorker(
+            _offload(), 0, tensorrt_llm.mpi_rank(), TensorCache([kv_cache_tensor])
+        )
 
     def start_load_kv(self, stream: Any) -> None:
         self._mover.settle(plan := self.get_connector_meta())
@@ -109,8 +111,8 @@ class DynWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         return saved, []
 
 
-def _offload() -> Offload:
-    return msgspec.json.decode(os.environ[VARIABLE], type=Offload)
+def _offload() -> OffloadConfig:
+    return msgspec.json.decode(os.environ[VARIABLE], type=OffloadConfig)
 
 
 def _salt(request: Any) -> str | None:

@@ -27,8 +27,8 @@ from dyn_cli.core.errors import (
 )
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Request
-from dyn_cli.core.tasks import together
-from dyn_cli.kvcache.events.translation import with_unplaced
+from dyn_cli.core.tasks import wait_all
+from dyn_cli.kvcache.events.translation import add_unplaced_counts
 
 _EVENTS_INTERVAL_S = 0.01
 _LOAD_INTERVAL_S = 0.1
@@ -90,14 +90,14 @@ class TrtllmEngine:
                     result.abort()
 
     async def run(self, publish: PublishEvents) -> None:
-        await together(
+        await wait_all(
             poll(self._is_healthy, self._note_health, _HEALTH_INTERVAL_S),
             self._watch_for_death(),
             self._follow_reports(publish),
         )
 
     def load(self) -> list[RankLoad]:
-        return with_unplaced(self._loads.current(), self._events.translators)
+        return add_unplaced_counts(self._loads.current(), self._events.translators)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -138,4 +138,4 @@ class TrtllmEngine:
         if args.enable_iter_perf_stats:
             fetch_steps = partial(self._llm.get_stats, timeout=0)
             polls.append(poll(fetch_steps, self._loads.record, _LOAD_INTERVAL_S))
-        await together(*polls)
+        await wait_all(*polls)

@@ -5,7 +5,7 @@ from dyn_cli.backends.common.server_flags import (
     NO_SUCH_ROUTE,
     NOT_YET,
     ONE_HOST,
-    each,
+    assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
 
@@ -34,13 +34,13 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "orchestrator-type": Refused(ONE_HOST, harmless=("rpc",)),
     "lora-config": Refused(NO_ADAPTERS),
     "agent-percentage": Refused(NOT_YET, harmless=("0", "0.0")),
-    **each(Refused(NO_SUCH_ROUTE), "grpc grpc-protocol internal-request-auth-key"),
-    **each(
+    **assign_to_flags(Refused(NO_SUCH_ROUTE), "grpc grpc-protocol internal-request-auth-key"),
+    **assign_to_flags(
         Refused(_ONLY_TEXT),
         """enable-visual-gen visual-gen-args media-io-kwargs video-pruning-rate mm-encoder-only
         encode-only""",
     ),
-    **each(
+    **assign_to_flags(
         Refused(NOT_YET),
         """allow-request-chat-template agent-types server-role metadata-server-config-file
         disagg-cluster-uri disagg-cluster cache-transceiver-config""",

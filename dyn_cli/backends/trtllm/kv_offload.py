@@ -8,7 +8,7 @@ import msgspec
 import tensorrt_llm
 from tensorrt_llm.llmapi.llm_args import KvCacheConnectorConfig
 
-from dyn_cli.backends.common.kv_offload import cannot_offload, check_block_size, identified
+from dyn_cli.backends.common.kv_offload import check_block_size, offload_error, with_cache_identity
 from dyn_cli.backends.trtllm.release import UPGRADE
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
@@ -29,7 +29,7 @@ def connector_options(options: Mapping[str, Any], launch: EngineLaunch) -> dict[
     _check(options, cache)
     _check_connector_api()
     settings = _that_matter(options) | {"kv_cache_config": _that_matter(cache)}
-    offload = identified(launch, f"trtllm {tensorrt_llm.__version__}", settings)
+    offload = with_cache_identity(launch, f"trtllm {tensorrt_llm.__version__}", settings)
     os.environ[VARIABLE] = msgspec.json.encode(offload).decode()
     return {
         "kv_connector_config": KvCacheConnectorConfig(
@@ -72,6 +72,6 @@ def _check(options: Mapping[str, Any], cache: Mapping[str, Any]) -> None:
     }
     for setting, applies in obstacles.items():
         if applies:
-            raise cannot_offload(f"dyn's connector does not work with {setting}")
+            raise offload_error(f"dyn's connector does not work with {setting}")
     if size := cache.get("tokens_per_block"):
         check_block_size(size, "kv_cache_config.tokens_per_block")

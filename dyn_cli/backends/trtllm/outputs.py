@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dyn_cli.backends.common.sampling import from_mapping
+from dyn_cli.backends.common.sampling import convert_logprobs
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Logprob, Request, Speculation
 
@@ -15,7 +15,7 @@ def new_output(request: Request, result: Any, sent: int) -> EngineOutput:
     token_ids, sampling = output.token_ids[sent:], request.sampling
     logprobs = None
     if sampling.logprobs is not None:
-        logprobs = list(map(from_mapping, token_ids, (output.logprobs or ())[sent:]))
+        logprobs = list(map(convert_logprobs, token_ids, (output.logprobs or ())[sent:]))
     wants_prompt = sampling.prompt_logprobs is not None and not sent
     return EngineOutput(
         token_ids,
@@ -29,7 +29,7 @@ def new_output(request: Request, result: Any, sent: int) -> EngineOutput:
 
 def _prompt_logprobs(request: Request, output: Any) -> list[Logprob]:
     """The engine's start at the prompt's second token, and end with the answer's first."""
-    return list(map(from_mapping, request.token_ids[1:], output.prompt_logprobs or ()))
+    return list(map(convert_logprobs, request.token_ids[1:], output.prompt_logprobs or ()))
 
 
 def _speculation(result: Any) -> Speculation | None:

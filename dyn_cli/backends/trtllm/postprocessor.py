@@ -12,7 +12,7 @@ from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
     FindCalls,
     SplitReasoning,
-    parser_names,
+    resolve_parser_names,
 )
 from dyn_cli.backends.trtllm.tokenizer import load_tokenizer
 from dyn_cli.core.errors import InvalidRequest
@@ -23,7 +23,7 @@ from dyn_cli.core.request import ChatContext, ToolCallDelta
 def postprocessor(card: ModelCard) -> EnginePostprocessor:
     factory = ReasoningParserFactory
     known = factory.keys() if hasattr(factory, "keys") else factory.parsers
-    tools, reasoning = parser_names(card, "TensorRT-LLM", ToolParserFactory.parsers, known)
+    tools, reasoning = resolve_parser_names(card, "TensorRT-LLM", ToolParserFactory.parsers, known)
     tokenizer = load_tokenizer(card)
     return EnginePostprocessor(
         getattr(tokenizer, "tokenizer", tokenizer),

@@ -9,8 +9,8 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
-from dyn_cli.backends.common.grammars import source_with_end_tokens
-from dyn_cli.backends.common.sampling import renamed
+from dyn_cli.backends.common.grammars import add_end_tokens
+from dyn_cli.backends.common.sampling import rename_sampling_fields
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 
@@ -54,7 +54,7 @@ class Requests:
 
     def _sampling_params(self, request: Request) -> Any:
         sampling = request.sampling
-        fields = renamed(sampling, _NAMES) | {
+        fields = rename_sampling_fields(sampling, _NAMES) | {
             # The engine may keep back a token that it stops at. So it stops at none, and the worker
             # aborts it on seeing one. `end_id` still names the token that `min_tokens` holds off.
             "ignore_eos": True,
@@ -75,7 +75,7 @@ class Requests:
             fields["prompt_ignore_length"] = len(request.token_ids)
         if grammar := request.grammar:
             kind = "structural_tag" if grammar.backend == "xgrammar" else "grammar"
-            source = source_with_end_tokens(grammar, request.sampling.stop_token_ids)
+            source = add_end_tokens(grammar, request.sampling.stop_token_ids)
             fields["guided_decoding"] = GuidedDecodingParams(**{kind: source})
             fields["ignore_eos"] = False  # its matcher takes no token after the end
         return SamplingParams(**fields)

@@ -15,7 +15,7 @@ from tensorrt_llm.llmapi.llm_utils import update_llm_args_with_extra_dict
 from dyn_cli.backends.common.server_flags import ONE_HOST, OWN_EVENTS, OWN_GPUS
 from dyn_cli.backends.trtllm.arguments import Arguments, parse, parser_for
 from dyn_cli.backends.trtllm.flags import SERVER_FLAGS
-from dyn_cli.config.options import is_dyns
+from dyn_cli.config.options import is_dyn_option
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Needless, Probe, Refused
 from dyn_cli.core.errors import ConfigError
 
@@ -91,7 +91,7 @@ def _is_for_the_engine(name: str, value: Any, rule: Refused | None) -> bool:
         if value != "pytorch":
             raise ConfigError(f"dyn runs TensorRT-LLM's pytorch backend. Remove backend: {value}.")
         return False
-    if is_dyns(flag):
+    if is_dyn_option(flag):
         if not is_off:
             raise ConfigError(
                 f"dyn must see {name} too. Give it as --{flag} before any `--`, and not in "

@@ -9,7 +9,7 @@ from typing import Any
 from tensorrt_llm import LLM
 from tensorrt_llm.logger import logger
 
-from dyn_cli.backends.common.grammars import grammar_backends
+from dyn_cli.backends.common.grammars import select_grammar_backends
 from dyn_cli.backends.trtllm import settings
 from dyn_cli.backends.trtllm.arguments import merged
 from dyn_cli.backends.trtllm.engine import TrtllmEngine
@@ -38,7 +38,7 @@ def start(launch: EngineLaunch) -> TrtllmEngine:
     options |= tokenizer_options(card)
     if launch.offload:
         options |= connector_options(arguments.options, launch)
-    usable = grammar_backends(launch, _GRAMMARS, options.get(_GRAMMARS))
+    usable = select_grammar_backends(launch, _GRAMMARS, options.get(_GRAMMARS))
     if usable and not options.get("skip_tokenizer_init"):
         options[_GRAMMARS] = usable[0]
 

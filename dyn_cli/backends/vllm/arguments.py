@@ -8,7 +8,7 @@ from vllm.entrypoints.common.cli_args import LoRAParserAction
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from dyn_cli.backends.common.arguments import parse_arguments, refuse_what_slipped_past
+from dyn_cli.backends.common.arguments import parse_arguments, reject_server_flags
 from dyn_cli.backends.vllm.flags import SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
@@ -31,7 +31,7 @@ def parse(args: Sequence[str]) -> argparse.Namespace:
 def probe(args: Sequence[str]) -> Probe:
     parser = build_parser()
     parsed = parse_arguments(parser, args, "vLLM")
-    refuse_what_slipped_past(parser, parsed, SERVER_FLAGS)
+    reject_server_flags(parser, parsed, SERVER_FLAGS)
     if parsed.lora_modules and not parsed.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")
     if parsed.runner == "pooling" or parsed.convert not in ("auto", "none"):

@@ -17,21 +17,21 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from dyn_cli.backends.common.kv_offload import cannot_offload, check_block_size, passing_refusals_on
+from dyn_cli.backends.common.kv_offload import check_block_size, offload_error, record_config_error
 from dyn_cli.backends.vllm.kv_offload import cannot_offload_layers
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.kvcache.offload.protocol import Plan, Transfer
-from dyn_cli.kvcache.offload.startup import leading
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.kvcache.offload.protocol import BlockTransfer, TransferPlan
+from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.tensors import TensorCache
-from dyn_cli.kvcache.offload.transfer_worker import Mover
+from dyn_cli.kvcache.offload.transfer_worker import TransferWorker
 
 _SUPPORTED_MANAGERS = (FullAttentionManager, SlidingWindowManager)
 
 
 @dataclass
 class _Step(KVConnectorMetadata):  # type: ignore[misc]
-    plan: Plan
-    loads: dict[str, Transfer]
+    plan: TransferPlan
+    loads: dict[str, BlockTransfer]
     """The background loads that start with this step, by request id."""
 
 
@@ -39,15 +39,15 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         given = vllm_config.kv_transfer_config.kv_connector_extra_config
-        self._offload = msgspec.convert(given, Offload)
+        self._offload = msgspec.convert(given, OffloadConfig)
         self._parallel = parallel = vllm_config.parallel_config
         self._stack = ExitStack()
         self._requests: dict[str, Any] = {}
         self._matched_from: dict[str, int] = {}
-        self._new_loads: dict[str, Transfer] = {}
-        self._running_loads: dict[str, tuple[Transfer, Future[bool]]] = {}
+        self._new_loads: dict[str, BlockTransfer] = {}
+        self._running_loads: dict[str, tuple[BlockTransfer, Future[bool]]] = {}
         self._failed_blocks: set[int] = set()
-        with passing_refusals_on(self._offload):
+        with record_config_error(self._offload):
             self._group = _only_group(kv_cache_config)
             block_size = resolve_dcp_kv_block_size(
                 self._group, parallel.decode_context_parallel_size
@@ -56,7 +56,7 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
             check_block_size(block_size, "--block-size")
             if role == KVConnectorRole.SCHEDULER:
                 self._leader = self._stack.enter_context(
-                    leading(
+                    open_offload_scheduler(
                         self._offload,
                         block_size=block_size,
                         rank_count=parallel.world_size,
@@ -143,14 +143,14 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
         # Layers that share another's cache are in `kv_caches` too, with the same tensor.
         names = list({kv_caches[n].data_ptr(): n for n in specs if n in kv_caches}.values())
         planes = [group_kernel_blocks(kv_caches[name], num_blocks) for name in names]
-        with passing_refusals_on(self._offload):
+        with record_config_error(self._offload):
             for name, plane in zip(names, planes, strict=True):
                 if plane[0].nbytes != specs[name].page_size_bytes:
-                    raise cannot_offload("its pages have bytes outside the layers' tensors")
+                    raise offload_error("its pages have bytes outside the layers' tensors")
             batch_copy = swap_blocks_batch if planes[0].is_cuda else None
             cache = TensorCache(planes, _kernels(self._vllm_config, names), batch_copy)
         rank = self._parallel.rank % self._parallel.world_size
-        mover = Mover(self._offload, self._parallel.data_parallel_index, rank, cache)
+        mover = TransferWorker(self._offload, self._parallel.data_parallel_index, rank, cache)
         self._mover = self._stack.enter_context(closing(mover))
 
     def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
@@ -189,7 +189,7 @@ def _only_group(config: Any) -> Any:
     if len(groups) != 1 or groups[0].manager_cls not in _SUPPORTED_MANAGERS:
         raise cannot_offload_layers()
     if config.needs_kv_cache_zeroing:  # which vLLM does before a save could be settled
-        raise cannot_offload("its layers differ in precision")
+        raise offload_error("its layers differ in precision")
     return groups[0]
 
 

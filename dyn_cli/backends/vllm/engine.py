@@ -22,25 +22,31 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from dyn_cli.backends.common.sampling import from_mapping
-from dyn_cli.backends.common.zmq_events import EventFollower
+from dyn_cli.backends.common.sampling import convert_logprobs
+from dyn_cli.backends.common.zmq_events import KvEventSubscriber
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.backends.vllm.cache_groups import CacheGroups
-from dyn_cli.backends.vllm.grammars import leave_the_choice_to_dyn, usable_backends
+from dyn_cli.backends.vllm.grammars import disable_grammar_backend_check, usable_backends
 from dyn_cli.backends.vllm.kv_offload import add_connector, cannot_offload_layers
 from dyn_cli.backends.vllm.model_config import reason, tokenizer_mode
 from dyn_cli.backends.vllm.prefill_batching import PrefillBatcher, should_batch_prefills
 from dyn_cli.backends.vllm.sampling import sampling_params
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import ConfigError, EngineDied, EngineError, InvalidRequest, Unavailable
+from dyn_cli.core.errors import (
+    ConfigError,
+    EngineDied,
+    EngineError,
+    InvalidRequest,
+    ServiceUnavailable,
+)
 from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.request import EngineOutput, Request, Speculation
-from dyn_cli.core.tasks import together
+from dyn_cli.core.tasks import wait_all
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
-from dyn_cli.kvcache.events.translation import HashTranslator, with_unplaced
+from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
 _HEALTH_INTERVAL_S = 0.2
 _STATS_INTERVAL_S = 10
@@ -85,7 +91,7 @@ def start(launch: EngineLaunch) -> "VllmEngine":
         aggregate_engine_logging=args.aggregate_engine_logging,
         disable_log_stats=args.disable_log_stats,
     )
-    leave_the_choice_to_dyn(llm)
+    disable_grammar_backend_check(llm)
     if not getattr(llm.renderer.tokenizer, "is_tekken", True):
         # vLLM cannot give llguidance the SentencePiece tokenizers of Mistral's own format.
         grammar_backends = tuple(name for name in grammar_backends if name != "llguidance")
@@ -164,7 +170,7 @@ class VllmEngine:
         except VLLMClientError as error:
             raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
         except GracefulHTTPError as error:
-            raise Unavailable(f"vLLM cannot serve the request: {error}") from error
+            raise ServiceUnavailable(f"vLLM cannot serve the request: {error}") from error
         except Exception as error:
             if not self._llm.errored:
                 raise
@@ -193,10 +199,10 @@ class VllmEngine:
     async def run(self, publish: PublishEvents) -> None:
         followed = range(self.info.dp_size if self.info.cache_events else 0)
         ranks = [self._follower(n).run(partial(publish, n)) for n in followed]
-        await together(self._watch_health(), self._log_stats(), *ranks)
+        await wait_all(self._watch_health(), self._log_stats(), *ranks)
 
     def load(self) -> list[RankLoad]:
-        return with_unplaced(self._loads, self._translators)
+        return add_unplaced_counts(self._loads, self._translators)
 
     def metrics(self) -> list[Any]:
         families = get_prometheus_registry().collect()
@@ -205,9 +211,9 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
-    def _follower(self, dp_rank: int) -> EventFollower:
+    def _follower(self, dp_rank: int) -> KvEventSubscriber:
         events, needed = self._config.kv_events_config, self._groups.checkpoint_blocks
-        return EventFollower(
+        return KvEventSubscriber(
             ZmqEventPublisher.offset_endpoint_port(events.endpoint, dp_rank),
             ZmqEventPublisher.offset_endpoint_port(events.replay_endpoint, dp_rank),
             self._translators[dp_rank],
@@ -270,8 +276,8 @@ def _output(request: Request, result: Any) -> EngineOutput:
         list(output.token_ids),
         output.finish_reason,
         result.num_cached_tokens or 0,
-        list(map(from_mapping, output.token_ids, output.logprobs or ())),
-        list(map(from_mapping, request.token_ids[1:], prompt[1:])) if prompt else None,
+        list(map(convert_logprobs, output.token_ids, output.logprobs or ())),
+        list(map(convert_logprobs, request.token_ids[1:], prompt[1:])) if prompt else None,
         speculation,
     )
 

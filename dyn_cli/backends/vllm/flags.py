@@ -6,7 +6,7 @@ from dyn_cli.backends.common.server_flags import (
     NO_SUCH_ROUTE,
     ONE_HOST,
     OWN_EVENTS,
-    each,
+    assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
 
@@ -40,22 +40,22 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-request-id-headers": Needless("every answer has an x-request-id header."),
     "enable-server-load-tracking": Needless("/dyn/status and /metrics always show the load."),
     "exclude-tools-when-tool-choice-none": Needless("dyn always leaves them out then."),
-    **each(
+    **assign_to_flags(
         Needless("dyn serves no documentation pages."), "disable-fastapi-docs enable-offline-docs"
     ),
-    **each(
+    **assign_to_flags(
         Needless("--dyn-max-header-size and --dyn-max-body-size limit a request."),
         "h11-max-incomplete-event-size h11-max-header-count",
     ),
     "trust-request-mm-kwargs": Needless("dyn takes no images or audio yet."),
-    **each(
+    **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
     ),
     "log-error-stack": Needless("dyn always logs the stack of an unexpected error."),
     "nnodes": Refused(ONE_HOST, harmless=("1",)),
     "node-rank": Refused(ONE_HOST, harmless=("0",)),
-    **each(
+    **assign_to_flags(
         Refused(ONE_HOST),
         """headless headless-client-handshake-address data-parallel-rank data-parallel-start-rank
         data-parallel-size-local data-parallel-hybrid-lb data-parallel-external-lb
@@ -65,11 +65,11 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     ),
     "kv-events-config": Refused(OWN_EVENTS),
     "middleware": Refused(NO_MIDDLEWARE),
-    **each(
+    **assign_to_flags(
         Refused(NO_DISAGGREGATION),
         "tokens-only enable-scale-out mm-tensor-refs-config enable-prompt-token-ids",
     ),
-    **each(
+    **assign_to_flags(
         Refused(NO_SUCH_ROUTE),
         """grpc grpc-port enable-flash-late-interaction cohere-is-reasoning-model tool-server
         endpoint-plugin-stop-timeout""",

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from dyn_cli.backends.common.grammars import grammar_backends, source_with_end_tokens
+from dyn_cli.backends.common.grammars import add_end_tokens, select_grammar_backends
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.grammar import Grammar, GrammarBackend
@@ -24,10 +24,10 @@ def usable_backends(launch: EngineLaunch, settings: Any) -> tuple[GrammarBackend
         if getattr(settings, name, None):
             raise ConfigError(f"dyn does not support {_FLAG}.{name}. {reason}")
     named = {"auto": None, "guidance": "llguidance"}.get(settings.backend, settings.backend)
-    return tuple(grammar_backends(launch, f"{_FLAG}.backend", named))
+    return tuple(select_grammar_backends(launch, f"{_FLAG}.backend", named))
 
 
-def leave_the_choice_to_dyn(llm: Any) -> None:
+def disable_grammar_backend_check(llm: Any) -> None:
     """vLLM's own check would compile on the link's loop, and pick a library that skips keywords."""
     llm.input_processor.structured_outputs_config = None
 
@@ -35,11 +35,7 @@ def leave_the_choice_to_dyn(llm: Any) -> None:
 def structured_outputs(grammar: Grammar, end_token_ids: Sequence[int]) -> Any:
     is_xgrammar = grammar.backend == "xgrammar"
     params = StructuredOutputsParams(
-        **{
-            "structural_tag" if is_xgrammar else "grammar": source_with_end_tokens(
-                grammar, end_token_ids
-            )
-        }
+        **{"structural_tag" if is_xgrammar else "grammar": add_end_tokens(grammar, end_token_ids)}
     )
     params._backend = "xgrammar" if is_xgrammar else "guidance"
     return params

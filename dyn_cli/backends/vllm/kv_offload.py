@@ -7,10 +7,10 @@ import vllm
 from vllm.config import KVTransferConfig
 
 from dyn_cli.backends.common.kv_offload import (
-    cannot_offload,
     check_prefix_caching,
-    chosen,
-    identified,
+    non_default_args,
+    offload_error,
+    with_cache_identity,
 )
 from dyn_cli.backends.vllm.arguments import parse
 from dyn_cli.core.backend import EngineLaunch
@@ -31,19 +31,19 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
     for name in ("kv_transfer_config", "kv_offloading_size"):
         if getattr(args, name, None) is not None:
             flag = name.replace("_", "-")
-            raise cannot_offload(f"--{flag} sets up another connector, and vLLM takes one")
+            raise offload_error(f"--{flag} sets up another connector, and vLLM takes one")
     check_prefix_caching(args)
-    offload = identified(
+    offload = with_cache_identity(
         launch,
         f"vllm {vllm.__version__}",
-        chosen(args, parse([]), _HARMLESS),
+        non_default_args(args, parse([]), _HARMLESS),
         {module.name: module.path for module in args.lora_modules},
     )
     if offload.disk_dir and args.lora_modules:
         # vLLM would read an adapter again after evicting it, and its file may have changed by then.
         args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, len(args.lora_modules))
         if args.max_cpu_loras < len(args.lora_modules):
-            raise cannot_offload("--max-cpu-loras is below the number of adapters")
+            raise offload_error("--max-cpu-loras is below the number of adapters")
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="DynConnector",
         kv_connector_module_path="dyn_cli.backends.vllm.connector",

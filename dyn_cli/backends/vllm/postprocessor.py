@@ -11,13 +11,13 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from dyn_cli.backends.common.engine_parsers import parser_names
+from dyn_cli.backends.common.engine_parsers import resolve_parser_names
 from dyn_cli.backends.vllm.model_config import model_config, reason
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.parsers.parts import Parts
-from dyn_cli.processing.parsers.stop_strings import StopScanner
+from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.plugins import import_parser_plugin
 
 
@@ -26,7 +26,7 @@ class VllmPostprocessor:
         # vLLM's own loader only logs a plugin that fails. Both flags may name the same file.
         for plugin, flag in {plugin: flag for flag, plugin in card.parser_plugins.items()}.items():
             import_parser_plugin(flag, plugin)
-        tools, reasoning = parser_names(
+        tools, reasoning = resolve_parser_names(
             card,
             "vLLM",
             ToolParserManager.list_registered(),
@@ -79,7 +79,7 @@ class VllmPostprocessor:
         detokenizer = IncrementalDetokenizer.from_new_request(
             self._tokenizer, _core_request(request, params)
         )
-        stops = StopScanner(
+        stops = StopStringScanner(
             decoding.stop if stops_later else (), keep_match=decoding.include_stop_str_in_output
         )
         return _Answer(request, detokenizer, parser, stops)
@@ -106,7 +106,7 @@ class _Parser:
         self._parser.set_prompt_token_ids(self._prompt)
         self.body = self._parser.adjust_request(body)
 
-    def parse(self, text: str, token_ids: list[int], parts: Parts, *, finished: bool) -> str:
+    def parse(self, text: str, token_ids: list[int], parts: DeltaBuilder, *, finished: bool) -> str:
         """Puts reasoning and calls into `parts`, and returns the content."""
         message = self._parser.parse_delta(
             text, token_ids, self.body, prompt_token_ids=self._prompt, finished=finished
@@ -125,13 +125,13 @@ class _Parser:
 
 class _Answer:
     def __init__(
-        self, request: Request, detokenizer: Any, parser: _Parser | None, stops: StopScanner
+        self, request: Request, detokenizer: Any, parser: _Parser | None, stops: StopStringScanner
     ) -> None:
         self._sampling = request.sampling
         self._detokenizer = detokenizer
         self._parser = parser
         self._stops = stops
-        self._parts = Parts()
+        self._parts = DeltaBuilder()
         self._generated = 0
         self._stop_string: str | None = None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from dyn_cli.backends.common.sampling import renamed
+from dyn_cli.backends.common.sampling import rename_sampling_fields
 from dyn_cli.backends.vllm.grammars import structured_outputs
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.request import Request
@@ -20,7 +20,7 @@ def sampling_params(request: Request) -> Any:
         raise InvalidRequest(
             f"The vllm backend takes up to {_MAX_BIASES} tokens in logit_bias.", "logit_bias"
         )
-    fields = renamed(sampling, _NAMES)
+    fields = rename_sampling_fields(sampling, _NAMES)
     fields["stop_token_ids"] = list(sampling.stop_token_ids)
     fields["logit_bias"] = sampling.logit_bias or None
     if request.grammar:

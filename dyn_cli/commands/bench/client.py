@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 import httptools
 
 from dyn_cli.commands.bench.answer import Answer
-from dyn_cli.commands.manage.address import Address, refusal
+from dyn_cli.commands.manage.address import ServerAddress, refusal
 
 
-class Client:
-    def __init__(self, address: Address, timeout_s: float) -> None:
+class StreamingClient:
+    def __init__(self, address: ServerAddress, timeout_s: float) -> None:
         url = urlsplit(address.base_url)
         self._socket_path = address.socket_path
         self._tls = ssl.create_default_context() if url.scheme == "https" else None

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from dyn_cli.commands.bench.answer import Answer
 from dyn_cli.commands.bench.chart import draw_chart
-from dyn_cli.commands.bench.client import Client
+from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.bench.load import Load, at_rate
 from dyn_cli.commands.bench.options import BenchOptions
 from dyn_cli.commands.bench.results import Tally, as_table
@@ -23,8 +23,8 @@ from dyn_cli.commands.bench.workloads import COMMON_WORDS, Conversation, Shape, 
 from dyn_cli.commands.charts import check_chart
 from dyn_cli.commands.manage.servers import find_address
 from dyn_cli.core.errors import LaunchError
-from dyn_cli.launcher.console.plain import write
-from dyn_cli.process.tuning import allow_many_connections
+from dyn_cli.launcher.console.plain import write_line
+from dyn_cli.process.tuning import raise_open_file_limit
 
 _USUAL_CLIENTS = 8
 
@@ -44,8 +44,8 @@ def bench(options: BenchOptions) -> bool:
     address = find_address(options.url, options.name, options.api_key, os.environ)
     model = options.model or address.first_model()
 
-    allow_many_connections()
-    run = _Run(options, Client(address, options.timeout), {"model": model} | fields, seed)
+    raise_open_file_limit()
+    run = _Run(options, StreamingClient(address, options.timeout), {"model": model} | fields, seed)
     with suppress(KeyboardInterrupt):
         uvloop.run(run.play(conversations, total))
     result = run.tally.result()
@@ -55,9 +55,11 @@ def bench(options: BenchOptions) -> bool:
 
     about = {"url": address.url, "model": model, "workload": options.settings()["workload"]}
     report = about | {"seed": seed} | msgspec.to_builtins(result) | {"unmet": breaches}
-    write(sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(result))
+    write_line(
+        sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(result)
+    )
     for breach in breaches:
-        write(sys.stderr, f"dyn: not met: {breach}.")
+        write_line(sys.stderr, f"dyn: not met: {breach}.")
     if options.chart:
         draw_chart(run.tally, f"{model}: {result.requests:,} requests", options.chart)
     return not breaches
@@ -65,7 +67,7 @@ def bench(options: BenchOptions) -> bool:
 
 class _Run:
     def __init__(
-        self, options: BenchOptions, client: Client, fields: dict[str, object], seed: int
+        self, options: BenchOptions, client: StreamingClient, fields: dict[str, object], seed: int
     ) -> None:
         self.tally = Tally()
         self._options = options

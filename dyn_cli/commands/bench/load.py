@@ -9,16 +9,16 @@ from typing import Any
 import msgspec
 
 from dyn_cli.commands.bench.answer import Answer
-from dyn_cli.commands.bench.client import Client
+from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.bench.workloads import Conversation
-from dyn_cli.core.tasks import task_group, together
+from dyn_cli.core.tasks import task_group, wait_all
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
-    client: Client
+    client: StreamingClient
     fields: Mapping[str, Any]
     """Of every body. One that is None is left out."""
     record: Callable[[Answer], None]
@@ -33,7 +33,7 @@ class Load:
             for conversation in remaining:
                 await self._hold(conversation)
 
-        await together(*(client() for _ in range(clients)))
+        await wait_all(*(client() for _ in range(clients)))
 
     async def when_due(self, conversations: Iterable[Conversation]) -> None:
         """However many are still open, so a slow server does not lighten its own load."""

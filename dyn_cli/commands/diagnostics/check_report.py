@@ -10,20 +10,20 @@ import msgspec
 
 from dyn_cli.core.backend import Backend
 from dyn_cli.launcher.planning.processors import Stages
-from dyn_cli.processing.parity import Reply, Trial
+from dyn_cli.processing.parity import ModelOutput, ParityCase
 
 _CONTEXT_IDS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    trial: Trial
+    trial: ParityCase
     dyn: dict[str, Any]
     engine: dict[str, Any]
 
     @property
     def stage(self) -> str:
-        return "postprocessor" if isinstance(self.trial.given, Reply) else "preprocessor"
+        return "postprocessor" if isinstance(self.trial.given, ModelOutput) else "preprocessor"
 
     @property
     def agrees(self) -> bool:

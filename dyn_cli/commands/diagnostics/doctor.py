@@ -12,23 +12,23 @@ from typing import Literal
 import msgspec
 
 from dyn_cli.backends.registry import backend_names, load_backend
-from dyn_cli.config.resolution import resolve
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.resolution import resolve_settings
+from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import DynError
-from dyn_cli.core.sizes import size_text
-from dyn_cli.kvcache.offload.host_memory import available_memory
-from dyn_cli.launcher.admin.run_dir import run_files
-from dyn_cli.launcher.console.plain import Display, write
-from dyn_cli.launcher.context import Surroundings
-from dyn_cli.launcher.devices.allocator import Places
+from dyn_cli.core.sizes import format_size
+from dyn_cli.kvcache.offload.host_memory import read_available_memory
+from dyn_cli.launcher.admin.run_dir import open_run_dir
+from dyn_cli.launcher.console.plain import Console, write_line
+from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.devices.allocator import DeviceAllocator
 from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, Machine, inspect_machine
 from dyn_cli.launcher.listener import listen
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.kv_offload import check_tiers
-from dyn_cli.launcher.planning.pools import Pool, plan
-from dyn_cli.launcher.planning.preflight import Preparation
-from dyn_cli.launcher.process_manager import children_of
+from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
+from dyn_cli.launcher.planning.preflight import Preflight
+from dyn_cli.launcher.process_manager import open_process_manager
 
 _ENOUGH_FILES = 8192
 _ENOUGH_SHARED_BYTES = 2**30
@@ -42,21 +42,23 @@ class Finding(msgspec.Struct, frozen=True):
 
 def doctor(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     """For the tree that `dyn serve` would start with these arguments. False if it could not."""
-    settings, machine = resolve(args, environ), inspect_machine(environ)
+    settings, machine = resolve_settings(args, environ), inspect_machine(environ)
     findings = []
     for finding in _examine(settings, machine, environ):
         findings.append(finding)
         if not settings.json:
-            write(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
+            write_line(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
     is_well = all(finding.result != "problem" for finding in findings)
     if settings.json:
-        write(sys.stdout, msgspec.json.encode({"ok": is_well, "checks": findings}).decode())
+        write_line(sys.stdout, msgspec.json.encode({"ok": is_well, "checks": findings}).decode())
     return is_well
 
 
-def _examine(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> Iterator[Finding]:
+def _examine(
+    settings: ServerSettings, machine: Machine, environ: Mapping[str, str]
+) -> Iterator[Finding]:
     try:
-        pools = plan(settings, machine, environ)
+        pools = plan_pools(settings, machine, environ)
     except DynError as error:
         yield Finding("settings", "problem", str(error))
         return
@@ -67,7 +69,7 @@ def _examine(settings: Settings, machine: Machine, environ: Mapping[str, str]) -
     yield from _launch(settings, pools, machine, environ)
 
 
-def _engines(pools: Sequence[Pool]) -> Iterator[Finding]:
+def _engines(pools: Sequence[PoolPlan]) -> Iterator[Finding]:
     """One that is missing is a problem only if it is to be used, which `_launch` finds."""
     for given in dict.fromkeys(pool.settings.python for pool in pools):
         try:
@@ -122,8 +124,8 @@ def _gpus(machine: Machine, environ: Mapping[str, str]) -> Iterator[Finding]:
             yield Finding(f"GPU {number}", "ok", detail)
 
 
-def _limits(settings: Settings, machine: Machine) -> Iterator[Finding]:
-    yield Finding("memory", "ok", f"{size_text(available_memory())} available")
+def _limits(settings: ServerSettings, machine: Machine) -> Iterator[Finding]:
+    yield Finding("memory", "ok", f"{format_size(read_available_memory())} available")
     _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= files < _ENOUGH_FILES:
         fix = "Each client needs one. Raise the hard limit: `ulimit -Hn`, or LimitNOFILE."
@@ -133,7 +135,7 @@ def _limits(settings: Settings, machine: Machine) -> Iterator[Finding]:
     with suppress(OSError):
         if (shared := shutil.disk_usage("/dev/shm").free) < _ENOUGH_SHARED_BYTES and machine.gpus:
             fix = "An engine's ranks need more. In Docker, pass --shm-size 8g or --ipc host."
-            yield Finding("/dev/shm", "warning", f"Only {size_text(shared)} is free. {fix}")
+            yield Finding("/dev/shm", "warning", f"Only {format_size(shared)} is free. {fix}")
     try:
         notices = list(check_tiers(settings.tiers)) if settings.tiers else []
         yield from (Finding("KV tiers", "warning", notice) for notice in notices)
@@ -141,7 +143,7 @@ def _limits(settings: Settings, machine: Machine) -> Iterator[Finding]:
         yield Finding("KV tiers", "problem", str(error))
 
 
-def _port(settings: Settings) -> Iterator[Finding]:
+def _port(settings: ServerSettings) -> Iterator[Finding]:
     try:
         with listen(http := settings.http):
             address = http.uds or f"{http.host}:{http.port}"
@@ -151,7 +153,10 @@ def _port(settings: Settings) -> Iterator[Finding]:
 
 
 def _launch(
-    settings: Settings, pools: Sequence[Pool], machine: Machine, environ: Mapping[str, str]
+    settings: ServerSettings,
+    pools: Sequence[PoolPlan],
+    machine: Machine,
+    environ: Mapping[str, str],
 ) -> Iterator[Finding]:
     """The launcher's own checks, which fetch a model's small files and no weights."""
 
@@ -159,17 +164,17 @@ def _launch(
         pass
 
     async def findings() -> list[Finding]:
-        found, display = [], _Silent()
-        with run_files(None) as files:
-            around = Surroundings(files=files, display=display, machine=machine, environ=environ)
-            async with children_of(files, display, environ) as children:
+        found, console = [], _Silent()
+        with open_run_dir(None) as files:
+            around = LaunchContext(files=files, console=console, machine=machine, environ=environ)
+            async with open_process_manager(files, console, environ) as children:
                 try:
                     for pool in pools:  # whether or not its engine is there
                         card = await ModelSource(pool.settings, children).card()
                         found.append(Finding("model", "ok", f"{card.name}, in {card.model_dir}"))
-                    prepared = await Preparation(settings, children, around).check(pools, nobody)
+                    prepared = await Preflight(settings, children, around).check(pools, nobody)
                     demand = {each.gpus: each.pool.settings.workers for each in prepared}
-                    Places(machine, environ).check(demand)
+                    DeviceAllocator(machine, environ).check(demand)
                 except DynError as error:
                     check = "model" if len(found) < len(pools) else "launch"
                     return [*found, Finding(check, "problem", str(error))]
@@ -179,6 +184,6 @@ def _launch(
     yield from asyncio.run(findings())
 
 
-class _Silent(Display):
+class _Silent(Console):
     def _print(self, source: str, text: str) -> None:
         pass

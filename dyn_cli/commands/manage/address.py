@@ -14,7 +14,7 @@ _TIMEOUT_S = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Address:
+class ServerAddress:
     url: str
     """Without `/v1`."""
     api_key: str | None = None

@@ -10,16 +10,18 @@ from typing import Any
 
 import httpx
 
-from dyn_cli.commands.manage.address import Address, printable, refusal
+from dyn_cli.commands.manage.address import ServerAddress, printable, refusal
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.launcher.console.plain import write
+from dyn_cli.launcher.console.plain import write_line
 
 _HELP = "Ctrl-C cuts an answer short, /clear forgets the conversation, and Ctrl-D or /exit ends it."
 _PIPE_WAIT_S = 3
 Message = dict[str, str]
 
 
-def chat(address: Address, question: str, system: str | None, fields: Mapping[str, Any]) -> None:
+def chat(
+    address: ServerAddress, question: str, system: str | None, fields: Mapping[str, Any]
+) -> None:
     """What comes through a pipe follows the question."""
     piped = "" if sys.stdin.isatty() else _piped(has_question=bool(question))
     question = "\n\n".join(filter(None, (question, piped)))
@@ -37,15 +39,17 @@ def chat(address: Address, question: str, system: str | None, fields: Mapping[st
 def _piped(*, has_question: bool) -> str:
     """A CI job's input is often a pipe that nobody writes to or closes."""
     if has_question and not select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
-        write(sys.stderr, f"Nothing came through the pipe in {_PIPE_WAIT_S} s, so it is left out.")
+        write_line(
+            sys.stderr, f"Nothing came through the pipe in {_PIPE_WAIT_S} s, so it is left out."
+        )
         return ""
     return sys.stdin.buffer.read().decode(errors="replace").strip()
 
 
-def _converse(address: Address, body: Mapping[str, Any], opening: list[Message]) -> None:
+def _converse(address: ServerAddress, body: Mapping[str, Any], opening: list[Message]) -> None:
     with suppress(ImportError):
         importlib.import_module("readline")  # gives `input` its editing and history
-    write(sys.stderr, f"Chatting with {printable(body['model'])}.\n{_HELP}")
+    write_line(sys.stderr, f"Chatting with {printable(body['model'])}.\n{_HELP}")
     messages = opening
     while True:
         try:
@@ -58,14 +62,14 @@ def _converse(address: Address, body: Mapping[str, Any], opening: list[Message])
                 text = _answer(address, {**body, "messages": asked})
                 messages = [*asked, {"role": "assistant", "content": text}]
         except EOFError:
-            return write(sys.stderr, "")
+            return write_line(sys.stderr, "")
         except KeyboardInterrupt:
-            write(sys.stderr, "")
+            write_line(sys.stderr, "")
         except LaunchError as error:
-            write(sys.stderr, f"dyn: error: {error}")
+            write_line(sys.stderr, f"dyn: error: {error}")
 
 
-def _answer(address: Address, body: Mapping[str, Any]) -> str:
+def _answer(address: ServerAddress, body: Mapping[str, Any]) -> str:
     pieces, finish, is_thinking = [], None, False
     for choice in _choices(address, body):
         delta, finish = choice.get("delta") or {}, choice.get("finish_reason") or finish
@@ -75,7 +79,7 @@ def _answer(address: Address, body: Mapping[str, Any]) -> str:
             is_thinking = True
         if text := delta.get("content"):
             if is_thinking:
-                write(sys.stderr, "")
+                write_line(sys.stderr, "")
             print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
             pieces.append(text)
             is_thinking = False
@@ -83,11 +87,11 @@ def _answer(address: Address, body: Mapping[str, Any]) -> str:
     if finish is None:
         raise LaunchError("The answer broke off.")
     if finish == "length":
-        write(sys.stderr, "(The answer reached its token limit.)")
+        write_line(sys.stderr, "(The answer reached its token limit.)")
     return "".join(pieces)
 
 
-def _choices(address: Address, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _choices(address: ServerAddress, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     sent = {"content": json.dumps(body), "headers": {"content-type": "application/json"}}
     try:
         with (

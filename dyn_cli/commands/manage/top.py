@@ -9,22 +9,22 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from dyn_cli.commands.manage.address import Address, printable
-from dyn_cli.core.blocks import Tier
+from dyn_cli.commands.manage.address import ServerAddress, printable
+from dyn_cli.core.blocks import CacheTier
 from dyn_cli.core.errors import LaunchError
-from dyn_cli.ipc.status import RankStatus, TreeStatus, WorkerStatus
+from dyn_cli.ipc.status import RankStatus, ServerStatus, WorkerStatus
 
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow"}
-_LOWER_TIERS: tuple[Tier, ...] = ("host", "disk")
+_LOWER_TIERS: tuple[CacheTier, ...] = ("host", "disk")
 _WIDE_COLUMNS = 100
 
 
-def top(address: Address, interval_s: float, *, once: bool) -> None:
+def top(address: ServerAddress, interval_s: float, *, once: bool) -> None:
     """Off a terminal it prints one table."""
 
-    def read() -> TreeStatus:
+    def read() -> ServerStatus:
         try:
-            return msgspec.convert(address.get("/dyn/status"), TreeStatus)
+            return msgspec.convert(address.get("/dyn/status"), ServerStatus)
         except msgspec.ValidationError as error:
             raise LaunchError(f"{address.url} is not this version of dyn.") from error
 
@@ -50,7 +50,7 @@ def top(address: Address, interval_s: float, *, once: bool) -> None:
                 live.update(Text(f"{error} Ctrl-C quits.", "red"))
 
 
-def draw(title: str, now: TreeStatus, before: TreeStatus, seconds: float, width: int) -> Group:
+def draw(title: str, now: ServerStatus, before: ServerStatus, seconds: float, width: int) -> Group:
     ranks, earlier = now.ranks(), before.ranks()
     tiers = [t for t in _LOWER_TIERS if any(t in rank.tiers for rank in ranks.values())]
     is_roomy = width >= _WIDE_COLUMNS or not tiers
@@ -115,7 +115,7 @@ def _activity(rank: RankStatus, last: RankStatus, seconds: float) -> list[str]:
     ]
 
 
-def _caches(worker: WorkerStatus, rank: RankStatus, tiers: list[Tier]) -> list[str]:
+def _caches(worker: WorkerStatus, rank: RankStatus, tiers: list[CacheTier]) -> list[str]:
     """Hits are shares of the prompt tokens, each counted for the slowest tier that it came from."""
     block_size = (worker.engine or {}).get("block_size", 0)
     host, disk = (

@@ -13,7 +13,7 @@ from itertools import takewhile
 from random import Random
 
 from dyn_cli.core.blocks import BlockHash, CacheEvent, hash_blocks, root_hash
-from dyn_cli.core.routing import Booking, Load, Target
+from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
 from dyn_cli.router.prefix_index import PrefixIndex, depth_of
 
 SCALES = {"dynamo": 1, "dynamo-tuned": 10}
@@ -22,13 +22,13 @@ SCALES = {"dynamo": 1, "dynamo-tuned": 10}
 @dataclass(slots=True)
 class _Member:
     slot: int
-    load: Load = field(default_factory=Load)
+    load: TargetLoad = field(default_factory=TargetLoad)
     active: Counter[BlockHash] = field(default_factory=Counter)
 
 
 class DynamoRouter:
     def __init__(
-        self, scale: float, targets: Sequence[Target], block_size: int, random: Random
+        self, scale: float, targets: Sequence[RouteTarget], block_size: int, random: Random
     ) -> None:
         self._scale = scale
         self._block_size = block_size
@@ -36,11 +36,11 @@ class DynamoRouter:
         self._index = PrefixIndex()
         self._members = {target: _Member(slot) for slot, target in enumerate(targets)}
 
-    def apply(self, target: Target, events: Iterable[CacheEvent]) -> None:
+    def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
         for event in events:
             self._index.apply(1 << self._members[target].slot, event)
 
-    def route(self, token_ids: Sequence[int]) -> tuple[Target, Booking]:
+    def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]:
         size = self._block_size
         hashes = hash_blocks(token_ids, size, root_hash())
         held = self._index.overlap(hashes).get("device", [])
@@ -48,7 +48,7 @@ class DynamoRouter:
         def uncached_tokens(member: _Member) -> int:
             return len(token_ids) - depth_of(member.slot, held) * size
 
-        def cost(target: Target) -> tuple[float, float]:
+        def cost(target: RouteTarget) -> tuple[float, float]:
             member = self._members[target]
             prefill_blocks = (member.load.prefill_tokens + uncached_tokens(member)) / size
             shared = sum(1 for _ in takewhile(member.active.__contains__, hashes))
@@ -63,4 +63,6 @@ class DynamoRouter:
                 if others := member.active.pop(block_hash) - 1:
                     member.active[block_hash] = others
 
-        return target, Booking(member.load, uncached_tokens(member), len(token_ids), release)
+        return target, LoadReservation(
+            member.load, uncached_tokens(member), len(token_ids), release
+        )

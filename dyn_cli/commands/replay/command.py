@@ -11,17 +11,17 @@ from pathlib import Path
 
 import msgspec
 
-from dyn_cli.backends.batching.scheduler import Limits
-from dyn_cli.backends.sim.timing import Pace
+from dyn_cli.backends.batching.scheduler import SchedulerConfig
+from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.commands.charts import check_chart
 from dyn_cli.commands.replay.baseline import SCALES
 from dyn_cli.commands.replay.chart import draw_chart
 from dyn_cli.commands.replay.results import Report, Result, as_table, summarize
-from dyn_cli.commands.replay.simulation import Fleet, Simulation
+from dyn_cli.commands.replay.simulation import SimulatedCluster, Simulation
 from dyn_cli.commands.replay.trace import Trace, read_trace
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.launcher.console.plain import write
-from dyn_cli.launcher.devices.machine import usable_cores
+from dyn_cli.launcher.console.plain import write_line
+from dyn_cli.launcher.devices.machine import list_usable_cores
 from dyn_cli.router.policy import POLICIES
 
 _KNOWN = (*POLICIES, *SCALES)
@@ -61,7 +61,9 @@ def replay(options: ReplayOptions) -> None:
             f"Every request is longer than {fleet.context_length} tokens. Raise --max-model-len "
             "or --cache-tokens."
         )
-    write(sys.stderr, f"Replaying {len(trace.arrivals):,} requests under {', '.join(policies)}.")
+    write_line(
+        sys.stderr, f"Replaying {len(trace.arrivals):,} requests under {', '.join(policies)}."
+    )
     results = _run_all(partial(_run, trace, fleet, options.speed), policies)
     report = Report(
         requests=len(trace.arrivals),
@@ -69,13 +71,15 @@ def replay(options: ReplayOptions) -> None:
         hit_rate_ceiling=trace.ceiling(fleet.limits.block_size, fleet.context_length),
         results=results,
     )
-    write(sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(report))
+    write_line(
+        sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(report)
+    )
     if options.chart:
         draw_chart(report, options.chart)
 
 
 def _run_all(run: Callable[[str], Result], policies: Sequence[str]) -> list[Result]:
-    processes = min(len(policies), len(usable_cores()))
+    processes = min(len(policies), len(list_usable_cores()))
     quiet_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     try:
         with ProcessPoolExecutor(processes, initializer=quiet_ctrl_c) as pool:
@@ -86,7 +90,7 @@ def _run_all(run: Callable[[str], Result], policies: Sequence[str]) -> list[Resu
         ) from error
 
 
-def _run(trace: Trace, fleet: Fleet, speed: float, policy: str) -> Result:
+def _run(trace: Trace, fleet: SimulatedCluster, speed: float, policy: str) -> Result:
     return summarize(policy, Simulation(fleet, policy).play(trace, speed), len(fleet.targets))
 
 
@@ -97,7 +101,7 @@ def _policies(given: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names)) or _USUAL
 
 
-def _fleet(options: ReplayOptions) -> Fleet:
+def _fleet(options: ReplayOptions) -> SimulatedCluster:
     block_size = options.block_size or options.trace_block_size
     blocks = options.cache_tokens // block_size
     if not blocks or (options.max_model_len or 0) > blocks * block_size:
@@ -108,15 +112,15 @@ def _fleet(options: ReplayOptions) -> Fleet:
     rates = (options.step_ms, options.prefill_tokens_per_s, options.context_tokens_per_s)
     if not all(map(math.isfinite, rates)):
         raise ConfigError("--step-ms and the two rates must be finite numbers.")
-    return Fleet(
+    return SimulatedCluster(
         workers=options.workers,
         dp_size=options.dp_size,
-        limits=Limits(
+        limits=SchedulerConfig(
             block_size=block_size,
             num_blocks=blocks,
             max_num_seqs=options.max_num_seqs,
             max_num_batched_tokens=options.max_num_batched_tokens,
         ),
         context_length=options.max_model_len or blocks * block_size,
-        pace=Pace(*rates),
+        pace=SimTiming(*rates),
     )

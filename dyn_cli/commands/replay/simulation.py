@@ -9,30 +9,38 @@ from itertools import count
 from random import Random
 from typing import Protocol
 
-from dyn_cli.backends.batching.scheduler import Chunk, Job, Limits, Sampled, Scheduler
-from dyn_cli.backends.sim.timing import Pace
+from dyn_cli.backends.batching.scheduler import (
+    BatchScheduler,
+    SampledToken,
+    ScheduledRequest,
+    SchedulerConfig,
+    TokenChunk,
+)
+from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.commands.replay.baseline import SCALES, DynamoRouter
 from dyn_cli.commands.replay.trace import Trace
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import Request, Sampling
-from dyn_cli.core.routing import Booking, Target
+from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.router.policy import POLICIES
-from dyn_cli.router.router import Router
+from dyn_cli.router.router import KvRouter
 
-_TOKEN = Sampled([0])  # no prompt has this id
+_TOKEN = SampledToken([0])  # no prompt has this id
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Fleet:
+class SimulatedCluster:
     workers: int
     dp_size: int
-    limits: Limits
+    limits: SchedulerConfig
     context_length: int
-    pace: Pace
+    pace: SimTiming
 
     @property
-    def targets(self) -> list[Target]:
-        return [Target(f"worker-{n}", r) for n in range(self.workers) for r in range(self.dp_size)]
+    def targets(self) -> list[RouteTarget]:
+        return [
+            RouteTarget(f"worker-{n}", r) for n in range(self.workers) for r in range(self.dp_size)
+        ]
 
 
 @dataclass(slots=True)
@@ -42,7 +50,7 @@ class Tally:
     first_token_s: list[float] = field(default_factory=list)
     gaps_s: Counter[float] = field(default_factory=Counter)
     """Between a request's tokens, to a tenth of a millisecond."""
-    requests: Counter[Target] = field(default_factory=Counter)
+    requests: Counter[RouteTarget] = field(default_factory=Counter)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     rejected: int = 0
@@ -52,32 +60,32 @@ class Tally:
 
 
 class _Routing(Protocol):
-    def apply(self, target: Target, events: Iterable[CacheEvent]) -> None: ...
+    def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None: ...
 
-    def route(self, token_ids: Sequence[int]) -> tuple[Target, Booking]: ...
+    def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]: ...
 
 
 class _DynRouting:
-    def __init__(self, policy: str, fleet: Fleet, random: Random) -> None:
-        self._router, self._targets = Router(POLICIES[policy], random), fleet.targets
+    def __init__(self, policy: str, fleet: SimulatedCluster, random: Random) -> None:
+        self._router, self._targets = KvRouter(POLICIES[policy], random), fleet.targets
         self.apply = self._router.apply
         for target in self._targets:
             self._router.add(target, fleet.limits.block_size, fleet.limits.num_blocks)
 
-    def route(self, token_ids: Sequence[int]) -> tuple[Target, Booking]:
+    def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]:
         quote = self._router.choose(self._targets, token_ids)
-        return quote.target, self._router.book(quote)
+        return quote.target, self._router.reserve(quote)
 
 
 @dataclass(slots=True)
 class _Open:
-    booking: Booking
+    reservation: LoadReservation
     last_s: float
     """When it arrived, or had its latest token."""
 
 
 class Simulation:
-    def __init__(self, fleet: Fleet, policy: str, seed: int = 0) -> None:
+    def __init__(self, fleet: SimulatedCluster, policy: str, seed: int = 0) -> None:
         self.tally = Tally()
         self._fleet = fleet
         self._routing: _Routing
@@ -86,9 +94,9 @@ class Simulation:
             self._routing = DynamoRouter(SCALES[policy], fleet.targets, size, Random(seed))
         else:
             self._routing = _DynRouting(policy, fleet, Random(seed))
-        self._schedulers = {target: Scheduler(fleet.limits) for target in fleet.targets}
-        self._stepping: set[Target] = set()
-        self._open: dict[Job, _Open] = {}
+        self._schedulers = {target: BatchScheduler(fleet.limits) for target in fleet.targets}
+        self._stepping: set[RouteTarget] = set()
+        self._open: dict[ScheduledRequest, _Open] = {}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._now_s = 0.0
@@ -111,10 +119,12 @@ class Simulation:
             action()
         self._now_s = time_s
 
-    def submit(self, token_ids: list[int], max_tokens: int) -> Job:
-        target, booking = self._routing.route(token_ids)
+    def submit(self, token_ids: list[int], max_tokens: int) -> ScheduledRequest:
+        target, reservation = self._routing.route(token_ids)
         request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
-        self._open[job := Job(request, list(token_ids))] = _Open(booking, self._now_s)
+        self._open[job := ScheduledRequest(request, list(token_ids))] = _Open(
+            reservation, self._now_s
+        )
         self._schedulers[target].add(job)
         self.tally.requests[target] += 1
         if target not in self._stepping:
@@ -125,7 +135,7 @@ class Simulation:
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self._now_s + delay_s, next(self._order), action))
 
-    def _step(self, target: Target, done: Sequence[Chunk]) -> None:
+    def _step(self, target: RouteTarget, done: Sequence[TokenChunk]) -> None:
         """Ends one step and begins the next."""
         scheduler = self._schedulers[target]
         for chunk in done:
@@ -140,15 +150,15 @@ class Simulation:
         else:
             self._stepping.remove(target)
 
-    def _deliver(self, job: Job, *, finished: bool) -> None:
+    def _deliver(self, job: ScheduledRequest, *, finished: bool) -> None:
         request, tally = self._open[job], self.tally
         waited_s, request.last_s = self._now_s - request.last_s, self._now_s
         if job.generated == 1:
-            request.booking.prefilled()
+            request.reservation.prefilled()
             tally.first_token_s.append(waited_s)
             tally.prompt_tokens += len(job.request.token_ids)
             tally.cached_tokens += job.cached_tokens or 0
         else:
             tally.gaps_s[round(waited_s, 4)] += 1
         if finished:
-            self._open.pop(job).booking.release()
+            self._open.pop(job).reservation.release()

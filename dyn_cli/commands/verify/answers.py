@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from dyn_cli.commands.verify.client import COUNTING, Client, Json, Reply, eventually
 from dyn_cli.commands.verify.verdict import expect, expect_equal, skip_unless
-from dyn_cli.core.tasks import race, together
+from dyn_cli.core.tasks import wait_all, wait_first
 
 _SHORT_QUESTION = "What is the capital of France? Answer in one word."
 _PAST_ENGINE_DEFAULTS = 136  # tokens; SGLang would stop at 128, and TensorRT-LLM at 32
@@ -24,7 +24,7 @@ async def streaming(client: Client) -> None:
 
 async def determinism(client: Client) -> None:
     alone = await client.complete()
-    for reply in await together(*(client.complete() for _ in range(4))):
+    for reply in await wait_all(*(client.complete() for _ in range(4))):
         expect_equal(reply.token_ids, alone.token_ids, "a greedy answer in a batch")
 
 
@@ -146,7 +146,7 @@ async def abort(client: Client) -> None:
     await eventually(idle, _ABORT_S[1])
     async with client.stream(max_tokens=length) as events:
         started = time.monotonic()
-        await race(read(events), eventually(under_way, _ABORT_S[1]))
+        await wait_first(read(events), eventually(under_way, _ABORT_S[1]))
         skip_unless(was_running, "the engine never reported the request as running")
         rest_s = (time.monotonic() - started) * (length - count) / count
     # An engine that runs on must not get the time to finish.

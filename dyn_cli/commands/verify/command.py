@@ -16,15 +16,15 @@ from dyn_cli.commands.verify.suite import CHECKS, run_check
 from dyn_cli.commands.verify.verdict import Verdict
 from dyn_cli.config import command_line
 from dyn_cli.config.options import NOT_FOR_VERIFY, OPTIONS
-from dyn_cli.config.resolution import resolve
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.resolution import resolve_settings
+from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.launcher.console.plain import write
+from dyn_cli.launcher.console.plain import write_line
 
 
 def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     """False if a check failed."""
-    settings = resolve(args, environ)
+    settings = resolve_settings(args, environ)
     for name in NOT_FOR_VERIFY:
         if settings.resolved[name].origin == command_line.ORIGIN:
             raise ConfigError(f"--{name} has no meaning for dyn verify, which serves only itself.")
@@ -41,22 +41,22 @@ def verify(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     counts = Counter(verdict.result for verdict in verdicts)
     if settings.json:
         report = {"engine": engine, "passed": not counts["FAIL"], "checks": verdicts}
-        write(sys.stdout, msgspec.json.encode(report).decode())
+        write_line(sys.stdout, msgspec.json.encode(report).decode())
     else:
         tally = ", ".join(f"{count} {result}" for result, count in counts.items())
-        write(sys.stdout, f"\n{engine['backend']} {engine['version']}: {tally}")
+        write_line(sys.stdout, f"\n{engine['backend']} {engine['version']}: {tally}")
     return not counts["FAIL"]
 
 
 async def _run(
-    args: Sequence[str], settings: Settings, environ: Mapping[str, str]
+    args: Sequence[str], settings: ServerSettings, environ: Mapping[str, str]
 ) -> tuple[Json, list[Verdict]]:
     verdicts: list[Verdict] = []
 
     def record(verdict: Verdict) -> None:
         verdicts.append(verdict)
         if not settings.json:
-            write(sys.stdout, f"{verdict.check:28}{verdict.result:9}{verdict.detail}".rstrip())
+            write_line(sys.stdout, f"{verdict.check:28}{verdict.result:9}{verdict.detail}".rstrip())
 
     keys = settings.http.api_keys
     async with served(args, environ) as tree:
@@ -77,5 +77,5 @@ async def _run(
                     break
         record(await tree.stop())
     if any(verdict.result == "FAIL" for verdict in verdicts):
-        write(sys.stderr, "\n".join(["The tree's last lines:", *tree.tail]))
+        write_line(sys.stderr, "\n".join(["The tree's last lines:", *tree.tail]))
     return client.engine, verdicts

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from dyn_cli.commands.verify.verdict import Verdict
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.core.tasks import race, task_group
-from dyn_cli.launcher.console.plain import write
+from dyn_cli.core.tasks import task_group, wait_first
+from dyn_cli.launcher.console.plain import write_line
 from dyn_cli.launcher.deployment import UNCLEAN_EXIT
 from dyn_cli.launcher.supervisor import PARKED
-from dyn_cli.process.managed import KeptProcess, describe_exit
+from dyn_cli.process.managed import ManagedProcess, describe_exit
 
 _POLL_S = 0.05
 _EXIT_S = 120
@@ -25,7 +25,7 @@ _TAIL_LINES = 200
 
 
 class Served:
-    def __init__(self, process: KeptProcess, ready_file: Path) -> None:
+    def __init__(self, process: ManagedProcess, ready_file: Path) -> None:
         self._process = process
         self._ready_file = ready_file
         self._pid: int | None = None
@@ -38,7 +38,7 @@ class Served:
             if self._pid is not None:
                 self.tail.append(line)
             elif line.startswith(("[", "dyn: ", "  | ")):  # and not the greeting
-                write(sys.stderr, line)
+                write_line(sys.stderr, line)
         self._read_all.set()
 
     async def url(self) -> str:
@@ -49,7 +49,7 @@ class Served:
             await self._read_all.wait()
             raise (ConfigError if status == 2 else LaunchError)("The tree did not start.")
 
-        await race(fail(), _appears(self._ready_file))
+        await wait_first(fail(), _appears(self._ready_file))
         ready = json.loads(self._ready_file.read_bytes())
         self._pid = ready["pid"]
         return str(ready["url"])
@@ -85,7 +85,9 @@ async def served(args: Sequence[str], environ: Mapping[str, str]) -> AsyncIterat
             "DYN_STATE_DIR": folder,
         }
         command = [sys.executable, "-P", "-m", "dyn_cli", "serve", *args]
-        process = await KeptProcess.spawn(command, env={**environ, **own}, leftovers=[Path(folder)])
+        process = await ManagedProcess.spawn(
+            command, env={**environ, **own}, leftovers=[Path(folder)]
+        )
         async with task_group() as tasks:
             tasks.create_task((tree := Served(process, ready_file)).read_output())
             try:

@@ -4,18 +4,18 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.config.limits import Limits
-from dyn_cli.core.errors import InvalidRequest, TooLarge
+from dyn_cli.config.limits import RequestLimits
+from dyn_cli.core.errors import InvalidRequest, RequestTooLarge
 from dyn_cli.frontend.protocols.common.fields import Json, without_nulls
 
 _CONTAINERS = frozenset([dict, list])
 
 
-def decode_body(data: bytes | bytearray, limits: Limits) -> Json:
+def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     """Without the fields that are null."""
     # Decoding takes up to 25 times the size, and holds the GIL.
     if len(data) > limits.max_json_values < sum(map(data.count, b"[{,")):
-        raise TooLarge(
+        raise RequestTooLarge(
             f"The body has over {limits.max_json_values} commas and brackets "
             "(--dyn-max-json-values)."
         )
@@ -45,7 +45,7 @@ def is_deeper(value: object, levels: int) -> bool:
     return True
 
 
-def _too_deep(limits: Limits) -> InvalidRequest:
+def _too_deep(limits: RequestLimits) -> InvalidRequest:
     return InvalidRequest(
         f"The body is nested more than {limits.max_json_depth} levels deep (--dyn-max-json-depth)."
     )

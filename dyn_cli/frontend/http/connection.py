@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from dyn_cli.config.limits import Limits
-from dyn_cli.core.errors import DynError, HeadersTooLarge, TooSlow
-from dyn_cli.core.sizes import size_text
+from dyn_cli.config.limits import RequestLimits
+from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge
+from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.errors import openai_error
 
 
@@ -22,7 +22,7 @@ class Connection(HttpToolsProtocol):
     """Set by the request that is being answered, which so needs no task to watch for that."""
     _expecting: Literal["headers", "body"] | None
 
-    def __init__(self, limits: Limits, **uvicorns: Any) -> None:
+    def __init__(self, limits: RequestLimits, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self.limits = limits
 
@@ -97,7 +97,7 @@ class Connection(HttpToolsProtocol):
         self._since = time.monotonic()
 
     def _refuse_as_too_large(self, part: str) -> None:
-        limit = size_text(self.limits.max_header_size)
+        limit = format_size(self.limits.max_header_size)
         self._refuse(HeadersTooLarge(f"The {part} are over {limit} (--dyn-max-header-size)."))
 
     def _refuse(self, error: DynError) -> None:
@@ -109,8 +109,8 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-def _late(part: str, timeout_s: float, flag: str) -> TooSlow:
-    return TooSlow(f"The {part} did not arrive within {timeout_s:g} s ({flag}).")
+def _late(part: str, timeout_s: float, flag: str) -> ClientTimeout:
+    return ClientTimeout(f"The {part} did not arrive within {timeout_s:g} s ({flag}).")
 
 
 def _response(error: DynError) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, TypeVarTuple
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from dyn_cli.core.errors import DynError, TooLarge, TooSlow
-from dyn_cli.core.sizes import size_text
+from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge
+from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.body import decode_body
 from dyn_cli.frontend.http.connection import Connection
 from dyn_cli.frontend.http.errors import ShowError
@@ -27,7 +27,7 @@ class ClientLeft(Exception):
     pass
 
 
-class Exchange:
+class HttpContext:
     def __init__(self, scope: Scope, receive: Receive, send: Send, show_error: ShowError) -> None:
         self.scope = scope
         self._receive = receive
@@ -111,8 +111,10 @@ class Exchange:
 
     def _check_is_read(self) -> None:
         if self._connection.flow.write_paused:
-            limit = size_text(self.limits.max_stream_buffer)
-            raise TooSlow(f"Over {limit} of this stream were not read (--dyn-max-stream-buffer).")
+            limit = format_size(self.limits.max_stream_buffer)
+            raise ClientTimeout(
+                f"Over {limit} of this stream were not read (--dyn-max-stream-buffer)."
+            )
 
     def _send_now(self, message: Message) -> None:
         """uvicorn's `send` waits only while writing is paused, so it runs through in one go."""
@@ -136,4 +138,6 @@ class Exchange:
             if not message.get("more_body") and len(body) <= limit:
                 self.body_bytes = len(body)
                 return body
-        raise TooLarge(f"The body is over the limit of {size_text(limit)} (--dyn-max-body-size).")
+        raise RequestTooLarge(
+            f"The body is over the limit of {format_size(limit)} (--dyn-max-body-size)."
+        )

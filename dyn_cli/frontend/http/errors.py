@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dyn_cli.core.errors import (
+    ClientTimeout,
     DynError,
     HeadersTooLarge,
+    InvalidApiKey,
     InvalidRequest,
-    Overloaded,
     PromptTooLong,
     RequestError,
-    TooLarge,
-    TooSlow,
-    Unauthorized,
-    Unavailable,
+    RequestTooLarge,
+    ServerOverloaded,
+    ServiceUnavailable,
     UnknownModel,
 )
 
@@ -32,13 +32,13 @@ class _Kind(NamedTuple):
 _KINDS: dict[type[DynError], _Kind] = {
     PromptTooLong: _Kind(400, "invalid_request_error", "context_length_exceeded"),
     InvalidRequest: _Kind(400, "invalid_request_error", None),
-    Unauthorized: _Kind(401, "authentication_error", "invalid_api_key"),
+    InvalidApiKey: _Kind(401, "authentication_error", "invalid_api_key"),
     UnknownModel: _Kind(404, "invalid_request_error", "model_not_found"),
-    TooSlow: _Kind(408, "invalid_request_error", "timeout"),
-    Overloaded: _Kind(429, "rate_limit_error", "server_overloaded"),
+    ClientTimeout: _Kind(408, "invalid_request_error", "timeout"),
+    ServerOverloaded: _Kind(429, "rate_limit_error", "server_overloaded"),
     HeadersTooLarge: _Kind(431, "invalid_request_error", "request_too_large"),
-    TooLarge: _Kind(413, "invalid_request_error", "request_too_large"),
-    Unavailable: _Kind(503, "server_error", "service_unavailable"),
+    RequestTooLarge: _Kind(413, "invalid_request_error", "request_too_large"),
+    ServiceUnavailable: _Kind(503, "server_error", "service_unavailable"),
 }
 _OTHER = _Kind(500, "server_error", None)
 

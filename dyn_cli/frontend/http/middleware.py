@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from dyn_cli.core.errors import DynError, Unauthorized
-from dyn_cli.frontend.http.context import ClientLeft, Exchange
+from dyn_cli.core.errors import DynError, InvalidApiKey
+from dyn_cli.frontend.http.context import ClientLeft, HttpContext
 from dyn_cli.frontend.http.errors import ShowError, openai_error
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[Exchange], Awaitable[None]]
+Handler = Callable[[HttpContext], Awaitable[None]]
 
 _CLIENT_LEFT = 499  # nginx's number, for metrics only
 
@@ -42,7 +42,7 @@ class Gate:
     def fallback(self, handler: Handler) -> "_Endpoint":
         return _Endpoint(self, "other", handler, False, openai_error)
 
-    async def admit(self, endpoint: "_Endpoint", exchange: Exchange) -> None:
+    async def admit(self, endpoint: "_Endpoint", exchange: HttpContext) -> None:
         self._inside += 1
         self.empty.clear()
         status = _CLIENT_LEFT
@@ -65,13 +65,13 @@ class Gate:
             if not self._inside:
                 self.empty.set()
 
-    def _check_key(self, exchange: Exchange) -> None:
+    def _check_key(self, exchange: HttpContext) -> None:
         scheme, _, bearer = exchange.header(b"authorization").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", exchange.header(b"x-api-key")
         offered = [key.strip().encode("latin-1") for key in keys]
         if not sum(hmac.compare_digest(key, known) for key in offered for known in self._api_keys):
             exchange.headers["www-authenticate"] = "Bearer"
-            raise Unauthorized(
+            raise InvalidApiKey(
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
             )
 
@@ -87,4 +87,4 @@ class _Endpoint:
     errors: ShowError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gate.admit(self, Exchange(scope, receive, send, self.errors))
+        await self.gate.admit(self, HttpContext(scope, receive, send, self.errors))

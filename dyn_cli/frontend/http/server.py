@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.config.http import HttpSettings
-from dyn_cli.config.limits import Limits
+from dyn_cli.config.limits import RequestLimits
 from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_context
 from dyn_cli.frontend.http.connection import Connection
 
@@ -20,7 +20,7 @@ _BACKLOG = 4096
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, http: HttpSettings, limits: Limits) -> None:
+    def __init__(self, app: ASGIApp, http: HttpSettings, limits: RequestLimits) -> None:
         config = uvicorn.Config(
             _under(http.root_path, app) if http.root_path else app,
             http=partial(Connection, limits),  # type: ignore[arg-type]  # it is only called

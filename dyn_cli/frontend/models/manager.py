@@ -10,16 +10,16 @@ from random import Random
 
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.models.preprocessing import Helpers, InProcess, Preprocessing
-from dyn_cli.frontend.models.registry import Fleet, ServedModel
-from dyn_cli.frontend.models.worker_client import WorkerLink
-from dyn_cli.frontend.serving.poison import Suspects
+from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
+from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.frontend.serving.poison import PoisonRequestDetector
 from dyn_cli.frontend.serving.waiting import WaitingRoom
-from dyn_cli.ipc.control import ServeModel, WorkerUpdate
-from dyn_cli.ipc.transport import dial
-from dyn_cli.process.tuning import settle_memory
-from dyn_cli.processing.caching_preprocessor import QuickPreprocessor
+from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
+from dyn_cli.ipc.transport import connect
+from dyn_cli.process.tuning import freeze_startup_memory
+from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.router.policy import POLICIES
-from dyn_cli.router.router import Router
+from dyn_cli.router.router import KvRouter
 
 _LAST_QUESTIONS_S = 120  # for helpers that have been replaced
 
@@ -36,10 +36,10 @@ class _Upkeep:
         return is_same and not self.task.done()
 
 
-class Membership:
+class ModelManager:
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: ModelRegistry,
         job: FrontendJob,
         tasks: asyncio.TaskGroup,
         on_linked: Callable[[str], None],
@@ -52,19 +52,22 @@ class Membership:
         self._helpers: dict[Preprocessing, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
 
-    async def serve_model(self, plan: ServeModel) -> None:
+    async def serve_model(self, plan: ModelSpec) -> None:
         """If it raises, nothing has changed."""
         preprocessing = await self._preprocessing(plan)
         if model := self._model(plan.card.name):
             self._dismiss(model.preprocessing)
             model.plan, model.preprocessing = plan, preprocessing
         else:
-            router, patience = Router(POLICIES[self._job.router], Random()), self._job.patience
-            waiting = WaitingRoom(patience.wait_timeout_s)
-            suspects = Suspects(patience.max_tries, on_vacancy=waiting.call_all)
-            model = ServedModel(plan, preprocessing, router, patience, waiting, suspects)
+            router, fault_tolerance = (
+                KvRouter(POLICIES[self._job.router], Random()),
+                self._job.fault_tolerance,
+            )
+            waiting = WaitingRoom(fault_tolerance.wait_timeout_s)
+            suspects = PoisonRequestDetector(fault_tolerance.max_tries, on_vacancy=waiting.call_all)
+            model = ServedModel(plan, preprocessing, router, fault_tolerance, waiting, suspects)
             self._fleet.models.append(model)
-        settle_memory()
+        freeze_startup_memory()
 
     async def drop_model(self, name: str) -> None:
         if model := self._model(name):
@@ -96,14 +99,14 @@ class Membership:
             return
         if update.id not in model.workers:
             on_ready = partial(self._welcome, model, update.id)
-            model.workers[update.id] = WorkerLink(update.id, model.card, model.router, on_ready)
+            model.workers[update.id] = WorkerClient(update.id, model.card, model.router, on_ready)
             model.is_abandoned = False
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         if update.state == "listening":
             worker.is_listed = True
-            connect = partial(dial, update.address, self._job.links)
-            maintaining = worker.maintain(connect, self._job.patience.stall_timeout_s)
+            open_link = partial(connect, update.address, self._job.links)
+            maintaining = worker.maintain(open_link, self._job.fault_tolerance.stall_timeout_s)
             self._links[update.id] = _Upkeep(self._tasks.create_task(maintaining), update)
         else:
             worker.state, worker.pid = update.state, None
@@ -121,13 +124,13 @@ class Membership:
             link.task.cancel()
             await asyncio.wait([link.task])
 
-    async def _remove_after(self, link: _Upkeep, model: ServedModel, worker: WorkerLink) -> None:
+    async def _remove_after(self, link: _Upkeep, model: ServedModel, worker: WorkerClient) -> None:
         """A model's last worker is kept for a while, so that requests wait for a successor."""
         await asyncio.wait([link.task])
         if self._links.get(worker.id) is link:
             worker.state, worker.pid = "dead", None
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._job.patience.wait_timeout_s):
+            async with asyncio.timeout(self._job.fault_tolerance.wait_timeout_s):
                 while model.able_workers == [worker] and not worker.is_listed:
                     self._news.clear()
                     await self._news.wait()
@@ -143,10 +146,10 @@ class Membership:
     def _model(self, name: str) -> ServedModel | None:
         return next((model for model in self._fleet.models if model.card.name == name), None)
 
-    async def _preprocessing(self, plan: ServeModel) -> Preprocessing:
+    async def _preprocessing(self, plan: ModelSpec) -> Preprocessing:
         if plan.helpers is None:
             quick = await asyncio.to_thread(
-                QuickPreprocessor, plan.card, self._job.token_cache_size
+                CachingPreprocessor, plan.card, self._job.token_cache_size
             )
             self._tasks.create_task(_speed_up(quick))
             return InProcess(quick)
@@ -167,9 +170,9 @@ class Membership:
         model.reconsider()
 
 
-async def _speed_up(quick: QuickPreprocessor) -> None:
+async def _speed_up(quick: CachingPreprocessor) -> None:
     """On a thread that then ends, since fastokens keeps 8 MiB for each thread that has used it."""
     thread = ThreadPoolExecutor(1)
     await asyncio.wrap_future(thread.submit(quick.speed_up))
     await asyncio.to_thread(thread.shutdown)
-    settle_memory()
+    freeze_startup_memory()

@@ -6,13 +6,13 @@ import os
 from functools import partial
 from typing import Protocol
 
-from dyn_cli.core.errors import DynError, EngineError, LaunchError, Unavailable
+from dyn_cli.core.errors import DynError, EngineError, LaunchError, ServiceUnavailable
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.tasks import race, task_group, together
-from dyn_cli.ipc.control import HelperPlan, Ready
-from dyn_cli.ipc.helper import Decode, HelperReply
-from dyn_cli.process.child import Child, ChildSpec
-from dyn_cli.processing.caching_preprocessor import QuickPreprocessor
+from dyn_cli.core.tasks import task_group, wait_all, wait_first
+from dyn_cli.ipc.control import HelperPoolSpec, HelperReady
+from dyn_cli.ipc.helper import DecodeRequest, HelperReply
+from dyn_cli.process.child import ChildProcess, ChildSpec
+from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _REPLY_TIMEOUT_S = 120
 _RETRY_S = 1
 _TRIES = 2  # a request that kills helpers must not kill them for ever
 
-_Question = Chat | Text | Decode
+_Question = Chat | Text | DecodeRequest
 
 
 class Preprocessing(Protocol):
@@ -38,7 +38,7 @@ class Preprocessing(Protocol):
 
 
 class InProcess:
-    def __init__(self, preprocessor: QuickPreprocessor) -> None:
+    def __init__(self, preprocessor: CachingPreprocessor) -> None:
         self._preprocessor = preprocessor
         self.helper_pids: list[int] = []
 
@@ -58,7 +58,7 @@ class InProcess:
 class Helpers:
     """Each takes the next question when it is free. Questions wait while one is replaced."""
 
-    def __init__(self, plan: HelperPlan) -> None:
+    def __init__(self, plan: HelperPoolSpec) -> None:
         self._plan = plan
         self._questions: asyncio.Queue[tuple[_Question, asyncio.Future[HelperReply | None]]]
         self._questions = asyncio.Queue()
@@ -74,7 +74,7 @@ class Helpers:
         return prompt
 
     async def decode(self, token_ids: list[int]) -> str:
-        return (await self._ask(Decode(token_ids))).text
+        return (await self._ask(DecodeRequest(token_ids))).text
 
     def stays_below(self, vocab_size: int) -> bool:
         return False
@@ -82,7 +82,7 @@ class Helpers:
     async def run(self, started: asyncio.Future[None]) -> None:
         """If a helper cannot start, `started` gets the error, and this returns."""
         try:
-            await together(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
+            await wait_all(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
         except DynError as error:
             started.set_exception(error)
 
@@ -106,26 +106,28 @@ class Helpers:
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
         while True:
-            child = await Child.spawn(spec)
+            child = await ChildProcess.spawn(spec)
             async with task_group() as tasks:
-                tasks.create_task(child.attend(partial(log.info, "%s: %s", name), lambda _: None))
+                tasks.create_task(child.monitor(partial(log.info, "%s: %s", name), lambda _: None))
                 if ran := await self._admit(child, started):
-                    await race(child.gone(), self._serve(child))
+                    await wait_first(child.gone(), self._serve(child))
                     del self._pids[name]
                 child.kill()
             log.warning("%s Starting another.", child.cause())
             if not ran:
                 await asyncio.sleep(_RETRY_S)
 
-    async def _admit(self, child: Child, started: asyncio.Future[None]) -> bool:
+    async def _admit(self, child: ChildProcess, started: asyncio.Future[None]) -> bool:
         """Only a failure of the first start is fatal. Later, requests get a 503 for a while."""
         try:
-            await asyncio.wait_for(child.expect(Ready), self._plan.startup_timeout_s)
+            await asyncio.wait_for(child.expect(HelperReady), self._plan.startup_timeout_s)
         except (TimeoutError, DynError) as error:
             if not started.done():
                 late = LaunchError(f"{child.name} did not start within --dyn-startup-timeout.")
                 raise error if isinstance(error, DynError) else late from None
-            refusal = Unavailable("The preprocessor cannot restart. The server's log has more.")
+            refusal = ServiceUnavailable(
+                "The preprocessor cannot restart. The server's log has more."
+            )
             while not (self._pids or self._questions.empty()):
                 if not (future := self._questions.get_nowait()[1]).done():
                     future.set_exception(refusal)
@@ -136,7 +138,7 @@ class Helpers:
             started.set_result(None)
         return True
 
-    async def _serve(self, child: Child) -> None:
+    async def _serve(self, child: ChildProcess) -> None:
         """Returns if the helper hangs or dies."""
         while True:
             question, future = await self._questions.get()

@@ -4,29 +4,29 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dyn_cli.config.limits import Patience
+from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import Unavailable, UnknownModel
+from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.frontend.models.preprocessing import Preprocessing
-from dyn_cli.frontend.models.worker_client import WorkerLink
-from dyn_cli.frontend.serving.admission import Queue
-from dyn_cli.frontend.serving.poison import Suspects
+from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.frontend.serving.admission import AdmissionQueue
+from dyn_cli.frontend.serving.poison import PoisonRequestDetector
 from dyn_cli.frontend.serving.waiting import WaitingRoom
-from dyn_cli.ipc.control import ServeModel
-from dyn_cli.router.router import Router
+from dyn_cli.ipc.control import ModelSpec
+from dyn_cli.router.router import KvRouter
 
 
 @dataclass(slots=True, eq=False)
 class ServedModel:
-    plan: ServeModel
+    plan: ModelSpec
     preprocessing: Preprocessing
-    router: Router
-    patience: Patience
+    router: KvRouter
+    fault_tolerance: FaultToleranceSettings
     waiting: WaitingRoom
-    suspects: Suspects
+    suspects: PoisonRequestDetector
     moves: Counter[str] = field(default_factory=lambda: Counter(crash=0, drain=0))
-    workers: dict[str, WorkerLink] = field(default_factory=dict)
+    workers: dict[str, WorkerClient] = field(default_factory=dict)
     is_abandoned: bool = False
     """It had workers, and the last one has gone for good."""
     created: int = field(default_factory=lambda: int(time.time()))
@@ -36,7 +36,7 @@ class ServedModel:
         return self.plan.card
 
     @property
-    def able_workers(self) -> list[WorkerLink]:
+    def able_workers(self) -> list[WorkerClient]:
         """Those that serve, or that have served and will be back."""
         return [w for w in self.workers.values() if w.engine and w.state != "parked"]
 
@@ -46,7 +46,9 @@ class ServedModel:
         if engines := [worker.engine for worker in self.able_workers if worker.engine]:
             return engines
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
-        raise Unavailable(f"No worker can serve {self.card.name}: {states or 'none has started'}.")
+        raise ServiceUnavailable(
+            f"No worker can serve {self.card.name}: {states or 'none has started'}."
+        )
 
     def reconsider(self) -> None:
         """Call when a worker has come, or gone for good."""
@@ -79,32 +81,32 @@ class ServedModel:
 
 
 @dataclass(slots=True)
-class Fleet:
-    queue: Queue
+class ModelRegistry:
+    queue: AdmissionQueue
     models: list[ServedModel] = field(default_factory=list)
     draining: bool = False
 
     @property
-    def workers(self) -> list[WorkerLink]:
+    def workers(self) -> list[WorkerClient]:
         return [worker for model in self.models for worker in model.workers.values()]
 
     def servable(self) -> list[ServedModel]:
         """The models that would answer, perhaps after a restart. Raises if there is none."""
         if self.draining:
-            raise Unavailable("The server is shutting down.")
+            raise ServiceUnavailable("The server is shutting down.")
         if models := [model for model in self.models if model.able_workers]:
             return models
         if all(worker.state == "starting" for worker in self.workers):
-            raise Unavailable(
+            raise ServiceUnavailable(
                 "The server is still starting, or has no worker; its log says which. /health "
                 "answers 200 once it can serve."
             )
-        raise Unavailable("No worker can serve. /dyn/status shows their states.")
+        raise ServiceUnavailable("No worker can serve. /dyn/status shows their states.")
 
     def check_health(self) -> None:
         self.servable()
         if not any(worker.state == "ready" for worker in self.workers):
-            raise Unavailable("Every worker is restarting, and requests wait for them.")
+            raise ServiceUnavailable("Every worker is restarting, and requests wait for them.")
 
     def find(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""

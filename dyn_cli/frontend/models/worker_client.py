@@ -10,31 +10,31 @@ from itertools import count
 from typing import Protocol
 
 from dyn_cli.core.engine import EngineInfo, RankLoad
-from dyn_cli.core.errors import LinkError, Unavailable
-from dyn_cli.core.metrics import Family
+from dyn_cli.core.errors import LinkError, ServiceUnavailable
+from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Delta, Request
-from dyn_cli.core.routing import Target
-from dyn_cli.core.tasks import race
-from dyn_cli.ipc.channel import Channel
+from dyn_cli.core.routing import RouteTarget
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.link import (
     PROTOCOL_VERSION,
-    Abort,
-    AskMetrics,
+    AbortRequest,
     CacheUpdate,
     EngineMetrics,
-    Generate,
+    GenerateRequest,
     Heartbeat,
-    Hello,
-    Leaving,
-    Output,
-    Outputs,
-    Refusal,
+    LinkRejected,
+    MetricsRequest,
+    SequenceOutput,
+    StepOutputs,
     ToFrontend,
     ToWorker,
+    WorkerDraining,
+    WorkerHello,
 )
 from dyn_cli.ipc.status import WorkerState
-from dyn_cli.router.router import Router
+from dyn_cli.router.router import KvRouter
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _METRICS_S = 1
 
 
 @dataclass(slots=True)
-class Tally:
+class RankCounters:
     """What one rank has done for this frontend."""
 
     requests: int = 0
@@ -58,7 +58,7 @@ class Tally:
 class Stream(Protocol):
     """The frontend's end of a sequence on a link."""
 
-    def deliver(self, output: Output) -> None: ...
+    def deliver(self, output: SequenceOutput) -> None: ...
 
     def leave_if_easy(self) -> None:
         """Its worker is draining."""
@@ -67,9 +67,9 @@ class Stream(Protocol):
         """Its worker is gone."""
 
 
-class WorkerLink:
+class WorkerClient:
     def __init__(
-        self, worker_id: str, card: ModelCard, router: Router, on_ready: Callable[[], None]
+        self, worker_id: str, card: ModelCard, router: KvRouter, on_ready: Callable[[], None]
     ) -> None:
         self._on_ready = on_ready
         self.id = worker_id
@@ -77,20 +77,20 @@ class WorkerLink:
         self.restarts = 0
         self.is_listed = True
         self.pool = ""
-        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
+        self.tallies: defaultdict[int, RankCounters] = defaultdict(RankCounters)
         self.pid: int | None = None
         self.engine: EngineInfo | None = None
-        self.targets: list[Target] = []
+        self.targets: list[RouteTarget] = []
         self.engine_load: list[RankLoad] = []
         self._card = card
         self._router = router
-        self._channel: Channel[ToFrontend, ToWorker] | None = None
+        self._channel: MessageChannel[ToFrontend, ToWorker] | None = None
         self._streams: dict[int, Stream] = {}
         self._numbers = count()
         self._drained = asyncio.Event()
         self._silent_checks = 0
         self._is_known_down = False
-        self._metrics: list[Family] = []
+        self._metrics: list[MetricFamily] = []
         self._has_metrics = asyncio.Event()
 
     def open(
@@ -99,25 +99,25 @@ class WorkerLink:
         """Only while `ready`. The caller must `close` the stream, however it ends."""
         assert self._channel is not None
         number = next(self._numbers)
-        self._channel.send(Generate(number, request, prefill_tokens, sent))
+        self._channel.send(GenerateRequest(number, request, prefill_tokens, sent))
         self._streams[number] = stream
         return number
 
     def close(self, number: int, *, finished: bool) -> None:
         if self._streams.pop(number, None) and not finished and self._channel:
-            self._channel.send(Abort(number))
+            self._channel.send(AbortRequest(number))
         self._check_drained()
 
     def fail_streams(self, reason: str) -> None:
         for number, stream in list(self._streams.items()):
-            stream.deliver(Output.failed(number, Unavailable(reason)))
+            stream.deliver(SequenceOutput.failed(number, ServiceUnavailable(reason)))
 
-    async def engine_metrics(self) -> list[Family]:
+    async def engine_metrics(self) -> list[MetricFamily]:
         """The last ones, if it is slow to answer."""
         if self._channel is None:
             return []
         self._has_metrics.clear()
-        self._channel.send(AskMetrics())
+        self._channel.send(MetricsRequest())
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_metrics.wait(), _METRICS_S)
         return self._metrics
@@ -130,7 +130,7 @@ class WorkerLink:
         """Keeps the link up until cancelled, or until the worker has drained or left."""
         while self.is_listed:
             try:
-                await race(self._converse(dial), self._watch(stall_timeout_s))
+                await wait_first(self._converse(dial), self._watch(stall_timeout_s))
                 return
             except (LinkError, OSError) as error:
                 if not self._is_known_down:
@@ -139,18 +139,18 @@ class WorkerLink:
             await asyncio.sleep(_REDIAL_S)
 
     async def _converse(self, dial: Dial) -> None:
-        channel: Channel[ToFrontend, ToWorker]
-        channel = Channel(*await dial(), ToFrontend)
+        channel: MessageChannel[ToFrontend, ToWorker]
+        channel = MessageChannel(*await dial(), ToFrontend)
         try:
             self._join(channel, await channel.receive())
             self._on_ready()
-            await race(self._listen(channel), self._drained.wait())
+            await wait_first(self._listen(channel), self._drained.wait())
         finally:
             self._leave()
             await channel.close()
 
-    def _join(self, channel: Channel[ToFrontend, ToWorker], hello: ToFrontend) -> None:
-        if not isinstance(hello, Hello) or hello.protocol_version != PROTOCOL_VERSION:
+    def _join(self, channel: MessageChannel[ToFrontend, ToWorker], hello: ToFrontend) -> None:
+        if not isinstance(hello, WorkerHello) or hello.protocol_version != PROTOCOL_VERSION:
             raise LinkError("it runs another version of dyn")
         if hello.worker != self.id:  # one that died is listed until its lease ends
             raise LinkError("another worker has its address now")
@@ -161,7 +161,7 @@ class WorkerLink:
         self._is_known_down = False
         self._drained.clear()
         self._channel, self.pid, self.engine = channel, hello.pid, hello.engine
-        self.targets = [Target(self.id, rank) for rank in range(hello.engine.dp_size)]
+        self.targets = [RouteTarget(self.id, rank) for rank in range(hello.engine.dp_size)]
         self.engine_load = [RankLoad()] * hello.engine.dp_size
         engine = hello.engine
         for target, events in zip(self.targets, hello.cached, strict=True):
@@ -186,12 +186,12 @@ class WorkerLink:
             self._router.drop(*self.targets)
             self.targets, self.engine_load = [], []
 
-    async def _listen(self, channel: Channel[ToFrontend, ToWorker]) -> None:
+    async def _listen(self, channel: MessageChannel[ToFrontend, ToWorker]) -> None:
         while True:
             message = await channel.receive()
             self._silent_checks = 0
             match message:
-                case Outputs(outputs):
+                case StepOutputs(outputs):
                     for output in outputs:
                         # An abort and the outputs before it cross on the wire.
                         if stream := self._streams.get(output.stream):
@@ -205,9 +205,9 @@ class WorkerLink:
                 case EngineMetrics(families):
                     self._metrics = families
                     self._has_metrics.set()
-                case Refusal() as refusal:
+                case LinkRejected() as refusal:
                     raise refusal.error()
-                case Leaving():
+                case WorkerDraining():
                     self.state = "draining"
                     self.evacuate()
                     self._check_drained()

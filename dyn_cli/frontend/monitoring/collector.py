@@ -4,38 +4,38 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dyn_cli.core.tasks import together
-from dyn_cli.frontend.models.registry import Fleet
+from dyn_cli.core.tasks import wait_all
+from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.exposition import render
 from dyn_cli.frontend.monitoring.metrics import Metrics
 from dyn_cli.frontend.monitoring.status import status
-from dyn_cli.ipc.snapshots import gather_shares
-from dyn_cli.ipc.status import Share, TreeStatus
+from dyn_cli.ipc.snapshots import gather_snapshots
+from dyn_cli.ipc.status import FrontendSnapshot, ServerStatus
 
 
 @dataclass(frozen=True, slots=True)
-class Overview:
-    fleet: Fleet
+class StatusCollector:
+    fleet: ModelRegistry
     metrics: Metrics
     router: str
     name: str
     siblings: Sequence[str]
 
-    def share(self) -> Share:
-        return Share(self.name, status(self.fleet, self.router), self.metrics.families())
+    def share(self) -> FrontendSnapshot:
+        return FrontendSnapshot(self.name, status(self.fleet, self.router), self.metrics.families())
 
-    async def status(self) -> TreeStatus:
-        return self._with(await gather_shares(self.siblings))
+    async def status(self) -> ServerStatus:
+        return self._with(await gather_snapshots(self.siblings))
 
     async def exposition(self) -> bytes:
         workers = self.fleet.workers
-        engines = await together(*(worker.engine_metrics() for worker in workers))
+        engines = await wait_all(*(worker.engine_metrics() for worker in workers))
         by_worker = {worker.id: found for worker, found in zip(workers, engines, strict=True)}
-        others = await gather_shares(self.siblings)
+        others = await gather_snapshots(self.siblings)
         shares = [self.share(), *others]
         return await asyncio.to_thread(render, self._with(others), shares, by_worker)
 
-    def _with(self, others: Sequence[Share]) -> TreeStatus:
+    def _with(self, others: Sequence[FrontendSnapshot]) -> ServerStatus:
         whole = status(self.fleet, self.router)
         for other in others:
             whole.add(other.status)

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from dyn_cli.core.metrics import Family, Sample
-from dyn_cli.ipc.status import RankStatus, Share, TreeStatus
+from dyn_cli.core.metrics import MetricFamily, MetricSample
+from dyn_cli.ipc.status import FrontendSnapshot, RankStatus, ServerStatus
 
 _RANK_GAUGES = {
     "active_requests": "Sequences that the router has sent to a rank and not seen finish.",
@@ -51,7 +51,9 @@ _TIERS: dict[str, tuple[str, str]] = {
 
 
 def render(
-    status: TreeStatus, shares: Iterable[Share], engines: Mapping[str, Iterable[Family]]
+    status: ServerStatus,
+    shares: Iterable[FrontendSnapshot],
+    engines: Mapping[str, Iterable[MetricFamily]],
 ) -> bytes:
     # Each frontend's counters are series of their own. A sum would fall when one of them is
     # silent or restarts, and Prometheus would take that for a reset of all.
@@ -62,9 +64,9 @@ def render(
     return generate_latest(registry)
 
 
-def _summed(families: Iterable[Family]) -> Iterator[Metric]:
+def _summed(families: Iterable[MetricFamily]) -> Iterator[Metric]:
     """A name may occur only once, and so may a sample's labels."""
-    sums: dict[str, tuple[Family, Counter[Any]]] = {}
+    sums: dict[str, tuple[MetricFamily, Counter[Any]]] = {}
     for family in families:
         _, values = sums.setdefault(family.name, (family, Counter()))
         for sample in family.samples:
@@ -76,14 +78,14 @@ def _summed(families: Iterable[Family]) -> Iterator[Metric]:
         yield metric
 
 
-def _with(family: Family, label: str, value: str) -> Family:
+def _with(family: MetricFamily, label: str, value: str) -> MetricFamily:
     if not value:
         return family
-    samples = [Sample(s.name, s.labels | {label: value}, s.value) for s in family.samples]
-    return Family(family.name, family.summary, family.kind, samples)
+    samples = [MetricSample(s.name, s.labels | {label: value}, s.value) for s in family.samples]
+    return MetricFamily(family.name, family.summary, family.kind, samples)
 
 
-def _of_frontend(share: Share) -> Iterator[Family]:
+def _of_frontend(share: FrontendSnapshot) -> Iterator[MetricFamily]:
     yield from share.metrics
     moves = [
         ({"model": model.names[0], "cause": cause}, count)
@@ -97,7 +99,7 @@ def _of_frontend(share: Share) -> Iterator[Family]:
         yield _family(f"dyn_{name}", summary, "counter", values)
 
 
-def _of_tree(status: TreeStatus) -> Iterator[Family]:
+def _of_tree(status: ServerStatus) -> Iterator[MetricFamily]:
     ready = [({"worker": w.id}, w.state == "ready") for w in status.workers]
     yield _family("dyn_worker_ready", "1 while it serves.", "gauge", ready)
     restarts = [({"worker": w.id}, w.restarts) for w in status.workers]
@@ -105,11 +107,11 @@ def _of_tree(status: TreeStatus) -> Iterator[Family]:
     yield _family("dyn_queued", "Answers yet to begin.", "gauge", [({}, status.queued)])
 
 
-def _labelled_ranks(status: TreeStatus) -> list[tuple[dict[str, str], RankStatus]]:
+def _labelled_ranks(status: ServerStatus) -> list[tuple[dict[str, str], RankStatus]]:
     return [({"worker": w, "dp_rank": str(n)}, rank) for (w, n), rank in status.ranks().items()]
 
 
-def _of_ranks(status: TreeStatus) -> Iterator[Family]:
+def _of_ranks(status: ServerStatus) -> Iterator[MetricFamily]:
     ranks = _labelled_ranks(status)
     speculating = [(labels, rank.speculation) for labels, rank in ranks if rank.speculation]
     tiers = [(labels | {"tier": t}, s) for labels, rank in ranks for t, s in rank.tiers.items()]
@@ -129,6 +131,6 @@ def _of_ranks(status: TreeStatus) -> Iterator[Family]:
 
 def _family(
     name: str, summary: str, kind: str, values: Iterable[tuple[dict[str, str], float]]
-) -> Family:
+) -> MetricFamily:
     sample_name = f"{name}_total" if kind == "counter" else name
-    return Family(name, summary, kind, [Sample(sample_name, *each) for each in values])
+    return MetricFamily(name, summary, kind, [MetricSample(sample_name, *each) for each in values])

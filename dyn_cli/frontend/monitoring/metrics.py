@@ -6,7 +6,7 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from dyn_cli.core.metrics import Family, families_of
+from dyn_cli.core.metrics import MetricFamily, convert_metric_families
 from dyn_cli.frontend.serving.generation import Generation
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -47,5 +47,5 @@ class Metrics:
         self._first_token(model).observe(generation.first_output_at - arrived_at)
         self._duration(model).observe(time.monotonic() - arrived_at)
 
-    def families(self) -> list[Family]:
-        return families_of(self._registry.collect())
+    def families(self) -> list[MetricFamily]:
+        return convert_metric_families(self._registry.collect())

@@ -6,13 +6,13 @@ from typing import Any
 
 from dyn_cli import __version__
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.frontend.models.registry import Fleet, ServedModel
-from dyn_cli.frontend.models.worker_client import WorkerLink
-from dyn_cli.ipc.status import FrontendStatus, ModelStatus, RankStatus, TreeStatus, WorkerStatus
+from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
+from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.ipc.status import FrontendStatus, ModelStatus, RankStatus, ServerStatus, WorkerStatus
 
 
-def status(fleet: Fleet, router: str) -> TreeStatus:
-    return TreeStatus(
+def status(fleet: ModelRegistry, router: str) -> ServerStatus:
+    return ServerStatus(
         version=__version__,
         draining=fleet.draining,
         router=router,
@@ -37,7 +37,7 @@ def _model(model: ServedModel) -> ModelStatus:
     )
 
 
-def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
+def _worker(model: ServedModel, worker: WorkerClient) -> WorkerStatus:
     return WorkerStatus(
         id=worker.id,
         model=model.card.name,
@@ -49,14 +49,14 @@ def _worker(model: ServedModel, worker: WorkerLink) -> WorkerStatus:
         ranks=[
             RankStatus(
                 dp_rank=target.dp_rank,
-                active_requests=model.router.standing(target).load.requests,
+                active_requests=model.router.get_stats(target).load.requests,
                 **asdict(worker.tallies[target.dp_rank]),
                 cached_blocks=model.router.cached_blocks(target),
                 host_blocks=model.router.cached_blocks(target, "host"),
                 disk_blocks=model.router.cached_blocks(target, "disk"),
-                predicted_cached_tokens=model.router.accuracy(target).predicted_tokens,
-                actual_cached_tokens=model.router.accuracy(target).actual_tokens,
-                cache_drift=model.router.accuracy(target).drifting,
+                predicted_cached_tokens=model.router.get_drift(target).predicted_tokens,
+                actual_cached_tokens=model.router.get_drift(target).actual_tokens,
+                cache_drift=model.router.get_drift(target).drifting,
                 capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
                 unplaced_pages=load.unplaced_pages,
                 engine_running=load.running,

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dyn_cli.core.errors import Overloaded
+from dyn_cli.core.errors import ServerOverloaded
 
 
 @dataclass(slots=True)
-class Queue:
+class AdmissionQueue:
     limit: int
     length: int = 0
 
@@ -16,7 +16,7 @@ class Queue:
     def places(self, count: int) -> Iterator["Places"]:
         """An empty queue takes any request, or a large one could never be served."""
         if self.length and self.length + count > self.limit:
-            raise Overloaded(
+            raise ServerOverloaded(
                 f"The server is overloaded: {self.length} answers are waiting, and "
                 f"--dyn-max-queue is {self.limit}. Try again shortly."
             )
@@ -30,7 +30,7 @@ class Queue:
 
 @dataclass(slots=True)
 class Places:
-    queue: Queue
+    queue: AdmissionQueue
     held: set[int]
 
     def give_up(self, choice: int) -> None:

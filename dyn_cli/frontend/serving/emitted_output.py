@@ -3,7 +3,7 @@
 from dyn_cli.core.request import Delta, ToolCallDelta, join_calls
 
 
-class Transcript:
+class EmittedOutput:
     """It keeps no deltas, which the garbage collector would have to walk again and again."""
 
     def __init__(self) -> None:

@@ -11,16 +11,16 @@ from msgspec import Struct
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.admission import Places
-from dyn_cli.frontend.serving.request import Completion
-from dyn_cli.frontend.serving.sequence import Sequence
-from dyn_cli.ipc.link import Output, Scores
-from dyn_cli.router.router import Quote
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.serving.sequence import SequenceState
+from dyn_cli.ipc.link import OutputLogprobs, SequenceOutput
+from dyn_cli.router.router import RouteCandidate
 
 
 class ChoiceDelta(Struct, gc=False):
     choice: int
     delta: Delta
-    scores: Scores | None
+    scores: OutputLogprobs | None
 
 
 def by_choice(deltas: Iterable[ChoiceDelta], choices: int) -> list[list[ChoiceDelta]]:
@@ -45,7 +45,7 @@ class Generation:
         self,
         model: ServedModel,
         prompts: list[list[Request]],
-        completion: Completion,
+        completion: GenerationRequest,
         places: Places,
     ) -> None:
         self.model = model
@@ -57,7 +57,7 @@ class Generation:
         self._parallel_calls = completion.parallel_tool_calls
         self._call_ids: dict[tuple[int, int], str] = {}
         requests = (request for group in prompts for request in group)
-        self._sequences = [Sequence(self, n, request) for n, request in enumerate(requests)]
+        self._sequences = [SequenceState(self, n, request) for n, request in enumerate(requests)]
         self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
         self._completion_tokens = 0
@@ -68,7 +68,7 @@ class Generation:
         self._sink: Callable[[list[ChoiceDelta]], None] | None = None
 
     @property
-    def quote(self) -> Quote | None:
+    def quote(self) -> RouteCandidate | None:
         """The router's latest decision for the first prompt."""
         return self._sequences[0].quote
 
@@ -116,7 +116,7 @@ class Generation:
         self._sink = sink
         return await self.whole()
 
-    def accept(self, sequence: Sequence, delta: Delta, output: Output) -> None:
+    def accept(self, sequence: SequenceState, delta: Delta, output: SequenceOutput) -> None:
         if self._ended.done():
             return
         choice, transcript = sequence.choice, sequence.transcript
@@ -146,7 +146,7 @@ class Generation:
             self._error = error
             self._ended.set_result(None)
 
-    def retract(self, sequence: Sequence) -> bool:
+    def retract(self, sequence: SequenceState) -> bool:
         others = [part for part in self._deltas if part.choice != sequence.choice]
         if len(self._deltas) - len(others) < sequence.transcript.deltas:
             return False

@@ -42,7 +42,7 @@ class _File:
     outputs: int
 
 
-class Suspects:
+class PoisonRequestDetector:
     def __init__(self, max_tries: int, on_vacancy: Callable[[], None]) -> None:
         self._max_tries = max_tries
         self._on_vacancy = on_vacancy

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.processing.chat.normalize import text_of
+from dyn_cli.processing.chat.normalize import extract_text
 
 _PIECE_CHARS = 2**15
 _PLAUSIBLE_BYTES_PER_TOKEN = 8
@@ -38,6 +38,6 @@ def _texts(source: Chat | Text) -> Iterator[str]:
         yield source.text
         return
     for message in source.messages:
-        yield text_of(message["content"])
+        yield extract_text(message["content"])
         yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
     yield from map(str, source.tools)

@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong
-from dyn_cli.core.features import asks_for
+from dyn_cli.core.features import uses_feature
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.protocols.common.fields import convert
 from dyn_cli.frontend.serving.prompt_size import encode_within
-from dyn_cli.processing.chat.normalize import text_of
+from dyn_cli.processing.chat.normalize import extract_text
 
 _MAX_STOP_TOKENS = 100  # vLLM takes 128 with the model's own, and a whole vocabulary kills SGLang
 _MAX_LOGPROBS = 2**19  # each takes some 500 bytes on its way out
@@ -28,7 +28,7 @@ class Pin(Struct, frozen=True):
     dp_rank: int | None = None
 
 
-class Completion(Struct, frozen=True, kw_only=True):
+class GenerationRequest(Struct, frozen=True, kw_only=True):
     model: str | None
     sources: Sequence[Chat | Text | Prompt]
     n: int = 1
@@ -53,8 +53,8 @@ class Completion(Struct, frozen=True, kw_only=True):
         return len(self.sources) * self.n
 
 
-async def expand(
-    completion: Completion, model: ServedModel, request_id: str, size_bytes: int
+async def build_sequences(
+    completion: GenerationRequest, model: ServedModel, request_id: str, size_bytes: int
 ) -> list[list[Request]]:
     """For each prompt, its `n` sequences. Whatever the frontend can refuse is refused here."""
     backend_options = _backend_options(completion, model)
@@ -150,14 +150,14 @@ def _logprobs_in(request: Request) -> int:
 def _check_honoured(request: Request, model: ServedModel) -> None:
     for engine in model.engines:
         for name, note in engine.refusals.items():
-            if asks_for(request, name):
+            if uses_feature(request, name):
                 fix = note or "Leave it out."
                 raise InvalidRequest(
                     f"The {engine.backend} backend cannot honour {name}. {fix}", name
                 )
 
 
-def _check_can_end(completion: Completion, shape: StructuredOutputs) -> None:
+def _check_can_end(completion: GenerationRequest, shape: StructuredOutputs) -> None:
     """Only the grammar may say where the answer ends."""
     given = {**completion.sampling, "stop": any(completion.decoding.stop)}
     for name in filter(given.get, ("stop", "stop_token_ids", "min_tokens", "ignore_eos")):
@@ -179,12 +179,14 @@ def _context(chat: Chat, model: ServedModel, prompt: Prompt) -> ChatContext:
     return ChatContext(
         tools=chat.tools,
         template_kwargs=model.card.template_kwargs | chat.template_kwargs,
-        continues=text_of(chat.messages[-1]["content"]) if chat.continue_final_message else None,
+        continues=extract_text(chat.messages[-1]["content"])
+        if chat.continue_final_message
+        else None,
         reasoning_open=prompt.reasoning_open,
     )
 
 
-def _decoding(completion: Completion, model: ServedModel, prompt: Prompt) -> Decoding:
+def _decoding(completion: GenerationRequest, model: ServedModel, prompt: Prompt) -> Decoding:
     asked = completion.stop_in_reasoning
     return msgspec.structs.replace(
         completion.decoding,
@@ -193,7 +195,7 @@ def _decoding(completion: Completion, model: ServedModel, prompt: Prompt) -> Dec
     )
 
 
-def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sampling:
+def _sampling(completion: GenerationRequest, model: ServedModel, prompt: Prompt) -> Sampling:
     card = model.card
     given = {**completion.sampling, **prompt.sampling}
     limit = _max_tokens(given, completion, model, len(prompt.token_ids))
@@ -216,7 +218,7 @@ def _sampling(completion: Completion, model: ServedModel, prompt: Prompt) -> Sam
 
 
 def _max_tokens(
-    given: Mapping[str, Any], completion: Completion, model: ServedModel, prompt_tokens: int
+    given: Mapping[str, Any], completion: GenerationRequest, model: ServedModel, prompt_tokens: int
 ) -> int:
     context, card = model.context_length, model.card
     room = context - prompt_tokens
@@ -238,7 +240,7 @@ def _max_tokens(
     return min(asked, room)
 
 
-def _backend_options(completion: Completion, model: ServedModel) -> bytes | None:
+def _backend_options(completion: GenerationRequest, model: ServedModel) -> bytes | None:
     encoded = None
     for name, options in completion.backend_options.items():
         for engine in model.engines:

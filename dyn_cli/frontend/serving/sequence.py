@@ -7,16 +7,22 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dyn_cli.core.errors import DynError, EngineError, RequestError, Unavailable, Unresumable
+from dyn_cli.core.errors import (
+    DynError,
+    EngineError,
+    MigrationFailed,
+    RequestError,
+    ServiceUnavailable,
+)
 from dyn_cli.core.request import Delta, Request
-from dyn_cli.core.routing import Booking
+from dyn_cli.core.routing import LoadReservation
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.models.worker_client import Tally, WorkerLink
-from dyn_cli.frontend.serving.emitted_output import Transcript
+from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
+from dyn_cli.frontend.serving.emitted_output import EmittedOutput
 from dyn_cli.frontend.serving.request import Pin
-from dyn_cli.frontend.serving.targets import cache_root, eligible, is_narrowed
-from dyn_cli.ipc.link import Output
-from dyn_cli.router.router import Quote
+from dyn_cli.frontend.serving.targets import cache_root, filter_targets, is_narrowed
+from dyn_cli.ipc.link import SequenceOutput
+from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
 
@@ -25,40 +31,40 @@ class Owner(Protocol):
     model: ServedModel
     pin: Pin
 
-    def accept(self, sequence: "Sequence", delta: Delta, output: Output) -> None: ...
+    def accept(self, sequence: "SequenceState", delta: Delta, output: SequenceOutput) -> None: ...
 
     def fail(self, error: DynError) -> None: ...
 
-    def retract(self, sequence: "Sequence") -> bool:
+    def retract(self, sequence: "SequenceState") -> bool:
         """Forgets its deltas, unless some have gone to the client."""
 
 
 @dataclass(slots=True)
-class _Try:
-    worker: WorkerLink
+class Attempt:
+    worker: WorkerClient
     stream: int
-    booking: Booking
+    reservation: LoadReservation
     leads: bool
     """It is the one that prefills, of those that share a decision."""
-    tally: Tally
+    tally: RankCounters
     sent_at: float
     outputs: int = 0
 
 
-class Sequence:
+class SequenceState:
     def __init__(self, owner: Owner, choice: int, request: Request) -> None:
         self.choice = choice
         self.request = request
-        self.transcript = Transcript()
-        self.quote: Quote | None = None
+        self.transcript = EmittedOutput()
+        self.quote: RouteCandidate | None = None
         """The router's latest decision."""
         self._owner = owner
         self._model = owner.model
-        self._try: _Try | None = None
+        self._try: Attempt | None = None
         self._suspects = owner.model.suspects
         self._record = self._suspects.admit(request)
 
-    def dispatch(self, like: Quote | None = None) -> None:
+    def dispatch(self, like: RouteCandidate | None = None) -> None:
         """Starts it, or has it wait. `like` is the decision for another answer to its prompt."""
         model, pin, request = self._model, self._owner.pin, self.request
         if self._suspects.must_wait(self._record):
@@ -66,7 +72,7 @@ class Sequence:
         if like:
             return self._start(like, leads=False)
         try:
-            targets = eligible(model, pin, request.adapter)
+            targets = filter_targets(model, pin, request.adapter)
         except RequestError as error:
             return self.fail(error)
         if not targets:
@@ -81,7 +87,7 @@ class Sequence:
         self._model.waiting.leave(self)
         if current := self._try:
             self._try = None
-            current.booking.release()
+            current.reservation.release()
             current.worker.close(current.stream, finished=finished)
             self._suspects.release(self._record)
 
@@ -89,12 +95,12 @@ class Sequence:
         self.close()
         self._owner.fail(error)
 
-    def deliver(self, output: Output) -> None:
+    def deliver(self, output: SequenceOutput) -> None:
         current, delta = self._try, output.delta
         assert current
         if delta is None:
             assert output.failure
-            if isinstance(error := output.failure.error(), Unresumable):
+            if isinstance(error := output.failure.error(), MigrationFailed):
                 self.close(finished=True)
                 return self._start_over(str(error))
             return self.fail(error)
@@ -113,7 +119,7 @@ class Sequence:
         """It stays if it has nowhere to go yet, or if a move would change it."""
         assert self._try
         try:
-            has_somewhere = bool(eligible(self._model, self._owner.pin, self.request.adapter))
+            has_somewhere = bool(filter_targets(self._model, self._owner.pin, self.request.adapter))
         except RequestError:
             return
         needed = len(self.request.token_ids) + self.request.sampling.max_tokens
@@ -131,7 +137,7 @@ class Sequence:
             total = self.transcript.deltas
             verdict = self._suspects.judge(self._record, self.request, worker, outputs, total)
             if verdict != "goes on":
-                limit = self._model.patience.max_tries
+                limit = self._model.fault_tolerance.max_tries
                 return self.fail(_out_of_tries(worker, limit, verdict == "guilty"))
         # To start over is exact, where to go on would be only close.
         is_exact = self._resumes_exactly() or self._retract()
@@ -140,7 +146,7 @@ class Sequence:
         self._model.moves["crash" if crashed else "drain"] += 1
         return self.dispatch()
 
-    def _start(self, quote: Quote, *, leads: bool) -> None:
+    def _start(self, quote: RouteCandidate, *, leads: bool) -> None:
         model, self.quote = self._model, quote
         worker, request = model.workers[quote.target.worker], self.request
         assert worker.engine
@@ -155,9 +161,9 @@ class Sequence:
             request = replace(request, dp_rank=quote.target.dp_rank)
         stream = worker.open(self, request, quote.prefill_tokens * leads, self.transcript.joined())
         pinned = is_narrowed(model, self._owner.pin, request.adapter)
-        booking = model.router.book(quote, pinned=pinned, shares_prefill=not leads)
+        reservation = model.router.reserve(quote, pinned=pinned, shares_prefill=not leads)
         tally = worker.tallies[request.dp_rank]
-        self._try = _Try(worker, stream, booking, leads, tally, time.monotonic())
+        self._try = Attempt(worker, stream, reservation, leads, tally, time.monotonic())
         return self._suspects.note_start(self._record, worker.id)
 
     def _start_over(self, reason: str) -> None:
@@ -168,7 +174,7 @@ class Sequence:
 
     def _retract(self) -> bool:
         if retracted := self._owner.retract(self):
-            self.transcript = Transcript()
+            self.transcript = EmittedOutput()
         return retracted
 
     def _resumes_exactly(self) -> bool:
@@ -180,9 +186,9 @@ class Sequence:
             return True
         return all(w.engine.resumes for w in self._model.workers.values() if w.engine)
 
-    def _confirm(self, current: _Try, cached_tokens: int) -> None:
+    def _confirm(self, current: Attempt, cached_tokens: int) -> None:
         assert self.quote
-        current.booking.prefilled()
+        current.reservation.prefilled()
         current.tally.requests += 1
         current.tally.prompt_tokens += self.quote.prompt_tokens * current.leads
         current.tally.first_token_seconds += time.monotonic() - current.sent_at
@@ -201,11 +207,13 @@ def _shortened(request: Request, max_tokens: int) -> Request:
 
 
 def _unresumable(reason: str) -> RequestError:
-    return Unavailable(f"A worker was lost, and this answer cannot go on: {reason}. Send it again.")
+    return ServiceUnavailable(
+        f"A worker was lost, and this answer cannot go on: {reason}. Send it again."
+    )
 
 
 def _out_of_tries(worker: str, limit: int, is_guilty: bool) -> RequestError:
     lost = f"{worker} was lost while it served this request, and --dyn-max-tries is {limit}."
     if is_guilty:
         return EngineError(f"{lost} The request seems to kill engines; the server's log has more.")
-    return Unavailable(f"{lost} Send it again.")
+    return ServiceUnavailable(f"{lost} Send it again.")

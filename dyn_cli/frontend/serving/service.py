@@ -1,4 +1,4 @@
-"""Takes any dialect's request from its `Completion` to its last byte."""
+"""Takes any dialect's request from its `GenerationRequest` to its last byte."""
 
 import asyncio
 import sys
@@ -6,23 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dyn_cli.config.http import DialectSettings
+from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import DynError, InvalidRequest
 from dyn_cli.core.processing import Chat, Text
-from dyn_cli.core.tasks import race
-from dyn_cli.frontend.http.context import Exchange
-from dyn_cli.frontend.models.registry import Fleet, ServedModel
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.frontend.http.context import HttpContext
+from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.monitoring.metrics import Metrics
-from dyn_cli.frontend.protocols.common.fields import Screen
+from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.serving.limits import check_copies, check_counts, check_source
 from dyn_cli.frontend.serving.prompt_size import encode_within
-from dyn_cli.frontend.serving.request import Completion, expand
+from dyn_cli.frontend.serving.request import GenerationRequest, build_sequences
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
-class Writer(Protocol):
+class ResponseWriter(Protocol):
     """One answer in one dialect: either `whole`, or the three parts of a stream."""
 
     @property
@@ -42,19 +42,22 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Answering:
-    fleet: Fleet
+class GenerationService:
+    fleet: ModelRegistry
     metrics: Metrics
-    screen: Screen
-    settings: DialectSettings
+    screen: FieldValidator
+    settings: ApiSettings
 
     async def answer(
-        self, exchange: Exchange, completion: Completion, writer: Callable[[Generation], Writer]
+        self,
+        exchange: HttpContext,
+        completion: GenerationRequest,
+        writer: Callable[[Generation], ResponseWriter],
     ) -> None:
         check_counts(completion, exchange.limits)
         model = self.fleet.find(completion.model)
         with self.fleet.queue.places(completion.answers) as places:
-            prompts = await expand(completion, model, exchange.id, exchange.body_bytes)
+            prompts = await build_sequences(completion, model, exchange.id, exchange.body_bytes)
             check_copies(prompts, exchange.limits)
             with Generation(model, prompts, completion, places) as generation:
                 try:
@@ -66,7 +69,7 @@ class Answering:
                     self.metrics.observe(generation, exchange.arrived_at)
 
     async def tokenize(
-        self, exchange: Exchange, model: ServedModel, source: Chat | Text
+        self, exchange: HttpContext, model: ServedModel, source: Chat | Text
     ) -> list[int]:
         check_source(source, exchange.limits)
         limit = self.token_limit(model)
@@ -88,7 +91,7 @@ class Answering:
 
 
 async def _write(
-    exchange: Exchange, generation: Generation, writer: Writer, keep_alive_s: float
+    exchange: HttpContext, generation: Generation, writer: ResponseWriter, keep_alive_s: float
 ) -> None:
     if (content_type := writer.stream_type) is None:
         deltas = await generation.whole()
@@ -116,13 +119,13 @@ async def _write(
                 exchange.write_now((begin() if exchange.status is None else b"") + _KEEP_ALIVE)
 
     if keep_alive_s and content_type.startswith("text/event-stream"):
-        await race(generation.stream(pass_on), keep_alive())
+        await wait_first(generation.stream(pass_on), keep_alive())
     last = await generation.stream(pass_on)
     opening = begin() if exchange.status is None else b""
     await exchange.finish(opening + writer.events(last) + writer.closing())
 
 
-def _name_the_target(exchange: Exchange, generation: Generation) -> None:
+def _name_the_target(exchange: HttpContext, generation: Generation) -> None:
     if quote := generation.quote:
         exchange.headers["x-dyn-worker"] = quote.target.worker
         exchange.headers["x-dyn-dp-rank"] = str(quote.target.dp_rank)

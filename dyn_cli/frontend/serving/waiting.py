@@ -3,7 +3,7 @@
 import asyncio
 from typing import Protocol
 
-from dyn_cli.core.errors import RequestError, Unavailable
+from dyn_cli.core.errors import RequestError, ServiceUnavailable
 
 
 class Waiter(Protocol):
@@ -17,7 +17,7 @@ class WaitingRoom:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._deadlines: dict[Waiter, asyncio.TimerHandle] = {}
-        self._closed: Unavailable | None = None
+        self._closed: ServiceUnavailable | None = None
 
     def __len__(self) -> int:
         return len(self._deadlines)
@@ -27,7 +27,7 @@ class WaitingRoom:
         if self._closed:
             waiter.fail(self._closed)
         elif waiter not in self._deadlines:
-            error = Unavailable(
+            error = ServiceUnavailable(
                 f"No worker could take this request within {self._timeout_s:g} s, which is "
                 "--dyn-wait-timeout. /dyn/status shows their states."
             )
@@ -45,5 +45,5 @@ class WaitingRoom:
 
     def close(self, reason: str) -> None:
         """No worker will come back."""
-        self._closed = Unavailable(reason)
+        self._closed = ServiceUnavailable(reason)
         self.call_all()

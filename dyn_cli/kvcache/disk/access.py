@@ -23,7 +23,7 @@ def make_private(folder: Path) -> None:
 
 
 @contextmanager
-def exclusive(folder: Path, timeout_s: float) -> Iterator[None]:
+def lock_directory(folder: Path, timeout_s: float) -> Iterator[None]:
     descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + timeout_s
     try:
         while not _try_to_lock(descriptor):

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from dyn_cli.kvcache.disk import writing
-from dyn_cli.kvcache.disk.access import exclusive, make_private
+from dyn_cli.kvcache.disk.access import lock_directory, make_private
 from dyn_cli.kvcache.disk.store import ROOT
 
 # Blocks are found by token ids, so the tokenizer has no say in them.
@@ -22,12 +22,12 @@ _IRRELEVANT = (
 _THREADS = 8
 
 
-def space_of(about: Mapping[str, object]) -> bytes:
+def compute_space_id(about: Mapping[str, object]) -> bytes:
     text = json.dumps(about, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).digest()[:16]
 
 
-def digest_of(weights: Path, disk_dir: str) -> str:
+def compute_weights_digest(weights: Path, disk_dir: str) -> str:
     """Of the names and contents of the files in a model's or an adapter's folder, or of one file.
 
     Sizes and dates are no proof: tools that copy weights often keep both.
@@ -37,10 +37,10 @@ def digest_of(weights: Path, disk_dir: str) -> str:
     files = sorted(_relevant_files(weights)) if weights.is_dir() else [weights]
     # Workers start together, and one of them reading the weights is enough. The launcher has a
     # deadline for the start.
-    with exclusive(memos, math.inf), ThreadPoolExecutor(_THREADS) as threads:
+    with lock_directory(memos, math.inf), ThreadPoolExecutor(_THREADS) as threads:
         digests = threads.map(partial(_file_digest, memos), files)
         names = (file.relative_to(weights).as_posix() for file in files)
-        return space_of(dict(zip(names, digests, strict=True))).hex()
+        return compute_space_id(dict(zip(names, digests, strict=True))).hex()
 
 
 def _relevant_files(folder: Path) -> Iterable[Path]:
@@ -53,7 +53,7 @@ def _file_digest(memos: Path, path: Path) -> str:
     found = path.stat()
     # No program can set the last of these, and every write changes it.
     version = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-    memo = memos / space_of({"path": str(path.resolve())}).hex()
+    memo = memos / compute_space_id({"path": str(path.resolve())}).hex()
     with suppress(OSError, ValueError):
         digest, _, of_version = memo.read_text().partition(" ")
         if of_version == version:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dyn_cli.kvcache.disk import block_file, writing
-from dyn_cli.kvcache.disk.access import LOCK_INTERVAL_S, exclusive, make_private
+from dyn_cli.kvcache.disk.access import LOCK_INTERVAL_S, lock_directory, make_private
 from dyn_cli.kvcache.disk.block_file import Damaged, Header
 from dyn_cli.kvcache.disk.index import Changes, Index, Name, Usage, footprint
 
@@ -30,7 +30,7 @@ _NAMES_PER_TURN = 500
 _BROKEN_INDEX = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
-class Folder:
+class DiskStore:
     """For one thread at a time, apart from `path`."""
 
     def __init__(self, directory: str | Path) -> None:
@@ -190,7 +190,7 @@ class Folder:
     @contextmanager
     def _locked(self) -> Iterator[Index]:
         make_private(self.root)
-        with exclusive(self.root, _LOCK_TIMEOUT_S), self._mending():
+        with lock_directory(self.root, _LOCK_TIMEOUT_S), self._mending():
             if self._index is None or self._inode() != self._index_inode:  # somebody deleted it
                 self.close()
                 with suppress(sqlite3.DatabaseError), self._mending():

@@ -10,16 +10,16 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from dyn_cli.core.blocks import BlockHash, Removed, Stored
+from dyn_cli.core.blocks import BlockHash, BlocksRemoved, BlocksStored
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.core.sizes import size_text
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
-from dyn_cli.kvcache.disk.identity import space_of
+from dyn_cli.kvcache.disk.identity import compute_space_id
 from dyn_cli.kvcache.disk.index import footprint
-from dyn_cli.kvcache.disk.store import DISK_ERRORS, Folder
-from dyn_cli.kvcache.events.publisher import Reporter
+from dyn_cli.kvcache.disk.store import DISK_ERRORS, DiskStore
+from dyn_cli.kvcache.events.publisher import TierEventPublisher
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ class DiskTier:
 
     def __init__(
         self,
-        offload: Offload,
+        offload: OffloadConfig,
         layout: Mapping[str, object],
         block_bytes: int,
-        reporter: Reporter,
+        reporter: TierEventPublisher,
         files_per_block: int = 1,
     ) -> None:
         assert offload.disk_dir
-        self._folder = Folder(offload.disk_dir)
-        self._space = space_of({**offload.identity, **layout})
+        self._folder = DiskStore(offload.disk_dir)
+        self._space = compute_space_id({**offload.identity, **layout})
         self._about = {**offload.identity, **layout, "model": offload.model}
         self._block_bytes = block_bytes
         self._reporter = reporter
@@ -52,7 +52,7 @@ class DiskTier:
         self.capacity_blocks = self._limit_bytes // each
         if not self.capacity_blocks:
             raise ConfigError(
-                f"--dyn-kv-disk-size holds no block, since one takes {size_text(each)}. Raise it."
+                f"--dyn-kv-disk-size holds no block, since one takes {format_size(each)}. Raise it."
             )
         reporter.count("disk", capacity_blocks=self.capacity_blocks)
         self.seconds_per_read = float(_STALL_S)
@@ -177,7 +177,7 @@ class DiskTier:
         if (stored := self._folder.total_bytes()) > self._limit_bytes:
             log.warning(
                 "Warning: %s holds %s, and this launch allows %s. Its first save evicts the rest.",
-                *(self._folder.root.parent, size_text(stored), size_text(self._limit_bytes)),
+                *(self._folder.root.parent, format_size(stored), format_size(self._limit_bytes)),
             )
 
     def _heal(self, key: bytes, label: bytes) -> None:
@@ -203,7 +203,7 @@ class DiskTier:
                 elif key not in self._labels:
                     self._labels[key] = label
                     stored.append(label)
-            for kind, found in ((Removed, removed), (Stored, stored)):
+            for kind, found in ((BlocksRemoved, removed), (BlocksStored, stored)):
                 if hashes := [BlockHash(label) for label in found if label != NO_HASH]:
                     self._reporter.publish(kind(hashes, "disk"))
 

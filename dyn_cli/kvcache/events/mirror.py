@@ -3,12 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, Cleared, Removed, Stored, Tier
+from dyn_cli.core.blocks import (
+    AllBlocksCleared,
+    BlockHash,
+    BlocksRemoved,
+    BlocksStored,
+    CacheEvent,
+    CacheTier,
+)
 
 
 class CacheMirror:
     def __init__(self) -> None:
-        self._held: defaultdict[Tier, set[BlockHash]] = defaultdict(set)
+        self._held: defaultdict[CacheTier, set[BlockHash]] = defaultdict(set)
         self._checkpoints: set[BlockHash] = set()
 
     def __len__(self) -> int:
@@ -17,19 +24,21 @@ class CacheMirror:
     def apply(self, events: Iterable[CacheEvent]) -> None:
         for event in events:
             match event:
-                case Stored(hashes, tier, checkpoints):
+                case BlocksStored(hashes, tier, checkpoints):
                     self._held[tier].update(hashes)
                     self._checkpoints.update(checkpoints)
-                case Removed(hashes, tier, checkpoints):
+                case BlocksRemoved(hashes, tier, checkpoints):
                     self._held[tier].difference_update(hashes)
                     self._checkpoints.difference_update(checkpoints)
-                case Cleared():
+                case AllBlocksCleared():
                     self._held.clear()
                     self._checkpoints.clear()
 
     def snapshot(self) -> list[CacheEvent]:
         """The events that bring an empty mirror to this one's state."""
-        events: list[CacheEvent] = [Stored(list(held), tier) for tier, held in self._held.items()]
+        events: list[CacheEvent] = [
+            BlocksStored(list(held), tier) for tier, held in self._held.items()
+        ]
         if self._checkpoints:
-            events.append(Stored([], checkpoints=list(self._checkpoints)))
+            events.append(BlocksStored([], checkpoints=list(self._checkpoints)))
         return events

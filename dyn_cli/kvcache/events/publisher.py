@@ -6,22 +6,22 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 
-from dyn_cli.core.blocks import CacheEvent, Tier
-from dyn_cli.core.kv_offload import Offload, TierReport, TierStats
-from dyn_cli.ipc.channel import frame
+from dyn_cli.core.blocks import CacheEvent, CacheTier
+from dyn_cli.core.kv_offload import OffloadConfig, TierReport, TierStats
+from dyn_cli.ipc.channel import encode_frame
 
 REPORTS = "reports"
 
 
-class Reporter:
+class TierEventPublisher:
     """Any thread may call it, and none waits. An idle engine takes no steps, so it has its own."""
 
-    def __init__(self, offload: Offload, dp_rank: int) -> None:
+    def __init__(self, offload: OffloadConfig, dp_rank: int) -> None:
         self._address = offload.path(REPORTS)
         self._dp_rank = dp_rank
         self._changed = threading.Condition()
         self._events: list[CacheEvent] = []
-        self._stats: defaultdict[Tier, TierStats] = defaultdict(TierStats)
+        self._stats: defaultdict[CacheTier, TierStats] = defaultdict(TierStats)
         self._has_news = True
         self._is_open = False
 
@@ -41,7 +41,7 @@ class Reporter:
             self._has_news = True
             self._changed.notify()
 
-    def count(self, tier: Tier, **amounts: float) -> None:
+    def count(self, tier: CacheTier, **amounts: float) -> None:
         with self._changed:
             stats = self._stats[tier]
             for name, amount in amounts.items():
@@ -49,12 +49,12 @@ class Reporter:
             self._has_news = True
             self._changed.notify()
 
-    def loaded(self, tier: Tier, blocks: int, block_bytes: int, seconds: float) -> None:
+    def loaded(self, tier: CacheTier, blocks: int, block_bytes: int, seconds: float) -> None:
         self.count(
             tier, loaded_blocks=blocks, loaded_bytes=blocks * block_bytes, load_seconds=seconds
         )
 
-    def saved(self, tier: Tier, blocks: int, block_bytes: int, seconds: float) -> None:
+    def saved(self, tier: CacheTier, blocks: int, block_bytes: int, seconds: float) -> None:
         self.count(
             tier, saved_blocks=blocks, saved_bytes=blocks * block_bytes, save_seconds=seconds
         )
@@ -64,7 +64,7 @@ class Reporter:
         with socket.socket(socket.AF_UNIX) as worker, suppress(OSError):
             worker.connect(self._address)
             while report := self._next():
-                worker.sendall(frame(report))
+                worker.sendall(encode_frame(report))
 
     def _next(self) -> TierReport | None:
         with self._changed:
@@ -76,7 +76,7 @@ class Reporter:
         return TierReport(self._dp_rank, events, stats)
 
 
-class Unheard(Reporter):
+class NullPublisher(TierEventPublisher):
     """For a rank whose news another one gives."""
 
     def publish(self, event: CacheEvent) -> None:

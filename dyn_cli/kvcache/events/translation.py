@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from dyn_cli.core.blocks import (
     DIGEST_BYTES,
     TIERS,
+    AllBlocksCleared,
     BlockHash,
-    Cleared,
-    Removed,
-    Stored,
-    Tier,
+    BlocksRemoved,
+    BlocksStored,
+    CacheTier,
     hash_blocks,
     root_hash,
 )
@@ -48,10 +48,12 @@ class HashTranslator:
     def __init__(self, page_size: int, *, min_block_size: int = MIN_BLOCK_SIZE) -> None:
         self._page_size = page_size
         self.block_size = page_size * -(-min_block_size // page_size)
-        self._pages: dict[Tier, dict[EngineHash, _Page]] = {tier: {} for tier in TIERS}
+        self._pages: dict[CacheTier, dict[EngineHash, _Page]] = {tier: {} for tier in TIERS}
         # With EAGLE or MTP, an engine's hash also covers the next token, so several of its pages
         # can end the same block.
-        self._pages_per_block: dict[Tier, Counter[BlockHash]] = {tier: Counter() for tier in TIERS}
+        self._pages_per_block: dict[CacheTier, Counter[BlockHash]] = {
+            tier: Counter() for tier in TIERS
+        }
         self._spare_copies: Counter[EngineHash] = Counter()  # on the device
         self.unplaced_pages = 0
 
@@ -62,8 +64,8 @@ class HashTranslator:
         token_ids: Sequence[int],
         cache_salt: str | None = None,
         adapter: str | None = None,
-        tier: Tier = "device",
-    ) -> Stored | None:
+        tier: CacheTier = "device",
+    ) -> BlocksStored | None:
         """None if the pages cannot be placed: their size is off, or their parent unknown."""
         size = self._page_size
         before = root_hash(cache_salt, adapter) if parent is None else self._prefix_of(parent)
@@ -89,11 +91,11 @@ class HashTranslator:
         page = self._find(engine_hash)
         return None if isinstance(page, _PartialBlock) else page
 
-    def copy(self, hashes: Sequence[EngineHash], tier: Tier) -> Stored:
+    def copy(self, hashes: Sequence[EngineHash], tier: CacheTier) -> BlocksStored:
         """For pages that reach a tier from another, whose events need not repeat their tokens."""
         return self._hold({h: page for h in hashes if (page := self._find(h))}, tier)
 
-    def remove(self, hashes: Sequence[EngineHash], tier: Tier = "device") -> Removed:
+    def remove(self, hashes: Sequence[EngineHash], tier: CacheTier = "device") -> BlocksRemoved:
         gone, pages, counts = [], self._pages[tier], self._pages_per_block[tier]
         for theirs in hashes:
             if tier == "device" and (spare := self._spare_copies.pop(theirs, 0)):
@@ -104,14 +106,14 @@ class HashTranslator:
                 if not counts[page]:
                     del counts[page]
                     gone.append(page)
-        return Removed(gone, tier)
+        return BlocksRemoved(gone, tier)
 
-    def clear(self) -> Cleared:
+    def clear(self) -> AllBlocksCleared:
         for tier in TIERS:
             self._pages[tier].clear()
             self._pages_per_block[tier].clear()
         self._spare_copies.clear()
-        return Cleared()
+        return AllBlocksCleared()
 
     def _find(self, theirs: EngineHash) -> _Page | None:
         return next((pages[theirs] for pages in self._pages.values() if theirs in pages), None)
@@ -124,7 +126,7 @@ class HashTranslator:
         later_pages = len(page.pages) - 1 - page.pages.index(theirs)
         return page.data[: len(page.data) - later_pages * self._page_size * _TOKEN_BYTES]
 
-    def _hold(self, pages: dict[EngineHash, _Page], tier: Tier) -> Stored:
+    def _hold(self, pages: dict[EngineHash, _Page], tier: CacheTier) -> BlocksStored:
         held = self._pages[tier]
         repeated = {theirs for theirs in pages if theirs in held}
         if tier == "device":
@@ -134,9 +136,11 @@ class HashTranslator:
             b for theirs, b in ends.items() if theirs not in repeated
         )
         held |= pages
-        return Stored(list(ends.values()), tier)
+        return BlocksStored(list(ends.values()), tier)
 
 
-def with_unplaced(loads: Iterable[RankLoad], ranks: Iterable[HashTranslator]) -> list[RankLoad]:
+def add_unplaced_counts(
+    loads: Iterable[RankLoad], ranks: Iterable[HashTranslator]
+) -> list[RankLoad]:
     pairs = zip(loads, ranks, strict=True)
     return [replace(load, unplaced_pages=rank.unplaced_pages) for load, rank in pairs]

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 
 
-class Slab:
+class SharedHostBuffer:
     """Each rank has a region of its own, which it can pin, with its part of every slot."""
 
     def __init__(self, slots: int, bytes_by_rank: Sequence[int]) -> None:
@@ -35,7 +35,7 @@ class Slab:
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def available_memory() -> int:
+def read_available_memory() -> int:
     """The system grants more than it has, and kills a process once that is used."""
     return min(_bounds(), default=2**63)
 

@@ -1,11 +1,11 @@
 """What a leader and its ranks say to each other.
 
-A `Plan` travels with the engine's own step. The rest goes over a socket that each rank listens on.
+A `TransferPlan` travels with the engine's own step. The rest goes over a socket that each rank listens on.
 """
 
 from msgspec import Struct
 
-from dyn_cli.core.kv_offload import Offload
+from dyn_cli.core.kv_offload import OffloadConfig
 
 
 class RankReport(Struct, frozen=True):
@@ -13,7 +13,7 @@ class RankReport(Struct, frozen=True):
     layout: str
 
 
-class Grant(Struct, frozen=True):
+class HostAllocation(Struct, frozen=True):
     """The leader's answer. The host tier's memory comes with it, as a descriptor."""
 
     host_blocks: int
@@ -22,19 +22,19 @@ class Grant(Struct, frozen=True):
     """Of this rank's region."""
 
 
-class Transfer(Struct, frozen=True):
+class BlockTransfer(Struct, frozen=True):
     number: int
     device_blocks: list[int]
     host_slots: list[int]
 
 
-class Plan(Struct, frozen=True):
+class TransferPlan(Struct, frozen=True):
     """For one step of the engine, in the order of the fields."""
 
     settle: list[int] = []
     """Earlier saves, by number, whose blocks this step overwrites."""
-    load: Transfer | None = None
-    save: Transfer | None = None
+    load: BlockTransfer | None = None
+    save: BlockTransfer | None = None
     """Of blocks that are full after this step."""
 
 
@@ -44,5 +44,5 @@ class Done(Struct, frozen=True):
     seconds: float = 0
 
 
-def rank_address(offload: Offload, dp_rank: int, rank: int) -> str:
+def rank_address(offload: OffloadConfig, dp_rank: int, rank: int) -> str:
     return offload.path(f"{dp_rank}-{rank}")

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from dyn_cli.core.errors import Failure, LinkError
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.ipc.channel import frame, receive
-from dyn_cli.kvcache.offload.host_memory import Slab
-from dyn_cli.kvcache.offload.protocol import Done, Grant, RankReport, rank_address
+from dyn_cli.core.errors import ErrorInfo, LinkError
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.ipc.channel import encode_frame, receive_blocking
+from dyn_cli.kvcache.offload.host_memory import SharedHostBuffer
+from dyn_cli.kvcache.offload.protocol import Done, HostAllocation, RankReport, rank_address
 
 _CONNECT_INTERVAL_S = 0.02
 
@@ -18,19 +18,21 @@ _CONNECT_INTERVAL_S = 0.02
 class Ranks:
     """Its waits end with the launcher's deadline for the start."""
 
-    def __init__(self, offload: Offload, dp_rank: int, count: int) -> None:
+    def __init__(self, offload: OffloadConfig, dp_rank: int, count: int) -> None:
         self._links = [_connect(rank_address(offload, dp_rank, rank)) for rank in range(count)]
-        self.reports: list[RankReport] = [receive(link, RankReport) for link in self._links]
+        self.reports: list[RankReport] = [
+            receive_blocking(link, RankReport) for link in self._links
+        ]
         self._lock = threading.Lock()
         self._partial: dict[int, list[Done]] = {}
 
-    def grant(self, slab: Slab, host_blocks: int, disk_blocks: int) -> None:
+    def grant(self, slab: SharedHostBuffer, host_blocks: int, disk_blocks: int) -> None:
         """Returns once every rank has mapped its region."""
         for link, offset in zip(self._links, slab.offsets, strict=True):
             socket.send_fds(link, [b"m"], [slab.descriptor])
-            link.sendall(frame(Grant(host_blocks, disk_blocks, offset)))
+            link.sendall(encode_frame(HostAllocation(host_blocks, disk_blocks, offset)))
         for link in self._links:
-            if failure := receive(link, Failure | None):
+            if failure := receive_blocking(link, ErrorInfo | None):
                 raise failure.error()
 
     def listen(self, on_done: Callable[[Done], None]) -> None:
@@ -49,7 +51,7 @@ class Ranks:
     def _follow(self, link: socket.socket, on_done: Callable[[Done], None]) -> None:
         with suppress(LinkError, OSError):  # the engine notices a dead rank by itself
             while True:
-                done: Done = receive(link, Done)
+                done: Done = receive_blocking(link, Done)
                 with self._lock:
                     (parts := self._partial.setdefault(done.number, [])).append(done)
                     if len(parts) == len(self._links):

@@ -15,9 +15,9 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
-from dyn_cli.kvcache.events.publisher import Reporter
+from dyn_cli.kvcache.events.publisher import TierEventPublisher
 from dyn_cli.kvcache.offload.host_tier import HostBlock
-from dyn_cli.kvcache.offload.protocol import Done, Plan, Transfer
+from dyn_cli.kvcache.offload.protocol import BlockTransfer, Done, TransferPlan
 from dyn_cli.kvcache.offload.tiers import Tiers
 
 _ROUND_S = 0.002  # about what it costs to ask an idle engine to come back for a request
@@ -52,10 +52,12 @@ class _Copy(NamedTuple):
     host_block: HostBlock
 
 
-class Leader:
+class OffloadScheduler:
     """For the scheduler's thread, apart from `ended`."""
 
-    def __init__(self, tiers: Tiers, reporter: Reporter, block_size: int, block_bytes: int):
+    def __init__(
+        self, tiers: Tiers, reporter: TierEventPublisher, block_size: int, block_bytes: int
+    ):
         self._tiers = tiers
         self._reporter = reporter
         self._block_size = block_size
@@ -110,7 +112,9 @@ class Leader:
             self._release(request, keep=ready)
         return max(0, (request.first_missing + ready) * size - computed_tokens)
 
-    def begin_load(self, request_id: Hashable, blocks: Sequence[int], end: int) -> Transfer | None:
+    def begin_load(
+        self, request_id: Hashable, blocks: Sequence[int], end: int
+    ) -> BlockTransfer | None:
         """Plan a background load of the last match, up to token `end`, into the request's blocks.
 
         The transfer may start once the next plan is settled. A negative block is not loaded.
@@ -148,7 +152,7 @@ class Leader:
                 self._next_load += self._take_claimed(request, request.blocks, start // size)
                 self._plan_save(request)
 
-    def plan(self) -> Plan:
+    def plan(self) -> TransferPlan:
         with self._tiers.changed:
             if self._lost_a_save:  # running requests still have their part of it
                 self._lost_a_save = False
@@ -159,7 +163,7 @@ class Leader:
             load = self._transfer(self._next_load, self._loads)
             if save := self._transfer(self._next_save, self._saves):
                 self._sources[save.number] = set(save.device_blocks)
-        return Plan(settle, load, save)
+        return TransferPlan(settle, load, save)
 
     def finish(self, request_id: Hashable) -> bool:
         """For any end, of any request. True if a save is still reading from its blocks."""
@@ -250,11 +254,15 @@ class Leader:
                 self._next_save.append(_Copy(device_block, block))
             request.kept += 1
 
-    def _transfer(self, copies: list[_Copy], open_ones: dict[int, list[_Copy]]) -> Transfer | None:
+    def _transfer(
+        self, copies: list[_Copy], open_ones: dict[int, list[_Copy]]
+    ) -> BlockTransfer | None:
         """Empties `copies`."""
         if not copies:
             return None
         number = next(self._numbers)
         taken = open_ones[number] = list(copies)
         copies.clear()
-        return Transfer(number, [c.device_block for c in taken], [c.host_block.slot for c in taken])
+        return BlockTransfer(
+            number, [c.device_block for c in taken], [c.host_block.slot for c in taken]
+        )

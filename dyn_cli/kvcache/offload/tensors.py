@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.kvcache.offload.block_copy import BatchCopy, BlockAddresses, copy_runs
-from dyn_cli.kvcache.offload.transfer_worker import Rest
+from dyn_cli.kvcache.offload.transfer_worker import PendingCopy
 
 
 class TensorCache:
@@ -32,7 +32,7 @@ class TensorCache:
         # Loads and saves each have a stream, so that both directions of the bus work at once.
         self._load_stream, self._save_stream = self._new_stream(), self._new_stream()
         runs = [f"{len(list(run))} x {kind}" for kind, run in groupby(map(_describe, planes))]
-        self.layout = "; ".join(filter(None, [processor_of(device), kernels, *runs]))
+        self.layout = "; ".join(filter(None, [describe_processor(device), kernels, *runs]))
 
     def attach(self, host: memoryview) -> None:
         slots = torch.frombuffer(host, dtype=torch.uint8).view(-1, self.block_bytes)
@@ -47,17 +47,17 @@ class TensorCache:
             for part, stack in zip(parts, self._stacks, strict=True)
         ]
 
-    def load(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def load(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         self._copy_in(blocks, slots)
         if self._device.type == "cpu":
             return lambda: None
-        arrived: Rest = torch.cuda.current_stream(self._device).record_event().synchronize
+        arrived: PendingCopy = torch.cuda.current_stream(self._device).record_event().synchronize
         return arrived
 
-    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         return self._defer(partial(self._copy_in, blocks, slots), self._load_stream)
 
-    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         return self._defer(partial(self._copy_out, blocks, slots), self._save_stream)
 
     def _new_stream(self) -> torch.cuda.Stream | None:
@@ -65,7 +65,7 @@ class TensorCache:
             return None
         return torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
 
-    def _defer(self, copy: Rest, stream: torch.cuda.Stream | None) -> Rest:
+    def _defer(self, copy: PendingCopy, stream: torch.cuda.Stream | None) -> PendingCopy:
         """Order `copy` after what the engine has queued so far, and beside its later steps."""
         if stream is None:
             return copy
@@ -95,7 +95,7 @@ class TensorCache:
             copy_runs(host, slots, stack, blocks)
 
 
-def processor_of(device: torch.device) -> str:
+def describe_processor(device: torch.device) -> str:
     """Kernels pack their KV to suit it."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

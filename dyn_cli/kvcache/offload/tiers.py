@@ -5,18 +5,24 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from dyn_cli.core.blocks import BlockHash, Removed, Stored
+from dyn_cli.core.blocks import BlockHash, BlocksRemoved, BlocksStored
 from dyn_cli.kvcache.disk.block_file import NO_HASH
 from dyn_cli.kvcache.disk.tier import DiskTier
-from dyn_cli.kvcache.events.publisher import Reporter
-from dyn_cli.kvcache.offload.host_memory import Slab
+from dyn_cli.kvcache.events.publisher import TierEventPublisher
+from dyn_cli.kvcache.offload.host_memory import SharedHostBuffer
 from dyn_cli.kvcache.offload.host_tier import HostBlock, HostTier
 
 
 class Tiers:
     """Callers hold `changed`, which is notified whenever a block has been read from disk."""
 
-    def __init__(self, host: HostTier, slab: Slab, disk: DiskTier | None, reporter: Reporter):
+    def __init__(
+        self,
+        host: HostTier,
+        slab: SharedHostBuffer,
+        disk: DiskTier | None,
+        reporter: TierEventPublisher,
+    ):
         self.changed = threading.Condition()
         self.host = host
         self.disk = disk
@@ -64,7 +70,7 @@ class Tiers:
 
     def filled(self, blocks: Sequence[HostBlock], *, ok: bool) -> None:
         if ok:
-            self._reporter.publish(Stored([block.hash for block in blocks], "host"))
+            self._reporter.publish(BlocksStored([block.hash for block in blocks], "host"))
         for block in blocks:
             if ok:
                 block.state = "ready"
@@ -106,4 +112,4 @@ class Tiers:
 
     def _publish_evictions(self) -> None:
         if evicted := self.host.take_evicted():
-            self._reporter.publish(Removed(evicted, "host"))
+            self._reporter.publish(BlocksRemoved(evicted, "host"))

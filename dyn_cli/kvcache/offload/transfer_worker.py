@@ -11,14 +11,21 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Protocol
 
-from dyn_cli.core.errors import ConfigError, Failure, LinkError
-from dyn_cli.core.kv_offload import Offload
-from dyn_cli.ipc.channel import frame, receive
-from dyn_cli.kvcache.offload.protocol import Done, Grant, Plan, RankReport, Transfer, rank_address
+from dyn_cli.core.errors import ConfigError, ErrorInfo, LinkError
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.ipc.channel import encode_frame, receive_blocking
+from dyn_cli.kvcache.offload.protocol import (
+    BlockTransfer,
+    Done,
+    HostAllocation,
+    RankReport,
+    TransferPlan,
+    rank_address,
+)
 
 log = logging.getLogger(__name__)
 
-Rest = Callable[[], None]
+PendingCopy = Callable[[], None]
 """What is left of a copy. It runs on another thread, and returns once the bytes have arrived."""
 
 
@@ -35,18 +42,18 @@ class DeviceCache(Protocol):
     def attach(self, host: memoryview) -> None:
         """Slot `n` is the `block_bytes` from `n * block_bytes`."""
 
-    def load(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def load(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         """Whatever the calling thread computes next must see the bytes."""
 
-    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def load_in_background(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         """The bytes are there once the result has returned. Nothing may use the blocks before."""
 
-    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> Rest:
+    def save(self, blocks: Sequence[int], slots: Sequence[int]) -> PendingCopy:
         """Of the bytes as they are after what the calling thread has computed so far."""
 
 
-class Mover:
-    def __init__(self, offload: Offload, dp_rank: int, rank: int, cache: DeviceCache) -> None:
+class TransferWorker:
+    def __init__(self, offload: OffloadConfig, dp_rank: int, rank: int, cache: DeviceCache) -> None:
         """Does not wait for the leader, which an engine may make only after its ranks."""
         self._cache = cache
         self._copier = ThreadPoolExecutor(1, "dyn-copier")
@@ -57,7 +64,7 @@ class Mover:
         listener = socket.create_server(rank_address(offload, dp_rank, rank), family=socket.AF_UNIX)
         threading.Thread(target=self._meet, args=(listener,), name="dyn-rank", daemon=True).start()
 
-    def settle(self, plan: Plan) -> None:
+    def settle(self, plan: TransferPlan) -> None:
         """Before the step writes to any block. A save that has not begun is dropped."""
         for number in plan.settle:
             if save := self._saves.pop(number, None):
@@ -66,14 +73,14 @@ class Mover:
                 else:
                     wait([save])
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: TransferPlan) -> None:
         """Before the forward pass."""
         if load := plan.load:
             started = time.monotonic()
             rest = self._cache.load(load.device_blocks, load.host_slots)
             self._copier.submit(self._finish, load.number, rest, time.monotonic() - started)
 
-    def load_in_background(self, load: Transfer) -> Future[bool]:
+    def load_in_background(self, load: BlockTransfer) -> Future[bool]:
         """Start a load that runs beside the engine's steps. Call `settle` for its plan first.
 
         The result is False if the copy failed.
@@ -81,7 +88,7 @@ class Mover:
         rest = self._cache.load_in_background(load.device_blocks, load.host_slots)
         return self._loader.submit(self._finish, load.number, rest)
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: TransferPlan) -> None:
         """After the forward pass. It does not wait for the copy."""
         if save := plan.save:
             self._saves = {number: f for number, f in self._saves.items() if not f.done()}
@@ -105,21 +112,21 @@ class Mover:
             self._tell(RankReport(self._cache.block_bytes, self._cache.layout))
             _, (descriptor,), _, _ = socket.recv_fds(self._leader, 1, 1)
             try:
-                self._tell(self._attach(descriptor, receive(self._leader, Grant)))
+                self._tell(self._attach(descriptor, receive_blocking(self._leader, HostAllocation)))
             finally:
                 os.close(descriptor)
 
-    def _attach(self, descriptor: int, grant: Grant) -> Failure | None:
+    def _attach(self, descriptor: int, grant: HostAllocation) -> ErrorInfo | None:
         size = grant.host_blocks * self._cache.block_bytes
         try:
             self._cache.attach(memoryview(mmap.mmap(descriptor, size, offset=grant.offset)))
         except Exception as error:  # or the leader would wait for ever
-            return Failure.of(
+            return ErrorInfo.of(
                 ConfigError(f"Cannot set the host tier up: {error}. Lower --dyn-kv-host-size.")
             )
         return None
 
-    def _finish(self, number: int, rest: Rest, seconds_so_far: float = 0) -> bool:
+    def _finish(self, number: int, rest: PendingCopy, seconds_so_far: float = 0) -> bool:
         started = time.monotonic()
         try:
             rest()
@@ -130,7 +137,7 @@ class Mover:
         self._tell(Done(number, True, seconds_so_far + time.monotonic() - started))
         return True
 
-    def _tell(self, message: RankReport | Failure | Done | None) -> None:
+    def _tell(self, message: RankReport | ErrorInfo | Done | None) -> None:
         assert self._leader
         with self._sending, suppress(OSError):  # it has shut down first
-            self._leader.sendall(frame(message))
+            self._leader.sendall(encode_frame(message))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from dyn_cli.launcher.console.plain import write
+from dyn_cli.launcher.console.plain import write_line
 
 _POLL_S = 0.05
 
@@ -49,7 +49,7 @@ def _await_readiness(launcher: int, news: int, log: Path) -> NoReturn:
                 print(lines.read(), end="", file=sys.stderr, flush=True)
     status = 0
     if result := os.read(news, 2**16):
-        write(sys.stdout, result.decode())
+        write_line(sys.stdout, result.decode())
     else:  # it has ended, and the log has said why
         status = 2 if os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1]) == 2 else 1
     os._exit(status)  # all that an orderly exit would clean up is now the launcher's

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Mapping
 
-from dyn_cli.ipc.admin import Description
-from dyn_cli.process.managed import KeptProcess
+from dyn_cli.ipc.admin import ServerInfo
+from dyn_cli.process.managed import ManagedProcess
 
 _OWN_CTRL_C_S = 1  # from a terminal, it has had that signal too
 _GRACE_S = 10
 
 
-async def run_guest(command: str, tree: Description, environ: Mapping[str, str]) -> int:
+async def run_guest(command: str, tree: ServerInfo, environ: Mapping[str, str]) -> int:
     """Its exit status, as a shell gives it. However this ends, none of its processes is left."""
     key = tree.api_key or "unused"  # clients refuse to start without one
     env = {
@@ -21,7 +21,7 @@ async def run_guest(command: str, tree: Description, environ: Mapping[str, str])
         "ANTHROPIC_BASE_URL": tree.url,
         "ANTHROPIC_API_KEY": key,
     }
-    process = await KeptProcess.spawn(["/bin/sh", "-c", command], env=env, attached=True)
+    process = await ManagedProcess.spawn(["/bin/sh", "-c", command], env=env, attached=True)
     ended = asyncio.ensure_future(process.wait())
     try:
         status = await asyncio.shield(ended)

@@ -15,26 +15,28 @@ from pathlib import Path
 from typing import Self
 
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
-from dyn_cli.kvcache.disk.access import exclusive, make_private
+from dyn_cli.core.paths import expand_user_path
+from dyn_cli.kvcache.disk.access import lock_directory, make_private
 
 _SUFFIX = ".tree"
 _LOCK_S = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Registry:
+class ServerRegistry:
     folder: Path
 
     @classmethod
     def open(cls, environ: Mapping[str, str]) -> Self:
         """For each host, since a home may be shared. It may also be read-only."""
-        home = user_path(environ.get("XDG_STATE_HOME") or "~/.local/state")
+        home = expand_user_path(environ.get("XDG_STATE_HOME") or "~/.local/state")
         places = [
             home / "dyn" / socket.gethostname(),
             Path(tempfile.gettempdir(), f"dyn.{os.getuid()}"),
         ]
-        for folder in [user_path(given)] if (given := environ.get("DYN_STATE_DIR")) else places:
+        for folder in (
+            [expand_user_path(given)] if (given := environ.get("DYN_STATE_DIR")) else places
+        ):
             with suppress(OSError):
                 make_private(folder)
                 if os.access(folder, os.W_OK):
@@ -59,7 +61,7 @@ class Registry:
     def claim(self, asked: str | None, usual: str, address: Path) -> Iterator[str]:
         """Yields the name. `address` must be listening already."""
         names = [asked] if asked else [usual, f"{usual}-{os.getpid()}"]
-        with exclusive(self.folder, _LOCK_S):
+        with lock_directory(self.folder, _LOCK_S):
             running = self.running()
             for record in self.folder.glob(f"*{_SUFFIX}"):
                 if record.is_symlink() and record.name.removesuffix(_SUFFIX) not in running:

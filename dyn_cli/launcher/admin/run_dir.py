@@ -17,7 +17,7 @@ _MAX_TEMP_PATH_BYTES = 48  # a socket's whole path may have only about 100
 
 
 @dataclass(frozen=True, slots=True)
-class RunFiles:
+class RunDir:
     folder: Path
     ready_file: Path | None
 
@@ -47,13 +47,13 @@ class RunFiles:
 
 
 @contextmanager
-def run_files(ready_file: str | None) -> Iterator[RunFiles]:
+def open_run_dir(ready_file: str | None) -> Iterator[RunDir]:
     ready = Path(ready_file) if ready_file else None
     if ready:
         _claim(ready)
     fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
     with tempfile.TemporaryDirectory(prefix="dyn-", dir=None if fits else "/tmp") as folder:
-        files = RunFiles(Path(folder), ready)
+        files = RunDir(Path(folder), ready)
         files.import_path.mkdir()
         (files.import_path / "dyn_cli").symlink_to(Path(dyn_cli.__file__).parent)
         try:

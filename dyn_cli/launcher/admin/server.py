@@ -9,17 +9,27 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dyn_cli.config.settings import Settings
-from dyn_cli.core.errors import DynError, Failure, LaunchError
+from dyn_cli.config.settings import ServerSettings
+from dyn_cli.core.errors import DynError, ErrorInfo, LaunchError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import Background
-from dyn_cli.ipc.admin import Description, Health, Order, Outcome, Reload, Reply, Said, Scale, Stop
-from dyn_cli.ipc.channel import Channel
+from dyn_cli.core.tasks import TaskSet
+from dyn_cli.ipc.admin import (
+    AdminReply,
+    AdminRequest,
+    AdminResult,
+    LogLine,
+    ReloadRequest,
+    ScaleRequest,
+    ServerHealth,
+    ServerInfo,
+    StopRequest,
+)
+from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import WorkerUpdate
-from dyn_cli.launcher.console.plain import Display
-from dyn_cli.launcher.planning.pools import Pool
+from dyn_cli.launcher.console.plain import Console
+from dyn_cli.launcher.planning.pools import PoolPlan
 
-_Caller = Channel[Order, Reply]
+_Caller = MessageChannel[AdminRequest, AdminReply]
 
 
 class AnyTree(Protocol):
@@ -30,41 +40,41 @@ class AnyTree(Protocol):
     def workers(self) -> list[WorkerUpdate]: ...
 
     @property
-    def health(self) -> Health: ...
+    def health(self) -> ServerHealth: ...
 
-    async def start(self, pools: Sequence[Pool]) -> None: ...
+    async def start(self, pools: Sequence[PoolPlan]) -> None: ...
 
     async def heal(self) -> None: ...
 
     async def scale(self, workers: int, pool_name: str | None) -> None: ...
 
-    async def reload(self, settings: Settings) -> None: ...
+    async def reload(self, settings: ServerSettings) -> None: ...
 
     async def drain(self) -> None: ...
 
 
-class Desk:
+class AdminServer:
     def __init__(
         self,
         tree: AnyTree,
-        about: Description,
-        display: Display,
-        read_settings: Callable[[], Settings],
+        about: ServerInfo,
+        console: Console,
+        read_settings: Callable[[], ServerSettings],
         stop: Callable[[], None],
     ) -> None:
         self.about = about
         self._tree = tree
-        self._display = display
+        self._console = console
         self._read_settings = read_settings
         self._stop = stop
         self._change: asyncio.Task[None] | None = None
 
     @asynccontextmanager
     async def open(self, listener: socket.socket) -> AsyncIterator[None]:
-        async with Background() as tasks:
+        async with TaskSet() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                tasks.start(self._attend(Channel(reader, writer, Order), writer))
+                tasks.start(self._attend(MessageChannel(reader, writer, AdminRequest), writer))
 
             server = await asyncio.start_unix_server(accept, sock=listener.dup())
             try:
@@ -81,20 +91,20 @@ class Desk:
     async def _attend(self, caller: _Caller, writer: asyncio.StreamWriter) -> None:
         try:
             match await caller.receive():
-                case Scale(workers, pool):
+                case ScaleRequest(workers, pool):
                     await self._alter(caller, lambda: self._tree.scale(workers, pool))
-                case Reload():
+                case ReloadRequest():
                     await self._alter(caller, lambda: self._tree.reload(self._read_settings()))
-                case Stop(force):
+                case StopRequest(force):
                     _keep_open_until_the_exit(writer)
                     if self.about.state != "stopping":
                         self._stop()
                     if force:  # as a second Ctrl-C does
                         self._stop()
         except DynError as error:
-            caller.send(Outcome(self._description(), Failure.of(error)))
+            caller.send(AdminResult(self._description(), ErrorInfo.of(error)))
         else:
-            caller.send(Outcome(self._description()))
+            caller.send(AdminResult(self._description()))
         finally:
             await caller.close()
 
@@ -102,7 +112,7 @@ class Desk:
         """It goes on if the caller leaves, since half a change is worse than either end."""
         if (state := self._description().state) in ("starting", "changing", "stopping"):
             raise LaunchError(f"The tree is {state}. `dyn wait` waits until it is ready.")
-        with self._display.copied_to(lambda source, text: caller.send(Said(source, text))):
+        with self._console.copied_to(lambda source, text: caller.send(LogLine(source, text))):
             self._change = changing = asyncio.ensure_future(change())
             await asyncio.wait([changing])
         self._change = None
@@ -110,7 +120,7 @@ class Desk:
             raise LaunchError("The tree was stopped meanwhile.")
         changing.result()
 
-    def _description(self) -> Description:
+    def _description(self) -> ServerInfo:
         state = self.about.state
         if state == "ready":
             state = "changing" if self._change else self._tree.health

@@ -4,30 +4,30 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from rich.console import Console
+from rich.console import Console as RichConsole
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from dyn_cli.ipc.control import Phase
-from dyn_cli.launcher.console.plain import Display, megabytes
+from dyn_cli.ipc.control import StartupPhase
+from dyn_cli.launcher.console.plain import Console, megabytes
 
 
 @dataclass(slots=True)
 class _Row:
-    phase: Phase
+    phase: StartupPhase
     began_at: float = field(default_factory=time.monotonic)
     done_at: float | None = None
 
 
-class TerminalDisplay(Display):
+class TerminalConsole(Console):
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[str, _Row] = {}
         self._spinner = Spinner("dots", style="cyan")
-        self._console = Console(stderr=True, highlight=False)
+        self._console = RichConsole(stderr=True, highlight=False)
         self._live = Live(console=self._console, get_renderable=self._table, refresh_per_second=8)
         self._settled = False
 
@@ -37,7 +37,7 @@ class TerminalDisplay(Display):
             line = Text.assemble((f"[{source}] ", style), text)
             self._console.print(line, soft_wrap=True)
 
-    def phase(self, source: str, phase: Phase, *, done: bool = False) -> None:
+    def phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
         if self._settled:
             super().phase(source, phase)
             return

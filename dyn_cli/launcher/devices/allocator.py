@@ -26,7 +26,7 @@ class Placement:
     request: GpuRequest = field(default_factory=lambda: GpuRequest("", 0))
 
 
-class Places:
+class DeviceAllocator:
     """Which GPUs, and which shares of the cores, are taken.
 
     Pools that name a GPU may share it. The other pools get GPUs that no pool names, one worker

@@ -36,10 +36,10 @@ class Machine:
 
 def inspect_machine(environ: Mapping[str, str]) -> Machine:
     variable, gpus = _find_gpus(environ)
-    return Machine(gpus, usable_cores(), variable, bool(environ.get(HIP_VARIABLE)))
+    return Machine(gpus, list_usable_cores(), variable, bool(environ.get(HIP_VARIABLE)))
 
 
-def usable_cores() -> list[int]:
+def list_usable_cores() -> list[int]:
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
     return sorted(affinity(0))
 

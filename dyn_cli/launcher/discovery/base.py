@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NoReturn, Protocol
 
-from dyn_cli.ipc.control import ServeModel, WorkerUpdate
+from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
 
 
-class Audience(Protocol):
+class WorkerDirectory(Protocol):
     @property
-    def models(self) -> Mapping[str, ServeModel]: ...
+    def models(self) -> Mapping[str, ModelSpec]: ...
 
     @property
     def workers(self) -> Mapping[str, WorkerUpdate]: ...
@@ -28,7 +28,7 @@ class Audience(Protocol):
     async def stop(self, timeout_s: float) -> None:
         """Returns once no request of its own is open."""
 
-    async def serve_model(self, plan: ServeModel) -> None: ...
+    async def serve_model(self, plan: ModelSpec) -> None: ...
 
     def drop_model(self, name: str) -> None: ...
 

@@ -9,26 +9,26 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.ipc.transport import bind, frontends_tls, workers_tls
+from dyn_cli.ipc.transport import bind, load_frontend_tls, load_worker_tls
 
 
-def with_links(settings: Settings) -> Settings:
-    if (fleet := settings.fleet) is None:
+def resolve_link_settings(settings: ServerSettings) -> ServerSettings:
+    if (cluster := settings.cluster) is None:
         return settings
-    links = fleet.links
-    frontends_tls(links)
-    if fleet.ray:  # whoever can talk to Ray can run anything there, so it may carry this
+    links = cluster.links
+    load_frontend_tls(links)
+    if cluster.ray:  # whoever can talk to Ray can run anything there, so it may carry this
         links = msgspec.structs.replace(links, secret=links.secret or secrets.token_hex(32))
-    elif fleet.etcd and settings.role == "worker":
-        workers_tls(links)
+    elif cluster.etcd and settings.role == "worker":
+        load_worker_tls(links)
         with bind(links) as trial:
             host, family = trial.getsockname()[0], trial.family
         if ipaddress.ip_address(host).is_unspecified and not links.advertised_host:
-            own = _address_towards(fleet.etcd.endpoints[0], family)
+            own = _address_towards(cluster.etcd.endpoints[0], family)
             links = msgspec.structs.replace(links, advertised_host=own)
-    return replace(settings, fleet=replace(fleet, links=links))
+    return replace(settings, cluster=replace(cluster, links=links))
 
 
 def _address_towards(endpoint: str, family: int) -> str:

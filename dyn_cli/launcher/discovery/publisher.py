@@ -6,17 +6,17 @@ from typing import NoReturn
 
 import msgspec
 
-from dyn_cli.core.tasks import Background
-from dyn_cli.etcd.registrations import Listing, Publisher
-from dyn_cli.ipc.control import ServeModel, WorkerUpdate
+from dyn_cli.core.tasks import TaskSet
+from dyn_cli.etcd.registrations import RegistrationPublisher, WorkerRegistration
+from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
 from dyn_cli.launcher.planning.compatibility import shared_facts
 
 
-class Registrar:
+class EtcdPublisher:
     """A worker stays listed while it restarts, so that requests can wait for it."""
 
-    def __init__(self, publisher: Publisher, tasks: Background) -> None:
-        self.models: dict[str, ServeModel] = {}
+    def __init__(self, publisher: RegistrationPublisher, tasks: TaskSet) -> None:
+        self.models: dict[str, ModelSpec] = {}
         self._publisher = publisher
         self._tasks = tasks
         self.workers: dict[str, WorkerUpdate] = {}
@@ -37,7 +37,7 @@ class Registrar:
     async def stop(self, timeout_s: float) -> None:
         """Frontends hear on their links that a worker drains."""
 
-    async def serve_model(self, plan: ServeModel) -> None:
+    async def serve_model(self, plan: ModelSpec) -> None:
         self.models[plan.card.name] = plan
         for update in list(self.workers.values()):
             self.announce(update)
@@ -57,7 +57,7 @@ class Registrar:
             model = self.models[update.model]
             facts = msgspec.json.encode(shared_facts(model), order="deterministic")
             digests = model.card.tokenizer_digest, hashlib.sha256(facts).hexdigest()
-            self._publisher.publish(Listing(update, *digests))
+            self._publisher.publish(WorkerRegistration(update, *digests))
 
     async def linked(self, worker_id: str) -> None:
         await self._publisher.tried()  # and no longer, since there may be no frontend yet

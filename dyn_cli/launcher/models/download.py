@@ -18,8 +18,8 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.ipc.control import Fetched, Phase
-from dyn_cli.ipc.parent import Parent, run_child
+from dyn_cli.ipc.control import DownloadResult, StartupPhase
+from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.launcher.models.download_job import NO_GGUF, FetchJob
 from dyn_cli.launcher.models.weight_files import (
     choose_weight_files,
@@ -38,7 +38,7 @@ _WORTH_A_BAR_BYTES = 10**7
 _Fetch = Callable[[str], Path]
 
 
-def main(job: FetchJob, parent: Parent) -> None:
+def main(job: FetchJob, parent: ParentConnection) -> None:
     try:
         try:
             info = hub.model_info(
@@ -58,7 +58,7 @@ def main(job: FetchJob, parent: Parent) -> None:
         raise
     except Exception as error:  # the library passes on its HTTP client's errors, unwrapped
         raise _explain(job, error) from error
-    parent.report(Fetched(str(folder)))
+    parent.report(DownloadResult(str(folder)))
 
 
 def _wanted(job: FetchJob, names: Iterable[str], folder: Path, fetch: _Fetch) -> list[str]:
@@ -80,7 +80,7 @@ def _wanted(job: FetchJob, names: Iterable[str], folder: Path, fetch: _Fetch) ->
     return list(dict.fromkeys(small + weights))
 
 
-def _download(job: FetchJob, sizes: Mapping[str, int], parent: Parent) -> Path:
+def _download(job: FetchJob, sizes: Mapping[str, int], parent: ParentConnection) -> Path:
     download = partial(hub.hf_hub_download, job.repo, cache_dir=job.cache_dir, token=job.token)
     anchor = next((name for name in _ANCHORS if name in sizes), None)
     if anchor is None:
@@ -116,7 +116,7 @@ def _cached(job: FetchJob) -> Path | None:
 class _Progress:
     """Sums the library's bars, one per file, into reports for the launcher."""
 
-    def __init__(self, sizes: dict[str, int], parent: Parent) -> None:
+    def __init__(self, sizes: dict[str, int], parent: ParentConnection) -> None:
         self._sizes = sizes
         self._done = dict.fromkeys(sizes, 0)
         self._parent = parent
@@ -144,7 +144,7 @@ class _Progress:
             done, total, now = sum(self._done.values()), sum(self._sizes.values()), time.monotonic()
             if total >= _WORTH_A_BAR_BYTES and now - self._reported_at >= _REPORT_INTERVAL_S:
                 self._reported_at = now
-                self._parent.report(Phase("downloading", done, total))
+                self._parent.report(StartupPhase("downloading", done, total))
 
 
 def _explain(job: FetchJob, error: Exception) -> DynError:

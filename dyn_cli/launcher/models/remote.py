@@ -7,40 +7,44 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, LinkError
-from dyn_cli.ipc.channel import Channel
-from dyn_cli.ipc.control import ServeModel, WorkerUpdate
-from dyn_cli.ipc.link import AskModel, ModelFiles, Refusal, ToFrontend, ToWorker
-from dyn_cli.ipc.transport import LinkSettings, dial
+from dyn_cli.ipc.channel import MessageChannel
+from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
+from dyn_cli.ipc.link import LinkRejected, ModelFiles, ModelFilesRequest, ToFrontend, ToWorker
+from dyn_cli.ipc.transport import LinkSettings, connect
 from dyn_cli.launcher.planning.interpreter import Interpreter
 
 PLAIN_NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
 _FETCH_S = 30
 
 
-async def borrow_model(worker: WorkerUpdate, settings: Settings, run_folder: Path) -> ServeModel:
-    assert settings.fleet
+async def fetch_model_from_worker(
+    worker: WorkerUpdate, settings: ServerSettings, run_folder: Path
+) -> ModelSpec:
+    assert settings.cluster
     async with asyncio.timeout(_FETCH_S):
-        sent = await _fetch(worker.address, settings.fleet.links)
+        sent = await _fetch(worker.address, settings.cluster.links)
     if sent.model.card.name != worker.model:
         raise LinkError(f"it serves {sent.model.card.name!r}")
     return await asyncio.to_thread(_settle, sent, settings, run_folder)
 
 
 async def _fetch(address: str, links: LinkSettings) -> ModelFiles:
-    link: Channel[ToFrontend, ToWorker] = Channel(*await dial(address, links), ToFrontend)
-    link.send(AskModel())
+    link: MessageChannel[ToFrontend, ToWorker] = MessageChannel(
+        *await connect(address, links), ToFrontend
+    )
+    link.send(ModelFilesRequest())
     try:
         while not isinstance(reply := await link.receive(), ModelFiles):
-            if isinstance(reply, Refusal):
+            if isinstance(reply, LinkRejected):
                 raise reply.error()
         return reply
     finally:
         await link.close()
 
 
-def _settle(sent: ModelFiles, settings: Settings, run_folder: Path) -> ServeModel:
+def _settle(sent: ModelFiles, settings: ServerSettings, run_folder: Path) -> ModelSpec:
     """The worker's plan, with this host's folders. A worker never picks code to run here."""
     model, own = sent.model, {name: s.value for name, s in settings.resolved.items()}
     if model.preprocessor.factory != own["dyn-preprocessor"]:

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from dyn_cli.config.settings import PoolSettings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.paths import user_path
-from dyn_cli.ipc.control import Fetched
+from dyn_cli.core.paths import expand_user_path
+from dyn_cli.ipc.control import DownloadResult
 from dyn_cli.launcher.models.download_job import NO_GGUF, FetchJob
-from dyn_cli.launcher.process_manager import Children
-from dyn_cli.processing.model_files import read_card
+from dyn_cli.launcher.process_manager import ProcessManager
+from dyn_cli.processing.model_files import read_model_card
 
 
 class ModelSource:
     """The small files come first, so that a bad setting costs no download of weights."""
 
-    def __init__(self, pool: PoolSettings, children: Children) -> None:
+    def __init__(self, pool: PoolSettings, children: ProcessManager) -> None:
         self._pool = pool
         self._children = children
 
@@ -29,7 +29,7 @@ class ModelSource:
         if pool.tokenizer or pool.tokenizer_revision:
             tokenizer = pool.tokenizer or pool.model
             tokenizer_dir = await self._folder(tokenizer, pool.tokenizer_revision)
-        card = read_card(
+        card = read_model_card(
             names=pool.names,
             model_dir=model_dir,
             tokenizer_dir=tokenizer_dir,
@@ -74,14 +74,16 @@ class ModelSource:
         )
         return Path(
             (
-                await self._children.ask("model", "dyn_cli.launcher.models.download", job, Fetched)
+                await self._children.ask(
+                    "model", "dyn_cli.launcher.models.download", job, DownloadResult
+                )
             ).folder
         )
 
 
 def local_folder(name: str) -> Path | None:
     """None for a name on the hub."""
-    path = user_path(name)
+    path = expand_user_path(name)
     if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)
         return path.absolute()
     if name.lower().endswith(".gguf"):
@@ -108,7 +110,7 @@ def _chat_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        return user_path(given).read_text("utf-8-sig")
+        return expand_user_path(given).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"--chat-template: cannot read {given}: {getattr(error, 'strerror', error)}. "

@@ -5,15 +5,15 @@ from operator import attrgetter
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.ipc.control import ServeModel
-from dyn_cli.processing.tokenizer.loading import tokenizer_file
+from dyn_cli.ipc.control import ModelSpec
+from dyn_cli.processing.tokenizer.loading import get_tokenizer_path
 
 
 def tokenizer_of(card: ModelCard) -> object:
-    return card.tokenizer_digest if tokenizer_file(card).is_file() else card.tokenizer_dir
+    return card.tokenizer_digest if get_tokenizer_path(card).is_file() else card.tokenizer_dir
 
 
-_SHARED: dict[str, Callable[[ServeModel], object]] = {
+_SHARED: dict[str, Callable[[ModelSpec], object]] = {
     "tokenizers": lambda model: tokenizer_of(model.card),
     "served names": attrgetter("card.names"),
     "chat templates": attrgetter(
@@ -27,12 +27,12 @@ _SHARED: dict[str, Callable[[ServeModel], object]] = {
 }
 
 
-def shared_facts(model: ServeModel) -> list[object]:
+def shared_facts(model: ModelSpec) -> list[object]:
     """Apart from the tokenizer, which may be known only by a path."""
     return [find(model) for what, find in _SHARED.items() if what != "tokenizers"]
 
 
-def check_kinship(first_pool: str, first: ServeModel, pool: str, model: ServeModel) -> None:
+def check_kinship(first_pool: str, first: ModelSpec, pool: str, model: ModelSpec) -> None:
     for what, find in _SHARED.items():
         if find(first) != find(model):
             name = min({*first.card.names} & {*model.card.names})

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS, POOL_OPTIONS, ROLE_OPTIONS
-from dyn_cli.config.settings import Settings
-from dyn_cli.config.sources import Setting
-from dyn_cli.launcher.planning.pools import Pool
+from dyn_cli.config.settings import ServerSettings
+from dyn_cli.config.sources import OptionValue
+from dyn_cli.launcher.planning.pools import PoolPlan
 
 _MASK = "***"
 _SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]?token|api[-_]?keys?|secret|password)")
 
 
-def describe(settings: Settings, pools: Sequence[Pool]) -> str:
+def describe(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
     report = _report(settings, pools)
     if settings.json:
         return json.dumps(report, indent=2)
@@ -39,7 +39,7 @@ def _table(report: dict[str, Any]) -> list[str]:
     return [f"{name:{name_width}}  {value:36}  {origin}" for name, value, origin in rows]
 
 
-def _shown(resolved: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Any]:
+def _shown(resolved: Mapping[str, OptionValue], names: Iterable[str]) -> dict[str, Any]:
     def value(name: str) -> object:
         if not ((given := resolved[name].value) and OPTIONS[name].secret):
             return given
@@ -48,7 +48,7 @@ def _shown(resolved: Mapping[str, Setting], names: Iterable[str]) -> dict[str, A
     return {name: {"value": value(name), "origin": resolved[name].origin} for name in names}
 
 
-def _pool_report(pool: Pool, names: Iterable[str]) -> dict[str, Any]:
+def _pool_report(pool: PoolPlan, names: Iterable[str]) -> dict[str, Any]:
     resolved = _shown(pool.settings.resolved, names)
     resolved["backend"]["value"] = pool.backend.name
     resolved["served-model-name"]["value"] = pool.settings.names
@@ -56,7 +56,7 @@ def _pool_report(pool: Pool, names: Iterable[str]) -> dict[str, Any]:
     return {"settings": resolved, "engine_flags": flags}
 
 
-def _report(settings: Settings, pools: Sequence[Pool]) -> dict[str, Any]:
+def _report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[str, Any]:
     taken = ROLE_OPTIONS[settings.role] - set(COMMAND_LINE_ONLY)
     names = [name for name in OPTIONS if name in taken]
     if not pools:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import user_path
+from dyn_cli.core.paths import expand_user_path
 
 _WORKER_REQUIRES = {"msgspec": "msgspec", "tokenizers": "tokenizers"}
 _DEFAULT_PROCESSORS_REQUIRE = {"transformers": "transformers", "jinja2": "jinja2"}
@@ -76,7 +76,7 @@ class Interpreter:
     def find(cls, given: str | None) -> "Interpreter":
         if given is None:
             return cls(sys.executable)
-        path = user_path(given)
+        path = expand_user_path(given)
         found = shutil.which(path / "bin" / "python") or shutil.which(str(path.absolute()))
         if not (found := found or shutil.which(given)):
             raise ConfigError(

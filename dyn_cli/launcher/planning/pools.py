@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dyn_cli.backends.registry import BUILT_IN, DEFAULT, FASTER_THAN_DEFAULT, load_backend
-from dyn_cli.config.engine_flags import merge, screen
-from dyn_cli.config.settings import PoolSettings, Settings
+from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
+from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
@@ -14,7 +14,7 @@ from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class PoolPlan:
     settings: PoolSettings
     backend: Backend
     flags: Sequence[EngineFlag]
@@ -40,8 +40,10 @@ class Pool:
         return args + self.user_args
 
 
-def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> list[Pool]:
-    pools: list[Pool] = []
+def plan_pools(
+    settings: ServerSettings, machine: Machine, environ: Mapping[str, str]
+) -> list[PoolPlan]:
+    pools: list[PoolPlan] = []
     for pool in settings.pools:
         notices = [f"No model was named, so this is {pool.model}."] if pool.model_is_default else []
         name = pool.backend
@@ -53,10 +55,10 @@ def plan(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> li
             raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
         gpus = len(set(pool.gpus) or machine.gpus)
         file_flags = _with_gpus_counted(pool.file_flags, gpus // pool.workers)
-        file_flags = merge(file_flags, pool.pool_flags, backend.aliases)
-        merged = merge(file_flags, pool.command_line_flags, backend.aliases)
-        flags, needless = screen(merged, backend)
-        pools.append(Pool(pool, backend, flags, [*pool.file_notices, *notices, *needless]))
+        file_flags = merge_engine_flags(file_flags, pool.pool_flags, backend.aliases)
+        merged = merge_engine_flags(file_flags, pool.command_line_flags, backend.aliases)
+        flags, needless = remove_server_flags(merged, backend)
+        pools.append(PoolPlan(pool, backend, flags, [*pool.file_notices, *notices, *needless]))
     return pools
 
 

@@ -6,29 +6,29 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dyn_cli.config.settings import ProcessingSettings, StageSettings
+from dyn_cli.config.settings import ProcessingSettings, ProcessorSettings
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.paths import user_path
-from dyn_cli.core.processing import Stage
-from dyn_cli.processing.model_support import Survey
+from dyn_cli.core.paths import expand_user_path
+from dyn_cli.core.processing import ProcessorChoice
+from dyn_cli.processing.model_support import ModelSupport
 from dyn_cli.processing.parsers import formats
-from dyn_cli.processing.parsers.reasoning import Channels
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat
 
 
 @dataclass(frozen=True, slots=True)
 class Stages:
     card: ModelCard
     """With its parsers."""
-    preprocessor: Stage
-    postprocessor: Stage
+    preprocessor: ProcessorChoice
+    postprocessor: ProcessorChoice
     notices: Sequence[str]
 
 
 def choose_stages(
     card: ModelCard,
-    found: Survey,
+    found: ModelSupport,
     settings: ProcessingSettings,
     backend: Backend,
     engine_problem: str | None = None,
@@ -44,12 +44,12 @@ def choose_stages(
     pre = _choose("preprocessor", settings.pre, found.tokenizer_problem or found.template_problem)
     post = _choose("postprocessor", settings.post, found.tokenizer_problem or foreign)
     if engine_problem and pre.reason == found.template_problem and not card.chat_templates:
-        pre = Stage("dyn", f"{pre.reason}, so only completions work")
+        pre = ProcessorChoice("dyn", f"{pre.reason}, so only completions work")
     for stage in (pre, post):
         if engine_problem and stage.code == "engine":
             raise ConfigError(f"The engine's own code is needed: {stage.reason}. {engine_problem}")
-    if isinstance(formats.tool_format(card.tool_parser), Channels) and not isinstance(
-        formats.reasoning_format(card.reasoning_parser), Channels
+    if isinstance(formats.get_tool_format(card.tool_parser), HarmonyFormat) and not isinstance(
+        formats.get_reasoning_format(card.reasoning_parser), HarmonyFormat
     ):
         raise ConfigError(
             "gpt-oss writes calls and reasoning in the same channels, so its tool-call parser "
@@ -77,38 +77,38 @@ def _parser_plugins(settings: ProcessingSettings, backend: Backend) -> dict[str,
                 f"{flag} loads parsers into vLLM's own postprocessor, which this launch does not "
                 "use. Pass --backend vllm without --dyn-postprocessor, or remove the flag."
             )
-        if plugin.endswith(".py") and not user_path(plugin).is_file():
+        if plugin.endswith(".py") and not expand_user_path(plugin).is_file():
             raise ConfigError(
-                f"{flag}: the file {user_path(plugin).absolute()} does not exist. Download it "
+                f"{flag}: the file {expand_user_path(plugin).absolute()} does not exist. Download it "
                 "from the model's repository, or correct the path."
             )
     return plugins
 
 
-def _choose(name: str, settings: StageSettings, problem: str | None) -> Stage:
+def _choose(name: str, settings: ProcessorSettings, problem: str | None) -> ProcessorChoice:
     if settings.factory:
-        return Stage("user", f"--dyn-{name} is set", settings.factory)
+        return ProcessorChoice("user", f"--dyn-{name} is set", settings.factory)
     if settings.engine:
-        return Stage("engine", f"--dyn-backend-{name} is set")
+        return ProcessorChoice("engine", f"--dyn-backend-{name} is set")
     if problem is None:
-        return Stage("dyn", "it handles this model")
+        return ProcessorChoice("dyn", "it handles this model")
     if settings.engine is False:
         raise ConfigError(
             f"dyn's own {name} cannot be used: {problem}. Leave out --no-dyn-backend-{name} to "
             "use the engine's."
         )
-    return Stage("engine", problem)
+    return ProcessorChoice("engine", problem)
 
 
 def _foreign_parser(card: ModelCard, backend: Backend) -> str | None:
     if card.parser_plugins:  # a plugin may also replace a parser whose name dyn knows
         return f"{min(card.parser_plugins)} is set"
     for flag, name, find, known in (
-        ("--tool-call-parser", card.tool_parser, formats.tool_format, formats.TOOL_FORMATS),
+        ("--tool-call-parser", card.tool_parser, formats.get_tool_format, formats.TOOL_FORMATS),
         (
             "--reasoning-parser",
             card.reasoning_parser,
-            formats.reasoning_format,
+            formats.get_reasoning_format,
             formats.REASONING_FORMATS,
         ),
     ):
@@ -124,7 +124,11 @@ def _foreign_parser(card: ModelCard, backend: Backend) -> str | None:
 
 
 def _notices(
-    card: ModelCard, found: Survey, pre: Stage, post: Stage, backend: Backend
+    card: ModelCard,
+    found: ModelSupport,
+    pre: ProcessorChoice,
+    post: ProcessorChoice,
+    backend: Backend,
 ) -> Iterator[str]:
     for name, stage in (("Preprocessor", pre), ("Postprocessor", post)):
         owner = {"dyn": "dyn's", "engine": f"the {backend.name} backend's"}.get(stage.code)
@@ -132,7 +136,7 @@ def _notices(
     if card.tool_parser or card.reasoning_parser:
         tools, reasoning = card.tool_parser or "none", card.reasoning_parser or "none"
         yield f"Tool-call parser: {tools}. Reasoning parser: {reasoning}."
-    written, read = map(formats.tool_format, (found.tool_parser, card.tool_parser))
+    written, read = map(formats.get_tool_format, (found.tool_parser, card.tool_parser))
     if written and read and written is not read:
         yield f"Warning: the chat template's calls are {found.tool_parser}, not {card.tool_parser}."
     if card.tool_parser and found.template_losses and pre.code != "user":

@@ -9,7 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.processing.chat.normalize import Message, Shape, normalize, normalize_tools
+from dyn_cli.processing.chat.normalize import (
+    Message,
+    TemplateCapabilities,
+    normalize,
+    normalize_tools,
+)
 
 Tools = Sequence[dict[str, Any]]
 Render = Callable[[list[Message], Tools | None, bool], str]
@@ -61,7 +66,7 @@ def tool_turn(calls: int = 1, **assistant: Any) -> list[Message]:
 @dataclass(slots=True)
 class Prober:
     render: Render
-    shape: Shape
+    shape: TemplateCapabilities
 
     def text(
         self, messages: list[Message], tools: Tools = (), *, prompts: bool = True, **changes: Any
@@ -91,9 +96,9 @@ class Prober:
         return works
 
 
-def learn_shape(render: Render, source: str) -> Shape:
+def learn_shape(render: Render, source: str) -> TemplateCapabilities:
     """Each change is made only where the template would fail or lose something without it."""
-    prober = Prober(render, Shape())
+    prober = Prober(render, TemplateCapabilities())
     question = say("user", QUESTION)
     system = say("system", "PROBE_SYSTEM")
     prober.settle(prober.shows([question], QUESTION), {"tools_always_a_list": True})
@@ -111,7 +116,7 @@ def learn_shape(render: Render, source: str) -> Shape:
     return replace(prober.shape, roles_with_parts=_roles_with_parts(prober))
 
 
-def losses(render: Render, shape: Shape) -> list[str]:
+def losses(render: Render, shape: TemplateCapabilities) -> list[str]:
     """What the template leaves out of a conversation with tools, however it is shaped."""
     prober = Prober(render, shape)
     turn = [say("system", "PROBE_SYSTEM"), *tool_turn(content="PROBE_REMARK")]

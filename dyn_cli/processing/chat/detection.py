@@ -14,8 +14,8 @@ from dyn_cli.processing.chat.capabilities import (
 )
 from dyn_cli.processing.chat.renderer import ShapedTemplate
 from dyn_cli.processing.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
-from dyn_cli.processing.parsers.output_parser import dyns_parser
-from dyn_cli.processing.parsers.reasoning import Block, Channels
+from dyn_cli.processing.parsers.output_parser import build_output_parser
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 
@@ -39,13 +39,13 @@ def detect_tool_parser(template: ShapedTemplate) -> str | None:
 
 def detect_reasoning_parser(template: ShapedTemplate) -> str | None:
     for fmt in REASONING_FORMATS:
-        if (fmt.open if isinstance(fmt, Block) else fmt.thinking) in template.source:
+        if (fmt.open if isinstance(fmt, ThinkTagFormat) else fmt.thinking) in template.source:
             return fmt.names[0]
     return None
 
 
-def _reads_back(fmt: ToolFormat | Channels, text: str) -> bool:
-    parser = dyns_parser(Decoding(), ChatContext(tools=list(TOOLS)), fmt)
+def _reads_back(fmt: ToolFormat | HarmonyFormat, text: str) -> bool:
+    parser = build_output_parser(Decoding(), ChatContext(tools=list(TOOLS)), fmt)
     parser.feed(text)
     delta = parser.take([], "stop")
     if delta.finish != "tool_calls" or len(delta.tool_calls) != 1:

@@ -16,7 +16,7 @@ _INSTRUCTING = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Shape:
+class TemplateCapabilities:
     """The defaults leave a message as the client wrote it."""
 
     system: Literal["anywhere", "first", "folded"] = "anywhere"
@@ -36,7 +36,7 @@ class Shape:
     tool_turns_as_text: bool = False
 
 
-def normalize(messages: Sequence[Message], shape: Shape) -> list[Message]:
+def normalize(messages: Sequence[Message], shape: TemplateCapabilities) -> list[Message]:
     shaped = [_message(message, shape) for message in messages]
     if shape.one_call_per_turn:
         shaped = list(_one_call_per_turn(shaped))
@@ -52,7 +52,9 @@ def normalize(messages: Sequence[Message], shape: Shape) -> list[Message]:
     return _gather_instructions(shaped) if shape.system == "first" else shaped
 
 
-def normalize_tools(tools: Sequence[dict[str, Any]], shape: Shape) -> list[dict[str, Any]] | None:
+def normalize_tools(
+    tools: Sequence[dict[str, Any]], shape: TemplateCapabilities
+) -> list[dict[str, Any]] | None:
     """Keys stay in the client's order, which shows in the prompt."""
     if not tools:
         return [] if shape.tools_always_a_list else None
@@ -62,13 +64,13 @@ def normalize_tools(tools: Sequence[dict[str, Any]], shape: Shape) -> list[dict[
     return [tool | {"function": _with_defaults(tool["function"], blanks)} for tool in tools]
 
 
-def with_content_format(messages: list[Message], content_format: ContentFormat) -> list[Message]:
+def apply_content_format(messages: list[Message], content_format: ContentFormat) -> list[Message]:
     """Apply `--chat-template-content-format`. As in vLLM, a tool result is always a string."""
 
     def content_of(message: Message) -> str | list[dict[str, Any]]:
         content: str | list[dict[str, Any]] = message["content"]
         if content_format == "string" or message["role"] == "tool":
-            return text_of(content)
+            return extract_text(content)
         if isinstance(content, list):
             return content
         return (
@@ -80,7 +82,7 @@ def with_content_format(messages: list[Message], content_format: ContentFormat) 
     return [message | {"content": content_of(message)} for message in messages]
 
 
-def text_of(content: str | list[dict[str, Any]]) -> str:
+def extract_text(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
@@ -88,24 +90,24 @@ def _with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str,
     return given | {key: value for key, value in defaults.items() if given.get(key) is None}
 
 
-def _message(message: Message, shape: Shape) -> Message:
+def _message(message: Message, shape: TemplateCapabilities) -> Message:
     message = dict(message)
     if message["role"] == "developer" and not shape.developer:
         message["role"] = "system"
     if message["role"] not in shape.roles_with_parts:
-        message["content"] = text_of(message["content"])
+        message["content"] = extract_text(message["content"])
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_call(call, shape) for call in calls]
     if shape.short_call_ids and "tool_call_id" in message:
         message["tool_call_id"] = _short_id(message["tool_call_id"])
     if reasoning := message.get("reasoning_content"):
         if calls and shape.remark_joins_reasoning and message["content"]:
-            reasoning, message["content"] = f"{reasoning}\n{text_of(message['content'])}", ""
+            reasoning, message["content"] = f"{reasoning}\n{extract_text(message['content'])}", ""
         message |= dict.fromkeys(_REASONING_KEYS, reasoning)  # templates disagree on its name
     return message
 
 
-def _call(call: dict[str, Any], shape: Shape) -> dict[str, Any]:
+def _call(call: dict[str, Any], shape: TemplateCapabilities) -> dict[str, Any]:
     if shape.short_call_ids:
         call = call | {"id": _short_id(call["id"])}
     if shape.arguments_as_object:
@@ -164,13 +166,13 @@ def _tool_turns_as_text(messages: list[Message]) -> list[Message]:
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
-            result = f"<tool_response>\n{text_of(message['content'])}\n</tool_response>"
+            result = f"<tool_response>\n{extract_text(message['content'])}\n</tool_response>"
             message = {"role": "user", "content": result}
         elif calls := message.get("tool_calls"):
-            lines = [text_of(message["content"]), *(_call_text(c["function"]) for c in calls)]
+            lines = [extract_text(message["content"]), *(_call_text(c["function"]) for c in calls)]
             message = {"role": "assistant", "content": "\n".join(filter(None, lines))}
         if after_result and message["role"] == "user":  # many templates insist on alternation
-            plain[-1]["content"] += "\n" + text_of(message["content"])
+            plain[-1]["content"] += "\n" + extract_text(message["content"])
         else:
             plain.append(message)
         after_result = is_result
@@ -195,7 +197,7 @@ def _gather_instructions(messages: list[Message]) -> list[Message]:
     for message in messages[len(leading) :]:
         before = gathered[-1]["role"] if gathered else None
         if _instructs(message) and before not in ("user", "tool"):
-            gathered.append({"role": "user", "content": text_of(message["content"])})
+            gathered.append({"role": "user", "content": extract_text(message["content"])})
         elif _instructs(message) or (after_instruction and before == message["role"] == "user"):
             gathered[-1] = _joined(gathered[-1], message)
         else:
@@ -209,7 +211,9 @@ def _instructs(message: Message) -> bool:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    return first | {"content": f"{text_of(first['content'])}\n\n{text_of(second['content'])}"}
+    return first | {
+        "content": f"{extract_text(first['content'])}\n\n{extract_text(second['content'])}"
+    }
 
 
 def _fold_instructions(messages: list[Message], *, last: bool) -> list[Message]:
@@ -217,10 +221,10 @@ def _fold_instructions(messages: list[Message], *, last: bool) -> list[Message]:
     first, *rest = _gather_instructions(messages)
     if not _instructs(first):
         return [first, *rest]
-    text = text_of(first["content"])
+    text = extract_text(first["content"])
     users = [n for n, message in enumerate(rest if last else rest[:1]) if message["role"] == "user"]
     if not users:
         return [{"role": "user", "content": text}, *rest]
     user = rest[users[-1]]
-    rest[users[-1]] = user | {"content": f"{text}\n\n{text_of(user['content'])}"}
+    rest[users[-1]] = user | {"content": f"{text}\n\n{extract_text(user['content'])}"}
     return rest

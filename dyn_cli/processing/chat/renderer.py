@@ -12,11 +12,11 @@ from dyn_cli.core.processing import Chat
 from dyn_cli.processing.chat.capabilities import Render, Tools, learn_shape
 from dyn_cli.processing.chat.normalize import (
     Message,
-    Shape,
+    TemplateCapabilities,
+    apply_content_format,
+    extract_text,
     normalize,
     normalize_tools,
-    text_of,
-    with_content_format,
 )
 
 Run = Callable[[Mapping[str, Any]], str]
@@ -30,7 +30,7 @@ class ShapedTemplate:
     source: str
     run: Run
     render: Render
-    shape: Shape
+    shape: TemplateCapabilities
 
 
 class ChatRenderer:
@@ -84,7 +84,7 @@ class ChatRenderer:
                 **self._card.special_tokens,
                 **self._card.template_kwargs,
                 **kwargs,
-                "messages": with_content_format(messages, self._card.content_format),
+                "messages": apply_content_format(messages, self._card.content_format),
                 "tools": tools,
                 "add_generation_prompt": add_generation_prompt,
             }
@@ -94,7 +94,7 @@ class ChatRenderer:
 def _left_open(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
     """The prompt up to the end of the last message's text, found by a mark put there."""
     mark, last = f"END{secrets.token_hex(8)}", messages[-1]
-    text = render([*messages[:-1], last | {"content": f"{text_of(last['content'])}{mark} "}])
+    text = render([*messages[:-1], last | {"content": f"{extract_text(last['content'])}{mark} "}])
     before, found, after = text.rpartition(mark)
     if not found:
         raise InvalidRequest(

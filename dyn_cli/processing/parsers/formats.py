@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 
 from dyn_cli.processing.parsers.json_calls import JsonObject, NameThenJson
 from dyn_cli.processing.parsers.python_calls import PythonCall
-from dyn_cli.processing.parsers.reasoning import Block, Channels
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.tagged_calls import Tagged
 from dyn_cli.processing.parsers.tool_calls import Layout, ToolFormat
 
@@ -19,7 +19,7 @@ def _deepseek(word: str) -> str:
 CALLS, CALL, SEP = _deepseek("calls begin"), _deepseek("call begin"), _deepseek("sep")
 CALL_END, CALLS_END = _deepseek("call end"), _deepseek("calls end")
 
-TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
+TOOL_FORMATS: tuple[ToolFormat | HarmonyFormat, ...] = (
     ToolFormat(
         names=("hermes", "qwen", "qwen25", "qwen3", "qwen3_json"),
         opens=("<tool_call>",),
@@ -112,27 +112,29 @@ TOOL_FORMATS: tuple[ToolFormat | Channels, ...] = (
         layouts=(Layout(PythonCall(), lead="[", separator=",", close=("]", "<|python_end|>")),),
         example='[get_weather(city="Oslo", days=2)]',
     ),
-    Channels(names=("openai", "gpt_oss", "harmony")),
+    HarmonyFormat(names=("openai", "gpt_oss", "harmony")),
 )
 
-REASONING_FORMATS: tuple[Block | Channels, ...] = (
-    Block(
+REASONING_FORMATS: tuple[ThinkTagFormat | HarmonyFormat, ...] = (
+    ThinkTagFormat(
         names=("qwen3", "glm45", "glm47", "deepseek_v3", "think"), open="<think>", close="</think>"
     ),
-    Block(names=("deepseek_r1", "qwen3_thinking"), open="<think>", close="</think>", implied=True),
-    Block(names=("mistral",), open="[THINK]", close="[/THINK]"),
-    Channels(names=("openai_gptoss", "gpt_oss", "harmony")),
+    ThinkTagFormat(
+        names=("deepseek_r1", "qwen3_thinking"), open="<think>", close="</think>", implied=True
+    ),
+    ThinkTagFormat(names=("mistral",), open="[THINK]", close="[/THINK]"),
+    HarmonyFormat(names=("openai_gptoss", "gpt_oss", "harmony")),
 )
 
 _TOOLS_BY_NAME = {name: fmt for fmt in TOOL_FORMATS for name in fmt.names}
 _REASONING_BY_NAME = {name: fmt for fmt in REASONING_FORMATS for name in fmt.names}
 
 
-def tool_format(name: str | None) -> ToolFormat | Channels | None:
+def get_tool_format(name: str | None) -> ToolFormat | HarmonyFormat | None:
     return _TOOLS_BY_NAME.get((name or "").replace("-", "_"))
 
 
-def reasoning_format(name: str | None) -> Block | Channels | None:
+def get_reasoning_format(name: str | None) -> ThinkTagFormat | HarmonyFormat | None:
     return _REASONING_BY_NAME.get((name or "").replace("-", "_"))
 
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from dyn_cli.processing.parsers.parts import Call
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan, Sink
-from dyn_cli.processing.parsers.values import load
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
+from dyn_cli.processing.parsers.values import load_json
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_BRACKETS = re.compile(r"[\s\w.+,:-]*")
@@ -24,11 +24,11 @@ class JsonObject:
         arguments, has_strays = None, False
         yield from reader.expect("{")
         while True:
-            key = load((yield from _value(reader)))
+            key = load_json((yield from _value(reader)))
             yield from reader.expect(":")
             yield from reader.space()
             if key == "name":
-                call.set_name(load((yield from _value(reader))))
+                call.set_name(load_json((yield from _value(reader))))
             elif key not in ("arguments", "parameters"):
                 has_strays |= key not in ("id", "type")
                 yield from _value(reader)
@@ -42,7 +42,7 @@ class JsonObject:
                 break
         yield from reader.expect("}")
         if not call.name or (has_strays and arguments is None):  # they may be the arguments
-            raise Malformed
+            raise MalformedOutput
         call.write(arguments or "{}")
 
 
@@ -67,7 +67,7 @@ def stream_arguments(reader: Reader, call: Call) -> Scan[None]:
     yield from reader.expect("{")
     written = ["{", (yield from reader.space())]
     if (yield from reader.peek()) not in ('"', "}"):
-        raise Malformed
+        raise MalformedOutput
     call.write("".join(written))
 
     def write(text: str) -> None:
@@ -75,17 +75,17 @@ def stream_arguments(reader: Reader, call: Call) -> Scan[None]:
         call.write(text)
 
     yield from _brackets(reader, write, depth=1)
-    load("".join(written))
+    load_json("".join(written))
 
 
 def _as_object(text: str) -> str:
     """Models also write their arguments as null, or as JSON inside a string."""
-    if isinstance(value := load(text), str):
-        value = load(text := value or "{}")
+    if isinstance(value := load_json(text), str):
+        value = load_json(text := value or "{}")
     if value is None:
         return "{}"
     if not isinstance(value, dict):
-        raise Malformed
+        raise MalformedOutput
     return text
 
 
@@ -98,12 +98,12 @@ def _other_keys(reader: Reader) -> Scan[str]:
             yield from reader.expect(":")
             yield from _value(reader)
         yield from reader.accept("}")
-    except Malformed:
+    except MalformedOutput:
         return reader.stop_recording()
     return ""
 
 
-def stream_value(reader: Reader, sink: Sink) -> Scan[None]:
+def stream_value(reader: Reader, sink: TextSink) -> Scan[None]:
     """Finds the end of one JSON value, and does not check it."""
     yield from reader.space()
     if (yield from reader.peek()) in ("{", "[", '"'):
@@ -118,12 +118,12 @@ def _value(reader: Reader) -> Scan[str]:
     return "".join(parts)
 
 
-def _brackets(reader: Reader, sink: Sink, depth: int) -> Scan[None]:
+def _brackets(reader: Reader, sink: TextSink, depth: int) -> Scan[None]:
     while True:
         yield from reader.span(_BETWEEN_BRACKETS, sink)
         mark = yield from reader.peek()
         if mark not in ("{", "[", "}", "]", '"'):
-            raise Malformed
+            raise MalformedOutput
         sink((yield from reader.character()))
         if mark == '"':
             yield from _rest_of_string(reader, sink)
@@ -133,12 +133,12 @@ def _brackets(reader: Reader, sink: Sink, depth: int) -> Scan[None]:
             return
 
 
-def _rest_of_string(reader: Reader, sink: Sink) -> Scan[None]:
+def _rest_of_string(reader: Reader, sink: TextSink) -> Scan[None]:
     while True:
         # Models put raw newlines in strings, which clients' parsers refuse.
         yield from reader.span(_IN_STRING, lambda text: sink(text.translate(_CONTROL_ESCAPES)))
         if not (mark := (yield from reader.character())):
-            raise Malformed
+            raise MalformedOutput
         sink(mark)
         if mark == '"':
             return

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Protocol
 
 from dyn_cli.core.request import ChatContext, Decoding, Delta, FinishReason
-from dyn_cli.processing.parsers.parts import Parts
-from dyn_cli.processing.parsers.reader import Reader, Scan, Sink
-from dyn_cli.processing.parsers.reasoning import Block, Channels
-from dyn_cli.processing.parsers.stop_strings import StopScanner
+from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.reader import Reader, Scan, TextSink
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
+from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 
@@ -18,22 +18,24 @@ class TextStage(Protocol):
     def end(self, *, cut_off: bool) -> None: ...
 
 
-MakeStage = Callable[[Parts, Sink], TextStage]
+MakeStage = Callable[[DeltaBuilder, TextSink], TextStage]
 """The stage puts what it recognises into the parts, and passes the other text on."""
 
 
-class AnswerParser:
+class OutputParser:
     def __init__(
         self, decoding: Decoding, reasoning: MakeStage | None = None, calls: MakeStage | None = None
     ) -> None:
-        self._parts = Parts()
-        self._stops = StopScanner(decoding.stop, keep_match=decoding.include_stop_str_in_output)
+        self._parts = DeltaBuilder()
+        self._stops = StopStringScanner(
+            decoding.stop, keep_match=decoding.include_stop_str_in_output
+        )
         stops = partial(_Stops, self._stops) if decoding.stop else None
         order = (
             (stops, reasoning, calls) if decoding.stop_in_reasoning else (reasoning, stops, calls)
         )
         self._stages: list[TextStage] = []
-        self._feed: Sink = self._parts.content.append
+        self._feed: TextSink = self._parts.content.append
         for make in filter(None, reversed(order)):
             self._stages.insert(0, make(self._parts, self._feed))
             self._feed = self._stages[0].feed
@@ -56,17 +58,17 @@ class AnswerParser:
         return self._parts.take(token_ids, finish, self._stops.stopped)
 
 
-def dyns_parser(
+def build_output_parser(
     decoding: Decoding,
     chat: ChatContext,
-    tool_format: ToolFormat | Channels | None = None,
-    reasoning_format: Block | Channels | None = None,
-) -> AnswerParser:
+    tool_format: ToolFormat | HarmonyFormat | None = None,
+    reasoning_format: ThinkTagFormat | HarmonyFormat | None = None,
+) -> OutputParser:
     tools = tool_format if chat.tools else None
-    if isinstance(tools, Channels):  # they hold the reasoning too
-        return AnswerParser(decoding, _scanning(tools.scan, tools=chat.tools))
+    if isinstance(tools, HarmonyFormat):  # they hold the reasoning too
+        return OutputParser(decoding, _scanning(tools.scan, tools=chat.tools))
     reasoning = None
-    if isinstance(reasoning_format, Channels):
+    if isinstance(reasoning_format, HarmonyFormat):
         reasoning = _scanning(reasoning_format.scan, tools=())
     elif reasoning_format:
         opens = tools.opens if tools else ()
@@ -74,7 +76,7 @@ def dyns_parser(
             reasoning_format.scan, is_open=bool(chat.reasoning_open), call_opens=opens
         )
     calls = _scanning(tools.scan, tools=chat.tools) if tools else None
-    return AnswerParser(decoding, reasoning, calls)
+    return OutputParser(decoding, reasoning, calls)
 
 
 def _scanning(scan: Callable[..., Scan[None]], **options: object) -> MakeStage:
@@ -82,7 +84,7 @@ def _scanning(scan: Callable[..., Scan[None]], **options: object) -> MakeStage:
 
 
 class _Stops:
-    def __init__(self, scanner: StopScanner, parts: Parts, sink: Sink) -> None:
+    def __init__(self, scanner: StopStringScanner, parts: DeltaBuilder, sink: TextSink) -> None:
         self._scanner = scanner
         self._sink = sink
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dyn_cli.core.request import Delta, FinishReason, ToolCallDelta
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan, Sink
-from dyn_cli.processing.parsers.values import load
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
+from dyn_cli.processing.parsers.values import load_json
 
 _NAME = re.compile(r"[\w.:/-]*")
 
 
-class Parts:
+class DeltaBuilder:
     """The pieces of an answer since the last delta."""
 
     def __init__(self) -> None:
@@ -55,15 +55,15 @@ class Parts:
 
 def _is_whole(arguments: list[str]) -> bool:
     try:
-        return isinstance(load("".join(arguments)), dict)
-    except Malformed:
+        return isinstance(load_json("".join(arguments)), dict)
+    except MalformedOutput:
         return False
 
 
 class Trimmed:
     """Passes text on without its outer `characters`, holding them until more text follows."""
 
-    def __init__(self, sink: Sink, characters: str | None = None, *, left: bool = True) -> None:
+    def __init__(self, sink: TextSink, characters: str | None = None, *, left: bool = True) -> None:
         self._sink = sink
         self._characters = characters
         self._trims_left = left
@@ -91,7 +91,9 @@ class Trimmed:
 class Call:
     """One tool call. Nothing is sent before `write`, so until then it can still become content."""
 
-    def __init__(self, parts: Parts, tools: Sequence[Mapping[str, Any]], *, marked: bool) -> None:
+    def __init__(
+        self, parts: DeltaBuilder, tools: Sequence[Mapping[str, Any]], *, marked: bool
+    ) -> None:
         self._parts = parts
         self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         self._marked = marked
@@ -112,9 +114,9 @@ class Call:
     def set_name(self, name: object) -> None:
         """Without a marker, only an offered tool's name tells a call from ordinary text."""
         if not isinstance(name, str):
-            raise Malformed
+            raise MalformedOutput
         if not (name in self._functions or (self._marked and name and _NAME.fullmatch(name))):
-            raise Malformed
+            raise MalformedOutput
         self.name = name
 
     def write(self, text: str) -> None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from dyn_cli.processing.parsers.parts import Call
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan
 from dyn_cli.processing.parsers.values import load_python, quote
 
 _KEY = re.compile(r"[\w-]*")
@@ -38,7 +38,7 @@ def _literal(reader: Reader) -> Scan[str]:
     while True:
         yield from reader.span(_PLAIN, parts.append)
         if not (mark := (yield from reader.peek())):
-            raise Malformed
+            raise MalformedOutput
         if not depth and mark in ",)]}":
             return "".join(parts)
         if mark in "'\"":
@@ -57,7 +57,7 @@ def _string(reader: Reader, mark: str) -> Scan[str]:
         if (yield from reader.take(closer)):
             return "".join([*parts, closer]).replace("\n", "\\n")
         if not (character := (yield from reader.character())):
-            raise Malformed
+            raise MalformedOutput
         parts.append(
             character + (yield from reader.character()) if character == "\\" else character
         )

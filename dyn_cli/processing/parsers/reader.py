@@ -13,12 +13,12 @@ from dyn_cli.processing.parsers.stop_strings import partial_match_start
 
 T = TypeVar("T")
 Scan = Generator[None, None, T]
-Sink = Callable[[str], object]
+TextSink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
 
 
-class Malformed(Exception):
+class MalformedOutput(Exception):
     """The text is not what the format says comes next."""
 
 
@@ -84,7 +84,7 @@ class Reader:
     def expect(self, *literals: str) -> Scan[None]:
         for literal in literals:
             if not (yield from self.accept(literal)):
-                raise Malformed
+                raise MalformedOutput
 
     def space(self) -> Scan[str]:
         return (yield from self.word(_SPACE))
@@ -94,7 +94,7 @@ class Reader:
         yield from self.span(characters, parts.append)
         return "".join(parts)
 
-    def span(self, characters: re.Pattern[str], sink: Sink) -> Scan[None]:
+    def span(self, characters: re.Pattern[str], sink: TextSink) -> Scan[None]:
         """Streams a run of characters. The pattern must be one class with a star."""
         while True:
             run = characters.match(self._text, self._at)
@@ -104,7 +104,7 @@ class Reader:
                 return
             yield
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Scan[str | None]:
+    def until(self, markers: tuple[str, ...], sink: TextSink) -> Scan[str | None]:
         """Streams the text before the first marker and reads past it. None if there is none."""
         while True:
             safe = len(self._text)

@@ -7,14 +7,14 @@ from typing import Any
 
 from dyn_cli.core.request import ChatContext
 from dyn_cli.processing.parsers.json_calls import stream_arguments
-from dyn_cli.processing.parsers.parts import Call, Parts, Trimmed
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan, Sink
+from dyn_cli.processing.parsers.parts import Call, DeltaBuilder, Trimmed
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
 
 _NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Block:
+class ThinkTagFormat:
     """Thinking between two markers, before the answer."""
 
     names: tuple[str, ...]
@@ -35,8 +35,8 @@ class Block:
     def scan(
         self,
         reader: Reader,
-        parts: Parts,
-        answer: Sink,
+        parts: DeltaBuilder,
+        answer: TextSink,
         *,
         is_open: bool,
         call_opens: tuple[str, ...],
@@ -60,7 +60,7 @@ class Block:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Channels:
+class HarmonyFormat:
     """gpt-oss: a series of messages, each with a header that names its channel or its tool."""
 
     names: tuple[str, ...]
@@ -86,7 +86,12 @@ class Channels:
         return self.ends[0]
 
     def scan(
-        self, reader: Reader, parts: Parts, answer: Sink, *, tools: Sequence[Mapping[str, Any]]
+        self,
+        reader: Reader,
+        parts: DeltaBuilder,
+        answer: TextSink,
+        *,
+        tools: Sequence[Mapping[str, Any]],
     ) -> Scan[None]:
         spoken: set[bool] = set()
         while (yield from reader.peek()):
@@ -102,7 +107,7 @@ class Channels:
             spoken.add(thinks)
             yield from reader.until(self.ends, sink)
 
-    def _header(self, reader: Reader, answer: Sink) -> Scan[str]:
+    def _header(self, reader: Reader, answer: TextSink) -> Scan[str]:
         """Nothing, if the text goes on without one."""
         for start in self.header_starts:
             if (yield from reader.sees(start)):
@@ -113,12 +118,14 @@ class Channels:
                     answer("".join(words))
         return ""
 
-    def _call(self, reader: Reader, call: Call, name: str, header: str, answer: Sink) -> Scan[None]:
+    def _call(
+        self, reader: Reader, call: Call, name: str, header: str, answer: TextSink
+    ) -> Scan[None]:
         reader.start_recording()
         try:
             call.set_name(name)
             yield from stream_arguments(reader, call)
-        except Malformed:
+        except MalformedOutput:
             if not (call.begun and reader.cut_off and reader.exhausted):
                 answer(header + reader.stop_recording())
         reader.stop_recording()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class StopScanner:
+class StopStringScanner:
     """The match that ends first wins, and the longest of those, so chunking changes nothing."""
 
     def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:

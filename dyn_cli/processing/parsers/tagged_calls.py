@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dyn_cli.processing.parsers.parts import Call
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan
-from dyn_cli.processing.parsers.values import load, load_python, quote
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan
+from dyn_cli.processing.parsers.values import load_json, load_python, quote
 
 _KEY = re.compile(r"[^<>\n]*")
 _JSON_TYPES: dict[type, str] = {
@@ -61,22 +61,22 @@ class Tagged:
             call.write('"')
             end = yield from reader.until(ends, lambda text: call.write(quote(text)[1:-1]))
             if not end:
-                raise Malformed
+                raise MalformedOutput
             call.write('"')
         else:
             parts: list[str] = []
             if not (end := (yield from reader.until(ends, parts.append))):
-                raise Malformed
+                raise MalformedOutput
             call.write(quote(_typed("".join(parts), types)))
         return end.lstrip("\n").removeprefix(self.after_value)
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    with suppress(Malformed):
-        value = load(text)
+    with suppress(MalformedOutput):
+        value = load_json(text)
         kind = _JSON_TYPES[type(value)]
         return text if "string" in types and (kind == "string" or kind not in types) else value
-    with suppress(Malformed):  # Jinja prints values as Python does, and models learn that
+    with suppress(MalformedOutput):  # Jinja prints values as Python does, and models learn that
         value = load_python(text)
         if _JSON_TYPES[type(value)] in (types or {"boolean", "null"}) - {"string"}:
             return value

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dyn_cli.processing.parsers.parts import Call, Parts, Trimmed
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan, Sink
+from dyn_cli.processing.parsers.parts import Call, DeltaBuilder, Trimmed
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
 
 
 class CallSyntax(Protocol):
@@ -40,14 +40,23 @@ class ToolFormat:
     """A call of `get_weather(city="Oslo", days=2)`."""
 
     def scan(
-        self, reader: Reader, parts: Parts, content: Sink, *, tools: Sequence[Mapping[str, Any]]
+        self,
+        reader: Reader,
+        parts: DeltaBuilder,
+        content: TextSink,
+        *,
+        tools: Sequence[Mapping[str, Any]],
     ) -> Scan[None]:
         return _Scanner(self, tools, parts, content).scan(reader)
 
 
 class _Scanner:
     def __init__(
-        self, fmt: ToolFormat, tools: Sequence[Mapping[str, Any]], parts: Parts, content: Sink
+        self,
+        fmt: ToolFormat,
+        tools: Sequence[Mapping[str, Any]],
+        parts: DeltaBuilder,
+        content: TextSink,
     ) -> None:
         self._format = fmt
         self._tools = tools
@@ -88,7 +97,7 @@ class _Scanner:
         call = Call(self._parts, self._tools, marked=marked)
         try:
             yield from layout.call.scan(reader, call)
-        except Malformed:
+        except MalformedOutput:
             self._give_up(reader, call, marker)
             return False
         self._content.drop_held()

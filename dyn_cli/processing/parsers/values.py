@@ -5,7 +5,7 @@ import json
 import warnings
 from typing import Any
 
-from dyn_cli.processing.parsers.reader import Malformed
+from dyn_cli.processing.parsers.reader import MalformedOutput
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
@@ -14,12 +14,12 @@ def quote(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def load(text: str) -> Any:
+def load_json(text: str) -> Any:
     try:
         value = json.loads(text)
         quote(value).encode()  # NaN, 1e999, lone surrogates
     except (ValueError, RecursionError) as error:
-        raise Malformed from error
+        raise MalformedOutput from error
     return value
 
 
@@ -28,9 +28,9 @@ def load_python(source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes such as \d
             tree = ast.parse(source.strip(), mode="eval")
-        return load(quote(ast.literal_eval(_JsonWords().visit(tree))))
+        return load_json(quote(ast.literal_eval(_JsonWords().visit(tree))))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
-        raise Malformed from error
+        raise MalformedOutput from error
 
 
 class _JsonWords(ast.NodeTransformer):

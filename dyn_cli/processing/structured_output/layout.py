@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import Calls, Ebnf, Json, Regex, Shape, StructuredOutputs
+from dyn_cli.core.grammar import (
+    Constraint,
+    EbnfConstraint,
+    JsonConstraint,
+    RegexConstraint,
+    StructuredOutputs,
+    ToolCallConstraint,
+)
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext
-from dyn_cli.processing.parsers.reasoning import Block, Channels
-from dyn_cli.processing.structured_output.markup import HERMES, PLAIN, CallMarkup, call_markup
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
+from dyn_cli.processing.structured_output.markup import HERMES, PLAIN, CallMarkup, get_call_markup
 from dyn_cli.processing.structured_output.parameters import Parameter, parameters_of
 
 
@@ -24,7 +31,7 @@ class Thinking:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallPlan:
-    asked: Calls
+    asked: ToolCallConstraint
     markup: CallMarkup
     parameters: Mapping[str, Mapping[str, Parameter]]
     """By function, if the markup has tags."""
@@ -35,50 +42,50 @@ class CallPlan:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class OutputLayout:
     thinking: Thinking | None
     lead: str
     """What comes before content."""
-    content: Shape | None
+    content: Constraint | None
     calls: CallPlan | None
     ends: tuple[str, ...]
     """Markers that free content must not hold, since the model would mean more by them."""
 
 
-def plan_answer(
+def build_output_layout(
     asked: StructuredOutputs,
     card: ModelCard,
     chat: ChatContext | None,
-    reasoning: Block | Channels | None,
+    reasoning: ThinkTagFormat | HarmonyFormat | None,
     prompt_end: str,
-) -> Plan:
+) -> OutputLayout:
     thinking, lead = None, ""
     ends: tuple[str, ...] = ()
-    if chat and isinstance(reasoning, Block):
+    if chat and isinstance(reasoning, ThinkTagFormat):
         thinking = _block(reasoning, chat, prompt_end, asked.content)
         ends = (reasoning.open,) if thinking else ()
-    elif chat and isinstance(reasoning, Channels) and chat.continues is None:
+    elif chat and isinstance(reasoning, HarmonyFormat) and chat.continues is None:
         thinking = Thinking(
             open=reasoning.open, close=reasoning.close, is_open=False, resume=reasoning.next_message
         )
         lead, ends = reasoning.final + reasoning.header_end, reasoning.ends
     calls = _calls(asked.calls, asked, card) if asked.calls else None
-    return Plan(thinking=thinking, lead=lead, content=asked.content, calls=calls, ends=ends)
+    return OutputLayout(thinking=thinking, lead=lead, content=asked.content, calls=calls, ends=ends)
 
 
 def _block(
-    block: Block, chat: ChatContext, prompt_end: str, content: Shape | None
+    block: ThinkTagFormat, chat: ChatContext, prompt_end: str, content: Constraint | None
 ) -> Thinking | None:
     is_open = block.is_open_in(chat, lambda: prompt_end)
     if not is_open and (chat.continues or prompt_end.rstrip().endswith(block.close)):
         return None
     # Other shapes may begin with white space of their own.
-    resume = "" if isinstance(content, Json | None) else "\n\n"
+    resume = "" if isinstance(content, JsonConstraint | None) else "\n\n"
     return Thinking(open=block.open, close=block.close, is_open=is_open, resume=resume)
 
 
-def _calls(calls: Calls, asked: StructuredOutputs, card: ModelCard) -> CallPlan:
-    markup = call_markup(card.tool_parser, "".join(card.chat_templates.values()))
+def _calls(calls: ToolCallConstraint, asked: StructuredOutputs, card: ModelCard) -> CallPlan:
+    markup = get_call_markup(card.tool_parser, "".join(card.chat_templates.values()))
     if markup is None and not calls.required:
         raise InvalidRequest(
             "dyn does not know how this model begins a call, so it can constrain only calls that "
@@ -86,7 +93,7 @@ def _calls(calls: Calls, asked: StructuredOutputs, card: ModelCard) -> CallPlan:
             "--tool-call-parser formats.",
             asked.param,
         )
-    if isinstance(asked.content, Regex | Ebnf):
+    if isinstance(asked.content, RegexConstraint | EbnfConstraint):
         raise InvalidRequest(
             "A regex or a grammar could also match a call. Send it without tools, or use a JSON "
             "schema.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from dyn_cli.processing.parsers import formats
-from dyn_cli.processing.parsers.formats import tool_format
+from dyn_cli.processing.parsers.formats import get_tool_format
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -135,7 +135,7 @@ _BY_FORMAT: dict[str, tuple[CallMarkup, ...]] = {
 }
 
 
-def call_markup(tool_parser: str | None, template: str) -> CallMarkup | None:
-    if (fmt := tool_format(tool_parser)) is None:
+def get_call_markup(tool_parser: str | None, template: str) -> CallMarkup | None:
+    if (fmt := get_tool_format(tool_parser)) is None:
         return None
     return next(markup for markup in _BY_FORMAT[fmt.names[0]] if markup.cue in template)

@@ -9,14 +9,14 @@ import re
 from collections.abc import Mapping
 
 from dyn_cli.core.errors import EngineError
-from dyn_cli.core.grammar import Choice, Json
+from dyn_cli.core.grammar import ChoiceConstraint, JsonConstraint
 from dyn_cli.core.processing import Answer
 from dyn_cli.core.request import Delta, FinishReason
 from dyn_cli.processing.parsers.json_calls import stream_value
-from dyn_cli.processing.parsers.parts import Call, Parts, Trimmed
-from dyn_cli.processing.parsers.reader import Malformed, Reader, Scan
+from dyn_cli.processing.parsers.parts import Call, DeltaBuilder, Trimmed
+from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan
 from dyn_cli.processing.parsers.values import quote
-from dyn_cli.processing.structured_output.layout import CallPlan, Plan
+from dyn_cli.processing.structured_output.layout import CallPlan, OutputLayout
 from dyn_cli.processing.structured_output.markup import Tags
 from dyn_cli.processing.structured_output.parameters import Parameter
 
@@ -24,13 +24,13 @@ _KEY = re.compile(r"[^<>]*")
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?')
 
 
-class PlannedAnswer:
+class ConstrainedOutputStream:
     """`text` must give every token's text as content, special tokens included."""
 
-    def __init__(self, plan: Plan, text: Answer) -> None:
+    def __init__(self, plan: OutputLayout, text: Answer) -> None:
         self._plan = plan
         self._text = text
-        self._parts = Parts()
+        self._parts = DeltaBuilder()
         self._reader = Reader(self._scan)
 
     def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
@@ -39,7 +39,7 @@ class PlannedAnswer:
             self._reader.feed(delta.content)
             if delta.finish:
                 self._reader.end(cut_off=delta.finish == "length")
-        except Malformed:
+        except MalformedOutput:
             if not self._reader.cut_off:
                 raise EngineError("The engine's answer does not have the required shape.") from None
         return self._parts.take(delta.token_ids, delta.finish)
@@ -75,10 +75,10 @@ class PlannedAnswer:
         yield from reader.until((), self._parts.content.append)
         # An engine may end at a stop token of which its grammar knew nothing.
         match self._plan.content, reader.stop_recording():
-            case Json(schema), text:
+            case JsonConstraint(schema), text:
                 _check_json(text, schema)
-            case Choice(options), text if text not in options:
-                raise Malformed
+            case ChoiceConstraint(options), text if text not in options:
+                raise MalformedOutput
 
     def _calls(self, reader: Reader, calls: CallPlan) -> Scan[None]:
         markup, tools = calls.markup, [{"function": {"name": n}} for n in calls.asked.schemas]
@@ -109,7 +109,7 @@ def _tagged(
         key = yield from reader.word(_KEY)
         yield from reader.expect(*tags.after_key.split())
         if key not in parameters:
-            raise Malformed
+            raise MalformedOutput
         call.write_key(quote(key))
         if (form := parameters[key].form) == "json":
             yield from _json(reader, call, schema)
@@ -117,7 +117,7 @@ def _tagged(
         else:
             yield from _text(reader, call, tags, nullable=form == "text or null")
     if reader.cut_off:
-        raise Malformed
+        raise MalformedOutput
     call.close_keys()
 
 
@@ -131,7 +131,7 @@ def _text(reader: Reader, call: Call, tags: Tags, *, nullable: bool) -> Scan[Non
             return
     call.write('"')
     if not (yield from reader.until(ends, lambda text: call.write(quote(text)[1:-1]))):
-        raise Malformed
+        raise MalformedOutput
     call.write('"')
 
 
@@ -145,8 +145,8 @@ def _check_json(text: str, schema: str) -> None:
     try:
         json.loads(text, parse_int=str)
     except (ValueError, RecursionError) as error:
-        raise Malformed from error
+        raise MalformedOutput from error
     # llguidance takes a named key for an extra one, with any value, if it is spelled with \u.
     for string, is_key in _STRING.findall(text) if "\\u" in text else ():
         if is_key and (key := quote(json.loads(string))) != string and f"{key}:" in schema:
-            raise Malformed
+            raise MalformedOutput

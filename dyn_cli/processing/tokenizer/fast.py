@@ -37,7 +37,7 @@ def fast_encoder(file: Path, plain: Encode, added_tokens: Iterable[str]) -> Enco
     try:
         import fastokens
 
-        tokenizer = fastokens.Tokenizer.from_json_str(for_fastokens(file.read_bytes()))
+        tokenizer = fastokens.Tokenizer.from_json_str(adapt_for_fastokens(file.read_bytes()))
         added = list(added_tokens)
         beside = product(_NEIGHBOURS, added[:_TRIED_TOKENS], _NEIGHBOURS)
         texts = [*_TRIALS, *map("".join, beside), " a".join(added)]
@@ -65,7 +65,7 @@ def _is_novel(character: str) -> bool:
     return category == "Cn" or (character > "\uffff" and category[0] != "S")
 
 
-def for_fastokens(data: bytes) -> str:
+def adapt_for_fastokens(data: bytes) -> str:
     """The same tokenizer, without the steps that fastokens lacks or that dyn turns off."""
     parts = msgspec.json.decode(data, type=dict[str, msgspec.Raw])  # the vocabulary stays text
     splitting = _without_digits(msgspec.json.decode(parts.get("pre_tokenizer", b"null")))

@@ -14,20 +14,20 @@ IS_FAST = hasattr(Tokenizer, "compile")
 """Version 1 is some 30 times as fast. transformers pins the version before it."""
 
 
-def tokenizer_file(card: ModelCard) -> Path:
+def get_tokenizer_path(card: ModelCard) -> Path:
     return Path(card.tokenizer_dir) / "tokenizer.json"
 
 
 def load_tokenizer(card: ModelCard) -> Tokenizer:
     """Use only the methods that version 1's compiled tokenizer has too."""
-    if not (path := tokenizer_file(card)).is_file():
+    if not (path := get_tokenizer_path(card)).is_file():
         raise ConfigError("the model has no tokenizer.json")
     return _load(path, card.tokenizer_digest)
 
 
 def decoder_of(card: ModelCard) -> str | None:
     """Its type. Version 1's compiled tokenizer does not tell."""
-    parts = msgspec.json.decode(tokenizer_file(card).read_bytes(), type=dict[str, msgspec.Raw])
+    parts = msgspec.json.decode(get_tokenizer_path(card).read_bytes(), type=dict[str, msgspec.Raw])
     decoder: dict[str, str] = msgspec.json.decode(parts.get("decoder", b"null")) or {}
     return decoder.get("type")
 

@@ -11,7 +11,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Speller:
+class TokenBytes:
     def __init__(
         self, decode: Callable[[list[int]], str], piece: Callable[[int], str | None], letter_id: int
     ) -> None:

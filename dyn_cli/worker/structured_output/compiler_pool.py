@@ -4,13 +4,19 @@ import asyncio
 import os
 import sys
 
-from dyn_cli.core.errors import ConfigError, DynError, InvalidRequest, LaunchError, Unavailable
-from dyn_cli.core.grammar import Rule
-from dyn_cli.core.tasks import Background
-from dyn_cli.ipc.control import Ready
+from dyn_cli.core.errors import (
+    ConfigError,
+    DynError,
+    InvalidRequest,
+    LaunchError,
+    ServiceUnavailable,
+)
+from dyn_cli.core.grammar import GrammarRule
+from dyn_cli.core.tasks import TaskSet
+from dyn_cli.ipc.control import HelperReady
 from dyn_cli.ipc.helper import HelperReply
-from dyn_cli.process.child import Child, ChildSpec
-from dyn_cli.worker.jobs import ExaminerJob
+from dyn_cli.process.child import ChildProcess, ChildSpec
+from dyn_cli.worker.jobs import GrammarCompilerJob
 
 _MAX_PROCESSES = 4
 _PATIENCE_S = 0.5  # a start takes longer than most questions, so those wait for a busy process
@@ -21,16 +27,16 @@ class SlowGrammar(InvalidRequest):
     """Unlike other refusals, this may not hold on a quieter machine."""
 
 
-class Examiners:
-    def __init__(self, job: ExaminerJob, timeout_s: float, tasks: Background) -> None:
+class GrammarCompilerPool:
+    def __init__(self, job: GrammarCompilerJob, timeout_s: float, tasks: TaskSet) -> None:
         self._job = job
         self._timeout_s = timeout_s
         self._tasks = tasks
-        self._idle: list[Child] = []
+        self._idle: list[ChildProcess] = []
         self._slots = asyncio.Semaphore(_MAX_PROCESSES)
         self._turn = asyncio.Lock()
 
-    async def translate(self, rule: Rule) -> str:
+    async def translate(self, rule: GrammarRule) -> str:
         """The source of a grammar that compiles. Raises `InvalidRequest` with the bare reason."""
         async with self._slots:
             async with self._turn:
@@ -41,7 +47,7 @@ class Examiners:
                 raise result
             return result
 
-    async def _ask(self, child: Child, rule: Rule) -> str | DynError:
+    async def _ask(self, child: ChildProcess, rule: GrammarRule) -> str | DynError:
         child.send(rule)
         try:
             reply = await asyncio.wait_for(child.expect(HelperReply), self._timeout_s)
@@ -58,7 +64,7 @@ class Examiners:
             self._idle.append(child)
         return reply.failure.error() if reply.failure else reply.text
 
-    async def _free_child(self) -> Child:
+    async def _free_child(self) -> ChildProcess:
         while self._idle:
             if (child := self._idle.pop()).status is None:
                 return child
@@ -69,14 +75,14 @@ class Examiners:
             job=self._job,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
-        child = await Child.spawn(spec)
+        child = await ChildProcess.spawn(spec)
         # Its output quotes clients' schemas, so it stays out of the log.
-        self._tasks.start(child.attend(lambda _: None, lambda _: None))
+        self._tasks.start(child.monitor(lambda _: None, lambda _: None))
         try:
-            await asyncio.wait_for(child.expect(Ready), _START_TIMEOUT_S)
+            await asyncio.wait_for(child.expect(HelperReady), _START_TIMEOUT_S)
         except ConfigError as error:
             raise InvalidRequest(str(error).rstrip(".")) from error
         except (LaunchError, TimeoutError) as error:
             child.kill()
-            raise Unavailable(f"{child.name} did not start.{child.last_lines()}") from error
+            raise ServiceUnavailable(f"{child.name} did not start.{child.last_lines()}") from error
         return child

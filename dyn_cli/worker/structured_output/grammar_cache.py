@@ -9,13 +9,13 @@ from functools import partial
 import msgspec
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import Failure, InvalidRequest, RequestError
-from dyn_cli.core.grammar import Grammar, GrammarBackend, Rule, StructuredOutputs
+from dyn_cli.core.errors import ErrorInfo, InvalidRequest, RequestError
+from dyn_cli.core.grammar import Grammar, GrammarBackend, GrammarRule, StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import Background
+from dyn_cli.core.tasks import TaskSet
 from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE
-from dyn_cli.worker.jobs import ExaminerJob
-from dyn_cli.worker.structured_output.compiler_pool import Examiners, SlowGrammar
+from dyn_cli.worker.jobs import GrammarCompilerJob
+from dyn_cli.worker.structured_output.compiler_pool import GrammarCompilerPool, SlowGrammar
 
 _CACHED_VERDICTS = 1024
 _CACHED_CHARACTERS = 2**25
@@ -24,27 +24,26 @@ _Key = tuple[GrammarBackend, bytes]
 _Verdict = str | RequestError
 
 
-class Grammars:
-    def __init__(
-        self, card: ModelCard, info: EngineInfo, timeout_s: float, tasks: Background
-    ) -> None:
+class GrammarCache:
+    def __init__(self, card: ModelCard, info: EngineInfo, timeout_s: float, tasks: TaskSet) -> None:
         self._engine = info.backend
         self._tasks = tasks
         whitespace = info.max_json_whitespace
         job = partial(
-            ExaminerJob,
+            GrammarCompilerJob,
             card=card,
             vocab_size=info.vocab_size,
             max_json_whitespace=MAX_JSON_SPACE if whitespace is None else whitespace,
         )
         self._examiners = {
-            name: Examiners(job(backend=name), timeout_s, tasks) for name in info.grammar_backends
+            name: GrammarCompilerPool(job(backend=name), timeout_s, tasks)
+            for name in info.grammar_backends
         }
         self._pending: dict[_Key, asyncio.Task[_Verdict]] = {}
         self._verdicts: OrderedDict[_Key, _Verdict] = OrderedDict()
         self._characters = 0
 
-    async def choose(self, rule: Rule, asked: StructuredOutputs) -> Grammar:
+    async def choose(self, rule: GrammarRule, asked: StructuredOutputs) -> Grammar:
         """It depends on nothing but this request."""
         digest = hashlib.blake2b(msgspec.msgpack.encode(rule), digest_size=16).digest()
         refusals: dict[str, list[str]] = {}
@@ -53,7 +52,7 @@ class Grammars:
             if isinstance(verdict, str):
                 return Grammar(name, verdict)
             if not isinstance(verdict, InvalidRequest):
-                raise Failure.of(verdict).error()
+                raise ErrorInfo.of(verdict).error()
             if verdict.param == EVERY_LIBRARY:
                 raise InvalidRequest(f"{asked.param} cannot be enforced: {verdict}.", asked.param)
             refusals.setdefault(str(verdict), []).append(name)
@@ -72,7 +71,7 @@ class Grammars:
             )
         return [asked.backend]
 
-    async def _verdict(self, key: _Key, rule: Rule) -> _Verdict:
+    async def _verdict(self, key: _Key, rule: GrammarRule) -> _Verdict:
         if key in self._verdicts:
             self._verdicts.move_to_end(key)
             return self._verdicts[key]
@@ -80,7 +79,7 @@ class Grammars:
             self._pending[key] = self._tasks.start(self._examine(key, rule))
         return await asyncio.shield(self._pending[key])  # other requests may wait for it too
 
-    async def _examine(self, key: _Key, rule: Rule) -> _Verdict:
+    async def _examine(self, key: _Key, rule: GrammarRule) -> _Verdict:
         verdict: _Verdict
         try:
             verdict = await self._examiners[key[0]].translate(rule)

@@ -7,29 +7,29 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-from dyn_cli.backends.common.vocabulary import vocabulary_of
-from dyn_cli.core.errors import Failure, InvalidRequest
-from dyn_cli.core.grammar import Rule
-from dyn_cli.grammar.libraries import examine, load_library
-from dyn_cli.ipc.control import Ready
+from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
+from dyn_cli.core.errors import ErrorInfo, InvalidRequest
+from dyn_cli.core.grammar import GrammarRule
+from dyn_cli.grammar.libraries import compile_grammar, load_library
+from dyn_cli.ipc.control import HelperReady
 from dyn_cli.ipc.helper import HelperReply
-from dyn_cli.ipc.parent import Parent, run_child
-from dyn_cli.worker.jobs import ExaminerJob
+from dyn_cli.ipc.parent import ParentConnection, run_child
+from dyn_cli.worker.jobs import GrammarCompilerJob
 
 _SPARE_BYTES = 4 * 2**30
 
 
-def main(job: ExaminerJob, parent: Parent) -> None:
-    vocabulary = vocabulary_of(job.card, job.vocab_size)
+def main(job: GrammarCompilerJob, parent: ParentConnection) -> None:
+    vocabulary = build_grammar_vocabulary(job.card, job.vocab_size)
     library = load_library(job.backend, vocabulary, job.max_json_whitespace)
     _limit_memory()
-    parent.report(Ready())
+    parent.report(HelperReady())
     while True:
-        rule = parent.receive(Rule)
+        rule = parent.receive(GrammarRule)
         try:
-            source = examine(library, rule, vocabulary)
+            source = compile_grammar(library, rule, vocabulary)
         except InvalidRequest as error:
-            parent.report(HelperReply(failure=Failure.of(error)))
+            parent.report(HelperReply(failure=ErrorInfo.of(error)))
         else:
             parent.report(HelperReply(text=source))
 
@@ -42,4 +42,4 @@ def _limit_memory() -> None:
 
 
 if __name__ == "__main__":
-    run_child(ExaminerJob, main)
+    run_child(GrammarCompilerJob, main)

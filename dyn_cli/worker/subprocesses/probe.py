@@ -1,20 +1,22 @@
 """The short process that runs an engine's own parser, so that the launcher never imports one."""
 
-from dyn_cli.backends.common.arguments import flags_help
+from dyn_cli.backends.common.arguments import format_flags_help
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.backend import Probe
-from dyn_cli.ipc.control import Flags, Probed
-from dyn_cli.ipc.parent import Parent, run_child
+from dyn_cli.ipc.control import EngineFlagsHelp, ProbeResult
+from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.worker.jobs import ProbeJob
 from dyn_cli.worker.plugins import checked
 
 
-def main(job: ProbeJob, parent: Parent) -> None:
+def main(job: ProbeJob, parent: ParentConnection) -> None:
     backend = load_backend(job.backend)
     if job.only_help:
-        parent.report(Flags(flags_help(backend.parser(), backend) if backend.parser else ""))
+        parent.report(
+            EngineFlagsHelp(format_flags_help(backend.parser(), backend) if backend.parser else "")
+        )
     else:
-        parent.report(Probed(checked(backend.probe(job.engine_args, job.visible_gpus), Probe)))
+        parent.report(ProbeResult(checked(backend.probe(job.engine_args, job.visible_gpus), Probe)))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ import msgspec
 import pytest
 from rich.console import Console
 
-from dyn_cli.commands.manage.address import Address
+from dyn_cli.commands.manage.address import ServerAddress
 from dyn_cli.commands.manage.servers import find_address
 from dyn_cli.commands.manage.top import draw
 from dyn_cli.core.kv_offload import TierStats
-from dyn_cli.ipc.status import TreeStatus
+from dyn_cli.ipc.status import ServerStatus
 from tests.support.chats import say
 from tests.support.server import DYN, environment, run_dyn
 
@@ -64,7 +64,7 @@ def test_off_a_terminal_top_prints_one_plain_table(sim):
 
 @pytest.mark.parametrize("width", [80, 120])
 def test_the_figures_fit_with_every_tier(sim, width):
-    before = msgspec.convert(sim.http.get("/dyn/status").json(), TreeStatus)
+    before = msgspec.convert(sim.http.get("/dyn/status").json(), ServerStatus)
     rank = (now := copy.deepcopy(before)).workers[0].ranks[0]
     rank.engine_running, rank.engine_waiting, now.workers[0].restarts = 256, 1024, 12
     rank.output_tokens += 24_000
@@ -108,4 +108,4 @@ def test_the_doctor_names_each_problem_with_its_fix(sim, model):
 def test_the_variables_that_serve_takes_suit_its_clients(tmp_path):
     environ = {"DYN_API_KEY": "a,b", "DYN_NAME": "p", "DYN_STATE_DIR": str(tmp_path)}
     address = find_address("http://127.0.0.1:1", "p", None, environ)
-    assert address == Address.parse("http://127.0.0.1:1", "a")
+    assert address == ServerAddress.parse("http://127.0.0.1:1", "a")

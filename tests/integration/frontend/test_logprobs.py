@@ -5,7 +5,7 @@ import math
 import pytest
 import tokenizers
 
-from dyn_cli.processing.tokenizer.token_bytes import Speller
+from dyn_cli.processing.tokenizer.token_bytes import TokenBytes
 from tests.support.server import HELLO, events_of
 
 TEXT = "a 雪b🦊 ok"
@@ -56,5 +56,5 @@ def test_sentencepiece_tokens_keep_their_space_and_their_bytes():
     tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    spell = Speller(tokenizer.decode, tokenizer.id_to_token, letter_id=0)
+    spell = TokenBytes(tokenizer.decode, tokenizer.id_to_token, letter_id=0)
     assert [spell(token_id) for token_id in (1, 2, 99)] == [b" b", b"\xe9", b""]

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 from tests.support.engines import ROOT
 from tests.support.load import under_load
@@ -125,4 +125,4 @@ def test_a_pools_keys_beat_the_files_and_flags_beat_both():
 )
 def test_mistakes_in_pools(configure, pools, message):
     with pytest.raises(ConfigError, match=message):
-        resolve(list(map(str, configure(pools=pools))), {})
+        resolve_settings(list(map(str, configure(pools=pools))), {})

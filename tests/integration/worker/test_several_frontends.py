@@ -11,21 +11,21 @@ from unittest.mock import Mock
 from dyn_cli.backends.sim import BACKEND
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.request import Request, Sampling
-from dyn_cli.core.routing import Load, Target
-from dyn_cli.core.tasks import Background
-from dyn_cli.frontend.models.worker_client import WorkerLink
-from dyn_cli.ipc.transport import dial
+from dyn_cli.core.routing import RouteTarget, TargetLoad
+from dyn_cli.core.tasks import TaskSet
+from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.ipc.transport import connect
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.router.policy import POLICIES
-from dyn_cli.router.router import Router
-from dyn_cli.worker.logprobs import Spellings
-from dyn_cli.worker.runner import Pipeline
+from dyn_cli.router.router import KvRouter
+from dyn_cli.worker.logprobs import LazyTokenBytes
+from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.speculation import SpeculationTally
-from dyn_cli.worker.structured_output.grammar_cache import Grammars
-from dyn_cli.worker.structured_output.manager import Shaper
+from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
+from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 
-RANK, PROMPT = Target("w", 1), list(range(100, 200))
+RANK, PROMPT = RouteTarget("w", 1), list(range(100, 200))
 REQUEST = Request(
     id="r", token_ids=PROMPT, sampling=Sampling(max_tokens=8000, ignore_eos=True), dp_rank=1
 )
@@ -44,9 +44,11 @@ async def running(coroutine):
 @asynccontextmanager
 async def worker(card, address, *flags):
     engine = BACKEND.start(EngineLaunch(["-dp", "2", *flags], card, Path(), lambda _: None))
-    postprocessor, spellings = default_postprocessor(card), Spellings(card)
-    shaper = Shaper(card, postprocessor, spellings, Grammars(card, engine.info, 10, Background()))
-    pipeline = Pipeline(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
+    postprocessor, spellings = default_postprocessor(card), LazyTokenBytes(card)
+    shaper = StructuredOutputManager(
+        card, postprocessor, spellings, GrammarCache(card, engine.info, 10, TaskSet())
+    )
+    pipeline = RequestRunner(engine, postprocessor, shaper, spellings, SpeculationTally(logs=False))
     server = LinkServer("w", pipeline, engine.info, Mock(card=card))
     async with (
         server.listening(address),
@@ -57,9 +59,9 @@ async def worker(card, address, *flags):
 
 @asynccontextmanager
 async def frontend(card, address):
-    router = Router(POLICIES["kv"], Random(0))
-    link = WorkerLink("w", card, router, lambda: None)
-    async with running(link.maintain(partial(dial, address, None), 60)):
+    router = KvRouter(POLICIES["kv"], Random(0))
+    link = WorkerClient("w", card, router, lambda: None)
+    async with running(link.maintain(partial(connect, address, None), 60)):
         await until(lambda: link.state == "ready")
         yield link, router
 
@@ -82,10 +84,10 @@ async def test_a_late_frontend_learns_the_cache_and_the_others_load(card):
             await until(lambda: cached_tokens(first) == 96)
             async with frontend(card, address) as (_, late):
                 assert cached_tokens(late) == 96
-                await until(lambda: late.standing(RANK).others == Load(1, 0, 100))
-                assert first.standing(RANK).others == Load()
+                await until(lambda: late.get_stats(RANK).others == TargetLoad(1, 0, 100))
+                assert first.get_stats(RANK).others == TargetLoad()
                 link.close(stream, finished=False)
-                await until(lambda: late.standing(RANK).others == Load())
+                await until(lambda: late.get_stats(RANK).others == TargetLoad())
 
 
 async def test_a_worker_that_restarts_at_its_address_is_empty_and_has_its_new_block_size(card):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dyn_cli.config.command_line import without_secrets
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 
 KEYS = st.sampled_from(
@@ -54,7 +54,7 @@ def file(tmp_path_factory):
 def test_any_file_gives_settings_or_a_config_error(file, entries):
     file.write_text("\n".join(f"{key}: {value}" for key, value in entries))
     try:
-        assert resolve(["--config", str(file)], {}).pools
+        assert resolve_settings(["--config", str(file)], {}).pools
     except ConfigError as error:
         assert str(error)  # noqa: PT017
 
@@ -62,10 +62,10 @@ def test_any_file_gives_settings_or_a_config_error(file, entries):
 def test_keys_come_from_a_file_too(tmp_path):
     (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# team\r\n one \r\n\r\ntwo")
     args = ["--dyn-api-key-file", str(keys)]
-    assert resolve(args, {"DYN_API_KEY": "zero"}).http.api_keys == ("zero", "one", "two")
+    assert resolve_settings(args, {"DYN_API_KEY": "zero"}).http.api_keys == ("zero", "one", "two")
     keys.write_text("\n")
     with pytest.raises(ConfigError, match="has no key"):
-        resolve(args, {})
+        resolve_settings(args, {})
 
 
 def test_keys_are_taken_out_of_a_childs_arguments():

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 from tests.support.engines import ROOT
 from tests.support.server import run_dyn
@@ -13,7 +13,7 @@ ETCD = "--dyn-discovery etcd://a/fleet"
 
 def test_several_endpoints_tls_and_a_user():
     args = ["--dyn-discovery", "etcds://me@a:1,[::1],b.c/fleet"]
-    etcd = resolve(args, {"DYN_ETCD_PASSWORD": "pw"}, "frontend").fleet.etcd
+    etcd = resolve_settings(args, {"DYN_ETCD_PASSWORD": "pw"}, "frontend").cluster.etcd
     assert etcd.endpoints == ["https://a:1", "https://[::1]:2379", "https://b.c:2379"]
     assert (etcd.name, etcd.user, etcd.password) == ("fleet", "me", "pw")
 
@@ -38,7 +38,7 @@ def test_several_endpoints_tls_and_a_user():
 )
 def test_mistakes(role, args, message):
     with pytest.raises(ConfigError, match=message):
-        resolve(args.split(), {}, role)
+        resolve_settings(args.split(), {}, role)
 
 
 def test_the_manifests_commands_are_sound_and_show_no_secret():

@@ -2,10 +2,10 @@
 
 import pytest
 
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.devices.machine import Machine
-from dyn_cli.launcher.planning.pools import plan
+from dyn_cli.launcher.planning.pools import plan_pools
 from tests.support.engines import ROOT
 
 
@@ -13,8 +13,8 @@ from tests.support.engines import ROOT
 def read(tmp_path):
     def read(text, *args, gpus=0):
         (file := tmp_path / "serving.properties").write_bytes(text.encode())
-        settings = resolve(["--config", str(file), *args], {})
-        (pool,) = plan(settings, Machine([str(n) for n in range(gpus)], [0]), {})
+        settings = resolve_settings(["--config", str(file), *args], {})
+        (pool,) = plan_pools(settings, Machine([str(n) for n in range(gpus)], [0]), {})
         return settings, pool
 
     return read
@@ -42,7 +42,7 @@ def test_a_file_from_an_lmi_container(read):
         *("--max-num-seqs", "8"),
     ]
     assert (pool.settings.trust_remote_code, pool.settings.workers) == (True, 2)
-    assert (pool.settings.processing.tool_parser, settings.dialects.lmi_formatter) == (
+    assert (pool.settings.processing.tool_parser, settings.api.lmi_formatter) == (
         "hermes",
         "sse",
     )
@@ -85,7 +85,7 @@ def test_mistakes_name_their_line(read, text, message):
 
 
 def test_the_example():
-    settings = resolve(["--config", str(ROOT / "configs/serving.properties")], {})
+    settings = resolve_settings(["--config", str(ROOT / "configs/serving.properties")], {})
     assert settings.pools[0].backend is None
 
 

@@ -5,17 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.devices.machine import Machine
 from dyn_cli.launcher.planning.dry_run import describe
-from dyn_cli.launcher.planning.pools import plan
+from dyn_cli.launcher.planning.pools import plan_pools
 
 
 def dry_run(*args, **environ):
     environ = {"DYN_BACKEND": "vllm", **environ}
-    settings = resolve(["--dry-run", "--json", *args], environ)
-    return json.loads(describe(settings, plan(settings, Machine([], [0]), environ)))
+    settings = resolve_settings(["--dry-run", "--json", *args], environ)
+    return json.loads(describe(settings, plan_pools(settings, Machine([], [0]), environ)))
 
 
 def value(report, name):
@@ -123,7 +123,7 @@ class TestCommandLine:
 
     def test_needless_server_flags_get_a_notice_and_stay_away_from_the_engine(self):
         args = ["m", "--backend", "vllm", "--nnodes", "1", "--uvicorn-log-level", "info"]
-        (pool,) = plan(resolve(args, {}), Machine([], [0]), {})
+        (pool,) = plan_pools(resolve_settings(args, {}), Machine([], [0]), {})
         assert pool.user_args == []
         assert [notice.split()[0] for notice in pool.notices] == ["--nnodes", "--uvicorn-log-level"]
 
@@ -132,7 +132,7 @@ class TestCommandLine:
     @given(st.lists(words | st.sampled_from(["--", "1", "--x.y", "--no-json", "[1]"]), max_size=6))
     def test_any_arguments_give_settings_or_a_config_error(self, args):
         try:
-            assert resolve(args, {}).pools
+            assert resolve_settings(args, {}).pools
         except ConfigError as error:
             assert str(error)  # noqa: PT017
 
@@ -147,30 +147,30 @@ class TestEngineSpellings:
         ],
     )
     def test_api_server_count_is_dyn_frontends(self, args, frontends):
-        assert resolve(args, {}).frontends == frontends
+        assert resolve_settings(args, {}).frontends == frontends
 
     def test_a_pool_or_a_worker_may_restate_a_frontend_flags_default(self, config):
         text = "dyn-frontends: 2\npools:\n- {api-server-count: 1, response-role: assistant}"
-        assert resolve(config(text), {}).frontends == 2
+        assert resolve_settings(config(text), {}).frontends == 2
         with pytest.raises(ConfigError, match="Move it to the top"):
-            resolve(config("pools:\n- api-server-count: 2"), {})
+            resolve_settings(config("pools:\n- api-server-count: 2"), {})
         worker = ["--dyn-discovery", "etcd://h/n", "--api-server-count", "1"]
-        assert resolve(worker, {}, "worker").pools
+        assert resolve_settings(worker, {}, "worker").pools
 
     def test_vllms_key_counts_only_without_another(self):
         environ = {"VLLM_API_KEY": "theirs"}
-        assert resolve([], environ).http.api_keys == ("theirs",)
-        assert resolve(["--api-key", "ours"], environ).http.api_keys == ("ours",)
-        assert resolve([], {"VLLM_API_KEY": ""}).http.api_keys == ()
+        assert resolve_settings([], environ).http.api_keys == ("theirs",)
+        assert resolve_settings(["--api-key", "ours"], environ).http.api_keys == ("ours",)
+        assert resolve_settings([], {"VLLM_API_KEY": ""}).http.api_keys == ()
         assert "theirs" not in json.dumps(dry_run(**environ))
 
     def test_a_port_overrides_the_socket_of_a_weaker_source(self, config):
         file = config("uds: /run/a.sock\nport: 1")
-        assert resolve(file, {}).http.uds == "/run/a.sock"
-        assert resolve([*file, "--port", "0"], {}).http.uds is None
+        assert resolve_settings(file, {}).http.uds == "/run/a.sock"
+        assert resolve_settings([*file, "--port", "0"], {}).http.uds is None
 
     def test_sglangs_openai_defaults_are_the_neutral_ones(self):
-        (pool,) = resolve(["--sampling-defaults", "openai"], {}).pools
+        (pool,) = resolve_settings(["--sampling-defaults", "openai"], {}).pools
         assert pool.generation_config == "vllm"
 
 
@@ -299,10 +299,10 @@ class TestYaml:
     [("512MiB", 2**29), ("8G", 2**33), ("1.5 gi", 3 * 2**29), ("2GB", 2 * 10**9), ("100B", 100)],
 )
 def test_sizes(text, size):
-    assert resolve(["--dyn-kv-host-size", text], {}).tiers.host.bytes == size
+    assert resolve_settings(["--dyn-kv-host-size", text], {}).tiers.host.bytes == size
 
 
 def test_a_size_of_0_turns_a_tier_off():
     variables = {"DYN_KV_DISK_SIZE": "1G", "DYN_KV_DISK_BLOCKS": "9", "DYN_KV_DISK_DIR": "kv"}
-    assert resolve([], variables).tiers.host.bytes == 4 * 2**30
-    assert resolve(["--dyn-kv-disk-size", "0"], variables).tiers is None
+    assert resolve_settings([], variables).tiers.host.bytes == 4 * 2**30
+    assert resolve_settings(["--dyn-kv-disk-size", "0"], variables).tiers is None

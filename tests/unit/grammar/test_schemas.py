@@ -8,7 +8,15 @@ import jsonschema
 import pytest
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Chain, Choice, Ebnf, Json, Markup, Regex
+from dyn_cli.core.grammar import (
+    GRAMMAR_BACKENDS,
+    ChoiceConstraint,
+    EbnfConstraint,
+    JsonConstraint,
+    LiteralRule,
+    RegexConstraint,
+    SequenceRule,
+)
 from tests.support.data import data_file
 from tests.support.grammars import Compiled, of_schema
 
@@ -126,14 +134,16 @@ def test_white_space_ends(name):
 @pytest.mark.parametrize(
     ("rule", "fits", "breaks"),
     [
-        (Regex(r"^\d+/x$"), "12/x", "٣/x"),
-        (Regex(""), "", "a"),
-        (Choice(("yes", "yes please", "", 'a"\n雪')), "yes please", "yes p"),
-        (Choice(("", 'a"\n雪')), 'a"\n雪', "a"),
-        (Ebnf('root ::= "(" root ")" | "x"'), "((x))", "((x)"),
-        (Ebnf('start: "a" start | "::=" | "b"'), "aab", "aa"),
+        (RegexConstraint(r"^\d+/x$"), "12/x", "٣/x"),
+        (RegexConstraint(""), "", "a"),
+        (ChoiceConstraint(("yes", "yes please", "", 'a"\n雪')), "yes please", "yes p"),
+        (ChoiceConstraint(("", 'a"\n雪')), 'a"\n雪', "a"),
+        (EbnfConstraint('root ::= "(" root ")" | "x"'), "((x))", "((x)"),
+        (EbnfConstraint('start: "a" start | "::=" | "b"'), "aab", "aa"),
         (
-            Json(json.dumps(an_object(properties={"a/b": INTEGER})), ("properties", "a/b")),
+            JsonConstraint(
+                json.dumps(an_object(properties={"a/b": INTEGER})), ("properties", "a/b")
+            ),
             "1",
             "{}",
         ),
@@ -158,12 +168,12 @@ def test_the_other_shapes(name, rule, fits, breaks):
         (of_schema([1]), "must be a schema"),
         (of_schema(False), "admits no value"),
         (of_schema({"$ref": "#"}), "."),
-        (Chain((Markup("a"), Json('{"$ref": "#"}', label="f"))), "^in f, "),
-        (Ebnf('start: %json {"type": "array"}'), "%json"),
+        (SequenceRule((LiteralRule("a"), JsonConstraint('{"$ref": "#"}', label="f"))), "^in f, "),
+        (EbnfConstraint('start: %json {"type": "array"}'), "%json"),
         (of_schema(STRING | {"pattern": "^[^]*$"}), "class"),
-        (Regex("(a"), "."),
-        (Regex("(?=a)b"), "look-around"),
-        (Ebnf("root ::= missing"), "missing"),
+        (RegexConstraint("(a"), "."),
+        (RegexConstraint("(?=a)b"), "look-around"),
+        (EbnfConstraint("root ::= missing"), "missing"),
     ],
 )
 def test_refusals_give_their_reason(name, rule, reason):

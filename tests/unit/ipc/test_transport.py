@@ -8,10 +8,10 @@ import pytest
 import trustme
 
 from dyn_cli.core.errors import ConfigError, LinkError
-from dyn_cli.ipc.channel import Channel, frame
-from dyn_cli.ipc.handshake import Challenge, Proof
-from dyn_cli.ipc.link import PROTOCOL_VERSION, Refusal
-from dyn_cli.ipc.transport import LinkSettings, bind, dial, listen
+from dyn_cli.ipc.channel import MessageChannel, encode_frame
+from dyn_cli.ipc.handshake import HandshakeChallenge, HandshakeProof
+from dyn_cli.ipc.link import PROTOCOL_VERSION, LinkRejected
+from dyn_cli.ipc.transport import LinkSettings, bind, connect, listen
 
 SECRET = "sixteen or more characters"
 
@@ -28,7 +28,7 @@ async def worker(**settings):
 
 
 async def greeting(address, secret=SECRET, **settings):
-    reader, writer = await dial(address, LinkSettings(secret=secret, **settings))
+    reader, writer = await connect(address, LinkSettings(secret=secret, **settings))
     try:
         return await reader.read()
     finally:
@@ -50,7 +50,7 @@ async def test_only_the_same_secret_gets_in_and_it_is_never_sent(monkeypatch):
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
-        (frame(Proof(PROTOCOL_VERSION + 1, b"", b"")), "protocol versions"),
+        (encode_frame(HandshakeProof(PROTOCOL_VERSION + 1, b"", b"")), "protocol versions"),
         (b"\x00\x10\x00\x00", "over the limit of 4096"),
         (b"GET / HTTP/1.1\r\n", "over the limit"),
     ],
@@ -59,7 +59,7 @@ async def test_a_stranger_is_told_why(reply, reason):
     async with worker() as address:
         url = urlsplit(address)
         reader, writer = await asyncio.open_connection(url.hostname, url.port)
-        link = Channel(reader, writer, Challenge | Refusal)
+        link = MessageChannel(reader, writer, HandshakeChallenge | LinkRejected)
         await link.receive()
         writer.write(reply)
         assert reason in (await link.receive()).reason
@@ -69,7 +69,8 @@ async def test_a_stranger_is_told_why(reply, reason):
 async def test_a_worker_must_prove_itself_too():
     def bluff(_, writer):
         writer.write(
-            frame(Challenge(PROTOCOL_VERSION, b"n")) + frame(Proof(PROTOCOL_VERSION, b"", b""))
+            encode_frame(HandshakeChallenge(PROTOCOL_VERSION, b"n"))
+            + encode_frame(HandshakeProof(PROTOCOL_VERSION, b"", b""))
         )
         writers.append(writer)
 

@@ -1,4 +1,4 @@
-from dyn_cli.core.blocks import Removed, Stored, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, hash_blocks, root_hash
 from dyn_cli.kvcache.block_pool import BlockPool
 
 
@@ -16,7 +16,7 @@ def test_the_oldest_chain_loses_its_tail_first():
     old, new = cache(pool, [1, 2]), cache(pool, [3, 4])
     assert pool.acquire(1)
     assert (len(pool.match(old)), len(pool.match(new))) == (1, 2)
-    assert pool.take_events() == [Stored(old + new), Removed(old[1:])]
+    assert pool.take_events() == [BlocksStored(old + new), BlocksRemoved(old[1:])]
 
 
 def test_a_hit_is_not_evicted_to_make_room_for_its_own_sequence():

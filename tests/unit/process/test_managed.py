@@ -5,7 +5,7 @@ from contextlib import aclosing
 import psutil
 import pytest
 
-from dyn_cli.process.managed import KeptProcess, describe_exit
+from dyn_cli.process.managed import ManagedProcess, describe_exit
 from tests.support.server import is_running
 
 # A daemon: in a session of its own, deaf to SIGTERM, and orphaned at once.
@@ -13,7 +13,7 @@ DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 600' &)"""
 
 
 async def spawn(script):
-    return await KeptProcess.spawn(["sh", "-c", script], env=os.environ)
+    return await ManagedProcess.spawn(["sh", "-c", script], env=os.environ)
 
 
 async def test_a_kill_reaches_a_daemon_of_a_frozen_command():

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from dyn_cli.core.blocks import hash_blocks, hash_prompt, root_hash
 from dyn_cli.core.processing import Chat, Text
-from dyn_cli.processing.caching_preprocessor import QuickPreprocessor
+from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.processing.preprocessor import default_preprocessor
 from dyn_cli.processing.tokenizer import fast
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTexts
@@ -35,7 +35,7 @@ TEXTS = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=8), max_size=8).map
 
 @pytest.fixture(scope="module")
 def preprocessors(card):
-    (quick := QuickPreprocessor(card, 2**14)).speed_up()
+    (quick := CachingPreprocessor(card, 2**14)).speed_up()
     assert quick.is_fast
     return default_preprocessor(card), quick
 
@@ -84,7 +84,7 @@ def test_a_tokenizer_that_disagrees_is_not_used(model):
 
 def test_digits_become_a_split():
     given = {"pre_tokenizer": {"type": "Digits", "individual_digits": False}, "padding": {}}
-    changed = json.loads(fast.for_fastokens(json.dumps(given).encode()))
+    changed = json.loads(fast.adapt_for_fastokens(json.dumps(given).encode()))
     assert (changed["pre_tokenizer"]["pattern"], changed["padding"]) == ({"Regex": r"\p{N}+"}, None)
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from dyn_cli.core.request import Decoding, Request, Sampling
-from dyn_cli.processing.parsers.stop_strings import StopScanner
+from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
@@ -45,7 +45,7 @@ def chunkings(items):
 
 
 def scan(pieces, stops):
-    scanner, sent = StopScanner(stops), []
+    scanner, sent = StopStringScanner(stops), []
     for piece in pieces:
         sent.append(scanner.push(piece))
         if scanner.stopped:

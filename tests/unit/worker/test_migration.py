@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import Unresumable
+from dyn_cli.core.errors import MigrationFailed
 from dyn_cli.core.request import (
     ChatContext,
     Decoding,
@@ -80,7 +80,7 @@ def test_the_two_postprocessors_may_hold_back_different_amounts(first_lag, secon
     [Delta([97], "b"), Delta([97], "abc"), Delta([97], "a", tool_calls=[ToolCallDelta(0, "f")])],
 )
 def test_a_replay_that_differs_is_an_error(sent):
-    with pytest.raises(Unresumable):
+    with pytest.raises(MigrationFailed):
         to_the_end(ResumedAnswer(Letters(), sent), [98])
 
 

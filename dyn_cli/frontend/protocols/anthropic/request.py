@@ -10,14 +10,14 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.protocols.common.chat_builder import (
     NO_SUCH_TOOL,
     ONLY_TEXT,
-    Turns,
+    ChatBuilder,
     function_tool,
     unsupported,
 )
 from dyn_cli.frontend.protocols.common.fields import (
+    FieldValidator,
     Json,
     Lacking,
-    Screen,
     convert,
     picked,
     without_nulls,
@@ -90,7 +90,7 @@ class MessagesBody(Struct, kw_only=True):
 _KNOWN = {*MessagesBody.__struct_fields__, *_AS_IN_CHAT, *_INERT}
 
 
-def read_body(fields: Json, screen: Screen) -> MessagesBody:
+def read_body(fields: Json, screen: FieldValidator) -> MessagesBody:
     screen.check(fields, _KNOWN, _LACKING, instead=NAMES | {"max_completion_tokens": "max_tokens"})
     body = convert(fields, MessagesBody)
     for name, known in (
@@ -107,7 +107,7 @@ def read_body(fields: Json, screen: Screen) -> MessagesBody:
 
 
 def to_chat(body: MessagesBody, fields: Json) -> Json:
-    turns = Turns()
+    turns = ChatBuilder()
     _read_system(turns, body.system, "system")
     for n, message in enumerate(body.messages):
         _READERS[message.role](turns, message.content, f"messages[{n}].content")
@@ -128,12 +128,12 @@ def to_chat(body: MessagesBody, fields: Json) -> Json:
     return picked(fields, _AS_IN_CHAT) | without_nulls(chat)
 
 
-def _read_system(turns: Turns, content: str | list[Json], where: str) -> None:
+def _read_system(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
     if texts := list(filter(None, (_BILLING.sub("", text) for text in _texts(content, where)))):
         turns.say("system", texts)
 
 
-def _read_user(turns: Turns, content: str | list[Json], where: str) -> None:
+def _read_user(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
     """A template wants results right after their calls, so any text comes after them."""
     texts = []
     for n, block in enumerate(_blocks(content)):
@@ -153,7 +153,7 @@ def _read_user(turns: Turns, content: str | list[Json], where: str) -> None:
         turns.say("user", texts)
 
 
-def _read_assistant(turns: Turns, content: str | list[Json], where: str) -> None:
+def _read_assistant(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
     for n, block in enumerate(_blocks(content)):
         match block:
             case {"type": "text", "text": str(text)}:

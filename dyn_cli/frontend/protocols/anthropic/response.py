@@ -7,10 +7,10 @@ from dyn_cli.core.errors import DynError, PromptTooLong
 from dyn_cli.frontend.http.errors import error_status
 from dyn_cli.frontend.http.sse import EVENTS, typed_event
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
-from dyn_cli.frontend.protocols.common.content_blocks import Block, Blocks, Step
+from dyn_cli.frontend.protocols.common.content_blocks import ContentBlock, ContentBlocks, Step
 from dyn_cli.frontend.protocols.common.fields import Json
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
-from dyn_cli.processing.parsers.values import load
+from dyn_cli.processing.parsers.values import load_json
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -53,7 +53,7 @@ class MessageWriter:
             "length": "model_context_window_exceeded" if fills_context else "max_tokens",
         }
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
-        self._blocks = Blocks(partial(generation.call_id, 0))
+        self._blocks = ContentBlocks(partial(generation.call_id, 0))
         self._index = -1  # of the block that is being streamed
         self._envelope = {
             "id": f"msg_{request_id}",
@@ -118,14 +118,14 @@ class MessageWriter:
     def _stop(self) -> bytes:
         return typed_event("content_block_stop", {"index": self._index})
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: ContentBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
             thinking = "" if self._hides_thinking else block.text
             return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
         call = {"type": "tool_use", "id": block.call_id, "name": block.name}
-        return call | {"input": load(block.text)}
+        return call | {"input": load_json(block.text)}
 
     def _ending(self) -> Json:
         last = self._blocks.last

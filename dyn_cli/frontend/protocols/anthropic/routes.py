@@ -4,16 +4,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.frontend.http.context import Exchange
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.protocols.anthropic.request import NAMES, read_body, to_chat
 from dyn_cli.frontend.protocols.anthropic.response import MessageWriter
 from dyn_cli.frontend.protocols.common.fields import convert
 from dyn_cli.frontend.protocols.openai.request import ChatBody, to_completion
-from dyn_cli.frontend.serving.service import Answering
+from dyn_cli.frontend.serving.service import GenerationService
 
 
-async def create(answering: Answering, exchange: Exchange) -> None:
+async def create(answering: GenerationService, exchange: HttpContext) -> None:
     exchange.headers["request-id"] = exchange.id
     fields = await exchange.json()
     body = await exchange.digest(read_body, fields, answering.screen)
@@ -27,7 +27,7 @@ async def create(answering: Answering, exchange: Exchange) -> None:
         await answering.answer(exchange, replace(completion, may_fill_context=True), writer)
 
 
-async def count_tokens(answering: Answering, exchange: Exchange) -> None:
+async def count_tokens(answering: GenerationService, exchange: HttpContext) -> None:
     fields = await exchange.json()
     body = await exchange.digest(read_body, fields, answering.screen)
     chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)

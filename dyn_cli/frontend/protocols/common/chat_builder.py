@@ -9,7 +9,7 @@ ONLY_TEXT = "Send text in place of images, audio and files."
 NO_SUCH_TOOL = "Turn that tool off in the client, or offer it as a function that the client runs."
 
 
-class Turns:
+class ChatBuilder:
     def __init__(self) -> None:
         self.messages: list[Json] = []
 

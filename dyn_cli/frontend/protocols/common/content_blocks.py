@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dyn_cli.core.request import Delta
-from dyn_cli.processing.parsers.reader import Malformed
-from dyn_cli.processing.parsers.values import load
+from dyn_cli.processing.parsers.reader import MalformedOutput
+from dyn_cli.processing.parsers.values import load_json
 
 Kind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     index: int
     kind: Kind
     name: str = ""
@@ -29,25 +29,25 @@ class Block:
     def is_broken_call(self) -> bool:
         """Once it is closed. The model's own markup then follows as text."""
         try:
-            return self.kind == "call" and not isinstance(load(self.text), dict)
-        except Malformed:
+            return self.kind == "call" and not isinstance(load_json(self.text), dict)
+        except MalformedOutput:
             return True
 
 
 class Step(NamedTuple):
     action: Literal["open", "grow", "close"]
-    block: Block
+    block: ContentBlock
 
 
-class Blocks:
+class ContentBlocks:
     def __init__(self, call_id: Callable[[int], str]) -> None:
-        self.all: list[Block] = []
+        self.all: list[ContentBlock] = []
         self.last = Delta([])
         self.reasoning_tokens = 0
         """Up to the last delta that had reasoning."""
         self._tokens = 0
         self._call_id = call_id
-        self._calls: dict[int, Block] = {}
+        self._calls: dict[int, ContentBlock] = {}
 
     def take(self, delta: Delta) -> Iterator[Step]:
         """A block has changed by the time of its step, and no further."""
@@ -60,7 +60,9 @@ class Blocks:
             yield from self._write("text", delta.content)
         for call in delta.tool_calls:
             if call.index not in self._calls:
-                block = Block(len(self.all), "call", call.name or "", self._call_id(call.index))
+                block = ContentBlock(
+                    len(self.all), "call", call.name or "", self._call_id(call.index)
+                )
                 self._calls[call.index] = block
                 yield from self._open(block)
             if call.arguments:
@@ -68,17 +70,17 @@ class Blocks:
                 yield Step("grow", self._calls[call.index])
         if delta.finish:
             if not self.all:  # clients index the first
-                yield from self._open(Block(0, "text"))
+                yield from self._open(ContentBlock(0, "text"))
             self.all[-1].cut_off = delta.finish == "length"
             yield Step("close", self.all[-1])
 
     def _write(self, kind: Kind, text: str) -> Iterator[Step]:
         if not self.all or self.all[-1].kind != kind:
-            yield from self._open(Block(len(self.all), kind))
+            yield from self._open(ContentBlock(len(self.all), kind))
         self.all[-1].pieces.append(text)
         yield Step("grow", self.all[-1])
 
-    def _open(self, block: Block) -> Iterator[Step]:
+    def _open(self, block: ContentBlock) -> Iterator[Step]:
         if self.all:
             yield Step("close", self.all[-1])
         self.all.append(block)

@@ -19,7 +19,7 @@ _MAX_NOTED_FIELDS = 256
 _NOTHING: Mapping[str, Any] = {}
 
 
-class Screen:
+class FieldValidator:
     """Clients' frameworks add fields of their own, so refusing those would break such clients."""
 
     def __init__(self, *, strict: bool) -> None:

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.protocols.common.fields import (
+    FieldValidator,
     Json,
     Lacking,
-    Screen,
     convert,
     picked,
     without_nulls,
@@ -86,7 +86,7 @@ _KNOWN = {*Parameters.__struct_fields__, *_RENAMED, *_AS_IN_COMPLETIONS}
 _INSIDE = {name: f"parameters.{name}" for name in _KNOWN}
 
 
-def read_payload(fields: Json, screen: Screen) -> Payload:
+def read_payload(fields: Json, screen: FieldValidator) -> Payload:
     screen.check(fields, Payload.__struct_fields__, instead=_INSIDE)
     payload = convert(fields, Payload)
     return replace(payload, parameters=without_nulls(payload.parameters))
@@ -99,7 +99,7 @@ def names_as_sent(payload: Payload) -> dict[str, str]:
     return names | {"prompt": "inputs"}
 
 
-def read_parameters(payload: Payload, screen: Screen) -> Parameters:
+def read_parameters(payload: Payload, screen: FieldValidator) -> Parameters:
     given = payload.parameters
     lacking = {**_LACKING, "best_of": (1, given.get("n", 1))}
     screen.check(given, _KNOWN, lacking, instead=_OUTSIDE | {"response_format": "grammar"})

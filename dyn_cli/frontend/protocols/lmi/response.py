@@ -11,7 +11,7 @@ from dyn_cli.frontend.protocols.common.fields import Json
 from dyn_cli.frontend.protocols.lmi.request import Parameters
 from dyn_cli.frontend.protocols.openai.logprobs import text_of_token
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, by_choice
-from dyn_cli.ipc.link import Scores
+from dyn_cli.ipc.link import OutputLogprobs
 
 _MALFORMED = 424
 _FAILED = {"finish_reason": "error", "generated_tokens": None, "inputs": None}
@@ -153,11 +153,11 @@ class LmiWriter:
             ),
         ]
 
-    def _top(self, entry: Logprob, scores: Scores) -> Json:
+    def _top(self, entry: Logprob, scores: OutputLogprobs) -> Json:
         top = [self._spelled(*pair, scores) for pair in entry.top]
         return {"top_tokens": top} if top else {}
 
-    def _spelled(self, token_id: int, logprob: float, scores: Scores) -> Json:
+    def _spelled(self, token_id: int, logprob: float, scores: OutputLogprobs) -> Json:
         return self._token(token_id, text_of_token(scores, token_id), logprob)
 
     def _token(

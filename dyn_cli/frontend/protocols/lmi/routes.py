@@ -5,8 +5,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.config.http import DialectSettings
-from dyn_cli.frontend.http.context import Exchange
+from dyn_cli.config.http import ApiSettings
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import as_sent, openai_error
 from dyn_cli.frontend.http.sse import EVENTS, JSON_LINES, Framing
 from dyn_cli.frontend.protocols.common.fields import Json, convert
@@ -14,16 +14,16 @@ from dyn_cli.frontend.protocols.lmi import request
 from dyn_cli.frontend.protocols.lmi.response import Form, LmiWriter, show_generation_error
 from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody, to_completion
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
-from dyn_cli.frontend.serving.service import Answering
+from dyn_cli.frontend.serving.service import GenerationService
 
 
 @dataclass(frozen=True, slots=True)
 class LmiRoutes:
-    answering: Answering
+    answering: GenerationService
     openai: OpenAIRoutes
-    settings: DialectSettings
+    settings: ApiSettings
 
-    async def invoke(self, exchange: Exchange) -> None:
+    async def invoke(self, exchange: HttpContext) -> None:
         fields = await exchange.json()
         if name := exchange.path_params.get("name"):
             fields["model"] = name
@@ -39,7 +39,7 @@ class LmiRoutes:
         default = EVENTS if self.settings.tgi_compat else JSON_LINES
         return {"sse": EVENTS, "jsonlines": JSON_LINES}.get(self.settings.lmi_formatter, default)
 
-    async def _generate(self, exchange: Exchange, fields: Json) -> None:
+    async def _generate(self, exchange: HttpContext, fields: Json) -> None:
         payload = request.read_payload(fields, self.answering.screen)
         exchange.show_error = show_generation_error
         parameters = request.read_parameters(payload, self.answering.screen)
@@ -56,7 +56,7 @@ class LmiRoutes:
         with as_sent(request.names_as_sent(payload)):
             await self._answer(exchange, text, form)
 
-    async def _answer(self, exchange: Exchange, text: Json, form: Form) -> None:
+    async def _answer(self, exchange: HttpContext, text: Json, form: Form) -> None:
         body, alternatives = convert(text, TextBody), form.parameters.alternatives
         engines = self.answering.fleet.find(body.model).engines
         can_score = not any("logprobs" in engine.refusals for engine in engines)

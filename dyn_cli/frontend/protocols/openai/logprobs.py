@@ -5,17 +5,19 @@ from itertools import accumulate
 
 from dyn_cli.core.request import Logprob
 from dyn_cli.frontend.protocols.common.fields import Json
-from dyn_cli.ipc.link import Scores
+from dyn_cli.ipc.link import OutputLogprobs
 
 
-def join_scores(parts: Iterable[Scores | None]) -> Scores | None:
+def join_scores(parts: Iterable[OutputLogprobs | None]) -> OutputLogprobs | None:
     if not (given := [part for part in parts if part]):
         return None
     spellings = {n: spelling for part in given for n, spelling in part.spellings.items()}
-    return Scores([entry for part in given for entry in part.tokens], given[0].prompt, spellings)
+    return OutputLogprobs(
+        [entry for part in given for entry in part.tokens], given[0].prompt, spellings
+    )
 
 
-def for_chat(scores: Scores, *, as_ids: bool = False) -> Json:
+def for_chat(scores: OutputLogprobs, *, as_ids: bool = False) -> Json:
     def token(token_id: int, logprob: float) -> Json:
         spelling = list(scores.spellings[token_id])
         return {"token": _label(scores, token_id, as_ids), "logprob": logprob, "bytes": spelling}
@@ -27,7 +29,9 @@ def for_chat(scores: Scores, *, as_ids: bool = False) -> Json:
     return {"content": content, "refusal": None}
 
 
-def for_completion(scores: Scores, offset: int, *, as_ids: bool = False) -> tuple[Json, int]:
+def for_completion(
+    scores: OutputLogprobs, offset: int, *, as_ids: bool = False
+) -> tuple[Json, int]:
     """Also returns the offset of the next token."""
     texts = [_label(scores, entry.token_id, as_ids) for entry in scores.tokens]
     *offsets, end = accumulate((_characters(scores, e) for e in scores.tokens), initial=offset)
@@ -42,15 +46,15 @@ def for_completion(scores: Scores, offset: int, *, as_ids: bool = False) -> tupl
     }, end
 
 
-def with_prompt(scores: Scores, first_token_id: int, *, as_ids: bool) -> tuple[Json, int]:
+def with_prompt(scores: OutputLogprobs, first_token_id: int, *, as_ids: bool) -> tuple[Json, int]:
     """`for_completion` with the prompt in front. Its first token follows nothing, so has none."""
     entries = [Logprob(first_token_id, 0), *scores.prompt, *scores.tokens]
-    shown, end = for_completion(Scores(entries, [], scores.spellings), 0, as_ids=as_ids)
+    shown, end = for_completion(OutputLogprobs(entries, [], scores.spellings), 0, as_ids=as_ids)
     shown["token_logprobs"][0] = shown["top_logprobs"][0] = None
     return shown, end
 
 
-def for_prompt(scores: Scores) -> list[Json | None]:
+def for_prompt(scores: OutputLogprobs) -> list[Json | None]:
     """As vLLM has it, except that a token outside the likeliest has no rank."""
 
     def position(entry: Logprob) -> Json:
@@ -71,15 +75,15 @@ def _with_chosen(entry: Logprob) -> dict[int, float]:
     return {entry.token_id: entry.logprob, **dict(entry.top)}
 
 
-def _label(scores: Scores, token_id: int, as_id: bool) -> str:
+def _label(scores: OutputLogprobs, token_id: int, as_id: bool) -> str:
     return f"token_id:{token_id}" if as_id else text_of_token(scores, token_id)
 
 
-def text_of_token(scores: Scores, token_id: int) -> str:
+def text_of_token(scores: OutputLogprobs, token_id: int) -> str:
     """Part of a character is escaped, so that two such tokens stay apart as keys."""
     return scores.spellings[token_id].decode(errors="backslashreplace")
 
 
-def _characters(scores: Scores, entry: Logprob) -> int:
+def _characters(scores: OutputLogprobs, entry: Logprob) -> int:
     """That begin in this token: every byte of UTF-8 but those that continue one."""
     return sum(byte & 0xC0 != 0x80 for byte in scores.spellings[entry.token_id])

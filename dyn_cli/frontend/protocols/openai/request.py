@@ -5,12 +5,18 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
-from dyn_cli.config.http import DialectSettings
+from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Alternatives, Decoding, Sampling, TokenId
-from dyn_cli.frontend.protocols.common.fields import Json, Lacking, Screen, convert, without_nulls
+from dyn_cli.core.request import Decoding, Sampling, TokenId, TopLogprobs
+from dyn_cli.frontend.protocols.common.fields import (
+    FieldValidator,
+    Json,
+    Lacking,
+    convert,
+    without_nulls,
+)
 from dyn_cli.frontend.protocols.openai.conversation import check_portable, read_messages, read_tools
 from dyn_cli.frontend.protocols.openai.structured import (
     ShapeFields,
@@ -18,7 +24,7 @@ from dyn_cli.frontend.protocols.openai.structured import (
     read_tool_choice,
     structured_outputs,
 )
-from dyn_cli.frontend.serving.request import Completion, Pin
+from dyn_cli.frontend.serving.request import GenerationRequest, Pin
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
 
@@ -90,7 +96,7 @@ class Body(Struct, kw_only=True):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: TopLogprobs | None = None
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     dyn: dict[str, Any] = {}
 
@@ -108,14 +114,14 @@ class ChatBody(Body, kw_only=True):
     reasoning_effort: str | None = None
     verbosity: str | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
-    def shape(self, fields: ShapeFields, settings: DialectSettings) -> StructuredOutputs | None:
+    def shape(self, fields: ShapeFields, settings: ApiSettings) -> StructuredOutputs | None:
         """Call `chat` first, which checks the tools."""
         tools = [] if self.tool_choice == "none" else self.tools
         choice = read_tool_choice(self.tool_choice, tools)
@@ -127,7 +133,7 @@ class ChatBody(Body, kw_only=True):
             strict_level=settings.tool_strict_level,
         )
 
-    def chat(self, settings: DialectSettings) -> Chat:
+    def chat(self, settings: ApiSettings) -> Chat:
         if self.chat_template is not None and not settings.trust_request_chat_template:
             raise InvalidRequest(
                 "chat_template is not supported, unless the server is started with "
@@ -174,7 +180,7 @@ class ChatBody(Body, kw_only=True):
 class TextBody(Body, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
-    logprobs: Alternatives | bool = False
+    logprobs: TopLogprobs | bool = False
     echo: bool = False
     max_tokens: int | None = None
 
@@ -186,7 +192,7 @@ class TextBody(Body, kw_only=True):
     def alternatives(self) -> int | None:
         return None if self.logprobs is False else int(self.logprobs)
 
-    def shape(self, fields: ShapeFields, settings: DialectSettings) -> StructuredOutputs | None:
+    def shape(self, fields: ShapeFields, settings: ApiSettings) -> StructuredOutputs | None:
         return structured_outputs(fields, [], ToolChoice("none"), parallel=False)
 
     def sources(self) -> list[Text | Prompt]:
@@ -207,7 +213,7 @@ _KNOWN: dict[type[Body], set[str]] = {
 }
 
 
-def read_body(fields: Json, kind: type[AnyBody], screen: Screen) -> AnyBody:
+def read_body(fields: Json, kind: type[AnyBody], screen: FieldValidator) -> AnyBody:
     screen.check(fields, _KNOWN[kind], LACKING, instead=_OF_OTHER_ROUTES)
     options = (*_StreamOptions.__struct_fields__, "include_obfuscation")
     screen.check(fields.get("stream_options"), options, within="stream_options")
@@ -223,8 +229,8 @@ def _for_echo(body: TextBody) -> Json:
 
 
 def to_completion(
-    body: ChatBody | TextBody, fields: Mapping[str, Any], settings: DialectSettings
-) -> Completion:
+    body: ChatBody | TextBody, fields: Mapping[str, Any], settings: ApiSettings
+) -> GenerationRequest:
     sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
     if sampling.get("top_k") == -1:
         sampling["top_k"] = 0
@@ -239,7 +245,7 @@ def to_completion(
         sampling |= _for_echo(body)
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     dyn = without_nulls(body.dyn)
-    return Completion(
+    return GenerationRequest(
         model=body.model,
         sources=[body.chat(settings)] if isinstance(body, ChatBody) else body.sources(),
         structured_outputs=body.shape(convert(fields, ShapeFields), settings),

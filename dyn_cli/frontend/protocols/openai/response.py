@@ -8,7 +8,7 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from dyn_cli import __version__
-from dyn_cli.config.http import DialectSettings
+from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, ToolCallDelta, join_calls, join_deltas
 from dyn_cli.frontend.http.errors import openai_error
@@ -18,7 +18,7 @@ from dyn_cli.frontend.protocols.common.fields import Json
 from dyn_cli.frontend.protocols.openai import logprobs
 from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, by_choice
-from dyn_cli.ipc.link import Scores
+from dyn_cli.ipc.link import OutputLogprobs
 
 # Nearly every event of a stream is one of these.
 _CHAT_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%b}}'
@@ -28,7 +28,7 @@ _COMPLETION_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}
 class CompletionWriter:
     def __init__(
         self,
-        settings: DialectSettings,
+        settings: ApiSettings,
         body: ChatBody | TextBody,
         request_id: str,
         framing: Framing,
@@ -113,7 +113,7 @@ class CompletionWriter:
     def failure(self, error: DynError) -> bytes:
         return self._framing.frame(openai_error(error)[1]) + self._framing.done
 
-    def _choice(self, index: int, delta: Delta, scores: Scores | None, key: str) -> Json:
+    def _choice(self, index: int, delta: Delta, scores: OutputLogprobs | None, key: str) -> Json:
         if index in self._echoes:
             return self._echoing(index, delta, scores)
         finish = self._after_calls if delta.finish == "tool_calls" else delta.finish
@@ -133,7 +133,7 @@ class CompletionWriter:
             choice["logprobs"] = self._logprobs(index, scores)
         return choice
 
-    def _echoing(self, index: int, delta: Delta, scores: Scores | None) -> Json:
+    def _echoing(self, index: int, delta: Delta, scores: OutputLogprobs | None) -> Json:
         if self._only_scores:
             delta, scores = Delta([], finish="length"), scores and replace(scores, tokens=[])
         echoed = replace(delta, content=self._echoes.pop(index) + delta.content)
@@ -145,7 +145,7 @@ class CompletionWriter:
             )
         return choice
 
-    def _logprobs(self, choice: int, scores: Scores) -> Json:
+    def _logprobs(self, choice: int, scores: OutputLogprobs) -> Json:
         if self._chat:
             return logprobs.for_chat(scores, as_ids=self._tokens_as_ids)
         offsets = self._text_offsets
@@ -196,7 +196,7 @@ class CompletionWriter:
         }
 
 
-def _fingerprint(settings: DialectSettings, model: ServedModel) -> str:
+def _fingerprint(settings: ApiSettings, model: ServedModel) -> str:
     """Return a `system_fingerprint`, which changes with the model or an engine's release."""
     if settings.fingerprint_value:
         return settings.fingerprint_value

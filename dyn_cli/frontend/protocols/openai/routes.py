@@ -10,7 +10,7 @@ from msgspec import Struct
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import TokenId
-from dyn_cli.frontend.http.context import Exchange
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.http.sse import EVENTS, Framing
 from dyn_cli.frontend.models.registry import ServedModel
@@ -19,7 +19,7 @@ from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody, read_b
 from dyn_cli.frontend.protocols.openai.response import CompletionWriter
 from dyn_cli.frontend.serving.limits import check_counts
 from dyn_cli.frontend.serving.request import check_vocabulary
-from dyn_cli.frontend.serving.service import Answering
+from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.processing.model_files import read_tokenizer_config
 
 
@@ -29,29 +29,29 @@ class _Detokenize(Struct):
 
 
 class OpenAIRoutes:
-    def __init__(self, answering: Answering) -> None:
+    def __init__(self, answering: GenerationService) -> None:
         self._answering = answering
         self._fleet = answering.fleet
         self._screen = answering.screen
         self._settings = answering.settings
 
-    async def models(self, exchange: Exchange) -> None:
+    async def models(self, exchange: HttpContext) -> None:
         data = [_entry(model, name) for model in self._fleet.servable() for name in model.names]
         paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
         await exchange.respond({"object": "list", "data": data, **paging})
 
-    async def model(self, exchange: Exchange) -> None:
+    async def model(self, exchange: HttpContext) -> None:
         model = self._fleet.find(name := exchange.path_params["name"])
         await exchange.respond(_entry(model, name or model.card.name))
 
-    async def chat(self, exchange: Exchange) -> None:
+    async def chat(self, exchange: HttpContext) -> None:
         await self.complete(exchange, await exchange.json(), ChatBody, EVENTS)
 
-    async def completions(self, exchange: Exchange) -> None:
+    async def completions(self, exchange: HttpContext) -> None:
         await self.complete(exchange, await exchange.json(), TextBody, EVENTS)
 
     async def complete(
-        self, exchange: Exchange, fields: Json, kind: type[ChatBody | TextBody], framing: Framing
+        self, exchange: HttpContext, fields: Json, kind: type[ChatBody | TextBody], framing: Framing
     ) -> None:
         body = await exchange.digest(read_body, fields, kind, self._screen)
         completion, echoes = await exchange.digest(to_completion, body, fields, self._settings), []
@@ -63,7 +63,7 @@ class OpenAIRoutes:
         with as_sent({"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}):
             await self._answering.answer(exchange, completion, writer)
 
-    async def tokenize(self, exchange: Exchange) -> None:
+    async def tokenize(self, exchange: HttpContext) -> None:
         fields = await exchange.json()
         source: Chat | Text
         if "messages" in fields:
@@ -81,12 +81,12 @@ class OpenAIRoutes:
             {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens}
         )
 
-    async def detokenize(self, exchange: Exchange) -> None:
+    async def detokenize(self, exchange: HttpContext) -> None:
         body = convert(await exchange.json(), _Detokenize)
         prompt = await self._decode(body.tokens, self._fleet.find(body.model), "tokens")
         await exchange.respond({"prompt": prompt})
 
-    async def tokenizer_info(self, exchange: Exchange) -> None:
+    async def tokenizer_info(self, exchange: HttpContext) -> None:
         card = self._fleet.find(None).card
         info = await asyncio.to_thread(read_tokenizer_config, Path(card.tokenizer_dir))
         info = {"tokenizer_class": "unknown"} | info | card.special_tokens

@@ -129,7 +129,7 @@ def structured_outputs(
         schemas = {f["name"]: _arguments(f, exact=forced) for f in functions}
         lax = () if forced else tuple(f["name"] for f in functions if not f.get("strict"))
         several = parallel and choice.mode != "named"
-        calls = g.Calls(schemas=schemas, lax=lax, required=forced, parallel=several)
+        calls = g.ToolCallConstraint(schemas=schemas, lax=lax, required=forced, parallel=several)
         if forced:
             param, content = "tools", None
     if content is None and calls is None:
@@ -148,7 +148,7 @@ def _name_of(tool: object) -> str:
     raise InvalidRequest("Each of allowed_tools must have a function with a name.", "tool_choice")
 
 
-def _shapes(fields: ShapeFields) -> Iterator[tuple[str, g.Shape]]:
+def _shapes(fields: ShapeFields) -> Iterator[tuple[str, g.Constraint]]:
     wanted = fields.response_format
     if wanted and wanted.type == "text" and (wanted.json_schema or wanted.schema):
         raise InvalidRequest("response_format has a schema, and the type text.", "response_format")
@@ -173,15 +173,15 @@ def _shapes(fields: ShapeFields) -> Iterator[tuple[str, g.Shape]]:
                 yield param, _shape(kind, value, param)
 
 
-def _shape(kind: str, value: Any, param: str) -> g.Shape:
+def _shape(kind: str, value: Any, param: str) -> g.Constraint:
     if kind == "json":
         return _json(value, param)
     if kind == "choice":
-        return g.Choice(tuple(dict.fromkeys(value)))
-    return g.Regex(value) if kind == "regex" else g.Ebnf(value)
+        return g.ChoiceConstraint(tuple(dict.fromkeys(value)))
+    return g.RegexConstraint(value) if kind == "regex" else g.EbnfConstraint(value)
 
 
-def _json(schema: _Schema, param: str) -> g.Json:
+def _json(schema: _Schema, param: str) -> g.JsonConstraint:
     if isinstance(schema, str):
         try:
             schema = msgspec.json.decode(schema)
@@ -190,7 +190,7 @@ def _json(schema: _Schema, param: str) -> g.Json:
     if isinstance(schema, dict | list) and is_deeper(schema, _MAX_SCHEMA_DEPTH):
         raise InvalidRequest(f"{param} is nested more than {_MAX_SCHEMA_DEPTH} levels deep.", param)
     check_portable(schema, param)
-    return g.Json(msgspec.json.encode(schema).decode())
+    return g.JsonConstraint(msgspec.json.encode(schema).decode())
 
 
 def _arguments(function: Json, *, exact: bool) -> str:

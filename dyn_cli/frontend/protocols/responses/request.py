@@ -9,14 +9,14 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.protocols.common.chat_builder import (
     NO_SUCH_TOOL,
     ONLY_TEXT,
-    Turns,
+    ChatBuilder,
     function_tool,
     unsupported,
 )
 from dyn_cli.frontend.protocols.common.fields import (
+    FieldValidator,
     Json,
     Lacking,
-    Screen,
     convert,
     picked,
     without_nulls,
@@ -105,7 +105,7 @@ _INSTEAD = {name: theirs for name, theirs in NAMES.items() if name not in _LACKI
 _INSTEAD["logprobs"] = "include"
 
 
-def read_body(fields: Json, screen: Screen) -> ResponsesBody:
+def read_body(fields: Json, screen: FieldValidator) -> ResponsesBody:
     for name in fields.keys() & _STATEFUL:
         raise InvalidRequest(
             f"{name} is not supported: dyn stores nothing. Send the whole conversation as input.",
@@ -120,7 +120,7 @@ def read_body(fields: Json, screen: Screen) -> ResponsesBody:
 
 
 def to_chat(body: ResponsesBody, fields: Json) -> Json:
-    turns = Turns()
+    turns = ChatBuilder()
     if body.instructions:
         turns.say("system", [body.instructions])
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
@@ -150,7 +150,7 @@ def to_chat(body: ResponsesBody, fields: Json) -> Json:
     return picked(fields, _AS_IN_CHAT) | without_nulls(chat)
 
 
-def _read_item(turns: Turns, item: Json, where: str) -> None:
+def _read_item(turns: ChatBuilder, item: Json, where: str) -> None:
     match item := {"type": "message"} | item:
         case {"type": "message", "role": "system" | "developer" | "user" | "assistant" as role}:
             turns.say(role, _texts(item.get("content"), f"{where}.content"))

@@ -9,7 +9,7 @@ from itertools import accumulate, count, pairwise
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta
 from dyn_cli.frontend.http.sse import EVENTS, typed_event
-from dyn_cli.frontend.protocols.common.content_blocks import Block, Blocks, Step
+from dyn_cli.frontend.protocols.common.content_blocks import ContentBlock, ContentBlocks, Step
 from dyn_cli.frontend.protocols.common.fields import Json
 from dyn_cli.frontend.protocols.openai import logprobs
 from dyn_cli.frontend.protocols.responses.request import ResponsesBody
@@ -19,7 +19,7 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-class ResponseWriter:
+class ResponsesWriter:
     def __init__(
         self, body: ResponsesBody, fields: Json, request_id: str, generation: Generation
     ) -> None:
@@ -27,7 +27,7 @@ class ResponseWriter:
         self._generation = generation
         self._request_id = request_id
         self._namespaces = body.namespaces()
-        self._blocks = Blocks(partial(generation.call_id, 0))
+        self._blocks = ContentBlocks(partial(generation.call_id, 0))
         self._numbers = count()
         self._unplaced: list[Json] = []
         self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
@@ -123,10 +123,10 @@ class ResponseWriter:
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return typed_event(f"response.{kind}", {"sequence_number": next(self._numbers), **fields})
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         item: Json = {
             "id": self._id(block),
             "status": "incomplete" if block.cut_off else "completed",
@@ -140,7 +140,7 @@ class ResponseWriter:
             item["namespace"], item["name"] = self._namespaces[block.name]
         return item | {"arguments": block.text}
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": block.text}
         scored = self._logprobs[block.index]
@@ -165,7 +165,7 @@ class ResponseWriter:
         }
 
 
-def _without_markup(entries: list[Json], block: Block, delta: Delta) -> list[Json]:
+def _without_markup(entries: list[Json], block: ContentBlock, delta: Delta) -> list[Json]:
     """Of the tokens behind a piece of text, those that are not the reasoning or calls around it."""
     spellings = [bytes(entry["bytes"]) for entry in entries]
     whole, text = b"".join(spellings), delta.content.encode()

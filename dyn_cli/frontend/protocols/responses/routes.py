@@ -2,20 +2,20 @@
 
 from functools import partial
 
-from dyn_cli.frontend.http.context import Exchange
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import as_sent
 from dyn_cli.frontend.protocols.common.fields import convert
 from dyn_cli.frontend.protocols.openai.request import ChatBody, to_completion
 from dyn_cli.frontend.protocols.responses.request import NAMES, read_body, to_chat
-from dyn_cli.frontend.protocols.responses.response import ResponseWriter
-from dyn_cli.frontend.serving.service import Answering
+from dyn_cli.frontend.protocols.responses.response import ResponsesWriter
+from dyn_cli.frontend.serving.service import GenerationService
 
 
-async def create(answering: Answering, exchange: Exchange) -> None:
+async def create(answering: GenerationService, exchange: HttpContext) -> None:
     fields = await exchange.json()
     body = await exchange.digest(read_body, fields, answering.screen)
     chat = await exchange.digest(to_chat, body, fields)
-    writer = partial(ResponseWriter, body, fields, exchange.id)
+    writer = partial(ResponsesWriter, body, fields, exchange.id)
     with as_sent(NAMES):
         await answering.answer(
             exchange,
@@ -24,7 +24,7 @@ async def create(answering: Answering, exchange: Exchange) -> None:
         )
 
 
-async def input_tokens(answering: Answering, exchange: Exchange) -> None:
+async def input_tokens(answering: GenerationService, exchange: HttpContext) -> None:
     fields = await exchange.json()
     body = await exchange.digest(read_body, fields, answering.screen)
     chat = convert(await exchange.digest(to_chat, body, fields), ChatBody)

@@ -10,17 +10,24 @@ from msgspec.structs import replace
 
 from dyn_cli import __version__
 from dyn_cli.backends.registry import load_backend
-from dyn_cli.core.errors import ConfigError, DynError, Failure, LaunchError
-from dyn_cli.core.tasks import race
-from dyn_cli.ipc.admin import Said
-from dyn_cli.ipc.control import Drain, Failed, Fetched, Listening, Phase, Probed
-from dyn_cli.launcher.admin.run_dir import run_files
-from dyn_cli.launcher.console.plain import Display
+from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.ipc.admin import LogLine
+from dyn_cli.ipc.control import (
+    DownloadResult,
+    Drain,
+    ProbeResult,
+    ProcessFailed,
+    StartupPhase,
+    WorkerListening,
+)
+from dyn_cli.launcher.admin.run_dir import open_run_dir
+from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, HIP_VARIABLE
 from dyn_cli.launcher.executors.ray.job import RayJob
 from dyn_cli.launcher.planning.interpreter import Interpreter
-from dyn_cli.launcher.process_manager import Children, children_of
-from dyn_cli.process.child import Child
+from dyn_cli.launcher.process_manager import ProcessManager, open_process_manager
+from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import ProbeJob, WorkerJob
 
 
@@ -28,35 +35,35 @@ class Ended(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-News = Said | Phase | Listening | Probed | Failed | Ended
+News = LogLine | StartupPhase | WorkerListening | ProbeResult | ProcessFailed | Ended
 
 
-class _Relay(Display):
+class _Relay(Console):
     def __init__(self) -> None:
         super().__init__()
         self.news: asyncio.Queue[News] = asyncio.Queue()
 
     def line(self, source: str, text: str) -> None:
-        self.news.put_nowait(Said(source, text))
+        self.news.put_nowait(LogLine(source, text))
 
-    def phase(self, source: str, phase: Phase, *, done: bool = False) -> None:
+    def phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
         self.news.put_nowait(phase)
 
 
-class Host:
+class RayWorkerActor:
     """Records travel as bytes, so that nothing depends on how Ray would serialize them."""
 
     def __init__(self) -> None:
         self._relay = _Relay()
-        self._worker: Child | None = None
+        self._worker: ChildProcess | None = None
 
     async def run(self, encoded_job: bytes, node_address: str) -> None:
         try:
             await self._run(msgspec.msgpack.decode(encoded_job, type=RayJob), node_address)
         except (DynError, msgspec.DecodeError) as error:
             kind = ConfigError if isinstance(error, ConfigError) else LaunchError
-            failure = Failure.of(kind(f"On the node {node_address}: {error}"))
-            self._relay.news.put_nowait(Failed(failure))
+            failure = ErrorInfo.of(kind(f"On the node {node_address}: {error}"))
+            self._relay.news.put_nowait(ProcessFailed(failure))
         else:
             self._relay.news.put_nowait(Ended())
 
@@ -80,12 +87,16 @@ class Host:
         if isinstance(job.work, ProbeJob) and job.work.visible_gpus:
             for variable in (CUDA_VARIABLE, HIP_VARIABLE):  # it reserves none, and only looks
                 environ.pop(variable, None)
-        with run_files(None) as files:
+        with open_run_dir(None) as files:
             # Ray kills an actor's children when it goes, and the keeper has work to do then.
-            async with children_of(files, self._relay, environ, indirect=True) as children:
+            async with open_process_manager(files, self._relay, environ, indirect=True) as children:
                 if isinstance(job.work, ProbeJob):
                     probed = children.ask(
-                        "probe", "dyn_cli.worker.subprocesses.probe", job.work, Probed, python.path
+                        "probe",
+                        "dyn_cli.worker.subprocesses.probe",
+                        job.work,
+                        ProbeResult,
+                        python.path,
                     )
                     self._relay.news.put_nowait(await probed)
                     return
@@ -94,7 +105,7 @@ class Host:
                 folders = {
                     theirs: (
                         await children.ask(
-                            "model", "dyn_cli.launcher.models.download", fetch, Fetched
+                            "model", "dyn_cli.launcher.models.download", fetch, DownloadResult
                         )
                     ).folder
                     for theirs, fetch in job.downloads.items()
@@ -102,15 +113,15 @@ class Host:
                 work = _localized(job.work, folders, files.folder, node_address)
                 await self._serve(children, work, python)
 
-    async def _serve(self, children: Children, work: WorkerJob, python: Interpreter) -> None:
+    async def _serve(self, children: ProcessManager, work: WorkerJob, python: Interpreter) -> None:
         self._worker = child = await children.spawn(
             "it", "dyn_cli.worker", work, python=python.path
         )
         try:
-            self._relay.news.put_nowait(await child.expect(Listening))
+            self._relay.news.put_nowait(await child.expect(WorkerListening))
         except LaunchError:
             raise LaunchError(child.cause()) from None  # its lines have been passed on
-        await race(child.gone(), child.kill_when_frozen(work.patience.stall_timeout_s))
+        await wait_first(child.gone(), child.kill_when_frozen(work.fault_tolerance.stall_timeout_s))
         if child.status:
             raise LaunchError(child.cause())
 

@@ -11,18 +11,18 @@ import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.core.tasks import race
-from dyn_cli.ipc.admin import Said
-from dyn_cli.ipc.control import Failed, Phase
-from dyn_cli.ipc.parent import Parent, run_child
-from dyn_cli.launcher.executors.ray.actor import Ended, Host, News
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.ipc.admin import LogLine
+from dyn_cli.ipc.control import ProcessFailed, StartupPhase
+from dyn_cli.ipc.parent import ParentConnection, run_child
+from dyn_cli.launcher.executors.ray.actor import Ended, News, RayWorkerActor
 from dyn_cli.launcher.executors.ray.job import RayJob
 from dyn_cli.worker.jobs import ProbeJob
 
 _CONNECT_S = 10
 
 
-def main(job: RayJob, parent: Parent) -> None:
+def main(job: RayJob, parent: ParentConnection) -> None:
     ray = _join(job.address)
     group = None
     try:
@@ -35,13 +35,13 @@ def main(job: RayJob, parent: Parent) -> None:
             )
             options = {"num_cpus": 0, "scheduling_strategy": where}
         else:
-            parent.report(Phase("waiting for room on the cluster"))
+            parent.report(StartupPhase("waiting for room on the cluster"))
             group, node = _reserve(ray, job)
             where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
             options = {"num_cpus": 1, "num_gpus": job.gpus, "scheduling_strategy": where}
         address = node["NodeManagerAddress"]
-        parent.report(Phase(f"placed on {address}, node {node['NodeID'][:8]}"))
-        host = ray.remote(Host).options(**options).remote()
+        parent.report(StartupPhase(f"placed on {address}, node {node['NodeID'][:8]}"))
+        host = ray.remote(RayWorkerActor).options(**options).remote()
         asyncio.run(_relay(host, host.run.remote(msgspec.msgpack.encode(job), address), parent))
     except ray.exceptions.RayError as error:
         if "No module named 'dyn_cli" in str(error):  # Ray passes only the text on
@@ -97,14 +97,14 @@ def _reserve(ray: Any, job: RayJob) -> tuple[Any, dict[str, Any]]:
     )
 
 
-async def _relay(host: Any, running: Any, parent: Parent) -> None:
+async def _relay(host: Any, running: Any, parent: ParentConnection) -> None:
     async def pass_on() -> None:
         while True:
             for news in msgspec.msgpack.decode(await host.news.remote(), type=list[News]):
                 match news:
-                    case Said(_, text):
+                    case LogLine(_, text):
                         print(text, flush=True)
-                    case Failed(failure):
+                    case ProcessFailed(failure):
                         raise failure.error()
                     case Ended():
                         return
@@ -115,7 +115,9 @@ async def _relay(host: Any, running: Any, parent: Parent) -> None:
         await running
         await asyncio.Future()  # its last news is still to be passed on
 
-    await race(pass_on(), surface_a_crash(), parent.follow(lambda _drain: host.drain.remote()))
+    await wait_first(
+        pass_on(), surface_a_crash(), parent.follow(lambda _drain: host.drain.remote())
+    )
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from dyn_cli import __version__
-from dyn_cli.config.settings import Settings
+from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.backend import Probe
 from dyn_cli.launcher.models.download_job import FetchJob
 from dyn_cli.launcher.models.source import local_folder
-from dyn_cli.launcher.planning.pools import Pool
+from dyn_cli.launcher.planning.pools import PoolPlan
 from dyn_cli.worker.jobs import ProbeJob, WorkerJob
 
 RAY_MODULE = "dyn_cli.launcher.executors.ray.driver"
@@ -26,8 +26,10 @@ class RayJob(Struct, frozen=True, kw_only=True):
     """By the folder that it has on the launcher's host. Other folders must be on every node."""
 
 
-def ray_job(settings: Settings, pool: Pool, work: ProbeJob | WorkerJob, probe: Probe) -> RayJob:
-    assert settings.fleet
+def ray_job(
+    settings: ServerSettings, pool: PoolPlan, work: ProbeJob | WorkerJob, probe: Probe
+) -> RayJob:
+    assert settings.cluster
     assert settings.ray
     own, downloads = pool.settings, {}
     if isinstance(work, WorkerJob):
@@ -47,7 +49,7 @@ def ray_job(settings: Settings, pool: Pool, work: ProbeJob | WorkerJob, probe: P
     return RayJob(
         address=settings.ray,
         version=__version__,
-        placement_timeout_s=settings.fleet.placement_timeout_s,
+        placement_timeout_s=settings.cluster.placement_timeout_s,
         gpus=probe.gpus_per_worker,
         python=own.python,
         work=work,

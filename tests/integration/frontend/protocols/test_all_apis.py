@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dyn_cli.frontend.protocols.anthropic import request as anthropic
-from dyn_cli.frontend.protocols.common.fields import Screen, convert
+from dyn_cli.frontend.protocols.common.fields import FieldValidator, convert
 from dyn_cli.frontend.protocols.openai.request import ChatBody
 from dyn_cli.frontend.protocols.responses import request as responses
 from dyn_cli.processing.preprocessor import default_preprocessor
-from tests.support.chats import DIALECTS, WEATHER, call, say
+from tests.support.chats import API_SETTINGS, WEATHER, call, say
 from tests.support.data import template
 from tests.support.models import card_of
 from tests.support.openapi import check
@@ -89,7 +89,7 @@ GREETINGS = {
 
 
 def as_chat(dialect, fields):
-    return dialect.to_chat(dialect.read_body(fields, Screen(strict=True)), fields)
+    return dialect.to_chat(dialect.read_body(fields, FieldValidator(strict=True)), fields)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "mistral_nemo", "glm4moe"])
@@ -97,7 +97,7 @@ def test_one_conversation_has_the_same_prompt_ids(model, name):
     preprocessor = default_preprocessor(card_of(model, chat_template=template(name)))
     chats = CHAT, as_chat(responses, RESPONSES), as_chat(anthropic, MESSAGES)
     first, *others = (
-        preprocessor.encode(convert(c, ChatBody).chat(DIALECTS)).token_ids for c in chats
+        preprocessor.encode(convert(c, ChatBody).chat(API_SETTINGS)).token_ids for c in chats
     )
     assert others == [first, first]
     assert "Snow." in preprocessor.decode(first)
@@ -113,7 +113,7 @@ def test_and_so_the_same_answer_from_a_running_tree(agent_sim):
 def test_instructions_and_a_developer_item_become_one_leading_system_message(model):
     preprocessor = default_preprocessor(card_of(model, chat_template=template("qwen3_5_think")))
     fields = {"instructions": "One.", "input": [say("developer", "Two."), *HELLO]}
-    prompt = preprocessor.encode(convert(as_chat(responses, fields), ChatBody).chat(DIALECTS))
+    prompt = preprocessor.encode(convert(as_chat(responses, fields), ChatBody).chat(API_SETTINGS))
     text = preprocessor.decode(prompt.token_ids)
     assert text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>\n<|im_start|>user")
 

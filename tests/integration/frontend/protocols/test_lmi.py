@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dyn_cli.frontend.protocols.common.fields import Screen
+from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.lmi import request
 from tests.support.chats import script
 from tests.support.server import HELLO, Server, events_of
@@ -88,7 +88,7 @@ def test_tgis_grammar(sim):
 )
 def test_sampling(parameters, sampling):
     payload = request.read_payload(
-        {"inputs": "a", "parameters": parameters}, screen := Screen(strict=True)
+        {"inputs": "a", "parameters": parameters}, screen := FieldValidator(strict=True)
     )
     fields = request.to_completions(
         payload, request.read_parameters(payload, screen), streams=False

@@ -2,19 +2,26 @@ from random import Random
 
 import pytest
 
-from dyn_cli.backends.batching.scheduler import Job, Limits, Sampled, Scheduler
+from dyn_cli.backends.batching.scheduler import (
+    BatchScheduler,
+    SampledToken,
+    ScheduledRequest,
+    SchedulerConfig,
+)
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.kvcache.events.mirror import CacheMirror
 
 
 def scheduler_with(**changes):
     limits = {"block_size": 4, "num_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-    return Scheduler(Limits(**limits | changes))
+    return BatchScheduler(SchedulerConfig(**limits | changes))
 
 
 def add(scheduler, prompt, max_tokens=4, salt=None, **sampling):
     sampling = Sampling(max_tokens=max_tokens, **sampling)
-    job = Job(Request(id="r", token_ids=prompt, sampling=sampling, cache_salt=salt), list(prompt))
+    job = ScheduledRequest(
+        Request(id="r", token_ids=prompt, sampling=sampling, cache_salt=salt), list(prompt)
+    )
     scheduler.add(job)
     return job
 
@@ -22,7 +29,7 @@ def add(scheduler, prompt, max_tokens=4, salt=None, **sampling):
 def step(scheduler, token=9):
     chunks = scheduler.schedule()
     for chunk in chunks:
-        scheduler.complete(chunk, Sampled([token]) if chunk.samples else None)
+        scheduler.complete(chunk, SampledToken([token]) if chunk.samples else None)
     return [(chunk.start, chunk.end) for chunk in chunks]
 
 
@@ -84,7 +91,9 @@ def test_every_job_sees_its_own_kv_through_sharing_eviction_preemption_and_abort
         for chunk in chunks:
             job = chunk.job
             assert all(memory[slot(job, n)] == job.token_ids[: n + 1] for n in range(chunk.end))
-            scheduler.complete(chunk, Sampled([random.randrange(2)]) if chunk.samples else None)
+            scheduler.complete(
+                chunk, SampledToken([random.randrange(2)]) if chunk.samples else None
+            )
         mirror.apply(scheduler.pool.take_events())
 
     assert all(job.generated == job.request.sampling.max_tokens for job in set(jobs) - aborted)
@@ -100,13 +109,13 @@ def test_waiting_jobs_go_by_priority_and_then_by_arrival():
     order = []
     while chunks := scheduler.schedule():
         order.append(jobs.index(chunks[0].job))
-        scheduler.complete(chunks[0], Sampled([9]))
+        scheduler.complete(chunks[0], SampledToken([9]))
     assert order == [2, 0, 3, 1]
 
 
 @pytest.mark.parametrize(("succeeded", "cached"), [(True, 8), (False, 0)])
 def test_a_job_waits_for_its_load_while_the_others_run(succeeded, cached):
-    scheduler = Scheduler(scheduler_with().limits, lambda job, *_: 8 * (job.token_ids[0] == 3))
+    scheduler = BatchScheduler(scheduler_with().limits, lambda job, *_: 8 * (job.token_ids[0] == 3))
     add(scheduler, [1, 2], max_tokens=9)
     loading = add(scheduler, [3] * 10)
     add(scheduler, [4])

@@ -2,29 +2,29 @@ from types import SimpleNamespace
 
 import pytest
 
-from dyn_cli.backends.common.kv_offload import check_identity, identified
+from dyn_cli.backends.common.kv_offload import check_identity, with_cache_identity
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.kv_offload import Budget, Offload
+from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity
 
 
 @pytest.fixture
 def launch(card, tmp_path):
-    offload = Offload(scratch_dir=str(tmp_path), host=Budget(1), disk_dir=str(tmp_path))
+    offload = OffloadConfig(scratch_dir=str(tmp_path), host=TierCapacity(1), disk_dir=str(tmp_path))
     return SimpleNamespace(offload=offload, card=card, announce=print)
 
 
 def test_a_file_that_a_setting_names_counts_by_its_contents(launch, tmp_path):
     (scales := tmp_path / "scales.json").write_text("1")
     settings = {"quantization_param_path": str(scales)}
-    before = identified(launch, "engine", settings, weights=scales)
+    before = with_cache_identity(launch, "engine", settings, weights=scales)
     check_identity(before)
     scales.write_text("22")
     with pytest.raises(ConfigError, match="changed while it was being loaded"):
         check_identity(before)
-    after = identified(launch, "engine", settings, weights=scales)
+    after = with_cache_identity(launch, "engine", settings, weights=scales)
     assert before.identity["quantization_param_path"] != after.identity["quantization_param_path"]
 
 
 def test_an_adapter_that_could_change_unseen_is_refused(launch):
     with pytest.raises(ConfigError, match="odd is not a local folder"):
-        identified(launch, "engine", {}, {"odd": "someone/adapter"})
+        with_cache_identity(launch, "engine", {}, {"odd": "someone/adapter"})

@@ -8,8 +8,14 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from dyn_cli.backends.common.zmq_events import EventFollower
-from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
+from dyn_cli.backends.common.zmq_events import KvEventSubscriber
+from dyn_cli.core.blocks import (
+    AllBlocksCleared,
+    BlocksRemoved,
+    BlocksStored,
+    hash_blocks,
+    root_hash,
+)
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.events.translation import HashTranslator
 
@@ -37,7 +43,7 @@ async def follow(batches, *, lost=(), replayable=True, group=0, checkpoints=None
         [b"", n.to_bytes(8), msgspec.msgpack.encode([0.0, events, 0])]
         for n, events in enumerate([*batches, [stored(99, None, [0, 0], group=None)]])
     ]
-    last, seen = Stored(hash_blocks([0, 0], 2, root_hash())), asyncio.Queue()
+    last, seen = BlocksStored(hash_blocks([0, 0], 2, root_hash())), asyncio.Queue()
     with (
         tempfile.TemporaryDirectory() as folder,
         zmq.asyncio.Context() as context,
@@ -46,7 +52,7 @@ async def follow(batches, *, lost=(), replayable=True, group=0, checkpoints=None
     ):
         publisher.bind(f"ipc://{folder}/events")
         replay.bind(f"ipc://{folder}/replay")
-        follower = EventFollower(
+        follower = KvEventSubscriber(
             f"ipc://{folder}/events",
             f"ipc://{folder}/replay",
             HashTranslator(2, min_block_size=2),
@@ -76,20 +82,23 @@ async def follow(batches, *, lost=(), replayable=True, group=0, checkpoints=None
 async def test_lost_batches_are_replayed(lost):
     batches = [[stored(2**63, None, [1, 2])], [stored(11, 2**63, [3, 4])], [removed(11)]]
     assert await follow(batches, lost=lost) == [
-        Stored(OURS[:1]),
-        Stored(OURS[1:]),
-        Removed(OURS[1:]),
+        BlocksStored(OURS[:1]),
+        BlocksStored(OURS[1:]),
+        BlocksRemoved(OURS[1:]),
     ]
 
 
 async def test_a_gap_that_cannot_be_replayed_clears_the_rank():
     batches = [[stored(10, None, [1, 2])], [removed(10)]]
-    assert await follow(batches, lost=(1,), replayable=False) == [Stored(OURS[:1]), Cleared()]
+    assert await follow(batches, lost=(1,), replayable=False) == [
+        BlocksStored(OURS[:1]),
+        AllBlocksCleared(),
+    ]
 
 
 async def test_only_the_full_attention_group_counts():
     events = [stored(10, None, [1, 2]), stored(10, None, [1, 2], group=1), removed(10)]
-    assert await follow([events], group=1) == [Stored(OURS[:1])]
+    assert await follow([events], group=1) == [BlocksStored(OURS[:1])]
 
 
 async def test_a_mamba_group_that_reports_first_gives_checkpoints():
@@ -98,9 +107,9 @@ async def test_a_mamba_group_that_reports_first_gives_checkpoints():
     attention = state | {"block_hashes": [10, 11], "group_idx": 1}
     batches = [[state, attention], [removed(11)]]
     assert await follow(batches, group=1, checkpoints=CheckpointTracker({0: 1})) == [
-        Stored(OURS),
-        Stored([], checkpoints=OURS[1:]),
-        Removed([], checkpoints=OURS[1:]),
+        BlocksStored(OURS),
+        BlocksStored([], checkpoints=OURS[1:]),
+        BlocksRemoved([], checkpoints=OURS[1:]),
     ]
 
 
@@ -116,7 +125,7 @@ async def test_a_mamba_group_that_reports_first_gives_checkpoints():
 )
 async def test_each_engines_way_to_write_salts_adapters_and_tokens(fields, salt, adapter):
     expected = hash_blocks([1, 2], 2, root_hash(salt, adapter))
-    assert await follow([[stored(10, None, [1, 2], **fields)]]) == [Stored(expected)]
+    assert await follow([[stored(10, None, [1, 2], **fields)]]) == [BlocksStored(expected)]
 
 
 async def test_each_medium_is_a_tier_of_its_own():
@@ -129,9 +138,9 @@ async def test_each_medium_is_a_tier_of_its_own():
         removed(10) | {"medium": "CPU"},
     ]
     assert await follow([events]) == [
-        Stored(OURS[:1]),
-        Stored(OURS[:1], "host"),
-        Removed(OURS[:1]),
-        Stored(OURS[1:], "host"),
-        Removed(OURS[:1], "host"),
+        BlocksStored(OURS[:1]),
+        BlocksStored(OURS[:1], "host"),
+        BlocksRemoved(OURS[:1]),
+        BlocksStored(OURS[1:], "host"),
+        BlocksRemoved(OURS[:1], "host"),
     ]

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from dyn_cli.backends.batching.scheduler import Job
+from dyn_cli.backends.batching.scheduler import ScheduledRequest
 from dyn_cli.backends.transformers.sampler import sample
 from dyn_cli.core.request import Request, Sampling
 
@@ -12,7 +12,9 @@ PROBABILITIES = [0.1, 0.5, 0.15, 0.25]
 
 def draw(prompt=(0,), generated=(), **sampling):
     request = Request(id="r", token_ids=list(prompt), sampling=Sampling(max_tokens=9, **sampling))
-    return sample(torch.tensor(PROBABILITIES).log(), Job(request, [*prompt, *generated]))
+    return sample(
+        torch.tensor(PROBABILITIES).log(), ScheduledRequest(request, [*prompt, *generated])
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
 """Histories of events that a healthy engine does not produce on demand."""
 
 from dyn_cli.backends.trtllm.events import CacheEvents
-from dyn_cli.core.blocks import Cleared, Removed, Stored, hash_blocks, root_hash
+from dyn_cli.core.blocks import (
+    AllBlocksCleared,
+    BlocksRemoved,
+    BlocksStored,
+    hash_blocks,
+    root_hash,
+)
 
 PAGE = list(range(16))
-STORED = Stored(hash_blocks(PAGE, 16, root_hash()))
+STORED = BlocksStored(hash_blocks(PAGE, 16, root_hash()))
 
 
 def stored(event_id, block_hash, *, parent=None, window=100, **more):
@@ -22,13 +28,13 @@ def test_a_gap_clears_only_its_rank_and_orphans_stay_out(caplog):
             stored(3, "c", attention_dp_rank=1),
         ]
     )
-    assert news == {0: [STORED], 1: [STORED, Cleared(), STORED]}
+    assert news == {0: [STORED], 1: [STORED, AllBlocksCleared(), STORED]}
     assert "event_buffer_max_size" in caplog.text
 
 
 def test_the_widest_window_takes_over_even_if_its_creation_was_missed():
     history = [stored(5, "a", window=8), stored(6, "a"), stored(7, "b", parent="a", window=8)]
-    assert CacheEvents(1, 16).translate(history) == {0: [STORED, Cleared(), STORED]}
+    assert CacheEvents(1, 16).translate(history) == {0: [STORED, AllBlocksCleared(), STORED]}
 
 
 def test_a_block_moves_to_host_memory_and_is_removed_from_there():
@@ -40,5 +46,10 @@ def test_a_block_moves_to_host_memory_and_is_removed_from_there():
     ]
     hashes = STORED.hashes
     assert CacheEvents(1, 16).translate(history) == {
-        0: [STORED, Stored(hashes, "host"), Removed(hashes), Removed(hashes, "host")]
+        0: [
+            STORED,
+            BlocksStored(hashes, "host"),
+            BlocksRemoved(hashes),
+            BlocksRemoved(hashes, "host"),
+        ]
     }

@@ -5,8 +5,8 @@ from tensorrt_llm.commands.serve import FLAGS
 
 from dyn_cli.backends.trtllm import BACKEND
 from dyn_cli.backends.trtllm.settings import probe, read
-from dyn_cli.config.engine_flags import screen
-from dyn_cli.config.options import is_dyns
+from dyn_cli.config.engine_flags import remove_server_flags
+from dyn_cli.config.options import is_dyn_option
 from dyn_cli.config.sources import EngineFlag, flag_name
 from dyn_cli.core.errors import ConfigError
 
@@ -24,7 +24,7 @@ def options(*args):
     return read(args)[0].options
 
 
-@pytest.mark.parametrize("flag", [flag for flag in FLAGS if not is_dyns(flag_name(flag))])
+@pytest.mark.parametrize("flag", [flag for flag in FLAGS if not is_dyn_option(flag_name(flag))])
 def test_each_flag_of_the_engines_server_has_an_effect_a_notice_or_a_reason(
     flag, tmp_path, monkeypatch
 ):
@@ -32,7 +32,7 @@ def test_each_flag_of_the_engines_server_has_an_effect_a_notice_or_a_reason(
     (tmp_path / "options.yaml").write_text("max_batch_size: 4")
     args = tuple(filter(None, (flag, FLAGS[flag])))
     try:
-        kept, notices = screen([EngineFlag(args, "test")], BACKEND)
+        kept, notices = remove_server_flags([EngineFlag(args, "test")], BACKEND)
     except ConfigError:
         with pytest.raises(ConfigError, match="dyn does not support"):  # as after `--`
             probe(args)

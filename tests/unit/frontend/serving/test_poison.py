@@ -4,14 +4,14 @@ import pytest
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Request, Sampling
-from dyn_cli.frontend.serving.poison import Suspects
+from dyn_cli.frontend.serving.poison import PoisonRequestDetector
 
 
 class Trial:
     """One worker, on which all requests take a step together."""
 
     def __init__(self, max_tries=3):
-        self.suspects = Suspects(max_tries, on_vacancy=lambda: None)
+        self.suspects = PoisonRequestDetector(max_tries, on_vacancy=lambda: None)
         self.deaths = 0
 
     async def run(self, names, kills):

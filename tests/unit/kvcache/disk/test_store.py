@@ -14,11 +14,11 @@ import pytest
 
 from dyn_cli.kvcache.disk import block_file, writing
 from dyn_cli.kvcache.disk import store as folder_module
-from dyn_cli.kvcache.disk.access import exclusive
+from dyn_cli.kvcache.disk.access import lock_directory
 from dyn_cli.kvcache.disk.block_file import NO_HASH, Damaged, Header
-from dyn_cli.kvcache.disk.identity import digest_of, space_of
+from dyn_cli.kvcache.disk.identity import compute_space_id, compute_weights_digest
 from dyn_cli.kvcache.disk.index import footprint
-from dyn_cli.kvcache.disk.store import Folder
+from dyn_cli.kvcache.disk.store import DiskStore
 
 SPACE = b"s" * 16
 SIZE = 96
@@ -46,7 +46,7 @@ def held(folder):
 
 @pytest.fixture
 def folder(tmp_path):
-    with closing(Folder(tmp_path)) as folder:
+    with closing(DiskStore(tmp_path)) as folder:
         yield folder
 
 
@@ -60,7 +60,7 @@ def test_version_1_as_documented(folder):
     path.parent.mkdir(parents=True)
     path.write_bytes(fields + hashlib.sha256(fields + b"abc").digest() + b"abc")
 
-    assert folder.changes(space_of(about)).labels == {b"k" * 16: b"l" * 16}
+    assert folder.changes(compute_space_id(about)).labels == {b"k" * 16: b"l" * 16}
     parts = [memoryview(bytearray(size)) for size in (1, 2)]
     block_file.read(folder.path((space, b"k" * 16)), parts)
     assert parts == [b"a", b"bc"]
@@ -92,7 +92,7 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_chain(folder):
 
 def test_writers_share_the_limit_and_learn_of_each_other(folder, tmp_path):
     def write(letter):
-        with closing(Folder(tmp_path)) as own:
+        with closing(DiskStore(tmp_path)) as own:
             for n in range(10):
                 store(own, f"{letter}{n}xyz", limit=12)
 
@@ -134,7 +134,7 @@ def test_on_a_full_disk_new_blocks_replace_old_ones(folder, monkeypatch):
 def test_nobody_waits_for_the_lock_for_ever(folder, monkeypatch):
     store(folder, "a")
     monkeypatch.setattr(folder_module, "_LOCK_TIMEOUT_S", 0.01)
-    with exclusive(folder.root, 1), pytest.raises(TimeoutError, match="holds its lock"):
+    with lock_directory(folder.root, 1), pytest.raises(TimeoutError, match="holds its lock"):
         store(folder, "b")
 
 
@@ -187,12 +187,12 @@ def test_all_is_private_and_only_its_own_files_are_deleted(folder, tmp_path):
 def test_weights_are_known_by_their_bytes_alone(tmp_path):
     (first := tmp_path / "first").mkdir()
     (weights := first / "model.safetensors").write_bytes(b"1" * 100)
-    before = digest_of(first, str(tmp_path))
+    before = compute_weights_digest(first, str(tmp_path))
     (shutil.copytree(first, tmp_path / "second") / "README.md").write_text("A copy.")
-    assert digest_of(tmp_path / "second", str(tmp_path)) == before
+    assert compute_weights_digest(tmp_path / "second", str(tmp_path)) == before
 
     stat = weights.stat()
     while weights.stat().st_ctime_ns == stat.st_ctime_ns:  # the clock is coarse
         weights.write_bytes(b"1" * 50 + b"2" + b"1" * 49)
         os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert digest_of(first, str(tmp_path)) != before
+    assert compute_weights_digest(first, str(tmp_path)) != before

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dyn_cli.core.blocks import Removed, Stored, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, hash_blocks, root_hash
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.events.mirror import CacheMirror
 from dyn_cli.router.prefix_index import PrefixIndex, depth_of
@@ -39,9 +39,9 @@ def test_the_router_counts_up_to_the_last_block_where_every_group_can_resume(cha
     index.needs_checkpoints = 0b101  # slot 1 has plain full attention, and slot 2 links late
     for prompt in PROMPTS:
         tracker.learn_chain(None, prompt)
-        mirror.apply([Stored(prompt)])
+        mirror.apply([BlocksStored(prompt)])
         for bit in (0b01, 0b10):
-            index.apply(bit, Stored(prompt))
+            index.apply(bit, BlocksStored(prompt))
     for stores, group, prompt, start, count in changes:
         for block in prompt[start : start + count]:
             if stores:
@@ -50,7 +50,9 @@ def test_the_router_counts_up_to_the_last_block_where_every_group_can_resume(cha
                 tracker.remove(group, block)
             held[group, block] = max(0, held[group, block] + (1 if stores else -1))
         gained, lost = tracker.take_changes()
-        mirror.apply(events := [Stored([], checkpoints=gained), Removed([], checkpoints=lost)])
+        mirror.apply(
+            events := [BlocksStored([], checkpoints=gained), BlocksRemoved([], checkpoints=lost)]
+        )
         for event in events:
             index.apply(0b01, event)
     for event in mirror.snapshot():

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from dyn_cli.core.blocks import hash_blocks, root_hash
 from dyn_cli.core.engine import RankLoad
-from dyn_cli.kvcache.events.translation import HashTranslator, with_unplaced
+from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
 OURS = hash_blocks([1, 2, 3, 4], 2, root_hash())
 
@@ -30,7 +30,9 @@ def test_orphans_and_partial_blocks_are_left_out_and_counted():
     translator = HashTranslator(2, min_block_size=2)
     assert translator.store([11], 10, [3, 4]) is None
     assert translator.store([10], None, [1]) is None
-    assert with_unplaced([RankLoad(running=1)], [translator]) == [RankLoad(1, unplaced_pages=2)]
+    assert add_unplaced_counts([RankLoad(running=1)], [translator]) == [
+        RankLoad(1, unplaced_pages=2)
+    ]
 
 
 def test_an_adapter_is_no_salt():

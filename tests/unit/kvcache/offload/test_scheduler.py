@@ -9,12 +9,12 @@ from random import Random
 import pytest
 
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.kv_offload import Budget, Offload, TierReport
-from dyn_cli.ipc.channel import receive
+from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity, TierReport
+from dyn_cli.ipc.channel import receive_blocking
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk import tier as disk_tier
-from dyn_cli.kvcache.offload.startup import leading
-from dyn_cli.kvcache.offload.transfer_worker import Mover
+from dyn_cli.kvcache.offload.startup import open_offload_scheduler
+from dyn_cli.kvcache.offload.transfer_worker import TransferWorker
 from tests.support.server import wait_until
 
 BLOCK = 4
@@ -52,11 +52,11 @@ class Cache:
 class Engine:
     def __init__(self, leader, movers, caches, reports):
         self.leader, self.movers, self.caches, self._reports = leader, movers, caches, reports
-        self.stats = receive(reports, TierReport).stats
+        self.stats = receive_blocking(reports, TierReport).stats
 
     def wait_for(self, tier, name, least):
         while getattr(self.stats[tier], name) < least:
-            self.stats = receive(self._reports, TierReport).stats
+            self.stats = receive_blocking(self._reports, TierReport).stats
 
     def match(self, name, tokens, computed=0, **options):
         def asked():
@@ -91,20 +91,22 @@ class Engine:
 
 
 @contextmanager
-def engine_with(host, disk_dir=None, disk=Budget(2**20)):  # noqa: B008 (frozen)
+def engine_with(host, disk_dir=None, disk=TierCapacity(2**20)):  # noqa: B008 (frozen)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        offload = Offload(
+        offload = OffloadConfig(
             scratch_dir=scratch, host=host, disk=disk, disk_dir=disk_dir and str(disk_dir)
         )
         worker = socket.create_server(offload.path("reports"), family=socket.AF_UNIX)
         stack.enter_context(worker)
         caches = [Cache(size) for size in BYTES_BY_RANK]
         movers = [
-            stack.enter_context(closing(Mover(offload, 0, rank, cache)))
+            stack.enter_context(closing(TransferWorker(offload, 0, rank, cache)))
             for rank, cache in enumerate(caches)
         ]
-        leader = stack.enter_context(leading(offload, block_size=BLOCK, rank_count=len(caches)))
+        leader = stack.enter_context(
+            open_offload_scheduler(offload, block_size=BLOCK, rank_count=len(caches))
+        )
         reports = stack.enter_context(worker.accept()[0])
         reports.settimeout(60)
         yield Engine(leader, movers, caches, reports)
@@ -113,7 +115,7 @@ def engine_with(host, disk_dir=None, disk=Budget(2**20)):  # noqa: B008 (frozen)
 @pytest.fixture
 def engine():
     """Its host tier holds the ten full blocks of TEN."""
-    with engine_with(Budget(blocks=20)) as engine:
+    with engine_with(TierCapacity(blocks=20)) as engine:
         engine.run(TEN)
         engine.wait_for("host", "saved_blocks", 10)
         yield engine
@@ -122,10 +124,10 @@ def engine():
 @pytest.fixture
 def cold(tmp_path):
     """The same on disk alone, and the host has room for just that."""
-    with engine_with(Budget(blocks=10), tmp_path) as engine:
+    with engine_with(TierCapacity(blocks=10), tmp_path) as engine:
         engine.run(TEN)
         engine.wait_for("disk", "saved_blocks", 10)
-    with engine_with(Budget(blocks=10), tmp_path) as engine:
+    with engine_with(TierCapacity(blocks=10), tmp_path) as engine:
         yield engine
 
 
@@ -142,12 +144,15 @@ def may_read(monkeypatch):
 
 
 def test_the_ranks_bytes_are_summed():
-    with engine_with(Budget(bytes=1000)) as engine:
+    with engine_with(TierCapacity(bytes=1000)) as engine:
         assert engine.stats["host"].capacity_blocks == 15  # of 24 + 40 bytes
         assert [len(cache.slots) for cache in engine.caches] == [15, 15]
-    with engine_with(Budget(bytes=1000, blocks=3)) as engine:
+    with engine_with(TierCapacity(bytes=1000, blocks=3)) as engine:
         assert engine.stats["host"].capacity_blocks == 3
-    with pytest.raises(ConfigError, match="one block takes 64 B"), engine_with(Budget(bytes=63)):
+    with (
+        pytest.raises(ConfigError, match="one block takes 64 B"),
+        engine_with(TierCapacity(bytes=63)),
+    ):
         pass
 
 
@@ -205,7 +210,7 @@ def test_a_save_is_dropped_when_its_blocks_are_wanted_and_no_step_waits_for_it(e
 
 
 def test_saves_are_dropped_while_every_slot_is_in_transfer():
-    with engine_with(Budget(blocks=10)) as engine:
+    with engine_with(TierCapacity(blocks=10)) as engine:
         engine.caches[1].may_save.clear()
         engine.run(TEN)
         engine.run(list(range(100, 113)), first_block=20)
@@ -245,7 +250,7 @@ def test_a_damaged_block_ends_the_match_and_is_written_again(cold, tmp_path):
 def test_whatever_is_loaded_is_right(tmp_path, seed):
     """Small tiers, few device blocks, and requests that overlap or are aborted. `step` checks."""
     random, loaded = Random(seed), 0
-    with engine_with(Budget(blocks=6), tmp_path, Budget(blocks=12)) as engine:
+    with engine_with(TierCapacity(blocks=6), tmp_path, TierCapacity(blocks=12)) as engine:
         for n in range(150):
             tokens = [t for _ in range(random.randint(1, 4)) for t in [random.randrange(2)] * BLOCK]
             if n % 5:

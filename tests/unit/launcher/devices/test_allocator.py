@@ -1,9 +1,9 @@
 import pytest
 
-from dyn_cli.config.resolution import resolve
+from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.launcher.devices.allocator import Places
+from dyn_cli.launcher.devices.allocator import DeviceAllocator
 from dyn_cli.launcher.devices.gpu_request import GpuRequest, resolve_gpu_request
 from dyn_cli.launcher.devices.machine import Machine, inspect_machine
 
@@ -11,12 +11,12 @@ FOUR_GPUS = Machine(["4", "5", "6", "7"], [0])
 
 
 def place(workers, gpus, machine, environ):
-    places, request = Places(machine, environ), GpuRequest("default", gpus)
+    places, request = DeviceAllocator(machine, environ), GpuRequest("default", gpus)
     return [places.take(request, {request: workers}) for _ in range(workers)]
 
 
 def request_for(listed, count=1, fraction=None, **probed):
-    (pool,) = resolve(["--dyn-gpus", listed] if listed else [], {}).pools
+    (pool,) = resolve_settings(["--dyn-gpus", listed] if listed else [], {}).pools
     probe = Probe(
         gpus_per_worker=count, gpu_memory_fraction=fraction, gpu_memory_flag="--mem", **probed
     )
@@ -24,7 +24,7 @@ def request_for(listed, count=1, fraction=None, **probed):
 
 
 def gpus_of(demand):
-    places = Places(FOUR_GPUS, {})
+    places = DeviceAllocator(FOUR_GPUS, {})
     places.check(demand)
     requests = [request for request, workers in demand.items() for _ in range(workers)]
     return [",".join(places.take(request, demand).gpus) for request in requests]
@@ -36,7 +36,7 @@ def install_tool(folder, name, output):
 
 
 def test_a_gpu_is_free_again_once_its_worker_has_gone():
-    places = Places(Machine(["0", "1", "2"], [0]), {})
+    places = DeviceAllocator(Machine(["0", "1", "2"], [0]), {})
     two, one = GpuRequest("a", 2), GpuRequest("b", 1)
     first, _ = places.take(two, {}), places.take(one, {})
     assert not places.has_room(one, {})
@@ -119,7 +119,10 @@ def test_memory_settings_that_cannot_fit_name_the_flag(first, second):
 
 @pytest.mark.parametrize(("fraction", "has_room"), [(0.3, True), (0.45, False), (None, False)])
 def test_a_spare_worker_starts_on_a_shared_gpu_only_if_it_is_known_to_fit(fraction, has_room):
-    places, old, new = Places(FOUR_GPUS, {}), *(request_for("4", 1, fraction) for _ in range(2))
+    places, old, new = (
+        DeviceAllocator(FOUR_GPUS, {}),
+        *(request_for("4", 1, fraction) for _ in range(2)),
+    )
     first, _ = (places.take(old, {old: 2}) for _ in range(2))
     assert places.has_room(new, {new: 2}) == has_room
     places.give_back(first)
@@ -152,7 +155,7 @@ def test_bad_gpu_lists(listed, probed, message):
 @pytest.mark.parametrize("written", ["4,5", "[4, 5]", "4, 5", '"4 5"', "4;5", "\n- 4\n- '05'"])
 def test_a_yaml_file_may_list_gpus_in_any_usual_way(tmp_path, written):
     (config := tmp_path / "c.yaml").write_text(f"dyn-gpus: {written}\n")
-    assert resolve(["--config", str(config)], {}).pools[0].gpus == ("4", "5")
+    assert resolve_settings(["--config", str(config)], {}).pools[0].gpus == ("4", "5")
 
 
 @pytest.mark.parametrize(
@@ -175,14 +178,17 @@ def test_a_pool_with_a_choice_of_gpus_leaves_room_for_one_without():
 
 
 def test_new_workers_are_checked_against_where_the_running_ones_are():
-    places, roaming, fixed = Places(FOUR_GPUS, {}), *(request_for(g, 1, 0.6) for g in ("4,5", "4"))
+    places, roaming, fixed = (
+        DeviceAllocator(FOUR_GPUS, {}),
+        *(request_for(g, 1, 0.6) for g in ("4,5", "4")),
+    )
     assert places.take(roaming, {roaming: 1}).gpus == ("4",)
     with pytest.raises(ConfigError, match="2 workers share GPU 4"):
         places.check({roaming: 1, fixed: 1})
 
 
 def test_a_reload_keeps_pools_apart_and_uses_a_spare_gpu_only_if_no_other_pool_is_there():
-    places = Places(FOUR_GPUS, {})
+    places = DeviceAllocator(FOUR_GPUS, {})
     old, new = (
         [request_for("4", 1, 0.3), request_for("4,5", 1, 0.6), request_for("6,7", 1, 0.9)]
         for _ in range(2)

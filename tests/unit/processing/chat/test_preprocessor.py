@@ -2,8 +2,8 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from dyn_cli.api import Chat, InvalidRequest, Text, default_preprocessor
-from dyn_cli.processing.chat.normalize import Shape, normalize
-from dyn_cli.processing.model_support import survey
+from dyn_cli.processing.chat.normalize import TemplateCapabilities, normalize
+from dyn_cli.processing.model_support import inspect_model_support
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, call, say
 from tests.support.models import card_of, copy_model
 
@@ -37,7 +37,7 @@ def test_tools_pick_the_tool_use_template(tmp_path):
     card = card_of(copy_model(tmp_path, tokenizer_config={"chat_template": named}))
     assert prompt(card) == "plain Hi"
     assert "get_weather" in prompt(card, tools=[WEATHER])
-    assert survey(card).tool_parser == "hermes"
+    assert inspect_model_support(card).tool_parser == "hermes"
 
 
 def test_a_templates_refusal_reaches_the_client(model):
@@ -51,7 +51,7 @@ def test_templates_run_in_a_sandbox(model, source):
     card = card_of(model, chat_template=source)
     with pytest.raises(InvalidRequest, match="unsafe"):
         prompt(card)
-    assert "unsafe" in survey(card).template_problem
+    assert "unsafe" in inspect_model_support(card).template_problem
 
 
 def test_a_broken_call_in_the_history_does_not_end_the_conversation(model):
@@ -89,5 +89,5 @@ def test_a_continued_message_may_repeat_the_templates_own_words(card):
 )
 def test_a_late_instruction_leaves_the_cached_prefix_alone(roles, expected):
     messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
-    shaped = normalize(messages, Shape(system="first"))
+    shaped = normalize(messages, TemplateCapabilities(system="first"))
     assert [(m["role"], m["content"].replace("\n\n", " ")) for m in shaped] == expected

@@ -10,8 +10,18 @@ import transformers
 from dyn_cli.frontend.protocols.openai.request import ChatBody
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
-from dyn_cli.processing.model_support import survey
-from tests.support.chats import CLOCK, DIALECTS, WEATHER, Parsing, call, calls_of, say, tool, typed
+from dyn_cli.processing.model_support import inspect_model_support
+from tests.support.chats import (
+    API_SETTINGS,
+    CLOCK,
+    WEATHER,
+    Parsing,
+    call,
+    calls_of,
+    say,
+    tool,
+    typed,
+)
 from tests.support.data import data_file, template
 from tests.support.models import card_of, model_dir
 
@@ -48,7 +58,7 @@ def renderer(name):
 
 
 def render(name, messages, **fields):
-    return renderer(name).render(ChatBody(messages=messages, **fields).chat(DIALECTS))
+    return renderer(name).render(ChatBody(messages=messages, **fields).chat(API_SETTINGS))
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +128,7 @@ def test_a_continued_message_renders_as_in_transformers(reference, name):
 
 @every_template
 def test_formats_are_detected(name):
-    found = survey(card(name))
+    found = inspect_model_support(card(name))
     assert (found.tool_parser, found.reasoning_parser) == FORMATS[name]
     assert not found.template_problem
 
@@ -221,8 +231,8 @@ def test_earlier_reasoning_is_kept_under_either_name(name):
 
 
 def test_a_template_that_hides_the_tools_is_found_out():
-    assert survey(card("deepseekv3")).template_losses == ["the tools' definitions"]
-    assert survey(card("qwen3")).template_losses == []
+    assert inspect_model_support(card("deepseekv3")).template_losses == ["the tools' definitions"]
+    assert inspect_model_support(card("qwen3")).template_losses == []
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])

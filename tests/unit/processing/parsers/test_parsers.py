@@ -7,7 +7,7 @@ import pytest
 
 from dyn_cli.core.request import ChatContext, Decoding, join_deltas
 from dyn_cli.processing.parsers import formats
-from dyn_cli.processing.parsers.output_parser import dyns_parser
+from dyn_cli.processing.parsers.output_parser import build_output_parser
 from tests.support.chats import CLOCK, WEATHER, Parsing, calls_of, hermes, tool
 from tests.support.models import card_of, copy_model, model_dir
 
@@ -26,8 +26,8 @@ def deepseek(text):
 TWO_CALLS = {
     "hermes": f"{hermes('get_time')}\n{hermes(OSLO[0], **OSLO[1])}",
     "qwen3_coder": "<tool_call>\n<function=get_time>\n</function>\n</tool_call>\n"
-    + formats.tool_format("qwen3_coder").example,
-    "glm45": "<tool_call>get_time</tool_call>" + formats.tool_format("glm45").example,
+    + formats.get_tool_format("qwen3_coder").example,
+    "glm45": "<tool_call>get_time</tool_call>" + formats.get_tool_format("glm45").example,
     "mistral": '[TOOL_CALLS]get_time[ARGS]{}[TOOL_CALLS]get_weather{"city": "Oslo", "days": 2}',
     "deepseek_v3": deepseek(
         "<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>get_time\n```json\n{}\n```"
@@ -40,10 +40,10 @@ TWO_CALLS = {
         "<|tool~calls~end|>"
     ),
     "llama3_json": '<|python_tag|>{"name": "get_time", "parameters": {}}; '
-    + formats.tool_format("llama3_json").example,
+    + formats.get_tool_format("llama3_json").example,
     "pythonic": "<|python_start|>[get_time(), get_weather(city='Oslo', days=2)]<|python_end|>",
     "openai": "<|end|><|start|>assistant to=functions.get_time<|channel|>commentary<|message|>{}"
-    "<|call|><|start|>assistant" + formats.tool_format("openai").example,
+    "<|call|><|start|>assistant" + formats.get_tool_format("openai").example,
 }
 
 
@@ -59,7 +59,7 @@ def summary(answer):
 class TestToolCalls:
     @every_format
     def test_one_call(self, name):
-        answer = parsing(name)(formats.tool_format(name).example)
+        answer = parsing(name)(formats.get_tool_format(name).example)
         assert summary(answer) == ("", "", [OSLO], "tool_calls")
 
     @every_format
@@ -78,24 +78,24 @@ class TestToolCalls:
 
     @pytest.mark.parametrize("name", [name for name in TOOL_NAMES if name != "openai"])
     def test_without_tools_nothing_is_a_call(self, name):
-        text = formats.tool_format(name).example
+        text = formats.get_tool_format(name).example
         assert summary(parsing(name)(text, tools=())) == ("", text, [], "stop")
 
     @pytest.mark.parametrize("name", [name for name in TOOL_NAMES if name != "pythonic"])
     def test_a_long_argument_streams_as_it_comes(self, name):
-        text = formats.tool_format(name).example.replace("Oslo", "word " * 50)
+        text = formats.get_tool_format(name).example.replace("Oslo", "word " * 50)
         assert sum(bool(delta.tool_calls) for delta in parsing(name).streamed(text)) > 50
 
     @every_format
     def test_a_call_cut_by_the_limit_ends_with_length(self, name):
-        text = formats.tool_format(name).example
+        text = formats.get_tool_format(name).example
         answer = parsing(name)(text[: text.index("days")], finish="length")
         assert (answer.finish, answer.content) == ("length", "")
         assert answer.tool_calls[0].arguments.startswith('{"city": "Oslo"')
 
     @every_format
     def test_a_call_that_the_model_abandons_comes_back_as_content(self, name):
-        text = formats.tool_format(name).example.partition("slo")[0]
+        text = formats.get_tool_format(name).example.partition("slo")[0]
         answer = parsing(name)(text)
         assert (answer.content, answer.finish) == (text, "stop")
 
@@ -170,7 +170,7 @@ class TestToolCalls:
         assert summary(answer) == ("", ', "oh" well', [TIME], "tool_calls")
 
     def test_a_value_that_the_model_leaves_unclosed_ends_at_the_next_tag(self):
-        text = formats.tool_format("qwen3_coder").example.replace("</parameter>\n", "")
+        text = formats.get_tool_format("qwen3_coder").example.replace("</parameter>\n", "")
         assert summary(parsing("qwen3_coder")(text)) == ("", "", [OSLO], "tool_calls")
 
     def test_python_literals_become_json(self):
@@ -240,7 +240,9 @@ class TestReasoning:
 
 def mangled(random, tools, reasoning):
     """Sound markup, with pieces cut out of it and others put in."""
-    markers = [*formats.literals((formats.tool_format(tools), formats.reasoning_format(reasoning)))]
+    markers = [
+        *formats.literals((formats.get_tool_format(tools), formats.get_reasoning_format(reasoning)))
+    ]
     noise = [*markers, *'{}[]"\\,:= \n', "雪🦊", "STOP", "text"]
     text = "".join(random.choices(["<think>Hm.</think>", "Well, ", TWO_CALLS[tools]], k=2))
     for _ in range(random.randrange(4)):
@@ -259,10 +261,12 @@ def cut(random, items):
 @pytest.mark.parametrize("reasoning", [None, *REASONING_NAMES])
 def test_any_chunking_gives_the_unstreamed_answer(name, reasoning):
     random, parse = Random(f"{name}/{reasoning}"), parsing(name, reasoning)
-    syntax = formats.tool_format(name), formats.reasoning_format(reasoning)
+    syntax = formats.get_tool_format(name), formats.get_reasoning_format(reasoning)
 
     def from_text(pieces, finish, **decoding):
-        parser = dyns_parser(Decoding(**decoding), ChatContext(tools=[WEATHER, CLOCK]), *syntax)
+        parser = build_output_parser(
+            Decoding(**decoding), ChatContext(tools=[WEATHER, CLOCK]), *syntax
+        )
         for piece in pieces:
             parser.feed(piece)
         return join_deltas([parser.take([], finish)])

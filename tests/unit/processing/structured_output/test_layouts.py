@@ -8,13 +8,19 @@ import pytest
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import EngineError
-from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Calls, Choice, Regex, StructuredOutputs
+from dyn_cli.core.grammar import (
+    GRAMMAR_BACKENDS,
+    ChoiceConstraint,
+    RegexConstraint,
+    StructuredOutputs,
+    ToolCallConstraint,
+)
 from dyn_cli.core.request import ChatContext, Delta, join_deltas
-from dyn_cli.processing.parsers.formats import TOOL_FORMATS, reasoning_format
-from dyn_cli.processing.parsers.reasoning import Channels
-from dyn_cli.processing.structured_output.layout import plan_answer
-from dyn_cli.processing.structured_output.reading import PlannedAnswer
-from dyn_cli.processing.structured_output.rules import rule_of
+from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_reasoning_format
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat
+from dyn_cli.processing.structured_output.layout import build_output_layout
+from dyn_cli.processing.structured_output.reading import ConstrainedOutputStream
+from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from tests.support.chats import calls_of, hermes
 from tests.support.grammars import Compiled, of_schema
 
@@ -37,7 +43,7 @@ OSLO = ("get_weather", {"city": "Oslo", "days": 2})
 
 def calls(*, required=False, parallel=True, schemas=SCHEMAS):
     texts = {name: json.dumps(schema) for name, schema in schemas.items()}
-    return Calls(schemas=texts, required=required, parallel=parallel)
+    return ToolCallConstraint(schemas=texts, required=required, parallel=parallel)
 
 
 class Characters:
@@ -49,13 +55,15 @@ class Planned:
     def __init__(self, card, name, tools=None, reasoning=None, prompt="", template="", **asked):
         card = replace(card, tool_parser=tools, chat_templates={"default": template})
         asked = StructuredOutputs(param="p", **asked)
-        self.plan = plan_answer(asked, card, ChatContext(), reasoning_format(reasoning), prompt)
-        self.grammar = Compiled(name, rule_of(self.plan))
+        self.plan = build_output_layout(
+            asked, card, ChatContext(), get_reasoning_format(reasoning), prompt
+        )
+        self.grammar = Compiled(name, build_grammar_rule(self.plan))
 
     def read(self, text, finish="stop"):
         ids = list(map(ord, text))
-        whole = PlannedAnswer(self.plan, Characters()).push(ids, finish)
-        answer = PlannedAnswer(self.plan, Characters())
+        whole = ConstrainedOutputStream(self.plan, Characters()).push(ids, finish)
+        answer = ConstrainedOutputStream(self.plan, Characters())
         pieces = [*(answer.push([n], None) for n in ids), answer.push([], finish)]
         assert join_deltas(pieces) == join_deltas([whole])
         return whole
@@ -66,7 +74,7 @@ class Planned:
 
 
 def planned_for(card, name, fmt, **asked):
-    reasoning = "gpt_oss" if isinstance(fmt, Channels) else "qwen3"
+    reasoning = "gpt_oss" if isinstance(fmt, HarmonyFormat) else "qwen3"
     return Planned(card, name, fmt.names[0], reasoning, **asked)
 
 
@@ -131,11 +139,11 @@ class TestThinking:
         assert not any(planned.grammar.admits(other + '{"a": "b"}') for other in others)
 
     def test_a_model_that_skips_it_still_answers_in_content(self, card, name):
-        planned = Planned(card, name, None, "qwen3", content=Choice(("yes", "no")))
+        planned = Planned(card, name, None, "qwen3", content=ChoiceConstraint(("yes", "no")))
         assert planned("no").content == planned("<think>yes</think>\n\nno").content == "no"
 
     def test_a_shape_keeps_its_own_white_space(self, card, name):
-        planned = Planned(card, name, None, "qwen3", "<think>", content=Regex(r"\n a"))
+        planned = Planned(card, name, None, "qwen3", "<think>", content=RegexConstraint(r"\n a"))
         assert planned("Hm.</think>\n\n\n a").content == "\n a"
 
     def test_channels(self, card, name):
@@ -194,7 +202,7 @@ class TestCalls:
     [
         ({"content": of_schema(CONTENT)}, '{"a": "'),
         ({"content": of_schema(CONTENT)}, r'{"\u0061": 1}'),
-        ({"content": Choice(("yes",))}, "ye"),
+        ({"content": ChoiceConstraint(("yes",))}, "ye"),
         ({"calls": calls(required=True)}, '{"name": "get", "arguments": {'),
     ],
 )
