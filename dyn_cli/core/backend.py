@@ -120,3 +120,12 @@ class Backend:
     """Whether `postprocessor` imports the card's `parser_plugins`."""
     oldest_working: str | None = None
     """Releases of the engine before this one are known to fail, so dyn rejects them."""
+    probe_imports_engine: bool = True
+    """If False, the launcher calls `probe` itself, which saves starting a process for it."""
+    validate_outputs: bool = True
+    """Whether the worker checks the types of everything that the engine returns.
+
+    The check turns an adapter's mistake into a clear error, and costs some CPU for each token.
+    """
+    supports_kv_offload: bool = False
+    """Whether `start` sets up `EngineLaunch.offload`. If not, dyn rejects `--dyn-kv-*` flags."""

@@ -55,9 +55,16 @@ class ParentConnection:
             await channel.close()
 
 
+def _prefix_warning(record: logging.LogRecord) -> bool:
+    if record.levelno == logging.WARNING:
+        record.msg = f"Warning: {record.msg}"
+    return True
+
+
 def run_child(job_type: type[Job], main: Callable[[Job, ParentConnection], None]) -> NoReturn:
     """Reads the job from the descriptor named in `argv`, runs `main`, and reports how it failed."""
     handler = logging.StreamHandler()
+    handler.addFilter(_prefix_warning)
     logger = logging.getLogger("dyn_cli")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

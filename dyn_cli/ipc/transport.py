@@ -71,7 +71,7 @@ async def listen(accept: Accept, settings: LinkSettings) -> tuple[asyncio.Server
                 reasons.add(kind)
                 peer = writer.get_extra_info("peername") or "?"
                 log.warning(
-                    "Warning: a link from %s was refused: %s.",
+                    "A link from %s was refused: %s.",
                     peer[0],
                     str(error) or "it is silent",
                 )

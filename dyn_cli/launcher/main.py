@@ -42,7 +42,7 @@ from dyn_cli.launcher.process_manager import ProcessManager, open_process_manage
 from dyn_cli.launcher.worker_group import Site
 
 if TYPE_CHECKING:
-    pass
+    from dyn_cli.etcd.client import EtcdClient
 
 
 class Launcher:

@@ -42,13 +42,11 @@ def describe_unserved_abilities(card: ModelCard) -> list[str]:
     if inputs:
         kinds = " and ".join(inputs)
         warnings.append(
-            f"Warning: {card.name} also takes {kinds}, but dyn serves only text so far. A request "
+            f"{card.name} also takes {kinds}, but dyn serves only text so far. A request "
             f"with {kinds} gets HTTP 400."
         )
     if _has_pooling_module(folder):
-        warnings.append(
-            f"Warning: {card.name} is an embedding model, by its modules.json. {NOT_GENERATIVE}"
-        )
+        warnings.append(f"{card.name} is an embedding model, by its modules.json. {NOT_GENERATIVE}")
     return warnings
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dyn_cli.backends.registry import BUILT_IN, load_backend
+from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.backend import Backend, EngineLaunch
 from dyn_cli.core.engine import Engine, EngineInfo
 from dyn_cli.core.errors import ConfigError
@@ -66,7 +66,7 @@ def _start(backend: Backend, launch: EngineLaunch) -> Engine:
         with expecting_tiers(launch.offload) as listener:
             return TieredEngine(backend.start(launch), launch.offload, listener)
     engine = backend.start(launch)
-    return engine if backend.name in BUILT_IN else CheckedEngine(engine)
+    return CheckedEngine(engine) if backend.validate_outputs else engine
 
 
 def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:
@@ -90,7 +90,7 @@ def _info(job: WorkerJob, backend: Backend, engine: Engine) -> EngineInfo:
     check_default_sampling(job.card, backend.name, refusals)
     if job.log_speculation and not info.reports_speculation:
         log.warning(
-            "Warning: --dyn-log-speculation will log nothing. This engine does not speculate, or "
+            "--dyn-log-speculation will log nothing. This engine does not speculate, or "
             "does not report it for each request."
         )
     return info

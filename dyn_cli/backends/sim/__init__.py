@@ -45,4 +45,7 @@ BACKEND = Backend(
     parser=build_parser,
     start=_start,
     aliases={"dp": "data-parallel-size", "tp": "tensor-parallel-size"},
+    probe_imports_engine=False,
+    validate_outputs=False,
+    supports_kv_offload=True,
 )

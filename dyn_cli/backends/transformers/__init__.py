@@ -35,4 +35,6 @@ BACKEND = Backend(
     requires={"transformers": "transformers", "torch": "torch"},
     tested=("5.25", "5.27"),
     takes={"model": "--model", "trust-remote-code": "--trust-remote-code"},
+    validate_outputs=False,
+    supports_kv_offload=True,
 )

@@ -71,4 +71,6 @@ BACKEND = Backend(
     needs_gpu=lambda version, environ: True,
     aliases=ALIASES,
     server_flags=SERVER_FLAGS,
+    validate_outputs=False,
+    supports_kv_offload=True,
 )

@@ -74,4 +74,6 @@ BACKEND = Backend(
     },
     aliases=ALIASES,
     server_flags=SERVER_FLAGS,
+    validate_outputs=False,
+    supports_kv_offload=True,
 )

@@ -63,7 +63,7 @@ class CertificateRefresher:
         try:
             self._current = load_tls_context(self._http) or self._current
         except ConfigError as error:  # for example, the certificate was replaced before its key
-            log.warning("Warning: the server keeps its old TLS certificate. %s", error)
+            log.warning("The server keeps its old TLS certificate. %s", error)
         else:
             log.info("Reloaded the TLS certificate %s.", self._http.ssl_certfile)
 

@@ -194,7 +194,7 @@ class SequenceState:
         current.tally.first_token_seconds += time.monotonic() - current.sent_at
         if current.leads and self._model.router.confirm(self.quote, cached_tokens):
             log.warning(
-                "Warning: %s rank %d does not hold what the router expects, so routing suffers. "
+                "%s rank %d does not hold what the router expects, so routing suffers. "
                 "Its cache may be too small for its queue, or its events wrong; see `dyn verify`.",
                 *self.quote.target,
             )

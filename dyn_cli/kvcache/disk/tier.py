@@ -176,7 +176,7 @@ class DiskTier:
     def _warn_of_excess(self) -> None:
         if (stored := self._folder.total_bytes()) > self._limit_bytes:
             log.warning(
-                "Warning: %s holds %s, and this launch allows %s. Its first save evicts the rest.",
+                "%s holds %s, and this launch allows %s. Its first save evicts the rest.",
                 *(self._folder.root.parent, format_size(stored), format_size(self._limit_bytes)),
             )
 
@@ -218,7 +218,7 @@ class DiskTier:
         if time.monotonic() - self._warned_at > _WARNING_INTERVAL_S:
             self._warned_at = time.monotonic()
             log.warning(
-                "Warning: the disk cache in %s failed: %s. It costs cache hits, but no answers.",
+                "The disk cache in %s failed: %s. It costs cache hits, but no answers.",
                 self._folder.root.parent,
                 "a block was damaged" if isinstance(error, Damaged) else error,
             )

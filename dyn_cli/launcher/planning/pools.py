@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dyn_cli.backends.registry import BUILT_IN, DEFAULT, FASTER_THAN_DEFAULT, load_backend
+from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
 from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
@@ -51,7 +51,7 @@ def plan_pools(
             name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
             notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
         backend = load_backend(name)
-        if settings.tiers and name not in BUILT_IN:
+        if settings.tiers and not backend.supports_kv_offload:
             raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
         gpus = len(set(pool.gpus) or machine.gpus)
         file_flags = _with_gpus_counted(pool.file_flags, gpus // pool.workers)

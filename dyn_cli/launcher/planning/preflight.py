@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dyn_cli.backends.registry import BUILT_IN
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError
@@ -125,7 +124,9 @@ class Preflight:
         stages = choose_stages(
             card, found, settings, backend, None if is_remote else engine_problem
         )
-        for notice in (*describe_unserved_abilities(card), *stages.notices):
+        for warning in describe_unserved_abilities(card):
+            self._console.say(f"Warning: {warning}")
+        for notice in stages.notices:
             self._console.say(notice)
         helpers = None
         if (stage := stages.preprocessor).code != "dyn":
@@ -155,7 +156,7 @@ class Preflight:
         if self._settings.ray:
             remote = ray_job(self._settings, pool, job, Probe())
             probe = (await self._children.ask("ray", RAY_MODULE, remote, ProbeResult)).probe
-        elif name in BUILT_IN and not pool.backend.requires:  # no engine to keep out of here
+        elif not pool.backend.probe_imports_engine:
             probe = pool.backend.probe(pool.user_args, gpus)
         else:
             module = "dyn_cli.worker.subprocesses.probe"

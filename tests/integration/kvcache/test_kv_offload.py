@@ -91,7 +91,7 @@ def test_a_failing_disk_costs_no_answer_and_is_counted(start_sim, tmp_path):
         (obstacle := tmp_path / "dyn-kv-v1/draft").mkdir()
         fill(server, PROMPTS[:2], "host")
         wait_for_count(server, "disk", "errors", 2)
-        assert "the disk cache in" in server.log
+        assert "The disk cache in" in server.log
         assert (server.total("disk_blocks"), ask(server, PROMPTS[0])[1]) == (0, 16)
         with start_sim(*flags) as second:
             assert second.exit_status() == 2
