@@ -1,7 +1,7 @@
-"""The public Python surface: what it takes to write a preprocessor, a postprocessor or a backend.
+"""The public Python API, for writing a preprocessor, a postprocessor or a backend.
 
-These names keep working from release to release. Records may gain optional fields, so build them
-with keywords. Every other module of `dyn_cli` is private.
+The names here keep working from release to release. Records may gain optional fields, so build them
+with keyword arguments. Every other module of `dyn_cli` is private.
 """
 
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Needless, Probe, Refused

@@ -11,7 +11,7 @@ from tests.support.server import Server
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
-# Ended as by Ctrl-C, pytest still tears down the servers that tests share.
+# Treat SIGTERM like Ctrl-C, so that pytest still stops the servers that tests share.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 hypothesis.settings.register_profile(
     "seeded",
@@ -23,9 +23,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tell pytest-xdist which tests must run in one process.
+
+    Each file stays together, so that its servers start once. All tests of real engines stay
+    together too, so that only one engine runs at a time, and they start first because they take
+    the longest.
+    """
+    for item in items:
+        is_engine_test = item.get_closest_marker("engine")
+        item.add_marker(pytest.mark.xdist_group("engines" if is_engine_test else item.path.stem))
+    items.sort(key=lambda item: not item.get_closest_marker("engine"))
+
+
 @pytest.fixture(scope="session")
 def model():
-    """A folder with the test model's config and tokenizer."""
+    """A directory with the test model's config and tokenizer."""
     return model_dir()
 
 
@@ -41,7 +55,7 @@ def start_sim(model):
 
 @pytest.fixture(scope="session")
 def sim(start_sim):
-    """Shared, so tests must leave it serving: two workers of two ranks, with no delays."""
+    """A shared server with two workers of two ranks each. Tests must leave it serving."""
     names = ("--served-model-name", "red", "blue")
     flags = ("--step-ms", 0, "--data-parallel-size", 2, "--max-model-len", 1024)
     with start_sim("--dyn-workers", 2, *names, *flags) as server:
@@ -50,7 +64,7 @@ def sim(start_sim):
 
 @pytest.fixture(scope="session")
 def agent_sim(start_sim):
-    """Shared too: one worker, whose template has tools and thinking."""
+    """A shared server with one worker, whose chat template supports tools and reasoning."""
     flags = ("--step-ms", 0, "--max-model-len", 2048, "--chat-template", TOOL_TEMPLATE)
     with start_sim("--served-model-name", "red", *flags) as server:
         yield server.ready()

@@ -1,4 +1,4 @@
-"""What dyn must know about an engine before it runs: its needs, its flags and how to start it."""
+"""The `Backend` record, which tells dyn what an engine needs and how to start it."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1
+"""The version of the plug-in API. dyn loads only backends that were written for this version."""
 
 MISTRAL_WEIGHTS = "consolidated*.safetensors"
 HUGGING_FACE_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.bin")
@@ -23,103 +24,135 @@ HUGGING_FACE_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.b
 
 @dataclass(frozen=True, slots=True)
 class Needless:
-    """A flag of the engine's own server that asks for nothing new. It gets a notice."""
+    """A flag of the engine's own server that has no effect under dyn.
+
+    dyn accepts the flag and prints a notice with `reason`.
+    """
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """A flag that dyn cannot honour, unless its value is one of `harmless`."""
+    """A flag of the engine's own server that dyn does not support.
+
+    dyn rejects the flag with `reason`, unless its value is one of `harmless`.
+    """
 
     reason: str
     harmless: tuple[str, ...] = ()
 
 
 class Probe(Struct, frozen=True, kw_only=True):
-    """What the engine's own parser makes of its arguments."""
+    """The resources that a worker will need, according to the engine's own argument parser."""
 
     gpus_per_worker: int = 0
+    """The number of GPUs that one worker uses."""
     weights: tuple[str, ...] = HUGGING_FACE_WEIGHTS
-    """File patterns in order of preference. The first that matches anything is downloaded."""
+    """Glob patterns of weight files, best first. dyn downloads the first that matches any file."""
     adapters: tuple[str, ...] = ()
-    """The names that the arguments give to LoRA adapters."""
+    """The names of the LoRA adapters that the arguments load."""
     gpu_memory_fraction: float | None = None
-    """The share of each GPU's total memory that a worker takes, if the arguments decide it.
+    """The fraction of each GPU's total memory that a worker takes, if the arguments decide it.
 
-    1 means that the worker leaves no room for another, as engines do by default.
+    A value of 1 means that the worker leaves no room for another, which is the engines' default.
     """
     gpu_memory_flag: str | None = None
-    """The engine's flag that limits its GPU memory, for errors about a shared GPU."""
+    """The engine's flag that limits its GPU memory. Errors about a shared GPU name this flag."""
     devices: tuple[int | str, ...] = ()
     """The GPUs that the engine's own flags choose: positions among the visible GPUs, or UUIDs.
 
     dyn shows each worker only its own GPUs, so `start` must not pass those flags to the engine.
     """
     devices_flag: str | None = None
-    """The flag that chose `devices`, for errors."""
+    """The engine's flag that chose `devices`, for error messages."""
 
 
 @dataclass(frozen=True, slots=True)
 class EngineLaunch:
+    """The inputs of `Backend.start`."""
+
     args: Sequence[str]
+    """The command-line arguments for the engine: the user's, and those in `Backend.takes`."""
     card: ModelCard
+    """The model to load."""
     scratch_dir: Path
-    """Private to this worker, and short enough for socket paths."""
+    """A directory that is private to this worker, with a path short enough for Unix sockets."""
     announce: Callable[[str], None]
-    """Tells the user which phase the start is in."""
+    """A function that shows the user the current start-up phase, such as "loading weights"."""
     wants_speculation: bool = False
-    """The user asked for each request's `speculation`, which some engines must be told."""
+    """Whether the user asked for speculative decoding counts, which some engines must turn on."""
     grammar_backends: tuple[GrammarBackend, ...] = ()
-    """Those that are installed here and that the user allows, the best first."""
+    """The grammar libraries that are installed and that the user allows, best first."""
     offload: OffloadConfig | None = None
-    """The KV tiers that the user asked for. Only dyn's own backends get any."""
+    """The KV offload tiers that the user asked for. See `Backend.supports_kv_offload`."""
 
 
-def _takes_no_flags(args: Sequence[str], visible_gpus: int) -> Probe:
+def _reject_all_flags(args: Sequence[str], visible_gpus: int) -> Probe:
     if args:
-        raise ConfigError(f"{args[0]} is not an option of dyn, and this backend has none.")
+        raise ConfigError(f"{args[0]} is not an option of dyn, and this backend takes no flags.")
     return Probe()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Backend:
-    """The launcher reads this, so the module that holds it must not import the engine.
+    """The description of an engine: its requirements, its flags and the function that starts it.
 
-    `probe` and `start` run in other processes, on the main thread and before any event loop. They
-    import the engine themselves, and raise `ConfigError` for arguments that it rejects.
+    The launcher imports this record, so the module that holds it must not import the engine.
+    `probe` and `start` run in other processes, on the main thread and before any event loop exists.
+    They import the engine themselves, and raise `ConfigError` for arguments that the engine
+    rejects.
     """
 
     name: str
+    """The value of `--backend` that selects this backend."""
     api_version: int
-    """The `API_VERSION` that it was written for. A plug-in spells the number out."""
+    """The `API_VERSION` that the backend was written for. A plug-in writes the number itself."""
     features: Features
+    """The request fields and abilities that the engine supports."""
     start: Callable[[EngineLaunch], Engine]
-    probe: Callable[[Sequence[str], int], Probe] = _takes_no_flags
-    """Takes the user's engine arguments and the number of visible GPUs. Loads no weights."""
+    """A function that loads the model and returns the running engine."""
+    probe: Callable[[Sequence[str], int], Probe] = _reject_all_flags
+    """A function of the user's engine arguments and the number of visible GPUs. It loads no
+    weights.
+    """
     parser: Callable[[], ArgumentParser] | None = None
-    """The one that reads those arguments, for `--help`. It may import the engine."""
+    """A function that returns the engine's argument parser, for `--help`. It may import the engine.
+    """
     preprocessor: PreprocessorFactory | None = None
-    """The engine's own, or else transformers'. It runs in a helper process that sees no GPU."""
+    """A factory for the engine's own preprocessor, which runs in a helper process without GPUs.
+
+    If the backend has none, `--dyn-backend-preprocessor` uses that of transformers.
+    """
     postprocessor: PostprocessorFactory | None = None
-    """The engine's own, which may know parsers that dyn does not, or else transformers'."""
+    """A factory for the engine's own postprocessor, which may have parsers that dyn lacks.
+
+    If the backend has none, `--dyn-backend-postprocessor` uses that of transformers.
+    """
     requires: Mapping[str, str] = field(default_factory=dict)
-    """Importable module to the package that provides it, the engine first."""
+    """The modules that must be importable, each with the package that provides it, the engine
+    first.
+    """
     tested: tuple[str, str] | None = None
-    """The oldest and newest releases of that engine that are known to work, such as `1.2`."""
+    """The oldest and newest releases of the engine that are known to work, such as `1.2`."""
     caveat: str | None = None
-    """A sentence that every launch prints."""
+    """A sentence that dyn prints at every launch of this backend."""
     needs_gpu: Callable[[str, Mapping[str, str]], bool] = lambda version, environ: False
-    """Given the installed version and the variables. dyn then picks it only beside a GPU."""
+    """A function of the installed version and the environment: whether this build needs a GPU.
+
+    Without `--backend`, dyn chooses such a backend only on a machine that has a GPU.
+    """
     takes: Mapping[str, str] = field(default_factory=dict)
-    """Those of dyn's options that the engine needs too, each with the engine's flag for it."""
+    """The options of dyn that the engine needs too, each with the engine's flag for it."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """Other spellings of the engine's flags, so that one on the command line beats the file."""
+    """Other spellings of the engine's flags, so that the command line can override a config file.
+    """
     server_flags: Mapping[str, Needless | Refused] = field(default_factory=dict)
+    """The flags of the engine's own HTTP server, which dyn does not pass to the engine."""
     loads_parser_plugins: bool = False
     """Whether `postprocessor` imports the card's `parser_plugins`."""
     oldest_working: str | None = None
-    """Releases of the engine before this one are known to fail, so dyn rejects them."""
+    """The oldest release of the engine that is not known to fail. dyn rejects earlier ones."""
     probe_imports_engine: bool = True
     """If False, the launcher calls `probe` itself, which saves starting a process for it."""
     validate_outputs: bool = True

@@ -1,4 +1,4 @@
-"""The narrow protocol between the worker and a running engine."""
+"""The interface between a worker and its running engine."""
 
 from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Literal, Protocol
@@ -12,36 +12,55 @@ from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]
 CacheKnowledge = Literal["events", "predicted", "none"]
-"""How the router learns what a rank holds. With `none`, it holds nothing."""
+"""How the router learns which blocks a rank holds. `none` means that the rank caches nothing."""
 PublishEvents = Callable[[int, list[CacheEvent]], None]
-"""Takes a data-parallel rank and what just happened to its cache."""
+"""A function that takes a data-parallel rank and the newest events of that rank's KV cache."""
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
-    """What the engine really runs with, which may differ from what it was asked for."""
+    """The settings with which an engine really runs, which may differ from those it was given."""
 
     backend: str
+    """The name of the backend."""
     version: str
+    """The version of the engine."""
     context_length: _Positive
+    """The most tokens that a prompt and its output may have together."""
     vocab_size: _Positive
+    """The number of token ids that the model accepts."""
     dp_size: _Positive = 1
+    """The number of data-parallel ranks, each of which has its own KV cache."""
     block_size: _Positive = 16
-    """Of the blocks in its cache events."""
+    """The number of tokens in each block of the engine's cache events."""
     blocks_per_rank: int = 0
+    """The capacity of each rank's KV cache in blocks, or 0 if it is unknown."""
     prefix_caching: bool = True
+    """Whether the engine reuses the KV cache of a prefix that it has seen."""
     cache_events: bool = True
-    """If not, and it has `blocks_per_rank`, the router predicts what they hold."""
+    """Whether the engine publishes KV cache events.
+
+    Without events, the router predicts what each rank holds, provided `blocks_per_rank` is known.
+    """
     adapters: tuple[str, ...] = ()
-    """The names of its LoRA adapters."""
+    """The names of the loaded LoRA adapters."""
     refusals: dict[str, str] = {}
-    """Request fields that its settings rule out, each with the fix as a sentence."""
+    """The request fields that the engine's settings rule out, each with a sentence that gives the
+    fix.
+    """
     reports_speculation: bool = False
-    """Whether outputs carry their request's `speculation`."""
+    """Whether the engine fills in `EngineOutput.speculation`."""
     takes_backend_options: bool = False
+    """Whether the engine reads `Request.backend_options`."""
     grammar_backends: tuple[GrammarBackend, ...] = ()
-    """Those of `EngineLaunch.grammar_backends` whose `Grammar` it enforces, the best first."""
+    """The libraries of `EngineLaunch.grammar_backends` whose grammars the engine enforces, best
+    first.
+    """
     resumes: bool = False
-    """Whether it takes `Request.generated`. If not, a moved answer becomes part of the prompt."""
+    """Whether the engine accepts `Request.generated`.
+
+    If it does not, the tokens that a migrated request has already generated are added to its
+    prompt.
+    """
     max_json_whitespace: int | None = None
     """The longest run of white space in structured JSON, if the engine's flags set one."""
     needs_checkpoints: bool = False
@@ -50,49 +69,60 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     That holds for models that mix full attention with sliding-window or Mamba layers.
     """
     max_prompt_tokens: int | None = None
-    """The longest prompt that the engine takes, if that is less than the context minus one."""
+    """The longest prompt that the engine accepts, if that is less than the context length minus
+    one.
+    """
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:
+        """How the router learns which blocks this engine's ranks hold."""
         if self.prefix_caching and self.cache_events:
             return "events"
         return "predicted" if self.prefix_caching and self.blocks_per_rank else "none"
 
 
 class RankLoad(Struct, frozen=True):
-    """A rank's requests, as the engine itself counts them."""
+    """The load and counters of one data-parallel rank, as the engine itself reports them."""
 
     running: int = 0
+    """The number of requests in the running batch."""
     waiting: int = 0
+    """The number of requests in the engine's queue."""
     speculation: Speculation | None = None
-    """Since the start. Without it, the worker adds up what the requests report."""
+    """The speculative decoding totals. If None, the worker adds up the counts of the requests."""
     unplaced_pages: int = 0
-    """Since the start: those in its cache events that `HashTranslator` had to leave out."""
+    """The total of the pages in cache events that `HashTranslator` could not map to a prefix."""
     tiers: dict[CacheTier, TierStats] = {}
-    """Of dyn's own host and disk tiers."""
+    """The counters of dyn's own host and disk tiers."""
 
 
 class Engine(Protocol):
-    """Every method but `close` is called on the worker's event loop and must not block it.
+    """A running engine, which takes token ids and generates token ids.
 
-    An engine may also have `async def warm_up()`, for what needs that loop and must succeed before
-    the first request. And it may have `def metrics()`, which returns what `collect()` does for a
-    prometheus_client registry. That one is called on a thread.
+    The worker calls every method except `close` on its event loop, so those must not block.
+
+    An engine may have two more methods. `async def warm_up()` does work that needs the event loop
+    and must succeed before the first request. `def metrics()` returns what `collect()` of a
+    prometheus_client registry returns, and is called on a separate thread.
     """
 
     @property
-    def info(self) -> EngineInfo: ...
+    def info(self) -> EngineInfo:
+        """The settings with which the engine runs."""
 
     def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
-        """Yields until an output has `finish`. Closing or cancelling it aborts the request.
+        """Yield the request's outputs, until one has `finish` set.
 
-        The worker also closes it at `max_tokens` and at any of `stop_token_ids`. A `RequestError`
-        reaches the client as it is.
+        Closing or cancelling the generator must abort the request. The worker closes it at
+        `max_tokens` and at any of `stop_token_ids`. If it raises `InvalidRequest` or `EngineError`,
+        the client gets that error's message.
         """
 
     async def run(self, publish: PublishEvents) -> None:
-        """Does any background work, until cancelled. Raises if the engine dies."""
+        """Do the engine's background work until cancelled, and raise if the engine dies."""
 
-    def load(self) -> list[RankLoad]: ...
+    def load(self) -> list[RankLoad]:
+        """Return the current load of each data-parallel rank."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Shut the engine down and free its resources."""

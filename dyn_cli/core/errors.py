@@ -1,21 +1,21 @@
-"""The error tree. Callers branch on type, never on text.
+"""dyn's exceptions. Callers branch on an exception's type, never on its message.
 
 DynError
-├── ConfigError        bad settings; exit status 2
-├── LaunchError        a process failed; exit status 1
-│   └── EngineDied     it ends the worker, and the requests that meet it move
-├── LinkError          a connection between dyn's processes ended or broke protocol
-└── RequestError       one request failed
+├── ConfigError
+├── LaunchError
+│   └── EngineDied
+├── LinkError
+└── RequestError
     ├── InvalidRequest
     │   └── PromptTooLong
-    ├── Unauthorized
+    ├── InvalidApiKey
     ├── UnknownModel
-    ├── TooLarge
+    ├── RequestTooLarge
     │   └── HeadersTooLarge
-    ├── TooSlow        the client does not send or read in time
-    ├── Overloaded     the queue is full; retrying is safe
-    ├── Unresumable    a moved answer cannot go on from where it was
-    ├── Unavailable    nothing can serve it now; retrying is safe
+    ├── ClientTimeout
+    ├── ServerOverloaded
+    ├── MigrationFailed
+    ├── ServiceUnavailable
     └── EngineError
 """
 
@@ -25,44 +25,50 @@ from msgspec import Struct
 
 
 class DynError(Exception):
-    """The message is for the user: it names the cause and, where there is one, the fix."""
+    """An error whose message is meant for the user. It names the cause and, if there is one, the
+    fix.
+    """
 
     exit_status = 1
 
 
 class ConfigError(DynError):
+    """A setting is wrong. The command prints the message and exits with status 2."""
+
     exit_status = 2
 
 
 class LaunchError(DynError):
-    pass
+    """A process failed. The command prints the message and exits with status 1."""
 
 
 class EngineDied(LaunchError):
-    pass
+    """The engine has died. Its worker exits, and its requests migrate to another worker."""
 
 
 class LinkError(DynError):
-    pass
+    """A connection between two of dyn's processes closed, or broke the protocol."""
 
 
 class RequestError(DynError):
+    """One request failed. `param` names the request field at fault, if there is one."""
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
 
 
 class InvalidRequest(RequestError):
-    pass
+    """The request cannot be served as it is written. The client gets status 400."""
 
 
 class PromptTooLong(InvalidRequest):
-    """Agents tell this from other refusals, and shorten their history."""
+    """The prompt does not fit the context. Agents react to this by shortening their history."""
 
     def __init__(self, prompt_tokens: int, context_length: int, *, or_more: bool = False) -> None:
         super().__init__(
             f"The prompt has {'more than ' if or_more else ''}{prompt_tokens} tokens, and this "
-            f"model's maximum context length is {context_length} tokens, the answer included. "
+            f"model's maximum context length is {context_length} tokens, the output included. "
             "Shorten the prompt.",
             "prompt",
         )
@@ -71,47 +77,53 @@ class PromptTooLong(InvalidRequest):
 
 
 class InvalidApiKey(RequestError):
-    pass
+    """The request has no API key, or a wrong one."""
 
 
 class UnknownModel(RequestError):
-    pass
+    """The request names a model that this server does not serve."""
 
 
 class RequestTooLarge(RequestError):
-    pass
+    """The request's body is over the size limit."""
 
 
 class HeadersTooLarge(RequestTooLarge):
-    pass
+    """The request's headers are over the size limit."""
 
 
 class ClientTimeout(RequestError):
-    pass
+    """The client did not send its request, or read its response, in time."""
 
 
 class ServerOverloaded(RequestError):
-    pass
+    """The request queue is full. The client can safely retry."""
 
 
 class MigrationFailed(RequestError):
-    pass
+    """A migrated sequence cannot continue from the output that the client already has."""
 
 
 class ServiceUnavailable(RequestError):
-    pass
+    """No worker can serve the request at present. The client can safely retry."""
 
 
 class EngineError(RequestError):
-    pass
+    """The engine failed on this request, and keeps serving others."""
 
 
-_TRAVELLING: tuple[type[DynError], ...]
-_TRAVELLING = (ConfigError, InvalidRequest, MigrationFailed, ServiceUnavailable, EngineError)
+# The keys are sent between processes that may run different releases, so they must not change.
+_ERROR_TYPES: dict[str, type[DynError]] = {
+    "ConfigError": ConfigError,
+    "InvalidRequest": InvalidRequest,
+    "Unresumable": MigrationFailed,
+    "Unavailable": ServiceUnavailable,
+    "EngineError": EngineError,
+}
 
 
 class ErrorInfo(Struct, frozen=True):
-    """An error on its way to another process, where it keeps its type."""
+    """An exception in a form that can be sent to another process and raised again there."""
 
     kind: str
     message: str
@@ -122,11 +134,12 @@ class ErrorInfo(Struct, frozen=True):
         param = error.param if isinstance(error, RequestError) else None
         # Messages quote paths and arguments, which need not be valid Unicode.
         message = str(error).encode(errors="backslashreplace").decode()
-        kind = next((k for k in _TRAVELLING if isinstance(error, k)), LaunchError)
-        return cls(kind.__name__, message, param)
+        kinds = (kind for kind, error_type in _ERROR_TYPES.items() if isinstance(error, error_type))
+        return cls(next(kinds, "LaunchError"), message, param)
 
     def error(self) -> DynError:
-        kind = next((k for k in _TRAVELLING if k.__name__ == self.kind), LaunchError)
-        return (
-            kind(self.message, self.param) if issubclass(kind, RequestError) else kind(self.message)
-        )
+        """Return the exception. A type that is not in `_ERROR_TYPES` becomes a `LaunchError`."""
+        error_type = _ERROR_TYPES.get(self.kind, LaunchError)
+        if issubclass(error_type, RequestError):
+            return error_type(self.message, self.param)
+        return error_type(self.message)

@@ -1,4 +1,4 @@
-"""What a request may ask of an engine, and what an engine says that it can do."""
+"""The optional features that a request can use, and those that a backend supports."""
 
 from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from dyn_cli.core.request import Request, Sampling
 
 NOT_GENERATIVE = "dyn serves only text generation so far, and has no route for this kind of model."
 
-# The frontend and the worker see to these themselves, so they work on every backend.
+# The frontend and the worker implement these fields themselves, so they work on every backend.
 COMMON_FIELDS = (
     *("max_tokens", "n", "stop", "stop_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens"),
@@ -24,13 +24,20 @@ FEATURES = (*ENGINE_FIELDS, *ABILITIES)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Features:
-    """Names from `FEATURES`. What is not listed is refused, fields that dyn gains later too."""
+    """The features that a backend supports, by the names in the feature table.
+
+    dyn rejects a request that uses any feature not listed here, including features that later
+    releases of dyn add.
+    """
 
     honoured: Set[str] = frozenset()
+    """The features that the backend supports."""
     inert: Set[str] = frozenset()
-    """Accepted without effect, which suits only an engine that makes its tokens up."""
+    """The features that the backend accepts and ignores. That suits only a simulated engine."""
     notes: Mapping[str, str] = field(default_factory=dict)
-    """A condition or a limit of a feature, or why it is missing. Each is a sentence."""
+    """One sentence for a feature, which gives a condition, a limit, or the reason that it is
+    missing.
+    """
 
     def __post_init__(self) -> None:
         if unknown := {*self.honoured, *self.inert, *self.notes} - {*FEATURES, *COMMON_FIELDS}:
@@ -39,28 +46,32 @@ class Features:
             )
 
     def refusals(self) -> dict[str, str]:
-        """The request fields that cannot be honoured, each with its note if it has one."""
-        taken = {*self.honoured, *self.inert}
-        return {name: self.notes.get(name, "") for name in ENGINE_FIELDS if name not in taken}
+        """Return the unsupported request fields, each with its note or an empty string."""
+        accepted = {*self.honoured, *self.inert}
+        return {name: self.notes.get(name, "") for name in ENGINE_FIELDS if name not in accepted}
 
 
 def _is_neutral(name: str, value: object) -> bool:
-    """Whether one of the `ENGINE_FIELDS` asks for nothing with this value."""
+    """Return whether `value` leaves the feature behind one of the `ENGINE_FIELDS` switched off."""
     return value == getattr(_NEUTRAL, name, None)
 
 
 def uses_feature(request: Request, name: str) -> bool:
+    """Return whether the request sets one of the `ENGINE_FIELDS` to a value that has an effect."""
     return not _is_neutral(
         name, getattr(request if name in _REQUEST_FIELDS else request.sampling, name)
     )
 
 
-def check_default_sampling(card: ModelCard, backend: str, refused: Collection[str]) -> None:
-    """Otherwise every request would be refused, for a field that its client never sent."""
+def check_default_sampling(card: ModelCard, backend: str, unsupported: Collection[str]) -> None:
+    """Reject default sampling parameters that the backend does not support.
+
+    Without this check at start-up, every request would fail for a field that its client never sent.
+    """
     for name, value in card.default_sampling.items():
-        if name in refused and not _is_neutral(name, value):
+        if name in unsupported and not _is_neutral(name, value):
             raise ConfigError(
-                f"The default sampling sets {name}, which the {backend} backend cannot honour. "
-                "Change it with --override-generation-config, or drop the model's defaults with "
-                "--generation-config vllm."
+                f"The default sampling sets {name}, which the {backend} backend does not "
+                "support. Change it with --override-generation-config, or drop the model's "
+                "defaults with --generation-config vllm."
             )

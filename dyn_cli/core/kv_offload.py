@@ -1,4 +1,4 @@
-"""What the processes tell each other about the KV cache's host and disk tiers."""
+"""The settings and counters of the KV cache's host and disk tiers, as processes exchange them."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -7,35 +7,40 @@ from dyn_cli.core.blocks import CacheEvent, CacheTier
 
 
 class TierCapacity(Struct, frozen=True):
-    """The size of a tier. A count of blocks overrides the bytes."""
+    """The size of a tier. `blocks` overrides `bytes` if it is set."""
 
     bytes: int = 0
     blocks: int = 0
 
 
 class OffloadConfig(Struct, frozen=True, kw_only=True):
-    """The tiers of one worker, or of one of its data-parallel ranks."""
+    """The KV offload settings of one worker, or of one of its data-parallel ranks."""
 
     scratch_dir: str
     host: TierCapacity
     disk: TierCapacity = TierCapacity()
-    """For the whole folder, whoever writes to it."""
+    """The limit for the whole disk directory, which several workers may share."""
     disk_dir: str | None = None
     model: str = ""
-    """Its name, for `dyn cache` to show."""
+    """The model's name, for `dyn cache` to show."""
     identity: dict[str, str] = {}
-    """All that decides a block's bytes, apart from its tokens and the ranks' layouts."""
+    """Everything that determines a block's bytes, apart from its tokens and the ranks' KV layouts.
+    """
 
     def among(self, sharers: int) -> "OffloadConfig":
-        """One share of the host's bytes. A count of blocks is each rank's already."""
+        """Return these settings with the host tier's bytes divided among `sharers`.
+
+        A capacity in blocks stays as it is, because it already applies to each rank.
+        """
         return replace(self, host=replace(self.host, bytes=self.host.bytes // sharers))
 
     def path(self, name: str) -> str:
+        """Return the path of a socket or file that the processes of these tiers share."""
         return f"{self.scratch_dir}/tiers-{name}"
 
 
 class TierStats(Struct, kw_only=True):
-    """Since the start. A load leaves the tier towards the engine, and a save enters it."""
+    """The totals of one tier. A load copies towards the engine, and a save into the tier."""
 
     capacity_blocks: int = 0
     loaded_blocks: int = 0
@@ -49,6 +54,8 @@ class TierStats(Struct, kw_only=True):
 
 
 class TierReport(Struct, frozen=True):
+    """The new cache events and the current totals of one rank's tiers."""
+
     dp_rank: int
     events: list[CacheEvent]
     stats: dict[CacheTier, TierStats]

@@ -1,4 +1,4 @@
-"""Prometheus metrics on their way between processes."""
+"""Prometheus metrics in a form that can be sent between processes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,12 +7,16 @@ from msgspec import Struct
 
 
 class MetricSample(Struct, frozen=True, array_like=True):
+    """One line of a metric: its name, labels and value."""
+
     name: str
     labels: dict[str, str]
     value: float
 
 
 class MetricFamily(Struct, frozen=True, array_like=True):
+    """One metric with its help text, its type and all of its samples."""
+
     name: str
     summary: str
     kind: str
@@ -20,7 +24,7 @@ class MetricFamily(Struct, frozen=True, array_like=True):
 
 
 def convert_metric_families(collected: Iterable[Any]) -> list[MetricFamily]:
-    """From the `collect()` of a prometheus_client registry."""
+    """Convert the result of a prometheus_client `collect()`, without its `_created` samples."""
     return [
         MetricFamily(
             family.name,

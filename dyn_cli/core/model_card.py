@@ -1,4 +1,4 @@
-"""The model card: what every process must agree on about a model."""
+"""The model card: the facts about a model on which all of dyn's processes must agree."""
 
 from typing import Any, Literal
 
@@ -8,33 +8,46 @@ ContentFormat = Literal["auto", "string", "openai"]
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
-    """Resolved once by the launcher, before any worker starts."""
+    """A model's names, files, chat templates and defaults.
+
+    The launcher builds the card once, before any worker starts.
+    """
 
     names: tuple[str, ...]
-    """The names that clients use. The first is the one in metrics and status."""
+    """The model names that clients may use. Metrics and status show the first."""
     model_dir: str
+    """The local directory that holds the model's config and weights."""
     tokenizer_dir: str
+    """The local directory that holds the tokenizer's files."""
     tokenizer_digest: str
+    """A hash of the tokenizer, by which dyn checks that two processes use the same one."""
     tokenizer_mode: str = "auto"
+    """The value of `--tokenizer-mode`."""
     has_tokenizer_code: bool = False
+    """Whether the tokenizer is defined by Python code that comes with the model."""
     trust_remote_code: bool = False
+    """The value of `--trust-remote-code`."""
     chat_templates: dict[str, str]
-    """Jinja sources by name. Most models have only `default`, and base models have none."""
+    """The Jinja chat templates by name. Most models have only `default`, and base models have none.
+    """
     has_custom_template: bool = False
-    """`--chat-template` replaced the model's."""
+    """Whether `--chat-template` replaced the model's own template."""
     template_kwargs: dict[str, Any]
-    """Template variables that a request may override."""
+    """The default variables of the chat template, which a request may override."""
     special_tokens: dict[str, str]
-    """`bos_token`, `eos_token` and so on."""
+    """The text of special tokens by name, such as `bos_token` and `eos_token`."""
     eos_token_ids: tuple[int, ...]
+    """The tokens with which the model ends a sequence."""
     context_length: int | None
-    """As the model's config states it. The engine has the last word, in `EngineInfo`."""
+    """The context length in the model's config. `EngineInfo.context_length` is the one in force."""
     default_sampling: dict[str, Any]
-    """Fields of `Sampling` for requests that leave them out."""
+    """The values of `Sampling` fields for requests that leave them out."""
     max_tokens_cap: int | None = None
+    """The upper limit that the generation config puts on a request's `max_tokens`."""
     tool_parser: str | None = None
-    """The format's name, as the user gave it or as it was detected."""
+    """The name of the tool call format, as the user gave it or as dyn detected it."""
     reasoning_parser: str | None = None
+    """The name of the reasoning format, as the user gave it or as dyn detected it."""
     content_format: ContentFormat = "auto"
     """Whether the chat template gets each message's content as a string or as a list of parts."""
     max_logprobs: int = 20
@@ -44,4 +57,5 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
+        """The model's first name, which metrics and status show."""
         return self.names[0]

@@ -1,4 +1,4 @@
-"""The one vocabulary for a single sequence, from the frontend to the engine and back."""
+"""The records that describe one sequence on its way from the frontend to the engine and back."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from dyn_cli.core.grammar import Grammar, StructuredOutputs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+"""The reason that a sequence ended, with OpenAI's meanings."""
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TopLogprobs = Count
@@ -17,14 +18,17 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How the engine draws tokens. Adapters pass every field, so no engine's default leaks in."""
+    """The sampling parameters of a request, which have vLLM's names and meanings.
+
+    An adapter passes every field to its engine, so that no default of the engine takes effect.
+    """
 
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)]
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0
-    """0 means unrestricted."""
+    """The number of likeliest tokens to sample from, or 0 for all of them."""
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     presence_penalty: _Penalty = 0.0
@@ -32,16 +36,23 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop_token_ids: tuple[TokenId, ...] = ()
-    """Includes the model's end-of-sequence ids, unless `ignore_eos`."""
+    """The tokens that end the sequence. Unless `ignore_eos` is set, they include the model's own.
+    """
     ignore_eos: bool = False
     logprobs: TopLogprobs | None = None
-    """Asks for each generated token's `Logprob`, with this many of the likeliest beside it."""
+    """The number of top logprobs to return beside each generated token's own, or None for no
+    logprobs.
+    """
     prompt_logprobs: TopLogprobs | None = None
+    """The same as `logprobs`, for the tokens of the prompt."""
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
-    """Of the requests that wait, the lowest goes first."""
+    """The scheduling priority. Among waiting requests, the lowest value goes first."""
 
     def reseeded(self, label: object) -> "Sampling":
-        """With a seed that is unrelated to this one, and to those of its neighbours."""
+        """Return a copy whose seed is derived from this seed and `label`.
+
+        The seed is hashed, so that requests with neighbouring seeds do not share derived ones.
+        """
         if self.seed is None:
             return self
         digest = hashlib.blake2b(f"{self.seed}/{label}".encode(), digest_size=7).digest()
@@ -49,69 +60,87 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Decoding(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How the worker turns tokens into an answer. Engines never look at it."""
+    """The options with which the worker turns tokens into text. Engines ignore them."""
 
     stop: tuple[str, ...] = ()
+    """The strings that end the sequence."""
     include_stop_str_in_output: bool = False
+    """Whether the stop string stays in the text."""
     stop_in_reasoning: bool = False
+    """Whether stop strings also apply inside the model's reasoning."""
     skip_special_tokens: bool = True
+    """Whether special tokens are left out of the text."""
 
 
 class ChatContext(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a postprocessor must know of the conversation that it answers."""
+    """The facts about a conversation that a postprocessor needs to parse the model's output."""
 
     tools: list[dict[str, Any]] = []
-    """In OpenAI's shape. With `tool_choice: none` there are none."""
+    """The tool definitions in OpenAI's format. The list is empty with `tool_choice: none`."""
     tool_choice: str | dict[str, Any] = "auto"
+    """The request's `tool_choice`, in the format of OpenAI's chat API."""
     template_kwargs: dict[str, Any] = {}
-    """The request's, over the server's."""
+    """The chat template's variables: the server's defaults, overridden by the request's."""
     continues: str | None = None
-    """The text of the final message, if the answer continues it."""
+    """The text of the final message, if the model continues that message."""
     reasoning_open: bool | None = None
-    """Whether the prompt ends inside a thinking block, if the preprocessor said."""
+    """Whether the prompt ends inside a reasoning block, or None if the preprocessor did not say."""
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One sequence. The frontend has checked that prompt and answer fit the context."""
+    """One sequence to generate. The frontend has checked that prompt and output fit the context."""
 
     id: str
-    """For logs. Clients may choose it, so it need not be unique."""
+    """The id for log lines. Clients may choose it, so it need not be unique."""
     token_ids: list[int]
+    """The tokens of the prompt."""
     sampling: Sampling
+    """The sampling parameters."""
     decoding: Decoding = Decoding()
+    """The options for turning the output into text."""
     chat: ChatContext | None = None
-    """None for a plain completion, whose text is not parsed."""
+    """The conversation's context, or None for a plain completion, whose text is not parsed."""
     dp_rank: int = 0
+    """The data-parallel rank that the router chose."""
     cache_salt: str | None = None
+    """A string that keeps this request's prefix cache apart from that of requests with another
+    salt.
+    """
     adapter: str | None = None
-    """One of `EngineInfo.adapters`."""
+    """The LoRA adapter to use, which is one of `EngineInfo.adapters`."""
     backend_options: bytes | None = None
-    """JSON that only the backend understands."""
+    """Options in JSON that only the backend understands."""
     structured_outputs: StructuredOutputs | None = None
+    """The constraints that the client asked for. Engines use `grammar` instead."""
     grammar: Grammar | None = None
-    """What the worker makes of `structured_outputs`, for the engine. It covers every token."""
+    """The grammar that the worker built from `structured_outputs`. It covers every generated token.
+    """
     generated: list[int] = []
-    """The start of the answer, from a worker that was lost. Only an engine that `resumes` gets any.
+    """The tokens that another worker generated before the request migrated here.
 
-    It goes on as if it had drawn them: they count for the limits, the penalties and the grammar.
+    Only an engine with `EngineInfo.resumes` receives any. The engine continues as if it had sampled
+    them itself: they count towards the length limits, the penalties and the grammar.
     """
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """Under the model's own distribution, before temperature and the filters."""
+    """A token's log probability in the model's distribution, before temperature and filters."""
 
     token_id: int
     logprob: float
     top: list[tuple[int, float]] = []
-    """The likeliest ids at this position with their values, best first."""
+    """The likeliest token ids at this position with their log probabilities, best first."""
 
 
 class Speculation(Struct, frozen=True):
-    """Counts of speculative decoding."""
+    """The counters of speculative decoding."""
 
     drafts: int = 0
+    """The number of steps that verified a draft."""
     drafted_tokens: int = 0
+    """The number of tokens that were proposed."""
     accepted_tokens: int = 0
+    """The number of proposed tokens that were accepted."""
 
     def __add__(self, other: "Speculation") -> "Speculation":
         return Speculation(
@@ -122,46 +151,57 @@ class Speculation(Struct, frozen=True):
 
     @property
     def mean_acceptance_length(self) -> float:
-        """Tokens per verifying step, the model's own one included."""
+        """The mean number of tokens per verification step, including the model's own token."""
         return 1 + self.accepted_tokens / (self.drafts or 1)
 
 
 class EngineOutput(Struct, frozen=True):
-    """The tokens that are new since the last output, a final stop token included."""
+    """The part of a sequence that an engine has generated since its last output."""
 
     token_ids: list[int]
+    """The new tokens, including a final stop token."""
     finish: FinishReason | None = None
+    """The reason that the sequence ended, or None if it continues."""
     cached_tokens: int = 0
+    """The number of prompt tokens that the engine found in its prefix cache."""
     logprobs: list[Logprob] | None = None
-    """If asked for, one for each of `token_ids`."""
+    """One entry for each of `token_ids`, if the request asked for logprobs."""
     prompt_logprobs: list[Logprob] | None = None
-    """If asked for, with the first output: one for each prompt token but the first."""
+    """One entry for each prompt token but the first, in the first output, if the request asked."""
     speculation: Speculation | None = None
-    """The request's counts so far."""
+    """The request's speculative decoding counts so far."""
 
 
 class ToolCallDelta(Struct, array_like=True):
+    """A streamed piece of one tool call."""
+
     index: int
-    """Counts an answer's calls from 0."""
+    """The position of the call among the sequence's calls, from 0."""
     name: str | None = None
-    """On a call's first delta only."""
+    """The function's name, which only a call's first delta has."""
     arguments: str = ""
-    """The next piece of their JSON."""
+    """The next piece of the arguments' JSON text."""
 
 
 class Delta(Struct, array_like=True, omit_defaults=True):
-    """A piece of the answer. It carries its token ids even while their text is held back."""
+    """A streamed piece of a sequence's output, after postprocessing."""
 
     token_ids: list[int]
+    """The tokens that this delta used, even if their text is still held back."""
     content: str = ""
+    """The next piece of the response's text."""
     finish: FinishReason | None = None
+    """The reason that the sequence ended, or None if it continues."""
     reasoning: str = ""
+    """The next piece of the model's reasoning."""
     tool_calls: list[ToolCallDelta] = []
+    """The next pieces of tool calls."""
     stop_string: str | None = None
-    """The one that ended the answer."""
+    """The stop string that ended the sequence, if one did."""
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """Return one delta that holds all the output of `deltas`, which must not be empty."""
     return Delta(
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         content="".join(delta.content for delta in deltas),
@@ -173,6 +213,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
 
 
 def join_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """Return one whole tool call for each index that occurs in `pieces`."""
     by_index: dict[int, list[ToolCallDelta]] = {}
     for piece in pieces:
         by_index.setdefault(piece.index, []).append(piece)

@@ -1,4 +1,4 @@
-"""The work that frontends have booked on a target."""
+"""Routing targets, and the load that frontends have sent to them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,13 +7,13 @@ from msgspec import Struct
 
 
 class TargetLoad(Struct, array_like=True):
-    """Work that was sent to a target and has not been seen to finish."""
+    """The work that was sent to a target and has not finished yet."""
 
     requests: int = 0
     prefill_tokens: int = 0
-    """Uncached prompt tokens of the requests that have had no output yet."""
+    """The uncached prompt tokens of the requests that have produced no output yet."""
     context_tokens: int = 0
-    """Prompt tokens of all open requests, which every decode step attends to."""
+    """The prompt tokens of all open requests, which every decode step attends to."""
 
     def __add__(self, other: "TargetLoad") -> "TargetLoad":
         return TargetLoad(
@@ -24,7 +24,7 @@ class TargetLoad(Struct, array_like=True):
 
 
 class LoadReservation:
-    """One sequence's share of a load. Both steps may be repeated."""
+    """One sequence's share of a `TargetLoad`, which is added to that load until it is released."""
 
     def __init__(
         self,
@@ -42,11 +42,14 @@ class LoadReservation:
         load.context_tokens += context_tokens
 
     def prefilled(self) -> None:
+        """Remove the sequence's prefill from the load. Calling this again has no effect."""
         self._load.prefill_tokens -= self.prefill_tokens
         self.prefill_tokens = 0
 
     def release(self) -> None:
-        if on_release := self._on_release:
+        """Remove the whole sequence from the load. Calling this again has no effect."""
+        on_release = self._on_release
+        if on_release:
             self._on_release = None
             self.prefilled()
             self._load.requests -= 1
@@ -55,7 +58,7 @@ class LoadReservation:
 
 
 class RouteTarget(NamedTuple):
-    """One data-parallel rank of one worker. An engine without ranks has rank 0."""
+    """One data-parallel rank of one worker. An engine without data parallelism has only rank 0."""
 
     worker: str
     dp_rank: int

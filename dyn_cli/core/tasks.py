@@ -1,4 +1,4 @@
-"""Ways to wait for several things, which leave no task behind and raise errors unwrapped."""
+"""Helpers for running several awaitables, which leave no task behind and raise errors unwrapped."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
@@ -9,8 +9,8 @@ T = TypeVar("T")
 
 
 async def wait_first(*waits: Awaitable[Any]) -> None:
-    """Waits for the first to end, and cancels the rest."""
-    async with _running(waits) as tasks:
+    """Wait until the first awaitable finishes or fails, and cancel the rest."""
+    async with _run_as_tasks(waits) as tasks:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             if task in done:
@@ -18,14 +18,16 @@ async def wait_first(*waits: Awaitable[Any]) -> None:
 
 
 async def wait_all(*waits: Awaitable[T]) -> list[T]:
-    """Waits for all. The first error cancels the rest."""
-    async with _running(waits) as tasks:
+    """Return the results of all awaitables. The first error cancels the rest."""
+    async with _run_as_tasks(waits) as tasks:
         return await asyncio.gather(*tasks)
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A `TaskGroup` that raises its first error as it is, so that callers can branch on type."""
+    """Open a `TaskGroup` that raises its first error unwrapped, so that callers can catch it by
+    type.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -35,13 +37,14 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 class TaskSet:
-    """Owns tasks that outlive the call that started them. Leaving its block cancels them."""
+    """The owner of tasks that outlive their caller. Leaving its block cancels the tasks."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -49,12 +52,15 @@ class TaskSet:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        async with _running(list(self._tasks)):
+        async with _run_as_tasks(list(self._tasks)):
             pass
 
 
 @asynccontextmanager
-async def _running(waits: Iterable[Awaitable[T]]) -> AsyncIterator[list[asyncio.Future[T]]]:
+async def _run_as_tasks(waits: Iterable[Awaitable[T]]) -> AsyncIterator[list[asyncio.Future[T]]]:
+    """Run the awaitables as tasks during the block. Afterwards, cancel them and wait until they
+    end.
+    """
     tasks: list[asyncio.Future[T]] = [asyncio.ensure_future(wait) for wait in waits]
     try:
         yield tasks

@@ -1,4 +1,4 @@
-"""Typed messages on a stream socket: a four-byte big-endian length, then msgpack."""
+"""Typed messages on a stream socket. Each frame is a four-byte big-endian length, then msgpack."""
 
 import asyncio
 import socket
@@ -19,7 +19,7 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class InvalidFrame(LinkError):
-    """The peer is still there, and can be told."""
+    """The peer sent a frame that cannot be accepted. The connection is still open for a reply."""
 
 
 def encode_frame(message: object) -> bytes:
@@ -28,21 +28,24 @@ def encode_frame(message: object) -> bytes:
 
 
 def receive_blocking(peer: socket.socket, kind: Any) -> Any:
-    """Blocks for the next message, so it is for use outside an event loop."""
-    (size,) = HEADER.unpack(_read(peer, HEADER.size))
-    return msgspec.msgpack.decode(_read(peer, size), type=kind)
+    """Block until the next message arrives, and return it. Do not call this on an event loop."""
+    (size,) = HEADER.unpack(_read_exactly(peer, HEADER.size))
+    return msgspec.msgpack.decode(_read_exactly(peer, size), type=kind)
 
 
-def _read(peer: socket.socket, size: int) -> bytes:
+def _read_exactly(peer: socket.socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
-        if not (more := peer.recv(size - len(data))):
+        more = peer.recv(size - len(data))
+        if not more:
             raise LinkError("the connection closed")
         data += more
     return bytes(data)
 
 
 class MessageChannel(Generic[Incoming, Outgoing]):
+    """A connection that sends and receives typed messages on an asyncio stream."""
+
     def __init__(
         self,
         reader: asyncio.StreamReader,
@@ -57,13 +60,17 @@ class MessageChannel(Generic[Incoming, Outgoing]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
 
     def send(self, message: Outgoing) -> None:
-        """Never blocks and never fails: a lost peer shows in `receive`."""
-        # One write for each turn of the loop: each wakes the peer, which may take this core.
+        """Queue a message without blocking. If the peer is gone, only `receive` raises."""
+        # Write once per iteration of the event loop, because every write wakes the peer, which may
+        # then take over this CPU core.
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
         self._unsent.append(encode_frame(message))
 
     async def receive(self) -> Incoming:
+        """Return the next message. Raise `LinkError` if the connection closes or the frame is
+        invalid.
+        """
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             if size > self._max_bytes:
@@ -77,7 +84,7 @@ class MessageChannel(Generic[Incoming, Outgoing]):
             raise InvalidFrame(f"a frame could not be read: {error}") from error
 
     async def close(self) -> None:
-        """Delivers what was sent, if the peer takes it promptly."""
+        """Close the connection, waiting up to a second for the peer to take the queued messages."""
         self._flush()
         self._writer.close()
         try:

@@ -1,4 +1,4 @@
-"""What a frontend and a preprocessor helper say, one question and one reply at a time."""
+"""The messages between a frontend and a preprocessor helper, one request at a time."""
 
 from msgspec import Struct
 
@@ -8,18 +8,25 @@ from dyn_cli.core.processing import ProcessorChoice, Prompt
 
 
 class HelperJob(Struct, frozen=True, kw_only=True):
+    """The first message to a helper process, which says what preprocessor to load."""
+
     backend: str
     card: ModelCard
     stage: ProcessorChoice
     must_chat: bool = False
-    """dyn could not run the model's template, so the launch depends on this code being able to."""
+    """Whether the launch must fail if this preprocessor cannot render a chat, because dyn's cannot.
+    """
 
 
 class DecodeRequest(Struct, frozen=True, tag="Decode"):
+    """A request for the text of some tokens."""
+
     token_ids: list[int]
 
 
 class HelperReply(Struct, frozen=True, tag=True, kw_only=True, omit_defaults=True):
+    """The helper's reply: a prompt, a decoded text or an error."""
+
     prompt: Prompt | None = None
     text: str = ""
     failure: ErrorInfo | None = None

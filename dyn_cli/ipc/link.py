@@ -1,6 +1,7 @@
-"""What a frontend and a worker say on their link, one ordered connection.
+"""The messages on a link, which is the one ordered connection between a frontend and a worker.
 
-The worker opens with `WorkerHello`. Records may gain optional fields without a new protocol version.
+The worker opens with `WorkerHello`. Records may gain optional fields without a new protocol
+version.
 """
 
 from msgspec import Struct
@@ -18,70 +19,83 @@ PROTOCOL_VERSION = 1
 
 
 class GenerateRequest(Struct, frozen=True, tag="Generate"):
+    """The frontend's request to generate one sequence."""
+
     stream: int
     """The frontend's number for this sequence on this link."""
     request: Request
     prefill_tokens: int = 0
-    """As the frontend booked them, for the worker to tell the other frontends."""
+    """The uncached tokens that the frontend reserved, which the worker reports to other frontends.
+    """
     sent: Delta | None = None
-    """What the frontend already has of the answer, if it began on another worker."""
+    """The output that the frontend already has, if the sequence migrated from another worker."""
 
 
 class AbortRequest(Struct, frozen=True, tag="Abort"):
+    """The frontend's request to stop generating a sequence."""
+
     stream: int
 
 
 class MetricsRequest(Struct, frozen=True, tag="AskMetrics"):
-    """The worker answers `EngineMetrics`."""
+    """A request for the engine's own metrics. The worker replies with `EngineMetrics`."""
 
 
 class EngineMetrics(Struct, frozen=True, tag=True):
+    """The engine's own Prometheus metrics."""
+
     families: list[MetricFamily]
 
 
 class ModelFilesRequest(Struct, frozen=True, tag="AskModel"):
-    """The worker answers `ModelFiles`."""
+    """A request for the model's small files. The worker replies with `ModelFiles`."""
 
 
 class ModelFiles(Struct, frozen=True, tag=True):
-    """All that a frontend on another host needs to preprocess."""
+    """The settings and files that a frontend on another host needs to preprocess requests."""
 
     model: ModelSpec
     files: dict[str, bytes]
 
 
 class LinkRejected(Struct, frozen=True, tag="Refusal"):
-    """The worker's last word on a link that it closes."""
+    """The worker's reason for closing the link, sent as its last message."""
 
     reason: str
 
     def error(self) -> LinkError:
-        return LinkError(f"the worker refuses it: {self.reason}")
+        return LinkError(f"the worker rejected the connection: {self.reason}")
 
 
 class WorkerHello(Struct, frozen=True, tag="Hello", kw_only=True):
+    """The worker's first message, which describes its model, its engine and its KV caches."""
+
     protocol_version: int
     worker: str
     pid: int
     card: ModelCard
     engine: EngineInfo
     cached: list[list[CacheEvent]]
-    """For each rank, the events that rebuild its cache as it is now."""
+    """The events that rebuild the current contents of the KV cache, one list for each rank."""
 
 
 class OutputLogprobs(Struct, frozen=True, array_like=True):
+    """The logprobs that belong to one `SequenceOutput`."""
+
     tokens: list[Logprob]
     prompt: list[Logprob]
     spellings: dict[int, bytes]
-    """Of every token that those two name, and of the prompt's first."""
+    """The bytes of every token that the logprobs name, and of the prompt's first token."""
 
 
 class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
+    """The next delta of one sequence, or the error that ends the sequence."""
+
     stream: int
     delta: Delta | None
     cached_tokens: int = 0
     failure: ErrorInfo | None = None
-    """In place of a delta. It ends the sequence."""
+    """The error, which is sent in place of a delta."""
     scores: OutputLogprobs | None = None
 
     @classmethod
@@ -90,25 +104,29 @@ class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class StepOutputs(Struct, frozen=True, tag="Outputs"):
-    """Everything that one engine step produced."""
+    """The outputs of all sequences from one engine step."""
 
     outputs: list[SequenceOutput]
 
 
 class CacheUpdate(Struct, frozen=True, tag=True):
+    """The newest KV cache events of one rank."""
+
     dp_rank: int
     events: list[CacheEvent]
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
+    """The worker's periodic report of its load, which also shows that it is alive."""
+
     load: list[RankLoad]
     others: list[TargetLoad]
-    """For each rank, what the other frontends have booked."""
+    """The load that the other frontends have reserved, for each rank."""
     other_frontends: int
 
 
 class WorkerDraining(Struct, frozen=True, tag="Leaving"):
-    """The worker wants nothing new, and exits once its sequences have finished or moved."""
+    """The worker accepts no new sequences, and exits once its own have finished or migrated."""
 
 
 ToWorker = GenerateRequest | AbortRequest | MetricsRequest | ModelFilesRequest

@@ -1,4 +1,4 @@
-"""How frontends' shares of the status travel: one frame on each connection."""
+"""The exchange of status snapshots between frontends. Each connection carries one snapshot."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -14,13 +14,15 @@ _TIMEOUT_S = 2
 
 @asynccontextmanager
 async def serve_snapshots(
-    address: str, share: Callable[[], FrontendSnapshot]
+    address: str, take_snapshot: Callable[[], FrontendSnapshot]
 ) -> AsyncIterator[None]:
-    def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(encode_frame(share()))
+    """Send a fresh snapshot to every process that connects to `address` during the block."""
+
+    def reply(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(encode_frame(take_snapshot()))
         writer.close()
 
-    server = await asyncio.start_unix_server(answer, address)
+    server = await asyncio.start_unix_server(reply, address)
     try:
         yield
     finally:
@@ -28,7 +30,7 @@ async def serve_snapshots(
 
 
 async def gather_snapshots(addresses: Iterable[str]) -> list[FrontendSnapshot]:
-    """Of the frontends that answer."""
+    """Return the snapshots of the frontends at `addresses`, leaving out any that do not reply."""
     return list(filter(None, await wait_all(*map(_fetch, addresses))))
 
 

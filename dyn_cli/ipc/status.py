@@ -1,4 +1,4 @@
-"""The body of /dyn/status. Each frontend knows its own part, and any of them can add those up."""
+"""The body of `/dyn/status`. Each frontend counts its own requests, and any can add them up."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -13,13 +13,15 @@ from dyn_cli.core.request import Speculation
 
 WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
 
-_ADDED = (
+_PER_FRONTEND_COUNTERS = (
     *("active_requests", "requests", "prompt_tokens", "output_tokens", "first_token_seconds"),
     *("predicted_cached_tokens", "actual_cached_tokens"),
 )
 
 
 class RankStatus(Struct, kw_only=True):
+    """The traffic, load and KV cache of one data-parallel rank."""
+
     dp_rank: int
     active_requests: int
     requests: int
@@ -41,6 +43,8 @@ class RankStatus(Struct, kw_only=True):
 
 
 class WorkerStatus(Struct, kw_only=True):
+    """The state of one worker and its ranks."""
+
     id: str
     model: str
     pool: str
@@ -52,22 +56,29 @@ class WorkerStatus(Struct, kw_only=True):
 
 
 class ModelStatus(Struct, kw_only=True):
+    """The processing settings and request counts of one served model."""
+
     names: tuple[str, ...]
     preprocessor: ProcessorChoice
     postprocessor: ProcessorChoice
     helper_pids: list[int]
     waiting: int
     moves: dict[str, int]
+    """The number of migrations, by their cause: `crash` or `drain`."""
     max_tokens_cap: int | None
     tool_call_parser: str | None
     reasoning_parser: str | None
 
 
 class FrontendStatus(Struct):
+    """One frontend process."""
+
     pid: int
 
 
 class ServerStatus(Struct, kw_only=True):
+    """The status of the whole server, or of the part that one frontend has counted."""
+
     version: str
     draining: bool
     router: str
@@ -77,30 +88,38 @@ class ServerStatus(Struct, kw_only=True):
     workers: list[WorkerStatus]
 
     def add(self, other: "ServerStatus") -> None:
-        """Another frontend's counts. What both see of the workers stays as this one sees it."""
+        """Add another frontend's counts. Facts that both report about a worker stay as they are
+        here.
+        """
         self.queued += other.queued
         self.frontends = sorted(self.frontends + other.frontends, key=lambda each: each.pid)
         models = {model.names[0]: model for model in other.models}
         for model in self.models:
-            if same := models.get(model.names[0]):
-                (moves := Counter(model.moves)).update(same.moves)
-                model.moves, model.waiting = moves, model.waiting + same.waiting
+            same = models.get(model.names[0])
+            if same:
+                moves = Counter(model.moves)
+                moves.update(same.moves)  # unlike `+`, this keeps the counts that are zero
+                model.moves = moves
+                model.waiting += same.waiting
                 model.helper_pids = model.helper_pids + same.helper_pids
         theirs = other.ranks()
         for key, rank in self.ranks().items():
             if key in theirs:
                 rank.cache_drift |= theirs[key].cache_drift
-                for name in _ADDED:
+                for name in _PER_FRONTEND_COUNTERS:
                     setattr(rank, name, getattr(rank, name) + getattr(theirs[key], name))
 
     def ranks(self) -> dict[tuple[str, int], RankStatus]:
+        """Return every rank by its worker's id and its rank number."""
         return {(w.id, rank.dp_rank): rank for w in self.workers for rank in w.ranks}
 
 
 class FrontendSnapshot(Struct):
-    """What a frontend sends to whoever connects to its socket in the run folder."""
+    """One frontend's status and metrics, sent to whoever connects to its socket in the run
+    directory.
+    """
 
     name: str
-    """Empty for a tree's only frontend."""
+    """The frontend's name, which is empty if the server has only one frontend."""
     status: ServerStatus
     metrics: list[MetricFamily]

@@ -1,4 +1,4 @@
-"""Where a link goes: a socket's path, or between hosts `tcp://` or `tls://HOST:PORT`."""
+"""The sockets of links: a Unix socket on one host, or TCP with optional TLS between hosts."""
 
 import asyncio
 import errno
@@ -17,11 +17,13 @@ from dyn_cli.ipc.handshake import TIMEOUT_S, authenticate_client, authenticate_t
 
 
 class LinkSettings(Struct, frozen=True, kw_only=True):
+    """The addresses, secret and TLS files of links between hosts."""
+
     secret: str = ""
-    """Empty is good only on loopback."""
+    """The shared secret, which may be empty only if workers listen on loopback."""
     host: str = "127.0.0.1"
     port: int = 0
-    """The first of those that workers try."""
+    """The first port that a worker tries. If it is taken, the worker tries the following ones."""
     advertised_host: str | None = None
     certfile: str | None = None
     keyfile: str | None = None
@@ -30,15 +32,17 @@ class LinkSettings(Struct, frozen=True, kw_only=True):
 
 log = logging.getLogger(__name__)
 
-Accept = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
+AcceptLink = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
 
 _PORTS_TRIED = 1024
-_UNACKNOWLEDGED_MS = 60_000  # or a frontend that was cut off would be written to for 15 minutes
+# Without this timeout, Linux would keep writing to an unreachable frontend for 15 minutes.
+_TCP_USER_TIMEOUT_MS = 60_000
 
 
 async def connect(
     address: str, settings: LinkSettings | None
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Connect to a worker. With `settings` the connection is over TCP, and is authenticated."""
     if settings is None:
         return await asyncio.open_unix_connection(address)
     url = urlsplit(address)
@@ -58,45 +62,46 @@ async def connect(
     return reader, writer
 
 
-async def listen(accept: Accept, settings: LinkSettings) -> tuple[asyncio.Server, str]:
-    """`accept` gets only those that have proved themselves. Returns the address too."""
-    reasons: set[str] = set()
+async def listen(accept: AcceptLink, settings: LinkSettings) -> tuple[asyncio.Server, str]:
+    """Pass each authenticated frontend to `accept`. Return the server and its public address."""
+    logged_kinds: set[str] = set()
 
-    async def screen(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def authenticate(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             await asyncio.wait_for(authenticate_client(reader, writer, settings.secret), TIMEOUT_S)
         except (LinkError, OSError) as error:
-            # Once for each kind: a stranger must not be able to fill the log.
-            if (kind := str(error)[:16]) not in reasons:
-                reasons.add(kind)
+            # Log each kind of failure once, so that a stranger cannot fill the log.
+            kind = str(error)[:16]
+            if kind not in logged_kinds:
+                logged_kinds.add(kind)
                 peer = writer.get_extra_info("peername") or "?"
                 log.warning(
-                    "A link from %s was refused: %s.",
+                    "The worker rejected a connection from %s: %s.",
                     peer[0],
-                    str(error) or "it is silent",
+                    str(error) or "the handshake timed out",
                 )
             writer.close()
             return
-        with suppress(AttributeError, OSError):  # Linux has it
+        with suppress(AttributeError, OSError):  # only Linux has this option
             connection = writer.get_extra_info("socket")
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _TCP_USER_TIMEOUT_MS)
         accept(reader, writer)
 
     listener, tls = bind(settings), load_worker_tls(settings)
     host, port = settings.advertised_host or settings.host, listener.getsockname()[1]
     address = f"{'tls' if tls else 'tcp'}://{f'[{host}]' if ':' in host else host}:{port}"
-    return await asyncio.start_server(screen, sock=listener, ssl=tls), address
+    return await asyncio.start_server(authenticate, sock=listener, ssl=tls), address
 
 
 def bind(settings: LinkSettings) -> socket.socket:
-    """Refuses to go beyond loopback without a secret."""
+    """Return a worker's listening socket. An address other than loopback requires a secret."""
     try:
         found = socket.getaddrinfo(settings.host, None, type=socket.SOCK_STREAM)
         family, _, _, _, (host, *_) = min(found, key=lambda candidate: candidate[0])
         if not (settings.secret or ipaddress.ip_address(host).is_loopback):
             raise ConfigError(
-                f"--dyn-link-host {settings.host} is beyond loopback, so links need a secret. Set "
-                "DYN_LINK_SECRET, the same for every worker and frontend."
+                f"--dyn-link-host {settings.host} is not a loopback address, so links need a "
+                "secret. Set DYN_LINK_SECRET to the same value for every worker and frontend."
             )
         for port in range(settings.port, min(settings.port + _PORTS_TRIED, 2**16)):
             try:
@@ -129,7 +134,8 @@ def load_frontend_tls(settings: LinkSettings) -> ssl.SSLContext | None:
     if not settings.cafile:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # workers come and go at any address; only this CA is trusted
+    # Workers may appear at any address, so only the certificate authority is checked.
+    context.check_hostname = False
     try:
         context.load_verify_locations(settings.cafile)
     except OSError as error:

@@ -7,9 +7,11 @@ import pytest
 
 
 def data_file(name):
-    if not (folder := os.environ.get("DYN_TEST_DATA")):
-        pytest.skip("set DYN_TEST_DATA to the folder of public test data")
-    return Path(folder, name)
+    directory = os.environ.get("DYN_TEST_DATA")
+    if not directory:
+        report = pytest.fail if os.environ.get("CI") else pytest.skip
+        report("set DYN_TEST_DATA to the directory of public test data")
+    return Path(directory, name)
 
 
 def template(name):
