@@ -14,7 +14,7 @@ from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.models.manager import ModelManager
 from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.collector import StatusCollector
-from dyn_cli.frontend.monitoring.metrics import Metrics
+from dyn_cli.frontend.monitoring.metrics import RequestMetrics
 from dyn_cli.frontend.serving.admission import AdmissionQueue
 from dyn_cli.ipc.control import (
     ControlCommand,
@@ -39,7 +39,7 @@ class Frontend:
         self._job = job
         self._parent = parent
         self._fleet = ModelRegistry(AdmissionQueue(job.limits.max_queue))
-        metrics = Metrics()
+        metrics = RequestMetrics()
         name = Path(job.address).name if job.siblings else ""
         self._overview = StatusCollector(self._fleet, metrics, job.router, name, job.siblings)
         self._gate = Gate(job.http.api_keys, metrics.count_request)

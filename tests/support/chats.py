@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
+from dyn_cli.frontend.protocols.openai.request import ChatBody
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
@@ -99,3 +100,8 @@ class Parsing:
 
 
 API_SETTINGS = resolve_settings([], {}).api
+
+
+def parse_chat(**fields):
+    """Return the `Chat` that the frontend makes of a chat completion request with these fields."""
+    return ChatBody(**fields).chat(API_SETTINGS)

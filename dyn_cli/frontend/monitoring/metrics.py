@@ -1,4 +1,4 @@
-"""What a frontend counts of its requests: once for each, never for a token."""
+"""The Prometheus metrics that a frontend records about its requests."""
 
 import time
 from collections.abc import Callable
@@ -9,43 +9,69 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from dyn_cli.core.metrics import MetricFamily, convert_metric_families
 from dyn_cli.frontend.serving.generation import Generation
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
-class Metrics:
+class RequestMetrics:
+    """Counters and histograms that are updated once per request, and never per token.
+
+    Each metric's `labels` method is cached, because the look-up costs more than the update.
+    """
+
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-
-        def tokens(kind: str, summary: str) -> Callable[[str], Counter]:
-            counter = Counter(f"dyn_{kind}_tokens", summary, ["model"], registry=registry)
-            return cache(counter.labels)  # `labels` itself takes longer than the counting
-
-        def seconds(name: str, summary: str) -> Callable[[str], Histogram]:
-            histogram = Histogram(name, summary, ["model"], registry=registry, buckets=_SECONDS)
-            return cache(histogram.labels)
-
-        requests = Counter(
-            "dyn_requests", "Requests by how they ended.", ["route", "status"], registry=registry
+        self._registry = CollectorRegistry()
+        self._requests = self._add_counter(
+            "dyn_requests",
+            "HTTP requests that have ended, by route and status code. A stream that fails counts "
+            "under its error's status, and a client that disconnects counts as 499.",
+            "route",
+            "status",
         )
-        self._requests = cache(requests.labels)
-        self._prompt_tokens = tokens("prompt", "Prompt tokens.")
-        self._cached_tokens = tokens("cached", "Prompt tokens that engines found in their caches.")
-        self._completion_tokens = tokens("completion", "Generated tokens.")
-        self._first_token = seconds("dyn_time_to_first_token_seconds", "Arrival to first output.")
-        self._duration = seconds("dyn_request_duration_seconds", "Arrival to last output.")
+        self._prompt_tokens = self._add_counter(
+            "dyn_prompt_tokens",
+            "Prompt tokens of ended requests that produced output. A prompt counts once, "
+            "however many choices it has.",
+            "model",
+        )
+        self._cached_tokens = self._add_counter(
+            "dyn_cached_tokens",
+            "Prompt tokens of ended requests that the engine found in its prefix cache.",
+            "model",
+        )
+        self._completion_tokens = self._add_counter(
+            "dyn_completion_tokens", "Tokens generated for requests that have ended.", "model"
+        )
+        self._time_to_first_token = self._add_histogram(
+            "dyn_time_to_first_token_seconds",
+            "Seconds from a request's arrival at the frontend to its first output token.",
+        )
+        self._duration = self._add_histogram(
+            "dyn_request_duration_seconds",
+            "Seconds from a request's arrival at the frontend to the end of its response, for "
+            "requests that produced output.",
+        )
 
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, status).inc()
 
     def observe(self, generation: Generation, arrived_at: float) -> None:
+        """Record the token usage and latency of a generation that has ended."""
         if generation.first_output_at is None:
             return
         model, usage = generation.model.card.name, generation.usage
         self._prompt_tokens(model).inc(usage.prompt_tokens)
         self._cached_tokens(model).inc(usage.cached_tokens)
         self._completion_tokens(model).inc(usage.completion_tokens)
-        self._first_token(model).observe(generation.first_output_at - arrived_at)
+        self._time_to_first_token(model).observe(generation.first_output_at - arrived_at)
         self._duration(model).observe(time.monotonic() - arrived_at)
 
-    def families(self) -> list[MetricFamily]:
+    def collect(self) -> list[MetricFamily]:
         return convert_metric_families(self._registry.collect())
+
+    def _add_counter(self, name: str, description: str, *labels: str) -> Callable[..., Counter]:
+        return cache(Counter(name, description, labels, registry=self._registry).labels)
+
+    def _add_histogram(self, name: str, description: str) -> Callable[[str], Histogram]:
+        registry = self._registry
+        histogram = Histogram(name, description, ["model"], registry=registry, buckets=_BUCKETS_S)
+        return cache(histogram.labels)

@@ -12,7 +12,7 @@ from dyn_cli.core.processing import Chat, Text
 from dyn_cli.core.tasks import wait_first
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
-from dyn_cli.frontend.monitoring.metrics import Metrics
+from dyn_cli.frontend.monitoring.metrics import RequestMetrics
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.serving.limits import check_copies, check_counts, check_source
@@ -44,7 +44,7 @@ class ResponseWriter(Protocol):
 @dataclass(frozen=True, slots=True)
 class GenerationService:
     fleet: ModelRegistry
-    metrics: Metrics
+    metrics: RequestMetrics
     screen: FieldValidator
     settings: ApiSettings
 

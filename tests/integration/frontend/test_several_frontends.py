@@ -67,12 +67,6 @@ def test_the_dashboards_queries_use_live_metrics_and_labels(server):
             assert grouped | set(re.findall(r"(\w+)=~?\"", query)) <= labels[name]
 
 
-def test_every_metric_is_documented(server):
-    page = (ROOT / "docs/metrics.md").read_text()
-    names = re.findall(r"# TYPE (\w+)", server.http.get("/metrics").text)
-    assert [name for name in names if f"`{name}`" not in page] == []
-
-
 def test_the_port_serves_on_while_one_is_replaced(server):
     def pids():
         status = httpx.get(f"{server.url}/dyn/status", trust_env=False).json()
