@@ -1,62 +1,82 @@
-"""What a command and a running launcher say, on the socket in its private run folder.
+"""Messages on the admin socket, between a command such as `dyn scale` and a running launcher.
 
-A connection carries one order. The launcher's lines follow as `LogLine`, and then its `AdminResult`.
+A connection carries one `AdminRequest`. The launcher replies with a `LogLine` for each line that
+it logs while it works on the request, and then with one `AdminResult`. The command and the
+launcher may be different releases of dyn, so tags and field names on the wire never change.
 """
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dyn_cli.core.errors import ErrorInfo
-from dyn_cli.ipc.control import WorkerUpdate
+from dyn_cli.ipc.control import LogLevel, WorkerUpdate
 
 ServerHealth = Literal["ready", "healing", "waiting"]
-"""One that is `waiting` cannot reach etcd, or is a frontend that has no worker."""
+"""A `healing` server is restarting a worker.
+
+A `waiting` server cannot reach etcd, or is a `dyn frontend` that has no worker yet.
+"""
 
 
 class DescribeRequest(Struct, frozen=True, tag="Describe"):
-    pass
+    """A request for the server's state, which changes nothing."""
 
 
 class ScaleRequest(Struct, frozen=True, tag="Scale"):
+    """A request to change the number of workers in one pool."""
+
     workers: int
     pool: str | None = None
 
 
 class ReloadRequest(Struct, frozen=True, tag="Reload"):
-    pass
+    """A request to read the config file again and replace the workers."""
 
 
 class StopRequest(Struct, frozen=True, tag="Stop"):
-    """The connection closes once the launcher has exited."""
+    """A request to stop the server. The connection closes once the launcher has exited."""
 
     force: bool = False
 
 
 class ServerInfo(Struct, frozen=True, kw_only=True):
+    """The launcher's description of its server."""
+
     name: str
     pid: int
     url: str
     state: Literal["starting", ServerHealth, "changing", "stopping"]
     log: str | None
+    """The path of the log file, which only a detached server has."""
     frontends: list[str]
-    """Their sockets."""
+    """The paths of the sockets at which the frontends report their status."""
     api_key: str | None
     workers: list[WorkerUpdate] = []
 
-    def facts(self) -> dict[str, object]:
-        """Those that scripts are given."""
+    def summarize(self) -> dict[str, object]:
+        """Return the fields that `--json` prints."""
         return {name: getattr(self, name) for name in ("name", "url", "pid", "state", "log")}
+
+    facts = summarize  # TRANSITIONAL
 
 
 class LogLine(Struct, frozen=True, tag="Said"):
+    """A message for the console, with the name of the process that it came from."""
+
     source: str
     text: str
+    level: LogLevel | None = None
+    """None for raw output, such as an engine's own log lines."""
 
 
 class AdminResult(Struct, frozen=True, tag="Outcome"):
-    tree: ServerInfo
+    """The last reply to a request: the server's state, and the error if the request failed."""
+
+    server: ServerInfo = field(name="tree")
     failure: ErrorInfo | None = None
+
+    tree = property(lambda self: self.server)  # TRANSITIONAL
 
 
 AdminRequest = DescribeRequest | ScaleRequest | ReloadRequest | StopRequest

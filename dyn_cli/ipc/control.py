@@ -1,9 +1,11 @@
-"""What the launcher and a child say on their private socket pair.
+"""Messages on the control socket, the private socket pair between a parent and its child.
 
-The child's job comes first. It travels here and not in the command line, which every user of the
-machine can read.
+The parent first sends the child's job. The job travels here instead of on the command line, which
+every user of the machine can read. After that, the parent sends a `ControlCommand` and the child
+sends a `ChildReport` whenever it needs to.
 """
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -15,8 +17,15 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.ipc.helper import HelperJob, HelperReply
 
+LogLevel = Literal["info", "warning", "error"]
+
+_LEVEL_PREFIXES: dict[LogLevel | None, str] = {"warning": "Warning: ", "error": "Error: "}
+_LEVEL_WORD = re.compile(r"^(Warning|Error):|\b(WARNING|ERROR)\b")
+
 
 class HelperPoolSpec(Struct, frozen=True, kw_only=True):
+    """The helper processes in which a frontend runs the engine's or the user's preprocessor."""
+
     job: HelperJob
     python: str
     count: int
@@ -24,9 +33,10 @@ class HelperPoolSpec(Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(Struct, frozen=True, tag="ServeModel", kw_only=True):
-    """Tells the frontend to load a model's preprocessor, in the place of any that has its name.
+    """Everything that a frontend needs to serve one model.
 
-    It answers `ModelLoaded`.
+    As a command, this makes the frontend load the model's preprocessor, replacing any model of the
+    same name, and reply with `ModelLoaded`.
     """
 
     card: ModelCard
@@ -38,94 +48,142 @@ class ModelSpec(Struct, frozen=True, tag="ServeModel", kw_only=True):
 
 
 class ModelLoaded(Struct, frozen=True, tag="Loaded"):
+    """A frontend's reply to `ModelSpec`."""
+
     failure: ErrorInfo | None = None
 
 
 class DropModel(Struct, frozen=True, tag=True):
+    """A command that makes a frontend stop serving a model."""
+
     name: str
 
 
 class SetDefaultModel(Struct, frozen=True, tag="PutFirst"):
-    """This model gets the requests that name none."""
+    """A command that chooses the model for requests without a `model` field."""
 
     name: str
 
 
 class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
-    """Tells the frontend of a worker. It answers `WorkerLinked` once a `listening` one can serve."""
+    """A worker's current state, as sent to frontends and stored in etcd.
+
+    A frontend replies with `WorkerLinked` once it can route requests to a `listening` worker.
+    """
 
     id: str
     model: str
     pool: str
     address: str
     state: Literal["starting", "listening", "dead", "parked", "removed", "unlisted"]
-    """One that is `dead` will start again, and one that is `parked` will not.
+    """A `dead` worker will be restarted. A `parked` worker crashed too often, and will not be.
 
-    One that is `unlisted` has left etcd, which may be etcd's fault. It goes once its link is down.
+    An `unlisted` worker has disappeared from etcd. That may be etcd's fault, so a frontend keeps
+    using the worker until its link goes down.
     """
     restarts: int = 0
     engine: EngineInfo | None = None
-    """As of its last start, so that requests can be checked while it is down."""
+    """The engine's limits at its last start, so that requests can be validated while it is down."""
 
 
 class StartAccepting(Struct, frozen=True, tag="Accept"):
-    """The frontend has been told all that there is so far, and may take connections."""
+    """A command that lets a frontend accept connections, sent after all models and workers."""
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """The child's event loop answers `Pong`."""
+    """A liveness check, to which the child's event loop replies with `Pong`."""
 
 
 class Pong(Struct, frozen=True, tag=True):
-    pass
+    """The reply to `Ping`."""
 
 
 class Drain(Struct, frozen=True, tag=True):
-    """Finish what is open, then exit. A message, since engines replace signal handlers."""
+    """A command that makes the child finish its open requests and exit.
+
+    This is a message instead of a signal because engines replace signal handlers.
+    """
+
+
+class LogMessage(Struct, frozen=True, tag=True):
+    """One log record, or one line of a process's raw output."""
+
+    text: str
+    level: LogLevel | None = None
+    """None for raw output, such as an engine's own log lines."""
+
+    def format(self) -> str:
+        """Return the text behind `Warning: ` or `Error: `. Raw output stays as it is."""
+        return _LEVEL_PREFIXES.get(self.level, "") + self.text
+
+    def resolve_level(self) -> LogLevel:
+        """Return the level. Raw output is classified by its own WARNING or ERROR word."""
+        if self.level:
+            return self.level
+        word = _LEVEL_WORD.search(self.text)
+        if word is None:
+            return "info"
+        return "warning" if word[0].startswith("W") else "error"
 
 
 class StartupPhase(Struct, frozen=True, tag="Phase"):
+    """The step that a starting process is at, with its progress if the step is a download."""
+
     name: str
     done_bytes: int = 0
     total_bytes: int = 0
 
 
 class HelperReady(Struct, frozen=True, tag="Ready"):
-    pass
+    """A helper process's report that it can take requests."""
 
 
 class ProcessStarted(Struct, frozen=True, tag="Started"):
-    """Every child's first report. Its parent knows only the keeper's pid."""
+    """Every child's first report. Without it, the parent would know only the reaper's pid."""
 
     pid: int
 
 
 class WorkerListening(Struct, frozen=True, tag="Listening"):
+    """A worker's report that its engine has loaded and that frontends can connect."""
+
     address: str
     engine: EngineInfo
 
 
 class WorkerLinked(Struct, frozen=True, tag="Linked"):
+    """A frontend's report that it can route requests to a worker."""
+
     worker: str
 
 
 class ProbeResult(Struct, frozen=True, tag="Probed"):
+    """The result of running the engine's argument parser."""
+
     probe: Probe
 
 
 class EngineFlagsHelp(Struct, frozen=True, tag="Flags"):
+    """The help text for an engine's own flags."""
+
     text: str
 
 
 class DownloadResult(Struct, frozen=True, tag="Fetched"):
-    folder: str
+    """The local directory that holds a downloaded model."""
+
+    directory: str
 
 
 class ParityResults(Struct, frozen=True, tag="Tried"):
+    """The output of the engine's processors for each case of `dyn check`, in order."""
+
     outcomes: list[dict[str, Any]]
 
 
 class ProcessFailed(Struct, frozen=True, tag="Failed"):
+    """A child's last report: the error that ends it."""
+
     failure: ErrorInfo
 
 
@@ -133,6 +191,7 @@ ControlCommand = (
     ModelSpec | DropModel | SetDefaultModel | WorkerUpdate | StartAccepting | Ping | Drain
 )
 ChildReport = (
-    ProcessStarted | StartupPhase | HelperReady | ModelLoaded | WorkerListening | WorkerLinked | Pong
-    | ProbeResult | EngineFlagsHelp | DownloadResult | ParityResults | HelperReply | ProcessFailed
+    ProcessStarted | StartupPhase | HelperReady | ModelLoaded | WorkerListening | WorkerLinked
+    | Pong | ProbeResult | EngineFlagsHelp | DownloadResult | ParityResults | HelperReply
+    | LogMessage | ProcessFailed
 )  # fmt: skip

@@ -16,7 +16,7 @@ from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
 from dyn_cli.launcher.planning.preflight import Introduce, Preflight, PreparedPool
 from dyn_cli.launcher.reconciler import LineUp, Reconciler
 from dyn_cli.launcher.worker_group import EXIT_S, Site
-from dyn_cli.process.child import ask_to_exit
+from dyn_cli.process.child import drain_children
 
 _LAST_ERRORS_S = 2
 UNCLEAN_EXIT = "did not exit cleanly"
@@ -102,7 +102,7 @@ class Deployment:
             has_requests = self._site.settings.role == "worker"  # of others' frontends
             grace_s = EXIT_S + self._fault_tolerance.drain_timeout_s * has_requests
             self._console.say(f"Stopping the workers, which get {grace_s:g} s.")
-            await ask_to_exit(serving, grace_s)
+            await drain_children(serving, grace_s)
         for child in serving:
             if child.status != 0:
                 cause = "It is killed." if child.status is None else child.cause()

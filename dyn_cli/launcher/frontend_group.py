@@ -22,7 +22,7 @@ from dyn_cli.ipc.control import (
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.process_manager import ProcessManager
 from dyn_cli.launcher.supervisor import supervise
-from dyn_cli.process.child import ChildProcess, ask_to_exit
+from dyn_cli.process.child import ChildProcess, drain_children
 
 
 class FrontendGroup:
@@ -61,7 +61,7 @@ class FrontendGroup:
         return [role for role in self.roles if role.is_running]
 
     async def start(self, *, accepting: bool = True) -> None:
-        self._console.phase("frontend", StartupPhase("starting"))
+        self._console.show_phase("frontend", StartupPhase("starting"))
         await wait_all(*(role.start() for role in self.roles))
         if accepting:
             self.accept()
@@ -73,7 +73,7 @@ class FrontendGroup:
 
     async def first_death(self) -> NoReturn:
         await wait_first(*(role.child.gone() for role in self.roles))
-        raise next(role.child for role in self.roles if role.child.status is not None).error()
+        raise next(role.child for role in self.roles if role.child.status is not None).build_error()
 
     async def keep(self) -> NoReturn:
         endings = []
@@ -86,12 +86,12 @@ class FrontendGroup:
         raise LaunchError(f"No frontend is left: {endings[-1]}")
 
     async def stop(self, timeout_s: float) -> None:
-        await ask_to_exit([role.child for role in self.running], timeout_s)
+        await drain_children([role.child for role in self.running], timeout_s)
 
     async def serve_model(self, plan: ModelSpec) -> None:
         """Returns once every frontend can preprocess for it, and raises if one cannot."""
         if plan.helpers:
-            self._console.phase("frontend", StartupPhase("starting the preprocessor"))
+            self._console.show_phase("frontend", StartupPhase("starting the preprocessor"))
         earlier = self.models.get(name := plan.card.name)
         self.models[name] = plan
         for failure in filter(None, await wait_all(*(role.load(plan) for role in self.running))):
@@ -101,7 +101,7 @@ class FrontendGroup:
             else:
                 self.drop_model(name)
             raise failure.error()
-        self._console.phase("frontend", StartupPhase("listening"), done=True)
+        self._console.show_phase("frontend", StartupPhase("listening"), done=True)
 
     def drop_model(self, name: str) -> None:
         del self.models[name]
@@ -158,7 +158,7 @@ class FrontendReplica:
             await child.kill_with_reason(
                 f"cannot load its preprocessor: {failure.message.rstrip('.')}"
             )
-            raise child.error()
+            raise child.build_error()
 
     def note_death(self, *, parked: bool) -> None:
         """Nobody needs to know."""

@@ -87,7 +87,7 @@ class Launcher:
                     await wait_first(self._serve(tree, pools, desk), self._stops.acquire())
                 finally:
                     await desk.close_for_changes()
-                console.settle()
+                console.end_startup()
                 around.files.retract()
                 if listener:
                     listener.close()  # once the frontends have gone too, connections are refused
@@ -130,7 +130,7 @@ class Launcher:
 
     async def _serve(self, tree: AnyTree, pools: Sequence[PoolPlan], desk: AdminServer) -> None:
         await tree.start(pools)
-        self._console.settle()
+        self._console.end_startup()
         desk.about = replace(desk.about, state="ready")
         self._announce(desk.about, tree.cards)
         await (wait_first(tree.heal(), self._host(self._guest)) if self._guest else tree.heal())
@@ -240,7 +240,7 @@ def _launch(
         if settings.detach:
             report = detach(log)
             console = open_console(environ, settings.log_format)
-        stack.callback(console.settle)
+        stack.callback(console.end_startup)
         models = ", ".join(dict.fromkeys(pool.model for pool in settings.pools))
         warnings = _access_warnings(settings, listener) if listener else []
         for text in (

@@ -59,10 +59,10 @@ class ProcessManager:
             module=module,
             job=job,
             env={**self._env, **placement.env},
-            leftovers=self._files.leftovers,
+            cleanup_paths=self._files.leftovers,
             fds=fds,
             cores=placement.cores,
-            indirect=self._indirect,
+            as_grandchild=self._indirect,
         )
         # Shielded: a spawn that is cancelled halfway would leave a process that nobody owns.
         task = self._tasks.create_task(self._spawn(spec, echo))
@@ -94,10 +94,10 @@ class ProcessManager:
 
     async def _spawn(self, spec: ChildSpec, echo: bool) -> ChildProcess:
         def show_phase(phase: StartupPhase) -> None:
-            self._console.phase(spec.name, phase)
+            self._console.show_phase(spec.name, phase)
 
         child = await ChildProcess.spawn(spec)
-        show_line = partial(self._console.line, spec.name) if echo else lambda _: None
+        show_line = partial(self._console.log, source=spec.name) if echo else lambda _: None
         attending = self._tasks.create_task(child.monitor(show_line, show_phase))
         spawning = asyncio.current_task()
         assert spawning

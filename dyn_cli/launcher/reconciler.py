@@ -135,7 +135,7 @@ class Reconciler:
         try:
             await worker.start()
         except DynError as error:
-            self._last_words = worker.child.cause(" while starting")
+            self._last_words = worker.child.cause(while_starting=True)
             if self.places.is_shared(placement):
                 raise type(error)(f"{error}\n{_shared_gpu_hint(worker)}") from error
             raise
@@ -154,7 +154,7 @@ class Reconciler:
         if healing := self._healing.pop(worker, None):
             healing.cancel()
             await asyncio.wait([healing])
-            self._site.around.console.phase(worker.name, StartupPhase("draining"))
+            self._site.around.console.show_phase(worker.name, StartupPhase("draining"))
         await worker.stop()
         self.workers.remove(worker)
         self._stopped.append(worker)

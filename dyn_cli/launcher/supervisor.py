@@ -56,7 +56,7 @@ async def supervise(
                 await role.start()
                 break
             except DynError:
-                crashes, cause = crashes + 1, role.child.cause(" while starting")
+                crashes, cause = crashes + 1, role.child.cause(while_starting=True)
 
 
 def backoff_s(crashes: int) -> int:

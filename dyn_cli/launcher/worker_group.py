@@ -79,7 +79,7 @@ class WorkerReplica:
             for gpu in sorted(self.placement.gpus):  # one order for all, so that none deadlocks
                 if self._site.gpu_start_locks[gpu].locked():
                     waiting = StartupPhase(f"waiting for another worker to start on GPU {gpu}")
-                    self._console.phase(self.name, waiting)
+                    self._console.show_phase(self.name, waiting)
                 await locks.enter_async_context(self._site.gpu_start_locks[gpu])
             listening = await self._start_engine()
         child = self.child
@@ -90,8 +90,8 @@ class WorkerReplica:
             child.kill_when_frozen(self._fault_tolerance.stall_timeout_s),
         )
         if child.status is not None:
-            raise child.error(" while starting")
-        self._console.phase(self.name, StartupPhase("ready"), done=True)
+            raise child.build_error(while_starting=True)
+        self._console.show_phase(self.name, StartupPhase("ready"), done=True)
 
     def note_death(self, *, parked: bool) -> None:
         self._announce(state="parked" if parked else "dead")
@@ -117,7 +117,7 @@ class WorkerReplica:
 
     async def _start_engine(self) -> WorkerListening:
         where = f" on {self.placement.summary}" if self.placement.summary else ""
-        self._console.phase(self.name, StartupPhase(f"starting{where}"))
+        self._console.show_phase(self.name, StartupPhase(f"starting{where}"))
         self.child = child = await self._spawn()
         try:
             async with asyncio.timeout(timeout_s := self._fault_tolerance.startup_timeout_s):
@@ -127,7 +127,7 @@ class WorkerReplica:
                 f"did not start within {timeout_s:g} s. If it is only slow, raise "
                 "--dyn-startup-timeout"
             )
-            raise child.error() from None
+            raise child.build_error() from None
 
     async def _spawn(self) -> ChildProcess:
         children, prepared = self._site.children, self.prepared

@@ -1,1 +1,1 @@
-"""Spawning children, and making sure that none is left behind."""
+"""Starting child processes, and making sure that none of their descendants is left behind."""

@@ -1,6 +1,7 @@
-"""One child: its process, its control socket and its output."""
+"""A child process that runs one of dyn's modules, with its control socket and its output."""
 
 import asyncio
+import logging
 import re
 import socket
 from collections import deque
@@ -16,175 +17,244 @@ from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import (
     ChildReport,
     Drain,
+    LogMessage,
     Ping,
     Pong,
     ProcessFailed,
     ProcessStarted,
     StartupPhase,
 )
-from dyn_cli.process.managed import ManagedProcess, describe_exit
+from dyn_cli.process.managed import ManagedProcess, describe_exit, remove_control_characters
 from dyn_cli.process.stats import read_process_stats
 
 Expected = TypeVar("Expected")
+_ControlChannel = MessageChannel[ChildReport, object]
 
 _TAIL_LINES = 20
-_LAST_WORDS_S = 1
-_CHECKS = 10
-_BUSY_PATIENCE = 6
+_FINAL_OUTPUT_WAIT_S = 1
+_CHECKS_PER_TIMEOUT = 10
+_BUSY_TIMEOUT_FACTOR = 6
+_LOGGING_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_EXIT_HINTS = {-9: ", perhaps because it ran out of memory", 0: ", as it does after a SIGTERM"}
 _EXCEPTION = re.compile(r"\b\w+(Error|Exception): .+")
 # Engines end with "see root cause above", and stack frames would push that cause out of the tail.
 _STACK_FRAME = re.compile(r'(^|\] )(  File "|    )')
 
 
+class ChildExited(LaunchError):
+    """The error for a child that has ended. The message is `cause` and the child's last lines."""
+
+    def __init__(self, cause: str, last_lines: str) -> None:
+        super().__init__(cause + last_lines)
+        self.cause = cause
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChildSpec:
+    """The module that a child runs, and its job. `ManagedProcess.spawn` explains the rest."""
+
     name: str
     python: str
     module: str
     job: object
     env: Mapping[str, str]
-    leftovers: Sequence[Path] = ()
+    cleanup_paths: Sequence[Path] = ()
     fds: Sequence[int] = ()
     cores: Sequence[int] = ()
-    indirect: bool = False
+    as_grandchild: bool = False
 
 
 class ChildProcess:
+    """The parent's handle on a child that calls `run_child`. `monitor` must run while it lives."""
+
     def __init__(
-        self, name: str, process: ManagedProcess, control: MessageChannel[ChildReport, object]
+        self,
+        name: str,
+        process: ManagedProcess,
+        incoming: _ControlChannel,
+        outgoing: _ControlChannel,
     ) -> None:
         self.name = name
         self.status: int | None = None
-        """Set once the child and all of its descendants are gone."""
+        """The exit status, which is set once the child and all of its descendants are gone."""
         self.pid: int | None = None
-        self.send = control.send
-        self._has_answered = False
+        self.send = outgoing.send
         self._process = process
-        self._control = control
+        self._incoming = incoming
+        self._outgoing = outgoing
+        self._has_pong = False
         self._reports: asyncio.Queue[ChildReport | None] = asyncio.Queue()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._failure: DynError | None = None
-        self._verdict: str | None = None
-        self._gone = asyncio.Event()
+        self._kill_reason: str | None = None
+        self._exited = asyncio.Event()
 
     @classmethod
     async def spawn(cls, spec: ChildSpec) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await ManagedProcess.spawn(
-                # -P: a folder named like an engine in the working directory must not shadow it.
-                [spec.python, "-P", "-u", "-m", spec.module, str(theirs.fileno())],
-                env=spec.env,
-                fds=[theirs.fileno(), *spec.fds],
-                cores=spec.cores,
-                leftovers=spec.leftovers,
-                indirect=spec.indirect,
-            )
-        child = cls(
-            spec.name,
-            process,
-            MessageChannel(*await asyncio.open_unix_connection(sock=ours), ChildReport),
-        )
+        """Start the child and send it its job."""
+        parent_end, child_end = socket.socketpair()
+        with parent_end, child_end:
+            incoming, outgoing = await _open_channels(parent_end)
+            try:
+                process = await ManagedProcess.spawn(
+                    # With -P, a `vllm` directory in the working directory cannot shadow the engine.
+                    [spec.python, "-P", "-u", "-m", spec.module, str(child_end.fileno())],
+                    env=spec.env,
+                    fds=[child_end.fileno(), *spec.fds],
+                    cores=spec.cores,
+                    cleanup_paths=spec.cleanup_paths,
+                    as_grandchild=spec.as_grandchild,
+                )
+            except BaseException:
+                await wait_all(incoming.close(), outgoing.close())
+                raise
+        child = cls(spec.name, process, incoming, outgoing)
         child.send(spec.job)
         return child
 
     async def monitor(
-        self, on_line: Callable[[str], None], on_phase: Callable[[StartupPhase], None]
+        self,
+        on_log: Callable[[LogMessage], None] = lambda _: None,
+        on_phase: Callable[[StartupPhase], None] = lambda _: None,
     ) -> None:
-        """Runs for the child's whole life. Its exit is watched apart from its output."""
+        """Read the child's output and reports until it exits. Cancelling this kills the child.
 
-        async def exited() -> None:
+        `on_log` receives both log records and raw output. Without it, the child stays quiet, but
+        its last lines still appear in its error.
+        """
+
+        # Watch the exit separately: a process that escaped the reaper could hold the pipe open.
+        async def wait_for_exit() -> None:
             self.status = await self._process.wait()
-            await asyncio.sleep(_LAST_WORDS_S)
+            await asyncio.sleep(_FINAL_OUTPUT_WAIT_S)
 
         try:
-            await wait_first(
-                wait_all(self._read_output(on_line), self._read_reports(on_phase)), exited()
-            )
+            reading = wait_all(self._read_output(on_log), self._read_reports(on_log, on_phase))
+            await wait_first(reading, wait_for_exit())
             self.status = await self._process.wait()
         finally:
             self._process.kill()
-            self._gone.set()
+            self._exited.set()
             self._reports.put_nowait(None)
-            await self._control.close()
+            await wait_all(self._incoming.close(), self._outgoing.close())
+
+    def relay_log(self, message: LogMessage) -> None:
+        """Log a message of this child in the current process, at its own level.
+
+        A child that has children of its own passes this method to `monitor`.
+        """
+        level = _LOGGING_LEVELS[message.resolve_level()]
+        logging.getLogger(__name__).log(level, "%s: %s", self.name, message.text)
 
     async def expect(self, kind: type[Expected]) -> Expected:
-        """The next report of that kind. Raises if the child ends first."""
+        """Return the next report of type `kind`, skipping others. Raise if the child ends first."""
         while (report := await self._reports.get()) is not None:
             if isinstance(report, kind):
                 return report
         self._reports.put_nowait(None)
-        raise self.error(" while starting")
+        raise self.build_error(while_starting=True)
 
-    async def gone(self) -> None:
-        await self._gone.wait()
+    async def wait(self) -> None:
+        """Wait until the child and all of its descendants are gone."""
+        await self._exited.wait()
 
     async def kill_when_frozen(self, timeout_s: float) -> None:
-        """For a child that follows commands. One that is busy gets several times as long."""
-        silence, vitals = 0, read_process_stats(self.pid)
-        # Counts checks and not seconds, so that a pause of this process condemns no child.
-        while silence < _CHECKS * _BUSY_PATIENCE:
-            if not silence:
-                self._has_answered = False
-                self.send(Ping())
-            await asyncio.sleep(timeout_s / _CHECKS)
-            earlier, vitals = vitals, read_process_stats(self.pid)
-            weight = 1 if vitals.is_busy_since(earlier) else _BUSY_PATIENCE
-            silence = 0 if self._has_answered else silence + weight
-        await self.kill_with_reason(f"froze for over {timeout_s:g} s, which is --dyn-stall-timeout")
+        """Ping the child, and kill it if it does not reply for `timeout_s`.
 
-    async def kill_with_reason(self, verdict: str) -> None:
-        """Returns once it is gone. `verdict` follows its name, as the cause."""
-        self._verdict = verdict
+        A child that is using the CPU or the disk gets several times as long. Only a child that
+        runs `ParentConnection.follow` replies to pings.
+        """
+        while True:
+            self._has_pong = False
+            self.send(Ping())
+            if not await self._wait_for_pong(timeout_s):
+                break
+        await self.kill_with_reason(f"was frozen for over {timeout_s:g} s (--dyn-stall-timeout)")
+
+    async def kill_with_reason(self, reason: str) -> None:
+        """Kill the child and wait for it. `reason` is a phrase that follows the child's name."""
+        self._kill_reason = reason
         self.kill()
-        await self.gone()
+        await self.wait()
 
     def kill(self) -> None:
+        """Kill the child and all of its descendants, without waiting for them."""
         self._process.kill()
 
-    def cause(self, when: str = "") -> str:
-        """Why the child is gone, in one line."""
+    def describe_exit(self, *, while_starting: bool = False) -> str:
+        """Return one sentence that says why the child ended."""
+        when = " while starting" if while_starting else ""
         if self._failure:
-            return f"{self.name} failed{when}: {self._root_cause().rstrip('.')}."
-        if self._verdict:
-            return f"{self.name} {self._verdict}."
-        hints = {-9: ", perhaps for lack of memory", 0: ", as it does after a SIGTERM"}
-        hint = hints.get(self.status or 0, "")
-        return f"{self.name} {describe_exit(self.status or 0)}{when}{hint}."
+            return f"{self.name} failed{when}: {self._find_root_cause().rstrip('.')}."
+        if self._kill_reason:
+            return f"{self.name} {self._kill_reason}."
+        status = self.status or 0
+        return f"{self.name} {describe_exit(status)}{when}{_EXIT_HINTS.get(status, '')}."
 
-    def error(self, when: str = "") -> DynError:
+    def build_error(self, *, while_starting: bool = False) -> DynError:
+        """Return the error to raise for a child that has ended."""
         if isinstance(self._failure, ConfigError):
             return self._failure
-        return LaunchError(self.cause(when) + self.last_lines())
+        cause = self.describe_exit(while_starting=while_starting)
+        return ChildExited(cause, self.format_last_lines())
 
-    def last_lines(self) -> str:
+    def format_last_lines(self) -> str:
+        """Return the child's last log lines, ready to be appended to an error message."""
         lines = "".join(f"\n  | {line}" for line in self._tail)
         return f" Its last lines:{lines}" if lines else ""
 
-    def _root_cause(self) -> str:
-        """An engine's subprocess logs the real error, and its parent only points to it."""
+    gone, cause, last_lines = wait, describe_exit, format_last_lines  # TRANSITIONAL
+
+    async def _wait_for_pong(self, timeout_s: float) -> bool:
+        # Count missed checks, not elapsed time: if this process is suspended, healthy children
+        # must not time out. A check at which the child is busy counts for less.
+        missed, previous = 0, None
+        while missed < _CHECKS_PER_TIMEOUT * _BUSY_TIMEOUT_FACTOR:
+            await asyncio.sleep(timeout_s / _CHECKS_PER_TIMEOUT)
+            if self._has_pong:
+                return True
+            stats = read_process_stats(self.pid)
+            missed += 1 if stats.is_busy_since(previous or stats) else _BUSY_TIMEOUT_FACTOR
+            previous = stats
+        return False
+
+    def _find_root_cause(self) -> str:
+        """Return the reported error, or the logged one if the report only says "root cause".
+
+        An engine's subprocess logs the real error, and the engine then merely points to it.
+        """
         reported = str(self._failure)
         if "root cause" in reported:
             logged = filter(None, map(_EXCEPTION.search, reversed(self._tail)))
             return next((found[0] for found in logged if "root cause" not in found[0]), reported)
         return reported
 
-    async def _read_output(self, on_line: Callable[[str], None]) -> None:
-        async for line in self._process.lines():
-            if not _STACK_FRAME.search(line):
-                self._tail.append(line)
-            on_line(line)
+    def _add_to_tail(self, message: LogMessage) -> None:
+        lines = message.format().split("\n")
+        self._tail.extend(line for line in lines if line and not _STACK_FRAME.search(line))
 
-    async def _read_reports(self, on_phase: Callable[[StartupPhase], None]) -> None:
+    async def _read_output(self, on_log: Callable[[LogMessage], None]) -> None:
+        async for line in self._process.lines():
+            message = LogMessage(line)
+            self._add_to_tail(message)
+            on_log(message)
+
+    async def _read_reports(
+        self, on_log: Callable[[LogMessage], None], on_phase: Callable[[StartupPhase], None]
+    ) -> None:
         with suppress(LinkError):
             while True:
-                match await self._control.receive():
+                match await self._incoming.receive():
+                    case LogMessage(text, level):
+                        message = LogMessage(remove_control_characters(text), level)
+                        self._add_to_tail(message)
+                        on_log(message)
                     case StartupPhase() as phase:
                         on_phase(phase)
                     case ProcessStarted(pid):
                         self.pid = pid
                     case Pong():
-                        self._has_answered = True
+                        self._has_pong = True
                     case ProcessFailed(failure):
                         self._failure = failure.error()
                         self._process.kill()  # a broken engine can hang on its way out
@@ -192,8 +262,24 @@ class ChildProcess:
                         self._reports.put_nowait(report)
 
 
-async def ask_to_exit(children: Sequence[ChildProcess], timeout_s: float) -> None:
+async def _open_channels(control: socket.socket) -> tuple[_ControlChannel, _ControlChannel]:
+    """Return one channel that only reads from `control`, and one that only writes to it.
+
+    asyncio closes a whole transport when a write fails. With a single transport, a ping to a child
+    that has just crashed would discard the child's last, unread reports.
+    """
+    read_streams = await asyncio.open_unix_connection(sock=control.dup())
+    unused_reader, writer = await asyncio.open_unix_connection(sock=control.dup())
+    writer.transport.pause_reading()  # type: ignore[attr-defined]  # it is a full transport
+    return (
+        MessageChannel(*read_streams, ChildReport),
+        MessageChannel(unused_reader, writer, ChildReport),
+    )
+
+
+async def drain_children(children: Sequence[ChildProcess], timeout_s: float) -> None:
+    """Ask the children to finish their requests and exit, and wait up to `timeout_s` for that."""
     for child in children:
         child.send(Drain())
     with suppress(TimeoutError):
-        await asyncio.wait_for(wait_all(*(child.gone() for child in children)), timeout_s)
+        await asyncio.wait_for(wait_all(*(child.wait() for child in children)), timeout_s)

@@ -1,4 +1,4 @@
-"""A command running under a keeper."""
+"""Running a command under the reaper, so that none of its descendants can outlive it."""
 
 import asyncio
 import json
@@ -12,15 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-_KEEPER = str(Path(__file__).with_name("reaper.py"))
-_GO_BETWEEN = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
+_REAPER_SCRIPT = str(Path(__file__).with_name("reaper.py"))
+_INTERMEDIATE_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
 _MAX_LINE_BYTES = 2**16
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ManagedProcess:
-    def __init__(self, keeper: asyncio.subprocess.Process, lifeline: int, output: int) -> None:
-        self._keeper = keeper
+    """A command whose whole process tree ends when it exits, is killed, or this process dies.
+
+    The command's real parent is `reaper.py`, which this class controls through the lifeline pipe.
+    """
+
+    def __init__(self, reaper: asyncio.subprocess.Process, lifeline: int, output: int) -> None:
+        self._reaper = reaper
         self._lifeline: int | None = lifeline
         self._output = output
 
@@ -32,30 +37,33 @@ class ManagedProcess:
         env: Mapping[str, str],
         fds: Sequence[int] = (),
         cores: Sequence[int] = (),
-        leftovers: Sequence[Path] = (),
+        cleanup_paths: Sequence[Path] = (),
+        leftovers: Sequence[Path] = (),  # TRANSITIONAL
         attached: bool = False,
-        indirect: bool = False,
+        as_grandchild: bool = False,
     ) -> Self:
-        """`leftovers` are deleted if this process dies without killing the command.
+        """Start `command`, passing it the descriptors in `fds` and pinning it to `cores`.
 
-        An `attached` one shares this process's terminal and standard streams, and has no `lines`.
-        The keeper of an `indirect` one is a grandchild, and survives a kill of this one's children.
+        The reaper deletes `cleanup_paths` if this process dies without killing the command. An
+        `attached` command shares this process's terminal and standard streams, so it has no
+        `lines`. With `as_grandchild`, the reaper survives a kill of this process's direct children.
         """
-        # Our own pipes: with asyncio's, waiting for the exit also waits for the output to close.
+        cleanup_paths = cleanup_paths or leftovers  # TRANSITIONAL
+        # With asyncio's own pipes, waiting for the exit would also wait for the output to close.
         lifeline_end, lifeline = os.pipe()
         output, output_end = os.pipe()
-        spec = {"fds": list(fds), "cores": list(cores), "leftovers": list(map(str, leftovers))}
+        spec = {"fds": list(fds), "cores": list(cores), "cleanup": list(map(str, cleanup_paths))}
         try:
-            keeper = await asyncio.create_subprocess_exec(
-                *(_GO_BETWEEN if indirect else ()),
-                *(sys.executable, "-I", "-S", _KEEPER, str(lifeline_end), json.dumps(spec)),
+            reaper = await asyncio.create_subprocess_exec(
+                *(_INTERMEDIATE_SHELL if as_grandchild else ()),
+                *(sys.executable, "-I", "-S", _REAPER_SCRIPT, str(lifeline_end), json.dumps(spec)),
                 *command,
                 stdin=None if attached else subprocess.DEVNULL,
                 stdout=None if attached else output_end,
                 stderr=None if attached else output_end,
                 env=env,
                 pass_fds=[lifeline_end, *fds],
-                start_new_session=not attached,  # Ctrl-C reaches the launcher alone
+                start_new_session=not attached,  # so that Ctrl-C reaches only the launcher
             )
         except BaseException:
             os.close(lifeline)
@@ -64,10 +72,13 @@ class ManagedProcess:
         finally:
             os.close(lifeline_end)
             os.close(output_end)
-        return cls(keeper, lifeline, output)
+        return cls(reaper, lifeline, output)
 
     async def lines(self) -> AsyncIterator[str]:
-        """Standard output and error. Someone must read this once, or the command will block."""
+        """Yield the lines of stdout and stderr.
+
+        The caller must iterate over this exactly once. Otherwise the command blocks on a full pipe.
+        """
         reader = asyncio.StreamReader()
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(self._output, "rb", 0)
@@ -80,19 +91,20 @@ class ManagedProcess:
                 if len(rest) > _MAX_LINE_BYTES:
                     lines, rest = [*lines, rest], b""
                 for line in filter(bytes.strip, lines):
-                    yield _printable(line)
+                    yield _decode_line(line)
             if rest.strip():
-                yield _printable(rest)
+                yield _decode_line(rest)
         finally:
             transport.close()
 
     def terminate(self) -> None:
-        """Sends SIGTERM to the command and all of its descendants."""
+        """Send SIGTERM to the command and all of its descendants."""
         if self._lifeline is not None:
             with suppress(BrokenPipeError):
                 os.write(self._lifeline, b"t")
 
     def kill(self) -> None:
+        """Send SIGKILL to the command and all of its descendants."""
         if self._lifeline is not None:
             with suppress(BrokenPipeError):
                 os.write(self._lifeline, b"k")
@@ -100,22 +112,27 @@ class ManagedProcess:
             self._lifeline = None
 
     async def wait(self) -> int:
-        """Returns once no descendant is left. A negative status is the signal that ended it."""
-        status = await self._keeper.wait()
+        """Wait until no descendant is left, and return the exit status, or -N after signal N."""
+        status = await self._reaper.wait()
         if status < 0 and self._lifeline is not None:
-            # Someone killed the keeper itself. Its process group is all that can still be found.
+            # Someone killed the reaper itself. Its process group is all that can still be found.
             with suppress(ProcessLookupError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
+                os.killpg(self._reaper.pid, signal.SIGKILL)
         self.kill()
         return 128 - status if status - 128 in signal.valid_signals() else status
 
 
-def _printable(line: bytes) -> str:
-    """Engines' logs can quote users' text, which must not steer the terminal."""
-    return _CONTROL.sub("", line.decode(errors="replace"))
+def _decode_line(line: bytes) -> str:
+    return remove_control_characters(line.decode(errors="replace"))
+
+
+def remove_control_characters(text: str) -> str:
+    """Remove escape sequences. Logs can quote client input, which must not control a terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def describe_exit(status: int) -> str:
+    """Return a phrase for a status from `wait`, such as "was killed by SIGKILL"."""
     if status >= 0:
         return f"exited with status {status}"
     with suppress(ValueError):

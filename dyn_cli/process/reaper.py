@@ -1,13 +1,15 @@
-"""Runs one command, and kills all of its descendants when it ends or the launcher goes.
+"""The reaper, which runs a command and kills its process tree when it or the launcher ends.
 
-    keeper.py LIFELINE SPEC COMMAND...
+    reaper.py LIFELINE SPEC COMMAND...
 
-SPEC is JSON: `fds` to pass on, `cores` to run on, and `leftovers` to delete if the launcher dies.
-LIFELINE is the descriptor of a pipe from the launcher: `t` means terminate, `k` kill, and end of
-file that it died. The exit status is the command's, or 128 plus the signal that ended it.
+LIFELINE is the descriptor of a pipe from the launcher. The byte `t` means terminate, `k` means
+kill, and end of file means that the launcher has died. SPEC is a JSON object: `fds` lists the
+descriptors to pass on, `cores` the cores to run on, and `cleanup` the paths to delete if the
+launcher dies. The exit status is the command's, or 128 plus the signal that ended it.
 
-A parent-death signal would miss the engine's own children, and a frozen worker cannot watch a
-pipe. This file runs as a script and imports only the standard library.
+A separate process is needed because a parent-death signal would miss the engine's own children,
+and a frozen worker cannot watch a pipe. This file runs as a script, and must import only the
+standard library.
 """
 
 import contextlib
@@ -27,9 +29,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> int:
+    """Run the command, clean up after it, and return its exit status."""
     lifeline, spec, command = int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
     if sys.platform == "linux":
-        # Orphans become our children, even those that left the session.
+        # Orphaned descendants become children of this process, even if they left the session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         if spec["cores"]:
             os.sched_setaffinity(0, spec["cores"])
@@ -37,7 +40,8 @@ def main() -> int:
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    # Only the launcher decides when to stop. Handlers, since SIG_IGN would pass to the command.
+    # Only the launcher decides when to stop. These are handlers because the command would
+    # inherit SIG_IGN.
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
@@ -45,35 +49,36 @@ def main() -> int:
     for fd in spec["fds"]:
         os.close(fd)
 
-    status, order = None, None
-    while status is None and order in (None, b"t"):
+    status, request = None, None
+    while status is None and request in (None, b"t"):
         if lifeline not in select.select([lifeline, wakeups], [], [])[0]:
             os.read(wakeups, 4096)
             status = dict(_reap()).get(child.pid)
-        elif (order := os.read(lifeline, 1)) == b"t":
+        elif (request := os.read(lifeline, 1)) == b"t":
             _signal_descendants(signal.SIGTERM)
 
     _kill_descendants()
-    if order != b"k" and select.select([lifeline], [], [], 0)[0] and not os.read(lifeline, 1):
-        _delete(spec["leftovers"])
+    if request != b"k" and select.select([lifeline], [], [], 0)[0] and not os.read(lifeline, 1):
+        _delete(spec["cleanup"])
     code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 
 
 def _reap() -> Iterator[tuple[int, int]]:
+    """Yield the pid and wait status of each child that has exited."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended
 
 
 def _signal_descendants(number: int) -> None:
-    for pid in descendants():
+    for pid in list_descendants():
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def _kill_descendants() -> None:
-    """Repeats until no child is left, since a process may fork while the table is being read."""
+    """Kill until no child is left, since a process may fork while the table is being read."""
     while True:
         _signal_descendants(signal.SIGKILL)
         try:
@@ -84,9 +89,10 @@ def _kill_descendants() -> None:
         time.sleep(0.01)
 
 
-def descendants() -> list[int]:
+def list_descendants() -> list[int]:
+    """Return the pids of all descendants of this process."""
     children: dict[int, list[int]] = {}
-    for pid, parent in _process_table():
+    for pid, parent in _read_process_table():
         children.setdefault(parent, []).append(pid)
     found = [os.getpid()]
     for pid in found:
@@ -94,8 +100,8 @@ def descendants() -> list[int]:
     return found[1:]
 
 
-def _process_table() -> Iterator[tuple[int, int]]:
-    """Each process with its parent."""
+def _read_process_table() -> Iterator[tuple[int, int]]:
+    """Yield the pid and the parent's pid of every process."""
     if sys.platform == "linux":
         for entry in Path("/proc").iterdir():
             if entry.name.isdigit():

@@ -1,27 +1,47 @@
-"""What the system says of a silent process. Without /proc it says nothing."""
+"""The operating system's view of a process that has stopped responding."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dyn_cli.process.reaper import descendants
+from dyn_cli.process.reaper import list_descendants
 
 
 class ProcessStats(NamedTuple):
-    state: str = ""
-    cpu_ticks: int = 0
+    """One sample of a process's scheduler state and CPU time."""
+
+    is_active: bool = False
+    """Whether the process is running, or is waiting for a core or a disk."""
+    cpu_s: float = 0
 
     def is_busy_since(self, earlier: "ProcessStats") -> bool:
-        """It has computed, or it waits for a core or a disk."""
-        return self.state in ("R", "D") or self.cpu_ticks > earlier.cpu_ticks
+        """Return whether the process is active now, or has used the CPU since `earlier`."""
+        return self.is_active or self.cpu_s > earlier.cpu_s
 
 
 def read_process_stats(pid: int | None) -> ProcessStats:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return ProcessStats(fields[0].decode(), int(fields[11]) + int(fields[12]))
-    except (OSError, IndexError):
+    """Sample a process. A process that is unknown or gone counts as idle."""
+    import psutil  # workers import this module, and an engine's environment may lack psutil
+
+    if pid is None:
         return ProcessStats()
+    try:
+        process = psutil.Process(pid)
+        status, cpu = process.status(), process.cpu_times()
+    except psutil.Error:
+        return ProcessStats()
+    is_active = status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return ProcessStats(is_active, cpu.user + cpu.system)
 
 
 def find_stopped_descendant() -> int | None:
-    return next((pid for pid in descendants() if read_process_stats(pid).state == "T"), None)
+    """Return the pid of a descendant that a signal has stopped, if there is one.
+
+    Workers call this, so it reads /proc instead of using psutil. Without /proc it finds nothing.
+    """
+    for pid in list_descendants():
+        with suppress(OSError):
+            after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+            if after_name.startswith(b" T "):
+                return pid
+    return None

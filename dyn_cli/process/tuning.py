@@ -1,23 +1,25 @@
-"""Tidies a serving process once it has started."""
+"""Process-wide settings for the frontend and the workers."""
 
 import ctypes
 import gc
 import resource
 from contextlib import suppress
 
-_ALLOCATIONS_PER_COLLECTION = 20_000  # Python's 700 would collect within every step
+_ALLOCATIONS_PER_COLLECTION = 20_000  # Python's default of 700 would collect in every engine step
 
 
 def freeze_startup_memory() -> None:
-    """What is loaded by now stays, so the collector need not walk it, as streams wait."""
+    """Exempt everything loaded so far from garbage collection, whose pauses stall all streams."""
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    # Loading a tokenizer frees tens of MiB, which glibc would keep.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    # Loading a tokenizer frees tens of MiB, which glibc would not return to the system by itself.
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim:
+        malloc_trim(0)
 
 
 def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files to the hard limit, since each client needs one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**20), hard))

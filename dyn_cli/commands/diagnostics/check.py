@@ -49,7 +49,7 @@ def check(settings: ServerSettings, environ: Mapping[str, str]) -> bool:
         no_gpus = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
         report = asyncio.run(_compare(pool, console, {**environ, **no_gpus}))
     finally:
-        console.settle()
+        console.end_startup()
     write_line(sys.stdout, report.as_json() if settings.json else report.as_text())
     return report.agrees
 
@@ -76,12 +76,12 @@ async def _compare(pool: PoolPlan, console: Console, environ: Mapping[str, str])
             card = await ModelSource(pool.settings, children).card()
             stages = choose_stages(card, inspect_model_support(card), settings, pool.backend)
             if ours := _dyns_outcomes(stages):
-                console.phase(name, StartupPhase("running its own processors"))
+                console.show_phase(name, StartupPhase("running its own processors"))
                 job = ParityJob(backend=name, card=stages.card, trials=[trial for trial, _ in ours])
                 theirs = await children.ask(
                     name, "dyn_cli.worker.subprocesses.parity", job, ParityResults, python.path
                 )
-                console.phase(name, StartupPhase("done"), done=True)
+                console.show_phase(name, StartupPhase("done"), done=True)
                 pairs = zip(ours, theirs.outcomes, strict=True)
                 comparisons = [Comparison(*mine, engines) for mine, engines in pairs]
     return Report(pool.settings.model, pool.backend, stages, comparisons)

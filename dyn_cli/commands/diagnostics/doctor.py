@@ -18,7 +18,7 @@ from dyn_cli.core.errors import DynError
 from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.offload.host_memory import read_available_memory
 from dyn_cli.launcher.admin.run_dir import open_run_dir
-from dyn_cli.launcher.console.plain import Console, write_line
+from dyn_cli.launcher.console.plain import SilentConsole, write_line
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import DeviceAllocator
 from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, Machine, inspect_machine
@@ -164,7 +164,7 @@ def _launch(
         pass
 
     async def findings() -> list[Finding]:
-        found, console = [], _Silent()
+        found, console = [], SilentConsole()
         with open_run_dir(None) as files:
             around = LaunchContext(files=files, console=console, machine=machine, environ=environ)
             async with open_process_manager(files, console, environ) as children:
@@ -182,8 +182,3 @@ def _launch(
         return [*found, Finding("launch", "ok", f"{engines} takes these arguments")]
 
     yield from asyncio.run(findings())
-
-
-class _Silent(Console):
-    def _print(self, source: str, text: str) -> None:
-        pass

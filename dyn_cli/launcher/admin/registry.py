@@ -24,7 +24,11 @@ _LOCK_S = 10
 
 @dataclass(frozen=True, slots=True)
 class ServerRegistry:
-    folder: Path
+    directory: Path
+
+    @property
+    def folder(self) -> Path:  # TRANSITIONAL
+        return self.directory
 
     @classmethod
     def open(cls, environ: Mapping[str, str]) -> Self:
@@ -45,25 +49,27 @@ class ServerRegistry:
             f"Cannot keep records in {folder}. Set DYN_STATE_DIR to a folder of yours."
         )
 
-    def running(self) -> dict[str, Path]:
+    def list_running(self) -> dict[str, Path]:
         """The socket of each."""
         found = {}
-        for record in sorted(self.folder.glob(f"*{_SUFFIX}")):
+        for record in sorted(self.directory.glob(f"*{_SUFFIX}")):
             with suppress(OSError):
                 if _answers(address := record.readlink()):
                     found[record.name.removesuffix(_SUFFIX)] = address
         return found
 
-    def log(self, name: str) -> Path:
-        return self.folder / f"{name}.log"
+    def get_log_path(self, name: str) -> Path:
+        return self.directory / f"{name}.log"
+
+    running, log = list_running, get_log_path  # TRANSITIONAL
 
     @contextmanager
     def claim(self, asked: str | None, usual: str, address: Path) -> Iterator[str]:
         """Yields the name. `address` must be listening already."""
         names = [asked] if asked else [usual, f"{usual}-{os.getpid()}"]
-        with lock_directory(self.folder, _LOCK_S):
-            running = self.running()
-            for record in self.folder.glob(f"*{_SUFFIX}"):
+        with lock_directory(self.directory, _LOCK_S):
+            running = self.list_running()
+            for record in self.directory.glob(f"*{_SUFFIX}"):
                 if record.is_symlink() and record.name.removesuffix(_SUFFIX) not in running:
                     record.unlink(missing_ok=True)
             if (name := next((name for name in names if name not in running), None)) is None:
@@ -71,7 +77,7 @@ class ServerRegistry:
                     f"--dyn-name: a tree named {asked} is running. Stop it with `dyn stop "
                     f"--dyn-name {asked}`, or pass another name."
                 )
-            (record := self.folder / f"{name}{_SUFFIX}").symlink_to(address)
+            (record := self.directory / f"{name}{_SUFFIX}").symlink_to(address)
         try:
             yield name
         finally:

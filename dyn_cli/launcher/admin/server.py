@@ -17,7 +17,6 @@ from dyn_cli.ipc.admin import (
     AdminReply,
     AdminRequest,
     AdminResult,
-    LogLine,
     ReloadRequest,
     ScaleRequest,
     ServerHealth,
@@ -112,7 +111,7 @@ class AdminServer:
         """It goes on if the caller leaves, since half a change is worse than either end."""
         if (state := self._description().state) in ("starting", "changing", "stopping"):
             raise LaunchError(f"The tree is {state}. `dyn wait` waits until it is ready.")
-        with self._console.copied_to(lambda source, text: caller.send(LogLine(source, text))):
+        with self._console.forward_to(caller.send):
             self._change = changing = asyncio.ensure_future(change())
             await asyncio.wait([changing])
         self._change = None

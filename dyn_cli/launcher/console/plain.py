@@ -1,64 +1,95 @@
-"""The one printer. Messages and children's output go to standard error, behind a name."""
+"""The console, through which all of a server's messages and child output go to stderr."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
-from dyn_cli.ipc.control import StartupPhase
+from dyn_cli.ipc.admin import LogLine
+from dyn_cli.ipc.control import LogMessage, StartupPhase
 
-_LEVEL = re.compile(r"^(Warning|Error):|\b(WARNING|ERROR)\b")
+LAUNCHER_SOURCE = "dyn"
 
 
 class Console:
-    """Plain prefixed lines, for logs and CI."""
+    """A console for log files and CI, which prints each line behind the name of its source."""
 
     def __init__(self) -> None:
-        self._shown: dict[str, tuple[str, int]] = {}
-        self._copy: Callable[[str, str], None] | None = None
+        self._last_phases: dict[str, tuple[str, int]] = {}
+        self._on_line: Callable[[LogLine], None] | None = None
 
-    def line(self, source: str, text: str) -> None:
-        self._print(source, text)
-        if self._copy:
-            self._copy(source, text)
+    def info(self, text: str) -> None:
+        self.log(LogMessage(text, "info"))
+
+    def warning(self, text: str) -> None:
+        self.log(LogMessage(text, "warning"))
+
+    def error(self, text: str) -> None:
+        self.log(LogMessage(text, "error"))
+
+    def log(self, message: LogMessage, source: str = LAUNCHER_SOURCE) -> None:
+        """Print a message of the launcher, or of the child process named `source`."""
+        self._print(source, message)
+        if self._on_line:
+            self._on_line(LogLine(source, message.text, message.level))
+
+    def log_line(self, line: LogLine) -> None:
+        """Print a line that another console has forwarded."""
+        self.log(LogMessage(line.text, line.level), line.source)
+
+    say = info  # TRANSITIONAL
+
+    def line(self, source: str, text: str) -> None:  # TRANSITIONAL
+        self.log(LogMessage(text), source)
 
     @contextmanager
-    def copied_to(self, copy: Callable[[str, str], None]) -> Iterator[None]:
-        self._copy = copy
+    def forward_to(self, on_line: Callable[[LogLine], None]) -> Iterator[None]:
+        """Also pass every line to `on_line` during the block."""
+        self._on_line = on_line
         try:
             yield
         finally:
-            self._copy = None
+            self._on_line = None
 
-    def say(self, text: str) -> None:
-        self.line("dyn", text)
-
-    def phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
+    def show_phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
+        """Show the start-up step of `source`. A download prints one line for every 10%."""
         tenths = 10 * phase.done_bytes // phase.total_bytes if phase.total_bytes else 0
-        if self._shown.get(source) != (phase.name, tenths):
-            self._shown[source] = phase.name, tenths
-            self.line(source, f"{phase.name} {megabytes(phase)}".rstrip())
+        if self._last_phases.get(source) != (phase.name, tenths):
+            self._last_phases[source] = phase.name, tenths
+            self.log(LogMessage(f"{phase.name} {format_progress(phase)}".rstrip(), "info"), source)
 
-    def settle(self) -> None:
-        """Start-up is over, one way or another, and nothing animates from here on."""
+    def end_startup(self) -> None:
+        """Stop any live display, because start-up has succeeded or failed."""
 
-    def _print(self, source: str, text: str) -> None:
-        write_line(sys.stderr, f"[{source}] {text}")
+    def _print(self, source: str, message: LogMessage) -> None:
+        lines = message.format().split("\n")
+        write_line(sys.stderr, "\n".join(f"[{source}] {line}" for line in lines))
 
 
 class JsonConsole(Console):
-    def _print(self, source: str, text: str) -> None:
-        now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        found = _LEVEL.search(text)
-        level = found[0].lower().rstrip(":") if found else "info"
-        entry = {"time": now, "level": level, "source": source, "message": text}
+    """The console for `--dyn-log-format json`, which prints one JSON object for each message."""
+
+    def _print(self, source: str, message: LogMessage) -> None:
+        entry = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "level": message.resolve_level(),
+            "source": source,
+            "message": message.text,
+        }
         write_line(sys.stderr, json.dumps(entry))
 
 
+class SilentConsole(Console):
+    """A console that prints nothing."""
+
+    def _print(self, source: str, message: LogMessage) -> None:
+        pass
+
+
 def open_console(environ: Mapping[str, str], log_format: str = "text") -> Console:
+    """Return the console that suits the log format and whatever stderr is connected to."""
     if log_format == "json":
         return JsonConsole()
     if sys.stderr.isatty() and environ.get("TERM") != "dumb" and not environ.get("CI"):
@@ -69,12 +100,13 @@ def open_console(environ: Mapping[str, str], log_format: str = "text") -> Consol
 
 
 def write_line(stream: TextIO, text: str) -> None:
-    """A reader that has gone away is no reason to stop serving."""
+    """Print and flush a line. A closed pipe is ignored, since it is no reason to stop serving."""
     with suppress(OSError):
         print(text, file=stream, flush=True)
 
 
-def megabytes(phase: StartupPhase) -> str:
+def format_progress(phase: StartupPhase) -> str:
+    """Return a download's progress, such as `120/270 MB`, or an empty string for other phases."""
     if not phase.total_bytes:
         return ""
     return f"{phase.done_bytes / 1e6:,.0f}/{phase.total_bytes / 1e6:,.0f} MB"

@@ -1,4 +1,4 @@
-"""The start-up display on a terminal: a live row per process, with the logs scrolling above."""
+"""The console for interactive terminals."""
 
 import time
 from contextlib import suppress
@@ -11,56 +11,60 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from dyn_cli.ipc.control import StartupPhase
-from dyn_cli.launcher.console.plain import Console, megabytes
+from dyn_cli.ipc.control import LogMessage, StartupPhase
+from dyn_cli.launcher.console.plain import LAUNCHER_SOURCE, Console, format_progress
 
 
 @dataclass(slots=True)
-class _Row:
+class _ProgressRow:
+    """The start-up state of one process."""
+
     phase: StartupPhase
-    began_at: float = field(default_factory=time.monotonic)
+    started_at: float = field(default_factory=time.monotonic)
     done_at: float | None = None
 
 
 class TerminalConsole(Console):
+    """A console with a live row for each starting process, and the log scrolling above them."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._rows: dict[str, _Row] = {}
+        self._rows: dict[str, _ProgressRow] = {}
         self._spinner = Spinner("dots", style="cyan")
         self._console = RichConsole(stderr=True, highlight=False)
-        self._live = Live(console=self._console, get_renderable=self._table, refresh_per_second=8)
-        self._settled = False
+        self._has_startup_ended = False
+        self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=8)
 
-    def _print(self, source: str, text: str) -> None:
-        style = "bold cyan" if source == "dyn" else "dim"
+    def _print(self, source: str, message: LogMessage) -> None:
+        style = "bold cyan" if source == LAUNCHER_SOURCE else "dim"
         with suppress(OSError):
-            line = Text.assemble((f"[{source}] ", style), text)
-            self._console.print(line, soft_wrap=True)
+            for line in message.format().split("\n"):
+                self._console.print(Text.assemble((f"[{source}] ", style), line), soft_wrap=True)
 
-    def phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
-        if self._settled:
-            super().phase(source, phase)
+    def show_phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
+        if self._has_startup_ended:
+            super().show_phase(source, phase)
             return
-        row = self._rows.setdefault(source, _Row(phase))
+        row = self._rows.setdefault(source, _ProgressRow(phase))
         row.phase, row.done_at = phase, time.monotonic() if done else None
         self._live.start()
 
-    def settle(self) -> None:
-        self._settled = True
+    def end_startup(self) -> None:
+        self._has_startup_ended = True
         with suppress(OSError):
             self._live.stop()
 
-    def _table(self) -> Table:
+    def _render(self) -> Table:
         table = Table.grid(padding=(0, 2))
         for source, row in list(self._rows.items()):
             phase = row.phase
-            busy = Text("·", "dim") if self._settled else self._spinner
+            busy = Text("·", "dim") if self._has_startup_ended else self._spinner
             table.add_row(
                 Text("✓", "green") if row.done_at else busy,
                 Text(source, "bold"),
                 Text(phase.name),
                 ProgressBar(phase.total_bytes, phase.done_bytes, 20) if phase.total_bytes else "",
-                megabytes(phase),
-                Text(f"{(row.done_at or time.monotonic()) - row.began_at:.0f} s", "dim"),
+                format_progress(phase),
+                Text(f"{(row.done_at or time.monotonic()) - row.started_at:.0f} s", "dim"),
             )
         return table

@@ -77,7 +77,7 @@ class ModelSource:
                 await self._children.ask(
                     "model", "dyn_cli.launcher.models.download", job, DownloadResult
                 )
-            ).folder
+            ).directory
         )
 
 

@@ -64,7 +64,7 @@ class Preflight:
         # A missing or unsupported engine in any pool must cost no download.
         pythons = [await asyncio.to_thread(self._interpreter, pool) for pool in pools]
         for pool, python in zip(pools, pythons, strict=True):
-            self._console.phase("model", StartupPhase(f"resolving {pool.settings.model}"))
+            self._console.show_phase("model", StartupPhase(f"resolving {pool.settings.model}"))
             async with task_group() as tasks:
                 resolving = tasks.create_task(self._resolve(pool, python, introduce))
                 probe = await self._probe(pool, python)
@@ -79,7 +79,7 @@ class Preflight:
         for each in () if self._settings.ray else self._prepared:  # each node fetches its own
             source = ModelSource(each.pool.settings, self._children)
             await source.fetch_weights(each.card, each.probe.weights)
-        self._console.phase("model", StartupPhase("on disk"), done=True)
+        self._console.show_phase("model", StartupPhase("on disk"), done=True)
 
     def _gpu_request(self, pool: PoolPlan, probe: Probe) -> GpuRequest:
         if not self._settings.ray:
@@ -151,7 +151,7 @@ class Preflight:
 
     async def _probe(self, pool: PoolPlan, python: Interpreter) -> Probe:
         name, gpus = pool.backend.name, len(self._around.machine.gpus)
-        self._console.phase(name, StartupPhase("checking its arguments"))
+        self._console.show_phase(name, StartupPhase("checking its arguments"))
         job = ProbeJob(backend=name, engine_args=pool.user_args, visible_gpus=gpus)
         if self._settings.ray:
             remote = ray_job(self._settings, pool, job, Probe())
@@ -161,7 +161,7 @@ class Preflight:
         else:
             module = "dyn_cli.worker.subprocesses.probe"
             probe = (await self._children.ask(name, module, job, ProbeResult, python.path)).probe
-        self._console.phase(name, StartupPhase("arguments accepted"), done=True)
+        self._console.show_phase(name, StartupPhase("arguments accepted"), done=True)
         return probe
 
     def _check_names(self) -> None:

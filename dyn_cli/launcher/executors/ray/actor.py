@@ -16,6 +16,7 @@ from dyn_cli.ipc.admin import LogLine
 from dyn_cli.ipc.control import (
     DownloadResult,
     Drain,
+    LogMessage,
     ProbeResult,
     ProcessFailed,
     StartupPhase,
@@ -43,10 +44,10 @@ class _Relay(Console):
         super().__init__()
         self.news: asyncio.Queue[News] = asyncio.Queue()
 
-    def line(self, source: str, text: str) -> None:
-        self.news.put_nowait(LogLine(source, text))
+    def _print(self, source: str, message: LogMessage) -> None:
+        self.news.put_nowait(LogLine(source, message.format()))
 
-    def phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
+    def show_phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
         self.news.put_nowait(phase)
 
 
@@ -107,7 +108,7 @@ class RayWorkerActor:
                         await children.ask(
                             "model", "dyn_cli.launcher.models.download", fetch, DownloadResult
                         )
-                    ).folder
+                    ).directory
                     for theirs, fetch in job.downloads.items()
                 }
                 work = _localized(job.work, folders, files.folder, node_address)
