@@ -1,0 +1,65 @@
+model: org/model
+backend: sim
+served_model_name: [first, second]
+revision: v1.0
+tokenizer: org/tokenizer
+tokenizer-revision: v2
+tokenizer-mode: slow
+download-dir: models
+trust-remote-code: yes
+default-chat-template-kwargs: {enable_thinking: false}
+generation-config: vllm
+override-generation-config: '{"temperature": 0.5}'
+tool-call-parser: hermes
+reasoning-parser: qwen3
+enable-auto-tool-choice: true
+dyn-stop-in-reasoning: true
+dyn-backend-preprocessor: true
+dyn-backend-postprocessor: false
+dyn-preprocessor-helpers: 2
+dyn-token-cache-size: 8MiB
+dyn-grammar-backend: xgrammar
+dyn-grammar-timeout: 2.5
+dyn-workers: 3
+dyn-frontends: 2
+dyn-router: round-robin
+dyn-ready-file: ready.json
+dyn-name: stored
+dyn-log-format: json
+dyn-log-speculation: true
+dyn-startup-timeout: 900
+dyn-stall-timeout: 20
+dyn-progress-timeout: 120
+dyn-drain-timeout: 5
+dyn-wait-timeout: 60
+dyn-max-tries: 4
+dyn-max-restarts: 2
+dyn-crash-window: 30
+dyn-max-queue: 100
+dyn-max-body-size: 1MiB
+dyn-max-header-size: 16KiB
+dyn-max-json-depth: 32
+dyn-max-json-values: 10000
+dyn-max-messages: 50
+dyn-max-tools: 20
+dyn-max-stops: 8
+dyn-max-n: 4
+dyn-header-timeout: 10
+dyn-body-timeout: 20
+dyn-max-stream-buffer: 2MiB
+dyn-kv-host-size: 2GiB
+dyn-kv-disk-size: 10GiB
+dyn-kv-disk-dir: kv
+host: localhost
+port: 8080
+api-key: [one, two]
+root-path: /llm
+allowed-origins: ["http://localhost:3000"]
+allowed-methods: [GET, POST]
+allowed-headers: [authorization]
+allow-credentials: true
+dyn-strict-fields: true
+dyn-tgi-compat: true
+dyn-lmi-formatter: sse
+max_model_len: 4096
+no-enable-prefix-caching: false
