@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 import typer
-from typer.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
 from dyn_cli import api
 from dyn_cli.cli.main import app

@@ -35,7 +35,14 @@ def test_every_block_of_a_disk_cache_is_valid_and_reused(start_sim, tmp_path):
     assert verified.returncode == 0, verified.stdout + verified.stderr
     assert json.loads(verified.stdout)["blocks"] == 5
 
-    tiers = ("--dyn-kv-host-blocks", 20, "--dyn-kv-disk-dir", directory, "--dyn-kv-disk-size", "1GiB")
+    tiers = (
+        "--dyn-kv-host-blocks",
+        20,
+        "--dyn-kv-disk-dir",
+        directory,
+        "--dyn-kv-disk-size",
+        "1GiB",
+    )
     with start_sim("--step-ms", 0, *tiers) as server:
         # The sim backend fails a request if a loaded block has the wrong bytes.
         def count_cached_tokens(prompt, **fields):

@@ -23,7 +23,7 @@ def model_dir(*, weights=False):
 
 
 def copy_model(folder, **changes):
-    """The small files in `folder`. `config={...}` changes keys of config.json, and so on."""
+    """Copy the model's small files. `config={...}` changes keys of config.json, and so on."""
     folder.mkdir(exist_ok=True)
     for name in SMALL_FILES:
         data = (model_dir() / name).read_bytes()
@@ -38,7 +38,7 @@ def card_of(folder, **options):
 
 
 def model_without_tokenizer_json(folder):
-    """The test model's real tokenizer in its older format, which only transformers loads."""
+    """Copy the model with its tokenizer in the older format, which only transformers loads."""
     file = copy_model(folder) / "tokenizer.json"
     tokenizers.Tokenizer.from_file(str(file)).model.save(str(folder))
     file.unlink()

@@ -18,13 +18,13 @@ import openai
 import psutil
 
 DYN = str(Path(sys.executable).with_name("dyn"))
-_STATE = tempfile.TemporaryDirectory(prefix="t-")  # so that no test finds a developer's tree
+_STATE = tempfile.TemporaryDirectory(prefix="t-")  # so no test finds a developer's server
 atexit.register(_STATE.cleanup)
 HELLO = [{"role": "user", "content": "Hello!"}]
 
 
 def wait_until(condition, timeout_s=60):
-    """Returns the condition's first true value."""
+    """Return the first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {condition}"
@@ -33,7 +33,7 @@ def wait_until(condition, timeout_s=60):
 
 
 def environment(**changes):
-    """Without the developer's own settings, offline, and with telemetry off. None unsets."""
+    """Return an offline environment without telemetry or the developer's settings. None unsets."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("DYN_")}
     env |= {
         "HF_HUB_OFFLINE": "1",
@@ -47,7 +47,7 @@ def environment(**changes):
 
 
 def run_dyn(*args, env=None, cwd=None, prefix=(), stdin=""):
-    """For commands that end by themselves."""
+    """Run a dyn command that ends by itself, and return the completed process."""
     command = [*prefix, DYN, *map(str, args)]
     env = environment(**env or {})
     return subprocess.run(
@@ -68,14 +68,14 @@ def is_running(process):
 
 
 def events_of(response):
-    """The JSON of each server-sent event, and "[DONE]" as it is."""
+    """Yield the JSON of each server-sent event, and "[DONE]" as a string."""
     for line in filter(None, response.iter_lines()):
         assert line.startswith("data: ")
         yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
 
 
 def typed_events_of(response):
-    """The JSON of each server-sent event, whose name must be its type."""
+    """Return the JSON of each server-sent event, checking that the event's name is its type."""
     assert response.status_code == 200, response.text
     events = []
     for frame in response.text.removesuffix("\n\n").split("\n\n"):
@@ -86,7 +86,7 @@ def typed_events_of(response):
 
 
 class Server:
-    """A `dyn serve` that is ended, with all of its descendants, when its block ends."""
+    """A running `dyn serve`, which is killed with all of its descendants when its block ends."""
 
     def __init__(self, *args, env=None, port=0, cwd=None, dyn=DYN, role="serve", prefix=()):
         self._folder = tempfile.TemporaryDirectory(prefix="t-")
@@ -126,7 +126,7 @@ class Server:
         wait_until(lambda: self.ready_file.exists() or self.process.poll() is not None, timeout_s)
         assert self.process.poll() is None, self.log
         self.url = json.loads(self.ready_file.read_text())["url"]
-        if self.url.startswith("http"):  # a worker's is etcd's
+        if self.url.startswith("http"):  # `dyn worker` reports etcd's address
             self.http.base_url = self.url
         return self
 
@@ -141,7 +141,7 @@ class Server:
         return self.exit_status()
 
     def press_ctrl_c(self):
-        """A terminal signals the whole foreground group."""
+        """Signal the whole foreground process group, as a terminal does."""
         os.killpg(self.process.pid, signal.SIGINT)
 
     def descendants(self):
@@ -176,14 +176,14 @@ class Server:
         return self.http.get("/dyn/status").json()["workers"]
 
     def command(self, *args, **options):
-        """One of dyn's, for this tree."""
+        """Run a dyn command against this server."""
         return run_dyn(*args, env={"DYN_URL": self.url}, **options)
 
     def states(self):
         return [worker["state"] for worker in self.workers()]
 
     def strike(self, number=signal.SIGKILL):
-        """Signals the worker that has a request, once there is one. Returns its status."""
+        """Wait until a worker has a request, send it a signal, and return its status from before."""
 
         def busy():
             workers = (w for w in self.workers() if w["state"] == "ready")
@@ -211,7 +211,7 @@ class Server:
 
     @contextlib.contextmanager
     def stream(self, messages=HELLO, *, after=0, **fields):
-        """The events of a streamed chat, from number `after` on."""
+        """Open a streamed chat, and yield its events from number `after` on."""
         body = {"messages": messages, "stream": True, **fields}
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             assert response.status_code == 200, response.read()
@@ -221,7 +221,7 @@ class Server:
 
     @contextlib.contextmanager
     def unanswered(self, route="/v1/chat/completions", **fields):
-        """Sends a request, reads nothing, and hangs up when the block ends."""
+        """Send a request without reading the response, and disconnect when the block ends."""
         body, url = json.dumps(fields).encode(), httpx.URL(self.url)
         head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection((url.host, url.port)) as connection:
