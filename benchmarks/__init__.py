@@ -1,1 +1,1 @@
-"""Benchmarks and load tests of dyn. Run one with `python -m benchmarks NAME`."""
+"""Benchmarks and load tests of dyn. `python -m benchmarks` lists them."""

@@ -1,21 +1,21 @@
-"""Streams from sim workers while they are killed, frozen and drained, and compares every answer
-with that of a run without faults.
+"""Stream from `sim` workers while they are killed, frozen and drained.
 
-    python -m scripts.chaos [--requests 10000] [--faults 50] [--workers 4] [--seed 0]
+Every response must equal that of a run without faults. The report is JSON, in which everything
+under `problems` should be empty or 0. Otherwise the exit status is 1.
 """
 
-import argparse
 import asyncio
 import os
 import signal
-import sys
 from collections import Counter
 from contextlib import closing, suppress
 from random import Random
+from typing import Any, NamedTuple
 
 import msgspec
 import uvloop
 
+from benchmarks.support.console import build_parser
 from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.bench.workloads import COMMON_WORDS
 from dyn_cli.commands.manage.address import ServerAddress
@@ -23,17 +23,33 @@ from dyn_cli.core.tasks import wait_all
 from tests.support.models import model_dir
 from tests.support.server import Server, is_running, wait_until
 
-CLIENTS, REQUEST_TIMEOUT_S = 64, 120
-SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
-FLAGS = (
+CLIENTS = 64
+REQUEST_TIMEOUT_S = 120
+FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
+SERVER_FLAGS = (
     *("--backend", "sim", "--step-ms", 5, "--dyn-stall-timeout", 2),
-    *("--dyn-max-tries", 1000, "--dyn-crash-window", 0),  # these faults are nobody's doing
+    # No request or worker causes these faults, so dyn must not give up on any.
+    *("--dyn-max-tries", 1000, "--dyn-crash-window", 0),
 )
-Outcome = tuple[str | None, str, int, int]
 
 
-def bodies(count: int, random: Random) -> list[bytes]:
-    def body() -> dict[str, object]:
+class StreamOutcome(NamedTuple):
+    """The parts of a response that a fault must not change."""
+
+    error: str | None
+    text: str
+    prompt_tokens: int
+    output_tokens: int
+
+
+def build_bodies(count: int, random: Random) -> list[bytes]:
+    """Return random chat requests.
+
+    Half of them have stop strings, and a scripted reply full of multi-byte characters. A worker
+    holds back a partial character or the start of a stop string, which a migration must not lose.
+    """
+
+    def build_body() -> dict[str, object]:
         question = " ".join(random.choices(COMMON_WORDS, k=random.randint(1, 200)))
         script = "".join(random.choices(["雪", "🦊", " ST", "OP", " a", "é"], k=30))
         return {
@@ -41,81 +57,95 @@ def bodies(count: int, random: Random) -> list[bytes]:
             "max_tokens": random.randint(1, 80),
             "stream": True,
             "stream_options": {"include_usage": True},
-            # Half characters and the beginnings of stop strings are held back when a worker goes.
             **random.choice([{}, {"stop": [" STOP", "ing s"], "dyn": {"sim": {"reply": script}}}]),
         }
 
-    return [msgspec.json.encode(body()) for _ in range(count)]
+    return [msgspec.json.encode(build_body()) for _ in range(count)]
 
 
-async def play(
-    server: Server, requests: list[bytes], faults: int, random: Random
-) -> tuple[list[Outcome], Counter[str]]:
-    outcomes: dict[int, Outcome] = {}
-    sent: Counter[str] = Counter()
-    fault_before = set(random.sample(range(len(requests)), faults))
-    remaining, struck = iter(enumerate(requests)), set[int]()
+async def send_with_faults(
+    server: Server, bodies: list[bytes], faults: int, random: Random
+) -> tuple[list[StreamOutcome], Counter[str]]:
+    """Send all requests. Return their outcomes, and how often each signal was sent to a worker."""
+    outcomes: dict[int, StreamOutcome] = {}
+    signals_sent: Counter[str] = Counter()
+    signalled_pids: set[int] = set()
+    fault_before = set(random.sample(range(len(bodies)), faults))
+    remaining = iter(enumerate(bodies))
 
-    async def strike() -> None:
-        """Only a worker of this tree, and each of its lives once."""
+    async def inject_fault() -> None:
+        """Signal one of this server's ready workers, but never the same process twice."""
         while True:
             workers = await asyncio.to_thread(server.workers)
-            if pids := [
-                w["pid"] for w in workers if w["state"] == "ready" and w["pid"] not in struck
-            ]:
-                struck.add(pid := random.choice(pids))
-                sent[(number := SIGNALS[sent.total() % len(SIGNALS)]).name] += 1
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-                return
+            ready_pids = (worker["pid"] for worker in workers if worker["state"] == "ready")
+            pids = [pid for pid in ready_pids if pid not in signalled_pids]
+            if pids:
+                break
             await asyncio.sleep(0.05)
+        pid = random.choice(pids)
+        fault = FAULT_SIGNALS[signals_sent.total() % len(FAULT_SIGNALS)]
+        signalled_pids.add(pid)
+        signals_sent[fault.name] += 1
+        with suppress(ProcessLookupError):
+            os.kill(pid, fault)
 
-    async def client() -> None:
+    async def run_client() -> None:
         for number, body in remaining:
             if number in fault_before:
-                await asyncio.wait_for(strike(), REQUEST_TIMEOUT_S)
-            answer = await http.ask("/v1/chat/completions", body)
-            prompt_tokens = answer.usage.prompt_tokens if answer.usage else 0
-            outcomes[number] = answer.error, answer.text, prompt_tokens, answer.output_tokens
+                await asyncio.wait_for(inject_fault(), REQUEST_TIMEOUT_S)
+            response = await http.ask("/v1/chat/completions", body)
+            prompt_tokens = response.usage.prompt_tokens if response.usage else 0
+            outcomes[number] = StreamOutcome(
+                response.error, response.text, prompt_tokens, response.output_tokens
+            )
 
     with closing(StreamingClient(ServerAddress(server.url), REQUEST_TIMEOUT_S)) as http:
-        await wait_all(*(client() for _ in range(CLIENTS)))
-    return [outcomes[number] for number in range(len(requests))], sent
+        await wait_all(*(run_client() for _ in range(CLIENTS)))
+    return [outcomes[number] for number in range(len(bodies))], signals_sent
 
 
-def chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, object]:
-    """Everything under `problems` should be empty or 0."""
+def chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, Any]:
+    """Send the same requests without faults and with them, and return the report."""
     random = Random(seed)
-    asked = bodies(requests, random)
-    with Server(model_dir(), *FLAGS, "--dyn-workers", workers) as server:
-        expected, _ = uvloop.run(play(server.ready(), asked, 0, random))
-        found, sent = uvloop.run(play(server, asked, faults, random))
+    bodies = build_bodies(requests, random)
+    with Server(model_dir(), *SERVER_FLAGS, "--dyn-workers", workers) as server:
+        expected, _ = uvloop.run(send_with_faults(server.ready(), bodies, 0, random))
+        actual, signals_sent = uvloop.run(send_with_faults(server, bodies, faults, random))
 
-        def has_healed() -> bool:
-            now = server.workers()
-            restarts = sum(worker["restarts"] for worker in now)
-            return restarts >= faults and all(worker["state"] == "ready" for worker in now)
+        def has_recovered() -> bool:
+            statuses = server.workers()
+            restarts = sum(worker["restarts"] for worker in statuses)
+            return restarts >= faults and all(worker["state"] == "ready" for worker in statuses)
 
-        wait_until(has_healed)
+        wait_until(has_recovered)
         server.wait_until_idle()
         status, processes = server.http.get("/dyn/status").json(), server.descendants()
+        restarts = sum(worker["restarts"] for worker in status["workers"])
         problems = {
-            "failed": Counter(error for error, *_ in expected + found if error),
-            "differing": sum(a != b for a, b in zip(expected, found, strict=True)),
-            "unasked restarts": sum(worker["restarts"] for worker in status["workers"]) - faults,
-            "still queued": status["queued"] + status["models"][0]["waiting"],
-            "spare processes": len(processes) - 2 * (1 + workers),
+            "failed requests": Counter(o.error for o in expected + actual if o.error),
+            "changed responses": sum(a != b for a, b in zip(expected, actual, strict=True)),
+            "restarts without a fault": restarts - faults,
+            "requests still queued": status["queued"] + status["models"][0]["waiting"],
+            # The frontend and each worker have one reaper.
+            "extra processes": len(processes) - 2 * (1 + workers),
             "exit status": server.stop(),
             "processes left": sum(map(is_running, processes)),
             "files left": [path.name for path in server.folder.iterdir() if path.name != "log"],
         }
-    return {"faults": sent, "moves": status["models"][0]["moves"], "problems": problems}
+    return {"faults": signals_sent, "moves": status["models"][0]["moves"], "problems": problems}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"requests": 10_000, "faults": 50, "workers": 4, "seed": 0}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    report = msgspec.to_builtins(chaos(**vars(parser.parse_args())))
+def main(argv: list[str]) -> int:
+    parser = build_parser("chaos", __doc__)
+    for name, default, meaning in (
+        ("requests", 10_000, "requests in each of the two runs"),
+        ("faults", 50, "signals to send to workers during the second run"),
+        ("workers", 4, "number of sim workers"),
+        ("seed", 0, "seed for the requests and the faults"),
+    ):
+        parser.add_argument(
+            f"--{name}", type=int, default=default, help=f"{meaning} (default: {default})"
+        )
+    report = chaos(**vars(parser.parse_args(argv)))
     print(msgspec.json.format(msgspec.json.encode(report)).decode())
-    sys.exit(any(report["problems"].values()))
+    return 1 if any(report["problems"].values()) else 0

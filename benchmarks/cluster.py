@@ -1,28 +1,37 @@
-"""One frontend linked to 256 sim ranks, beside one linked to 16. Run it on idle cores:
-
-python -m scripts.benchmark_fleet
-"""
+"""Measure one frontend's CPU time and memory, with 16 `sim` ranks and with 256."""
 
 import time
 
-from benchmarks.support.loads import cost
-from benchmarks.support.servers import cpu_s, dyn, serving
+from benchmarks.support.console import MIB, build_parser
+from benchmarks.support.loads import measure_cpu
+from benchmarks.support.servers import build_dyn_commands, read_cpu_s, run_system
 from tests.support.models import model_dir
 
-RANKS_PER_WORKER, IDLE_S = 8, 5
+WORKER_COUNTS = (2, 32)
+RANKS_PER_WORKER = 8
+IDLE_S = 5
+LOAD = "-c 16 -n 4400 --prompt-tokens 4000 --max-tokens 1"
+"""Enough unique prompts to fill the larger cluster's caches, which hold a million blocks."""
 
-if __name__ == "__main__":
-    for workers in (2, 32):
-        flags = f"--step-ms 0 --num-blocks 4096 -dp {RANKS_PER_WORKER} --dyn-stall-timeout 60"
-        with serving(dyn(model_dir(), workers, flags)) as running:
-            (frontend,), before = running.frontends, cpu_s(running.frontends)
-            time.sleep(IDLE_S)
-            idle = (cpu_s(running.frontends) - before) / IDLE_S
-            empty_mib = frontend.memory_info().rss / 2**20
-            # Enough to fill the larger fleet's caches: a million blocks.
-            seconds, _, result = cost(running, "-c 16 -n 4400 --prompt-tokens 4000 --max-tokens 1")
-            print(
-                f"{workers * RANKS_PER_WORKER} ranks: idle {idle:.1%} of a core, "
-                f"{1000 * seconds / result['requests']:.2f} ms for a 4k request, "
-                f"{empty_mib:.0f} MiB empty and {frontend.memory_info().rss / 2**20:.0f} MiB full"
-            )
+
+def measure_frontend(workers: int) -> None:
+    flags = f"--step-ms 0 --num-blocks 4096 -dp {RANKS_PER_WORKER} --dyn-stall-timeout 60"
+    with run_system(build_dyn_commands(model_dir(), workers, flags)) as system:
+        (frontend,) = system.frontends
+        cpu_before = read_cpu_s([frontend])
+        time.sleep(IDLE_S)
+        idle_share = (read_cpu_s([frontend]) - cpu_before) / IDLE_S
+        empty_mib = frontend.memory_info().rss / MIB
+        cost = measure_cpu(system, LOAD)
+        full_mib = frontend.memory_info().rss / MIB
+    print(
+        f"{workers * RANKS_PER_WORKER} ranks: the frontend uses {idle_share:.1%} of a core when "
+        f"idle, {1000 * cost.frontend_cpu_s / cost.report['requests']:.2f} ms of CPU per 4k-token "
+        f"request, {empty_mib:.0f} MiB with empty caches and {full_mib:.0f} MiB with full ones"
+    )
+
+
+def main(argv: list[str]) -> None:
+    build_parser("cluster", __doc__).parse_args(argv)
+    for workers in WORKER_COUNTS:
+        measure_frontend(workers)

@@ -1,9 +1,7 @@
-"""dyn's throughput over that of the engine's own server, in alternating pairs. Run it on idle
-cores, in a network namespace:
+"""Compare dyn's throughput with that of an engine's own server, in alternating rounds.
 
-python -m scripts.benchmark_engines vllm | sglang | transformers [TRANSFORMERS_PYTHON]
-
-The last needs an interpreter with `transformers[serving]`.
+For vllm or sglang, set DYN_TEST_VLLM_PYTHON or DYN_TEST_SGLANG_PYTHON. Engines listen on every
+interface, so run this in a network namespace.
 """
 
 import contextlib
@@ -11,79 +9,94 @@ import signal
 import statistics
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.overhead import ROUNDS, report
-from benchmarks.support.loads import bench
-from benchmarks.support.servers import Commands, Running, serving
+from benchmarks.support.console import ROUNDS, build_parser, print_median
+from benchmarks.support.loads import run_bench
+from benchmarks.support.servers import EnvironmentChanges, RunningSystem, run_system
 from tests.support.engines import SGLANG, VLLM
 from tests.support.models import model_dir
 from tests.support.server import DYN
 
-MODEL = str(model_dir(weights=True))
 LOAD = "--prompt-tokens 100 --max-tokens 48 --warmup 0"
-Server = tuple[Commands, dict[str, str | None]]
+UNBATCHED_SERVER = "transformers serve"
+"""This server runs one request at a time, so it is compared only with one stream."""
 
 
-def server(*command: object, env: dict[str, str | None]) -> Server:
-    return lambda port: [[*map(str, command), "--host", "127.0.0.1", "--port", str(port)]], env
+class ServerCommand(NamedTuple):
+    """A server's command line without its address, and its environment."""
+
+    argv: tuple[object, ...]
+    env: EnvironmentChanges
+
+    def bind(self, port: int) -> list[list[str]]:
+        return [[*map(str, self.argv), "--host", "127.0.0.1", "--port", str(port)]]
 
 
-def servers(backend: str, python: str = sys.executable) -> dict[str, Server]:
+def list_servers(backend: str, model: str, transformers_python: str) -> dict[str, ServerCommand]:
+    """Return dyn and the servers to compare it with, by name. dyn is first."""
     if backend == "transformers":
-        own = (Path(python).with_name("transformers"), "serve", MODEL, "--dtype", "float32")
-        spinning = {"OMP_WAIT_POLICY": "ACTIVE"}
+        executable = Path(transformers_python).with_name("transformers")
+        serve = (executable, "serve", model, "--dtype", "float32")
         return {
-            "dyn": server(DYN, "serve", MODEL, "--backend", backend, env={}),
-            "serve, batching": server(*own, "--continuous-batching", env=spinning),
-            "serve, plain": server(*own, env={}),
+            "dyn": ServerCommand((DYN, "serve", model, "--backend", backend), {}),
+            "transformers serve with batching": ServerCommand(
+                (*serve, "--continuous-batching"), {"OMP_WAIT_POLICY": "ACTIVE"}
+            ),
+            UNBATCHED_SERVER: ServerCommand(serve, {}),
         }
-    engine = {"vllm": VLLM, "sglang": SGLANG}[backend]
-    own = (Path(engine.python).with_name("vllm"), "serve", MODEL)
-    flags = (*engine.flags, "--max-model-len", 1024)
-    if engine is SGLANG:
-        own, flags = (
-            (engine.python, "-m", "sglang.launch_server", "--model-path", MODEL),
-            engine.flags,
-        )
+    if backend == "vllm":
+        engine, name, flags = VLLM, "vllm serve", (*VLLM.flags, "--max-model-len", 1024)
+        serve = (Path(engine.python).with_name("vllm"), "serve", model)
+    else:
+        engine, name, flags = SGLANG, "sglang.launch_server", SGLANG.flags
+        serve = (engine.python, "-m", "sglang.launch_server", "--model-path", model)
     return {
-        "dyn": server(DYN, "serve", MODEL, *engine.chosen, *flags, env=engine.env),
-        "its own server": server(*own, *flags, env=engine.env),
+        "dyn": ServerCommand((DYN, "serve", model, *engine.chosen, *flags), engine.env),
+        name: ServerCommand((*serve, *flags), engine.env),
     }
 
 
-def main(backend: str, *python: str) -> None:
-    # transformers' server has no ignore_eos, so there the rates count what each one generated.
-    extra = (
-        '{"temperature":0,"ignore_eos":null}' if backend == "transformers" else '{"temperature":0}'
+def measure_throughput(system: RunningSystem, flags: str) -> float:
+    """Resume a stopped server for one run of `dyn bench`, and return its output tokens/s."""
+    system.send_signal(signal.SIGCONT)
+    report = run_bench(system.url, flags)
+    system.send_signal(signal.SIGSTOP)
+    assert not report["failed"], report
+    return report["output_tokens_per_s"]
+
+
+def compare_throughput(systems: dict[str, RunningSystem], streams: int, flags: str) -> None:
+    names = [name for name in systems if streams == 1 or name != UNBATCHED_SERVER]
+    rounds = []
+    for number in range(1 + ROUNDS):
+        load = f"{flags} -c {streams} -n {streams} --seed {10 * streams + number}"
+        order = reversed(names) if number % 2 else names
+        rounds.append({name: measure_throughput(systems[name], load) for name in order})
+    del rounds[0]  # a warm-up
+    for name in names[1:]:
+        theirs = statistics.median(rates[name] for rates in rounds)
+        ratios = [rates["dyn"] / rates[name] for rates in rounds]
+        print_median(f"{streams} streams: dyn / {name} ({theirs:.1f} tokens/s)", ratios, "times")
+
+
+def main(argv: list[str]) -> None:
+    parser = build_parser("engines", __doc__)
+    parser.add_argument("backend", choices=("vllm", "sglang", "transformers"))
+    parser.add_argument(
+        "transformers_python",
+        nargs="?",
+        default=sys.executable,
+        help="a Python interpreter that has transformers[serving] (default: this one)",
     )
-
-    def rate(running: Running, streams: int, seed: int) -> float:
-        flags = f"{LOAD} -c {streams} -n {streams} --seed {seed} --model {MODEL} --extra {extra}"
-        running.signal(signal.SIGCONT)
-        result = bench(running.url, flags)
-        running.signal(signal.SIGSTOP)
-        assert not result["failed"], result
-        return result["output_tokens_per_s"]
-
+    args = parser.parse_args(argv)
+    model, is_transformers = str(model_dir(weights=True)), args.backend == "transformers"
+    # transformers' server has no ignore_eos, so there each rate counts what was really generated.
+    extra = '{"temperature":0,"ignore_eos":null}' if is_transformers else '{"temperature":0}'
     with contextlib.ExitStack() as stack:
-        started = {}
-        for name, (commands, env) in servers(backend, *python).items():
-            started[name] = stack.enter_context(serving(commands, env, MODEL))
-            started[name].signal(signal.SIGSTOP)  # some spin while they are idle
-        for streams in (8, 1) if backend == "transformers" else (8,):
-            names = [name for name in started if streams == 1 or name != "serve, plain"]
-            _, *rounds = [
-                {
-                    name: rate(started[name], streams, 10 * streams + n)
-                    for name in names[:: -1 if n % 2 else 1]
-                }
-                for n in range(1 + ROUNDS)
-            ]
-            for name in names[1:]:
-                theirs = statistics.median(rates[name] for rates in rounds)
-                ratios = [rates["dyn"] / rates[name] for rates in rounds]
-                report(f"{streams} at once, over {name} ({theirs:.1f}/s)", ratios, "times")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        systems = {}
+        for name, command in list_servers(args.backend, model, args.transformers_python).items():
+            systems[name] = stack.enter_context(run_system(command.bind, command.env, model))
+            systems[name].send_signal(signal.SIGSTOP)  # some servers spin while they are idle
+        for streams in (8, 1) if is_transformers else (8,):
+            compare_throughput(systems, streams, f"{LOAD} --model {model} --extra {extra}")

@@ -1,10 +1,12 @@
-"""What failures, crowds and huge prompts cost, on sim. Run it on idle cores:
+"""Measure how dyn copes with failures and extreme loads, on two `sim` workers.
 
-python -m scripts.benchmark_failures [pause] [crowd] [memory] [huge]
+pause   the longest pause in 64 streams when a worker is killed
+crowd   failures, latency and memory with 2,000 streams at once
+memory  each process's memory over 100,000 requests
+huge    what rejecting a 5 MB prompt costs
 """
 
 import asyncio
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -15,99 +17,124 @@ import msgspec
 import psutil
 import uvloop
 
-from benchmarks.overhead import ROUNDS, report
-from benchmarks.support.loads import bench
+from benchmarks.support.console import (
+    MIB,
+    ROUNDS,
+    add_measurements_argument,
+    build_parser,
+    print_median,
+)
+from benchmarks.support.loads import run_bench
 from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.manage.address import ServerAddress
 from dyn_cli.process.tuning import raise_open_file_limit
 from tests.support.models import model_dir
 from tests.support.server import HELLO, Server, wait_until
 
-MIB = 2**20
+OUTPUT_TOKENS = 200
 
 
-def serve(*flags: object) -> Server:
+def start_server(*flags: object) -> Server:
     return Server(model_dir(), "--backend", "sim", "--dyn-workers", 2, *flags)
 
 
-def frontend_of(server: Server) -> psutil.Process:
+def find_frontend(server: Server) -> psutil.Process:
     return psutil.Process(server.http.get("/dyn/status").json()["frontends"][0]["pid"])
 
 
-async def longest_gap_s(server: Server, streams: int, disturb: Callable[[], object]) -> float:
-    """Between two tokens of any stream, while `disturb` runs once."""
-    body = {"messages": HELLO, "max_tokens": 200, "ignore_eos": True, "stream": True}
+def read_peak_rss(process: psutil.Process) -> int:
+    """Return the most memory that the process has ever had resident, in bytes."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
-    def meanwhile() -> None:
+
+async def measure_longest_pause_ms(
+    server: Server, streams: int, disturb: Callable[[], object]
+) -> float:
+    """Call `disturb` once while streams run. Return the longest gap between two tokens of any."""
+    body = msgspec.json.encode(
+        {"messages": HELLO, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "stream": True}
+    )
+
+    def disturb_once_all_run() -> None:
         wait_until(lambda: server.total("engine_running") == streams)
         disturb()
 
     with closing(StreamingClient(ServerAddress(server.url), 60)) as http:
-        asks = (http.ask("/v1/chat/completions", msgspec.json.encode(body)) for _ in range(streams))
-        _, *answers = await asyncio.gather(asyncio.to_thread(meanwhile), *asks)
-    assert [answer.output_tokens for answer in answers] == [200] * streams
-    return max(b - a for answer in answers for a, b in pairwise(answer.token_times))
+        requests = (http.ask("/v1/chat/completions", body) for _ in range(streams))
+        _, *responses = await asyncio.gather(asyncio.to_thread(disturb_once_all_run), *requests)
+    assert [response.output_tokens for response in responses] == [OUTPUT_TOKENS] * streams
+    return 1000 * max(b - a for response in responses for a, b in pairwise(response.token_times))
 
 
 def measure_pause() -> None:
-    with serve("--dyn-crash-window", 0) as server:
+    with start_server("--dyn-crash-window", 0) as server:
         server.ready()
-        for name, disturb in {"nothing happens": lambda: None, "kill -9": server.strike}.items():
-            gaps = []
+        for name, disturb in (("no fault", lambda: None), ("kill -9 of a worker", server.strike)):
+            pauses = []
             for _ in range(2 * ROUNDS):
                 server.wait_until_healed()
-                gaps.append(1000 * uvloop.run(longest_gap_s(server, 64, disturb)))
-            report(f"longest pause of 64 streams, {name}", gaps, "ms")
+                pauses.append(uvloop.run(measure_longest_pause_ms(server, 64, disturb)))
+            print_median(f"longest pause in 64 streams, with {name}", pauses, "ms")
 
 
 def measure_crowd() -> None:
-    with serve("--step-ms", 200) as server:
-        result = bench(server.ready().url, "-c 2000 -n 2000 --prompt-tokens 32 --max-tokens 100")
-        print(f"2,000 streams: {result['failed']} failed; inter-token {result['inter_token_ms']}")
-        report("  frontend memory", [frontend_of(server).memory_info().rss / MIB], "MiB")
+    with start_server("--step-ms", 200) as server:
+        load = "-c 2000 -n 2000 --prompt-tokens 32 --max-tokens 100"
+        report = run_bench(server.ready().url, load)
+        print(f"2,000 streams at once: {report['failed']} failed")
+        print(f"  time between tokens, in ms: {report['inter_token_ms']}")
+        print_median("  frontend memory", [find_frontend(server).memory_info().rss / MIB], "MiB")
 
 
 def measure_memory() -> None:
-    with serve("--step-ms", 0, "--num-blocks", 2048) as server:
-        processes = {"frontend": frontend_of(server.ready())}
+    with start_server("--step-ms", 0, "--num-blocks", 2048) as server:
+        processes = {"frontend": find_frontend(server.ready())}
         processes |= {worker["id"]: psutil.Process(worker["pid"]) for worker in server.workers()}
-        sizes: dict[str, list[int]] = {name: [] for name in processes}
+        sizes_mib: dict[str, list[int]] = {name: [] for name in processes}
         for _ in range(10):
-            assert not bench(server.url, "-c 32 -n 10000 --prompt-tokens 64 --max-tokens 8")[
-                "failed"
-            ]
+            report = run_bench(server.url, "-c 32 -n 10000 --prompt-tokens 64 --max-tokens 8")
+            assert not report["failed"], report
             for name, process in processes.items():
-                sizes[name].append(round(process.memory_info().rss / MIB))
-    for name, series in sizes.items():
-        print(f"{name}, MiB after each 10,000 requests: {series}")
+                sizes_mib[name].append(round(process.memory_info().rss / MIB))
+    for name, series in sizes_mib.items():
+        print(f"{name} memory after each 10,000 requests, in MiB: {series}")
 
 
-def measure_huge() -> None:
+def measure_huge_prompt() -> None:
     text = "The quick brown fox, 12 of them. " * (5_000_000 // 33)
     body = msgspec.json.encode({"messages": [{"role": "user", "content": text}]})
-    seconds, grown, gaps = [], [], []
+    rejection_ms, growth_mib, pauses = [], [], []
 
-    def send() -> None:
+    def send_huge_prompt() -> None:
         started = time.perf_counter()
         assert server.http.post("/v1/chat/completions", content=body).status_code == 400
-        seconds.append(time.perf_counter() - started)
+        rejection_ms.append(1000 * (time.perf_counter() - started))
 
     for _ in range(ROUNDS):
-        with serve() as server:
+        with start_server() as server:
             server.ready().chat()
-            before = (frontend := frontend_of(server)).memory_info().rss
-            gaps.append(1000 * uvloop.run(longest_gap_s(server, 4, send)))
-            peak_kib = (
-                Path(f"/proc/{frontend.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-            )
-            grown.append((int(peak_kib) * 1024 - before) / MIB)
-    report("a 5 MB prompt is refused in", [1000 * s for s in seconds], "ms")
-    report("  the frontend's peak grows by", grown, "MiB")
-    report("  longest pause of other streams", gaps, "ms")
+            frontend = find_frontend(server)
+            rss_before = frontend.memory_info().rss
+            pauses.append(uvloop.run(measure_longest_pause_ms(server, 4, send_huge_prompt)))
+            growth_mib.append((read_peak_rss(frontend) - rss_before) / MIB)
+    print_median("time to reject a 5 MB prompt", rejection_ms, "ms")
+    print_median("  growth of the frontend's peak memory", growth_mib, "MiB")
+    print_median("  longest pause in other streams", pauses, "ms")
 
 
-if __name__ == "__main__":
+MEASUREMENTS = {
+    "pause": measure_pause,
+    "crowd": measure_crowd,
+    "memory": measure_memory,
+    "huge": measure_huge_prompt,
+}
+
+
+def main(argv: list[str]) -> None:
+    parser = build_parser("failures", __doc__)
+    add_measurements_argument(parser, MEASUREMENTS)
+    names = parser.parse_args(argv).measurements
     raise_open_file_limit()
-    for measure in (measure_pause, measure_crowd, measure_memory, measure_huge):
-        if not sys.argv[1:] or measure.__name__.removeprefix("measure_") in sys.argv:
-            measure()
+    for name in names:
+        MEASUREMENTS[name]()

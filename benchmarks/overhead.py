@@ -1,11 +1,16 @@
-"""Takes the measures that its arguments name, or all. Run it on idle cores."""
+"""Measure single parts of dyn.
+
+parsing   the time to parse a streamed tool call, in every format
+help      the time that `dyn --help` takes
+batching  the transformers backend's throughput with 1 and 8 streams
+grammars  the throughput that structured output costs on the transformers backend
+memory    the frontend's memory under long prompts
+"""
 
 import asyncio
 import contextlib
 import itertools
 import json
-import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,141 +21,135 @@ from pathlib import Path
 import httpx
 import psutil
 
+from benchmarks.support.console import (
+    MIB,
+    ROUNDS,
+    add_measurements_argument,
+    build_parser,
+    print_median,
+)
+from benchmarks.support.loads import measure_tokens_per_s
+from benchmarks.support.servers import START_TIMEOUT_S
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from dyn_cli.core.request import ChatContext, Decoding
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS
 from dyn_cli.processing.parsers.output_parser import build_output_parser
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat
 from dyn_cli.processing.parsers.tool_calls import ToolFormat
+from tests.support.server import DYN
 
-DYN = str(Path(sys.executable).with_name("dyn"))
-ROUNDS = 5
-START_TIMEOUT_S = 600
+CHARS_PER_CHUNK = 4
 
 
 @contextlib.contextmanager
-def serving(*args: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        ready = Path(folder, "ready.json")
-        command = [DYN, "serve", "--port", "0", "--dyn-ready-file", str(ready), *args]
+def serve_default_model(*flags: str) -> Iterator[str]:
+    """Run `dyn serve` as a user would, in this process's environment, and yield its URL."""
+    with tempfile.TemporaryDirectory() as scratch_dir:
+        ready_file = Path(scratch_dir, "ready.json")
+        command = [DYN, "serve", "--port", "0", "--dyn-ready-file", str(ready_file), *flags]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as dyn:
             try:
                 deadline = time.monotonic() + START_TIMEOUT_S
-                while not ready.exists():
+                while not ready_file.exists():
                     if dyn.poll() is not None or time.monotonic() > deadline:
-                        sys.exit(f"Did not start: {' '.join(command)}")
+                        sys.exit(f"The server did not start: {' '.join(command)}")
                     time.sleep(0.02)
-                yield json.loads(ready.read_text())["url"]
+                yield json.loads(ready_file.read_text())["url"]
             finally:
                 dyn.terminate()
 
 
-async def tokens_per_s(
-    url: str, streams: int, prompt_words: int, output_tokens: int, **fields: object
-) -> float:
-    """Output tokens over the whole time, prefill included. No two prompts share a prefix."""
+def measure_parsing() -> None:
+    """Feed the parser one tool call with a long argument, a few characters at a time."""
 
-    async def stream(http: httpx.AsyncClient) -> int:
-        body = {
-            "prompt": " ".join(random.choices(["the", "sea", "fox", "red", "ran"], k=prompt_words)),
-            "max_tokens": output_tokens,
-            "ignore_eos": True,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **fields,
-        }
-        response = (await http.post("/v1/completions", json=body)).raise_for_status()
-        usage_event = response.text.split("data: ")[-2]
-        return int(json.loads(usage_event)["usage"]["completion_tokens"])
-
-    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as http:
+    def time_per_chunk_s(tool_format: ToolFormat | HarmonyFormat, words: int) -> float:
+        text = tool_format.example.replace("Oslo", "word " * words)
+        context = ChatContext(tools=[{"type": "function", "function": {"name": "get_weather"}}])
+        parser = build_output_parser(Decoding(stop=("STOP",)), context, tool_format)
         start = time.perf_counter()
-        counts = await asyncio.gather(*(stream(http) for _ in range(streams)))
-        return sum(counts) / (time.perf_counter() - start)
+        for offset in range(0, len(text), CHARS_PER_CHUNK):
+            parser.feed(text[offset : offset + CHARS_PER_CHUNK])
+            parser.take([], None)
+        return (time.perf_counter() - start) / (len(text) / CHARS_PER_CHUNK)
 
-
-def report(name: str, samples: list[float], unit: str) -> None:
-    spread = f"{min(samples):.2f} to {max(samples):.2f}"
-    print(f"{name:44} {statistics.median(samples):7.2f} {unit:9} ({spread})")
+    pairs = [[time_per_chunk_s(fmt, words) for words in (1000, 100_000)] for fmt in TOOL_FORMATS]
+    label = f"time to parse {CHARS_PER_CHUNK} characters of a 1,000-word tool call"
+    print_median(label, [short * 1e6 for short, _ in pairs], "us")
+    print_median("  100,000 words / 1,000", [long / short for short, long in pairs], "times")
 
 
 def measure_help() -> None:
-    def seconds(*command: str) -> float:
+    def time_s(*command: str) -> float:
         start = time.perf_counter()
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return time.perf_counter() - start
 
-    pairs = [(seconds(DYN, "--help"), seconds(sys.executable, "-c", "")) for _ in range(20)]
-    report("dyn --help", [dyn for dyn, _ in pairs], "s")
-    report("  over a bare interpreter", [dyn / bare for dyn, bare in pairs], "times")
+    pairs = [(time_s(DYN, "--help"), time_s(sys.executable, "-c", "")) for _ in range(20)]
+    print_median("time for dyn --help", [dyn for dyn, _ in pairs], "s")
+    print_median("  dyn --help / starting Python", [dyn / bare for dyn, bare in pairs], "times")
 
 
 def measure_batching() -> None:
-    with serving("--backend", "transformers") as url:
+    with serve_default_model("--backend", "transformers") as url:
         rounds = [
-            [asyncio.run(tokens_per_s(url, n, 200, 64)) for n in (1, 8)] for _ in range(ROUNDS)
+            [asyncio.run(measure_tokens_per_s(url, streams, 200, 64)) for streams in (1, 8)]
+            for _ in range(ROUNDS)
         ]
-    report("transformers, 1 stream", [one for one, _ in rounds], "tokens/s")
-    report("transformers, 8 streams", [eight for _, eight in rounds], "tokens/s")
-    report("  8 streams over 1", [eight / one for one, eight in rounds], "times")
+    print_median("transformers throughput, 1 stream", [one for one, _ in rounds], "tokens/s")
+    print_median("transformers throughput, 8 streams", [eight for _, eight in rounds], "tokens/s")
+    print_median("  8 streams / 1", [eight / one for one, eight in rounds], "times")
 
 
 def measure_grammars() -> None:
-    """The schema never lets an answer end, so both sides generate the same number of tokens."""
-    row = {"name": {"type": "string"}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
-    rows = {"type": "object", "properties": row, "required": [*row], "additionalProperties": False}
-    schema = {"type": "array", "items": rows, "minItems": 50}
-    with serving("--backend", "transformers") as url:
+    # The schema is too long to complete, so both sides generate the same number of tokens.
+    fields = {"name": {"type": "string"}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+    person = {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    }
+    schema = {"type": "array", "items": person, "minItems": 50}
+
+    def measure_ratio(backend: str, streams: int) -> float:
+        constraint = {"json": schema, "backend": backend}
+        constrained = asyncio.run(
+            measure_tokens_per_s(
+                url, streams, 8, 64, structured_outputs=constraint, ignore_eos=False
+            )
+        )
+        return constrained / asyncio.run(measure_tokens_per_s(url, streams, 8, 64))
+
+    with serve_default_model("--backend", "transformers") as url:
         for backend, streams in itertools.product(GRAMMAR_BACKENDS, (1, 8)):
-            shape = {
-                "structured_outputs": {"json": schema, "backend": backend},
-                "ignore_eos": False,
-            }
-            rounds = [
-                [asyncio.run(tokens_per_s(url, streams, 8, 64, **f)) for f in (shape, {})]
-                for _ in range(1 + ROUNDS)
-            ]
-            ratios = [held / free for held, free in rounds[1:]]  # the first loads the library
-            report(f"{backend} over free decoding, {streams} at once", ratios, "times")
+            # Leave out the first round, which loads the grammar library.
+            _, *ratios = [measure_ratio(backend, streams) for _ in range(1 + ROUNDS)]
+            label = f"throughput at concurrency {streams}, {backend} / unconstrained"
+            print_median(label, ratios, "times")
 
 
 def measure_memory() -> None:
-    with serving("--backend", "sim", "--dyn-workers", "2") as url:
+    with serve_default_model("--backend", "sim", "--dyn-workers", "2") as url:
         status = httpx.get(f"{url}/dyn/status", trust_env=False).json()
         frontend = psutil.Process(status["frontends"][0]["pid"])
-        loaded = []
+        sizes_mib = []
         for _ in range(ROUNDS):
-            asyncio.run(tokens_per_s(url, 64, 4000, 256))
-            loaded.append(frontend.memory_info().rss / 2**20)
-        report("frontend memory, after 64 streams of 4k", loaded, "MiB")
+            asyncio.run(measure_tokens_per_s(url, 64, 4000, 256))
+            sizes_mib.append(frontend.memory_info().rss / MIB)
+    print_median("frontend memory after 64 streams with 4k-token prompts", sizes_mib, "MiB")
 
 
-def measure_parsing() -> None:
-    """One call with a long argument, four characters at a time."""
-
-    def seconds_per_piece(fmt: ToolFormat | HarmonyFormat, words: int) -> float:
-        text = fmt.example.replace("Oslo", "word " * words)
-        tools = [{"type": "function", "function": {"name": "get_weather"}}]
-        parser = build_output_parser(Decoding(stop=("STOP",)), ChatContext(tools=tools), fmt)
-        start = time.perf_counter()
-        for at in range(0, len(text), 4):
-            parser.feed(text[at : at + 4])
-            parser.take([], None)
-        return (time.perf_counter() - start) / (len(text) / 4)
-
-    pairs = [[seconds_per_piece(fmt, n) for n in (1000, 100_000)] for fmt in TOOL_FORMATS]
-    report("parsing a piece of a short call", [short * 1e6 for short, _ in pairs], "us")
-    report("  of one 100 times longer, over that", [long / short for short, long in pairs], "times")
+MEASUREMENTS = {
+    "parsing": measure_parsing,
+    "help": measure_help,
+    "batching": measure_batching,
+    "grammars": measure_grammars,
+    "memory": measure_memory,
+}
 
 
-if __name__ == "__main__":
-    for measure in (
-        measure_parsing,
-        measure_help,
-        measure_batching,
-        measure_grammars,
-        measure_memory,
-    ):
-        if not sys.argv[1:] or measure.__name__.removeprefix("measure_") in sys.argv:
-            measure()
+def main(argv: list[str]) -> None:
+    parser = build_parser("overhead", __doc__)
+    add_measurements_argument(parser, MEASUREMENTS)
+    for name in parser.parse_args(argv).measurements:
+        MEASUREMENTS[name]()

@@ -1,58 +1,75 @@
-"""Measures the router's decisions and its index. Run it with .venv/bin/python, on idle cores."""
+"""Time the router's decisions and its index updates, with a million blocks indexed.
+
+Every rank holds the system prompt and has one request in flight. Exactly one rank holds the rest of
+each 4,096-token prompt.
+"""
 
 import statistics
 import time
 from random import Random
 
+from benchmarks.support.console import build_parser
 from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, hash_blocks, root_hash
 from dyn_cli.core.routing import RouteTarget
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import KvRouter
 
-BLOCKS, BLOCK_SIZE, PROMPT_TOKENS, SHARED_TOKENS, ROUNDS = 2**20, 16, 4096, 1024, 1000
+RANK_COUNTS = (64, 1024)
+INDEXED_BLOCKS = 2**20
+BLOCK_SIZE = 16
+SHARED_TOKENS = 1024
+UNIQUE_TOKENS = 3072
+DECISIONS = 1000
 
 
-def measure(ranks: int) -> None:
-    """Every rank holds the system prompt, one holds all the rest, and each has an open request."""
+def measure_router(num_ranks: int) -> None:
     random = Random(0)
     router = KvRouter(POLICIES["kv"], random)
-    targets = [RouteTarget(f"worker-{n // 8}", n % 8) for n in range(ranks)]
+    targets = [RouteTarget(f"worker-{n // 8}", n % 8) for n in range(num_ranks)]
     for target in targets:
-        router.add(target, BLOCK_SIZE, BLOCKS // ranks)
-    system = random.choices(range(50_000), k=SHARED_TOKENS)
-    own_tokens = PROMPT_TOKENS - SHARED_TOKENS
-    prompts, chains = [], []
-    for n in range(BLOCKS * BLOCK_SIZE // own_tokens + 1):
-        prompt = system + random.choices(range(50_000), k=own_tokens)
-        chains.append((targets[n % ranks], hash_blocks(prompt, BLOCK_SIZE, root_hash())))
-        prompts += [prompt] * (n < ROUNDS + ranks)
+        router.add(target, BLOCK_SIZE, INDEXED_BLOCKS // num_ranks)
+    system_prompt = random.choices(range(50_000), k=SHARED_TOKENS)
+    prompts, cached_prompts = [], []
+    for n in range(INDEXED_BLOCKS * BLOCK_SIZE // UNIQUE_TOKENS + 1):
+        prompt = system_prompt + random.choices(range(50_000), k=UNIQUE_TOKENS)
+        hashes = hash_blocks(prompt, BLOCK_SIZE, root_hash())
+        cached_prompts.append((targets[n % num_ranks], hashes))
+        if n < DECISIONS + num_ranks:
+            prompts.append(prompt)
 
-    def blocks_per_s(kind: type[BlocksStored | BlocksRemoved]) -> float:
+    def measure_blocks_per_s(event_type: type[BlocksStored | BlocksRemoved]) -> float:
         start = time.perf_counter()
-        for target, hashes in chains:
-            router.apply(target, [kind(hashes)])
-        return sum(len(hashes) for _, hashes in chains) / (time.perf_counter() - start)
+        for target, hashes in cached_prompts:
+            router.apply(target, [event_type(hashes)])
+        return sum(len(hashes) for _, hashes in cached_prompts) / (time.perf_counter() - start)
 
-    stored = blocks_per_s(BlocksStored)
-    for target, prompt in zip(targets, prompts[ROUNDS:], strict=True):
+    stored_per_s = measure_blocks_per_s(BlocksStored)
+    for target, prompt in zip(targets, prompts[DECISIONS:], strict=True):
         router.reserve(router.choose([target], prompt))
     times: list[tuple[float, float, float]] = []
-    for prompt in prompts[:ROUNDS]:
+    for prompt in prompts[:DECISIONS]:
         start = time.perf_counter()
-        quote = router.choose(targets, prompt)
+        candidate = router.choose(targets, prompt)
         chosen = time.perf_counter()
-        router.reserve(quote).release()
+        router.reserve(candidate).release()
         released = time.perf_counter()
         hash_blocks(prompt, BLOCK_SIZE, root_hash())
         times.append((chosen - start, released - chosen, time.perf_counter() - released))
-    decision, reservation, hashing = (statistics.median(t) * 1e6 for t in zip(*times, strict=True))
+    decision_us, reservation_us, hashing_us = (
+        statistics.median(column) * 1e6 for column in zip(*times, strict=True)
+    )
+    removed_per_s = measure_blocks_per_s(BlocksRemoved)
     print(
-        f"{ranks} ranks: decision {decision:.0f} us, {decision / hashing:.1f} times its hashing; "
-        f"booking and release {reservation:.0f} us; {stored / 1e6:.1f} million blocks stored a second, "
-        f"{blocks_per_s(BlocksRemoved) / 1e6:.1f} million removed"
+        f"{num_ranks} ranks:",
+        f"one decision: {decision_us:.0f} us, {decision_us / hashing_us:.1f} times hashing alone",
+        f"reserving and releasing its load: {reservation_us:.0f} us",
+        f"storing in the index: {stored_per_s / 1e6:.1f} million blocks/s",
+        f"removing from the index: {removed_per_s / 1e6:.1f} million blocks/s",
+        sep="\n  ",
     )
 
 
-if __name__ == "__main__":
-    measure(64)
-    measure(1024)
+def main(argv: list[str]) -> None:
+    build_parser("router-speed", __doc__).parse_args(argv)
+    for num_ranks in RANK_COUNTS:
+        measure_router(num_ranks)

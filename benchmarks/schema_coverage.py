@@ -1,35 +1,43 @@
-"""Prints how much of the JSON Schema Test Suite each grammar backend takes.
+"""Print how much of the JSON Schema Test Suite each grammar backend supports, as a Markdown table.
 
-DYN_TEST_DATA=FOLDER .venv/bin/python -m scripts.schema_coverage
+Set DYN_TEST_DATA to the directory of public test data, which docs/contributing.md describes.
 """
 
 import json
+import os
 
+from benchmarks.support.console import build_parser
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from tests.support.data import data_file
 from tests.support.grammars import Compiled, of_schema
 
 
-def main() -> None:
+def format_share(results: list[bool]) -> str:
+    return f"{sum(results)} of {len(results)} ({sum(results) / len(results):.0%})"
+
+
+def main(argv: list[str]) -> None:
+    parser = build_parser("schema-coverage", __doc__)
+    parser.parse_args(argv)
+    if not os.environ.get("DYN_TEST_DATA"):
+        parser.error("set DYN_TEST_DATA to the directory of public test data")
     files = sorted(data_file("json-schema-suite").glob("*.json"))
+    # A group is one schema, with instances that are valid under it and instances that are not.
     groups = [group for file in files for group in json.loads(file.read_bytes())]
-    grammars = {
-        name: [Compiled.if_accepted(name, of_schema(group["schema"])) for group in groups]
-        for name in GRAMMAR_BACKENDS
+    grammars_by_backend = {
+        backend: [Compiled.if_accepted(backend, of_schema(group["schema"])) for group in groups]
+        for backend in GRAMMAR_BACKENDS
     }
-    grammars["auto"] = [a or b for a, b in zip(*grammars.values(), strict=True)]
-    print("| | Schemas accepted | Their valid instances admitted | Their invalid ones admitted |")
+    pairs = zip(*grammars_by_backend.values(), strict=True)
+    grammars_by_backend["auto"] = [preferred or fallback for preferred, fallback in pairs]
+    print("| Backend | Schemas supported | Valid instances allowed | Invalid instances allowed |")
     print("|---|---|---|---|")
-    for name, compiled in grammars.items():
-        admitted: dict[bool, list[bool]] = {True: [], False: []}
-        for grammar, group in zip(compiled, groups, strict=True):
+    for backend, grammars in grammars_by_backend.items():
+        allowed_valid, allowed_invalid = [], []
+        for grammar, group in zip(grammars, groups, strict=True):
             for case in group["tests"] if grammar else ():
-                text = json.dumps(case["data"], ensure_ascii=False)
-                admitted[case["valid"]].append(grammar.admits(text))
-        columns = ([grammar is not None for grammar in compiled], *admitted.values())
-        shares = (f"{sum(c)} of {len(c)} ({sum(c) / len(c):.0%})" for c in columns)
-        print(f"| `{name}` | {' | '.join(shares)} |")
-
-
-if __name__ == "__main__":
-    main()
+                is_allowed = grammar.admits(json.dumps(case["data"], ensure_ascii=False))
+                (allowed_valid if case["valid"] else allowed_invalid).append(is_allowed)
+        supported = [grammar is not None for grammar in grammars]
+        shares = map(format_share, (supported, allowed_valid, allowed_invalid))
+        print(f"| `{backend}` | {' | '.join(shares)} |")

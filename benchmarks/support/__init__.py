@@ -1,1 +1,1 @@
-"""Servers and loads that several benchmarks share."""
+"""Code that several benchmarks share. No benchmark imports another."""

@@ -1,0 +1,69 @@
+"""The command `python -m benchmarks NAME [ARGS]`, which runs one benchmark or lists them all."""
+
+import importlib
+import sys
+from typing import NamedTuple
+
+
+class Benchmark(NamedTuple):
+    module: str
+    """A module of this package with `main(argv)`, which may return an exit status."""
+    summary: str
+
+
+BENCHMARKS = {
+    "cache-hits": Benchmark(
+        "cache_hits", "Compare the prefix cache hit rates of dyn's router and NVIDIA Dynamo's."
+    ),
+    "chaos": Benchmark(
+        "chaos", "Check that no response changes while workers are killed, frozen and drained."
+    ),
+    "cluster": Benchmark("cluster", "Measure one frontend's CPU and memory with 16 and 256 ranks."),
+    "dynamo": Benchmark("dynamo", "Compare dyn's CPU time, latency and memory with Dynamo's."),
+    "engines": Benchmark(
+        "engines", "Compare dyn's throughput with that of an engine's own server."
+    ),
+    "failures": Benchmark(
+        "failures", "Measure a killed worker, 2,000 streams, a long run and a 5 MB prompt."
+    ),
+    "gpu": Benchmark("gpu.main", "Check dyn with vLLM on a GPU, and compare it with `vllm serve`."),
+    "growth": Benchmark(
+        "growth", "Measure how CPU time per token grows with streams, output and prompt length."
+    ),
+    "kv-offload": Benchmark(
+        "kv_offload",
+        "Measure what offloading the KV cache to host memory and disk gains and costs.",
+    ),
+    "overhead": Benchmark(
+        "overhead", "Measure single parts: parsers, `dyn --help`, batching, grammars and memory."
+    ),
+    "router-speed": Benchmark("router_speed", "Time routing decisions and prefix index updates."),
+    "schema-coverage": Benchmark(
+        "schema_coverage", "Count the JSON schemas that each grammar backend supports."
+    ),
+}
+
+
+def format_usage() -> str:
+    width = max(map(len, BENCHMARKS))
+    rows = [f"  {name:{width}}  {benchmark.summary}" for name, benchmark in BENCHMARKS.items()]
+    hint = "Run them on idle cores. `python -m benchmarks NAME --help` describes one."
+    return "\n".join(["usage: python -m benchmarks NAME [ARGS]", "", *rows, "", hint])
+
+
+def main(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(format_usage())
+        return 0
+    name, *arguments = argv
+    if name not in BENCHMARKS:
+        names = ", ".join(BENCHMARKS)
+        print(f"There is no benchmark named {name!r}. Use one of: {names}.", file=sys.stderr)
+        return 2
+    # Import only the chosen benchmark: most need the test dependencies, and `gpu` must not.
+    module = importlib.import_module(f"benchmarks.{BENCHMARKS[name].module}")
+    return module.main(arguments) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
