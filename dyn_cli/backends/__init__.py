@@ -1,1 +1,1 @@
-"""One package per engine, each imported only once it is chosen."""
+"""The engine adapters, one package each. An adapter imports its engine only when it is used."""

@@ -1,4 +1,4 @@
-"""What dyn needs of a grammar library, split by lifetime."""
+"""The interface to a grammar library: one object per engine, and one matcher per sequence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,44 +7,52 @@ from typing import Any, Protocol
 from dyn_cli.core.grammar import GrammarRule
 
 EVERY_LIBRARY = "every library"
-"""The `param` of a refusal for which no other library need be asked."""
-CACHED_GRAMMARS = 64
-MAX_JSON_SPACE = 16  # in one run; without a limit, a model that is lost writes nothing else
+"""The `param` of an `InvalidRequest` that every library would raise, so no other need be tried."""
+MAX_CACHED_GRAMMARS = 64
+MAX_JSON_SPACE = 16
+"""The longest run of whitespace in JSON. With no limit, a confused model may write nothing else."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GrammarVocabulary:
-    """Each library loads the form that it needs. Both may raise `ConfigError`."""
+    """A model's vocabulary, with a loader for each form that a library needs.
+
+    The loaders may raise `ConfigError`.
+    """
 
     size: int
-    """The width of the logits."""
+    """The width of the logits, which may exceed the tokenizer's size."""
     eos_token_ids: tuple[int, ...]
-    tokenizer_json: Callable[[], str]
-    transformers_tokenizer: Callable[[], Any]
+    load_tokenizer_json: Callable[[], str]
+    load_transformers_tokenizer: Callable[[], Any]
 
-    def new_mask(self) -> bytearray:
-        """A bit for each token, the lowest first, in whole words of 32."""
-        return bytearray(-(-self.size // 32) * 4)
+    def allocate_mask(self) -> bytearray:
+        """Return an empty token mask: one bit per token, lowest first, in whole 32-bit words."""
+        return bytearray((self.size + 31) // 32 * 4)
 
 
 class GrammarMatcher(Protocol):
-    """One per request. After `EngineError` or a refused token, it is of no further use."""
+    """One sequence's position in a grammar. Unusable after an `EngineError` or a rejected token."""
 
-    def fill(self, mask: bytearray) -> None:
-        """Sets the bits of the tokens that may come next, and clears the others."""
+    def fill_mask(self, mask: bytearray) -> None:
+        """Set the bits of the tokens that may come next, and clear the others."""
 
-    def accept(self, token_id: int) -> bool: ...
+    def accept(self, token_id: int) -> bool:
+        """Advance past a token, or return False if the grammar does not allow it here."""
 
     @property
     def is_finished(self) -> bool:
-        """The tokens so far are a whole answer, though a longer one may exist."""
+        """Whether the tokens so far are a complete match. A longer match may also exist."""
 
 
 class GrammarLibrary(Protocol):
-    """One per engine. Both methods raise `InvalidRequest`."""
+    """A grammar library, set up for one vocabulary. Both methods may raise `InvalidRequest`."""
 
     def translate(self, rule: GrammarRule) -> str:
-        """The source of a `Grammar`. Refuses whatever this library would ignore."""
+        """Return the rule in the library's own syntax, as the source of a `Grammar`.
+
+        A rule is rejected if the library would silently ignore any part of it.
+        """
 
     def compile(self, source: str) -> GrammarMatcher:
-        """Slow, unless the source is one of the last `CACHED_GRAMMARS`."""
+        """Return a new matcher. Slow, unless the source is among the last `MAX_CACHED_GRAMMARS`."""

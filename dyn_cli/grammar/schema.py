@@ -1,7 +1,8 @@
-"""Brings a client's JSON schema into one plain form, and refuses what no library enforces.
+"""Normalizes a client's JSON schema, and rejects the keywords that no grammar library enforces.
 
-In that form every keyword constrains something, and every `$ref` is `#/$defs/NAME`. So a library
-sees no draft's spelling, no option meant for itself, and no address that it might fetch.
+In a normalized schema, every keyword constrains the output, and every `$ref` is `#/$defs/NAME`. So
+a library never sees an old draft's spelling, an option aimed at the library itself (such as
+`x-guidance`), or a URL that it might fetch.
 """
 
 import json
@@ -17,207 +18,249 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import JsonConstraint
 from dyn_cli.grammar.protocol import EVERY_LIBRARY
 
-Node = dict[str, Any]
-Schema = Node | bool
+SchemaNode = dict[str, Any]
+Schema = SchemaNode | bool
 
-_Type = Literal["null", "boolean", "integer", "number", "string", "array", "object"]
+_TypeName = Literal["null", "boolean", "integer", "number", "string", "array", "object"]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
-_EXACT = 2**53  # the libraries hold numbers as doubles
-_BOUNDS = dict.fromkeys(("minimum", "exclusiveMinimum"), -_EXACT)
-_BOUNDS |= dict.fromkeys(("maximum", "exclusiveMaximum"), _EXACT)
-_ONE_SCHEMA = ("additionalProperties", "items", "propertyNames")
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties")
-_KEYWORDS: dict[str, Any] = {
-    **dict.fromkeys(_ONE_SCHEMA, Schema),
-    **dict.fromkeys(_SCHEMA_LISTS, Annotated[list[Schema], Meta(min_length=1)]),
-    **dict.fromkeys(_SCHEMA_MAPS, dict[str, Schema]),
-    **dict.fromkeys(_BOUNDS, int | float),
+_MAX_EXACT_INTEGER = 2**53  # the libraries hold numbers as doubles
+# The keywords that bound a number, each with the most extreme value that it is allowed.
+_BOUND_LIMITS = dict.fromkeys(("minimum", "exclusiveMinimum"), -_MAX_EXACT_INTEGER)
+_BOUND_LIMITS |= dict.fromkeys(("maximum", "exclusiveMaximum"), _MAX_EXACT_INTEGER)
+# The keywords whose value is one schema, a list of schemas, and a map from names to schemas.
+_SCHEMA_KEYWORDS = ("additionalProperties", "items", "propertyNames")
+_SCHEMA_LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties")
+# The keywords that are kept, each with the type that its value must have.
+_KEYWORD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(_SCHEMA_KEYWORDS, Schema),
+    **dict.fromkeys(_SCHEMA_LIST_KEYWORDS, Annotated[list[Schema], Meta(min_length=1)]),
+    **dict.fromkeys(_SCHEMA_MAP_KEYWORDS, dict[str, Schema]),
+    **dict.fromkeys(_BOUND_LIMITS, int | float),
     **{f"{end}{of}": _Count for end in ("min", "max") for of in ("Length", "Items", "Properties")},
     **dict.fromkeys(("$ref", "pattern", "format"), str),
     "multipleOf": Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0)],
-    "type": _Type | Annotated[list[_Type], Meta(min_length=1)],
+    "type": _TypeName | Annotated[list[_TypeName], Meta(min_length=1)],
     "required": list[str],
     "enum": list[Any],
     "const": Any,
 }
-_BEYOND_GRAMMARS = {
+_UNENFORCEABLE_KEYWORDS = {
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 }
-# Any other format, such as OpenAPI's `int64`, is only a label.
-_FORMATS = {
+# Any other format, such as OpenAPI's `int64`, is only an annotation, and is dropped.
+_STANDARD_FORMATS = {
     *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
     *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid"),
     *("json-pointer", "relative-json-pointer", "regex"),
 }
-_TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-_DEFS = "#/$defs/"
+_JSON_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_DEFS_PREFIX = "#/$defs/"
 
 
-def plain_schema(shape: JsonConstraint) -> Node:
-    flattener = _Flattener(json.loads(shape.schema))
+def normalize_schema(constraint: JsonConstraint) -> SchemaNode:
+    """Return a normalized copy of the constraint's schema, which the caller may change."""
+    normalizer = _SchemaNormalizer(json.loads(constraint.schema))
     try:
-        root = flattener.flatten("".join(f"/{_escaped(key)}" for key in shape.at))
-        for node in nodes(root):
-            _settle_one_of(node, root)
+        root = normalizer.normalize(
+            "".join(f"/{_escape_pointer_token(key)}" for key in constraint.at)
+        )
+        for node in iter_nodes(root):
+            _convert_one_of(node, root)
     except InvalidRequest as error:
         raise InvalidRequest(str(error), EVERY_LIBRARY) from error
     return root
 
 
-def nodes(schema: Schema) -> Iterator[Node]:
-    """Of a plain schema, each before those inside it."""
+def iter_nodes(schema: Schema) -> Iterator[SchemaNode]:
+    """Yield a normalized schema and all its subschemas, each parent before its children."""
     if isinstance(schema, dict):
         yield schema
         for keyword, value in schema.items():
-            if keyword in _ONE_SCHEMA:
-                yield from nodes(value)
-            elif keyword in (*_SCHEMA_LISTS, *_SCHEMA_MAPS, "$defs"):
+            if keyword in _SCHEMA_KEYWORDS:
+                yield from iter_nodes(value)
+            elif keyword in (*_SCHEMA_LIST_KEYWORDS, *_SCHEMA_MAP_KEYWORDS, "$defs"):
                 for inner in value.values() if isinstance(value, dict) else value:
-                    yield from nodes(inner)
+                    yield from iter_nodes(inner)
 
 
-def types_of(node: Node) -> set[str]:
-    """Those that it states."""
+def get_types(node: SchemaNode) -> set[str]:
+    """Return the types that the node's `type` keyword lists, if it has one."""
     stated = node.get("type", ())
     return {stated} if isinstance(stated, str) else set(stated)
 
 
-def resolved(schema: Schema, root: Node) -> Node:
-    """Past a `$ref`. That may lose keywords beside it, so the result may admit more."""
-    for _ in range(len(root.get("$defs", ()))):
+def resolve_ref(schema: Schema, root: SchemaNode) -> SchemaNode:
+    """Follow a chain of `$ref`s to its target.
+
+    Keywords beside a `$ref` are lost, so the result may allow more values than the schema does.
+    """
+    for _ in range(len(root.get("$defs", ()))):  # bounded, because references can form a cycle
         if isinstance(schema, dict) and "$ref" in schema:
-            schema = root["$defs"][schema["$ref"].removeprefix(_DEFS)]
+            schema = root["$defs"][schema["$ref"].removeprefix(_DEFS_PREFIX)]
     return schema if isinstance(schema, dict) else {}
 
 
-class _Flattener:
+class _SchemaNormalizer:
+    """Normalizes one schema document, and moves the target of every `$ref` under `$defs`."""
+
     def __init__(self, document: Any) -> None:
         self._document = document
-        self._names: dict[str, str] = {}
-        self._pending: list[str] = []
+        self._def_names: dict[str, str] = {}
+        """The name under `$defs` of each JSON pointer that a `$ref` uses."""
+        self._pending_pointers: list[str] = []
+        """The pointers among those whose targets are not normalized yet."""
 
-    def flatten(self, pointer: str) -> Node:
-        root = self._at(pointer)
+    def normalize(self, pointer: str) -> SchemaNode:
+        """Return the subschema at a JSON pointer, with the definitions that it refers to."""
+        root = self._normalize_at(pointer)
         if root is False:
             raise InvalidRequest("the schema admits no value")
         definitions = {}
-        while self._pending:
-            pointer = self._pending.pop()
-            definitions[self._names[pointer]] = self._at(pointer)
-        return (root if isinstance(root, dict) else {}) | (
-            {"$defs": definitions} if definitions else {}
-        )
+        while self._pending_pointers:
+            pointer = self._pending_pointers.pop()
+            definitions[self._def_names[pointer]] = self._normalize_at(pointer)
+        node = root if isinstance(root, dict) else {}
+        return node | {"$defs": definitions} if definitions else node
 
-    def _at(self, pointer: str) -> Schema:
-        target, rebased = self._document, False
-        for step in pointer.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
+    def _normalize_at(self, pointer: str) -> Schema:
+        target, has_inner_id = self._document, False
+        for token in pointer.split("/")[1:]:
+            key = token.replace("~1", "/").replace("~0", "~")
             try:
                 target = target[int(key) if isinstance(target, list) else key]
             except (LookupError, TypeError, ValueError):
                 raise InvalidRequest(f"$ref #{pointer} points at nothing") from None
-            rebased |= isinstance(target, dict) and isinstance(target.get("$id"), str)
-        return self._plain(target, pointer, rebased)
+            has_inner_id |= isinstance(target, dict) and isinstance(target.get("$id"), str)
+        return self._normalize_node(target, pointer, has_inner_id)
 
-    def _plain(self, schema: Any, pointer: str, rebased: bool) -> Schema:
+    def _normalize_node(self, schema: Any, pointer: str, has_inner_id: bool) -> Schema:
+        """Normalize one subschema and those inside it. `pointer` locates it for error messages.
+
+        `has_inner_id` is true below a subschema with its own `$id`, which changes the base that
+        references are relative to.
+        """
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
             raise InvalidRequest(f"#{pointer} must be a schema, which is an object")
-        if schema.get("not") in ({}, True):  # zod's way to say never
+        if schema.get("not") in ({}, True):  # how zod writes `never`
             return False
-        rebased |= bool(pointer) and "$id" in schema
-        node = _constraining(_modern(schema), pointer)
+        has_inner_id |= bool(pointer) and "$id" in schema
+        node = _extract_constraints(_upgrade_old_drafts(schema), pointer)
         for keyword, value in node.items():
             where = f"{pointer}/{keyword}"
-            if keyword in _ONE_SCHEMA:
-                node[keyword] = self._plain(value, where, rebased)
-            elif keyword in _SCHEMA_LISTS:
+            if keyword in _SCHEMA_KEYWORDS:
+                node[keyword] = self._normalize_node(value, where, has_inner_id)
+            elif keyword in _SCHEMA_LIST_KEYWORDS:
                 node[keyword] = [
-                    self._plain(s, f"{where}/{n}", rebased) for n, s in enumerate(value)
+                    self._normalize_node(inner, f"{where}/{index}", has_inner_id)
+                    for index, inner in enumerate(value)
                 ]
-            elif keyword in _SCHEMA_MAPS:
+            elif keyword in _SCHEMA_MAP_KEYWORDS:
                 node[keyword] = {
-                    key: self._plain(s, f"{where}/{key}", rebased) for key, s in value.items()
+                    key: self._normalize_node(inner, f"{where}/{key}", has_inner_id)
+                    for key, inner in value.items()
                 }
             elif keyword == "$ref":
-                node[keyword] = self._refer(value, rebased)
-        if branches := [branch for branch in node.get("anyOf", ()) if branch is not False]:
+                node[keyword] = self._rewrite_ref(value, has_inner_id)
+        branches = [branch for branch in node.get("anyOf", ()) if branch is not False]
+        if branches:
             node["anyOf"] = branches
-        if node.get("propertyNames") in (True, {}, {"type": "string"}):
+        if node.get("propertyNames") in (True, {}, {"type": "string"}):  # true of every key
             del node["propertyNames"]
         return node
 
-    def _refer(self, reference: str, rebased: bool) -> str:
+    def _rewrite_ref(self, reference: str, has_inner_id: bool) -> str:
+        """Return a reference's normalized form, and queue its target to be normalized."""
         if not reference.startswith("#"):
             raise InvalidRequest(
-                f"$ref {reference!r} is outside the schema, and dyn fetches nothing. Put what it "
-                "names under $defs"
+                f"$ref {reference!r} is outside the schema, and dyn fetches nothing. Put its "
+                "target under $defs"
             )
-        if rebased or reference[1:2] not in ("", "/"):
+        if has_inner_id or reference[1:2] not in ("", "/"):
             raise InvalidRequest(
                 f"$ref {reference!r} depends on an $anchor or an inner $id. Write it as a path "
                 "from the root, such as #/$defs/name"
             )
-        if (pointer := unquote(reference[1:])) not in self._names:
-            self._names[pointer] = f"d{len(self._names)}"
-            self._pending.append(pointer)
-        return _DEFS + self._names[pointer]
+        pointer = unquote(reference[1:])
+        if pointer not in self._def_names:
+            self._def_names[pointer] = f"d{len(self._def_names)}"
+            self._pending_pointers.append(pointer)
+        return _DEFS_PREFIX + self._def_names[pointer]
 
 
-def _escaped(key: str) -> str:
+def _escape_pointer_token(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
 
-def _modern(schema: Node) -> Node:
-    """From the spellings of drafts 4 to 7, which schema generators still write."""
+def _upgrade_old_drafts(schema: SchemaNode) -> SchemaNode:
+    """Return a copy without the spellings of drafts 4 to 7, which schema generators still write."""
     node = dict(schema)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
-            node[exclusive] = node.pop(inclusive)
+        if isinstance(node.get(exclusive), bool):
+            is_exclusive = node.pop(exclusive)
+            if is_exclusive and inclusive in node:
+                node[exclusive] = node.pop(inclusive)
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
     return node
 
 
-def _constraining(schema: Node, pointer: str) -> Node:
-    for keyword in sorted(schema.keys() & _BEYOND_GRAMMARS):
-        raise InvalidRequest(f"no grammar backend enforces {keyword}, at #{pointer}. Leave it out")
+def _extract_constraints(schema: SchemaNode, pointer: str) -> SchemaNode:
+    """Return only the keywords of one node that constrain the output, after validating them."""
+    unenforceable = schema.keys() & _UNENFORCEABLE_KEYWORDS
+    if unenforceable:
+        raise InvalidRequest(
+            f"no grammar backend enforces {min(unenforceable)}, at #{pointer}. Leave it out"
+        )
     node = {}
-    for keyword in filter(_KEYWORDS.__contains__, schema):
-        value = schema[keyword]
-        if _KEYWORDS[keyword] is _Count and isinstance(value, float) and value.is_integer():
+    for keyword, value in schema.items():
+        if keyword not in _KEYWORD_TYPES:
+            continue
+        if _KEYWORD_TYPES[keyword] is _Count and isinstance(value, float) and value.is_integer():
             value = int(value)
         try:
-            node[keyword] = msgspec.convert(value, _KEYWORDS[keyword])
+            node[keyword] = msgspec.convert(value, _KEYWORD_TYPES[keyword])
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"#{pointer}/{keyword} is not valid: {error}") from error
-    if node.get("format") not in _FORMATS:
+    if node.get("format") not in _STANDARD_FORMATS:
         node.pop("format", None)
-    for keyword in node.keys() & _BOUNDS:
-        # Generators write the limits of 64-bit integers, which only rule out what nobody means.
-        node[keyword] = (max if "inimum" in keyword else min)(node[keyword], _BOUNDS[keyword])
-    for keyword in node.keys() & {*_BOUNDS, "const", "enum", "multipleOf"}:
+    for keyword in node.keys() & _BOUND_LIMITS:
+        # Schema generators write the limits of 64-bit integers as bounds. Tighten those instead of
+        # rejecting the schema, because nobody wants numbers that large.
+        limit = _BOUND_LIMITS[keyword]
+        node[keyword] = max(node[keyword], limit) if limit < 0 else min(node[keyword], limit)
+    for keyword in node.keys() & {*_BOUND_LIMITS, "const", "enum", "multipleOf"}:
         if not _is_exact(node[keyword]):
             raise InvalidRequest(f"#{pointer}/{keyword} has a number past 2^53, which would round")
     return node
 
 
 def _is_exact(value: Any) -> bool:
+    """Return whether every number in a JSON value is small enough for a double to hold exactly."""
     if isinstance(value, dict | list):
         return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float) or abs(value) <= _EXACT
+    return not isinstance(value, int | float) or abs(value) <= _MAX_EXACT_INTEGER
 
 
-def _settle_one_of(node: Node, root: Node) -> None:
-    """A grammar cannot count the branches that match, so they must exclude each other."""
+def _convert_one_of(node: SchemaNode, root: SchemaNode) -> None:
+    """Replace a node's `oneOf` with `anyOf`, or reject it if its branches can overlap.
+
+    A grammar cannot count how many branches match, so the branches must exclude each other.
+    """
     if "oneOf" in node:
-        pairs = combinations([resolved(branch, root) for branch in node["oneOf"]], 2)
-        if "anyOf" in node or not all(_keep_apart(a, b, root) for a, b in pairs):
+        pairs = combinations([resolve_ref(branch, root) for branch in node["oneOf"]], 2)
+        if "anyOf" in node or not all(_make_exclusive(a, b, root) for a, b in pairs):
             raise InvalidRequest(
                 "no grammar backend enforces oneOf, unless its branches differ in type or in a "
                 "constant property. Use anyOf"
@@ -225,39 +268,50 @@ def _settle_one_of(node: Node, root: Node) -> None:
         node["anyOf"] = node.pop("oneOf")
 
 
-def _keep_apart(a: Node, b: Node, root: Node) -> bool:
-    """If a property tells them apart, it becomes required. Pydantic's is not, given a default."""
-    if _differ_in_value(a, b):
+def _make_exclusive(a: SchemaNode, b: SchemaNode, root: SchemaNode) -> bool:
+    """Return whether no value can match both branches, after tightening them if that helps.
+
+    If a constant property tells two objects apart, it becomes required in both. Pydantic leaves
+    such a discriminator optional when it has a default.
+    """
+    if _are_disjoint(a, b):
         return True
-    if not (types_of(a) == types_of(b) == {"object"}):
+    if not (get_types(a) == get_types(b) == {"object"}):
         return False
-    ours, theirs = a.get("properties", {}), b.get("properties", {})
-    for key in filter(theirs.__contains__, ours):
-        if _differ_in_value(resolved(ours[key], root), resolved(theirs[key], root)):
+    a_properties, b_properties = a.get("properties", {}), b.get("properties", {})
+    shared_keys = [key for key in a_properties if key in b_properties]
+    for key in shared_keys:
+        if _are_disjoint(
+            resolve_ref(a_properties[key], root), resolve_ref(b_properties[key], root)
+        ):
             for node in (a, b):
                 node["required"] = list(dict.fromkeys([*node.get("required", ()), key]))
             return True
     return False
 
 
-def _differ_in_value(a: Node, b: Node) -> bool:
-    kinds, others = _kinds(a), _kinds(b)
-    if kinds and others and not kinds & others:
+def _are_disjoint(a: SchemaNode, b: SchemaNode) -> bool:
+    """Return whether two nodes have no type in common, or no constant in common."""
+    a_types, b_types = _infer_types(a), _infer_types(b)
+    if a_types and b_types and not a_types & b_types:
         return True
-    ours, theirs = constants(a), constants(b)
-    return bool(ours and theirs) and not any(value in theirs for value in ours)
+    a_values, b_values = get_constants(a), get_constants(b)
+    return bool(a_values and b_values) and not any(value in b_values for value in a_values)
 
 
-def _kinds(node: Node) -> set[str]:
-    stated = {"number" if name == "integer" else name for name in types_of(node)}
-    return stated or {_TYPE_OF.get(type(value), "number") for value in constants(node)}
+def _infer_types(node: SchemaNode) -> set[str]:
+    """Return the node's types, or else its constants' types. An integer counts as a number."""
+    stated = {"number" if name == "integer" else name for name in get_types(node)}
+    return stated or {_JSON_TYPE_NAMES.get(type(value), "number") for value in get_constants(node)}
 
 
-def constants(node: Node) -> list[Any]:
+def get_constants(node: SchemaNode) -> list[Any]:
+    """Return the values that the node's `const` or `enum` keyword lists, if it has one."""
     return [node["const"]] if "const" in node else list(node.get("enum", ()))
 
 
 def has_type(value: Any, types: set[str]) -> bool:
-    if kind := _TYPE_OF.get(type(value)):
-        return kind in types
+    """Return whether a JSON value is of one of these JSON Schema types."""
+    if type(value) in _JSON_TYPE_NAMES:
+        return _JSON_TYPE_NAMES[type(value)] in types
     return "number" in types or ("integer" in types and value == int(value))

@@ -1,4 +1,4 @@
-"""Structured output as every real engine must give it."""
+"""Checks of structured output that every real engine must pass."""
 
 import json
 import re
@@ -22,7 +22,7 @@ PERSON = {
     "additionalProperties": False,
 }
 NEEDS_LLGUIDANCE = {"type": "string", "pattern": "^a+$", "maxLength": 2}
-ASK = [say("user", "Make up a person, as JSON.")]
+PERSON_PROMPT = [say("user", "Make up a person, as JSON.")]
 THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False, "shut": True}}
 
 
@@ -47,33 +47,34 @@ def forced(name):
 
 
 def check_shapes(server, backend):
-    """At temperature 1, and in one batch with a free request."""
-    hot = {"temperature": 1, "seed": 1, "max_tokens": 150}
+    """Check each kind of constraint at temperature 1, batched with an unconstrained request."""
+    sampling = {"temperature": 1, "seed": 1, "max_tokens": 150}
     named = {"structured_outputs": {"backend": backend}, **THINKING_OFF}
-    shapes = [
+    constraints = [
         {"json": PERSON},
         {"regex": r"[A-Z]{2}-\d{3}"},
         {"choice": ["snow 雪", "rain"]},
         {"grammar": 'root ::= "(" [a-c] ")"'},
     ]
     bodies = [
-        hot | named | {"structured_outputs": s | {"backend": backend}, "n": 2} for s in shapes
+        sampling | named | {"structured_outputs": constraint | {"backend": backend}, "n": 2}
+        for constraint in constraints
     ]
     with ThreadPoolExecutor(5) as threads:
-        free = threads.submit(server.complete, "1, 2, 3,", temperature=0, max_tokens=6)
-        responses = list(threads.map(lambda body: server.chat(ASK, **body), bodies))
-    assert free.result().json()["choices"][0]["text"] == " 4, 5,"
-    people, codes, weathers, letters = map(_finished, responses)
+        unconstrained = threads.submit(server.complete, "1, 2, 3,", temperature=0, max_tokens=6)
+        responses = list(threads.map(lambda body: server.chat(PERSON_PROMPT, **body), bodies))
+    assert unconstrained.result().json()["choices"][0]["text"] == " 4, 5,"
+    people, codes, weathers, letters = map(_get_finished_texts, responses)
     for text in people:
         jsonschema.validate(json.loads(text), PERSON)
     assert all(re.fullmatch(r"[A-Z]{2}-\d{3}", text) for text in codes)
     assert set(weathers) <= {"snow 雪", "rain"}
     assert set(letters) <= {"(a)", "(b)", "(c)"}
 
-    cut = server.chat(ASK, max_tokens=3, **named, **json_schema(PERSON))
+    cut = server.chat(PERSON_PROMPT, max_tokens=3, **named, **json_schema(PERSON))
     assert cut.json()["choices"][0]["finish_reason"] == "length"
     with server.openai() as client:
-        common = {"model": "", "messages": ASK, "extra_body": named, **hot}
+        common = {"model": "", "messages": PERSON_PROMPT, "extra_body": named, **sampling}
         parsed = client.chat.completions.parse(response_format=Owner, **common)
         assert isinstance(parsed.choices[0].message.parsed, Owner)
         tools = [openai.pydantic_function_tool(Pet)]
@@ -85,29 +86,37 @@ def check_shapes(server, backend):
 def check_white_space_is_bounded(server, backend, longest=16):
     """A model that would write only spaces and newlines must still finish its JSON."""
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
-    shape = {"json": schema | {"additionalProperties": False}, "backend": backend}
+    constraint = {"json": schema | {"additionalProperties": False}, "backend": backend}
     for blank in (" ", "\n"):
         *_, token_id = server.http.post("/tokenize", json={"prompt": blank}).json()["tokens"]
         fields = {"temperature": 0, "max_tokens": 120, "logit_bias": {token_id: 100}}
-        (choice,) = server.complete("JSON:", structured_outputs=shape, **fields).json()["choices"]
+        (choice,) = server.complete("JSON:", structured_outputs=constraint, **fields).json()[
+            "choices"
+        ]
         assert (choice["finish_reason"], json.loads(choice["text"])) == ("stop", {"a": 1})
         assert max(map(len, re.findall(r"\s*", choice["text"]))) <= longest
 
 
 def check_every_end_token_ends_a_grammar(server, backend, end_token_ids):
-    """Each may end free text as soon as the grammar allows it, and none may cut it short."""
+    """Each end token may end the output as soon as the grammar allows it, and no earlier."""
     for token_id in end_token_ids:
         fields = {"temperature": 0, "max_tokens": 12, "logit_bias": {token_id: 100}}
-        shape = {"regex": r"7[a-z ]{3,}", "backend": backend}
-        response = server.complete("Hi", structured_outputs=shape, return_token_ids=True, **fields)
+        constraint = {"regex": r"7[a-z ]{3,}", "backend": backend}
+        response = server.complete(
+            "Hi", structured_outputs=constraint, return_token_ids=True, **fields
+        )
         (choice,) = response.json()["choices"]
         assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", token_id)
-        assert re.fullmatch(shape["regex"], choice["text"])
+        assert re.fullmatch(constraint["regex"], choice["text"])
         assert len(choice["token_ids"]) <= 6
 
 
 def check_thinking(server, backend):
-    """The template must open a block for `ponder`. The small model closes it as its examples do."""
+    """Check that a constraint applies to the content, and not to the reasoning before it.
+
+    The server needs `PONDERING_TEMPLATE`, which opens a reasoning block when `ponder` is set. The
+    small model closes that block only because the earlier turns of the chat show it how.
+    """
     fields = {"temperature": 0, "max_tokens": 40, "structured_outputs": {"backend": backend}}
     fields |= json_schema({"const": 7})
     (direct,) = server.chat(**fields, **THINKING_OFF).json()["choices"]
@@ -121,7 +130,7 @@ def check_thinking(server, backend):
     assert json.loads(choice["message"]["content"]) == 7
 
 
-def _finished(response):
+def _get_finished_texts(response):
     assert response.status_code == 200, response.text
     choices = response.json()["choices"]
     texts = [c["message"]["content"] for c in choices if c["finish_reason"] == "stop"]

@@ -1,4 +1,4 @@
-"""Grammar libraries on a vocabulary of single bytes, where grammars compile at once."""
+"""Runs the grammar libraries on a vocabulary of single bytes, where grammars compile quickly."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ ADDED = ["<think>", "</think>", "<arg_key>", "</arg_value>"]
 EOS = 256
 
 
-def _tokenizer():
+def _build_tokenizer():
     level = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {character: n for n, character in enumerate(sorted(level.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
@@ -27,26 +27,34 @@ def _tokenizer():
     return tokenizer
 
 
-def _for_transformers():
+def _build_transformers_tokenizer():
     import transformers
 
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=_tokenizer())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=_build_tokenizer())
 
 
-TOKENIZER = _tokenizer()
-BYTES = GrammarVocabulary(
+TOKENIZER = _build_tokenizer()
+BYTE_VOCABULARY = GrammarVocabulary(
     size=TOKENIZER.get_vocab_size(),
     eos_token_ids=(EOS,),
-    tokenizer_json=TOKENIZER.to_str,
-    transformers_tokenizer=_for_transformers,
+    load_tokenizer_json=TOKENIZER.to_str,
+    load_transformers_tokenizer=_build_transformers_tokenizer,
 )
-# Bytes that end things, so that walks end; and few letters, so that keys repeat.
-_LIKELY = {*TOKENIZER.encode('""",,}]:ab\\01-.').ids, *range(EOS, BYTES.size)}
+# Random output favours closing punctuation, so that it ends, and two letters, so that keys repeat.
+_PREFERRED_TOKENS = {*TOKENIZER.encode('""",,}]:ab\\01-.').ids, *range(EOS, BYTE_VOCABULARY.size)}
 
 
 @functools.cache
-def library(name):
-    return load_library(name, BYTES)
+def get_library(name):
+    return load_library(name, BYTE_VOCABULARY)
+
+
+@functools.cache
+def _unpack_mask(mask):
+    """Return a mask's token ids, and the preferred ones among them. Few masks are distinct."""
+    bits = int.from_bytes(mask, "little")
+    allowed = [n for n in range(BYTE_VOCABULARY.size) if bits >> n & 1]
+    return allowed, [n for n in allowed if n in _PREFERRED_TOKENS]
 
 
 def of_schema(schema):
@@ -54,33 +62,35 @@ def of_schema(schema):
 
 
 class Compiled:
-    """Raises `InvalidRequest` where a worker would refuse the rule."""
+    """A rule compiled by one library. Raises `InvalidRequest` if a worker would reject the rule."""
 
     def __init__(self, name, rule):
-        self._library = library(name)
-        self._source = compile_grammar(self._library, rule, BYTES)
+        self._library = get_library(name)
+        self._source = compile_grammar(self._library, rule, BYTE_VOCABULARY)
 
     @classmethod
     def if_accepted(cls, name, rule):
+        """Return the compiled rule, or None if the library rejects it."""
         try:
             return cls(name, rule)
         except InvalidRequest:
             return None
 
     def admits(self, text):
+        """Return whether the text is a complete match."""
         matcher = self._library.compile(self._source)
         return all(map(matcher.accept, TOKENIZER.encode(text).ids)) and matcher.is_finished
 
     def walk(self, random, limit=200):
-        """A random whole answer, or None if it did not end in time."""
+        """Return a random complete output, or None if it did not end within `limit` tokens."""
         matcher, ids = self._library.compile(self._source), []
         for _ in range(limit):
             try:
-                bits = int.from_bytes(compute_token_mask(matcher, BYTES), "little")
-            except EngineError:  # a dead end gives the client an error, and not a wrong answer
+                mask = compute_token_mask(matcher, BYTE_VOCABULARY)
+            except EngineError:  # a dead end gives the client an error, not invalid output
                 return None
-            allowed = [n for n in range(BYTES.size) if bits >> n & 1]
-            likely = [n for n in allowed if n in _LIKELY and (n <= EOS or random.random() < 0.2)]
+            allowed, preferred = _unpack_mask(bytes(mask))
+            likely = [n for n in preferred if n <= EOS or random.random() < 0.2]
             token_id = random.choice(likely if likely and random.random() < 0.8 else allowed)
             if token_id == EOS:
                 return TOKENIZER.decode(ids, skip_special_tokens=False)

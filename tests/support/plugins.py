@@ -15,28 +15,36 @@ from dyn_cli.backends import sim
 from dyn_cli.core.features import FEATURES
 from dyn_cli.core.tasks import wait_first
 
+MALFORMED_OUTPUT_PROMPT = [13]  # `FaultyEngine` responds with an invalid finish reason
+POISON = [666]  # crashes `FragileEngine`
+TRAP = [667]  # hangs `FragileEngine`
 
-def install(folder, **entry_points):
-    """Variables under which dyn finds these backends, given by their names in this module."""
-    (info := folder / "plugin-2.0.dist-info").mkdir()
+
+def install(directory, **entry_points):
+    """Write package metadata for these plug-ins, and return the environment that finds them.
+
+    Each keyword is a backend's name, and its value is the name of a `Backend` in this module.
+    """
+    info = directory / "plugin-2.0.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 2.0\n")
     lines = [f"{name} = {__name__}:{target}" for name, target in entry_points.items()]
     (info / "entry_points.txt").write_text("\n".join(["[dyn.backends]", *lines]))
-    return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[2])])}
+    return {"PYTHONPATH": os.pathsep.join([str(directory), str(Path(__file__).parents[2])])}
 
 
-class Faulty:
-    """Has the faults that $FAULTS names."""
+class FaultyEngine:
+    """An engine with the adapter bugs that the `FAULTS` environment variable lists."""
 
     def __init__(self, launch):
         self._sim = sim.BACKEND.start(launch)
-        self._faults = os.environ["FAULTS"].split()
+        self._faults = os.environ.get("FAULTS", "").split()
         self._count, self._orphans = itertools.count(), set()
         self.info, self.load = self._sim.info, self._sim.load
         if "no_blocks" in self._faults:
             self.info = replace(self.info, block_size=0)
 
-    def _as_the_engine_sees(self, request):
+    def _apply_request_faults(self, request):
         sampling = request.sampling
         if "own_default" in self._faults:
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, 128))
@@ -53,19 +61,16 @@ class Faulty:
     async def generate(self, request):
         if "dies" in self._faults:
             os._exit(1)
-        if request.token_ids == [13]:
+        if request.token_ids == MALFORMED_OUTPUT_PROMPT:
             yield api.EngineOutput([1], finish="eos")
-        request, so_far = self._as_the_engine_sees(request), []
+        request, token_ids = self._apply_request_faults(request), []
         if "no_abort" in self._faults and request.sampling.max_tokens > 1000:
             self._orphans.add(asyncio.create_task(_drain(self._sim.generate(request))))
         async with aclosing(self._sim.generate(request)) as outputs:
             async for output in outputs:
-                so_far = (
-                    [*so_far, *output.token_ids]
-                    if "cumulative" in self._faults
-                    else output.token_ids
-                )
-                yield replace(output, token_ids=so_far)
+                earlier = token_ids if "cumulative" in self._faults else []
+                token_ids = [*earlier, *output.token_ids]
+                yield replace(output, token_ids=token_ids)
 
     async def run(self, publish):
         await self._sim.run((lambda *_: None) if "no_events" in self._faults else publish)
@@ -75,11 +80,8 @@ class Faulty:
             threading.Event().wait()
 
 
-POISON, TRAP = [666], [667]
-
-
-class Fragile:
-    """Like vLLM, it cannot resume. One prompt kills it, and after another it never steps again."""
+class FragileEngine:
+    """An engine that crashes or hangs on certain prompts and, like vLLM, cannot resume output."""
 
     def __init__(self, launch):
         self._sim = sim.BACKEND.start(launch)
@@ -105,20 +107,28 @@ async def _drain(outputs):
             pass
 
 
-def _with_an_adapter_on_worker_1(launch):
+def _start_with_adapter_on_worker_1(launch):
     engine = sim.BACKEND.start(launch)
     if launch.scratch_dir.name == "worker-1":
         engine.info = replace(engine.info, adapters=("pirate",))
     return engine
 
 
-def _like_sim(name, **changes):
-    return dataclasses.replace(sim.BACKEND, name=name, **changes)
+def _derive_from_sim(name, **changes):
+    # Unlike sim, an ordinary plug-in leaves these three fields at their defaults.
+    defaults = {
+        "probe_imports_engine": True,
+        "validate_outputs": True,
+        "supports_kv_offload": False,
+    }
+    return dataclasses.replace(sim.BACKEND, name=name, **defaults | changes)
 
 
-FAULTY = _like_sim("faulty", start=Faulty)
-FRAGILE = _like_sim("fragile", start=Fragile)
-BOASTFUL = _like_sim("boastful", features=api.Features(honoured=set(FEATURES)))
-ADAPTED = _like_sim("adapted", start=_with_an_adapter_on_worker_1)
-FUTURE = _like_sim("future", api_version=api.API_VERSION + 1)
-DATED = _like_sim("dated", requires={"msgspec": "msgspec"}, tested=("0.1", "0.2"))
+FAULTY = _derive_from_sim("faulty", start=FaultyEngine)
+FRAGILE = _derive_from_sim("fragile", start=FragileEngine)
+BOASTFUL = _derive_from_sim("boastful", features=api.Features(honoured=set(FEATURES)))
+ADAPTED = _derive_from_sim("adapted", start=_start_with_adapter_on_worker_1)
+FUTURE = _derive_from_sim("future", api_version=api.API_VERSION + 1)
+DATED = _derive_from_sim(
+    "dated", start=FaultyEngine, requires={"msgspec": "msgspec"}, tested=("0.1", "0.2")
+)

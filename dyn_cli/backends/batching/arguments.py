@@ -1,38 +1,59 @@
-"""The scheduler's flags, which have vLLM's names."""
+"""The scheduler's command-line flags, which use vLLM's names."""
 
 import argparse
 
 from dyn_cli.backends.batching.scheduler import SchedulerConfig
-from dyn_cli.backends.common.arguments import EngineArgumentParser, whole_number
+from dyn_cli.backends.common.arguments import make_integer_parser
 from dyn_cli.core.errors import ConfigError
 
 
 def add_scheduler_flags(
-    parser: EngineArgumentParser, *, max_num_seqs: int, max_num_batched_tokens: int
+    parser: argparse.ArgumentParser,
+    *,
+    max_num_seqs: int,
+    max_num_batched_tokens: int,
+    default_cache_size: str,
 ) -> None:
-    count = whole_number(1)
+    """Add the scheduler's flags to a backend's parser, with that backend's defaults.
+
+    `default_cache_size` describes, for the help text, the cache's size without `--num-blocks`.
+    """
+    parse_count = make_integer_parser(minimum=1)
     parser.add_argument(
         "--max-model-len",
-        type=lambda text: None if text == "auto" else count(text),
-        help="The context, in tokens",
+        type=lambda text: None if text == "auto" else parse_count(text),
+        help="Context length in tokens, prompt plus output (default: `auto`, the model's limit or "
+        "what the KV cache holds, whichever is less)",
     )
-    parser.add_argument("--block-size", type=count, default=16, help="Tokens in a cache block")
-    parser.add_argument("--num-blocks", type=count, help="The size of the KV cache")
     parser.add_argument(
-        "--max-num-seqs", type=count, default=max_num_seqs, help="Sequences in a step"
+        "--block-size", type=parse_count, default=16, help="Number of tokens in a KV cache block"
+    )
+    parser.add_argument(
+        "--num-blocks",
+        type=parse_count,
+        help=f"Number of blocks in each rank's KV cache (default: {default_cache_size})",
+    )
+    parser.add_argument(
+        "--max-num-seqs",
+        type=parse_count,
+        default=max_num_seqs,
+        help="Maximum number of sequences that a rank runs at once; the others wait in its queue",
     )
     parser.add_argument(
         "--max-num-batched-tokens",
-        type=count,
+        type=parse_count,
         default=max_num_batched_tokens,
-        help="Tokens in a step",
+        help="Maximum number of tokens in one step; longer prompts are prefilled in chunks",
     )
     parser.add_argument(
-        "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="Reuse the KV cache blocks of earlier requests whose prompts begin the same way",
     )
 
 
-def limits_from(args: argparse.Namespace, default_num_blocks: int) -> SchedulerConfig:
+def build_scheduler_config(args: argparse.Namespace, default_num_blocks: int) -> SchedulerConfig:
     return SchedulerConfig(
         block_size=args.block_size,
         num_blocks=args.num_blocks or default_num_blocks,
@@ -42,12 +63,15 @@ def limits_from(args: argparse.Namespace, default_num_blocks: int) -> SchedulerC
     )
 
 
-def fit_context(asked: int | None, model_limit: int, limits: SchedulerConfig) -> int:
-    """The context length: what the user asked for, or else as much as the cache can hold."""
-    capacity = limits.num_blocks * limits.block_size
-    if asked is not None and asked > capacity:
+def resolve_context_length(
+    max_model_len: int | None, model_limit: int, config: SchedulerConfig
+) -> int:
+    """Return `--max-model-len` if it was given, or else the longest context that fits the cache."""
+    capacity = config.num_blocks * config.block_size
+    if max_model_len is not None and max_model_len > capacity:
         raise ConfigError(
-            f"--max-model-len is {asked}, but the cache holds only {capacity} tokens "
-            f"({limits.num_blocks} blocks of {limits.block_size}). Lower it or raise --num-blocks."
+            f"--max-model-len is {max_model_len}, but the KV cache holds only {capacity} tokens "
+            f"({config.num_blocks} blocks of {config.block_size}). Lower --max-model-len or raise "
+            "--num-blocks."
         )
-    return asked or min(model_limit, capacity)
+    return max_model_len or min(model_limit, capacity)

@@ -1,4 +1,4 @@
-"""dyn's tiers under one of its own schedulers, which is both a leader's engine and its one rank."""
+"""Connects a `BatchScheduler` to the KV cache's host and disk tiers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -10,68 +10,77 @@ from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.transfer_worker import DeviceCache, TransferWorker
 
 
-class Connector:
+class BatchOffloadConnector:
+    """The KV connector of one data-parallel rank of a `BatchingEngine`.
+
+    vLLM splits a connector between its scheduler process and its worker processes. Here one object
+    holds both halves: the `OffloadScheduler` that plans copies and the `TransferWorker` that makes
+    them.
+    """
+
     def __init__(
         self, offload: OffloadConfig, cache: DeviceCache, block_size: int, dp_rank: int
     ) -> None:
         with ExitStack() as stack:
-            self._mover = stack.enter_context(closing(TransferWorker(offload, dp_rank, 0, cache)))
-            self._leader = stack.enter_context(
+            self._worker = stack.enter_context(closing(TransferWorker(offload, dp_rank, 0, cache)))
+            self._scheduler = stack.enter_context(
                 open_offload_scheduler(offload, block_size=block_size, dp_rank=dp_rank)
             )
             self._stack = stack.pop_all()
-        self._known_blocks: dict[ScheduledRequest, int] = {}
+        self._num_reported_blocks: dict[ScheduledRequest, int] = {}
+        """How many of each sequence's blocks the offload scheduler has been told about."""
         self._loads: dict[ScheduledRequest, asyncio.Future[bool]] = {}
 
-    def match(
-        self, job: ScheduledRequest, computed_tokens: int, reusable_tokens: int
+    def count_loadable_tokens(
+        self, seq: ScheduledRequest, computed_tokens: int, reusable_tokens: int
     ) -> int | None:
-        self._known_blocks[job] = 0
-        return self._leader.match(
-            job,
-            job.token_ids,
+        """Look up a sequence that is about to be admitted. This is the `OffloadLookup`."""
+        self._num_reported_blocks[seq] = 0
+        return self._scheduler.match(
+            seq,
+            seq.token_ids,
             computed_tokens,
-            cache_salt=job.request.cache_salt,
-            adapter=job.request.adapter,
+            cache_salt=seq.request.cache_salt,
+            adapter=seq.request.adapter,
             reusable_tokens=reusable_tokens,
         )
 
     def take_finished_loads(self) -> list[tuple[ScheduledRequest, bool]]:
-        """Return each job whose load has ended, and whether the load succeeded."""
-        finished = [job for job, load in self._loads.items() if load.done()]
-        return [(job, self._loads.pop(job).result()) for job in finished]
+        """Return each sequence whose load has ended, and whether the load succeeded."""
+        finished = [seq for seq, load in self._loads.items() if load.done()]
+        return [(seq, self._loads.pop(seq).result()) for seq in finished]
 
     @asynccontextmanager
-    async def around(
+    async def wrap_step(
         self,
         chunks: Sequence[TokenChunk],
         loading: Mapping[ScheduledRequest, int],
         on_loaded: Callable[[], None],
     ) -> AsyncIterator[None]:
-        """Wrap the step that computes `chunks`, and start the loads that are new in `loading`."""
+        """Start the new loads in `loading` before a step, and save its new blocks after it."""
         new_loads = {
-            job: self._leader.begin_load(job, job.blocks, job.computed + tokens)
-            for job, tokens in loading.items()
-            if job not in self._loads
+            seq: self._scheduler.begin_load(seq, seq.block_ids, seq.num_computed_tokens + tokens)
+            for seq, tokens in loading.items()
+            if seq not in self._loads
         }
         for chunk in chunks:
-            job = chunk.job
-            new_blocks = job.blocks[self._known_blocks[job] :]
-            self._known_blocks[job] = len(job.blocks)
-            self._leader.schedule(job, job.token_ids, new_blocks, chunk.start, chunk.end)
-        plan = self._leader.plan()
-        if plan.settle:
-            await asyncio.to_thread(self._mover.settle, plan)
-        for job, transfer in new_loads.items():
-            assert transfer  # every block of a job has memory here
-            self._loads[job] = asyncio.wrap_future(self._mover.load_in_background(transfer))
-            self._loads[job].add_done_callback(lambda _: on_loaded())
+            seq = chunk.seq
+            new_blocks = seq.block_ids[self._num_reported_blocks[seq] :]
+            self._num_reported_blocks[seq] = len(seq.block_ids)
+            self._scheduler.schedule(seq, seq.token_ids, new_blocks, chunk.start, chunk.end)
+        plan = self._scheduler.plan()
+        if plan.settle:  # earlier saves still read from blocks that are about to be overwritten
+            await asyncio.to_thread(self._worker.settle, plan)
+        for seq, transfer in new_loads.items():
+            assert transfer  # only engines that free blocks outside a sliding window skip a load
+            self._loads[seq] = asyncio.wrap_future(self._worker.load_in_background(transfer))
+            self._loads[seq].add_done_callback(lambda _: on_loaded())
         yield
-        self._mover.save(plan)
+        self._worker.save(plan)
 
-    def forget(self, job: ScheduledRequest) -> None:
-        self._known_blocks.pop(job, None)
-        self._leader.finish(job)
+    def remove_sequence(self, seq: ScheduledRequest) -> None:
+        self._num_reported_blocks.pop(seq, None)
+        self._scheduler.finish(seq)
 
     def close(self) -> None:
         self._stack.close()

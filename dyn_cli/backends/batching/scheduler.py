@@ -1,4 +1,9 @@
-"""Decides what each step computes. It has no clock, no I/O and no tensors."""
+"""The batch scheduler, which decides what each engine step computes.
+
+The scheduler has no clock, I/O or tensors, so `dyn replay` can also run it on simulated time. As in
+vLLM, there are no separate prefill and decode phases: each step advances every running sequence's
+`num_computed_tokens` towards its length, within a token budget.
+"""
 
 from bisect import insort_left, insort_right
 from collections import deque
@@ -15,9 +20,11 @@ from dyn_cli.kvcache.block_pool import BlockPool
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerConfig:
+    """The size of one rank's KV cache, and the limits on its batches."""
+
     block_size: int
     num_blocks: int
-    """Enough for the longest sequence, so that the oldest one can always finish."""
+    """Must hold the longest allowed sequence, so that the oldest one can always finish."""
     max_num_seqs: int
     max_num_batched_tokens: int
     prefix_caching: bool = True
@@ -25,198 +32,264 @@ class SchedulerConfig:
 
 @dataclass(eq=False, slots=True)
 class ScheduledRequest:
-    """A request inside the scheduler."""
+    """The scheduler's state for one sequence. Instances compare and hash by identity."""
 
     request: Request
     token_ids: list[int]
-    """The prompt, then what was generated."""
-    computed: int = 0
-    """How many leading tokens have their KV in `blocks`."""
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[BlockHash] = field(default_factory=list)
+    """The prompt, followed by the tokens generated so far."""
+    num_computed_tokens: int = 0
+    """The number of leading tokens whose KV is in `block_ids`."""
+    block_ids: list[int] = field(default_factory=list)
+    block_hashes: list[BlockHash] = field(default_factory=list)
+    """The hashes that `hash_full_blocks` has computed so far."""
     cached_tokens: int | None = None
-    """The prefix hit at first admission. A hit after preemption is the job's own work."""
+    """The prefix cache hit at first admission.
+
+    A hit after preemption is not counted, because the sequence computed those tokens itself.
+    """
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    """The model adds to these, for the `scored` positions of each chunk."""
+    """The model runner appends one entry for each of a chunk's `logprob_positions`."""
 
     @property
-    def unscored(self) -> range:
-        """The positions whose logits `prompt_logprobs` still needs."""
+    def pending_logprob_positions(self) -> range:
+        """The prompt positions whose logits are still needed to complete `prompt_logprobs`."""
         if self.request.sampling.prompt_logprobs is None:
             return range(0)
         return range(len(self.prompt_logprobs), len(self.request.token_ids) - 1)
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
+        """The number of output tokens, including those generated before a migration."""
         return len(self.token_ids) - len(self.request.token_ids)
 
-    def full_blocks(self, size: int) -> list[BlockHash]:
-        if len(self.hashes) < len(self.token_ids) // size:
-            salt, adapter = self.request.cache_salt, self.request.adapter
-            parent = self.hashes[-1] if self.hashes else root_hash(salt, adapter)
-            self.hashes += hash_blocks(self.token_ids[len(self.hashes) * size :], size, parent)
-        return self.hashes
+    generated = num_generated  # TEMPORARY
+
+    def hash_full_blocks(self, block_size: int) -> list[BlockHash]:
+        """Return the hash of every full block, computing only those that are new."""
+        hashes = self.block_hashes
+        if len(hashes) < len(self.token_ids) // block_size:
+            request = self.request
+            parent = hashes[-1] if hashes else root_hash(request.cache_salt, request.adapter)
+            hashes += hash_blocks(self.token_ids[len(hashes) * block_size :], block_size, parent)
+        return hashes
+
+
+# The next two records are created for every token. A `Struct` that the garbage collector does not
+# track is the cheapest kind to create.
 
 
 class TokenChunk(Struct, frozen=True, gc=False):
-    """Tokens `start` to `end` of a job, to be computed in this step."""
+    """The tokens `start:end` of a sequence, to be computed in one step."""
 
-    job: ScheduledRequest
+    seq: ScheduledRequest
     start: int
     end: int
 
     @property
-    def samples(self) -> bool:
-        """False for all but the last chunk of a prefill."""
-        return self.end == len(self.job.token_ids)
+    def needs_sampling(self) -> bool:
+        """Whether the chunk yields a new token: true for decodes and for a prefill's last chunk."""
+        return self.end == len(self.seq.token_ids)
+
+    samples = needs_sampling  # TEMPORARY
+    job = property(lambda self: self.seq)  # TEMPORARY
 
     @property
-    def scored(self) -> range:
-        unscored = self.job.unscored
-        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+    def logprob_positions(self) -> range:
+        """The positions in this chunk whose logits are needed for prompt logprobs."""
+        pending = self.seq.pending_logprob_positions
+        return range(max(self.start, pending.start), min(self.end, pending.stop))
 
 
 class SampledToken(Struct, frozen=True, gc=False):
+    """One step's output for a sequence: a token, or several with speculative decoding."""
+
     token_ids: Sequence[int]
-    ends: bool = False
-    """The model has nothing more to say, even without a stop token."""
+    is_last: bool = False
+    """Whether the sequence ends here even without a stop token, as sim's replies do."""
     logprobs: Sequence[Logprob] | None = None
     speculation: Speculation | None = None
-    """The job's counts so far."""
+    """The sequence's speculative decoding counts so far."""
 
 
-Loadable = Callable[[ScheduledRequest, int, int], int | None]
-"""Given the tokens that are cached and those that may be: how many more a lower tier can load into
-the job's blocks. None means that it does not know yet."""
+OffloadLookup = Callable[[ScheduledRequest, int, int], int | None]
+"""Returns how many more tokens the host and disk tiers can load into a sequence's blocks.
+
+The arguments are the sequence, the number of its tokens found in the device cache, and the most
+that may come from any cache. None means that the tiers do not know yet, so ask again later.
+"""
 
 
 class BatchScheduler:
-    """By priority, then by arrival. When blocks run out, the newest job goes back to the queue."""
+    """Schedules one rank's sequences by priority, and then by arrival.
 
-    def __init__(self, limits: SchedulerConfig, loadable: Loadable = lambda *_: 0) -> None:
-        self.limits = limits
-        self._loadable = loadable
-        self.pool = BlockPool(limits.num_blocks)
+    When blocks run out, the most recently admitted sequence is preempted: it releases its blocks,
+    returns to the queue, and is recomputed later.
+    """
+
+    def __init__(
+        self, config: SchedulerConfig, lookup_offloaded: OffloadLookup = lambda *_: 0
+    ) -> None:
+        self.config = config
+        self.limits = config  # TEMPORARY
+        self._lookup_offloaded = lookup_offloaded
+        self.pool = BlockPool(config.num_blocks)
         self.waiting: deque[ScheduledRequest] = deque()
         self.running: list[ScheduledRequest] = []
         self.loading: dict[ScheduledRequest, int] = {}
-        """Jobs that hold blocks and wait for a lower tier, each with the tokens on their way."""
+        """Sequences that hold blocks and wait for offloaded KV, with the tokens being loaded."""
 
-    def add(self, job: ScheduledRequest) -> None:
-        insort_right(self.waiting, job, key=_priority)
+    def add(self, seq: ScheduledRequest) -> None:
+        insort_right(self.waiting, seq, key=_get_priority)
 
-    def remove(self, job: ScheduledRequest) -> None:
-        """Between steps only, and not while it is `loading`. A job that has left is no error."""
-        if job in self.running:
-            self.running.remove(job)
-            self._release(job)
-        elif job in self.waiting:
-            self.waiting.remove(job)
+    def remove(self, seq: ScheduledRequest) -> None:
+        """Remove a sequence and release its blocks. Does nothing if it was already removed.
 
-    def finish_load(self, job: ScheduledRequest, *, succeeded: bool) -> None:
-        """Let a job run once its load has ended. After a failure it computes those tokens."""
-        size, loaded_tokens = self.limits.block_size, self.loading.pop(job)
-        end = job.computed + loaded_tokens if succeeded else job.computed
-        for n in range(job.computed // size, end // size):
-            self.pool.remember(job.blocks[n], job.full_blocks(size)[n])
-        job.computed = end
-        self._run(job)
+        Call this only between steps, and never for a sequence in `loading`.
+        """
+        if seq in self.running:
+            self.running.remove(seq)
+            self._release_blocks(seq)
+        elif seq in self.waiting:
+            self.waiting.remove(seq)
+
+    def finish_load(self, seq: ScheduledRequest, *, succeeded: bool) -> None:
+        """Let a sequence run once its load has ended. After a failure it computes those tokens."""
+        loaded_tokens = self.loading.pop(seq)
+        if succeeded:
+            start = seq.num_computed_tokens
+            seq.num_computed_tokens += loaded_tokens
+            self._cache_full_blocks(seq, start, seq.num_computed_tokens)
+        self._mark_running(seq)
 
     def schedule(self) -> list[TokenChunk]:
-        budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
+        """Choose the next step's chunks: running sequences first, then newly admitted ones."""
+        budget, block_size = self.config.max_num_batched_tokens, self.config.block_size
         chunks: list[TokenChunk] = []
-        while budget and (len(chunks) < len(self.running) or self._admit()):
-            if len(chunks) == len(self.running):  # the admitted job is loading
+        while budget and (len(chunks) < len(self.running) or self._admit_next()):
+            if len(chunks) == len(self.running):  # the admitted sequence went to `loading`
                 continue
-            job = self.running[len(chunks)]
-            if len(job.token_ids) > len(job.blocks) * size and not self._grow(job):
+            seq = self.running[len(chunks)]
+            if len(seq.token_ids) > len(seq.block_ids) * block_size and not self._grow(seq):
                 break
-            end = min(len(job.token_ids), job.computed + budget)
-            chunks.append(TokenChunk(job, job.computed, end))
-            budget -= end - job.computed
+            start = seq.num_computed_tokens
+            end = min(len(seq.token_ids), start + budget)
+            chunks.append(TokenChunk(seq, start, end))
+            budget -= end - start
         return chunks
 
     def complete(self, chunk: TokenChunk, sampled: SampledToken | None) -> EngineOutput | None:
-        """Records a computed chunk. A job that finishes leaves the scheduler."""
-        job, size = chunk.job, self.limits.block_size
-        job.computed = chunk.end
-        if chunk.start // size < chunk.end // size and self.limits.prefix_caching:
-            for n in range(chunk.start // size, chunk.end // size):
-                self.pool.remember(job.blocks[n], job.full_blocks(size)[n])
+        """Record a computed chunk, and return its output if it sampled a token.
+
+        A sequence that finishes is removed from the scheduler.
+        """
+        seq, block_size = chunk.seq, self.config.block_size
+        seq.num_computed_tokens = chunk.end
+        # Most decode steps fill no block, so the first comparison saves them a call.
+        if chunk.start // block_size < chunk.end // block_size and self.config.prefix_caching:
+            self._cache_full_blocks(seq, chunk.start, chunk.end)
         if sampled is None:
             return None
-        before = len(job.token_ids)
-        is_first = before == len(job.request.token_ids)
-        if finish := self._append(job, sampled):
-            self.remove(job)
-        token_ids = job.token_ids[before:]
+        old_length = len(seq.token_ids)
+        is_first_output = old_length == len(seq.request.token_ids)
+        finish = self._append_tokens(seq, sampled)
+        if finish:
+            self.remove(seq)
+        token_ids = seq.token_ids[old_length:]
+        # The arguments are positional because keywords cost more, and this runs for every token.
         return EngineOutput(
             token_ids,
             finish,
-            job.cached_tokens or 0,
+            seq.cached_tokens or 0,
             list(sampled.logprobs[: len(token_ids)]) if sampled.logprobs else None,
-            job.prompt_logprobs if is_first else None,
+            seq.prompt_logprobs if is_first_output else None,
             sampled.speculation,
         )
 
-    def _admit(self) -> bool:
-        """The first job that is not waiting for a lower tier, if there is room for it."""
-        size = self.limits.block_size
-        room = self.limits.max_num_seqs - len(self.running) - len(self.loading)
-        for job in islice(self.waiting, room):
-            # Only KV is cached, so a position whose logits are needed is always computed.
-            first_needed = job.unscored.start if job.unscored else len(job.token_ids) - 1
-            cached = self.pool.match(job.full_blocks(size)[: first_needed // size])
-            if (loaded := self._loadable(job, len(cached) * size, first_needed)) is not None:
-                return self._start(job, cached, loaded)
+    def _admit_next(self) -> bool:
+        """Admit the first waiting sequence whose offload lookup is done, if there is room."""
+        block_size = self.config.block_size
+        free_slots = self.config.max_num_seqs - len(self.running) - len(self.loading)
+        for seq in islice(self.waiting, free_slots):
+            # Logits are not cached, so every position whose logits are needed must be computed.
+            pending = seq.pending_logprob_positions
+            reusable_tokens = pending.start if pending else len(seq.token_ids) - 1
+            hashes = seq.hash_full_blocks(block_size)[: reusable_tokens // block_size]
+            cached_blocks = self.pool.match(hashes)
+            tokens_to_load = self._lookup_offloaded(
+                seq, len(cached_blocks) * block_size, reusable_tokens
+            )
+            if tokens_to_load is not None:
+                return self._admit(seq, cached_blocks, tokens_to_load)
         return False
 
-    def _start(self, job: ScheduledRequest, cached: Sequence[int], loaded_tokens: int) -> bool:
-        size = self.limits.block_size
-        blocks = self.pool.acquire(self._blocks_needed(job) - len(cached), cached)
-        if blocks is None:
+    def _admit(
+        self, seq: ScheduledRequest, cached_blocks: Sequence[int], tokens_to_load: int
+    ) -> bool:
+        """Allocate all the blocks of a waiting sequence. Return False if too few are free."""
+        num_new_blocks = self._count_blocks_needed(seq) - len(cached_blocks)
+        block_ids = self.pool.acquire(num_new_blocks, cached_blocks)
+        if block_ids is None:
             return False
-        job.blocks, job.computed = blocks, len(cached) * size
-        self.waiting.remove(job)
-        if loaded_tokens:
-            self.loading[job] = loaded_tokens
+        seq.block_ids = block_ids
+        seq.num_computed_tokens = len(cached_blocks) * self.config.block_size
+        self.waiting.remove(seq)
+        if tokens_to_load:
+            self.loading[seq] = tokens_to_load
         else:
-            self._run(job)
+            self._mark_running(seq)
         return True
 
-    def _run(self, job: ScheduledRequest) -> None:
-        if job.cached_tokens is None:
-            job.cached_tokens = job.computed
-        self.running.append(job)
+    def _mark_running(self, seq: ScheduledRequest) -> None:
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.num_computed_tokens
+        self.running.append(seq)
 
-    def _grow(self, job: ScheduledRequest) -> bool:
-        """Finds blocks for all of the job's tokens. False if the job itself had to yield."""
-        while (blocks := self.pool.acquire(self._blocks_needed(job) - len(job.blocks))) is None:
-            newest = self.running.pop()
-            self._release(newest)
-            insort_left(self.waiting, newest, key=_priority)
-            if newest is job:
+    def _grow(self, seq: ScheduledRequest) -> bool:
+        """Allocate blocks for a running sequence's new tokens, preempting others if necessary.
+
+        Return False if the sequence itself was preempted.
+        """
+        num_new_blocks = self._count_blocks_needed(seq) - len(seq.block_ids)
+        while (block_ids := self.pool.acquire(num_new_blocks)) is None:
+            preempted = self.running.pop()
+            self._release_blocks(preempted)
+            insort_left(self.waiting, preempted, key=_get_priority)
+            if preempted is seq:
                 return False
-        job.blocks += blocks
+        seq.block_ids += block_ids
         return True
 
-    def _append(self, job: ScheduledRequest, sampled: SampledToken) -> FinishReason | None:
-        sampling = job.request.sampling
-        for generated, token_id in enumerate(sampled.token_ids, job.generated + 1):
-            job.token_ids.append(token_id)
-            if token_id in sampling.stop_token_ids and generated > sampling.min_tokens:
+    def _append_tokens(self, seq: ScheduledRequest, sampled: SampledToken) -> FinishReason | None:
+        """Append sampled tokens up to the first that ends the sequence, and return why it ended."""
+        sampling = seq.request.sampling
+        for num_generated, token_id in enumerate(sampled.token_ids, seq.num_generated + 1):
+            seq.token_ids.append(token_id)
+            if token_id in sampling.stop_token_ids and num_generated > sampling.min_tokens:
                 return "stop"
-            if generated >= sampling.max_tokens:
+            if num_generated >= sampling.max_tokens:
                 return "length"
-        return "stop" if sampled.ends else None
+        return "stop" if sampled.is_last else None
 
-    def _release(self, job: ScheduledRequest) -> None:
-        self.pool.release(job.blocks)
-        job.blocks, job.computed = [], 0
+    def _cache_full_blocks(self, seq: ScheduledRequest, start: int, end: int) -> None:
+        """Add the blocks that the tokens `start:end` filled to the prefix cache."""
+        block_size = self.config.block_size
+        hashes = seq.hash_full_blocks(block_size)
+        for index in range(start // block_size, end // block_size):
+            self.pool.remember(seq.block_ids[index], hashes[index])
 
-    def _blocks_needed(self, job: ScheduledRequest) -> int:
-        return -(-len(job.token_ids) // self.limits.block_size)
+    def _release_blocks(self, seq: ScheduledRequest) -> None:
+        self.pool.release(seq.block_ids)
+        seq.block_ids = []
+        seq.num_computed_tokens = 0
+
+    def _count_blocks_needed(self, seq: ScheduledRequest) -> int:
+        return cdiv(len(seq.token_ids), self.config.block_size)
 
 
-def _priority(job: ScheduledRequest) -> int:
-    return job.request.sampling.priority
+def cdiv(numerator: int, denominator: int) -> int:
+    """Divide, rounding up."""
+    return -(-numerator // denominator)
+
+
+def _get_priority(seq: ScheduledRequest) -> int:
+    return seq.request.sampling.priority

@@ -1,4 +1,4 @@
-"""Fits dyn's grammars, and its choice of grammar backend, to an engine that enforces them."""
+"""Structured output for the adapters: the grammar backend, its vocabulary and the end tokens."""
 
 from collections.abc import Sequence
 
@@ -11,21 +11,25 @@ from dyn_cli.core.grammar import GRAMMAR_BACKENDS, Grammar, GrammarBackend
 def select_grammar_backends(
     launch: EngineLaunch, flag: str, named: str | None
 ) -> list[GrammarBackend]:
-    """The best first. `named` is what the user gave the engine's `flag`, under dyn's name."""
+    """Return the grammar backends that the engine may use, in order of preference.
+
+    `flag` is the engine's own flag for choosing one. `named` is the backend that the user passed to
+    that flag, translated to dyn's name for it, or None.
+    """
     allowed = list(launch.grammar_backends)
     if named is None:
-        # Engines fail to start llguidance on any other kind of tokenizer.
+        # Engines can start llguidance, which comes first, only on an ordinary tokenizer.json.
         is_plain = has_tokenizer_json(launch.card) and launch.card.tokenizer_mode in ("auto", "hf")
         return allowed if is_plain or len(allowed) == 1 else allowed[1:]
     if named not in GRAMMAR_BACKENDS:
         raise ConfigError(
-            f"{flag}: dyn knows what only {' and '.join(GRAMMAR_BACKENDS)} enforce, and not "
-            f"{named}. Use --dyn-grammar-backend."
+            f"{flag}: dyn supports only the grammar backends {' and '.join(GRAMMAR_BACKENDS)}, "
+            f"not {named}. Choose one with --dyn-grammar-backend."
         )
     if named not in allowed:
         raise ConfigError(
-            f"{flag} names {named}, which --dyn-grammar-backend rules out or which is not "
-            "installed. Use --dyn-grammar-backend alone."
+            f"{flag} names {named}, which is not installed or which --dyn-grammar-backend rules "
+            "out. Choose the grammar backend with --dyn-grammar-backend alone."
         )
     return [named]
 
@@ -39,5 +43,5 @@ def add_end_tokens(grammar: Grammar, end_token_ids: Sequence[int]) -> str:
     if grammar.backend != "llguidance" or len(end_token_ids) < 2:
         return grammar.source
     start_rule, _, definitions = grammar.source.partition("\n")
-    ends = " | ".join(f"<[{token_id}]>" for token_id in end_token_ids)
-    return f"{start_rule} ({ends})?\n{definitions}"
+    end_tokens = " | ".join(f"<[{token_id}]>" for token_id in end_token_ids)
+    return f"{start_rule} ({end_tokens})?\n{definitions}"

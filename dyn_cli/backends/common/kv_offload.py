@@ -1,4 +1,4 @@
-"""What the backends share in putting dyn's tiers under their engines."""
+"""Startup checks and the disk cache identity, for adapters that support KV offload."""
 
 import argparse
 import json
@@ -15,11 +15,13 @@ from dyn_cli.core.paths import expand_user_path
 from dyn_cli.kvcache.disk.identity import compute_weights_digest
 from dyn_cli.kvcache.events.translation import MIN_BLOCK_SIZE
 
-_REFUSAL = "refusal"
-_DIGESTS = "digests"
+# Files in the worker's scratch directory.
+_CONFIG_ERROR_FILE = "config-error"
+_DIGESTS_FILE = "digests"
 
 
 def offload_error(cause: str) -> ConfigError:
+    """Build the error for a model or an engine setting that rules out KV offload."""
     return ConfigError(
         f"dyn cannot offload this KV cache: {cause}. Change that, or leave out the --dyn-kv-* "
         "options."
@@ -27,13 +29,19 @@ def offload_error(cause: str) -> ConfigError:
 
 
 def check_prefix_caching(args: argparse.Namespace) -> None:
-    """For the engines that have vLLM's flag, where None leaves the choice to the engine."""
+    """Reject `--no-enable-prefix-caching`. None is allowed: it leaves the choice to the engine."""
     if args.enable_prefix_caching is False:
-        raise offload_error("--no-enable-prefix-caching turns reuse off")
+        raise offload_error(
+            "offload reuses cached prefixes, and --no-enable-prefix-caching turns reuse off"
+        )
 
 
 def check_block_size(block_size: int, flag: str) -> None:
-    if block_size < MIN_BLOCK_SIZE:  # the router would merge pages, and not know the tiers' blocks
+    """Reject a block size below `MIN_BLOCK_SIZE`.
+
+    The router indexes smaller blocks in groups, whose hashes would not match the offloaded blocks.
+    """
+    if block_size < MIN_BLOCK_SIZE:
         raise offload_error(f"{flag} is below {MIN_BLOCK_SIZE}")
 
 
@@ -44,7 +52,15 @@ def with_cache_identity(
     adapters: Mapping[str, str] | None = None,
     weights: Path | None = None,
 ) -> OffloadConfig:
-    """The launch's tiers, with what keeps their blocks on disk apart from any other engine's."""
+    """Return the launch's offload config, with an identity for its blocks on disk.
+
+    Servers share blocks on disk only if their identities are equal, so the identity covers all that
+    can change the KV: the `engine` and its version, its `settings`, and the contents of the
+    weights, of the LoRA `adapters` and of any file that a setting names. `weights` defaults to the
+    model's directory.
+
+    The identity's keys and values are part of the disk format: changing one orphans every cache.
+    """
     offload = launch.offload
     assert offload
     if not offload.disk_dir:
@@ -60,29 +76,37 @@ def with_cache_identity(
             files[name] = expand_user_path(value)
     for name, path in (adapters or {}).items():
         if not expand_user_path(path).exists():
-            raise offload_error(f"the adapter {name} is not a local folder, so it could change")
+            raise offload_error(
+                f"the adapter {name} is not a local directory, so its contents could change"
+            )
         files[f"adapter {name}"] = expand_user_path(path)
     identity |= {
         name: compute_weights_digest(path, offload.disk_dir) for name, path in files.items()
     }
     digests = {str(path): identity[name] for name, path in files.items()}
-    Path(offload.path(_DIGESTS)).write_text(json.dumps(digests))
+    Path(offload.path(_DIGESTS_FILE)).write_text(json.dumps(digests))
     return replace(offload, model=launch.card.name, identity=identity)
 
 
 def check_identity(offload: OffloadConfig) -> None:
-    """Once the engine has read what `identified` read before it."""
+    """Raise `ConfigError` if a file changed since `with_cache_identity` computed its digest.
+
+    Call this once the engine has loaded, so that new weights never save blocks under an old digest.
+    """
     if not offload.disk_dir:
         return
-    for path, digest in json.loads(Path(offload.path(_DIGESTS)).read_text()).items():
+    for path, digest in json.loads(Path(offload.path(_DIGESTS_FILE)).read_text()).items():
         if compute_weights_digest(Path(path), offload.disk_dir) != digest:
-            raise ConfigError(f"{path} changed while it was being loaded. Start again.")
+            raise ConfigError(f"{path} changed while it was being loaded. Start the server again.")
 
 
 def non_default_args(
     args: argparse.Namespace, defaults: argparse.Namespace, harmless: Collection[str]
 ) -> dict[str, object]:
-    """What the user set. Any setting may change the KV, unless it is known not to."""
+    """Return the arguments that differ from their defaults, for the cache identity.
+
+    Any argument is assumed to change the KV unless it is listed in `harmless`.
+    """
     return {
         name: value
         for name, value in vars(args).items()
@@ -92,15 +116,19 @@ def non_default_args(
 
 @contextmanager
 def record_config_error(offload: OffloadConfig) -> Iterator[None]:
-    """For code in an engine's own processes, whose errors it reports as a bare failure."""
+    """Write any `ConfigError` raised in this block to a file, for the worker to report.
+
+    Use this in an engine's child processes: the engine reports only that a child failed, not why.
+    """
     try:
         yield
     except ConfigError as error:
-        Path(offload.path(_REFUSAL)).write_text(str(error))
+        Path(offload.path(_CONFIG_ERROR_FILE)).write_text(str(error))
         raise
 
 
 def read_recorded_config_error(offload: OffloadConfig) -> ConfigError | None:
+    """Return the error that `record_config_error` saved in another process, if there is one."""
     with suppress(FileNotFoundError):
-        return ConfigError(Path(offload.path(_REFUSAL)).read_text())
+        return ConfigError(Path(offload.path(_CONFIG_ERROR_FILE)).read_text())
     return None

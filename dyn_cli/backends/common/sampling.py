@@ -1,4 +1,4 @@
-"""From dyn's sampling to an engine's, by the engine's table; and logprobs on their way back."""
+"""Converts dyn's sampling parameters to an engine's, and the engine's logprobs back to dyn's."""
 
 from collections.abc import Mapping
 from operator import itemgetter
@@ -10,18 +10,22 @@ from dyn_cli.core.request import Logprob, Sampling
 
 
 def rename_sampling_fields(sampling: Sampling, names: Mapping[str, str | None]) -> dict[str, Any]:
-    """Every field under the engine's name, so that none of the engine's defaults leaks through.
+    """Return every sampling field under the engine's name for it, so no engine default applies.
 
-    None leaves a field to the caller. One that the table does not list keeps its name, so an
-    engine that lacks it fails and never drops it.
+    `names` maps dyn's names to the engine's. A field that maps to None is left out, for the caller
+    to handle. A field that is not listed keeps its name, so an engine that lacks it raises an error
+    instead of ignoring it.
     """
     fields = msgspec.structs.asdict(sampling).items()
-    return {theirs: value for ours, value in fields if (theirs := names.get(ours, ours))}
+    return {engine_name: value for name, value in fields if (engine_name := names.get(name, name))}
 
 
 def convert_logprobs(token_id: int, entries: Mapping[int, Any]) -> Logprob:
-    """From vLLM's form, which TensorRT-LLM shares: the token and the likeliest ones, by id."""
-    values = ((n, entry.logprob) for n, entry in entries.items())
+    """Convert one position's logprobs from the format that vLLM and TensorRT-LLM share.
+
+    `entries` holds the token itself and the most likely tokens, keyed by token id.
+    """
+    top = ((top_id, entry.logprob) for top_id, entry in entries.items())
     return Logprob(
-        token_id, entries[token_id].logprob, sorted(values, key=itemgetter(1), reverse=True)
+        token_id, entries[token_id].logprob, sorted(top, key=itemgetter(1), reverse=True)
     )

@@ -1,4 +1,8 @@
-"""transformers' own templating and decoding: for backends that bring none."""
+"""A preprocessor and a postprocessor built on transformers' tokenizer.
+
+They serve as the engine's own processors for any backend that declares none. This module imports
+transformers only when it loads a tokenizer, because that import takes seconds.
+"""
 
 from collections.abc import Mapping
 from functools import cache, partial
@@ -10,11 +14,11 @@ from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Prompt, T
 
 
 def preprocessor(card: ModelCard) -> Preprocessor:
-    return _Preprocessor(card)
+    return TransformersPreprocessor(card)
 
 
 def postprocessor(card: ModelCard) -> Postprocessor:
-    """transformers decodes. It has no streaming parsers, so those are dyn's."""
+    """Create a postprocessor that decodes with transformers, and parses with dyn's own parsers."""
     from dyn_cli.processing.postprocessor import ParsingPostprocessor
 
     tokenizer = load_auto_tokenizer(card)
@@ -23,47 +27,53 @@ def postprocessor(card: ModelCard) -> Postprocessor:
 
 
 def get_special_tokens(tokenizer: Any) -> dict[int, str]:
-    named = {n: tokenizer.convert_ids_to_tokens(n) for n in tokenizer.all_special_ids}
+    """Return the text of each special token of a transformers tokenizer, by token id."""
+    named = {id_: tokenizer.convert_ids_to_tokens(id_) for id_ in tokenizer.all_special_ids}
     added = getattr(tokenizer, "added_tokens_decoder", {})
-    return named | {n: token.content for n, token in added.items() if token.special}
+    return named | {id_: token.content for id_, token in added.items() if token.special}
 
 
 def load_auto_tokenizer(card: ModelCard) -> Any:
+    """Load the model's tokenizer with `AutoTokenizer`, once per process."""
     if card.tokenizer_mode not in ("auto", "hf"):
         raise ConfigError(
-            f"This backend has no --tokenizer-mode {card.tokenizer_mode}. Leave it out."
+            f"This backend has no --tokenizer-mode {card.tokenizer_mode}. Leave the flag out."
         )
-    return _load(card.tokenizer_dir, card.trust_remote_code)
+    return _load_cached_tokenizer(card.tokenizer_dir, card.trust_remote_code)
 
 
 @cache
-def _load(folder: str, trust_remote_code: bool) -> Any:
+def _load_cached_tokenizer(directory: str, trust_remote_code: bool) -> Any:
     import transformers
 
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_remote_code
+            directory, trust_remote_code=trust_remote_code
         )
-        # With no vocabulary file, transformers builds an empty tokenizer and says nothing.
+        # With no vocabulary file, transformers silently builds an empty tokenizer.
         if not tokenizer.encode("Hello", add_special_tokens=False):
             raise ValueError("it has no vocabulary")
-    except Exception as error:  # it passes on whatever its many loaders raise
+    except Exception as error:  # transformers' many loaders raise many types
         cause = " ".join(str(error).split()).rstrip(".")
         raise ConfigError(
-            f"transformers cannot load the tokenizer in {folder}: {cause}. Pass --tokenizer with "
-            "one that it can, or --trust-remote-code if it has code of its own."
+            f"transformers cannot load the tokenizer in {directory}: {cause}. Pass another with "
+            "--tokenizer, or pass --trust-remote-code if this one has custom code."
         ) from error
     return tokenizer
 
 
-class _Preprocessor:
-    """transformers takes messages as they come, so dyn still fits them to the template."""
+class TransformersPreprocessor:
+    """A `Preprocessor` that renders and tokenizes with transformers.
+
+    transformers passes messages to the chat template unchanged, so dyn's `ChatRenderer` still
+    normalizes them for the template first.
+    """
 
     def __init__(self, card: ModelCard) -> None:
         from dyn_cli.processing.chat.renderer import ChatRenderer
 
         self._tokenizer = load_auto_tokenizer(card)
-        self._renderer = ChatRenderer(card, lambda source: partial(self._apply, source))
+        self._renderer = ChatRenderer(card, lambda source: partial(self._apply_template, source))
         self._has_template = bool(card.chat_templates)
         self._template_kwargs = card.template_kwargs
 
@@ -79,7 +89,7 @@ class _Preprocessor:
     def _render(self, chat: Chat) -> str:
         if self._has_template:
             return self._renderer.render(chat)
-        # A tokenizer's own code may know how to chat without one.
+        # A tokenizer with custom code may be able to render a chat without a template.
         variables = {
             "messages": chat.messages,
             "tools": chat.tools or None,
@@ -87,7 +97,9 @@ class _Preprocessor:
             "continue_final_message": chat.continue_final_message,
         }
         try:
-            return self._apply(None, self._template_kwargs | chat.template_kwargs | variables)
+            return self._apply_template(
+                None, self._template_kwargs | chat.template_kwargs | variables
+            )
         except InvalidRequest as error:
             raise InvalidRequest(
                 "The model has no chat template: use /v1/completions, or start dyn with "
@@ -95,11 +107,11 @@ class _Preprocessor:
                 "messages",
             ) from error
 
-    def _apply(self, source: str | None, variables: Mapping[str, Any]) -> str:
-        rest = {name: value for name, value in variables.items() if name != "messages"}
+    def _apply_template(self, source: str | None, variables: Mapping[str, Any]) -> str:
+        kwargs = {name: value for name, value in variables.items() if name != "messages"}
         try:
             text = self._tokenizer.apply_chat_template(
-                variables["messages"], **rest | {"chat_template": source, "tokenize": False}
+                variables["messages"], **kwargs | {"chat_template": source, "tokenize": False}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(

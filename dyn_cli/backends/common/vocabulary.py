@@ -1,4 +1,4 @@
-"""A model's vocabulary, for the grammar libraries."""
+"""Loads a model's vocabulary in the forms that the grammar libraries need."""
 
 import tempfile
 from functools import partial
@@ -15,41 +15,46 @@ from dyn_cli.processing.model_files import find_mistral_tokenizer
 
 
 def build_grammar_vocabulary(card: ModelCard, size: int) -> GrammarVocabulary:
-    """Nothing is read until a library asks."""
+    """Describe the model's vocabulary, without reading a file until a grammar library needs it."""
     return GrammarVocabulary(
         size=size,
-        eos_token_ids=tuple(n for n in card.eos_token_ids if n < size),
-        tokenizer_json=partial(_tokenizer_json, card),
-        transformers_tokenizer=partial(load_plain_tokenizer, card),
+        eos_token_ids=tuple(token_id for token_id in card.eos_token_ids if token_id < size),
+        load_tokenizer_json=partial(_read_tokenizer_json, card),
+        load_transformers_tokenizer=partial(load_plain_tokenizer, card),
     )
 
 
 def has_tokenizer_json(card: ModelCard) -> bool:
+    """Return whether tokenizer.json alone defines the model's tokenizer, without custom code."""
     return Path(card.tokenizer_dir, "tokenizer.json").is_file() and not card.has_tokenizer_code
 
 
 def load_plain_tokenizer(card: ModelCard) -> Any:
-    """Load the model's vocabulary as an ordinary tokenizer of transformers, whatever its format."""
-    mistrals = find_mistral_tokenizer(Path(card.tokenizer_dir))
-    if mistrals is None:
+    """Load the model's vocabulary as an ordinary transformers tokenizer, whatever its format."""
+    mistral_file = find_mistral_tokenizer(Path(card.tokenizer_dir))
+    if mistral_file is None:
         return load_auto_tokenizer(replace(card, tokenizer_mode="auto"))
     import transformers
 
     # AutoTokenizer would wrap mistral-common, which the grammar libraries cannot read.
     try:
-        if has_tokenizer_json(card) or mistrals.name == "tekken.json":
+        if has_tokenizer_json(card) or mistral_file.name == "tekken.json":
             return transformers.PreTrainedTokenizerFast.from_pretrained(card.tokenizer_dir)
-        with tempfile.TemporaryDirectory() as folder:  # it is SentencePiece under another name
-            Path(folder, "tokenizer.model").symlink_to(mistrals)
-            return transformers.LlamaTokenizer.from_pretrained(folder)
+        # Mistral's older tokenizers are SentencePiece models with a different file name.
+        with tempfile.TemporaryDirectory() as directory:
+            Path(directory, "tokenizer.model").symlink_to(mistral_file)
+            return transformers.LlamaTokenizer.from_pretrained(directory)
     except (ImportError, OSError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise ConfigError(f"transformers cannot convert {mistrals}: {cause}") from error
+        raise ConfigError(f"transformers cannot convert {mistral_file}: {cause}") from error
 
 
-def _tokenizer_json(card: ModelCard) -> str:
+def _read_tokenizer_json(card: ModelCard) -> str:
+    """Return the text of the model's tokenizer.json, converting another format if necessary."""
     if has_tokenizer_json(card):
         return Path(card.tokenizer_dir, "tokenizer.json").read_text("utf-8")
-    if (fast := getattr(load_plain_tokenizer(card), "backend_tokenizer", None)) is None:
+    converted = getattr(load_plain_tokenizer(card), "backend_tokenizer", None)
+    if converted is None:
+        # The worker puts the grammar backend's name before this message.
         raise ConfigError("it needs a tokenizer.json, and this model has none")
-    return str(fast.to_str())
+    return str(converted.to_str())

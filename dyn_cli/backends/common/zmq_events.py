@@ -1,4 +1,4 @@
-"""Follows one rank's KV cache events, which vLLM and SGLang publish alike over ZeroMQ."""
+"""Subscribes to the KV cache events that vLLM and SGLang publish over ZeroMQ, in one format."""
 
 import asyncio
 import logging
@@ -16,21 +16,21 @@ from dyn_cli.kvcache.events.translation import EngineHash, HashTranslator
 log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 5
-_TIERS: dict[str | None, CacheTier] = {
+_TIER_BY_MEDIUM: dict[str | None, CacheTier] = {
     **dict.fromkeys((None, "GPU"), "device"),
     **dict.fromkeys(("CPU", "CPU_PINNED"), "host"),
     **dict.fromkeys(("DISK", "STORAGE"), "disk"),
 }
 
 
-class _Event(msgspec.Struct):
-    """The fields that matter of `BlockStored`, `BlockRemoved` and `AllBlocksCleared`."""
+class _EngineEvent(msgspec.Struct):
+    """The fields that dyn reads from `BlockStored`, `BlockRemoved` and `AllBlocksCleared`."""
 
     type: str
     block_hashes: list[EngineHash] = []
     parent_block_hash: EngineHash | None = None
     token_ids: list[int | tuple[int, int]] = []
-    """With EAGLE, SGLang keys its cache by each token and the next."""
+    """With EAGLE, SGLang keys its cache by pairs: each token with the one after it."""
     cache_salt: str | None = None
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
@@ -43,21 +43,34 @@ class _Event(msgspec.Struct):
 
     @property
     def salt(self) -> str | None:
-        """vLLM lists it among the first block's keys, after any adapter's name."""
+        """The request's cache salt.
+
+        SGLang has a field for it. vLLM lists it in the first block's extra keys, after the name of
+        the LoRA adapter if there is one.
+        """
         keys = (self.extra_keys[0] if self.extra_keys else None) or []
         others = keys[1:] if self.lora_name else keys
         return self.cache_salt or next((key for key in others if isinstance(key, str)), None)
 
 
-class _Batch(msgspec.Struct, array_like=True):
+class _EngineEventBatch(msgspec.Struct, array_like=True):
+    """The payload of one ZeroMQ message."""
+
     timestamp: float
-    events: list[_Event]
+    events: list[_EngineEvent]
 
 
-_decode_batch = msgspec.msgpack.Decoder(_Batch).decode
+_decode_batch = msgspec.msgpack.Decoder(_EngineEventBatch).decode
 
 
 class KvEventSubscriber:
+    """Receives one rank's KV cache events, and translates them to dyn's block hashes.
+
+    The engine numbers its batches of events. After a gap, the subscriber asks the engine to replay
+    the missing batches. If they are gone, it reports the rank's cache as cleared, because it can no
+    longer tell which blocks the rank still holds.
+    """
+
     def __init__(
         self,
         endpoint: str,
@@ -66,69 +79,79 @@ class KvEventSubscriber:
         group: int | None = None,
         checkpoints: CheckpointTracker | None = None,
     ) -> None:
-        """`group` is the KV cache group that keeps whole prefixes, where events name a group."""
+        """`group` and `checkpoints` are for engines whose events name a KV cache group.
+
+        `group` is the index of the full-attention group, which keeps whole prefixes. `checkpoints`
+        tracks the sliding-window and Mamba groups of a hybrid model.
+        """
         self._endpoint = endpoint
         self._replay_endpoint = replay_endpoint
         self._translator = translator
-        self._next_sequence = 0
+        self._next_batch_number = 0
         self._group = group
         self._checkpoints = checkpoints
-        self._warned = False
+        self._warned_of_unknown_blocks = False
 
     async def run(self, publish: Callable[[list[CacheEvent]], None]) -> None:
+        """Pass each batch's translated events to `publish`, until cancelled."""
         with zmq.asyncio.Context() as context, context.socket(zmq.SUB) as socket:
             socket.linger = 0
             socket.subscribe(b"")
             socket.connect(self._endpoint)
             while True:
-                _, number, payload = await socket.recv_multipart()
-                sequence = int.from_bytes(number)
-                if sequence > self._next_sequence:
-                    for missed in await self._replay(context):
-                        publish(list(self._accept(*missed)))
-                publish(list(self._accept(sequence, payload)))
+                _topic, number_bytes, payload = await socket.recv_multipart()
+                number = int.from_bytes(number_bytes)
+                if number > self._next_batch_number:
+                    for missed in await self._request_replay(context):
+                        publish(list(self._translate_batch(*missed)))
+                publish(list(self._translate_batch(number, payload)))
 
-    async def _replay(self, context: zmq.asyncio.Context) -> list[tuple[int, bytes]]:
-        """The batches from the first missed one on, as far as the engine still has them."""
+    async def _request_replay(self, context: zmq.asyncio.Context) -> list[tuple[int, bytes]]:
+        """Fetch the numbered batches that the engine still has, from the first missed one on."""
         batches = []
         with context.socket(zmq.DEALER) as socket:
             socket.linger = 0
             socket.connect(self._replay_endpoint)
             try:
                 async with asyncio.timeout(_REPLAY_TIMEOUT_S):
-                    await socket.send_multipart([b"", self._next_sequence.to_bytes(8)])
-                    while (frames := await socket.recv_multipart())[-1]:
+                    await socket.send_multipart([b"", self._next_batch_number.to_bytes(8)])
+                    while (frames := await socket.recv_multipart())[-1]:  # empty at the end
                         batches.append((int.from_bytes(frames[-2]), frames[-1]))
             except TimeoutError:
-                log.warning("The engine did not answer a request to replay its cache events.")
+                log.warning(
+                    "The engine did not respond to a request to replay missed KV cache events."
+                )
         return batches
 
-    def _accept(self, sequence: int, payload: bytes) -> Iterator[CacheEvent]:
-        if sequence < self._next_sequence:
+    def _translate_batch(self, number: int, payload: bytes) -> Iterator[CacheEvent]:
+        if number < self._next_batch_number:  # a replay has already delivered this batch
             return
-        if sequence > self._next_sequence:
-            log.warning("Cache events were lost, so the router starts over for this rank.")
+        if number > self._next_batch_number:
+            log.warning(
+                "KV cache events were lost, so the router now treats this rank's cache as empty."
+            )
             yield self._clear()
-        self._next_sequence = sequence + 1
-        of_other_groups: list[_Event] = []
+        self._next_batch_number = number + 1
+        other_group_events: list[_EngineEvent] = []
         for event in _decode_batch(payload).events:
-            tier = _TIERS.get(event.medium)
+            tier = _TIER_BY_MEDIUM.get(event.medium)
             if event.type == "AllBlocksCleared":
-                of_other_groups.clear()
+                other_group_events.clear()
                 yield self._clear()
             elif tier and (event.group_idx is None or event.group_idx == self._group):
-                yield from self._translate(event, tier)
+                yield from self._translate_event(event, tier)
             elif tier == "device":
-                of_other_groups.append(event)
-        # Last, because only the full-attention events tell where in a prompt a block is.
-        yield from self._track_checkpoints(of_other_groups)
+                other_group_events.append(event)
+        # These come last, because only the full-attention events give a block's place in a prompt.
+        yield from self._track_checkpoints(other_group_events)
 
     def _clear(self) -> CacheEvent:
         if self._checkpoints:
             self._checkpoints.clear()
         return self._translator.clear()
 
-    def _translate(self, event: _Event, tier: CacheTier) -> Iterator[CacheEvent]:
+    def _translate_event(self, event: _EngineEvent, tier: CacheTier) -> Iterator[CacheEvent]:
+        """Translate a `BlockStored` or `BlockRemoved` event of the full-attention group."""
         hashes, parent = event.block_hashes, event.parent_block_hash
         checkpoints = self._checkpoints if tier == "device" else None
         if event.type == "BlockRemoved":
@@ -136,31 +159,43 @@ class KvEventSubscriber:
             if checkpoints:
                 checkpoints.forget_chain(removed.hashes)
             yield removed
-        elif tier != "device" and (copied := self._translator.copy(hashes, tier)).hashes:
-            yield copied
-        elif stored := self._translator.store(
+            return
+        if tier != "device":
+            # An event for a block that the engine offloaded need not repeat the block's tokens.
+            copied = self._translator.copy(hashes, tier)
+            if copied.hashes:
+                yield copied
+                return
+        stored = self._translator.store(
             hashes, parent, event.plain_token_ids, event.salt, event.lora_name, tier
-        ):
+        )
+        if stored:
             if checkpoints:
-                before = None if parent is None else self._translator.block_of(parent)
-                checkpoints.learn_chain(before, stored.hashes)
+                parent_hash = None if parent is None else self._translator.block_of(parent)
+                checkpoints.learn_chain(parent_hash, stored.hashes)
             yield stored
-        elif not self._warned:
-            self._warned = True
-            log.warning("Some cached blocks cannot be placed, so the router will not see them.")
+        elif not self._warned_of_unknown_blocks:
+            self._warned_of_unknown_blocks = True
+            log.warning(
+                "Some blocks in the engine's KV cache events cannot be placed in the router's "
+                "index, because their parent block is unknown or their size is unexpected."
+            )
 
-    def _track_checkpoints(self, events: list[_Event]) -> Iterator[CacheEvent]:
+    def _track_checkpoints(self, events: list[_EngineEvent]) -> Iterator[CacheEvent]:
+        """Apply the events of a hybrid model's other groups, and yield the changed checkpoints."""
         checkpoints = self._checkpoints
         if checkpoints is None:
             return
         for event in events:
             if event.group_idx is None or not checkpoints.follows(event.group_idx):
                 continue
-            for theirs in event.block_hashes:
+            for engine_hash in event.block_hashes:
                 if event.type == "BlockRemoved":
-                    checkpoints.remove(event.group_idx, theirs)
-                elif ours := self._translator.block_of(theirs):
-                    checkpoints.store(event.group_idx, theirs, ours)
+                    checkpoints.remove(event.group_idx, engine_hash)
+                    continue
+                block_hash = self._translator.block_of(engine_hash)
+                if block_hash:
+                    checkpoints.store(event.group_idx, engine_hash, block_hash)
         gained, lost = checkpoints.take_changes()
         if gained:
             yield BlocksStored([], checkpoints=gained)

@@ -1,4 +1,4 @@
-"""Makes up an answer that fits a grammar: words while it allows them, then a short way out."""
+"""Chooses the sim backend's tokens for a request with structured output."""
 
 import string
 from collections.abc import Callable
@@ -6,69 +6,92 @@ from collections.abc import Callable
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request
-from dyn_cli.grammar.libraries import GrammarLibraries, accept_token, compute_token_mask
-from dyn_cli.grammar.protocol import GrammarMatcher
+from dyn_cli.grammar.libraries import accept_token, compute_token_mask
+from dyn_cli.grammar.protocol import GrammarMatcher, GrammarVocabulary
 from dyn_cli.processing.parsers.formats import get_reasoning_format
 from dyn_cli.processing.structured_output.markup import get_call_markup
 
-Encode = Callable[[str], list[int]]
-
 
 class GrammarWalker:
+    """Generates output that matches a grammar: words where it allows them, then a quick ending.
+
+    Sets of token ids are held as the bits of an integer.
+    """
+
     def __init__(
         self,
         matcher: GrammarMatcher,
-        grammars: GrammarLibraries,
+        vocabulary: GrammarVocabulary,
         request: Request,
         card: ModelCard,
-        encode: Encode,
+        encode: Callable[[str], list[int]],
     ) -> None:
         self._matcher = matcher
-        self._vocabulary = grammars.vocabulary
-        # The quote comes first, since a string would take the others for ever.
-        self._exits = [*grammars.vocabulary.eos_token_ids, *(encode(c)[-1] for c in '"}],')]
-        self._quote, self._quotes = encode('"')[-1], 0
-        # A longer token could run on into markup that begins something new.
-        self._characters = sum({1 << encode(c)[-1] for c in string.printable.strip()})
+        self._vocabulary = vocabulary
+        # The quotation mark precedes the other punctuation, which a string would accept forever.
+        self._closing_tokens = [*vocabulary.eos_token_ids, *(encode(c)[-1] for c in '"}],')]
+        self._quote_token = encode('"')[-1]
+        self._consecutive_quotes = 0
+        # Single characters are the safe fallback: a longer token could run on into markup that
+        # opens something new.
+        self._single_characters = sum({1 << encode(c)[-1] for c in string.printable.strip()})
         markup = get_call_markup(card.tool_parser, "")
-        self._end_tag = encode(markup.tags.after_value) if markup and markup.tags else []
-        # It always thinks where it may, since it could not tell if it had begun by chance.
-        self._next: list[int] = []
-        self._closing: list[int] = []
+        self._argument_end_tag = encode(markup.tags.after_value) if markup and markup.tags else []
+        self._queued_tokens: list[int] = []
+        self._reasoning_end: list[int] = []
+        # The walker opens a reasoning block whenever the request allows one. Otherwise it could
+        # open one by chance, and would not know that it has to close it.
         is_open = request.chat.reasoning_open if request.chat else None
-        if is_open is not None and (thinking := get_reasoning_format(card.reasoning_parser)):
-            self._next = [] if is_open else encode(thinking.open)
-            self._closing = encode(thinking.close)
+        reasoning_format = get_reasoning_format(card.reasoning_parser)
+        if is_open is not None and reasoning_format:
+            self._queued_tokens = [] if is_open else encode(reasoning_format.open)
+            self._reasoning_end = encode(reasoning_format.close)
 
-    def next_token(self, word: int, checksum: int, *, wraps_up: bool) -> int:
+    def choose_token(self, word_id: int, checksum: int, *, should_finish: bool) -> int:
+        """Return the next token, and advance the matcher past it.
+
+        The token is `word_id` if the grammar allows that, unless `should_finish` asks for tokens
+        that close whatever is open. `checksum` seeds the choice when no preferred token is allowed.
+        """
         allowed = int.from_bytes(compute_token_mask(self._matcher, self._vocabulary), "little")
-        if self._next:
-            wanted = [self._next.pop(0)]
-        elif wraps_up and self._closing:
-            wanted = [self._closing.pop(0)]
+        if self._queued_tokens:
+            preferred = [self._queued_tokens.pop(0)]
+        elif not should_finish:
+            preferred = [word_id, *self._closing_tokens]
+        elif self._reasoning_end:
+            preferred = [self._reasoning_end.pop(0)]
         else:
-            wanted = self._exits if wraps_up else [word, *self._exits]
-        token_id = next((n for n in wanted if allowed >> n & 1), None)
+            preferred = self._closing_tokens
+        token_id = next((token for token in preferred if allowed >> token & 1), None)
         if token_id is None:
-            token_id = _any_of(allowed & self._characters or allowed, checksum)
-        self._quotes = self._quotes + 1 if token_id == self._quote else 0
-        if self._quotes == 3:  # this is no JSON string, so only a tag ends it
-            self._next += self._end_tag
+            token_id = _pick_set_bit(allowed & self._single_characters or allowed, checksum)
+        is_quote = token_id == self._quote_token
+        self._consecutive_quotes = self._consecutive_quotes + 1 if is_quote else 0
+        if self._consecutive_quotes == 3:
+            # JSON never has three in a row, so this is a tool argument that only a tag can end.
+            self._queued_tokens += self._argument_end_tag
         accept_token(self._matcher, token_id)
         return token_id
 
 
-def _any_of(bits: int, checksum: int) -> int:
-    skipped = checksum % bits.bit_length()
-    rest = bits >> skipped
-    return skipped + (rest & -rest).bit_length() - 1
+def _pick_set_bit(bits: int, seed: int) -> int:
+    """Return the index of the first set bit at or after a position that `seed` chooses."""
+    start = seed % bits.bit_length()
+    rest = bits >> start
+    return start + (rest & -rest).bit_length() - 1
 
 
-def check_script(matcher: GrammarMatcher, script: list[int]) -> None:
-    taken = next((n for n, token_id in enumerate(script) if not matcher.accept(token_id)), None)
-    if taken is not None or not matcher.is_finished:
-        fault = "it ends too soon" if taken is None else f"its token {taken + 1} is ruled out"
-        raise InvalidRequest(
-            f"dyn.sim.reply does not have the shape that this request asks for: {fault}.",
+def check_scripted_reply(matcher: GrammarMatcher, token_ids: list[int]) -> None:
+    """Raise `InvalidRequest` unless the tokens of `dyn.sim.reply` match the whole grammar."""
+
+    def build_error(reason: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"dyn.sim.reply does not match this request's structured output constraint: {reason}.",
             "dyn.sim.reply",
         )
+
+    for number, token_id in enumerate(token_ids, 1):
+        if not matcher.accept(token_id):
+            raise build_error(f"the grammar rejects its token {number}")
+    if not matcher.is_finished:
+        raise build_error("it ends too soon")

@@ -1,68 +1,110 @@
-"""Loads a model, having refused those that paged attention would get wrong."""
+"""Loads a Hugging Face model for paged attention, and rejects those that it would get wrong."""
 
 import argparse
+import logging
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 
 from dyn_cli.backends.transformers.attention import paged_attention
-from dyn_cli.backends.transformers.packed_linear import pack_linear_layers
 from dyn_cli.core.errors import ConfigError
 
-_ATTENTION = "dyn_paged"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_DEFAULT_CONTEXT = 2048
+log = logging.getLogger(__name__)
+
+_ATTENTION_NAME = "dyn_paged"
+_SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_DEFAULT_CONTEXT_LENGTH = 2048
+_TYPICAL_BATCH_SIZE = 8  # a hint for oneDNN's choice of weight layout
 
 
-def unsupported(config: Any, reason: str) -> ConfigError:
+def build_unsupported_error(hf_config: Any, reason: str) -> ConfigError:
     return ConfigError(
-        f"The transformers backend cannot serve {config.model_type} models: {reason}. "
+        f"The transformers backend cannot serve {hf_config.model_type} models: {reason}. "
         "Try --backend vllm."
     )
 
 
-def load_config(args: argparse.Namespace) -> Any:
+def load_hf_config(args: argparse.Namespace) -> Any:
+    """Load the model's config, and reject an unsupported architecture before any weights load."""
     try:
-        config = transformers.AutoConfig.from_pretrained(
+        hf_config = transformers.AutoConfig.from_pretrained(
             args.model, trust_remote_code=args.trust_remote_code
         )
     except (OSError, ValueError) as error:
         reason = str(error).replace("argument `trust_remote_code=True`", "flag --trust-remote-code")
         raise ConfigError(f"transformers cannot read the model's config: {reason}") from error
-    text = config.get_text_config()
-    if config.is_encoder_decoder:
-        raise unsupported(config, "they are not decoder-only")
-    if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise unsupported(config, f"they have {', '.join(sorted(others))} layers")
-    return config
+    if hf_config.is_encoder_decoder:
+        raise build_unsupported_error(hf_config, "they are not decoder-only")
+    layer_types = getattr(hf_config.get_text_config(), "layer_types", None) or ()
+    unsupported = sorted(set(layer_types) - _SUPPORTED_LAYER_TYPES)
+    if unsupported:
+        raise build_unsupported_error(hf_config, f"they have {', '.join(unsupported)} layers")
+    return hf_config
 
 
-def context_limit(config: Any) -> int:
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
+def get_context_limit(hf_config: Any) -> int:
+    """Return the longest context, in tokens, that this backend can serve for the model."""
+    text_config = hf_config.get_text_config()
+    rope = getattr(text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        # Past this length the model switches frequencies, for every sequence in the batch.
+        # Past this length, the model switches RoPE frequencies for every sequence in the batch.
         return int(rope["original_max_position_embeddings"])
-    return int(getattr(text, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+    return int(getattr(text_config, "max_position_embeddings", None) or _DEFAULT_CONTEXT_LENGTH)
 
 
-def load_model(args: argparse.Namespace, config: Any, device: torch.device) -> Any:
-    transformers.AttentionInterface.register(_ATTENTION, paged_attention)
+def load_model(args: argparse.Namespace, hf_config: Any, device: torch.device) -> Any:
+    """Load the weights onto `device`, and replace the model's attention with `paged_attention`."""
+    transformers.AttentionInterface.register(_ATTENTION_NAME, paged_attention)
     transformers.logging.disable_progress_bar()
-    # Most CPUs emulate 16-bit arithmetic, several times slower.
+    # Most CPUs emulate 16-bit arithmetic, which is several times slower than float32.
     dtype = "float32" if args.dtype == "auto" and device.type == "cpu" else args.dtype
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, config=config, dtype=dtype, trust_remote_code=args.trust_remote_code
+            args.model, config=hf_config, dtype=dtype, trust_remote_code=args.trust_remote_code
         )
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"transformers cannot load the model: {cause}") from error
     if not model.is_backend_compatible():
-        raise unsupported(config, "their attention cannot be replaced")
-    model.set_attn_implementation(_ATTENTION)
+        raise build_unsupported_error(hf_config, "their attention cannot be replaced")
+    model.set_attn_implementation(_ATTENTION_NAME)
     model.to(device).eval().requires_grad_(False)
     if device.type == "cpu" and model.dtype == torch.float32:
-        pack_linear_layers(model)
+        _pack_linear_layers(model)
     return model
+
+
+class PackedLinear(nn.Module):
+    """A float32 linear layer with its weights in oneDNN's layout, for small batches on a CPU."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(
+            linear.weight.data, _TYPICAL_BATCH_SIZE
+        )
+        self.bias = linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
+            inputs, self.weight, self.bias, "none", [], ""
+        )
+        return outputs
+
+
+def _pack_linear_layers(model: nn.Module) -> None:
+    """Replace the model's large linear layers with the faster `PackedLinear`, if that works."""
+    # The oneDNN operators are private to torch and may change, so test them on a small layer first.
+    linear, inputs = nn.Linear(32, 16), torch.randn(1, 3, 32)
+    try:
+        torch.testing.assert_close(PackedLinear(linear)(inputs), linear(inputs))
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        log.info("Using plain linear layers: this torch cannot pack weights for oneDNN: %s", error)
+        return
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            # Skip the routers of mixture-of-experts models: they are too small to matter, and the
+            # model's code reads their `weight` directly.
+            if type(child) is nn.Linear and name.endswith(("proj", "lm_head")):
+                setattr(parent, name, PackedLinear(child))

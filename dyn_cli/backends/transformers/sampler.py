@@ -1,4 +1,4 @@
-"""From one sequence's logits to its next token."""
+"""Samples one sequence's next token from its logits, applying each setting in vLLM's order."""
 
 from random import Random
 
@@ -8,65 +8,74 @@ from torch import Tensor
 from dyn_cli.backends.batching.scheduler import ScheduledRequest
 from dyn_cli.core.request import Logprob, Sampling
 
-_GREEDY_BELOW = 1e-5
-_BITS = torch.tensor([1 << n for n in range(8)], dtype=torch.uint8)
+_MIN_TEMPERATURE = 1e-5  # sampling is greedy below this
+_BIT_VALUES = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8)
 
 
-def sample(logits: Tensor, job: ScheduledRequest) -> int:
-    """Changes `logits`, a float32 row. The order of the steps is vLLM's."""
-    sampling = job.request.sampling
-    _adjust(logits, job)
-    if sampling.temperature < _GREEDY_BELOW:
+def sample(logits: Tensor, seq: ScheduledRequest) -> int:
+    """Return the sequence's next token. Changes `logits`, a float32 row, in place."""
+    sampling = seq.request.sampling
+    _apply_bias_and_penalties(logits, seq)
+    if sampling.temperature < _MIN_TEMPERATURE:
         return int(logits.argmax())
-    probabilities, token_ids = _candidates((logits / sampling.temperature).softmax(-1), sampling)
-    # One number per seed and position, so neither the batch nor a preemption changes the draw.
-    draw = Random(None if sampling.seed is None else f"{sampling.seed}/{job.generated}").random()
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    index = int(torch.searchsorted(cumulative, cumulative[-1] * draw, right=True))
+    weights, token_ids = _filter_candidates((logits / sampling.temperature).softmax(-1), sampling)
+    # The random number depends only on the seed and the position, so batching, preemption and
+    # migration do not change a seeded sequence.
+    seed = None if sampling.seed is None else f"{sampling.seed}/{seq.num_generated}"
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    index = int(torch.searchsorted(cumulative, cumulative[-1] * Random(seed).random(), right=True))
     index = min(index, len(cumulative) - 1)
     return index if token_ids is None else int(token_ids[index])
 
 
-def restrict(logits: Tensor, mask: bytearray) -> None:
-    """Rules out the tokens whose bits are clear."""
+def apply_token_mask(logits: Tensor, mask: bytearray) -> None:
+    """Set the logit of every token whose bit in a grammar's mask is clear to minus infinity."""
     packed = torch.frombuffer(mask, dtype=torch.uint8).to(logits.device)
-    bits = packed[:, None] & _BITS.to(logits.device)
+    bits = packed[:, None] & _BIT_VALUES.to(logits.device)
     logits.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
 
 
-def score(logits: Tensor, token_id: int, alternatives: int) -> Logprob:
+def compute_logprob(logits: Tensor, token_id: int, num_top: int) -> Logprob:
+    """Return a token's logprob, together with those of the `num_top` most likely tokens."""
     logprobs = logits.log_softmax(-1)
-    values, token_ids = logprobs.topk(alternatives)
-    top = list(zip(token_ids.tolist(), values.tolist(), strict=True))
+    top_logprobs, top_ids = logprobs.topk(num_top)
+    top = list(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
     return Logprob(token_id, float(logprobs[token_id]), top)
 
 
-def _adjust(logits: Tensor, job: ScheduledRequest) -> None:
-    """Everything that can change which token is likeliest."""
-    sampling = job.request.sampling
+def _apply_bias_and_penalties(logits: Tensor, seq: ScheduledRequest) -> None:
+    """Apply the settings that can change the most likely token, and so affect greedy sampling."""
+    sampling, num_generated = seq.request.sampling, seq.num_generated
 
-    def tensor(values: object) -> Tensor:
+    def to_tensor(values: object) -> Tensor:
         return torch.tensor(values, device=logits.device)
 
-    if bias := sampling.logit_bias:
-        logits[tensor(list(bias))] += tensor(list(bias.values()))
-    if sampling.stop_token_ids and job.generated < sampling.min_tokens:
-        logits[tensor(sampling.stop_token_ids)] = -torch.inf
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = tensor(job.token_ids)
+    if sampling.logit_bias:
+        bias = sampling.logit_bias
+        logits[to_tensor(list(bias))] += to_tensor(list(bias.values()))
+    if sampling.stop_token_ids and num_generated < sampling.min_tokens:
+        logits[to_tensor(sampling.stop_token_ids)] = -torch.inf
+    if sampling.repetition_penalty != 1:  # counts the prompt's tokens too
+        penalty, seen = sampling.repetition_penalty, to_tensor(seq.token_ids)
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if job.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-        counts = torch.bincount(tensor(job.token_ids[-job.generated :]), minlength=len(logits))
-        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    if num_generated and (sampling.presence_penalty or sampling.frequency_penalty):
+        counts = torch.bincount(to_tensor(seq.token_ids[-num_generated:]), minlength=len(logits))
+        is_present = counts > 0
+        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * is_present
 
 
-def _candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
-    """The weights that survive the filters, with their ids unless they are still in id order."""
+def _filter_candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
+    """Apply `min_p`, `top_k` and `top_p`, and return unnormalized weights with their token ids.
+
+    The ids are None if the weights are still in vocabulary order, which saves a sort.
+    """
     if sampling.min_p:
         probabilities[probabilities < sampling.min_p * probabilities.max()] = 0
     if not sampling.top_k and sampling.top_p == 1:
         return probabilities, None
-    top, token_ids = probabilities.topk(min(sampling.top_k or 2**31, len(probabilities)))
+    vocab_size = len(probabilities)
+    weights, token_ids = probabilities.topk(min(sampling.top_k or vocab_size, vocab_size))
     if sampling.top_p < 1:
-        top[1:][top.cumsum(-1)[:-1] >= sampling.top_p * top.sum()] = 0
-    return top, token_ids
+        # Drop each token whose more likely predecessors already add up to `top_p`.
+        weights[1:][weights.cumsum(-1)[:-1] >= sampling.top_p * weights.sum()] = 0
+    return weights, token_ids

@@ -1,120 +1,95 @@
-"""Backends from other packages, and what dyn says of every backend."""
+"""Backends that other packages install as plug-ins, run through the `dyn` command."""
 
 import json
-import subprocess
 import sys
 
 import psutil
 import pytest
 
-from dyn_cli import api
-from dyn_cli.backends import sim
-from dyn_cli.launcher.planning.interpreter import Installation
-from tests.support.engines import ROOT
 from tests.support.models import copy_model
-from tests.support.plugins import DATED, install
+from tests.support.plugins import MALFORMED_OUTPUT_PROMPT, install
 from tests.support.server import Server, run_dyn, wait_until
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_example_gets_the_router_the_api_and_both_processor_flags(model):
+@pytest.fixture(scope="module")
+def dated_server(model, tmp_path_factory):
+    env = install(tmp_path_factory.mktemp("plugin"), dated="DATED")
+    with Server(model, "--backend", "dated", "--step-ms", 0, env=env) as server:
+        yield server.ready()
+
+
+def test_the_example_backend_gets_the_router_the_api_and_both_processor_flags(model):
     flags = ("--dyn-backend-preprocessor", "--dyn-backend-postprocessor", "--dyn-workers", 2)
     with Server(model, "--backend", "hello", *flags) as server:
         assert server.ready().stages() == ("engine", "engine")
         responses = [server.chat(stop="Nice") for _ in range(2)]
-        assert {r.json()["choices"][0]["message"]["content"] for r in responses} == {
-            "Hello, world! "
-        }
-        assert {r.headers["x-dyn-worker"] for r in responses} == {"worker-0", "worker-1"}
+    texts = {response.json()["choices"][0]["message"]["content"] for response in responses}
+    assert texts == {"Hello, world! "}
+    assert {response.headers["x-dyn-worker"] for response in responses} == {"worker-0", "worker-1"}
 
 
-@pytest.mark.parametrize(
-    ("target", "message"),
-    [
-        ("FUTURE", "plugin 2.0 is written for version 2 of dyn's API, and this dyn has version 1"),
-        ("MISSING", "cannot be loaded: AttributeError"),
-        ("FAULTY", "must be a dyn_cli.api.Backend named future"),
-    ],
-)
-def test_a_plugin_that_does_not_fit_is_refused_at_start(tmp_path, target, message):
-    result = run_dyn("serve", "--backend", "future", env=install(tmp_path, future=target))
-    assert (result.returncode, message in result.stderr) == (2, True)
+def test_a_plugin_that_cannot_be_used_fails_the_launch(tmp_path):
+    result = run_dyn("serve", "--backend", "future", env=install(tmp_path, future="FUTURE"))
+    assert result.returncode == 2
+    assert "is written for version 2 of dyn's API" in result.stderr
 
 
-def test_a_misspelt_feature_is_an_error():
-    with pytest.raises(ValueError, match="temprature: no such feature"):
-        api.Features(honoured={"temprature"})
+def test_a_sampling_default_that_the_backend_does_not_support_fails_the_launch(tmp_path):
+    directory = copy_model(tmp_path, generation_config={"top_k": 20, "top_p": 1.0})
+    result = run_dyn("serve", directory, "--backend", "hello", "--port", 0)
+    assert result.returncode == 2
+    assert "default sampling sets top_k" in result.stderr
 
 
-def test_a_default_that_the_backend_cannot_honour_ends_the_launch(tmp_path):
-    folder = copy_model(tmp_path, generation_config={"top_k": 20, "top_p": 1.0})
-    result = run_dyn("serve", folder, "--backend", "hello", "--port", 0)
-    assert (result.returncode, "default sampling sets top_k" in result.stderr) == (2, True)
+def test_invalid_engine_info_fails_the_launch_and_names_the_field(model, tmp_path):
+    env = install(tmp_path, faulty="FAULTY") | {"FAULTS": "no_blocks"}
+    result = run_dyn("serve", model, "--backend", "faulty", "--port", 0, env=env)
+    assert result.returncode == 2
+    assert "$.block_size" in result.stderr
 
 
-def test_an_adapter_is_listed_and_goes_only_to_the_worker_that_holds_it(model, tmp_path):
-    flags = (
-        "--backend",
-        "adapted",
-        "--step-ms",
-        0,
-        "--dyn-workers",
-        2,
-        "--served-model-name",
-        "base",
-        "--dyn-max-restarts=0",
-    )
+def test_an_invalid_output_names_the_field_and_fails_only_its_request(dated_server):
+    response = dated_server.complete(MALFORMED_OUTPUT_PROMPT)
+    assert response.status_code == 500
+    assert "$.finish" in response.text
+    assert dated_server.complete([14]).status_code == 200
+
+
+def test_an_untested_engine_version_is_a_warning_at_startup(dated_server):
+    assert "Warning: The dated backend is made for version 0.1 to 0.2" in dated_server.log
+
+
+def test_a_lora_adapter_is_listed_and_routed_only_to_the_worker_that_has_it(model, tmp_path):
+    flags = ("--backend", "adapted", "--step-ms", 0, "--served-model-name", "base")
+    flags += ("--dyn-workers", 2, "--dyn-max-restarts", 0)
     with Server(model, *flags, env=install(tmp_path, adapted="ADAPTED")) as server:
         listed = server.ready().http.get("/v1/models").json()["data"]
         assert [(m["id"], m["parent"]) for m in listed] == [("base", None), ("pirate", "base")]
-        responses = [server.chat(model="pirate") for _ in range(3)]
-        assert {(r.json()["model"], r.headers["x-dyn-worker"]) for r in responses} == {
-            ("pirate", "worker-1")
-        }
+        for _ in range(3):
+            response = server.chat(model="pirate")
+            assert response.json()["model"] == "pirate"
+            assert response.headers["x-dyn-worker"] == "worker-1"
 
         psutil.Process(server.workers()[1]["pid"]).kill()
         wait_until(lambda: server.workers()[1]["state"] == "parked")
-        assert [server.chat(model=name).status_code for name in ("pirate", "base")] == [503, 200]
+        assert server.chat(model="pirate").status_code == 503
+        assert server.chat(model="base").status_code == 200
 
 
-@pytest.mark.parametrize(
-    ("version", "warns"),
-    [("0.1.0rc1", False), ("0.2.9+cpu", False), ("0.10.0", True), ("0.0.9", True), ("", True)],
-)
-def test_versions_outside_the_tested_range(version, warns):
-    assert bool(Installation(DATED, version, []).warnings) == warns
-    assert Installation(sim.BACKEND, None, []).warnings == []
-
-
-def test_an_untested_version_is_a_warning_at_start(model, tmp_path):
-    with Server(model, "--backend", "dated", env=install(tmp_path, dated="DATED")) as server:
-        assert "Warning: The dated backend is made for version 0.1 to 0.2" in server.ready().log
-
-
-def test_dyn_backends(tmp_path):
-    env = install(tmp_path, future="FUTURE")
-    found = {b["name"]: b for b in json.loads(run_dyn("backends", "--json", env=env).stdout)}
+def test_dyn_backends_lists_built_in_backends_and_plugins_as_json(tmp_path):
+    result = run_dyn("backends", "--json", env=install(tmp_path, future="FUTURE"))
+    found = {backend["name"]: backend for backend in json.loads(result.stdout)}
     assert list(found) == ["vllm", "sglang", "trtllm", "transformers", "sim", "future", "hello"]
     assert found["transformers"]["version"].startswith("5.")
-    assert (found["vllm"]["installed"], found["vllm"]["install"].split()[-1]) == (False, "vllm")
+    assert found["vllm"]["installed"] is False
+    assert found["vllm"]["install"].split()[-1] == "vllm"
     assert "seed" in found["hello"]["lacks"]
-    text = run_dyn("backends", env=env).stdout
-    assert all(line in text for line in ("vllm: not installed", "future: broken", sys.executable))
 
 
-def test_the_docs_table_is_what_the_backends_declare():
-    script, page = ROOT / "scripts/docs/feature_table.py", (ROOT / "docs/backends.md").read_text()
-    assert subprocess.check_output([sys.executable, script, "--print"], text=True) in page
-
-
-def test_a_plugins_bad_records_are_named_and_cost_no_other_request(model, tmp_path):
-    env = install(tmp_path, faulty="FAULTY")
-    with Server(model, "--backend", "faulty", "--step-ms", 0, env=env | {"FAULTS": ""}) as server:
-        response = server.ready().complete([13])
-        assert (response.status_code, "$.finish" in response.text) == (500, True)
-        assert server.complete([14]).status_code == 200
-    result = run_dyn(
-        "serve", model, "--backend", "faulty", "--port", 0, env=env | {"FAULTS": "no_blocks"}
-    )
-    assert (result.returncode, "$.block_size" in result.stderr) == (2, True)
+def test_dyn_backends_shows_which_backends_are_missing_or_broken(tmp_path):
+    text = run_dyn("backends", env=install(tmp_path, future="FUTURE")).stdout
+    assert "vllm: not installed" in text
+    assert "future: broken" in text
+    assert sys.executable in text

@@ -1,4 +1,4 @@
-"""A schema is refused, or else nothing that breaks it gets through its grammar."""
+"""Either a schema is rejected, or its grammar allows no output that violates it."""
 
 import json
 from decimal import Decimal
@@ -20,20 +20,20 @@ from dyn_cli.core.grammar import (
 from tests.support.data import data_file
 from tests.support.grammars import Compiled, of_schema
 
-every_library = pytest.mark.parametrize("name", GRAMMAR_BACKENDS)
+for_every_library = pytest.mark.parametrize("library", GRAMMAR_BACKENDS)
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
-def an_object(**keywords):
+def object_schema(**keywords):
     return {"type": "object", **keywords}
 
 
-def tagged(tag):
-    return an_object(properties={"kind": {"const": tag, "type": "string"}}, required=["kind"])
+def tagged_schema(tag):
+    return object_schema(properties={"kind": {"const": tag, "type": "string"}}, required=["kind"])
 
 
-# Each kind here has let a wrong answer through one library or the other.
-TREACHEROUS = [
+# Each kind of schema here has let invalid output through one library or the other.
+TRICKY_SCHEMAS = [
     *(
         STRING | {"pattern": pattern}
         for pattern in (".*", "^[^a]*$", '^"$', r"^\\$", r"^\n$", "a^b", "^(a$|b)c", "^(?=a)b$")
@@ -50,89 +50,94 @@ TREACHEROUS = [
     {"allOf": [STRING, {"enum": ["yes", "no"]}]},
     {"oneOf": [INTEGER, {"type": "number"}]},
     {"anyOf": [INTEGER, STRING], "minimum": 5},
-    an_object(minProperties=2),
-    an_object(required=["a"]),
-    an_object(properties={"a": INTEGER}, required=["a"], additionalProperties=STRING),
-    an_object(properties={'a"': INTEGER}, required=['a"'], additionalProperties=True),
-    an_object(patternProperties={"a": INTEGER}, additionalProperties=STRING),
-    an_object(patternProperties={"^a$": INTEGER, "a": STRING}),
-    an_object(propertyNames={"maxLength": 1}),
-    an_object(propertyNames={"enum": [1, "a"]}),
-    an_object(propertyNames={"enum": ["a"]}, additionalProperties=False),
+    object_schema(minProperties=2),
+    object_schema(required=["a"]),
+    object_schema(properties={"a": INTEGER}, required=["a"], additionalProperties=STRING),
+    object_schema(properties={'a"': INTEGER}, required=['a"'], additionalProperties=True),
+    object_schema(patternProperties={"a": INTEGER}, additionalProperties=STRING),
+    object_schema(patternProperties={"^a$": INTEGER, "a": STRING}),
+    object_schema(propertyNames={"maxLength": 1}),
+    object_schema(propertyNames={"enum": [1, "a"]}),
+    object_schema(propertyNames={"enum": ["a"]}, additionalProperties=False),
     {"type": "array", "prefixItems": [INTEGER], "items": STRING, "minItems": 3},
     {"x-guidance": {"lenient": True}, "type": "array", "items": INTEGER, "maxItems": 1},
 ]
 
 
-def check_walks(grammar, schema, walks):
+def check_random_outputs(grammar, schema, count):
+    """Generate random outputs from the grammar, and validate each against the schema."""
     # Exact numbers, since 10.1 is no multiple of 0.1 in floating point.
     validator = jsonschema.Draft202012Validator(json.loads(json.dumps(schema), parse_float=Decimal))
     random = Random(0)
-    for text in {grammar.walk(random) for _ in range(walks)} - {None}:
+    for text in {grammar.walk(random) for _ in range(count)} - {None}:
         if "e" not in text.lower() or not any(map(str.isdigit, text)):  # 1e999 overflows `%`
             assert validator.is_valid(json.loads(text, parse_float=Decimal)), (schema, text)
 
 
 @pytest.mark.slow
-@every_library
-def test_the_official_suite(name):
+@for_every_library
+def test_no_invalid_case_of_the_json_schema_test_suite_is_allowed(library):
     files = sorted(data_file("json-schema-suite").glob("*.json"))
     accepted = 0
     for group in (group for file in files for group in json.loads(file.read_bytes())):
-        if grammar := Compiled.if_accepted(name, of_schema(schema := group["schema"])):
+        schema = group["schema"]
+        grammar = Compiled.if_accepted(library, of_schema(schema))
+        if grammar:
             accepted += 1
             for case in group["tests"]:
                 text = json.dumps(case["data"], ensure_ascii=False)
                 assert case["valid"] or not grammar.admits(text), (schema, text)
             if r"\\p{" not in json.dumps(schema):  # which Python's `re` lacks
-                check_walks(grammar, schema, 10)
-    assert accepted >= {"llguidance": 160, "xgrammar": 135}[name]
+                check_random_outputs(grammar, schema, 10)
+    assert accepted >= {"llguidance": 160, "xgrammar": 135}[library]
 
 
 @pytest.mark.slow
-@every_library
-def test_random_answers_to_treacherous_schemas(name):
-    grammars = [(Compiled.if_accepted(name, of_schema(schema)), schema) for schema in TREACHEROUS]
+@for_every_library
+def test_random_outputs_of_tricky_schemas_are_valid(library):
+    grammars = [
+        (Compiled.if_accepted(library, of_schema(schema)), schema) for schema in TRICKY_SCHEMAS
+    ]
     assert sum(grammar is not None for grammar, _ in grammars) >= 8
     for grammar, schema in grammars:
         if grammar:
-            check_walks(grammar, schema, 60)
+            check_random_outputs(grammar, schema, 60)
 
 
-@every_library
+@for_every_library
 @pytest.mark.parametrize(
-    ("schema", "fits", "breaks"),
+    ("schema", "valid", "invalid"),
     [
-        ({"$defs": {"a": tagged("a")}, "oneOf": [{"$ref": "#/$defs/a"}, tagged("b")]},
+        ({"$defs": {"a": tagged_schema("a")}, "oneOf": [{"$ref": "#/$defs/a"}, tagged_schema("b")]},
          {"kind": "a"}, {"kind": "c"}),
-        ({"oneOf": [tagged("a") | {"required": []}, tagged("b")]}, {"kind": "a"}, {}),
+        ({"oneOf": [tagged_schema("a") | {"required": []}, tagged_schema("b")]}, {"kind": "a"}, {}),
         ({"anyOf": [{"not": {}}, INTEGER]}, 1, "a"),
-        (an_object(properties={"größe": INTEGER}), {"größe": 1}, {"größe": "big"}),
+        (object_schema(properties={"größe": INTEGER}), {"größe": 1}, {"größe": "big"}),
         ({"type": "array", "items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
         (INTEGER | {"minimum": 1, "exclusiveMinimum": True, "format": "int64"}, 2, 1),
         ({"definitions": {"a/b": STRING}, "$ref": "#/definitions/a~1b", "title": "T"}, "x", 1),
-        (an_object(properties={"next": {"$ref": "#"}}), {"next": {"next": {}}}, {"next": 1}),
-        (an_object(propertyNames=STRING, additionalProperties=INTEGER), {"a": 1}, {"a": "b"}),
+        (object_schema(properties={"next": {"$ref": "#"}}), {"next": {"next": {}}}, {"next": 1}),
+        (object_schema(propertyNames=STRING, additionalProperties=INTEGER), {"a": 1}, {"a": "b"}),
         (STRING | {"format": "date"}, "2024-02-28", "2024-13-01"),
         (STRING | {"maxLength": 2}, "雪é", "abc"),
     ],
 )  # fmt: skip
-def test_what_schema_generators_write(name, schema, fits, breaks):
-    grammar = Compiled(name, of_schema(schema))
+def test_the_schemas_that_generators_write_are_enforced(library, schema, valid, invalid):
+    grammar = Compiled(library, of_schema(schema))
     for indent in (None, 2):
-        assert grammar.admits(json.dumps(fits, ensure_ascii=False, indent=indent))
-    assert not grammar.admits(json.dumps(breaks))
+        assert grammar.admits(json.dumps(valid, ensure_ascii=False, indent=indent))
+    assert not grammar.admits(json.dumps(invalid))
 
 
-@every_library
-def test_white_space_ends(name):
-    grammar = Compiled(name, of_schema(an_object(properties={"a": INTEGER})))
+@for_every_library
+def test_json_whitespace_is_limited(library):
+    grammar = Compiled(library, of_schema(object_schema(properties={"a": INTEGER})))
     assert not grammar.admits('{"a":' + " " * 100 + "1}")
 
 
-@every_library
+@for_every_library
 @pytest.mark.parametrize(
-    ("rule", "fits", "breaks"),
+    ("rule", "valid", "invalid"),
     [
         (RegexConstraint(r"^\d+/x$"), "12/x", "٣/x"),
         (RegexConstraint(""), "", "a"),
@@ -142,20 +147,20 @@ def test_white_space_ends(name):
         (EbnfConstraint('start: "a" start | "::=" | "b"'), "aab", "aa"),
         (
             JsonConstraint(
-                json.dumps(an_object(properties={"a/b": INTEGER})), ("properties", "a/b")
+                json.dumps(object_schema(properties={"a/b": INTEGER})), ("properties", "a/b")
             ),
             "1",
             "{}",
         ),
     ],
 )
-def test_the_other_shapes(name, rule, fits, breaks):
-    grammar = Compiled(name, rule)
-    assert grammar.admits(fits)
-    assert not grammar.admits(breaks)
+def test_regex_choice_ebnf_and_subschema_constraints_are_enforced(library, rule, valid, invalid):
+    grammar = Compiled(library, rule)
+    assert grammar.admits(valid)
+    assert not grammar.admits(invalid)
 
 
-@every_library
+@for_every_library
 @pytest.mark.parametrize(
     ("rule", "reason"),
     [
@@ -176,6 +181,6 @@ def test_the_other_shapes(name, rule, fits, breaks):
         (EbnfConstraint("root ::= missing"), "missing"),
     ],
 )
-def test_refusals_give_their_reason(name, rule, reason):
+def test_a_rejected_constraint_gives_its_reason(library, rule, reason):
     with pytest.raises(InvalidRequest, match=reason):
-        Compiled(name, rule)
+        Compiled(library, rule)

@@ -1,3 +1,5 @@
+"""The identity that keeps the disk blocks of different models and settings apart."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +15,9 @@ def launch(card, tmp_path):
     return SimpleNamespace(offload=offload, card=card, announce=print)
 
 
-def test_a_file_that_a_setting_names_counts_by_its_contents(launch, tmp_path):
-    (scales := tmp_path / "scales.json").write_text("1")
+def test_a_file_that_a_setting_names_is_identified_by_its_contents(launch, tmp_path):
+    scales = tmp_path / "scales.json"
+    scales.write_text("1")
     settings = {"quantization_param_path": str(scales)}
     before = with_cache_identity(launch, "engine", settings, weights=scales)
     check_identity(before)
@@ -25,6 +28,6 @@ def test_a_file_that_a_setting_names_counts_by_its_contents(launch, tmp_path):
     assert before.identity["quantization_param_path"] != after.identity["quantization_param_path"]
 
 
-def test_an_adapter_that_could_change_unseen_is_refused(launch):
-    with pytest.raises(ConfigError, match="odd is not a local folder"):
+def test_an_adapter_that_is_not_a_local_directory_is_rejected(launch):
+    with pytest.raises(ConfigError, match="odd is not a local directory"):
         with_cache_identity(launch, "engine", {}, {"odd": "someone/adapter"})

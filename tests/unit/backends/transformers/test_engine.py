@@ -1,4 +1,4 @@
-"""The engine in this process, on tiny random models, against transformers' own `generate`."""
+"""The transformers engine on tiny random models, compared with transformers' own `generate`."""
 
 import asyncio
 from contextlib import aclosing, asynccontextmanager
@@ -20,12 +20,14 @@ pytestmark = pytest.mark.slow
 PROMPTS = [
     Random(n).choices(range(3, 128), k=length) for n, length in enumerate([1, 5, 17, 40, 33])
 ]
-SMALL = ("--block-size", "4", "--max-num-batched-tokens", "16")
+SMALL_BATCHES = ("--block-size", "4", "--max-num-batched-tokens", "16")
 
 
 @asynccontextmanager
-async def running(folder, *args):
-    launch = EngineLaunch(["--model", str(folder), *args], card_of(folder), folder, lambda _: None)
+async def run_engine(directory, *args):
+    launch = EngineLaunch(
+        ["--model", str(directory), *args], card_of(directory), directory, lambda _: None
+    )
     engine = BACKEND.start(launch)
     task = asyncio.create_task(engine.run(lambda *_: None))
     try:
@@ -36,21 +38,21 @@ async def running(folder, *args):
         engine.close()
 
 
-def request(prompt, max_tokens=12, temperature=0, **sampling):
+def make_request(prompt, max_tokens=12, temperature=0, **sampling):
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, **sampling)
     return Request(id="r", token_ids=prompt, sampling=sampling)
 
 
-async def tokens(engine, *args, **sampling):
+async def generate_tokens(engine, *args, **sampling):
     async with asyncio.timeout(60):
-        outputs = engine.generate(request(*args, **sampling))
+        outputs = engine.generate(make_request(*args, **sampling))
         return [token async for output in outputs for token in output.token_ids]
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    return folder, make_tiny_model(folder)
+    directory = tmp_path_factory.mktemp("llama")
+    return directory, make_tiny_model(directory)
 
 
 @pytest.mark.parametrize(
@@ -71,47 +73,47 @@ def llama(tmp_path_factory):
 async def test_batched_chunked_greedy_output_equals_generate(tmp_path, model_type, changes):
     model = make_tiny_model(tmp_path, model_type, tie_word_embeddings=False, **changes)
     expected = [greedy(model, prompt, 12) for prompt in PROMPTS]
-    async with running(tmp_path, *SMALL) as engine:
+    async with run_engine(tmp_path, *SMALL_BATCHES) as engine:
         for _cold_then_cached in range(2):
-            assert await asyncio.gather(*(tokens(engine, p) for p in PROMPTS)) == expected
+            assert await asyncio.gather(*(generate_tokens(engine, p) for p in PROMPTS)) == expected
 
 
 async def test_a_cache_too_small_for_the_batch_changes_no_output(llama):
-    folder, model = llama
-    async with running(folder, *SMALL, "--num-blocks", "20") as engine:
+    directory, model = llama
+    async with run_engine(directory, *SMALL_BATCHES, "--num-blocks", "20") as engine:
         assert engine.info.context_length == 80
-        outputs = await asyncio.gather(*(tokens(engine, prompt, 40) for prompt in PROMPTS))
+        outputs = await asyncio.gather(*(generate_tokens(engine, prompt, 40) for prompt in PROMPTS))
     assert outputs == [greedy(model, prompt, 40) for prompt in PROMPTS]
 
 
 async def test_requests_join_and_leave_while_another_runs(llama):
-    folder, model = llama
-    async with running(folder, *SMALL) as engine:
-        async with aclosing(engine.generate(request(PROMPTS[0], 250))) as long:
+    directory, model = llama
+    async with run_engine(directory, *SMALL_BATCHES) as engine:
+        async with aclosing(engine.generate(make_request(PROMPTS[0], 250))) as long:
             await anext(long)
-            assert await tokens(engine, PROMPTS[3], 3) == greedy(model, PROMPTS[3], 3)
+            assert await generate_tokens(engine, PROMPTS[3], 3) == greedy(model, PROMPTS[3], 3)
             assert engine.load()[0].running == 1
-        await tokens(engine, PROMPTS[1], 2)
+        await generate_tokens(engine, PROMPTS[1], 2)
         assert engine.load()[0].running == 0
 
 
 async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(llama):
-    async with running(llama[0]) as engine:
+    async with run_engine(llama[0]) as engine:
 
         def seeded(seed):
-            return tokens(engine, PROMPTS[2], temperature=1.5, seed=seed)
+            return generate_tokens(engine, PROMPTS[2], temperature=1.5, seed=seed)
 
         alone = await seeded(0)
-        batch = await asyncio.gather(seeded(1), seeded(0), tokens(engine, PROMPTS[2]))
+        batch = await asyncio.gather(seeded(1), seeded(0), generate_tokens(engine, PROMPTS[2]))
     assert batch[1] == alone != batch[0]
     assert batch[2] == greedy(llama[1], PROMPTS[2], 12)
 
 
-async def test_a_moved_answer_keeps_its_seed_and_its_penalties(llama):
-    asked = request(PROMPTS[2], temperature=1.5, seed=3, frequency_penalty=2)
-    async with running(llama[0]) as engine:
-        whole = [n async for output in engine.generate(asked) for n in output.token_ids]
-        outputs = engine.generate(replace(asked, generated=whole[:5]))
+async def test_a_migrated_sequence_keeps_its_seed_and_its_penalties(llama):
+    request = make_request(PROMPTS[2], temperature=1.5, seed=3, frequency_penalty=2)
+    async with run_engine(llama[0]) as engine:
+        whole = [n async for output in engine.generate(request) for n in output.token_ids]
+        outputs = engine.generate(replace(request, generated=whole[:5]))
         assert [n async for output in outputs for n in output.token_ids] == whole[5:]
 
 
@@ -122,9 +124,9 @@ async def test_a_moved_answer_keeps_its_seed_and_its_penalties(llama):
         (["--max-model-len", "200", "--num-blocks", "2"], "holds only 32 tokens"),
     ],
 )
-async def test_settings_that_cannot_work(llama, args, message):
+async def test_a_context_length_that_cannot_work_is_rejected(llama, args, message):
     with pytest.raises(ConfigError, match=message):
-        async with running(llama[0], *args):
+        async with run_engine(llama[0], *args):
             pass
 
 
@@ -132,19 +134,21 @@ async def test_settings_that_cannot_work(llama, args, message):
     ("model_type", "changes"),
     [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", {})],
 )
-async def test_models_that_it_would_get_wrong_are_refused(tmp_path, model_type, changes):
+async def test_models_that_paged_attention_would_get_wrong_are_rejected(
+    tmp_path, model_type, changes
+):
     make_tiny_model(tmp_path, model_type, **changes)
     with pytest.raises(ConfigError, match=f"cannot serve {model_type} models"):
-        async with running(tmp_path):
+        async with run_engine(tmp_path):
             pass
 
 
-async def test_logprobs_are_the_models_own_through_chunks_the_cache_and_preemption(llama):
-    folder, model = llama
-    asks = {"logprobs": 2, "prompt_logprobs": 1, "temperature": 0.7, "repetition_penalty": 1.5}
+async def test_logprobs_match_the_model_through_chunking_caching_and_preemption(llama):
+    directory, model = llama
+    sampling = {"logprobs": 2, "prompt_logprobs": 1, "temperature": 0.7, "repetition_penalty": 1.5}
 
     async def check(prompt):
-        outputs = [output async for output in engine.generate(request(prompt, **asks))]
+        outputs = [output async for output in engine.generate(make_request(prompt, **sampling))]
         scored = outputs[0].prompt_logprobs + [entry for o in outputs for entry in o.logprobs]
         token_ids = prompt + [token for output in outputs for token in output.token_ids]
         expected = model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1).detach()
@@ -153,6 +157,6 @@ async def test_logprobs_are_the_models_own_through_chunks_the_cache_and_preempti
             assert entry.logprob == pytest.approx(float(row[entry.token_id]), abs=1e-3)
             assert entry.top[0][0] == row.argmax()
 
-    async with running(folder, *SMALL, "--num-blocks", "16") as engine:
+    async with run_engine(directory, *SMALL_BATCHES, "--num-blocks", "16") as engine:
         for _cold_then_cached in range(2):
             await asyncio.gather(*map(check, PROMPTS))

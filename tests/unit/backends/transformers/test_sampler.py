@@ -1,3 +1,5 @@
+"""The transformers backend's sampler, on a vocabulary of four tokens."""
+
 from collections import Counter
 
 import pytest
@@ -10,7 +12,7 @@ from dyn_cli.core.request import Request, Sampling
 PROBABILITIES = [0.1, 0.5, 0.15, 0.25]
 
 
-def draw(prompt=(0,), generated=(), **sampling):
+def sample_token(prompt=(0,), generated=(), **sampling):
     request = Request(id="r", token_ids=list(prompt), sampling=Sampling(max_tokens=9, **sampling))
     return sample(
         torch.tensor(PROBABILITIES).log(), ScheduledRequest(request, [*prompt, *generated])
@@ -30,8 +32,8 @@ def draw(prompt=(0,), generated=(), **sampling):
         ({"min_p": 0.4}, [0, 0.5, 0, 0.25]),
     ],
 )
-def test_draws_follow_the_filtered_distribution(sampling, weights):
-    counts = Counter(draw(seed=seed, **sampling) for seed in range(2000))
+def test_samples_follow_the_filtered_distribution(sampling, weights):
+    counts = Counter(sample_token(seed=seed, **sampling) for seed in range(2000))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     shares = [counts[token] / 2000 for token in range(4)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.03)
@@ -51,5 +53,5 @@ def test_draws_follow_the_filtered_distribution(sampling, weights):
         ({"frequency_penalty": 0.5, "generated": [1, 1]}, 3),
     ],
 )
-def test_penalties_and_biases(settings, token):
-    assert draw(temperature=0, **settings) == token
+def test_penalties_and_biases_change_the_greedy_token(settings, token):
+    assert sample_token(temperature=0, **settings) == token

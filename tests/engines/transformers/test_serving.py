@@ -1,31 +1,37 @@
-"""`dyn serve` on the real model, from the example config."""
+"""`dyn serve` on the real model, started from the example config. All tests share one server."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
 
+from dyn_cli.core.grammar import GRAMMAR_BACKENDS
+from tests.support.chats import PONDERING_TEMPLATE
+from tests.support.constraints import check_shapes, check_thinking
 from tests.support.engines import ROOT
 from tests.support.models import model_dir
 from tests.support.server import HELLO, Server, wait_until
 
 pytestmark = pytest.mark.engine
 
+# The second is longer than the config's --max-num-batched-tokens, so it is prefilled in chunks.
 QUESTIONS = ["What is the capital of France?", "Write a poem about the sea. " * 50, "Hi"]
 
 
 @pytest.fixture(scope="module")
 def server():
-    model_dir(weights=True)
-    with Server("--config", ROOT / "configs/transformers.yaml") as server:
+    model_dir(weights=True)  # the server runs offline, so download the weights first
+    config = ROOT / "configs/transformers.yaml"
+    with Server("--config", config, "--chat-template", PONDERING_TEMPLATE) as server:
         yield server.ready()
         assert server.stop() == 0
 
 
-def test_concurrent_streams_to_the_openai_client_equal_generate(server):
-    folder = model_dir(weights=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+def test_concurrent_streams_match_transformers_generate(server):
+    directory = model_dir(weights=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
+    tokenizer.chat_template = PONDERING_TEMPLATE
+    model = transformers.AutoModelForCausalLM.from_pretrained(directory, dtype="float32")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
 
     def generate(messages):
@@ -39,15 +45,15 @@ def test_concurrent_streams_to_the_openai_client_equal_generate(server):
         chunks = client.chat.completions.create(
             model="smol", messages=messages, temperature=0, max_tokens=32, stream=True
         )
-        return "".join(chunk.choices[0].delta.content for chunk in chunks)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
     with server.openai() as client, ThreadPoolExecutor(3) as threads:
-        answers = list(threads.map(stream, chats))
-    assert answers == [generate(messages) for messages in chats]
-    assert "Paris" in answers[0]
+        responses = list(threads.map(stream, chats))
+    assert responses == [generate(messages) for messages in chats]
+    assert "Paris" in responses[0]
 
 
-def test_a_repeated_prompt_is_cached_and_the_router_knows(server):
+def test_a_repeated_prompt_is_cached_and_the_router_knows_it(server):
     chat = [{"role": "user", "content": "Name a colour. " * 20}]
     first, second = (server.chat(chat, temperature=0, max_tokens=4).json() for _ in range(2))
     assert second["choices"] == first["choices"]
@@ -56,7 +62,17 @@ def test_a_repeated_prompt_is_cached_and_the_router_knows(server):
     assert server.total("cached_blocks") >= cached_tokens // 16
 
 
-def test_a_client_that_leaves_frees_the_engine(server):
+def test_a_client_that_disconnects_aborts_its_request(server):
     with server.unanswered(messages=HELLO, ignore_eos=True):
         wait_until(lambda: server.total("engine_running"))
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
+def test_every_finished_response_matches_its_constraint(server, backend):
+    check_shapes(server, backend)
+
+
+@pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
+def test_reasoning_is_not_constrained(server, backend):
+    check_thinking(server, backend)

@@ -1,0 +1,214 @@
+"""The sim backend's model runner, which generates words and sleeps instead of computing.
+
+Each token is chosen by a checksum of all the tokens before it. So, as with greedy decoding, a reply
+depends only on its prompt, and is the same after preemption or migration.
+"""
+
+import asyncio
+import math
+import re
+import struct
+import zlib
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from dyn_cli.backends.batching.engine import ChunkResult
+from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledRequest, TokenChunk
+from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_scripted_reply
+from dyn_cli.backends.sim.kv_cache import SimKvCache
+from dyn_cli.backends.sim.timing import SimTiming
+from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, MigrationFailed
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.request import Logprob, Request, Speculation
+from dyn_cli.grammar.libraries import GrammarLibraries
+
+_LOG_HALF = math.log(0.5)
+_pack_token = struct.Struct("I").pack  # the same bytes as one item of `array("I")`
+
+
+@dataclass(frozen=True, slots=True)
+class SimTokenizer:
+    """The two parts of the model's tokenizer that sim needs."""
+
+    vocab: Mapping[str, int]
+    encode: Callable[[str], list[int]]
+    """Encodes text without adding special tokens."""
+
+
+class _SimRequestOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """The `dyn.sim` object of a request body."""
+
+    reply: str | None = None
+    """The exact text to generate."""
+    tokens_per_step: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 1
+    """A value above 1 simulates speculative decoding."""
+
+
+@dataclass(slots=True)
+class _ReplyState:
+    """The runner's state for one sequence."""
+
+    scripted_token_ids: list[int] | None
+    """The tokens of `dyn.sim.reply`, if the request sets it."""
+    length: int
+    """The number of output tokens after which the reply ends."""
+    tokens_per_step: int
+    checksum: int
+    """The CRC-32 of the prompt and of the output so far, which determines the next token."""
+    speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
+    walker: GrammarWalker | None = None
+    """Set for structured output without a scripted reply."""
+
+
+class SimModelRunner:
+    """A `ModelRunner` without a model."""
+
+    def __init__(
+        self,
+        *,
+        card: ModelCard,
+        tokenizer: SimTokenizer,
+        grammars: GrammarLibraries,
+        timing: SimTiming,
+        reply_tokens: int,
+        kv_caches: Sequence[SimKvCache],
+    ) -> None:
+        """`kv_caches` has one entry for each rank with KV offload, and is empty without it."""
+        self._card = card
+        self._encode = tokenizer.encode
+        self._word_ids = _find_word_ids(tokenizer.vocab)
+        self._grammars = grammars
+        self._timing = timing
+        self._reply_tokens = reply_tokens
+        self._kv_caches = kv_caches
+        self._replies: dict[ScheduledRequest, _ReplyState] = {}
+
+    async def add_sequence(self, seq: ScheduledRequest) -> None:
+        request = seq.request
+        reply = self._plan_reply(request)
+        if request.grammar:
+            matcher = await self._grammars.create_matcher(request.grammar)
+            if reply.scripted_token_ids is None:
+                reply.walker = GrammarWalker(
+                    matcher, self._grammars.vocabulary, request, self._card, self._encode
+                )
+            else:
+                await asyncio.to_thread(check_scripted_reply, matcher, reply.scripted_token_ids)
+        if request.generated and reply.scripted_token_ids is None:
+            await asyncio.to_thread(self._resume_reply, request, reply)
+        self._replies[seq] = reply
+
+    def remove_sequence(self, seq: ScheduledRequest) -> None:
+        del self._replies[seq]
+
+    async def step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
+        await asyncio.sleep(self._timing.compute_step_s(chunks))
+        return list(map(self._compute_chunk, chunks))
+
+    def close(self) -> None:
+        self._replies.clear()
+
+    def _plan_reply(self, request: Request) -> _ReplyState:
+        """Read the request's `dyn.sim` options, and decide how long its reply will be."""
+        try:
+            options = msgspec.json.decode(request.backend_options or b"{}", type=_SimRequestOptions)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"dyn.sim: {error}", "dyn.sim") from error
+        scripted_token_ids = None
+        if options.reply is not None:
+            scripted_token_ids = self._encode(options.reply)
+            length = len(scripted_token_ids)
+        elif request.sampling.ignore_eos or request.grammar:
+            length = request.sampling.max_tokens
+        else:
+            length = max(self._reply_tokens, request.sampling.min_tokens)
+        # A sequence that migrated from another engine may already be longer than that.
+        length = max(length, len(request.generated))
+        checksum = _compute_checksum(request.token_ids)
+        return _ReplyState(scripted_token_ids, length, options.tokens_per_step, checksum)
+
+    def _resume_reply(self, request: Request, reply: _ReplyState) -> None:
+        """Advance a migrated sequence's state past the tokens that it has already generated."""
+        if reply.walker is None:
+            reply.checksum = _compute_checksum(request.generated, reply.checksum)
+            return
+        # The only way to restore a walker's state is to generate the same tokens again.
+        regenerated = self._generate_tokens(request, reply, range(len(request.generated)))
+        if regenerated != request.generated:
+            raise MigrationFailed("sim cannot continue structured output that another engine began")
+
+    def _compute_chunk(self, chunk: TokenChunk) -> ChunkResult:
+        seq = chunk.seq
+        num_top = seq.request.sampling.prompt_logprobs
+        if num_top is not None:
+            # The logits at each position score the token that follows it.
+            scored = [seq.token_ids[position + 1] for position in chunk.logprob_positions]
+            seq.prompt_logprobs += self._make_logprobs(scored, num_top)
+        if self._kv_caches:
+            kv_cache = self._kv_caches[seq.request.dp_rank]
+            kv_cache.write_chunk(chunk)
+            if not kv_cache.has_valid_prefix(chunk):
+                return EngineError("The KV cache returned blocks that belong to another prompt.")
+        return self._sample(seq) if chunk.needs_sampling else None
+
+    def _sample(self, seq: ScheduledRequest) -> SampledToken | EngineError:
+        reply, sampling, start = self._replies[seq], seq.request.sampling, seq.num_generated
+        end = min(start + reply.tokens_per_step, reply.length, sampling.max_tokens)
+        if reply.scripted_token_ids is not None:
+            token_ids = reply.scripted_token_ids[start:end]
+        else:
+            try:
+                token_ids = self._generate_tokens(seq.request, reply, range(start, end))
+            except EngineError as error:
+                return error
+        speculation = None
+        if reply.tokens_per_step > 1:
+            # Every token of a step but the first counts as an accepted draft token.
+            reply.speculation += Speculation(1, reply.tokens_per_step - 1, len(token_ids[1:]))
+            speculation = reply.speculation
+        logprobs = self._make_logprobs(token_ids, sampling.logprobs)
+        return SampledToken(token_ids, end == reply.length, logprobs, speculation)
+
+    def _generate_tokens(self, request: Request, reply: _ReplyState, positions: range) -> list[int]:
+        """Generate the tokens at these output positions, and advance `reply` past them."""
+        token_ids = []
+        for position in positions:
+            token_id = self._word_ids[reply.checksum % len(self._word_ids)]
+            if reply.walker:
+                token_id = reply.walker.choose_token(
+                    token_id, reply.checksum, should_finish=position >= self._reply_tokens
+                )
+            token_ids.append(token_id)
+            reply.checksum = zlib.crc32(_pack_token(token_id), reply.checksum)
+            if reply.walker and token_id in request.sampling.stop_token_ids:
+                break
+        return token_ids
+
+    def _make_logprobs(self, token_ids: list[int], num_top: int | None) -> list[Logprob]:
+        """Give each token a probability of 1/2, and its alternatives 1/4, 1/8 and so on."""
+        if num_top is None:
+            return []
+        logprobs = []
+        for token_id in token_ids:
+            ranked = [*dict.fromkeys([token_id, *self._word_ids[:num_top]])][:num_top]
+            top = [(top_id, rank * _LOG_HALF) for rank, top_id in enumerate(ranked, 1)]
+            logprobs.append(Logprob(token_id, _LOG_HALF, top))
+        return logprobs
+
+
+def _compute_checksum(token_ids: Sequence[int], previous: int = 0) -> int:
+    return zlib.crc32(array("I", token_ids), previous)
+
+
+def _find_word_ids(vocab: Mapping[str, int]) -> list[int]:
+    """Return the tokens that are a word with its leading space, or else all that are letters."""
+    for pattern in ("[Ġ▁][a-z]{3,}", "[A-Za-z]+"):  # Ġ and ▁ are how tokenizers write a space
+        is_word = re.compile(pattern).fullmatch
+        word_ids = sorted(token_id for token, token_id in vocab.items() if is_word(token))
+        if word_ids:
+            return word_ids
+    raise ConfigError("The sim backend needs a tokenizer with Latin letters. Choose another model.")

@@ -1,0 +1,85 @@
+"""Builds the sim backend's engine from its flags."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from dyn_cli import __version__
+from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_context_length
+from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
+from dyn_cli.backends.batching.scheduler import cdiv
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
+from dyn_cli.backends.common.transformers_processing import load_auto_tokenizer
+from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
+from dyn_cli.backends.sim.arguments import DEFAULT_CACHE_TOKENS, parse_args
+from dyn_cli.backends.sim.kv_cache import SimKvCache
+from dyn_cli.backends.sim.model_runner import SimModelRunner, SimTokenizer
+from dyn_cli.backends.sim.timing import SimTiming
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.processing.tokenizer.loading import load_tokenizer
+
+_DEFAULT_CONTEXT_LENGTH = 8192
+
+
+def start(launch: EngineLaunch) -> BatchingEngine:
+    args = parse_args(launch.args)
+    tokenizer = _load_sim_tokenizer(launch.card)
+    model_limit = launch.card.context_length or _DEFAULT_CONTEXT_LENGTH
+    cache_tokens = max(DEFAULT_CACHE_TOKENS, args.max_model_len or model_limit)
+    config = build_scheduler_config(args, default_num_blocks=cdiv(cache_tokens, args.block_size))
+    info = EngineInfo(
+        backend="sim",
+        version=__version__,
+        dp_size=args.data_parallel_size,
+        block_size=config.block_size,
+        blocks_per_rank=config.num_blocks,
+        prefix_caching=config.prefix_caching,
+        cache_events=args.cache_events,
+        context_length=resolve_context_length(args.max_model_len, model_limit, config),
+        vocab_size=max(tokenizer.vocab.values()) + 1,
+        reports_speculation=True,
+        takes_backend_options=True,
+        grammar_backends=launch.grammar_backends,
+        resumes=True,
+    )
+    launch.announce("loading")
+    time.sleep(args.startup_s)
+
+    kv_caches, connectors = [], []
+    if launch.offload:
+        check_prefix_caching(args)
+        # sim has no weights, so the model's config identifies its blocks on disk.
+        model_config = Path(launch.card.model_dir, "config.json")
+        offload = with_cache_identity(launch, "sim", {}, weights=model_config).among(info.dp_size)
+        kv_caches = [SimKvCache(config) for _ in range(info.dp_size)]
+        connectors = [
+            BatchOffloadConnector(offload, kv_cache, config.block_size, dp_rank)
+            for dp_rank, kv_cache in enumerate(kv_caches)
+        ]
+    runner = SimModelRunner(
+        card=launch.card,
+        tokenizer=tokenizer,
+        grammars=GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size)),
+        timing=SimTiming.from_flags(args),
+        reply_tokens=args.reply_tokens,
+        kv_caches=kv_caches,
+    )
+    return BatchingEngine(info, config, runner, connectors)
+
+
+def _load_sim_tokenizer(card: ModelCard) -> SimTokenizer:
+    """Load the tokenizer directly if possible, because importing transformers takes seconds."""
+    try:
+        tokenizer = load_tokenizer(card)
+    except ConfigError:
+        fallback = load_auto_tokenizer(card)
+        encode = partial(fallback.encode, add_special_tokens=False)
+        return SimTokenizer(fallback.get_vocab(), encode)
+    return SimTokenizer(
+        tokenizer.get_vocab(), lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    )

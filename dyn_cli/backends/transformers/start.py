@@ -1,0 +1,129 @@
+"""Builds the transformers backend's engine: loads the model and sizes its KV cache."""
+
+import argparse
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import transformers
+
+from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_context_length
+from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
+from dyn_cli.backends.batching.scheduler import cdiv
+from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
+from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
+from dyn_cli.backends.transformers.arguments import parse_launch_args
+from dyn_cli.backends.transformers.loading import get_context_limit, load_hf_config, load_model
+from dyn_cli.backends.transformers.model_runner import TorchModelRunner, profile_kv_cache
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.kvcache.offload.tensors import TensorCache
+
+log = logging.getLogger(__name__)
+
+# The default size of the KV cache. The help line of --num-blocks repeats these numbers.
+_GPU_CACHE_FRACTION = 0.7  # of the memory that the weights leave free; activations need the rest
+_CPU_CACHE_FRACTION = 0.125  # of the host's memory
+_MAX_CPU_CACHE_BYTES = 4 * 2**30
+
+
+def start(launch: EngineLaunch) -> BatchingEngine:
+    # torch is slower when its work moves between threads, so one thread both loads the model and
+    # computes every step.
+    torch_thread = ThreadPoolExecutor(1, "torch")
+    try:
+        return torch_thread.submit(_build_engine, launch, torch_thread).result()
+    except BaseException:
+        torch_thread.shutdown(wait=False)
+        raise
+
+
+def _build_engine(launch: EngineLaunch, torch_thread: ThreadPoolExecutor) -> BatchingEngine:
+    args = parse_launch_args(launch.args)
+    device = _select_device(args.device)
+    hf_config = load_hf_config(args)
+    model_limit = get_context_limit(hf_config)
+    _check_max_model_len(args, model_limit)
+    offload = _prepare_offload(launch, args) if launch.offload else None
+
+    launch.announce("loading weights")
+    model = load_model(args, hf_config, device)
+    one_token_cache = profile_kv_cache(model)
+    block_bytes = args.block_size * one_token_cache.bytes_per_slot
+    # A larger cache than a full batch of full contexts would only hold older prefixes.
+    max_blocks = args.max_num_seqs * cdiv(args.max_model_len or model_limit, args.block_size)
+    default_num_blocks = max(1, min(_compute_cache_budget(device) // block_bytes, max_blocks))
+    config = build_scheduler_config(args, default_num_blocks)
+    info = EngineInfo(
+        backend="transformers",
+        version=transformers.__version__,
+        dp_size=1,
+        block_size=config.block_size,
+        blocks_per_rank=config.num_blocks,
+        prefix_caching=config.prefix_caching,
+        context_length=resolve_context_length(args.max_model_len, model_limit, config),
+        vocab_size=hf_config.get_text_config().vocab_size,
+        grammar_backends=launch.grammar_backends,
+        resumes=True,
+    )
+    log.info(
+        "Loaded the model as %s on %s. Context length: %d tokens. KV cache: %d blocks, %d MiB when "
+        "full.",
+        model.dtype,
+        device,
+        info.context_length,
+        config.num_blocks,
+        config.num_blocks * block_bytes // 2**20,
+    )
+
+    kv_cache = one_token_cache.allocate_like(config.num_blocks * config.block_size)
+    grammars = GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size))
+    runner = TorchModelRunner(model, kv_cache, config.block_size, torch_thread, grammars)
+    connectors = []
+    if offload:
+        device_cache = TensorCache(kv_cache.view_as_blocks(config.block_size))
+        connectors = [BatchOffloadConnector(offload, device_cache, config.block_size, dp_rank=0)]
+    return BatchingEngine(info, config, runner, connectors)
+
+
+def _select_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"--device cuda: torch {torch.__version__} finds no GPU. Install a CUDA build of "
+            "torch, or pass --device cpu."
+        )
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _check_max_model_len(args: argparse.Namespace, model_limit: int) -> None:
+    """Reject a `--max-model-len` that cannot work, before the weights take their time to load."""
+    if (args.max_model_len or 0) > model_limit:
+        raise ConfigError(
+            f"--max-model-len is {args.max_model_len}, but this model's context is {model_limit} "
+            "tokens. Lower --max-model-len."
+        )
+    if args.num_blocks:
+        config = build_scheduler_config(args, args.num_blocks)
+        resolve_context_length(args.max_model_len, model_limit, config)
+
+
+def _prepare_offload(launch: EngineLaunch, args: argparse.Namespace) -> OffloadConfig:
+    check_prefix_caching(args)
+    # Every other flag that changes the KV also changes the tensors' layout, which is part of the
+    # disk cache's keys already.
+    settings = {"trust_remote_code": args.trust_remote_code}
+    return with_cache_identity(launch, f"transformers {transformers.__version__}", settings)
+
+
+def _compute_cache_budget(device: torch.device) -> int:
+    """Return how many bytes the KV cache may take by default. Call this after loading weights."""
+    if device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info()
+        return int(free_bytes * _GPU_CACHE_FRACTION)
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(int(host_bytes * _CPU_CACHE_FRACTION), _MAX_CPU_CACHE_BYTES)
