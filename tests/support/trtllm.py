@@ -1,4 +1,4 @@
-"""How tests run the trtllm backend: on a stand-in, since the real engine needs a GPU."""
+"""Settings that run the trtllm backend on a stand-in, because the real engine needs a GPU."""
 
 from pathlib import Path
 

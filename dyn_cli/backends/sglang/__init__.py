@@ -1,45 +1,19 @@
-"""Stock SGLang through its `Engine`, with token ids in and out."""
+"""The SGLang backend, which runs unmodified SGLang through its `Engine` with token ids in and out.
 
-from argparse import ArgumentParser
-from collections.abc import Sequence
+The launcher imports this module and `flags`, so neither may import SGLang.
+"""
 
+from dyn_cli.backends.common.lazy import lazy
 from dyn_cli.backends.sglang.flags import ALIASES, SERVER_FLAGS
-from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
-from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Postprocessor, Preprocessor
-
-
-def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
-    from dyn_cli.backends.sglang.arguments import probe
-
-    return probe(args, visible_gpus)
-
-
-def _parser() -> ArgumentParser:
-    from dyn_cli.backends.sglang.arguments import build_parser
-
-    return build_parser()
 
 
 def _start(launch: EngineLaunch) -> Engine:
     launch.announce("importing SGLang")
-    from dyn_cli.backends.sglang.start import start
-
-    return start(launch)
-
-
-def _preprocessor(card: ModelCard) -> Preprocessor:
-    from dyn_cli.backends.sglang.preprocessor import SglangPreprocessor
-
-    return SglangPreprocessor(card)
-
-
-def _postprocessor(card: ModelCard) -> Postprocessor:
-    from dyn_cli.backends.sglang.postprocessor import postprocessor
-
-    return postprocessor(card)
+    engine: Engine = lazy("dyn_cli.backends.sglang.start:start_engine")(launch)
+    return engine
 
 
 BACKEND = Backend(
@@ -49,20 +23,26 @@ BACKEND = Backend(
         honoured=set(FEATURES),
         notes={
             "seed": "Before SGLang 1.0, start dyn with `--enable-deterministic-inference`.",
-            "min_p": "Not with speculative decoding.",
-            "repetition_penalty": "Up to 2. It counts the answer's tokens, and not the prompt's.",
-            "logprobs": "They include the effect of `logit_bias` and the penalties.",
+            "min_p": "SGLang does not support `min_p` with speculative decoding.",
+            "repetition_penalty": (
+                "The penalty can be at most 2, and counts generated tokens but not prompt tokens."
+            ),
+            "logprobs": "Logprobs include the effect of `logit_bias` and the penalties.",
             "priority": "Start dyn with `--enable-priority-scheduling`.",
-            "structured_outputs": "It holds one grammar backend; for `auto`, that is llguidance.",
-            "lora": "`--lora-paths NAME=PATH`.",
-            "speculation_metrics": "Of the requests that SGLang itself ends.",
+            "structured_outputs": (
+                "SGLang loads only one grammar backend. With `auto`, dyn picks llguidance."
+            ),
+            "lora": "Start dyn with `--lora-paths NAME=PATH`.",
+            "speculation_metrics": (
+                "Only requests that SGLang finishes itself are counted, not those that dyn aborts."
+            ),
         },
     ),
-    probe=_probe,
-    parser=_parser,
+    probe=lazy("dyn_cli.backends.sglang.arguments:probe"),
+    parser=lazy("dyn_cli.backends.sglang.arguments:build_parser"),
     start=_start,
-    preprocessor=_preprocessor,
-    postprocessor=_postprocessor,
+    preprocessor=lazy("dyn_cli.backends.sglang.preprocessor:SglangPreprocessor"),
+    postprocessor=lazy("dyn_cli.backends.sglang.postprocessor:build_postprocessor"),
     requires={"sglang": "sglang", "zmq": "pyzmq"},
     tested=("0.5.23", "1.0"),
     oldest_working="0.5.23",

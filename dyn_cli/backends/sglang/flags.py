@@ -1,4 +1,9 @@
-"""The flags of `sglang serve` that are neither dyn's own options nor plain engine arguments."""
+"""The other spellings of SGLang's flags, and how dyn treats the flags of SGLang's HTTP server.
+
+dyn replaces that server, so each of its flags is one of dyn's own options, or is listed in
+`SERVER_FLAGS` as unnecessary (`Needless`) or unsupported (`Refused`). A test checks that the
+list is complete.
+"""
 
 from dyn_cli.backends.common.server_flags import (
     NO_DISAGGREGATION,
@@ -36,13 +41,13 @@ ALIASES = {
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-cache-report": Needless("usage always includes cached tokens."),
-    "incremental-streaming-output": Needless("dyn always turns it on."),
+    "incremental-streaming-output": Needless("dyn always streams incrementally."),
     **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),
-    **assign_to_flags(Needless("each worker gets ports of its own."), "nccl-port dist-init-addr"),
-    "load-balance-method": Needless("dyn's router picks the rank; see --dyn-router."),
+    **assign_to_flags(Needless("dyn gives each worker its own ports."), "nccl-port dist-init-addr"),
+    "load-balance-method": Needless("dyn's router picks the data-parallel rank. See --dyn-router."),
     "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
     "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
     "nnodes": Refused(ONE_HOST, harmless=("1",)),
@@ -52,12 +57,14 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     **assign_to_flags(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
     "kv-events-config": Refused(OWN_EVENTS),
     "constrained-json-whitespace-pattern": Refused(
-        "dyn writes the grammars itself. Use --constrained-json-max-whitespace-cnt."
+        "dyn builds JSON grammars itself. Use --constrained-json-max-whitespace-cnt instead."
     ),
     "is-embedding": Refused(NOT_GENERATIVE),
-    "default-priority-value": Refused("A request's priority is 0 unless set.", harmless=("0",)),
+    "default-priority-value": Refused(
+        "A request without a priority always has priority 0.", harmless=("0",)
+    ),
     **assign_to_flags(
-        Refused("dyn speaks only HTTP/1.1. Put a proxy in front of it."),
+        Refused("dyn serves only HTTP/1.1. For HTTP/2, put a proxy in front of dyn."),
         "enable-http2 http2-max-concurrent-streams http2-initial-connection-window-size",
     ),
     **assign_to_flags(
@@ -67,14 +74,16 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         asr-max-concurrent-sessions enable-streaming-session weight-version
         checkpoint-prepare-on-startup""",
     ),
-    "warmups": Refused("Those functions run in SGLang's HTTP server. dyn sends its own warm-up."),
-    "completion-template": Refused("dyn's /v1/completions does not take a suffix."),
+    "warmups": Refused(
+        "Warm-up functions need SGLang's HTTP server. dyn sends its own warm-up request."
+    ),
+    "completion-template": Refused("dyn's /v1/completions does not accept a suffix."),
     **assign_to_flags(
         Refused("dyn's responses have no sglext field. Have clients send return_token_ids."),
         "return-input-ids return-output-ids",
     ),
     **assign_to_flags(
-        Refused("It needs SGLang's scheduler to parse the reasoning, which dyn does itself."),
+        Refused("The flag needs SGLang's scheduler to parse the reasoning, but dyn parses it."),
         "strip-thinking-cache enable-strict-thinking",
     ),
 }

@@ -1,4 +1,8 @@
-"""The settings that give SGLang's HiCache the host tier's memory, and dyn's disk tier behind it."""
+"""Configures KV offloading for SGLang.
+
+SGLang's own HiCache serves as the host tier. dyn's disk tier sits behind it, as the storage backend
+in `storage`.
+"""
 
 import argparse
 import json
@@ -12,17 +16,19 @@ from dyn_cli.backends.common.kv_offload import (
     offload_error,
     with_cache_identity,
 )
-from dyn_cli.backends.sglang.arguments import adapters, count_gpus, parse
+from dyn_cli.backends.sglang.arguments import count_gpus, list_adapters, parse_engine_args
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 
-_PAGE_SIZE = 64  # SGLang's own is often 1, which would make a file of each token
-_OURS = (
+# SGLang's default page size is often 1, which would put each token in a file of its own.
+_DEFAULT_PAGE_SIZE = 64
+_SET_BY_DYN = (
     *("hicache_size", "hicache_ratio", "hicache_storage_backend"),
     *("hicache_storage_backend_extra_config", "hicache_storage_key_scheme"),
 )
 _OTHER_CONNECTORS = ("enable_lmcache", "enable_unified_cache_external_linker")
-_HARMLESS = """
+# These arguments do not change the KV values, so they are not part of the disk cache key.
+_NOT_IN_CACHE_KEY = """
     model_path tokenizer_path tokenizer_mode download_dir lora_paths random_seed dp_size
     mem_fraction_static max_total_tokens max_running_requests max_queued_requests
     chunked_prefill_size max_prefill_tokens schedule_policy enable_priority_scheduling
@@ -33,14 +39,17 @@ _HARMLESS = """
 
 
 def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
-    """`args` are as the user gave them."""
+    """Turn on HiCache in `args`, or raise if they conflict with offloading.
+
+    `args` must still be as the user gave them, because they become part of the disk cache key.
+    """
     assert launch.offload
-    settings = non_default_args(args, parse([]), _HARMLESS)
-    for name in (*_OURS, *_OTHER_CONNECTORS):
+    settings = non_default_args(args, parse_engine_args([]), _NOT_IN_CACHE_KEY)
+    for name in (*_SET_BY_DYN, *_OTHER_CONNECTORS):
         if name in settings:
-            raise offload_error(f"--{name.replace('_', '-')} sets up tiers of SGLang's own")
+            raise offload_error(f"--{name.replace('_', '-')} sets up SGLang's own offloading")
     if args.disable_radix_cache:
-        raise offload_error("--disable-radix-cache turns reuse off")
+        raise offload_error("--disable-radix-cache turns prefix caching off")
     if launch.offload.host.blocks:
         raise ConfigError(
             "--dyn-kv-host-blocks: SGLang sizes its host tier in bytes. Use --dyn-kv-host-size."
@@ -49,10 +58,10 @@ def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
     args.hicache_size = max(launch.offload.host.bytes, 1) / count_gpus(args) / 1e9
     if not launch.offload.disk_dir:
         return
-    args.page_size = args.page_size or _PAGE_SIZE
+    args.page_size = args.page_size or _DEFAULT_PAGE_SIZE
     check_block_size(args.page_size, "--page-size")
     offload = with_cache_identity(
-        launch, f"sglang {sglang.__version__}", settings, dict(adapters(args))
+        launch, f"sglang {sglang.__version__}", settings, dict(list_adapters(args))
     )
     args.hicache_storage_backend = "dynamic"
     args.hicache_storage_backend_extra_config = json.dumps(
@@ -60,7 +69,7 @@ def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
             "backend_name": "dyn",
             "module_path": "dyn_cli.backends.sglang.storage",
             "class_name": "DynStorage",
-            # These two bring each page's tokens and parent along with its key.
+            # With these two, SGLang passes each page's tokens and parent along with its key.
             "interface_v1": 1,
             "hicache_storage_pass_prefix_keys": True,
             "prefetch_threshold": args.page_size,

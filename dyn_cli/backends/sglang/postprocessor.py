@@ -1,4 +1,4 @@
-"""SGLang's own tokenizer and parsers."""
+"""The engine postprocessor for SGLang, built from SGLang's own tokenizer and parsers."""
 
 from functools import partial
 from typing import Any
@@ -19,12 +19,12 @@ from dyn_cli.core.request import ChatContext, ToolCallDelta
 
 try:
     from sglang.srt.hf_transformers import get_tokenizer
-except ImportError:  # where it was before 1.0
+except ImportError:  # before SGLang 1.0
     from sglang.srt.utils.hf_transformers import get_tokenizer
 
 
-def postprocessor(card: ModelCard) -> EnginePostprocessor:
-    tools, reasoning = resolve_parser_names(
+def build_postprocessor(card: ModelCard) -> EnginePostprocessor:
+    tool_parser, reasoning_parser = resolve_parser_names(
         card, "SGLang", FunctionCallParser.ToolCallParserEnum, ReasoningParser.DetectorMap
     )
     try:
@@ -37,43 +37,50 @@ def postprocessor(card: ModelCard) -> EnginePostprocessor:
         raise ConfigError(f"SGLang cannot load the tokenizer: {error}") from error
     return EnginePostprocessor(
         tokenizer,
-        partial(_reasoning, reasoning, tokenizer) if reasoning else None,
-        partial(_calls, tools, tokenizer) if tools else None,
-        partial(_markers, reasoning, tokenizer),
+        partial(_start_reasoning_parser, reasoning_parser, tokenizer) if reasoning_parser else None,
+        partial(_start_tool_parser, tool_parser, tokenizer) if tool_parser else None,
+        partial(_get_reasoning_markers, reasoning_parser, tokenizer),
     )
 
 
-def _markers(name: str | None, tokenizer: Any) -> tuple[str, str] | None:
+def _get_reasoning_markers(name: str | None, tokenizer: Any) -> tuple[str, str] | None:
     detector = ReasoningParser(name, tokenizer=tokenizer).detector
     markers = detector.think_start_token, detector.think_end_token
     return markers if all(markers) else None
 
 
-def _reasoning(name: str, tokenizer: Any, chat: ChatContext, prompt_end: str) -> SplitReasoning:
-    make = partial(
+def _start_reasoning_parser(
+    name: str, tokenizer: Any, chat: ChatContext, prompt_end: str
+) -> SplitReasoning:
+    """Return a function that separates one response's reasoning from the rest of its text."""
+    build = partial(
         ReasoningParser,
         name,
         request=ChatCompletionRequest(messages=[], chat_template_kwargs=chat.template_kwargs),
         tokenizer=tokenizer,
         tool_call_parser_active=bool(chat.tools),
     )
-    parser, is_open = make(), chat.reasoning_open
-    if is_open is None:  # SGLang's server tells this from the template, which is not here
+    parser, is_open = build(), chat.reasoning_open
+    if is_open is None:
+        # SGLang's server learns from the chat template whether the prompt opens the reasoning.
+        # A worker has no template, so it looks at the end of the prompt.
         opening, closing = parser.detector.think_start_token, parser.detector.think_end_token
-        if (end := prompt_end.rstrip()).endswith((opening, closing)):
+        end = prompt_end.rstrip()
+        if end.endswith((opening, closing)):
             is_open = end.endswith(opening)
     if is_open is not None:
-        parser = make(force_reasoning=is_open)
+        parser = build(force_reasoning=is_open)
     return lambda text: (
         parser.parse_stream_end() if text is None else parser.parse_stream_chunk(text)
     )
 
 
-def _calls(name: str, tokenizer: Any, chat: ChatContext) -> FindCalls:
+def _start_tool_parser(name: str, tokenizer: Any, chat: ChatContext) -> FindCalls:
+    """Return a function that separates one response's tool calls from its content."""
     try:
         tools = [Tool.model_validate(tool) for tool in chat.tools]
     except ValueError as error:
-        raise InvalidRequest(f"SGLang refuses these tools: {error}", "tools") from error
+        raise InvalidRequest(f"SGLang rejects these tools: {error}", "tools") from error
     parser = FunctionCallParser(tools, name, tokenizer=tokenizer)
 
     def find(text: str | None) -> tuple[str, list[ToolCallDelta]]:

@@ -1,4 +1,4 @@
-"""SGLang's own chat handling. It has no public form, so this builds a server without schedulers."""
+"""The engine preprocessor for SGLang, which turns chats and text into token ids."""
 
 import tempfile
 from pathlib import Path
@@ -19,13 +19,15 @@ from dyn_cli.processing.chat.normalize import apply_content_format
 
 
 class SglangPreprocessor:
+    """Renders and tokenizes prompts with the chat handler of SGLang's OpenAI server."""
+
     def __init__(self, card: ModelCard) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="dyn-") as folder:
-                self._chat = _chat_handler(card, Path(folder))
+            with tempfile.TemporaryDirectory(prefix="dyn-") as scratch_dir:
+                self._handler = _build_chat_handler(card, Path(scratch_dir))
         except (ValueError, OSError, RuntimeError) as error:
             raise ConfigError(f"SGLang cannot preprocess for this model: {error}") from error
-        self._tokenizer = self._chat.tokenizer_manager.tokenizer
+        self._tokenizer = self._handler.tokenizer_manager.tokenizer
         self._content_format = card.content_format
         eos = self._tokenizer.eos_token_id
         self._eos_token_ids = () if eos is None else (eos,)
@@ -34,14 +36,14 @@ class SglangPreprocessor:
         if isinstance(source, Text):
             ids = self._tokenizer.encode(source.text, add_special_tokens=source.add_special_tokens)
             return Prompt(ids, eos_token_ids=self._eos_token_ids)
-        _check_honoured(source)
+        _reject_unsupported_fields(source)
         try:
-            rendered, _ = self._chat._convert_to_internal_request(
-                _request(source, self._content_format)
+            rendered, _ = self._handler._convert_to_internal_request(
+                _build_chat_request(source, self._content_format)
             )
         except (ValueError, TypeError) as error:
-            raise InvalidRequest(f"SGLang refuses this chat: {error}", "messages") from error
-        # Its built-in templates give text, and may end turns with strings.
+            raise InvalidRequest(f"SGLang rejects this chat: {error}", "messages") from error
+        # SGLang's built-in conversation templates return text, and may end a turn with a string.
         ids = rendered.input_ids or self._tokenizer.encode(rendered.text)
         stop = rendered.sampling_params.get("stop") or ()
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
@@ -51,10 +53,15 @@ class SglangPreprocessor:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
 
-def _chat_handler(card: ModelCard, folder: Path) -> Any:
+def _build_chat_handler(card: ModelCard, scratch_dir: Path) -> Any:
+    """Return an `OpenAIServingChat` that has no scheduler behind it.
+
+    SGLang has no public API for rendering a chat, so this builds the front half of its server.
+    """
     template = None
     if card.has_custom_template:
-        (template := folder / "chat.jinja").write_text(card.chat_templates["default"], "utf-8")
+        template = scratch_dir / "chat.jinja"
+        template.write_text(card.chat_templates["default"], "utf-8")
     args = ServerArgs(
         model_path=card.model_dir,
         tokenizer_path=card.tokenizer_dir,
@@ -65,25 +72,26 @@ def _chat_handler(card: ModelCard, folder: Path) -> Any:
         attention_backend="torch_native",
     )
     runtime_context.publish(args, role="tokenizer")
-    with patch.object(tempfile, "tempdir", str(folder)):  # for its sockets, which stay unused
+    with patch.object(tempfile, "tempdir", str(scratch_dir)):  # holds its unused sockets
         ports = PortArgs.init_new(args)
     manager, templates = TokenizerManager(args, ports), TemplateManager()
     templates.initialize_templates(manager, card.model_dir, template and str(template))
-    if card.content_format != "auto":  # SGLang detects the format, and has no flag for it
+    if card.content_format != "auto":  # SGLang has no flag that overrides its detection
         templates._jinja_template_content_format = card.content_format
     return OpenAIServingChat(manager, templates)
 
 
-def _check_honoured(chat: Chat) -> None:
-    for name, asked in (
-        ("add_generation_prompt", not (chat.add_generation_prompt or chat.continue_final_message)),
-        ("add_special_tokens", chat.add_special_tokens),
-    ):
-        if asked:
-            raise InvalidRequest(f"SGLang's preprocessor cannot honour {name}. Leave it out.", name)
+def _reject_unsupported_fields(chat: Chat) -> None:
+    if not (chat.add_generation_prompt or chat.continue_final_message):
+        field = "add_generation_prompt"
+    elif chat.add_special_tokens:
+        field = "add_special_tokens"
+    else:
+        return
+    raise InvalidRequest(f"SGLang's preprocessor does not support {field}. Remove it.", field)
 
 
-def _request(chat: Chat, content_format: ContentFormat) -> Any:
+def _build_chat_request(chat: Chat, content_format: ContentFormat) -> Any:
     return ChatCompletionRequest(
         messages=apply_content_format(chat.messages, content_format),
         tools=chat.tools or None,

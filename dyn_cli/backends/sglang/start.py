@@ -1,4 +1,4 @@
-"""Starts SGLang, on sockets that no other worker shares."""
+"""Starts SGLang with the user's arguments, plus the settings that dyn needs."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ import sglang
 from sglang.srt.server_args import ServerArgs
 
 from dyn_cli.backends.common.grammars import select_grammar_backends
-from dyn_cli.backends.sglang.arguments import adapter_names, parse
+from dyn_cli.backends.sglang.arguments import list_adapter_names, parse_engine_args
 from dyn_cli.backends.sglang.engine import SglangEngine
 from dyn_cli.backends.sglang.kv_offload import add_hicache
 from dyn_cli.core.backend import EngineLaunch
@@ -24,34 +24,26 @@ _ATTENTION_DP_PORTS = 8
 _BELOW_EPHEMERAL_PORTS = range(10_000, 22_000, _ATTENTION_DP_PORTS)
 
 
-def start(launch: EngineLaunch) -> SglangEngine:
-    args = parse(launch.args)
-    # The launcher has applied these, so this process sees only the GPUs that they chose.
+def start_engine(launch: EngineLaunch) -> SglangEngine:
+    args = parse_engine_args(launch.args)
+    # The launcher applied these flags, so this process sees only the GPUs that they selected.
     args.base_gpu_id, args.gpu_id_step = 0, 1
     if launch.offload:
-        add_hicache(args, launch)
-    # Events hold prompts, so they go over private sockets and not TCP.
-    endpoints = f"ipc://{launch.scratch_dir}/kv", f"ipc://{launch.scratch_dir}/replay"
-    args.kv_events_config = json.dumps(
-        {
-            "publisher": "zmq",
-            "bind": True,
-            "endpoint": endpoints[0],
-            "replay_endpoint": endpoints[1],
-            "format": "dynamo",  # in the default one, an adapter's pages have the model's hashes
-        }
-    )
+        add_hicache(args, launch)  # before dyn's own settings, which are not part of the cache key
+    endpoints = _enable_cache_events(args, launch.scratch_dir)
     args.incremental_streaming_output = True
-    args.served_model_name = launch.card.name.replace(":", "_")  # it reserves colons for adapters
-    args.custom_sigquit_handler = _child_failed
+    # SGLang reads `model:adapter` as a LoRA adapter's name.
+    args.served_model_name = launch.card.name.replace(":", "_")
+    args.custom_sigquit_handler = _raise_child_failure
     if args.grammar_backend != "none":
         usable = select_grammar_backends(launch, "--grammar-backend", args.grammar_backend)
         args.grammar_backend = usable[0] if usable else "none"
-    _name_every_end_token(args, launch.card)
-    _keep_ranks_private(args, launch.scratch_dir)
-    if args.enable_metrics:  # it makes its folder in this one
+    _override_end_tokens(args, launch.card)
+    _isolate_rendezvous(args, launch.scratch_dir)
+    if args.enable_metrics:  # SGLang creates its metrics directory inside this one
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(launch.scratch_dir)
-    os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"  # before temperature, as on other engines
+    # Report logprobs before temperature scaling, as the other engines do.
+    os.environ["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"
 
     launch.announce("loading weights")
     try:
@@ -59,12 +51,35 @@ def start(launch: EngineLaunch) -> SglangEngine:
     except (ValueError, AssertionError, NotImplementedError) as error:
         raise ConfigError(f"SGLang rejects its settings: {error}") from error
     if not engine.tokenizer_manager.is_generation:
-        raise ConfigError(f"SGLang runs this as an embedding or scoring model. {NOT_GENERATIVE}")
-    return SglangEngine(engine, adapter_names(args), *endpoints)
+        raise ConfigError(
+            f"SGLang runs this model as an embedding or scoring model. {NOT_GENERATIVE}"
+        )
+    return SglangEngine(engine, list_adapter_names(args), *endpoints)
 
 
-def _name_every_end_token(args: argparse.Namespace, card: ModelCard) -> None:
-    """SGLang's grammars end only on the configs' end tokens, which may lack the tokenizer's."""
+def _enable_cache_events(args: argparse.Namespace, scratch_dir: Path) -> tuple[str, str]:
+    """Make SGLang publish KV cache events, and return the event and replay endpoints."""
+    # Events contain prompts, so they go over private Unix sockets and not over TCP.
+    endpoint, replay_endpoint = f"ipc://{scratch_dir}/kv", f"ipc://{scratch_dir}/replay"
+    args.kv_events_config = json.dumps(
+        {
+            "publisher": "zmq",
+            "bind": True,
+            "endpoint": endpoint,
+            "replay_endpoint": replay_endpoint,
+            # In the default format, a LoRA adapter's pages get the same hashes as the base model's.
+            "format": "dynamo",
+        }
+    )
+    return endpoint, replay_endpoint
+
+
+def _override_end_tokens(args: argparse.Namespace, card: ModelCard) -> None:
+    """Tell SGLang all of the model's end tokens, so that any of them can finish a grammar.
+
+    SGLang's grammars end only on the tokens in the model's config files, which may not include the
+    tokenizer's end token.
+    """
     if len(card.eos_token_ids) < 2:
         return
     try:
@@ -77,24 +92,34 @@ def _name_every_end_token(args: argparse.Namespace, card: ModelCard) -> None:
     args.json_model_override_args = json.dumps(overrides)
 
 
-def _child_failed(*_: object) -> None:
-    """SGLang's own handler would kill this process, which looks like a lack of memory."""
+def _raise_child_failure(*_: object) -> None:
+    """Handle the SIGQUIT that a failed SGLang process sends during start-up.
+
+    SGLang's own handler would SIGKILL this process, which the launcher would report as a possible
+    lack of memory.
+    """
     raise LaunchError("one of SGLang's processes failed; see the root cause above")
 
 
-def _keep_ranks_private(args: argparse.Namespace, scratch_dir: Path) -> None:
-    if args.dp_size == 1:  # replicas would all meet in the one file, so they keep SGLang's ports
+def _isolate_rendezvous(args: argparse.Namespace, scratch_dir: Path) -> None:
+    """Give this worker's ranks a torch.distributed rendezvous that no other worker shares."""
+    # Data-parallel replicas would all meet in the same file, so they keep SGLang's TCP ports.
+    if args.dp_size == 1:
         rendezvous = (scratch_dir / "rendezvous").as_uri()
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", rendezvous)
     if getattr(args, "attn_dp_size", 1) > 1 or getattr(args, "enable_dp_attention", False):
-        args.dist_init_addr = f"127.0.0.1:{_free_port_range()}"  # or all workers use the same
+        # By default, every worker would use the same ports.
+        args.dist_init_addr = f"127.0.0.1:{_find_free_port_range()}"
 
 
-def _free_port_range() -> int:
-    """Its first port. A random one, since workers look at the same moment."""
+def _find_free_port_range() -> int:
+    """Return the first port of a free range, chosen at random since workers search concurrently."""
     for first in random.sample(_BELOW_EPHEMERAL_PORTS, 100):
         with suppress(OSError), ExitStack() as held:
             for port in range(first, first + _ATTENTION_DP_PORTS):
                 held.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
-    raise LaunchError(f"No {_ATTENTION_DP_PORTS} neighbouring ports are free for attention DP")
+    raise LaunchError(
+        f"Attention data parallelism needs {_ATTENTION_DP_PORTS} consecutive free ports, "
+        "and none were found"
+    )

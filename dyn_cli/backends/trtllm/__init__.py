@@ -1,45 +1,19 @@
-"""TensorRT-LLM through its `LLM` API, with token ids in and out."""
+"""The TensorRT-LLM backend, which runs the engine through its `LLM` API with token ids in and out.
 
-from argparse import ArgumentParser
-from collections.abc import Sequence
+The launcher imports this module and `flags`, so neither may import TensorRT-LLM.
+"""
 
+from dyn_cli.backends.common.lazy import lazy
 from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, SERVER_FLAGS
-from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
-from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Postprocessor, Preprocessor
-
-
-def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
-    from dyn_cli.backends.trtllm.settings import probe
-
-    return probe(args)
-
-
-def _parser() -> ArgumentParser:
-    from dyn_cli.backends.trtllm.settings import build_parser
-
-    return build_parser()
 
 
 def _start(launch: EngineLaunch) -> Engine:
     launch.announce("importing TensorRT-LLM")
-    from dyn_cli.backends.trtllm.start import start
-
-    return start(launch)
-
-
-def _preprocessor(card: ModelCard) -> Preprocessor:
-    from dyn_cli.backends.trtllm.preprocessor import TrtllmPreprocessor
-
-    return TrtllmPreprocessor(card)
-
-
-def _postprocessor(card: ModelCard) -> Postprocessor:
-    from dyn_cli.backends.trtllm.postprocessor import postprocessor
-
-    return postprocessor(card)
+    engine: Engine = lazy("dyn_cli.backends.trtllm.start:start_engine")(launch)
+    return engine
 
 
 BACKEND = Backend(
@@ -48,19 +22,25 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES) - {"lora"},
         notes={
-            "min_tokens": "Stop tokens other than the tokenizer's own may appear before then.",
-            "prompt_logprobs": "Such a request shares no cached blocks with others.",
+            "min_tokens": (
+                "Only the tokenizer's end token is suppressed. Other stop tokens may come earlier."
+            ),
+            "prompt_logprobs": "A request with `prompt_logprobs` does not use the prefix cache.",
             "priority": "Start dyn with `--set scheduler_config.waiting_queue_policy=priority`.",
-            "structured_outputs": "It holds one grammar backend; for `auto`, that is llguidance.",
-            "dp_ranks": "`--enable_attention_dp` makes one of each tensor-parallel rank.",
+            "structured_outputs": (
+                "TensorRT-LLM loads only one grammar backend. With `auto`, dyn picks llguidance."
+            ),
+            "dp_ranks": (
+                "With `--enable_attention_dp`, each tensor-parallel rank is a data-parallel rank."
+            ),
             "lora": NO_ADAPTERS,
         },
     ),
-    probe=_probe,
-    parser=_parser,
+    probe=lazy("dyn_cli.backends.trtllm.settings:probe"),
+    parser=lazy("dyn_cli.backends.trtllm.settings:build_parser"),
     start=_start,
-    preprocessor=_preprocessor,
-    postprocessor=_postprocessor,
+    preprocessor=lazy("dyn_cli.backends.trtllm.preprocessor:TrtllmPreprocessor"),
+    postprocessor=lazy("dyn_cli.backends.trtllm.postprocessor:build_postprocessor"),
     requires={"tensorrt_llm": "tensorrt-llm>=1.2.1,<1.5"},
     tested=("1.2", "1.4"),
     oldest_working="1.2.1",

@@ -1,4 +1,8 @@
-"""The flags of `trtllm-serve`, and keys of its YAML, that are neither dyn's nor the engine's."""
+"""The other spellings of `trtllm-serve`'s flags, and how dyn treats the flags of its HTTP server.
+
+dyn replaces that server, so each of its flags and YAML keys is one of dyn's own options, or is
+listed in `SERVER_FLAGS` as unnecessary (`Needless`) or unsupported (`Refused`).
+"""
 
 from dyn_cli.backends.common.server_flags import (
     NO_MIDDLEWARE,
@@ -18,19 +22,21 @@ ALIASES = {
     "kv-cache-free-gpu-memory-fraction": "free-gpu-memory-fraction",
 }
 
-NO_ADAPTERS = "`trtllm-serve` has no flag that names adapters, so merge one into the model."
-_ONLY_TEXT = "dyn only takes and generates text."
+NO_ADAPTERS = "`trtllm-serve` has no flag that names adapters. Merge the adapter into the model."
+_ONLY_TEXT = "dyn supports only text input and output."
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
-    "num-input-processor-workers": Needless("dyn's frontend does the tokenizing."),
+    "num-input-processor-workers": Needless("dyn's frontend tokenizes the prompts."),
     "num-media-load-workers": Needless("dyn loads no media."),
     "postprocess-tokenizer-dir": Needless("dyn's workers decode with the model's tokenizer."),
     "num-postprocess-workers": Refused("dyn's workers do the postprocessing.", harmless=("0",)),
-    "post-processor-hook": Refused("Use --dyn-postprocessor."),
-    "custom-tokenizer": Refused("Give its name to --tokenizer-mode, so that dyn uses it too."),
-    "report-addr": Refused("Use --dyn-ready-file."),
+    "post-processor-hook": Refused("Use --dyn-postprocessor instead."),
+    "custom-tokenizer": Refused(
+        "Pass the tokenizer's name to --tokenizer-mode, so that dyn uses it too."
+    ),
+    "report-addr": Refused("Use --dyn-ready-file instead."),
     "middleware": Refused(NO_MIDDLEWARE),
-    "max-beam-width": Refused("dyn has no beam search.", harmless=("1",)),
+    "max-beam-width": Refused("dyn does not support beam search.", harmless=("1",)),
     "orchestrator-type": Refused(ONE_HOST, harmless=("rpc",)),
     "lora-config": Refused(NO_ADAPTERS),
     "agent-percentage": Refused(NOT_YET, harmless=("0", "0.0")),

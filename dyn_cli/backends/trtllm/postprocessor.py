@@ -1,4 +1,4 @@
-"""TensorRT-LLM's own tokenizer and parsers."""
+"""The engine postprocessor for TensorRT-LLM, built from its own tokenizer and parsers."""
 
 import inspect
 from functools import partial
@@ -20,16 +20,18 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, ToolCallDelta
 
 
-def postprocessor(card: ModelCard) -> EnginePostprocessor:
+def build_postprocessor(card: ModelCard) -> EnginePostprocessor:
     factory = ReasoningParserFactory
     known = factory.keys() if hasattr(factory, "keys") else factory.parsers
-    tools, reasoning = resolve_parser_names(card, "TensorRT-LLM", ToolParserFactory.parsers, known)
+    tool_parser, reasoning_parser = resolve_parser_names(
+        card, "TensorRT-LLM", ToolParserFactory.parsers, known
+    )
     tokenizer = load_tokenizer(card)
     return EnginePostprocessor(
         getattr(tokenizer, "tokenizer", tokenizer),
-        partial(_reasoning, reasoning) if reasoning else None,
-        partial(_calls, tools) if tools else None,
-        partial(_markers, reasoning),
+        partial(_start_reasoning_parser, reasoning_parser) if reasoning_parser else None,
+        partial(_start_tool_parser, tool_parser) if tool_parser else None,
+        partial(_get_reasoning_markers, reasoning_parser),
     )
 
 
@@ -41,21 +43,23 @@ def _create_reasoning_parser(name: str | None, template_kwargs: dict[str, Any]) 
     return create(name)
 
 
-def _markers(name: str | None) -> tuple[str, str] | None:
+def _get_reasoning_markers(name: str | None) -> tuple[str, str] | None:
     parser = _create_reasoning_parser(name, {})
     markers = getattr(parser, "reasoning_start", ""), getattr(parser, "reasoning_end", "")
     return markers if all(markers) else None
 
 
-def _reasoning(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
-    make = partial(_create_reasoning_parser, name)
-    parser, is_open = make(chat.template_kwargs), chat.reasoning_open
+def _start_reasoning_parser(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
+    """Return a function that separates one response's reasoning from the rest of its text."""
+    create = partial(_create_reasoning_parser, name)
+    parser, is_open = create(chat.template_kwargs), chat.reasoning_open
     opening = getattr(parser, "reasoning_start", "<think>")
     closing = getattr(parser, "reasoning_end", "</think>")
-    if is_open is None and (end := prompt_end.rstrip()).endswith((opening, closing)):
+    end = prompt_end.rstrip()
+    if is_open is None and end.endswith((opening, closing)):
         is_open = end.endswith(opening)
-        # Some parsers take their first state from these variables, and others from their name.
-        parser = make(chat.template_kwargs | {"enable_thinking": is_open, "thinking": is_open})
+        # Some parsers take their initial state from these variables, and others from their name.
+        parser = create(chat.template_kwargs | {"enable_thinking": is_open, "thinking": is_open})
     if is_open is not None and hasattr(parser, "in_reasoning"):
         parser.in_reasoning = is_open
 
@@ -69,29 +73,30 @@ def _reasoning(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
 
 
 def _flush_reasoning(parser: Any) -> tuple[str | None, str | None]:
-    """Return the reasoning and the content that a parser still holds when the answer ends."""
+    """Return the reasoning and the content that a parser still holds when the output ends."""
     if hasattr(parser, "finish"):
         result = parser.finish()
         if result.reasoning_content or result.content:
             return result.reasoning_content, result.content
-    # Parsers hold back text that could begin a marker. Those of 1.2 have no `finish`, and some
-    # later ones inherit a `finish` that returns nothing.
+    # Parsers hold back text that could begin a marker. In TensorRT-LLM 1.2 they have no
+    # `finish`, and some later ones inherit a `finish` that returns nothing.
     held = getattr(parser, "_buffer", None)
     return (held, None) if getattr(parser, "in_reasoning", False) else (None, held)
 
 
-def _calls(name: str, chat: ChatContext) -> FindCalls:
+def _start_tool_parser(name: str, chat: ChatContext) -> FindCalls:
+    """Return a function that separates one response's tool calls from its content."""
     try:
         tools = [ChatCompletionToolsParam.model_validate(tool) for tool in chat.tools]
     except ValueError as error:
-        raise InvalidRequest(f"TensorRT-LLM refuses these tools: {error}", "tools") from error
+        raise InvalidRequest(f"TensorRT-LLM rejects these tools: {error}", "tools") from error
     parser = ToolParserFactory.create_tool_parser(name)
 
     def find(text: str | None) -> tuple[str, list[ToolCallDelta]]:
         if text is None:
             results = [parser.finish(tools)] if hasattr(parser, "finish") else []
         else:
-            # A parser takes one step at a time, such as a call's name, however much text it has.
+            # Each increment yields one piece, such as a call's name, however much text is buffered.
             results = [parser.parse_streaming_increment(text, tools)]
             while any(call.name or call.parameters for call in results[-1].calls):
                 results.append(parser.parse_streaming_increment("", tools))

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's own chat handling: the two steps that its server takes, and its tokenizer."""
+"""The engine preprocessor for TensorRT-LLM, which turns chats and text into token ids."""
 
 from tensorrt_llm._torch.pyexecutor.config_utils import load_pretrained_config
 from tensorrt_llm.inputs.utils import apply_chat_template
@@ -12,6 +12,8 @@ from dyn_cli.core.processing import Chat, Prompt, Text
 
 
 class TrtllmPreprocessor:
+    """Parses, renders and tokenizes prompts with the functions that `trtllm-serve` uses."""
+
     def __init__(self, card: ModelCard) -> None:
         if card.content_format != "auto":
             raise ConfigError(
@@ -32,7 +34,7 @@ class TrtllmPreprocessor:
 
     def encode(self, source: Chat | Text) -> Prompt:
         prompt = source.text if isinstance(source, Text) else self._render(source)
-        if isinstance(prompt, str):  # a model's own renderer may give ids
+        if isinstance(prompt, str):  # a model's custom renderer may return token ids
             prompt = self._tokenizer.encode(prompt, add_special_tokens=source.add_special_tokens)
         return Prompt(list(prompt), eos_token_ids=self._eos_token_ids)
 
@@ -48,7 +50,7 @@ class TrtllmPreprocessor:
             conversation, loading_media, placeholders, *_ = parse_chat_messages_coroutines(
                 chat.messages, self._config
             )
-            loading_media.close()  # there is only text
+            loading_media.close()  # a coroutine that must not run: there are no media to load
             rendered: str | list[int] = apply_chat_template(
                 model_type=self._config.model_type,
                 tokenizer=self._tokenizer,
@@ -61,5 +63,5 @@ class TrtllmPreprocessor:
                 chat_template_kwargs=variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequest(f"TensorRT-LLM refuses this chat: {error}", "messages") from error
+            raise InvalidRequest(f"TensorRT-LLM rejects this chat: {error}", "messages") from error
         return rendered

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's tokenizer for a model. `--tokenizer-mode` stands for its `custom_tokenizer`."""
+"""Loads TensorRT-LLM's tokenizer. dyn's `--tokenizer-mode` selects its `custom_tokenizer`."""
 
 import pkgutil
 from typing import Any
@@ -10,14 +10,14 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 
 _PLAIN_MODES = ("auto", "hf", "slow")
-# 1.2 keeps its aliases inside a validator, where they cannot be imported.
+# TensorRT-LLM 1.2 keeps its aliases inside a validator, where they cannot be imported.
 _ALIASES_OF_1_2 = {"deepseek_v32": "tensorrt_llm.tokenizer.deepseek_v32.DeepseekV32Tokenizer"}
 
 
-def tokenizer_options(card: ModelCard) -> dict[str, str]:
-    """For `LLM`."""
+def build_tokenizer_options(card: ModelCard) -> dict[str, str]:
+    """Return the keyword arguments that make `LLM` load the same tokenizer as dyn."""
     options = {} if card.tokenizer_dir == card.model_dir else {"tokenizer": card.tokenizer_dir}
-    if _custom_class(card):
+    if _resolve_custom_class(card):
         options["custom_tokenizer"] = card.tokenizer_mode
     elif card.tokenizer_mode == "slow":
         options["tokenizer_mode"] = "slow"
@@ -25,20 +25,23 @@ def tokenizer_options(card: ModelCard) -> dict[str, str]:
 
 
 def load_tokenizer(card: ModelCard) -> Any:
-    """The engine's wrapper, whose `tokenizer` is transformers' own."""
-    # Unless it is told, the engine trusts a tokenizer's code.
-    folder, trust = card.tokenizer_dir, card.trust_remote_code
-    custom = _custom_class(card)
+    """Return the engine's tokenizer wrapper, whose `tokenizer` is the one from transformers."""
+    # Always pass `trust_remote_code`, because the engine's default is to trust.
+    directory, trust = card.tokenizer_dir, card.trust_remote_code
+    custom = _resolve_custom_class(card)
     try:
         if custom:
-            return pkgutil.resolve_name(custom).from_pretrained(folder, trust_remote_code=trust)
+            return pkgutil.resolve_name(custom).from_pretrained(directory, trust_remote_code=trust)
         is_fast = card.tokenizer_mode != "slow"
-        return tokenizer_factory(folder, trust_remote_code=trust, use_fast=is_fast)
-    except Exception as error:  # it passes on whatever transformers' many loaders raise
-        raise ConfigError(f"TensorRT-LLM cannot load the tokenizer in {folder}: {error}") from error
+        return tokenizer_factory(directory, trust_remote_code=trust, use_fast=is_fast)
+    except Exception as error:  # transformers' many loaders raise many types of error
+        raise ConfigError(
+            f"TensorRT-LLM cannot load the tokenizer in {directory}: {error}"
+        ) from error
 
 
-def _custom_class(card: ModelCard) -> str | None:
+def _resolve_custom_class(card: ModelCard) -> str | None:
+    """Return the dotted path of the tokenizer class that the mode names, if it names one."""
     mode, aliases = card.tokenizer_mode, getattr(llm_args, "TOKENIZER_ALIASES", _ALIASES_OF_1_2)
     if mode in _PLAIN_MODES:
         return None

@@ -1,50 +1,27 @@
-"""Stock vLLM through `AsyncLLM`, with token ids in and out."""
+"""The vLLM backend, which runs unmodified vLLM through `AsyncLLM` with token ids in and out.
 
-from argparse import ArgumentParser
-from collections.abc import Mapping, Sequence
+The launcher imports this module and `flags`, so neither may import vLLM.
+"""
 
+from collections.abc import Mapping
+
+from dyn_cli.backends.common.lazy import lazy
 from dyn_cli.backends.vllm.flags import ALIASES, SERVER_FLAGS
-from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch, Probe
+from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
-from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Postprocessor, Preprocessor
-
-
-def _probe(args: Sequence[str], visible_gpus: int) -> Probe:
-    from dyn_cli.backends.vllm.arguments import probe
-
-    return probe(args)
-
-
-def _parser() -> ArgumentParser:
-    from dyn_cli.backends.vllm.arguments import build_parser
-
-    return build_parser()
 
 
 def _start(launch: EngineLaunch) -> Engine:
     launch.announce("importing vLLM")
-    from dyn_cli.backends.vllm.engine import start
-
-    return start(launch)
-
-
-def _preprocessor(card: ModelCard) -> Preprocessor:
-    from dyn_cli.backends.vllm.preprocessor import VllmPreprocessor
-
-    return VllmPreprocessor(card)
-
-
-def _postprocessor(card: ModelCard) -> Postprocessor:
-    from dyn_cli.backends.vllm.postprocessor import VllmPostprocessor
-
-    return VllmPostprocessor(card)
+    engine: Engine = lazy("dyn_cli.backends.vllm.start:start_engine")(launch)
+    return engine
 
 
 def _needs_gpu(version: str, environ: Mapping[str, str]) -> bool:
-    build = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
-    return build.startswith(("cu", "rocm"))
+    """Return whether this build of vLLM targets a GPU. A version without `+device` is CUDA."""
+    device = environ.get("VLLM_TARGET_DEVICE") or version.partition("+")[2] or "cuda"
+    return device.startswith(("cu", "rocm"))
 
 
 BACKEND = Backend(
@@ -53,16 +30,16 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES),
         notes={
-            "logit_bias": "Up to 1024 tokens.",
+            "logit_bias": "A request can bias up to 1024 tokens.",
             "priority": "Start dyn with `--scheduling-policy priority`.",
-            "lora": "`--enable-lora --lora-modules NAME=PATH`.",
+            "lora": "Start dyn with `--enable-lora --lora-modules NAME=PATH`.",
         },
     ),
-    probe=_probe,
-    parser=_parser,
+    probe=lazy("dyn_cli.backends.vllm.arguments:probe"),
+    parser=lazy("dyn_cli.backends.vllm.arguments:build_parser"),
     start=_start,
-    preprocessor=_preprocessor,
-    postprocessor=_postprocessor,
+    preprocessor=lazy("dyn_cli.backends.vllm.preprocessor:VllmPreprocessor"),
+    postprocessor=lazy("dyn_cli.backends.vllm.postprocessor:VllmPostprocessor"),
     requires={"vllm": "vllm", "zmq": "pyzmq"},
     tested=("0.35", "0.36"),
     loads_parser_plugins=True,

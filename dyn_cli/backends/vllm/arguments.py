@@ -1,4 +1,4 @@
-"""vLLM's own argument parser."""
+"""Parses and checks the engine's arguments with vLLM's own argument parser."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import NOT_GENERATIVE
 
-_PARALLEL_SIZES = ("tensor", "pipeline", "data", "prefill_context")
+_PARALLELISM_KINDS = ("tensor", "pipeline", "data", "prefill_context")
 _WEIGHTS_BY_LOAD_FORMAT = {
-    "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # vLLM's own order
+    "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # in vLLM's order of preference
     "dummy": (),
     "mistral": (MISTRAL_WEIGHTS,),
     "pt": ("*.pt",),
@@ -24,11 +24,12 @@ _WEIGHTS_BY_LOAD_FORMAT = {
 }
 
 
-def parse(args: Sequence[str]) -> argparse.Namespace:
+def parse_engine_args(args: Sequence[str]) -> argparse.Namespace:
     return parse_arguments(build_parser(), args, "vLLM")
 
 
-def probe(args: Sequence[str]) -> Probe:
+def probe(args: Sequence[str], visible_gpus: int) -> Probe:
+    """Check the arguments, and return what they mean for GPUs, weight files and LoRA adapters."""
     parser = build_parser()
     parsed = parse_arguments(parser, args, "vLLM")
     reject_server_flags(parser, parsed, SERVER_FLAGS)
@@ -38,7 +39,7 @@ def probe(args: Sequence[str]) -> Probe:
         flag = "--runner pooling" if parsed.runner == "pooling" else f"--convert {parsed.convert}"
         raise ConfigError(f"{flag} asks for an embedding or scoring model. {NOT_GENERATIVE}")
     gpus = 1
-    for kind in _PARALLEL_SIZES:
+    for kind in _PARALLELISM_KINDS:
         size = getattr(parsed, f"{kind}_parallel_size", 1)
         if size < 1:
             raise ConfigError(f"--{kind.replace('_', '-')}-parallel-size must be 1 or more.")
@@ -56,6 +57,7 @@ def probe(args: Sequence[str]) -> Probe:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return a parser for vLLM's engine arguments, plus `--lora-modules` from `vllm serve`."""
     if not current_platform.device_type:
         raise ConfigError(
             "vLLM finds no device that this build supports. Check the GPU driver with nvidia-smi, "

@@ -1,4 +1,9 @@
-"""The flags of `vllm serve` that are neither dyn's own options nor plain engine arguments."""
+"""The short spellings of vLLM's flags, and how dyn treats the flags of vLLM's API server.
+
+dyn replaces that server, so each of its flags is one of dyn's own options, or is listed in
+`SERVER_FLAGS` as unnecessary (`Needless`) or unsupported (`Refused`). A test checks that the
+list is complete.
+"""
 
 from dyn_cli.backends.common.server_flags import (
     NO_DISAGGREGATION,
@@ -37,22 +42,25 @@ ALIASES = {
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-prompt-tokens-details": Needless("usage always includes cached tokens."),
-    "enable-request-id-headers": Needless("every answer has an x-request-id header."),
+    "enable-request-id-headers": Needless("every response has an x-request-id header."),
     "enable-server-load-tracking": Needless("/dyn/status and /metrics always show the load."),
-    "exclude-tools-when-tool-choice-none": Needless("dyn always leaves them out then."),
-    **assign_to_flags(
-        Needless("dyn serves no documentation pages."), "disable-fastapi-docs enable-offline-docs"
+    "exclude-tools-when-tool-choice-none": Needless(
+        "dyn always leaves the tools out of the prompt when tool_choice is none."
     ),
     **assign_to_flags(
-        Needless("--dyn-max-header-size and --dyn-max-body-size limit a request."),
+        Needless("dyn serves no API documentation pages."),
+        "disable-fastapi-docs enable-offline-docs",
+    ),
+    **assign_to_flags(
+        Needless("--dyn-max-header-size and --dyn-max-body-size limit the size of a request."),
         "h11-max-incomplete-event-size h11-max-header-count",
     ),
-    "trust-request-mm-kwargs": Needless("dyn takes no images or audio yet."),
+    "trust-request-mm-kwargs": Needless("dyn does not accept images or audio yet."),
     **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
     ),
-    "log-error-stack": Needless("dyn always logs the stack of an unexpected error."),
+    "log-error-stack": Needless("dyn always logs the stack trace of an unexpected error."),
     "nnodes": Refused(ONE_HOST, harmless=("1",)),
     "node-rank": Refused(ONE_HOST, harmless=("0",)),
     **assign_to_flags(
@@ -74,12 +82,13 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         """grpc grpc-port enable-flash-late-interaction cohere-is-reasoning-model tool-server
         endpoint-plugin-stop-timeout""",
     ),
-    "cohere-format": Refused("Set cohere_format in --default-chat-template-kwargs."),
+    "cohere-format": Refused("Set cohere_format in --default-chat-template-kwargs instead."),
     "anthropic-disabled-thinking-effort": Refused(
-        "Disabled thinking always turns thinking off. Have clients send output_config.effort.",
+        "A request that disables thinking always turns it off. To only reduce thinking, have "
+        "clients send output_config.effort.",
         harmless=("auto", "none"),
     ),
     "enable-per-request-metrics": Refused(
-        "Responses carry no timings yet. /metrics has histograms of them."
+        "Responses do not include timings yet. Use the latency histograms in /metrics."
     ),
 }

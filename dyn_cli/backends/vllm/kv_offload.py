@@ -1,4 +1,4 @@
-"""The settings that put dyn's tiers under vLLM."""
+"""Configures vLLM to offload its KV cache to dyn's host and disk tiers, through `connector`."""
 
 import argparse
 
@@ -12,11 +12,12 @@ from dyn_cli.backends.common.kv_offload import (
     offload_error,
     with_cache_identity,
 )
-from dyn_cli.backends.vllm.arguments import parse
+from dyn_cli.backends.vllm.arguments import parse_engine_args
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 
-_HARMLESS = """
+# These arguments do not change the KV values, so they are not part of the disk cache key.
+_NOT_IN_CACHE_KEY = """
     model tokenizer tokenizer_mode download_dir lora_modules seed data_parallel_size
     gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override max_num_seqs
     max_num_batched_tokens enable_chunked_prefill enable_prefix_caching scheduling_policy
@@ -27,23 +28,27 @@ _HARMLESS = """
 
 
 def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
-    """`args` are as the user gave them."""
+    """Add dyn's KV connector to `args`, or raise if they conflict with offloading.
+
+    `args` must still be as the user gave them, because they become part of the disk cache key.
+    """
     for name in ("kv_transfer_config", "kv_offloading_size"):
         if getattr(args, name, None) is not None:
             flag = name.replace("_", "-")
-            raise offload_error(f"--{flag} sets up another connector, and vLLM takes one")
+            raise offload_error(f"--{flag} sets up another KV connector, and vLLM allows only one")
     check_prefix_caching(args)
     offload = with_cache_identity(
         launch,
         f"vllm {vllm.__version__}",
-        non_default_args(args, parse([]), _HARMLESS),
+        non_default_args(args, parse_engine_args([]), _NOT_IN_CACHE_KEY),
         {module.name: module.path for module in args.lora_modules},
     )
     if offload.disk_dir and args.lora_modules:
-        # vLLM would read an adapter again after evicting it, and its file may have changed by then.
+        # Keep every adapter in memory. vLLM would reload an evicted adapter from its file, which
+        # may no longer match the digest in the cache key.
         args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, len(args.lora_modules))
         if args.max_cpu_loras < len(args.lora_modules):
-            raise offload_error("--max-cpu-loras is below the number of adapters")
+            raise offload_error("--max-cpu-loras is below the number of LoRA adapters")
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="DynConnector",
         kv_connector_module_path="dyn_cli.backends.vllm.connector",
@@ -53,7 +58,7 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
     )
 
 
-def cannot_offload_layers() -> ConfigError:
+def unsupported_layers_error() -> ConfigError:
     return ConfigError(
         "dyn cannot offload this KV cache: the model has layers, such as Mamba's, whose state is "
         "not stored token by token. Remove the --dyn-kv-* options. vLLM's own --kv-offloading-size "

@@ -1,8 +1,11 @@
-"""Hands new requests to a busy vLLM together, so that fewer of its steps contain a prefill.
+"""Submits new requests to a busy vLLM in batches, so that fewer of its steps contain a prefill.
 
-vLLM replays a step that only decodes as one CUDA graph. A step with a prefill runs piecewise, takes
-several times as long on a small model, and holds up every running request. `vllm serve` gets such
-batches by accident when its API server is overloaded. dyn's frontend is not, so it must make them.
+vLLM replays a decode-only step as one CUDA graph. A step with a prefill runs piecewise, takes
+several times as long on a small model, and delays every running request. `vllm serve` batches new
+requests by accident when its API server is overloaded. dyn's frontend keeps up, so dyn has to
+batch them deliberately.
+
+This module does not import vLLM, so that it can be tested without it.
 """
 
 import math
@@ -10,11 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 INTERVAL_S = 0.1
-MIN_RUNNING = 16  # with fewer, one more slow step may cost them less than the wait costs
+# With fewer running requests, an extra slow step may cost less in total than the wait does.
+MIN_RUNNING = 16
 
 
 class PrefillBatcher:
-    """Spaces the submissions to one data-parallel rank."""
+    """Limits submissions to one data-parallel rank to one batch every `INTERVAL_S`."""
 
     def __init__(self) -> None:
         self._batch_time = -math.inf
@@ -29,7 +33,7 @@ class PrefillBatcher:
 
 
 def should_batch_prefills(config: Any, engine_args: Sequence[str]) -> bool:
-    """Only where decode steps have their own CUDA graphs, and the user has set no policy."""
+    """Return whether decode steps have their own CUDA graphs and the user set no prefill policy."""
     flags = {arg.partition("=")[0].replace("_", "-") for arg in engine_args}
     if flags & {"--prefill-schedule-interval", "--enable-prefill-hold"}:
         return False

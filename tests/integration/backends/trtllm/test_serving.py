@@ -1,4 +1,4 @@
-"""The `dyn` command on the stand-in."""
+"""The `dyn` command with the trtllm backend, on the stand-in engine."""
 
 import pytest
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 NGRAM = "speculative_config={decoding_type: NGram, max_draft_len: 3}"
 
 
-def test_it_conforms_with_attention_dp(model):
+def test_dyn_verify_passes_with_attention_dp(model):
     flags = ("--backend", "trtllm", *TRTLLM_FLAGS, "--set", NGRAM)
     result = run_dyn("verify", model, *flags, env=TRTLLM_ENV)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -20,15 +20,15 @@ def test_it_conforms_with_attention_dp(model):
     assert "has not yet run on the real engine" in result.stderr
 
 
-def test_the_example_serves_with_the_engines_processors_and_speculation(model):
+def test_the_example_serves_with_the_engines_processors_and_speculative_decoding(model):
     args = (
         *(model, "--config", ROOT / "configs/trtllm.yaml", "--dyn-workers", 1, *TRTLLM_FLAGS),
         *("--dyn-backend-preprocessor", "--dyn-backend-postprocessor", "--dyn-log-speculation"),
         *("--set", NGRAM),
     )
     with Server(*args, env=TRTLLM_ENV) as server:
-        answer = server.ready().chat(temperature=0, return_token_ids=True, dyn={"dp_rank": 1})
-        (choice,), usage = answer.json()["choices"], answer.json()["usage"]
+        response = server.ready().chat(temperature=0, return_token_ids=True, dyn={"dp_rank": 1})
+        (choice,), usage = response.json()["choices"], response.json()["usage"]
         assert server.stages() == ("engine", "engine")
         assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", 2)
         assert usage["completion_tokens"] == len(choice["token_ids"])

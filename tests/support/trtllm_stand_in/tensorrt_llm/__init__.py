@@ -1,7 +1,7 @@
 """A stand-in for the part of TensorRT-LLM's API that dyn uses. It shares no code with either.
 
-It keeps the real one's names, defaults, refusals and quirks, as its documentation and sources give
-them. Behind them, `_stand_in` has a made-up model, a prefix cache and a scheduler.
+The stand-in keeps the real engine's names, defaults, errors and quirks, as its documentation and
+sources give them. Behind that API, `_stand_in` has a made-up model, a prefix cache and a scheduler.
 
 TRTLLM_STAND_IN_CRASH_FILE names a file whose appearance kills the executor.
 """

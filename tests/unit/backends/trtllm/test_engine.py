@@ -1,4 +1,4 @@
-"""The adapter on the stand-in, in this process."""
+"""The TensorRT-LLM adapter, running in this process on the stand-in engine."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import pytest
 import tensorrt_llm
 
 from dyn_cli.backends.trtllm import BACKEND
-from dyn_cli.backends.trtllm.refusals import refused_fields
+from dyn_cli.backends.trtllm.release import list_unsupported_fields
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.blocks import hash_blocks, root_hash
 from dyn_cli.core.engine import RankLoad
@@ -25,11 +25,13 @@ NEVER_ON_STABLE = {"logprobs", "prompt_logprobs", "min_tokens", "priority"}
 SAMPLER_FIELDS = {"presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "seed"}
 
 
-class Running:
+class RunningEngine:
+    """An engine with its background task, and each rank's cache as its events describe it."""
+
     def __init__(self, engine):
         self.engine = engine
         self.caches = [CacheMirror() for _ in range(engine.info.dp_size)]
-        self.task = asyncio.create_task(engine.run(lambda n, news: self.caches[n].apply(news)))
+        self.task = asyncio.create_task(engine.run(lambda n, events: self.caches[n].apply(events)))
 
     def stream(self, prompt=PROMPT, *, dp_rank=0, cache_salt=None, **sampling):
         sampling = Sampling(**{"max_tokens": 12, "temperature": 0} | sampling)
@@ -48,7 +50,7 @@ class Running:
     async def cached(self, *args, **fields):
         return (await self.outputs(*args, max_tokens=1, **fields))[0].cached_tokens
 
-    async def until_held(self, hashes, dp_rank=0):
+    async def wait_until_cached(self, hashes, dp_rank=0):
         tiers = self.caches[dp_rank].snapshot
         await until(lambda: {held for tier in tiers() for held in tier.hashes} == set(hashes))
 
@@ -67,7 +69,9 @@ async def start(card, monkeypatch):
     started = []
 
     def start(*args):
-        started.append(Running(BACKEND.start(EngineLaunch(args, card, Path(), lambda _: None))))
+        started.append(
+            RunningEngine(BACKEND.start(EngineLaunch(args, card, Path(), lambda _: None)))
+        )
         return started[-1]
 
     yield start
@@ -97,17 +101,17 @@ async def test_the_users_modules_are_imported(start, tmp_path):
 
 
 async def test_the_stop_token_comes_with_its_logprob_in_any_chunking(start):
-    answers = []
+    responses = []
     for interval in ("1", "7"):
         running = start("--stream_interval", interval)
         outputs = await running.outputs(max_tokens=70, stop_token_ids=(EOS,), logprobs=0)
-        answers.append([entry for output in outputs for entry in output.logprobs])
-        assert [e.token_id for e in answers[-1]] == [n for o in outputs for n in o.token_ids]
-    assert answers[0] == answers[1]
-    assert EOS in [entry.token_id for entry in answers[0]]
+        responses.append([entry for output in outputs for entry in output.logprobs])
+        assert [e.token_id for e in responses[-1]] == [n for o in outputs for n in o.token_ids]
+    assert responses[0] == responses[1]
+    assert EOS in [entry.token_id for entry in responses[0]]
 
 
-async def test_seeds(start):
+async def test_only_requests_with_the_same_seed_sample_the_same_tokens(start):
     running = start()
 
     async def draw(seed):
@@ -128,7 +132,7 @@ async def test_presence_and_frequency_penalties_do_not_count_the_prompt(start):
 
 
 @pytest.mark.parametrize("flags", [(), ("--skip_tokenizer_init",)])
-async def test_min_tokens_holds_off_the_end_even_against_a_bias(start, flags):
+async def test_min_tokens_suppresses_the_end_token_even_against_a_bias(start, flags):
     tokens = await start(*flags).tokens(max_tokens=6, min_tokens=5, logit_bias={EOS: 100})
     assert tokens.index(EOS) == 5
 
@@ -136,11 +140,11 @@ async def test_min_tokens_holds_off_the_end_even_against_a_bias(start, flags):
 async def test_prompt_logprobs_are_whole_although_the_prompt_is_cached(start):
     running = start()
     generated = await running.outputs(logprobs=2)
-    answer = [entry for output in generated for entry in output.logprobs]
-    prompt = PROMPT + [entry.token_id for entry in answer]
+    response = [entry for output in generated for entry in output.logprobs]
+    prompt = PROMPT + [entry.token_id for entry in response]
     first, second = await running.outputs(prompt, max_tokens=2, prompt_logprobs=2)
     assert [entry.token_id for entry in first.prompt_logprobs] == prompt[1:]
-    assert first.prompt_logprobs[-len(answer) :] == answer
+    assert first.prompt_logprobs[-len(response) :] == response
     assert second.prompt_logprobs is None
 
 
@@ -162,7 +166,7 @@ async def test_the_lowest_priority_goes_first(start):
     assert order == [1 - 2**31, -1, 0, 1, 2**31 - 1]
 
 
-async def test_priority_is_refused_where_the_engine_would_ignore_it(start):
+async def test_priority_is_rejected_where_the_engine_would_ignore_it(start):
     assert "waiting_queue_policy=priority" in start().engine.info.refusals["priority"]
 
 
@@ -185,7 +189,7 @@ async def test_releases_before_1_3_0rc29_are_limited(start, monkeypatch, version
 
 
 @pytest.mark.usefixtures("stable_release")
-async def test_the_stable_release_serves_and_refuses_what_it_would_get_wrong(start):
+async def test_the_stable_release_serves_and_rejects_what_it_would_get_wrong(start):
     running = start()
     refusals = running.engine.info.refusals
     assert refusals.keys() == NEVER_ON_STABLE | SAMPLER_FIELDS | {"cache_salt"}
@@ -194,17 +198,19 @@ async def test_the_stable_release_serves_and_refuses_what_it_would_get_wrong(sta
         "or later, or start dyn with `--set sampler_type=TRTLLMSampler`."
     )
     assert len(await running.tokens()) == 12
-    await running.until_held(blocks(PROMPT))
+    await running.wait_until_cached(blocks(PROMPT))
 
 
 @pytest.mark.usefixtures("stable_release")
-async def test_the_settings_that_the_stable_releases_refusals_name_lift_them(start):
+async def test_the_settings_that_the_stable_releases_errors_suggest_enable_those_fields(start):
     flags = ("--set", "sampler_type=TRTLLMSampler", "kv_cache_config.enable_block_reuse=false")
     assert start(*flags).engine.info.refusals.keys() == NEVER_ON_STABLE
 
 
 @pytest.mark.usefixtures("stable_release")
-async def test_speculation_on_the_stable_release_has_no_request_counts_or_sampler_choice(start):
+async def test_speculative_decoding_on_the_stable_release_has_no_request_counts_or_sampler_choice(
+    start,
+):
     ngram = "speculative_config={decoding_type: NGram, max_draft_len: 3}"
     info = start("--set", "sampler_type=TRTLLMSampler", ngram).engine.info
     assert not info.reports_speculation
@@ -220,9 +226,9 @@ async def test_each_rank_of_the_stable_release_shows_its_own_load(start, monkeyp
         assert running.engine.load() == [RankLoad(), RankLoad(running=1)]
 
 
-def test_priority_is_refused_by_a_release_without_a_priority_queue():
+def test_priority_is_rejected_by_a_release_without_a_priority_queue():
     llm_args = SimpleNamespace(scheduler_config=SimpleNamespace())
-    assert "has no priority queue. Install" in refused_fields(llm_args)["priority"]
+    assert "has no priority queue. Install" in list_unsupported_fields(llm_args)["priority"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-enable-iter-perf-stats",)])
@@ -233,10 +239,10 @@ async def test_closing_a_stream_aborts_it(start, flags):
         await until(lambda: running.engine.load() == [RankLoad(running=1)])
     await until(lambda: running.engine.load() == [RankLoad()])
     async with asyncio.timeout(60):
-        assert await running.tokens()  # in the batch's only place
+        assert await running.tokens()  # the batch's only slot is free again
 
 
-async def test_requests_that_the_engine_refuses_are_the_clients_fault(start):
+async def test_requests_that_the_engine_rejects_are_invalid_requests(start):
     running = start("--max_num_tokens", "64")
     with pytest.raises(InvalidRequest, match="--enable_chunked_prefill"):  # at the call
         await running.tokens()
@@ -264,8 +270,8 @@ async def test_events_keep_ranks_and_salts_apart(start):
     assert await running.cached(dp_rank=1) == 0
     assert await running.cached(dp_rank=1, cache_salt="a") == 0
     assert await running.cached(dp_rank=0, cache_salt="b") == 0
-    await running.until_held(blocks(PROMPT) + blocks(PROMPT, "a"), dp_rank=1)
-    await running.until_held(blocks(PROMPT, "b"), dp_rank=0)
+    await running.wait_until_cached(blocks(PROMPT) + blocks(PROMPT, "a"), dp_rank=1)
+    await running.wait_until_cached(blocks(PROMPT, "b"), dp_rank=0)
     assert await running.cached(dp_rank=1) == len(PROMPT) - 1
 
 
@@ -278,19 +284,19 @@ async def test_events_keep_ranks_and_salts_apart(start):
     ],
 )
 async def test_events_follow_eviction(start, cache):
-    """Each prompt takes three of six blocks."""
+    # Each prompt takes three of the cache's six blocks.
     running = start("--set", f"kv_cache_config={cache}")
     first, second, third = ([n, *PROMPT] for n in (10, 11, 12))
     for prompt in (first, second, third):
         await running.cached(prompt)
-    await running.until_held(blocks(second) + blocks(third))
+    await running.wait_until_cached(blocks(second) + blocks(third))
     assert (await running.cached(second), await running.cached(first)) == (len(PROMPT), 0)
 
 
 async def test_an_empty_cache_section_keeps_the_events(start):
     running = start("--set", "kv_cache_config=null")
     assert await running.cached() == 0
-    await running.until_held(blocks(PROMPT))
+    await running.wait_until_cached(blocks(PROMPT))
 
 
 async def test_block_reuse_can_be_turned_off(start):
@@ -298,7 +304,7 @@ async def test_block_reuse_can_be_turned_off(start):
     assert (await running.cached(), await running.cached()) == (0, 0)
 
 
-async def test_a_requests_speculation_adds_up_to_the_engines(start):
+async def test_a_requests_draft_counts_add_up_to_the_engines(start):
     running = start("--set", "speculative_config={decoding_type: NGram, max_draft_len: 3}")
     outputs = await running.outputs(max_tokens=30)
     counts = outputs[-1].speculation

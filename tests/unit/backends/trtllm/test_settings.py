@@ -1,10 +1,10 @@
-"""From `trtllm-serve`'s flags and YAML to the options that the engine gets."""
+"""How `trtllm-serve`'s flags and YAML file become the options that the engine gets."""
 
 import pytest
 from tensorrt_llm.commands.serve import FLAGS
 
 from dyn_cli.backends.trtllm import BACKEND
-from dyn_cli.backends.trtllm.settings import probe, read
+from dyn_cli.backends.trtllm.settings import read_settings
 from dyn_cli.config.engine_flags import remove_server_flags
 from dyn_cli.config.options import is_dyn_option
 from dyn_cli.config.sources import EngineFlag, flag_name
@@ -14,14 +14,19 @@ from dyn_cli.core.errors import ConfigError
 @pytest.fixture
 def with_yaml(tmp_path):
     def write(text):
-        (path := tmp_path / "options.yaml").write_text(text)
+        path = tmp_path / "options.yaml"
+        path.write_text(text)
         return ["--extra_llm_api_options", str(path)]
 
     return write
 
 
+def probe(args):
+    return BACKEND.probe(args, 0)
+
+
 def options(*args):
-    return read(args)[0].options
+    return read_settings(args)[0].options
 
 
 @pytest.mark.parametrize("flag", [flag for flag in FLAGS if not is_dyn_option(flag_name(flag))])
@@ -38,14 +43,14 @@ def test_each_flag_of_the_engines_server_has_an_effect_a_notice_or_a_reason(
             probe(args)
         return
     assert probe(args).gpus_per_worker >= 1
-    assert notices or (kept and read(args) != read([]))
+    assert notices or (kept and read_settings(args) != read_settings([]))
 
 
 def test_nothing_is_set_that_the_user_did_not_set():
     assert options() == {}
 
 
-def test_a_flag_beats_the_yaml_and_leaves_the_rest_of_it(with_yaml):
+def test_a_flag_overrides_the_yaml_and_leaves_the_rest_of_it(with_yaml):
     file = with_yaml("""
         tensor_parallel_size: 4
         enable_chunked_prefill: true
@@ -71,7 +76,7 @@ def test_a_flag_beats_the_yaml_and_leaves_the_rest_of_it(with_yaml):
         ["--set", "kv_cache_config.dtype=auto", "--kv_cache_config.dtype=fp8"],
     ],
 )
-def test_spellings_of_one_option(args):
+def test_every_spelling_sets_the_same_option(args):
     assert options(*args) == {"kv_cache_config": {"dtype": "fp8"}}
 
 
@@ -79,14 +84,14 @@ def test_telemetry_can_be_turned_off():
     assert options("--no-telemetry") == {"telemetry_config": {"disabled": True}}
 
 
-def test_keys_that_ask_for_nothing_are_taken(with_yaml):
+def test_keys_without_an_effect_are_accepted(with_yaml):
     file = with_yaml("""
         backend: pytorch
         trust_remote_code: false
         lora_config:
         postprocess_tokenizer_dir: here
     """)
-    arguments, (notice,) = read(file)
+    arguments, (notice,) = read_settings(file)
     assert arguments.options == {}
     assert "postprocess_tokenizer_dir is not needed" in notice
     assert options(*with_yaml("")) == {}
@@ -113,10 +118,10 @@ def test_the_probe_leaves_checks_that_need_the_tokenizer_to_the_worker():
         ("kv_cache_config: {kv_events_config: {a: 1}}", "router needs it"),
         ("kv_cache_config: {event_buffer_max_size: 0}", "router needs it"),
         ("env_overrides: {CUDA_VISIBLE_DEVICES: '0'}", "dyn gives each worker its GPUs"),
-        ("trust_remote_code: true", "Give it as --trust-remote-code"),
-        ("reasoning_parser: qwen3", "Give it as --reasoning-parser"),
+        ("trust_remote_code: true", "Pass it as --trust-remote-code"),
+        ("reasoning_parser: qwen3", "Pass it as --reasoning-parser"),
         ("backend: _autodeploy", "pytorch backend"),
-        ("max_beam_width: 4", "no beam search"),
+        ("max_beam_width: 4", "not support beam search"),
         ("num_postprocess_workers: 4", "dyn's workers do the postprocessing"),
         ("lora_config: {lora_dir: [a]}", "no flag that names adapters"),
         ("cache_transceiver_config: {backend: NIXL}", "lacks that feature"),
@@ -142,7 +147,7 @@ def test_bad_yaml_fails_the_probe(with_yaml, text, message):
         (["--set", "max_batch_size"], "--set takes PATH=VALUE"),
         (["--set", "a=["], "not a YAML value"),
         (["--extra_llm_api_options", "/no/file"], "cannot read it"),
-        (["--custom_module_dirs", "/no/folder"], "is not a folder"),
+        (["--custom_module_dirs", "/no/directory"], "is not a directory"),
         (["--log_level", "loud"], "invalid choice"),
     ],
 )

@@ -12,7 +12,7 @@ _HOST_BYTES_PER_TOKEN = 1024
 @dataclass
 class _Block:
     parent: tuple
-    """Its hash, or None, with the salt."""
+    """The parent block's hash, or None for a first block, paired with the cache salt."""
     tokens: list
     level: int = 0
 
@@ -32,7 +32,7 @@ class Cache:
         self._emit("created", num_blocks_per_cache_level=[gpu_blocks, self._host_blocks])
 
     def match(self, prompt, salt):
-        """How many tokens need no computing. The last one always does."""
+        """Return the number of cached tokens, which never includes the prompt's last token."""
         wanted, parent, matched = prompt[:-1], None, 0
         while children := self._children.get((parent, salt)):
             rest = wanted[matched : matched + self._size]
@@ -43,7 +43,7 @@ class Cache:
         return matched
 
     def store(self, token_ids, salt):
-        """The last block may be partial."""
+        """Cache the tokens in blocks, the last of which may be partial."""
         if not self._config.enable_block_reuse:
             return
         chain, new = [], []
@@ -62,7 +62,7 @@ class Cache:
         if new:
             blocks = [self._describe(block_hash, salt) for block_hash in new]
             self._emit("stored", parent_hash=self._blocks[new[0]].parent[0], blocks=blocks)
-            # Layers with a short window let go of what the others keep.
+            # Layers with a short window drop blocks that the other layers keep.
             self._emit("removed", self._windows[:-1], block_hashes=new)
         self._evict()
 

@@ -60,7 +60,7 @@ class Connection:
         return len(sequence.prompt) // self._size + 2 <= len(self._free)
 
     def prefill(self, sequence, reused):
-        """Returns how many tokens were not computed. `reused` may end inside a block."""
+        """Return how many tokens were not computed. `reused` may end inside a block."""
         request = _Request(sequence.result.request_id, sequence.salt, list(sequence.prompt))
         self._requests[sequence] = request
         matched, is_async = self._scheduler.get_num_new_matched_tokens(request, reused)
@@ -128,7 +128,7 @@ class Connection:
             request._blocks.append(self._free.pop())
 
     def _release(self, request):
-        """At once, as when the engine copies a partial match into a free block."""
+        """Overwrite the blocks at once, as the engine may when it copies a partial match."""
         for tensor in self._tensors:
             tensor[request._blocks] = _RUBBISH
         self._free += request._blocks

@@ -25,7 +25,7 @@ class Executor:
         config = args.kv_cache_config
         self.gpu_blocks = (config.max_tokens or _CACHE_TOKENS) // config.tokens_per_block
         self._max_seq_len = min(max_seq_len, self.gpu_blocks * config.tokens_per_block)
-        # Both drop their oldest entries when nobody reads them.
+        # Both queues drop their oldest entries when nobody reads them.
         self.events = deque(maxlen=config.event_buffer_max_size)
         self.stats = deque(maxlen=1000 if args.enable_iter_perf_stats else 0)
         self.has_served = False
@@ -50,7 +50,7 @@ class Executor:
 
     def submit(self, prompt, params, streaming, scheduling, salt, priority):
         result = GenerationResult(next(self._ids), self._cancel)
-        # A rank is only a wish, unless the request insists.
+        # The requested rank is only a hint, unless `attention_dp_relax` is off.
         is_pinned = scheduling and not scheduling.attention_dp_relax
         dp_rank = scheduling.attention_dp_rank if is_pinned else None
         if dp_rank is None:

@@ -14,14 +14,14 @@ _UNLIKELY = -20.0  # the logit of every other token
 class Context(NamedTuple):
     digest: int = 0
     words_left: int | None = None
-    """Before the end of the text. It is chosen where a run of the model's own words begins."""
+    """The tokens left until the end token, chosen when a run of the model's own words begins."""
 
 
 class Model:
     def __init__(self, vocab_size, eos):
         self.vocab_size = vocab_size
         self._eos = eos
-        # Some words are far commoner than others, so that answers repeat themselves.
+        # Some words are far commoner than others, so that outputs repeat themselves.
         words = random.Random(0).sample(range(vocab_size // 8, vocab_size // 2), _WORDS)
         self._popularity = {word: 4 - 1.2 * math.log(n) for n, word in enumerate(words, 1)}
 
@@ -40,7 +40,7 @@ class Model:
 
 
 def logprobs(logits, token_id, alternatives):
-    """Of the token and the likeliest ones."""
+    """Return the logprobs of the token and of the likeliest tokens."""
     total = math.log(sum(map(math.exp, logits.values())))
     ranked = sorted(logits, key=logits.get, reverse=True)
     ranks = {n: rank for rank, n in enumerate(ranked, 1)}
@@ -51,7 +51,7 @@ def logprobs(logits, token_id, alternatives):
 
 
 class Sampler:
-    """For one request."""
+    """Samples the tokens of one request."""
 
     def __init__(self, params, prompt):
         self._params = params

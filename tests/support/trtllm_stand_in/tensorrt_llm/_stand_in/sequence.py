@@ -7,7 +7,7 @@ from tensorrt_llm._stand_in.model import Context, Sampler, logprobs
 
 @dataclass
 class Response:
-    """The tokens and their logprobs are new. The rest is as it stands now."""
+    """One update of a request: its new tokens and logprobs, and the current state of the rest."""
 
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
@@ -51,7 +51,7 @@ class Sequence:
             ]
 
     def decode(self, draft_length):
-        """Returns how many draft tokens were accepted."""
+        """Return how many draft tokens were accepted."""
         accepted, response = self._context.digest % (draft_length + 1), self.unsent
         zeros = [0] * draft_length
         response.drafted = [n + 1 for n in response.drafted or zeros]

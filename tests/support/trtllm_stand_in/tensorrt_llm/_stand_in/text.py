@@ -1,5 +1,5 @@
 def split_at(text, marker):
-    """What precedes the marker, whether it is there, and what follows or may yet become it."""
+    """Return the text before the marker, whether it occurs, and the rest or a partial marker."""
     before, found, after = text.partition(marker)
     if found:
         return before, True, after

@@ -19,7 +19,7 @@ class CompletionOutput:
 
 
 class GenerationResult:
-    """Each step of iterating changes it, and yields it again. Leaving the loop aborts nothing.
+    """A result that each iteration updates and yields again. Leaving the loop aborts nothing.
 
     The real one can be awaited, which waits for the whole answer. That is never what dyn wants.
     """
@@ -64,6 +64,6 @@ class GenerationResult:
         return self
 
     def _deliver(self, response):
-        """From the executor's thread."""
+        """Pass a response from the executor's thread to the event loop."""
         if self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._responses.put_nowait, response)

@@ -84,6 +84,6 @@ class LLM:
 
     def _drain(self, queue):
         assert self._executor.has_served, "there are no results before the first request"
-        # Stricter than the real one, which would block the loop without a word.
+        # Stricter than the real engine, which would silently block the event loop.
         assert asyncio._get_running_loop() is None, "this call blocks, and an event loop made it"
         return [json.loads(queue.popleft()) for _ in range(len(queue))]

@@ -19,7 +19,7 @@ class StreamingParseResult:
 
 
 class _Qwen3ToolParser:
-    """Like the real ones, it gives a call's name and its arguments in separate increments."""
+    """A parser that, like the real ones, yields a call's name and arguments separately."""
 
     def __init__(self):
         self._held = ""

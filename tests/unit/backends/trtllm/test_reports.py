@@ -1,6 +1,6 @@
-"""Histories of events that a healthy engine does not produce on demand."""
+"""Sequences of KV cache events that a healthy engine does not produce on demand."""
 
-from dyn_cli.backends.trtllm.events import CacheEvents
+from dyn_cli.backends.trtllm.reports import CacheEventConverter
 from dyn_cli.core.blocks import (
     AllBlocksCleared,
     BlocksRemoved,
@@ -19,8 +19,8 @@ def stored(event_id, block_hash, *, parent=None, window=100, **more):
     return {"event_id": event_id, "window_size": window, "data": data, **more}
 
 
-def test_a_gap_clears_only_its_rank_and_orphans_stay_out(caplog):
-    news = CacheEvents(2, 16).translate(
+def test_a_gap_clears_only_its_rank_and_blocks_with_lost_parents_are_dropped(caplog):
+    by_rank = CacheEventConverter(2, 16).convert(
         [
             stored(0, "a"),
             stored(0, "a", attention_dp_rank=1),
@@ -28,13 +28,13 @@ def test_a_gap_clears_only_its_rank_and_orphans_stay_out(caplog):
             stored(3, "c", attention_dp_rank=1),
         ]
     )
-    assert news == {0: [STORED], 1: [STORED, AllBlocksCleared(), STORED]}
+    assert by_rank == {0: [STORED], 1: [STORED, AllBlocksCleared(), STORED]}
     assert "event_buffer_max_size" in caplog.text
 
 
 def test_the_widest_window_takes_over_even_if_its_creation_was_missed():
     history = [stored(5, "a", window=8), stored(6, "a"), stored(7, "b", parent="a", window=8)]
-    assert CacheEvents(1, 16).translate(history) == {0: [STORED, AllBlocksCleared(), STORED]}
+    assert CacheEventConverter(1, 16).convert(history) == {0: [STORED, AllBlocksCleared(), STORED]}
 
 
 def test_a_block_moves_to_host_memory_and_is_removed_from_there():
@@ -45,7 +45,7 @@ def test_a_block_moves_to_host_memory_and_is_removed_from_there():
         *(stored(n, "a") | {"data": data} for n, data in enumerate(later, 1)),
     ]
     hashes = STORED.hashes
-    assert CacheEvents(1, 16).translate(history) == {
+    assert CacheEventConverter(1, 16).convert(history) == {
         0: [
             STORED,
             BlocksStored(hashes, "host"),
