@@ -25,8 +25,10 @@ _TypeName = Literal["null", "boolean", "integer", "number", "string", "array", "
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _MAX_EXACT_INTEGER = 2**53  # the libraries hold numbers as doubles
 # The keywords that bound a number, each with the most extreme value that it is allowed.
-_BOUND_LIMITS = dict.fromkeys(("minimum", "exclusiveMinimum"), -_MAX_EXACT_INTEGER)
-_BOUND_LIMITS |= dict.fromkeys(("maximum", "exclusiveMaximum"), _MAX_EXACT_INTEGER)
+_BOUND_LIMITS = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum"), -_MAX_EXACT_INTEGER),
+    **dict.fromkeys(("maximum", "exclusiveMaximum"), _MAX_EXACT_INTEGER),
+}
 # The keywords whose value is one schema, a list of schemas, and a map from names to schemas.
 _SCHEMA_KEYWORDS = ("additionalProperties", "items", "propertyNames")
 _SCHEMA_LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems")
@@ -37,7 +39,8 @@ _KEYWORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(_SCHEMA_LIST_KEYWORDS, Annotated[list[Schema], Meta(min_length=1)]),
     **dict.fromkeys(_SCHEMA_MAP_KEYWORDS, dict[str, Schema]),
     **dict.fromkeys(_BOUND_LIMITS, int | float),
-    **{f"{end}{of}": _Count for end in ("min", "max") for of in ("Length", "Items", "Properties")},
+    **dict.fromkeys(("minLength", "minItems", "minProperties"), _Count),
+    **dict.fromkeys(("maxLength", "maxItems", "maxProperties"), _Count),
     **dict.fromkeys(("$ref", "pattern", "format"), str),
     "multipleOf": Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0)],
     "type": _TypeName | Annotated[list[_TypeName], Meta(min_length=1)],
@@ -68,10 +71,9 @@ _DEFS_PREFIX = "#/$defs/"
 def normalize_schema(constraint: JsonConstraint) -> SchemaNode:
     """Return a normalized copy of the constraint's schema, which the caller may change."""
     normalizer = _SchemaNormalizer(json.loads(constraint.schema))
+    pointer = "".join(f"/{_escape_pointer_token(key)}" for key in constraint.at)
     try:
-        root = normalizer.normalize(
-            "".join(f"/{_escape_pointer_token(key)}" for key in constraint.at)
-        )
+        root = normalizer.normalize(pointer)
         for node in iter_nodes(root):
             _convert_one_of(node, root)
     except InvalidRequest as error:
@@ -116,7 +118,7 @@ class _SchemaNormalizer:
         self._def_names: dict[str, str] = {}
         """The name under `$defs` of each JSON pointer that a `$ref` uses."""
         self._pending_pointers: list[str] = []
-        """The pointers among those whose targets are not normalized yet."""
+        """The referenced pointers whose targets have not been normalized yet."""
 
     def normalize(self, pointer: str) -> SchemaNode:
         """Return the subschema at a JSON pointer, with the definitions that it refers to."""
@@ -281,9 +283,9 @@ def _make_exclusive(a: SchemaNode, b: SchemaNode, root: SchemaNode) -> bool:
     a_properties, b_properties = a.get("properties", {}), b.get("properties", {})
     shared_keys = [key for key in a_properties if key in b_properties]
     for key in shared_keys:
-        if _are_disjoint(
-            resolve_ref(a_properties[key], root), resolve_ref(b_properties[key], root)
-        ):
+        a_property = resolve_ref(a_properties[key], root)
+        b_property = resolve_ref(b_properties[key], root)
+        if _are_disjoint(a_property, b_property):
             for node in (a, b):
                 node["required"] = list(dict.fromkeys([*node.get("required", ()), key]))
             return True

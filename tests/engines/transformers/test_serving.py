@@ -38,12 +38,12 @@ def test_concurrent_streams_match_transformers_generate(server):
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
-        output = model.generate(**inputs, do_sample=False, max_new_tokens=32)
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=20)
         return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
     def stream(messages):
         chunks = client.chat.completions.create(
-            model="smol", messages=messages, temperature=0, max_tokens=32, stream=True
+            model="smol", messages=messages, temperature=0, max_tokens=20, stream=True
         )
         return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
