@@ -1,4 +1,7 @@
-"""Parses engine flags with argparse, and reports mistakes as `ConfigError` instead of exiting."""
+"""Parses, describes and rejects an engine's command-line flags.
+
+argparse exits when it finds a mistake. The parsers here raise `ConfigError` instead.
+"""
 
 import argparse
 import difflib
