@@ -1,1 +1,1 @@
-"""How frontends learn of workers that they did not start."""
+"""The etcd client, through which `dyn frontend` finds the workers of `dyn worker`."""

@@ -1,1 +1,12 @@
-"""Starts, watches and stops the process tree. It is never on the request path."""
+"""The launcher, which starts, supervises and stops a server's processes.
+
+No request passes through the launcher. Reading order:
+
+    main            `dyn serve` from arguments to exit, and the choice of executor and discovery
+    servers         the three kinds of server: standalone, `dyn frontend` and `dyn worker`
+    deployment      the workers as a whole: start, scale, reload and stop
+    reconciler      the steps from the running workers to the desired ones
+    supervisor      restarts after a crash
+    worker_group    one worker through all of its restarts
+    frontend_group  the frontend processes
+"""

@@ -1,178 +1,186 @@
-"""The process tree: how it starts, changes and stops."""
+"""A server's workers as a whole: the first start, scaling, reloading and shutdown."""
 
 import asyncio
 from collections.abc import Sequence
 
 from dyn_cli.config.options import POOL_OPTIONS
 from dyn_cli.config.settings import ServerSettings
-from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import TaskSet, task_group, wait_first
-from dyn_cli.ipc.admin import ServerHealth
-from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
-from dyn_cli.launcher.planning.compatibility import tokenizer_of
-from dyn_cli.launcher.planning.kv_offload import check_tiers
-from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
-from dyn_cli.launcher.planning.preflight import Introduce, Preflight, PreparedPool
-from dyn_cli.launcher.reconciler import LineUp, Reconciler
-from dyn_cli.launcher.worker_group import EXIT_S, Site
-from dyn_cli.process.child import drain_children
+from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.core.tasks import task_group
+from dyn_cli.ipc.control import ModelSpec, StartupPhase
+from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.discovery.base import WorkerDirectory
+from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.planning.compatibility import identify_tokenizer
+from dyn_cli.launcher.planning.pools import DesiredReplicas, PoolPlan, PreparedPool, plan_pools
+from dyn_cli.launcher.planning.preflight import Preflight, RegisterModel
+from dyn_cli.launcher.reconciler import Reconciler
+from dyn_cli.process.child import ChildExited, drain_children
 
-_LAST_ERRORS_S = 2
 UNCLEAN_EXIT = "did not exit cleanly"
+"""Part of the warning about a worker's failed shutdown. `dyn verify` searches the log for it."""
 
 
 class Deployment:
-    def __init__(self, site: Site, tasks: TaskSet) -> None:
-        self._site = site
-        self._fault_tolerance = site.settings.fault_tolerance
-        self._audience = site.audience
-        self._console = site.around.console
-        self._crew = Reconciler(site, tasks)
-        self._line_up: LineUp = {}
+    """The pools of a server, with the number of workers that each should have.
+
+    Any task may call `scale` or `reload`. Changes run one at a time, and one that fails is rolled
+    back.
+    """
+
+    def __init__(
+        self,
+        context: LaunchContext,
+        executor: Executor,
+        directory: WorkerDirectory,
+        name_prefix: str = "worker",
+    ) -> None:
+        self._context = context
+        self._console = context.console
+        self._executor = executor
+        self._directory = directory
+        self._reconciler = Reconciler(context, executor, directory, name_prefix)
+        self._desired: DesiredReplicas = {}
+        self._change_lock = asyncio.Lock()
 
     @property
-    def cards(self) -> list[ModelCard]:
-        return [model.card for model in self._audience.models.values()]
+    def has_workers(self) -> bool:
+        return bool(self._reconciler.workers)
 
     @property
-    def workers(self) -> list[WorkerUpdate]:
-        return list(self._audience.workers.values())
-
-    @property
-    def health(self) -> ServerHealth:
-        """Parked workers do not count, since they will never serve again."""
-        workers = [worker for worker in self._crew.workers if not worker.is_parked]
-        if not (workers and all(worker.is_serving for worker in workers)):
-            return "healing"
-        return "ready" if self._audience.is_informed else "waiting"
+    def is_healthy(self) -> bool:
+        """Whether all workers serve. Parked workers do not count, since they never will again."""
+        workers = [worker for worker in self._reconciler.workers if not worker.is_parked]
+        return bool(workers) and all(worker.is_serving for worker in workers)
 
     async def start(self, pools: Sequence[PoolPlan]) -> None:
-        """Returns once every worker can serve. One that cannot start ends the launch."""
-        # First, so that /live and /health answer throughout a long download.
-        await self._audience.start()
-        await wait_first(self._audience.first_death(), self._start(pools))
+        """Start the workers and wait until all of them serve. Raise if any one cannot start."""
+        await self._executor.check_host()
 
-    async def heal(self) -> None:
-        """Raises once nothing can be served any more."""
-
-        async def outlive_workers() -> None:
-            raise await self._crew.all_parked()
-
-        try:
-            await wait_first(self._audience.keep(), outlive_workers())
-        except LaunchError:
-            await self._audience.stop(_LAST_ERRORS_S)  # so that open requests hear of it
-            raise
-
-    async def scale(self, workers: int, pool_name: str | None) -> None:
-        pools = {pool.name: pool for pool in self._line_up}
-        if pool_name is None and len(pools) == 1:
-            (pool_name,) = pools
-        if pool_name not in pools:
-            raise ConfigError(f"--pool must name one of this tree's pools: {', '.join(pools)}.")
-        self._crew.check(line_up := {**self._line_up, pools[pool_name]: workers})
-        await self._change(line_up)
-
-    async def reload(self, settings: ServerSettings) -> None:
-        """If it raises, the old settings serve on."""
-        _check_reloadable(self._site.settings, settings)
-        site, earlier = self._site, dict(self._audience.models)
-        pools = await asyncio.to_thread(
-            plan_pools, settings, site.around.machine, site.around.environ
-        )
-        for notice in (notice for pool in pools for notice in pool.notices):
-            self._console.say(notice)
-        try:
-            line_up = await self._prepare(pools, self._introduce)
-            models = {pool.card.name: pool.model for pool in reversed(list(line_up))}
-            await self._change(line_up, [m for name, m in models.items() if name in earlier])
-            self._audience.put_first(next(iter(line_up)).card.name)
-        finally:
-            for name in self._audience.models.keys() - {p.card.name for p in self._line_up}:
-                self._audience.drop_model(name)
-
-    async def drain(self) -> None:
-        """Lets open requests finish, then stops the engines. Nothing is restarted meanwhile."""
-        await self._crew.stop_healing()
-        if not self._crew.workers:
-            return
-        await self._audience.stop(self._fault_tolerance.drain_timeout_s + EXIT_S)
-        if serving := [worker.child for worker in self._crew.workers if worker.is_serving]:
-            has_requests = self._site.settings.role == "worker"  # of others' frontends
-            grace_s = EXIT_S + self._fault_tolerance.drain_timeout_s * has_requests
-            self._console.say(f"Stopping the workers, which get {grace_s:g} s.")
-            await drain_children(serving, grace_s)
-        for child in serving:
-            if child.status != 0:
-                cause = "It is killed." if child.status is None else child.cause()
-                self._console.say(f"{child.name} {UNCLEAN_EXIT}. {cause}")
-
-    async def _start(self, pools: Sequence[PoolPlan]) -> None:
-        if (tiers := self._site.settings.tiers) and not self._site.settings.ray:
-            for notice in await asyncio.to_thread(list, check_tiers(tiers)):
-                self._console.say(notice)
-
-        async def introduce(model: ModelSpec) -> None:
-            loading = tasks.create_task(self._introduce(model))
-            if model.helpers:  # they may fail to start; the survey has tried dyn's own already
-                await loading
+        async def register_in_background(model: ModelSpec) -> None:
+            registering = tasks.create_task(self._register_new_model(model))
+            # Helper processes may fail to start, which should cost no download of weights. dyn's
+            # own preprocessor has already been tried, so it can load while the workers start.
+            if model.helpers:
+                await registering
 
         async with task_group() as tasks:
-            self._line_up = await self._prepare(pools, introduce)
-            await self._crew.become(self._line_up)
+            self._desired = await self._prepare(pools, register_in_background)
+            await self._reconciler.reconcile(self._desired)
 
-    async def _prepare(self, pools: Sequence[PoolPlan], introduce: Introduce) -> LineUp:
-        site = self._site
-        preparation = Preflight(site.settings, site.children, site.around)
-        scaled = {_identity(old): workers for old, workers in self._line_up.items()}
-        line_up = {
-            each: scaled.get(_identity(each), each.pool.settings.workers)
-            for each in await preparation.check(pools, introduce)
+    async def raise_when_all_parked(self) -> None:
+        """Raise `LaunchError` once every worker has crashed too often to be restarted."""
+        await self._reconciler.raise_when_all_parked()
+
+    async def scale(self, workers: int, pool_name: str | None) -> None:
+        """Change the number of workers in a pool. A server with one pool needs no `pool_name`."""
+        async with self._change_lock:
+            pools = {pool.name: pool for pool in self._desired}
+            if pool_name is None and len(pools) == 1:
+                (pool_name,) = pools
+            if pool_name not in pools:
+                names = ", ".join(pools)
+                raise ConfigError(f"--pool must name one of this server's pools: {names}.")
+            desired = {**self._desired, pools[pool_name]: workers}
+            self._executor.check_capacity(desired)
+            await self._apply(desired)
+
+    async def reload(self, settings: ServerSettings) -> None:
+        """Replace all workers with new ones. If this raises, the old settings stay in effect."""
+        context = self._context
+        _check_reloadable(context.settings, settings)
+        async with self._change_lock:
+            old_names = set(self._directory.models)
+            pools = await asyncio.to_thread(plan_pools, settings, context.machine, context.environ)
+            for pool in pools:
+                for notice in pool.notices:
+                    self._console.info(notice)
+            try:
+                desired = await self._prepare(pools, self._register_new_model)
+                # A model that has several pools takes its settings from the first.
+                models = {pool.card.name: pool.model for pool in reversed(list(desired))}
+                await self._apply(desired, [models[name] for name in models if name in old_names])
+            finally:
+                self._directory.retain_models([pool.card.name for pool in self._desired])
+
+    async def stop_supervising(self) -> None:
+        """Stop restarting workers. A shutdown calls this first."""
+        await self._reconciler.stop_supervising()
+
+    async def drain(self, timeout_s: float) -> None:
+        """Ask the workers to exit, and warn about each that has not done so cleanly in time."""
+        children = [worker.child for worker in self._reconciler.workers if worker.is_serving]
+        if not children:
+            return
+        self._console.info(f"Waiting up to {timeout_s:g} s for the workers to exit.")
+        await drain_children(children, timeout_s)
+        for child in children:
+            if child.status != 0:
+                cause = "Killing it." if child.status is None else child.describe_exit()
+                self._console.warning(f"{child.name} {UNCLEAN_EXIT}. {cause}")
+
+    async def _prepare(
+        self, pools: Sequence[PoolPlan], register_model: RegisterModel
+    ) -> DesiredReplicas:
+        """Check the pools, download their weights, and return how many workers each should have."""
+        prepared = await Preflight(self._context, self._executor).check(pools, register_model)
+        current = {_identify_pool(pool): workers for pool, workers in self._desired.items()}
+        desired = {
+            pool: current.get(_identify_pool(pool), pool.plan.settings.workers) for pool in prepared
         }
-        self._crew.check(line_up)
-        await preparation.fetch_weights()
-        return line_up
+        self._executor.check_capacity(desired)
+        for pool in prepared:
+            await self._executor.fetch_weights(pool)
+        self._console.show_phase("model", StartupPhase("on disk"), done=True)
+        return desired
 
-    async def _introduce(self, model: ModelSpec) -> None:
-        """A model that is served already changes only once its new workers have started."""
-        if not (known := self._audience.models.get(model.card.name)):
-            await self._audience.serve_model(model)
-        elif tokenizer_of(known.card) != tokenizer_of(model.card):
+    async def _register_new_model(self, model: ModelSpec) -> None:
+        """Register a new model. `_apply` updates a known one, after its new workers have started."""
+        known = self._directory.models.get(model.card.name)
+        if known is None:
+            await self._directory.register_model(model)
+        elif identify_tokenizer(known.card) != identify_tokenizer(model.card):
             raise ConfigError(
-                f"{model.card.name} would get another tokenizer, so its requests could not move. "
-                "Give it a new served-model-name, or restart."
+                f"The reload would change the tokenizer of {model.card.name}, so its open requests "
+                "could not migrate. Give the model a new served-model-name, or restart the server."
             )
 
-    async def _change(self, line_up: LineUp, models: Sequence[ModelSpec] = ()) -> None:
-        earlier = dict(self._audience.models)
+    async def _apply(
+        self, desired: DesiredReplicas, updated_models: Sequence[ModelSpec] = ()
+    ) -> None:
+        """Reconcile the workers and then update the models. Roll both back on a failure."""
+        previous_models = dict(self._directory.models)
         try:
-            await self._crew.become(line_up)
-            for model in models:
-                await self._audience.serve_model(model)
-            self._line_up = line_up
+            await self._reconciler.reconcile(desired)
+            for model in updated_models:
+                await self._directory.register_model(model)
+            self._desired = desired
         except DynError as error:
-            cause = str(error).partition("\n")[0].removesuffix(" Its last lines:")
-            self._console.say(f"Warning: {cause} The tree goes back to what it was.")
-            for name, model in earlier.items():
-                if self._audience.models[name] is not model:
-                    await self._audience.serve_model(model)
-            await self._crew.restore(self._line_up)
+            cause = error.cause if isinstance(error, ChildExited) else error
+            self._console.warning(f"{cause} Rolling back to the previous workers.")
+            for name, model in previous_models.items():
+                if self._directory.models[name] is not model:
+                    await self._directory.register_model(model)
+            await self._reconciler.roll_back(self._desired)
             raise
         finally:
-            self._crew.forget()
+            await self._reconciler.deregister_stopped()
 
 
-def _identity(pool: PreparedPool) -> tuple[str, str, int]:
-    """What `scale` set stands while these do. An unnamed pool's name is only its position."""
-    return pool.name, pool.card.name, pool.pool.settings.workers
+def _identify_pool(pool: PreparedPool) -> tuple[str, str, int]:
+    """Return the values that must stay the same for a reload to keep the count from `dyn scale`.
+
+    The model is among them because an unnamed pool's name is only its position in the file.
+    """
+    return pool.name, pool.card.name, pool.plan.settings.workers
 
 
 def _check_reloadable(old: ServerSettings, new: ServerSettings) -> None:
+    """Raise if anything differs other than the options of the pools."""
     fixed = [name for name in old.resolved if name not in POOL_OPTIONS]
     changed = [name for name in fixed if old.resolved[name].value != new.resolved[name].value]
     if changed or old.http != new.http:
         raise ConfigError(
-            f"{', '.join(changed or ['The keys in dyn-api-key-file'])} cannot change in a running "
-            "tree. Undo that, or restart it."
+            f"{', '.join(changed or ['The keys in dyn-api-key-file'])} cannot change while the "
+            "server is running. Undo that change, or restart the server."
         )

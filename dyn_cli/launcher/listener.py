@@ -1,4 +1,7 @@
-"""The public socket. The launcher binds it, so a taken port fails before anything starts."""
+"""The socket on which a server accepts HTTP connections.
+
+The launcher binds it and passes it to the frontends, so a taken port fails before anything starts.
+"""
 
 import errno
 import ipaddress
@@ -12,15 +15,16 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.frontend.http.certificate import load_tls_context
 
 _BACKLOG = 4096
-_FIXES: dict[int | None, str] = {
-    errno.EADDRINUSE: "Stop what uses it, or pass another --port; --port 0 picks a free one.",
-    errno.EACCES: "Ports below 1024 need privileges; pass a higher --port.",
+_FIX_BY_ERRNO: dict[int | None, str] = {
+    errno.EADDRINUSE: "Stop the program that uses it, or pass another --port (--port 0 picks one).",
+    errno.EACCES: "Ports below 1024 need privileges. Pass a higher --port.",
 }
 
 
 @contextmanager
 def listen(http: HttpSettings) -> Iterator[socket.socket]:
-    load_tls_context(http)
+    """Yield a socket that listens on `--uds`, or on `--host` and `--port`."""
+    load_tls_context(http)  # so that a bad certificate also fails before anything starts
     with _listen_on_path(Path(http.uds)) if http.uds else _listen_on_port(http) as listener:
         yield listener
 
@@ -31,11 +35,11 @@ def _listen_on_port(http: HttpSettings) -> socket.socket:
         family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 first
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
-        fix = _FIXES.get(
+        fix = _FIX_BY_ERRNO.get(
             getattr(error, "errno", None), "Pass an address of this machine as --host."
         )
         raise ConfigError(
-            f"Cannot listen on {http.host} port {http.port}: {_cause(error)}. {fix}"
+            f"Cannot listen on {http.host} port {http.port}: {_describe_error(error)}. {fix}"
         ) from error
 
 
@@ -49,7 +53,7 @@ def _listen_on_path(path: Path) -> Iterator[socket.socket]:
         fix = "Pass a short path in a directory that exists and that you can write to."
         if error.errno == errno.EADDRINUSE:
             fix = "Stop the server that uses it, or pass a path where no file exists."
-        raise ConfigError(f"--uds: cannot listen on {path}: {_cause(error)}. {fix}") from error
+        raise ConfigError(f"--uds: cannot listen on {path}: {_describe_error(error)}. {fix}") from error
     try:
         with listener:
             yield listener
@@ -60,29 +64,30 @@ def _listen_on_path(path: Path) -> Iterator[socket.socket]:
 
 
 def _is_abandoned(path: Path) -> bool:
+    """Return whether no process listens on a socket file."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         return probe.connect_ex(str(path)) == errno.ECONNREFUSED
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
 
 
 def is_local(listener: socket.socket) -> bool:
-    """Whether only this machine can connect."""
+    """Return whether only this machine can connect."""
     if listener.family == socket.AF_UNIX:
         return True
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def default_name(listener: socket.socket) -> str:
+def build_default_name(listener: socket.socket) -> str:
     """Return the name under which `dyn status` lists a server that was given none."""
     return "uds" if listener.family == socket.AF_UNIX else f"port-{listener.getsockname()[1]}"
 
 
-def url_of(listener: socket.socket, http: HttpSettings) -> str:
-    """A URL that works from this machine."""
+def build_url(listener: socket.socket, http: HttpSettings) -> str:
+    """Return a URL at which a client on this machine can reach the listener."""
     if http.uds:
         return f"{UNIX_SCHEME}{http.uds}"
     address, port = listener.getsockname()[:2]

@@ -1,16 +1,20 @@
-"""`dyn serve` and `dyn run`, from arguments to exit."""
+"""`dyn serve`, `run`, `frontend` and `worker`, from the command line to the exit status.
+
+This is the only module of the launcher that branches on the command or on `--dyn-ray`.
+"""
 
 import asyncio
+import dataclasses
 import json
 import os
+import secrets
 import shlex
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, nullcontext
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -22,253 +26,297 @@ from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.config.settings import DEFAULT, ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import TaskSet, wait_first
+from dyn_cli.core.tasks import wait_first
 from dyn_cli.ipc.admin import ServerInfo
+from dyn_cli.ipc.transport import load_frontend_tls
 from dyn_cli.launcher.admin.detach import detach
-from dyn_cli.launcher.admin.exec_command import run_guest
+from dyn_cli.launcher.admin.exec_command import run_exec_command
 from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.admin.run_dir import open_run_dir
-from dyn_cli.launcher.admin.server import AdminServer, AnyTree
-from dyn_cli.launcher.console.plain import open_console, write_line
-from dyn_cli.launcher.context import LaunchContext
-from dyn_cli.launcher.deployment import Deployment
+from dyn_cli.launcher.admin.server import AdminServer
+from dyn_cli.launcher.console.plain import Console, open_console, write_line
+from dyn_cli.launcher.context import LaunchContext, open_launch_context
 from dyn_cli.launcher.devices.machine import inspect_machine
-from dyn_cli.launcher.discovery.link_settings import resolve_link_settings
+from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.executors.local import LocalExecutor
+from dyn_cli.launcher.executors.ray.executor import RayExecutor
 from dyn_cli.launcher.frontend_group import FrontendGroup
-from dyn_cli.launcher.listener import default_name, is_local, listen, url_of
-from dyn_cli.launcher.planning.dry_run import describe
+from dyn_cli.launcher.listener import build_default_name, build_url, is_local, listen
+from dyn_cli.launcher.planning.dry_run import format_dry_run
 from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
-from dyn_cli.launcher.process_manager import ProcessManager, open_process_manager
-from dyn_cli.launcher.worker_group import Site
-
-if TYPE_CHECKING:
-    from dyn_cli.etcd.client import EtcdClient
-
-
-class Launcher:
-    def __init__(
-        self,
-        settings: ServerSettings,
-        read_settings: Callable[[], ServerSettings],
-        around: LaunchContext,
-        about: ServerInfo,
-        guest: str | None,
-        report: Callable[[str], None] | None,
-    ) -> None:
-        """`guest` is the command of `dyn run`, and `report` reaches the one that detached."""
-        self._settings = settings
-        self._read_settings = read_settings
-        self._around = around
-        self._console = around.console
-        self._about = about
-        self._guest = guest
-        self._report = report
-        self._stops = asyncio.Semaphore(0)
-        self._status = 0
-
-    async def run(
-        self, pools: Sequence[PoolPlan], listener: socket.socket | None, orders: socket.socket
-    ) -> int:
-        self._take_signals()
-        settings, around, console = self._settings, self._around, self._console
-        async with (
-            self._etcd() as etcd,
-            open_process_manager(around.files, console, around.environ) as children,
-            TaskSet() as tasks,
-        ):
-            frontends = (
-                FrontendGroup(settings, listener, around, children, tasks) if listener else None
-            )
-            tree = self._tree(frontends, etcd, children, tasks)
-            about = replace(self._about, frontends=frontends.addresses if frontends else [])
-            desk = AdminServer(tree, about, console, self._read_settings, self._stop)
-            async with desk.open(orders):
-                try:
-                    await wait_first(self._serve(tree, pools, desk), self._stops.acquire())
-                finally:
-                    await desk.close_for_changes()
-                console.end_startup()
-                around.files.retract()
-                if listener:
-                    listener.close()  # once the frontends have gone too, connections are refused
-                grace_s = settings.fault_tolerance.drain_timeout_s
-                console.say(f"Stopping. Open requests get {grace_s:g} s; Ctrl-C again stops now.")
-                await wait_first(tree.drain(), self._stops.acquire())
-        console.say("Stopped.")
-        return self._status
-
-    def _etcd(self) -> "AbstractAsyncContextManager[EtcdClient | None]":
-        if not ((cluster := self._settings.cluster) and cluster.etcd):
-            return nullcontext()
-        from dyn_cli.etcd.client import EtcdClient  # httpx would slow every launch down
-
-        return aclosing(EtcdClient(cluster.etcd))
-
-    def _tree(
-        self,
-        frontends: FrontendGroup | None,
-        etcd: "EtcdClient | None",
-        children: ProcessManager,
-        tasks: TaskSet,
-    ) -> AnyTree:
-        settings, around, say = self._settings, self._around, self._console.say
-        if etcd is None:
-            assert frontends
-            return Deployment(Site(settings, frontends, children, around), tasks)
-        from dyn_cli.etcd.registrations import RegistrationPublisher, RegistrationWatcher
-        from dyn_cli.launcher.discovery.publisher import EtcdPublisher
-        from dyn_cli.launcher.discovery.watcher import EtcdWatcher
-
-        if frontends:
-            return EtcdWatcher(settings, frontends, RegistrationWatcher(etcd, say), around, tasks)
-        return Deployment(
-            Site(
-                settings, EtcdPublisher(RegistrationPublisher(etcd, say), tasks), children, around
-            ),
-            tasks,
-        )
-
-    async def _serve(self, tree: AnyTree, pools: Sequence[PoolPlan], desk: AdminServer) -> None:
-        await tree.start(pools)
-        self._console.end_startup()
-        desk.about = replace(desk.about, state="ready")
-        self._announce(desk.about, tree.cards)
-        await (wait_first(tree.heal(), self._host(self._guest)) if self._guest else tree.heal())
-
-    async def _host(self, guest: str) -> None:
-        status = await run_guest(guest, self._about, self._around.environ)
-        self._status = self._status or status
-
-    def _announce(self, about: ServerInfo, cards: Sequence[ModelCard]) -> None:
-        settings = self._settings
-        serving = (
-            f"Serving {', '.join(card.name for card in cards) or 'no model yet'} at {about.url}"
-        )
-        if self._guest or self._report or settings.log_format != "text" or settings.role != "serve":
-            self._console.say(serving)
-        else:
-            write_line(sys.stdout, f"\n{serving}\nTry it:\n{_example(about, cards[0])}\n")
-        self._around.files.announce(about.url)
-        if self._report:
-            self._report(json.dumps(about.facts()) if settings.json else about.url)
-
-    def _take_signals(self) -> None:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
-
-    def _stop(self, number: int = signal.SIGTERM) -> None:
-        if self._guest:  # a script must not take a command that was cut short for a success
-            self._status = self._status or 128 + number
-        self._stops.release()
-
-
-def _example(about: ServerInfo, card: ModelCard) -> str:
-    route, body = (
-        ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]})
-        if card.chat_templates
-        else ("completions", {"prompt": "Once upon a time"})
-    )
-    key = ' -H "Authorization: Bearer YOUR_KEY"' if about.api_key else ""
-    target = about.url
-    if target.startswith(UNIX_SCHEME):
-        target = f"--unix-socket {shlex.quote(target.removeprefix(UNIX_SCHEME))} http://localhost"
-    return f"  curl {target}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}"
+from dyn_cli.launcher.servers.base import ManagedServer
+from dyn_cli.launcher.servers.standalone import StandaloneServer
 
 
 def launch(
     args: Sequence[str],
     environ: Mapping[str, str],
     role: ServerRole = "serve",
-    guest: str | None = None,
+    exec_command: str | None = None,
+    guest: str | None = None,  # TRANSITIONAL
 ) -> int:
-    """The exit status after a requested stop, or that of `guest`. Any other end raises."""
-    own = {"DYN_HTTP_PORT": "0"} if guest else {}  # which beats a file that is also for serving
-    read_settings = partial(resolve_settings, args, own | dict(environ), role)
+    """Run a server until it is asked to stop or `exec_command` ends, and return the exit status.
+
+    A failure raises `DynError`, except with a JSON log, where it becomes the last log entry.
+    """
+    exec_command = exec_command or guest  # TRANSITIONAL
+    # As an environment variable, the free port overrides a config file that is meant for serving.
+    defaults = {"DYN_HTTP_PORT": "0"} if exec_command else {}
+    read_settings = partial(resolve_settings, args, defaults | dict(environ), role)
     settings = read_settings()
-    _check(settings, guest)
+    _check_options(settings, exec_command)
     try:
-        return _launch(settings, read_settings, environ, guest)
+        return _launch(settings, read_settings, environ, exec_command)
     except DynError as error:
         if settings.log_format == "text":
             raise
-        open_console(environ, settings.log_format).say(f"Error: {error}")
+        open_console(environ, settings.log_format).error(str(error))
         return error.exit_status
-
-
-def _check(settings: ServerSettings, guest: str | None) -> None:
-    if settings.json and not (settings.dry_run or settings.detach):
-        raise ConfigError("--json works only with --dry-run or --dyn-detach.")
-    if guest and settings.http.uds:
-        raise ConfigError(
-            f"{settings.resolved['uds'].origin}: dyn run cannot use --uds, because its command "
-            "needs an HTTP URL. Remove the option."
-        )
-    if guest and settings.detach:
-        origin = settings.resolved["dyn-detach"].origin
-        raise ConfigError(f"{origin}: dyn run cannot detach. Pass --no-dyn-detach.")
 
 
 def _launch(
     settings: ServerSettings,
     read_settings: Callable[[], ServerSettings],
     environ: Mapping[str, str],
-    guest: str | None,
+    exec_command: str | None,
 ) -> int:
-    console = open_console(environ, settings.log_format)
-    machine = inspect_machine(environ)
+    """Acquire the sockets, files and name, detach if asked to, and then start the event loop."""
+    console, machine = open_console(environ, settings.log_format), inspect_machine(environ)
     pools = plan_pools(settings, machine, environ)
-    notices = dict.fromkeys(notice for pool in pools for notice in pool.notices)
     if settings.dry_run:
-        for notice in notices:
-            console.say(notice)
-        write_line(sys.stdout, describe(settings, pools))
+        _log_notices(console, pools)
+        write_line(sys.stdout, format_dry_run(settings, pools))
         return 0
     settings = resolve_link_settings(settings)
     with ExitStack() as stack:
-        listener, url, label = None, "", "worker"
-        if settings.role != "worker":
+        if settings.role == "worker":
+            listener, url, default_name = None, settings.resolved["dyn-discovery"].value, "worker"
+        else:
             listener = stack.enter_context(listen(settings.http))
-            url, label = url_of(listener, settings.http), default_name(listener)
-        files = stack.enter_context(open_run_dir(settings.ready_file))
-        desk = stack.enter_context(socket.create_server(str(files.desk), family=socket.AF_UNIX))
+            url, default_name = build_url(listener, settings.http), build_default_name(listener)
+        run_dir = stack.enter_context(open_run_dir(settings.ready_file))
+        admin_listener = stack.enter_context(
+            socket.create_server(str(run_dir.admin_socket), family=socket.AF_UNIX)
+        )
         registry = ServerRegistry.open(environ)
-        name = stack.enter_context(registry.claim(settings.name, label, files.desk))
-        log, report = registry.log(name), None
+        name = stack.enter_context(
+            registry.register(settings.name, default_name, run_dir.admin_socket)
+        )
+        log_path, report_ready = None, None
         if settings.detach:
-            report = detach(log)
-            console = open_console(environ, settings.log_format)
+            log_path = registry.get_log_path(name)
+            report_ready = detach(log_path)
+            console = open_console(environ, settings.log_format)  # stderr is now the log file
         stack.callback(console.end_startup)
+
         models = ", ".join(dict.fromkeys(pool.model for pool in settings.pools))
-        warnings = _access_warnings(settings, listener) if listener else []
-        for text in (
-            f"dyn {__version__}: serving {models or 'the workers in etcd'}",
-            *notices,
-            *warnings,
-        ):
-            console.say(text)
-        about = ServerInfo(
+        console.info(f"dyn {__version__}: serving {models or 'the workers in etcd'}")
+        _log_notices(console, pools)
+        if listener:
+            _log_access_notices(console, settings, listener)
+        info = ServerInfo(
             name=name,
             pid=os.getpid(),
-            url=url or settings.resolved["dyn-discovery"].value,
+            url=url,
             state="starting",
-            log=str(log) if report else None,
+            log=str(log_path) if log_path else None,
             frontends=[],
             api_key=next(iter(settings.http.api_keys), None),
         )
-        around = LaunchContext(files=files, console=console, machine=machine, environ=environ)
-        life = Launcher(settings, read_settings, around, about, guest, report)
-        return asyncio.run(life.run(pools, listener, desk))
+        open_context = partial(open_launch_context, settings, environ, machine, console, run_dir)
+        launcher = Launcher(info, read_settings, exec_command, report_ready)
+        server = _compose_server(settings, open_context, pools, listener)
+        exit_status = asyncio.run(launcher.run(server, listener, admin_listener))
+        console.info("Stopped.")
+        return exit_status
 
 
-def _access_warnings(settings: ServerSettings, listener: socket.socket) -> list[str]:
-    warnings = []
-    if settings.resolved["api-key"].origin == VLLM_API_KEY:
-        warnings.append(f"Requests must carry the API key that {VLLM_API_KEY} holds.")
+def create_executor(context: LaunchContext) -> Executor:
+    """Return the executor that the settings ask for."""
+    cluster = context.settings.cluster
+    if cluster and cluster.ray:
+        return RayExecutor(context, cluster.ray, cluster.placement_timeout_s)
+    return LocalExecutor(context)
+
+
+@asynccontextmanager
+async def _compose_server(
+    settings: ServerSettings,
+    open_context: Callable[[], AbstractAsyncContextManager[LaunchContext]],
+    pools: Sequence[PoolPlan],
+    listener: socket.socket | None,
+) -> AsyncIterator[tuple[LaunchContext, ManagedServer]]:
+    """Yield the command's kind of server, with its executor and discovery."""
+    etcd_settings = settings.cluster.etcd if settings.cluster else None
+    if etcd_settings is None:
+        assert listener
+        async with open_context() as context:
+            frontends, executor = FrontendGroup(context, listener), create_executor(context)
+            yield context, StandaloneServer(context, frontends, executor, pools)
+        return
+
+    # These import httpx, which would slow down every launch.
+    from dyn_cli.etcd.client import EtcdClient
+    from dyn_cli.launcher.servers.clustered import FrontendOnlyServer, WorkerOnlyServer
+
+    # The client outlives the context's tasks, one of which revokes the etcd lease as it ends.
+    async with aclosing(EtcdClient(etcd_settings)) as etcd, open_context() as context:
+        if listener:
+            yield context, FrontendOnlyServer(context, FrontendGroup(context, listener), etcd)
+        else:
+            yield context, WorkerOnlyServer(context, create_executor(context), etcd, pools)
+
+
+def resolve_link_settings(settings: ServerSettings) -> ServerSettings:
+    """Check and complete the settings for links between hosts, before any process starts."""
+    cluster = settings.cluster
+    if cluster is None:
+        return settings
+    links = cluster.links
+    load_frontend_tls(links)
+    if cluster.ray:
+        # Ray may carry the secret: whoever can talk to Ray can already run any code there.
+        links = replace(links, secret=links.secret or secrets.token_hex(32))
+    elif cluster.etcd and settings.role == "worker":
+        from dyn_cli.launcher.servers.clustered import resolve_worker_links
+
+        links = resolve_worker_links(links, cluster.etcd.endpoints[0])
+    return dataclasses.replace(settings, cluster=dataclasses.replace(cluster, links=links))
+
+
+class Launcher:
+    """The life cycle of a server: start it, report readiness, supervise it, and drain it."""
+
+    def __init__(
+        self,
+        info: ServerInfo,
+        read_settings: Callable[[], ServerSettings],
+        exec_command: str | None,
+        report_ready: Callable[[str], None] | None,
+    ) -> None:
+        """`report_ready` is given after `--dyn-detach`, and reaches the process that waits."""
+        self._info = info
+        self._read_settings = read_settings
+        self._exec_command = exec_command
+        self._report_ready = report_ready
+        self._stop_requests = asyncio.Semaphore(0)
+        """The first request starts a drain, and the second cuts it short."""
+        self._exit_status = 0
+
+    async def run(
+        self,
+        composition: AbstractAsyncContextManager[tuple[LaunchContext, ManagedServer]],
+        listener: socket.socket | None,
+        admin_listener: socket.socket,
+    ) -> int:
+        """Run the server until it has stopped, and return the exit status."""
+        self._install_signal_handlers()
+        async with composition as (context, server):
+            console = context.console
+            info = replace(self._info, frontends=server.frontend_addresses)
+            admin = AdminServer(server, info, console, self._read_settings, self._request_stop)
+            async with admin.serve(admin_listener):
+                try:
+                    serving = self._serve(context, server, admin)
+                    await wait_first(serving, self._stop_requests.acquire())
+                finally:
+                    await admin.mark_stopping()
+                console.end_startup()
+                context.run_dir.remove_ready_file()
+                if listener:
+                    listener.close()  # once the frontends have exited too, connections are refused
+                timeout_s = context.settings.fault_tolerance.drain_timeout_s
+                console.info(
+                    f"Stopping. Open requests have {timeout_s:g} s to finish. Press Ctrl-C again "
+                    "to stop now."
+                )
+                await wait_first(server.drain(), self._stop_requests.acquire())
+        return self._exit_status
+
+    async def _serve(
+        self, context: LaunchContext, server: ManagedServer, admin: AdminServer
+    ) -> None:
+        await server.start()
+        context.console.end_startup()
+        admin.mark_ready()
+        self._announce_ready(context, server, admin.info)
+        if self._exec_command:
+            await wait_first(server.supervise(), self._run_command(self._exec_command, context))
+        else:
+            await server.supervise()
+
+    async def _run_command(self, command: str, context: LaunchContext) -> None:
+        status = await run_exec_command(command, self._info, context.environ)
+        self._exit_status = self._exit_status or status
+
+    def _announce_ready(
+        self, context: LaunchContext, server: ManagedServer, info: ServerInfo
+    ) -> None:
+        settings = context.settings
+        cards = [model.card for model in server.directory.models.values()]
+        serving = f"Serving {', '.join(c.name for c in cards) or 'no model yet'} at {info.url}"
+        is_scripted = self._exec_command or self._report_ready or settings.log_format != "text"
+        if isinstance(server, StandaloneServer) and not is_scripted:
+            write_line(sys.stdout, f"\n{serving}\nTry it:\n{_format_example(info, cards[0])}\n")
+        else:
+            context.console.info(serving)
+        context.run_dir.write_ready_file(info.url)
+        if self._report_ready:
+            self._report_ready(json.dumps(info.summarize()) if settings.json else info.url)
+
+    def _install_signal_handlers(self) -> None:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, self._request_stop, number)
+
+    def _request_stop(self, signal_number: int = signal.SIGTERM) -> None:
+        if self._exec_command:  # a command that was cut short must not look like a success
+            self._exit_status = self._exit_status or 128 + signal_number
+        self._stop_requests.release()
+
+
+def _check_options(settings: ServerSettings, exec_command: str | None) -> None:
+    """Reject options that make no sense for this way of launching."""
+    if settings.json and not (settings.dry_run or settings.detach):
+        raise ConfigError("--json works only with --dry-run or --dyn-detach.")
+    if exec_command and settings.http.uds:
+        raise ConfigError(
+            f"{settings.resolved['uds'].origin}: dyn run cannot use --uds, because its command "
+            "needs an HTTP URL. Remove the option."
+        )
+    if exec_command and settings.detach:
+        origin = settings.resolved["dyn-detach"].origin
+        raise ConfigError(f"{origin}: dyn run cannot detach. Pass --no-dyn-detach.")
+
+
+def _log_notices(console: Console, pools: Sequence[PoolPlan]) -> None:
+    for notice in dict.fromkeys(notice for pool in pools for notice in pool.notices):
+        console.info(notice)
+
+
+def _log_access_notices(
+    console: Console, settings: ServerSettings, listener: socket.socket
+) -> None:
+    resolved = settings.resolved
+    if resolved["api-key"].origin == VLLM_API_KEY:
+        console.info(f"Requests must carry the API key from {VLLM_API_KEY}.")
     if not (is_local(listener) or settings.http.api_keys):
-        warnings.append("Warning: anyone who can reach this port can use it. Consider --api-key.")
-    if settings.http.uds and {settings.resolved[n].origin for n in ("host", "port")} != {DEFAULT}:
-        warnings.append("--host and --port have no effect, because --uds is set.")
-    return warnings
+        console.warning("Anyone who can reach this port can use the server. Consider --api-key.")
+    if settings.http.uds and {resolved["host"].origin, resolved["port"].origin} != {DEFAULT}:
+        console.info("--host and --port have no effect, because --uds is set.")
+
+
+def _format_example(info: ServerInfo, card: ModelCard) -> str:
+    """Return a curl command that sends a first request to the server."""
+    body: dict[str, object]
+    if card.chat_templates:
+        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    else:
+        route, body = "completions", {"prompt": "Once upon a time"}
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if info.api_key else ""
+    target = info.url
+    if target.startswith(UNIX_SCHEME):
+        target = f"--unix-socket {shlex.quote(target.removeprefix(UNIX_SCHEME))} http://localhost"
+    return f"  curl {target}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}"

@@ -1,4 +1,4 @@
-"""All children of one launch. None outlives the `async with` block that made them."""
+"""Ownership of a launcher's child processes."""
 
 import asyncio
 import os
@@ -11,35 +11,43 @@ from typing import TypeVar
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.core.tasks import task_group, wait_all
-from dyn_cli.ipc.control import StartupPhase
 from dyn_cli.launcher.admin.run_dir import RunDir
 from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.allocator import Placement
 from dyn_cli.process.child import ChildProcess, ChildSpec
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
-_ANYWHERE = Placement("")
+WORKER_MODULE = "dyn_cli.worker"
+PROBE_MODULE = "dyn_cli.worker.subprocesses.probe"
+
+_UNRESTRICTED = Placement("")
 
 
 class ProcessManager:
+    """The owner of all child processes, which also connects their logs to the console.
+
+    Children get the launcher's environment without its secrets.
+    """
+
     def __init__(
         self,
         tasks: asyncio.TaskGroup,
-        files: RunDir,
+        run_dir: RunDir,
         console: Console,
         environ: Mapping[str, str],
-        indirect: bool,
+        as_grandchildren: bool,
     ) -> None:
-        self._indirect = indirect
         self._tasks = tasks
-        self._files = files
+        self._run_dir = run_dir
         self._console = console
-        import_path = [str(files.import_path), *filter(None, [environ.get("PYTHONPATH")])]
+        self._as_grandchildren = as_grandchildren
+        import_path = [str(run_dir.import_path), *filter(None, [environ.get("PYTHONPATH")])]
         secrets = {option.variable for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._spawning: dict[asyncio.Task[ChildProcess], str] = {}
+        self._names: dict[asyncio.Task[ChildProcess], str] = {}
+        """The name of each living child, by the task that spawns it or has spawned it."""
 
     async def spawn(
         self,
@@ -48,70 +56,73 @@ class ProcessManager:
         job: object,
         *,
         python: str = sys.executable,
-        placement: Placement = _ANYWHERE,
+        placement: Placement = _UNRESTRICTED,
         fds: Sequence[int] = (),
         echo: bool = True,
     ) -> ChildProcess:
-        """Without `echo`, the child's output shows only if it crashes."""
+        """Start `module` as a child. Without `echo`, its log shows only in its error."""
         spec = ChildSpec(
             name=name,
             python=python,
             module=module,
             job=job,
             env={**self._env, **placement.env},
-            cleanup_paths=self._files.leftovers,
+            cleanup_paths=self._run_dir.cleanup_paths,
             fds=fds,
             cores=placement.cores,
-            as_grandchild=self._indirect,
+            as_grandchild=self._as_grandchildren,
         )
-        # Shielded: a spawn that is cancelled halfway would leave a process that nobody owns.
         task = self._tasks.create_task(self._spawn(spec, echo))
-        self._spawning[task] = name
+        self._names[task] = name
+        # A spawn that is cancelled halfway would leave a process that nobody owns.
         return await asyncio.shield(task)
 
-    async def ask(
+    async def run_job(
         self,
         name: str,
         module: str,
         job: object,
-        answer: type[Answer],
+        result_type: type[Result],
         python: str = sys.executable,
-    ) -> Answer:
-        """Runs a short child for its one report."""
+    ) -> Result:
+        """Run a short-lived, quiet child, and return the result that it reports."""
         child = await self.spawn(name, module, job, python=python, echo=False)
         try:
-            return await child.expect(answer)
+            return await child.expect(result_type)
         finally:
             child.kill()
 
     async def kill(self, name: str | None = None) -> None:
-        """Those of that name, or all. Returns once they are gone."""
-        named = (task for task, its in self._spawning.items() if name in (None, its))
-        children = await wait_all(*map(asyncio.shield, list(named)))
+        """Kill the children called `name`, or all children, and wait until they are gone."""
+        spawns = [task for task, child_name in self._names.items() if name in (None, child_name)]
+        children = await wait_all(*map(asyncio.shield, spawns))
         for child in children:
             child.kill()
-        await wait_all(*(child.gone() for child in children))
+        await wait_all(*(child.wait() for child in children))
 
     async def _spawn(self, spec: ChildSpec, echo: bool) -> ChildProcess:
-        def show_phase(phase: StartupPhase) -> None:
-            self._console.show_phase(spec.name, phase)
-
         child = await ChildProcess.spawn(spec)
-        show_line = partial(self._console.log, source=spec.name) if echo else lambda _: None
-        attending = self._tasks.create_task(child.monitor(show_line, show_phase))
+        on_log = partial(self._console.log, source=spec.name) if echo else lambda _: None
+        on_phase = partial(self._console.show_phase, spec.name)
+        monitoring = self._tasks.create_task(child.monitor(on_log, on_phase))
         spawning = asyncio.current_task()
         assert spawning
-        attending.add_done_callback(lambda _: self._spawning.pop(spawning))
+        monitoring.add_done_callback(lambda _: self._names.pop(spawning))
         return child
 
 
 @asynccontextmanager
 async def open_process_manager(
-    files: RunDir, console: Console, environ: Mapping[str, str], *, indirect: bool = False
+    run_dir: RunDir,
+    console: Console,
+    environ: Mapping[str, str],
+    *,
+    as_grandchildren: bool = False,
 ) -> AsyncIterator[ProcessManager]:
+    """Yield a process manager. None of its children outlives the block."""
     async with task_group() as tasks:
-        children = ProcessManager(tasks, files, console, environ, indirect)
+        processes = ProcessManager(tasks, run_dir, console, environ, as_grandchildren)
         try:
-            yield children
+            yield processes
         finally:
-            await children.kill()
+            await processes.kill()

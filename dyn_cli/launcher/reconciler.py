@@ -1,179 +1,157 @@
-"""The tree's workers, and how they get from one line-up to another without losing a request."""
+"""Getting from the running workers to the desired ones without losing a request."""
 
 import asyncio
-import re
-import secrets
-import socket
 from collections import Counter
-from collections.abc import Mapping
-from fractions import Fraction
 from itertools import count
 
-from dyn_cli.core.errors import ConfigError, DynError, LaunchError
-from dyn_cli.core.tasks import TaskSet, wait_all
+from dyn_cli.core.errors import DynError, LaunchError
+from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.control import StartupPhase
-from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
-from dyn_cli.launcher.planning.preflight import PreparedPool
+from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.discovery.base import WorkerDirectory
+from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.planning.pools import DesiredReplicas, PreparedPool
 from dyn_cli.launcher.supervisor import supervise
-from dyn_cli.launcher.worker_group import Site, WorkerReplica
-
-LineUp = Mapping[PreparedPool, int]
-"""The number of workers that each pool should have."""
+from dyn_cli.launcher.worker_group import WorkerReplica
 
 
 class Reconciler:
-    def __init__(self, site: Site, tasks: TaskSet) -> None:
+    """The owner of a server's workers, which starts, supervises and stops them.
+
+    The reconciler does not know where the desired counts come from. A change is a call of
+    `reconcile`, then of `roll_back` if that raised, and finally of `deregister_stopped`. The caller
+    must run one change at a time.
+    """
+
+    def __init__(
+        self,
+        context: LaunchContext,
+        executor: Executor,
+        directory: WorkerDirectory,
+        name_prefix: str,
+    ) -> None:
         self.workers: list[WorkerReplica] = []
-        self.places = DeviceAllocator(site.around.machine, site.around.environ)
-        self._site = site
-        self._tasks = tasks
-        self._numbers = count()
-        self._prefix = _unique_prefix() if site.settings.role == "worker" else "worker"
-        self._healing: dict[WorkerReplica, asyncio.Task[None]] = {}
+        self._context = context
+        self._executor = executor
+        self._directory = directory
+        self._names = (f"{name_prefix}-{number}" for number in count())
+        self._supervisors: dict[WorkerReplica, asyncio.Task[None]] = {}
+        """A task for each worker that has started successfully."""
         self._stopped: list[WorkerReplica] = []
-        self._news = asyncio.Event()
-        self._last_words = ""
+        self._changed = asyncio.Condition()
+        self._last_failure = ""
 
-    def check(self, line_up: LineUp) -> None:
-        if self._site.settings.ray:  # where only the cluster knows
-            return
-        self.places.check(_gpu_demand(line_up))
-        tiers, total = self._site.settings.tiers, sum(line_up.values())
-        for worker in self.workers if tiers and not tiers.host.blocks else ():
-            if worker.prepared in line_up and worker.tier_shares < total:
-                raise ConfigError(
-                    f"--dyn-kv-host-size is all divided among {worker.tier_shares} workers. Raise "
-                    "dyn-workers in the file and run `dyn reload`, which divides it anew."
-                )
+    async def reconcile(self, desired: DesiredReplicas) -> None:
+        """Start and stop workers until each pool has its desired number.
 
-    async def become(self, line_up: LineUp) -> None:
-        """A new worker starts before an old one stops, where there is room for both.
-
-        If one cannot start, this raises. Requests that have no worker then wait until `forget`.
+        Old workers are replaced one at a time. A new worker starts before the old one stops if the
+        executor has room for both. This raises if a worker cannot start.
         """
+        missing, surplus = self._compare(desired)
+        for worker in [old for old in surplus if old.is_parked and old.pool.gpus.groups]:
+            surplus.remove(worker)
+            await self._stop(worker)  # first, so that its replacement gets the same named GPUs
+        while missing and surplus:
+            await self._replace_one(missing.pop(0), desired, surplus)
+        await wait_all(*(self._start(pool, desired) for pool in missing))
+        await wait_all(*map(self._stop, surplus))
+
+    async def roll_back(self, previous: DesiredReplicas) -> None:
+        """Undo a failed `reconcile`. If that fails too, keep the workers that are still serving."""
+        await self._stop_unstarted()
+        try:
+            await self.reconcile(previous)
+        except DynError as error:
+            self._context.console.error(f"Rolling back to the previous settings failed: {error}")
+            await self._stop_unstarted()
+
+    async def deregister_stopped(self) -> None:
+        """Tell the frontends that the stopped workers will not come back.
+
+        Until then, requests for a model that has no running worker wait instead of failing.
+        """
+        while self._stopped:
+            self._stopped.pop().deregister()
+        await self._notify()
+
+    async def raise_when_all_parked(self) -> None:
+        """Raise `LaunchError` once no worker is left and no change could still bring one."""
+        async with self._changed:
+            await self._changed.wait_for(
+                lambda: not self._stopped and all(worker.is_parked for worker in self.workers)
+            )
+        raise LaunchError(f"No worker is left: {self._last_failure}")
+
+    async def stop_supervising(self) -> None:
+        """Stop restarting workers, so that they can be shut down."""
+        for task in self._supervisors.values():
+            task.cancel()
+        await asyncio.gather(*self._supervisors.values(), return_exceptions=True)
+
+    def _compare(self, desired: DesiredReplicas) -> tuple[list[PreparedPool], list[WorkerReplica]]:
+        """Return a pool for each missing worker, and the workers that are parked or not wanted."""
         kept: Counter[PreparedPool] = Counter()
         surplus = []
         for worker in sorted(self.workers, key=lambda worker: not worker.is_serving):
-            if worker.is_parked or kept[worker.prepared] >= line_up.get(worker.prepared, 0):
+            if worker.is_parked or kept[worker.pool] >= desired.get(worker.pool, 0):
                 surplus.append(worker)
             else:
-                kept[worker.prepared] += 1
-        missing = list((Counter(line_up) - kept).elements())
-        for worker in [old for old in surplus if old.is_parked and old.prepared.gpus.groups]:
-            surplus.remove(worker)
-            await self._stop(worker)  # so that its replacement gets the same GPUs
-        while missing and surplus:
-            pool = missing.pop(0)
-            surplus.sort(key=lambda old: (old.is_serving, old.prepared.name != pool.name))
-            while surplus and not self._has_room(pool, line_up):
-                surplus.remove(blocker := self._find_blocker(pool, line_up, surplus))
-                await self._stop(blocker)
-            is_kin = bool(surplus) and surplus[0].prepared.name == pool.name
-            leaving = surplus.pop(0) if is_kin else None
-            await self._add(pool, line_up, leaving)
-            if leaving:
-                await self._stop(leaving)
-        await wait_all(*(self._add(pool, line_up) for pool in missing))
-        await wait_all(*map(self._stop, surplus))
+                kept[worker.pool] += 1
+        return list((Counter(desired) - kept).elements()), surplus
 
-    async def restore(self, line_up: LineUp) -> None:
-        """After `become` has raised. If this fails too, the workers that still serve serve on."""
-        await self._stop_the_unstarted()
-        try:
-            await self.become(line_up)
-        except DynError as error:
-            self._site.around.console.say(f"The old settings fail too: {error}")
-            await self._stop_the_unstarted()
-
-    def forget(self) -> None:
-        """Tells the frontends that the stopped workers will not be back."""
-        while self._stopped:
-            self._stopped.pop().remove()
-        self._news.set()
-
-    async def all_parked(self) -> LaunchError:
-        while self._stopped or not all(worker.is_parked for worker in self.workers):
-            self._news.clear()
-            await self._news.wait()
-        return LaunchError(f"No worker is left: {self._last_words}")
-
-    async def stop_healing(self) -> None:
-        for task in self._healing.values():
-            task.cancel()
-        await asyncio.gather(*self._healing.values(), return_exceptions=True)
-
-    def _has_room(self, pool: PreparedPool, line_up: LineUp) -> bool:
-        """The host tier's size is a total, so it has none for a spare worker. Nor may a cluster."""
-        if self._site.settings.ray:
-            return len(self.workers) < sum(line_up.values())
-        tiers = self._site.settings.tiers
-        if tiers and not tiers.host.blocks:
-            taken = sum(Fraction(1, worker.tier_shares) for worker in self.workers)
-            if taken + Fraction(1, sum(line_up.values())) > 1:
-                return False
-        return self.places.has_room(pool.gpus, _gpu_demand(line_up))
-
-    def _find_blocker(
-        self, pool: PreparedPool, line_up: LineUp, surplus: list[WorkerReplica]
-    ) -> WorkerReplica:
-        """Return the first old worker whose end frees a GPU that the pool's next worker can use."""
-        demand = _gpu_demand(line_up)
-        if self._site.settings.ray or self.places.has_room(pool.gpus, demand):
-            return surplus[0]  # what is lacking is not a GPU of this machine
-        usable = self.places.list_usable_gpus(pool.gpus, demand)
-        return next((old for old in surplus if usable & set(old.placement.gpus)), surplus[0])
-
-    async def _add(
-        self, pool: PreparedPool, line_up: LineUp, leaving: WorkerReplica | None = None
+    async def _replace_one(
+        self, pool: PreparedPool, desired: DesiredReplicas, surplus: list[WorkerReplica]
     ) -> None:
-        name = f"{self._prefix}-{next(self._numbers)}"
-        demand = {} if self._site.settings.ray else _gpu_demand(line_up)  # Ray places it
-        placement = self.places.take(pool.gpus, demand, leaving.placement if leaving else None)
-        staying = (worker.tier_shares for worker in self.workers if worker.prepared in line_up)
-        shares = max([sum(line_up.values()), *staying])
-        self.workers.append(worker := WorkerReplica(name, pool, placement, shares, self._site))
+        """Start one worker of `pool`. The workers that this stops are removed from `surplus`."""
+        # Workers that are down anyway go first, and then those of the pool that is being replaced.
+        surplus.sort(key=lambda old: (old.is_serving, old.pool.name != pool.name))
+        while surplus:
+            slots = [old.slot for old in surplus]
+            blocker = self._executor.find_blocker(pool, desired, slots)
+            if blocker is None:
+                break
+            await self._stop(surplus.pop(slots.index(blocker)))
+        predecessor = surplus.pop(0) if surplus and surplus[0].pool.name == pool.name else None
+        await self._start(pool, desired, predecessor)
+        if predecessor:
+            await self._stop(predecessor)
+
+    async def _start(
+        self, pool: PreparedPool, desired: DesiredReplicas, predecessor: WorkerReplica | None = None
+    ) -> None:
+        slot = self._executor.reserve(pool, desired, predecessor.slot if predecessor else None)
+        worker = WorkerReplica(
+            next(self._names), slot, self._context, self._executor, self._directory
+        )
+        self.workers.append(worker)
         try:
             await worker.start()
-        except DynError as error:
-            self._last_words = worker.child.cause(while_starting=True)
-            if self.places.is_shared(placement):
-                raise type(error)(f"{error}\n{_shared_gpu_hint(worker)}") from error
+        except DynError:
+            self._last_failure = worker.child.describe_exit(while_starting=True)
             raise
-        self._healing[worker] = self._tasks.start(self._heal(worker))
+        self._supervisors[worker] = self._context.tasks.start(self._supervise(worker))
 
-    async def _heal(self, worker: WorkerReplica) -> None:
-        site = self._site
-        cause = await supervise(worker, site.settings.fault_tolerance, site.around.console)
-        self._last_words = cause + worker.child.last_lines()
-        self._news.set()
+    async def _supervise(self, worker: WorkerReplica) -> None:
+        fault_tolerance, console = self._context.settings.fault_tolerance, self._context.console
+        cause = await supervise(worker, fault_tolerance, console, worker.announce_exit)
+        self._last_failure = cause + worker.child.format_last_lines()
+        await self._notify()
 
-    async def _stop_the_unstarted(self) -> None:
-        await wait_all(*(self._stop(w) for w in self.workers if w not in self._healing))
+    async def _stop_unstarted(self) -> None:
+        unstarted = [worker for worker in self.workers if worker not in self._supervisors]
+        await wait_all(*map(self._stop, unstarted))
 
     async def _stop(self, worker: WorkerReplica) -> None:
-        if healing := self._healing.pop(worker, None):
-            healing.cancel()
-            await asyncio.wait([healing])
-            self._site.around.console.show_phase(worker.name, StartupPhase("draining"))
+        supervisor = self._supervisors.pop(worker, None)
+        if supervisor:
+            supervisor.cancel()
+            await asyncio.wait([supervisor])
+            self._context.console.show_phase(worker.name, StartupPhase("draining"))
         await worker.stop()
         self.workers.remove(worker)
         self._stopped.append(worker)
-        self.places.give_back(worker.placement)
+        self._executor.release(worker.slot)
 
-
-def _gpu_demand(line_up: LineUp) -> GpuDemand:
-    return {pool.gpus: workers for pool, workers in line_up.items()}
-
-
-def _shared_gpu_hint(worker: WorkerReplica) -> str:
-    flag = worker.prepared.gpus.memory_flag or "the engine's memory limit"
-    return (
-        f"{worker.name} shares {worker.placement.summary} with other workers. If it ran out of GPU "
-        f"memory, lower {flag} for the workers there, or name more GPUs in --dyn-gpus."
-    )
-
-
-def _unique_prefix() -> str:
-    """Among all launchers of a fleet, and their earlier lives."""
-    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]).strip("-")
-    return f"{host or 'worker'}-{secrets.token_hex(3)}"
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""`dyn backends`: what is installed, and what each backend can do."""
+"""`dyn backends`, which lists the installed engines and the features of each backend."""
 
 import json
 import textwrap
@@ -11,18 +11,22 @@ from dyn_cli.core.features import COMMON_FIELDS, FEATURES
 from dyn_cli.launcher.planning.interpreter import Interpreter
 
 _WIDTH = 100
+_LABEL_WIDTH = 13
+_FEATURE_LABELS = {"honoured": "supported", "inert": "ignored", "lacks": "unsupported"}
 
 
 def list_backends(python: str | None, *, as_json: bool) -> str:
+    """Return the report for the interpreter `python`, as text or as JSON."""
     interpreter = Interpreter.find(python)
-    entries = [_entry(name, interpreter) for name in backend_names()]
+    entries = [_describe_backend(name, interpreter) for name in backend_names()]
     if as_json:
         return json.dumps(entries, indent=2)
-    head = [f"Interpreter: {interpreter.path}", *_row("All have", ", ".join(COMMON_FIELDS))]
-    return "\n\n".join("\n".join(lines) for lines in [head, *map(_lines, entries)])
+    head = [f"Interpreter: {interpreter.path}", *_format_row("all support", ", ".join(COMMON_FIELDS))]
+    return "\n\n".join("\n".join(lines) for lines in [head, *map(_format_entry, entries)])
 
 
-def _entry(name: str, python: Interpreter) -> dict[str, Any]:
+def _describe_backend(name: str, python: Interpreter) -> dict[str, Any]:
+    """Return one backend's entry in the JSON report."""
     try:
         backend = load_backend(name)
     except ConfigError as error:  # one broken plug-in must not hide the others
@@ -33,7 +37,7 @@ def _entry(name: str, python: Interpreter) -> dict[str, Any]:
         "installed": not found.missing,
         "version": found.version,
         "python": python.path,
-        "install": python.install_command(found.missing) if found.missing else None,
+        "install": python.format_install_command(found.missing) if found.missing else None,
         "warnings": found.warnings,
         "honoured": [feature for feature in FEATURES if feature in features.honoured],
         "inert": [feature for feature in FEATURES if feature in features.inert],
@@ -42,21 +46,22 @@ def _entry(name: str, python: Interpreter) -> dict[str, Any]:
     }
 
 
-def _lines(entry: dict[str, Any]) -> Iterator[str]:
+def _format_entry(entry: dict[str, Any]) -> Iterator[str]:
     if "error" in entry:
-        yield from (f"{entry['name']}: broken", *_row("error", entry["error"]))
+        yield from (f"{entry['name']}: broken", *_format_row("error", entry["error"]))
         return
     state = f"installed {entry['version'] or ''}" if entry["installed"] else "not installed"
     yield f"{entry['name']}: {state}".rstrip()
     if entry["install"]:
-        yield f"  {'install':10}{entry['install']}"  # on one line, to be copied
-    for key in ("honoured", "inert", "lacks"):
-        yield from _row(key, ", ".join(entry[key]))
+        yield f"  {'install':{_LABEL_WIDTH}}{entry['install']}"  # not wrapped, for copying
+    for key, label in _FEATURE_LABELS.items():
+        yield from _format_row(label, ", ".join(entry[key]))
     for feature, note in entry["notes"].items():
-        yield from _row("note", f"{feature}: {note}")
+        yield from _format_row("note", f"{feature}: {note}")
     for warning in entry["warnings"]:
-        yield from _row("warning", warning)
+        yield from _format_row("warning", warning)
 
 
-def _row(label: str, text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH, initial_indent=f"  {label:10}", subsequent_indent=" " * 12)
+def _format_row(label: str, text: str) -> list[str]:
+    first = f"  {label:{_LABEL_WIDTH}}"
+    return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first))

@@ -1,4 +1,4 @@
-"""What `dyn check` prints."""
+"""The report of `dyn check`, as text and as JSON."""
 
 import difflib
 import json
@@ -9,37 +9,41 @@ from typing import Any
 import msgspec
 
 from dyn_cli.core.backend import Backend
-from dyn_cli.launcher.planning.processors import Stages
+from dyn_cli.launcher.planning.processors import ProcessorPlan
 from dyn_cli.processing.parity import ModelOutput, ParityCase
 
 _CONTEXT_IDS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
-    trial: ParityCase
+class CaseComparison:
+    """The outcomes of one case in dyn's processor and in the engine's."""
+
+    case: ParityCase
     dyn: dict[str, Any]
     engine: dict[str, Any]
 
     @property
-    def stage(self) -> str:
-        return "postprocessor" if isinstance(self.trial.given, ModelOutput) else "preprocessor"
+    def processor_name(self) -> str:
+        return "postprocessor" if isinstance(self.case.given, ModelOutput) else "preprocessor"
 
     @property
     def agrees(self) -> bool:
+        """Whether the outcomes match. Two rejections match, whatever their messages."""
         if "token_ids" in self.dyn and "token_ids" in self.engine:
             return bool(self.dyn["token_ids"] == self.engine["token_ids"])
         return self.dyn == self.engine or ("refused" in self.dyn and "refused" in self.engine)
 
-    def diff(self) -> Iterator[str]:
+    def format_diff(self) -> Iterator[str]:
+        """Yield the difference, with `-` for dyn's lines and `+` for the engine's."""
         if self.dyn.keys() != self.engine.keys():
-            yield from (f"-{_fate(self.dyn)}", f"+{_fate(self.engine)}")
+            yield from (f"-{_describe_result(self.dyn)}", f"+{_describe_result(self.engine)}")
             return
-        ours, theirs = _lines(self.dyn), _lines(self.engine)
+        ours, theirs = _format_outcome(self.dyn), _format_outcome(self.engine)
         if ours != theirs:
             yield from list(difflib.unified_diff(ours, theirs, n=1, lineterm=""))[3:]
             return
-        yield " The text is the same, and its token ids are not:"
+        yield " The text is the same, but the token ids differ:"
         sides = self.dyn["token_ids"], self.engine["token_ids"]
         matcher = difflib.SequenceMatcher(None, *sides, autojunk=False)
         for group in matcher.get_grouped_opcodes(_CONTEXT_IDS):
@@ -48,29 +52,31 @@ class Comparison:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class ParityReport:
+    """All comparisons for one model and backend."""
+
     model: str
     backend: Backend
-    stages: Stages
-    comparisons: Sequence[Comparison]
+    processors: ProcessorPlan
+    comparisons: Sequence[CaseComparison]
 
     @property
     def agrees(self) -> bool:
         return all(comparison.agrees for comparison in self.comparisons)
 
-    def as_json(self) -> str:
+    def format_json(self) -> str:
         report = {
             "model": self.model,
             "backend": self.backend.name,
             "same": self.agrees,
-            "preprocessor": self.stages.preprocessor,
-            "postprocessor": self.stages.postprocessor,
-            "tool_call_parser": self.stages.card.tool_parser,
-            "reasoning_parser": self.stages.card.reasoning_parser,
+            "preprocessor": self.processors.preprocessor,
+            "postprocessor": self.processors.postprocessor,
+            "tool_call_parser": self.processors.card.tool_parser,
+            "reasoning_parser": self.processors.card.reasoning_parser,
             "cases": [
                 {
-                    "name": c.trial.name,
-                    "stage": c.stage,
+                    "name": c.case.name,
+                    "stage": c.processor_name,
                     "same": c.agrees,
                     "dyn": c.dyn,
                     "engine": c.engine,
@@ -80,41 +86,47 @@ class Report:
         }
         return msgspec.json.encode(report).decode()
 
-    def as_text(self) -> str:
-        lines = [f"{self.model}: dyn (-) against {self.backend.name} (+)", *self.stages.notices]
+    def format_text(self) -> str:
+        lines = [
+            f"Comparing dyn's processors (-) with the {self.backend.name} backend's (+) for "
+            f"{self.model}.",
+            *(message.format() for message in self.processors.messages),
+        ]
         if not self.backend.postprocessor:
             lines.append(
-                "This backend uses dyn's parsers, so only rendering and decoding can differ."
+                "This backend uses dyn's output parsers, so only prompts and decoded text can differ."
             )
         lines.append("")
         for comparison in self.comparisons:
             verdict = "same" if comparison.agrees else "DIFFERS"
-            lines.append(f"{verdict:8} {comparison.stage}: {comparison.trial.name}")
+            lines.append(f"{verdict:8} {comparison.processor_name}: {comparison.case.name}")
             if comparison.agrees and "refused" in comparison.dyn:
-                lines.append(f"    both {_fate(comparison.dyn)}")
+                lines.append(f"    both {_describe_result(comparison.dyn)}")
             elif not comparison.agrees:
-                lines += [f"    {line}" for line in comparison.diff()]
-        return "\n".join([*lines, "", self._advice()])
+                lines += [f"    {line}" for line in comparison.format_diff()]
+        return "\n".join([*lines, "", self._summarize()])
 
-    def _advice(self) -> str:
+    def _summarize(self) -> str:
         if not self.comparisons:
-            return "dyn leaves both stages of this model to the engine, so nothing can differ."
+            return "This model uses the engine's own processors, so there is nothing to compare."
         differing = [comparison for comparison in self.comparisons if not comparison.agrees]
         if not differing:
             return f"All {len(self.comparisons)} cases agree."
-        flags = " ".join(dict.fromkeys(f"--dyn-backend-{c.stage}" for c in differing))
+        flags = " ".join(dict.fromkeys(f"--dyn-backend-{c.processor_name}" for c in differing))
         return (
             f"{len(differing)} of {len(self.comparisons)} cases differ. "
             f"To get the engine's behaviour, serve with {flags}."
         )
 
 
-def _fate(outcome: dict[str, Any]) -> str:
-    return next((f"{k}: {outcome[k]}" for k in ("refused", "crashed") if k in outcome), "accepted")
+def _describe_result(outcome: dict[str, Any]) -> str:
+    if "refused" in outcome:
+        return f"rejected: {outcome['refused']}"
+    return f"crashed: {outcome['crashed']}" if "crashed" in outcome else "accepted"
 
 
-def _lines(outcome: dict[str, Any]) -> list[str]:
-    """Escaped, so that differences in white space show."""
+def _format_outcome(outcome: dict[str, Any]) -> list[str]:
+    """Return an outcome as lines, escaped so that differences in whitespace are visible."""
     if "text" in outcome:
         return [repr(line)[1:-1] for line in outcome["text"].splitlines(keepends=True)]
     return [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in outcome.items()]

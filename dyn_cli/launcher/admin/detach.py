@@ -1,4 +1,4 @@
-"""`--dyn-detach`: the launcher goes on in a session of its own, and the command returns."""
+"""`--dyn-detach`: the launcher continues in the background, and the command returns when ready."""
 
 import os
 import select
@@ -14,42 +14,46 @@ from dyn_cli.launcher.console.plain import write_line
 _POLL_S = 0.05
 
 
-def detach(log: Path) -> Callable[[str], None]:
-    """Returns in the new process only. What it gives the result is the command's output.
+def detach(log_path: Path) -> Callable[[str], None]:
+    """Fork into a new session that writes to `log_path`, and return only in the new process.
 
-    A fork, so that no key is put into a command line. Call it before any thread has started.
+    The original process shows the log until the returned function is called. It then prints that
+    function's argument and exits. Forking keeps API keys off any command line, but it means that
+    this must be called before any thread has started.
     """
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
-    news, tell = os.pipe()
-    if launcher := os.fork():
-        os.close(tell)
-        _await_readiness(launcher, news, log)
+    log_fd = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    ready_read_fd, ready_write_fd = os.pipe()
+    launcher_pid = os.fork()
+    if launcher_pid:
+        os.close(ready_write_fd)
+        _wait_until_ready(launcher_pid, ready_read_fd, log_path)
     os.setsid()
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((nothing, 0), (output, 1), (output, 2)):
+    null_fd = os.open(os.devnull, os.O_RDONLY)
+    for source, target in ((null_fd, 0), (log_fd, 1), (log_fd, 2)):
         os.dup2(source, target)
-    for descriptor in (nothing, output, news):
+    for descriptor in (null_fd, log_fd, ready_read_fd):
         os.close(descriptor)
 
-    def report(result: str) -> None:
-        with suppress(BrokenPipeError), os.fdopen(tell, "w") as pipe:
+    def report_ready(result: str) -> None:
+        with suppress(BrokenPipeError), os.fdopen(ready_write_fd, "w") as pipe:
             pipe.write(result)
 
-    return report
+    return report_ready
 
 
-def _await_readiness(launcher: int, news: int, log: Path) -> NoReturn:
+def _wait_until_ready(launcher_pid: int, ready_fd: int, log_path: Path) -> NoReturn:
+    """Copy the log to stderr until the launcher is ready or has exited, and then exit."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os.kill(launcher, signal.SIGTERM))
-    with log.open(errors="replace") as lines:
-        has_news = False
-        while not has_news:
-            has_news = bool(select.select([news], [], [], _POLL_S)[0])
+        signal.signal(number, lambda *_: os.kill(launcher_pid, signal.SIGTERM))
+    with log_path.open(errors="replace") as log:
+        is_done = False
+        while not is_done:
+            is_done = bool(select.select([ready_fd], [], [], _POLL_S)[0])
             with suppress(OSError):
-                print(lines.read(), end="", file=sys.stderr, flush=True)
-    status = 0
-    if result := os.read(news, 2**16):
+                print(log.read(), end="", file=sys.stderr, flush=True)
+    result, status = os.read(ready_fd, 2**16), 0
+    if result:
         write_line(sys.stdout, result.decode())
-    else:  # it has ended, and the log has said why
-        status = 2 if os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1]) == 2 else 1
-    os._exit(status)  # all that an orderly exit would clean up is now the launcher's
+    else:  # the launcher has exited, and its log has shown why
+        status = 2 if os.waitstatus_to_exitcode(os.waitpid(launcher_pid, 0)[1]) == 2 else 1
+    os._exit(status)  # a normal exit would clean up files that now belong to the launcher

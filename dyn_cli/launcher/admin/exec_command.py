@@ -1,4 +1,4 @@
-"""The command that `dyn run` runs beside its tree."""
+"""The shell command that `dyn run --exec` runs while its server is up."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,31 +6,34 @@ from collections.abc import Mapping
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.process.managed import ManagedProcess
 
-_OWN_CTRL_C_S = 1  # from a terminal, it has had that signal too
-_GRACE_S = 10
+_CTRL_C_GRACE_S = 1  # on a terminal, the command has received the Ctrl-C too and may be exiting
+_SIGTERM_GRACE_S = 10
 
 
-async def run_guest(command: str, tree: ServerInfo, environ: Mapping[str, str]) -> int:
-    """Its exit status, as a shell gives it. However this ends, none of its processes is left."""
-    key = tree.api_key or "unused"  # clients refuse to start without one
+async def run_exec_command(command: str, server: ServerInfo, environ: Mapping[str, str]) -> int:
+    """Run the command with the server's URL in its environment, and return a shell's exit status.
+
+    None of the command's processes survives this call, even if it is cancelled.
+    """
+    key = server.api_key or "unused"  # the OpenAI and Anthropic clients do not start without a key
     env = {
         **environ,
-        "DYN_URL": tree.url,
-        "OPENAI_BASE_URL": f"{tree.url}/v1",
+        "DYN_URL": server.url,
+        "OPENAI_BASE_URL": f"{server.url}/v1",
         "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": tree.url,
+        "ANTHROPIC_BASE_URL": server.url,
         "ANTHROPIC_API_KEY": key,
     }
     process = await ManagedProcess.spawn(["/bin/sh", "-c", command], env=env, attached=True)
-    ended = asyncio.ensure_future(process.wait())
+    exited = asyncio.ensure_future(process.wait())
     try:
-        status = await asyncio.shield(ended)
+        status = await asyncio.shield(exited)
     except asyncio.CancelledError:
-        await asyncio.wait([ended], timeout=_OWN_CTRL_C_S)
+        await asyncio.wait([exited], timeout=_CTRL_C_GRACE_S)
         process.terminate()
-        await asyncio.wait([ended], timeout=_GRACE_S)
+        await asyncio.wait([exited], timeout=_SIGTERM_GRACE_S)
         raise
     finally:
         process.kill()
-        await ended
+        await exited
     return status if status >= 0 else 128 - status

@@ -1,97 +1,119 @@
-"""The files of one run: its private folder and its ready file."""
+"""The files of one launch: its private temporary directory, and the `--dyn-ready-file`."""
 
 import json
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import dyn_cli
 from dyn_cli.core.errors import ConfigError
 
-_LAUNCHER = re.compile(rb"\0serve\0|dyn\0(run|frontend|worker)\0")
-_MAX_TEMP_PATH_BYTES = 48  # a socket's whole path may have only about 100
+_MAX_TEMP_PATH_BYTES = 48  # the whole path of a Unix socket may have only about 100 bytes
 
 
 @dataclass(frozen=True, slots=True)
 class RunDir:
-    folder: Path
+    """The directory that holds a launch's sockets and scratch files, and its ready file."""
+
+    path: Path
     ready_file: Path | None
 
     @property
     def import_path(self) -> Path:
-        """Holds only a link to dyn, so that an engine never sees dyn's other packages."""
-        return self.folder / "python"
+        """The directory that children get on their PYTHONPATH.
+
+        It holds only a link to `dyn_cli`, so an engine never sees dyn's other installed packages.
+        """
+        return self.path / "python"
 
     @property
-    def desk(self) -> Path:
-        """The socket at which the launcher takes orders."""
-        return self.folder / "desk"
+    def admin_socket(self) -> Path:
+        return self.path / "admin"
 
     @property
-    def leftovers(self) -> list[Path]:
-        return [self.folder, self.ready_file] if self.ready_file else [self.folder]
+    def cleanup_paths(self) -> list[Path]:
+        """The paths that the reapers delete if the launcher is killed."""
+        return [self.path, self.ready_file] if self.ready_file else [self.path]
 
-    def announce(self, url: str) -> None:
+    def write_ready_file(self, url: str) -> None:
+        """Create the ready file atomically, if the user asked for one."""
         if self.ready_file:
-            draft = _draft_of(self.ready_file)
-            draft.write_text(json.dumps({"url": url, "pid": os.getpid()}) + "\n")
-            draft.replace(self.ready_file)
+            temporary = _get_temporary_path(self.ready_file)
+            temporary.write_text(json.dumps({"url": url, "pid": os.getpid()}) + "\n")
+            temporary.replace(self.ready_file)
 
-    def retract(self) -> None:
-        if self.ready_file and _owner_of(self.ready_file) == os.getpid():
+    def remove_ready_file(self) -> None:
+        """Remove the ready file, unless another launcher has written it since."""
+        if self.ready_file and _read_owner_pid(self.ready_file) == os.getpid():
             self.ready_file.unlink(missing_ok=True)
 
 
 @contextmanager
 def open_run_dir(ready_file: str | None) -> Iterator[RunDir]:
-    ready = Path(ready_file) if ready_file else None
-    if ready:
-        _claim(ready)
-    fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
-    with tempfile.TemporaryDirectory(prefix="dyn-", dir=None if fits else "/tmp") as folder:
-        files = RunDir(Path(folder), ready)
-        files.import_path.mkdir()
-        (files.import_path / "dyn_cli").symlink_to(Path(dyn_cli.__file__).parent)
+    """Yield a new run directory, and remove it and the ready file after the block."""
+    ready_path = Path(ready_file) if ready_file else None
+    if ready_path:
+        _prepare_ready_file(ready_path)
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
+    with tempfile.TemporaryDirectory(prefix="dyn-", dir=None if is_short else "/tmp") as path:
+        run_dir = RunDir(Path(path), ready_path)
+        run_dir.import_path.mkdir()
+        (run_dir.import_path / "dyn_cli").symlink_to(Path(dyn_cli.__file__).parent)
         try:
-            yield files
+            yield run_dir
         finally:
-            files.retract()
+            run_dir.remove_ready_file()
 
 
-def _claim(path: Path) -> None:
-    """Shows now that the file can be written later, and removes a stale one."""
+def _prepare_ready_file(path: Path) -> None:
+    """Check now that the ready file can be written later, and remove a stale one."""
     try:
         if path.exists():
-            _check_stale(path)
+            _check_replaceable(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        _draft_of(path).touch()
-        _draft_of(path).unlink()
+        _get_temporary_path(path).touch()
+        _get_temporary_path(path).unlink()
         path.unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"--dyn-ready-file: cannot write {path}: {error.strerror}.") from error
 
 
-def _check_stale(path: Path) -> None:
-    if path.is_file() and not path.stat().st_size:  # as mktemp leaves it
+def _check_replaceable(path: Path) -> None:
+    if path.is_file() and not path.stat().st_size:  # mktemp leaves an empty file
         return
-    if (pid := _owner_of(path)) is None:
+    pid = _read_owner_pid(path)
+    if pid is None:
         raise ConfigError(
             f"--dyn-ready-file: {path} exists and is not a ready file, so dyn will not replace it. "
             "Pass another path."
         )
-    with suppress(OSError):  # pids are reused, so a live one is not enough
-        if pid != os.getpid() and _LAUNCHER.search(Path(f"/proc/{pid}/cmdline").read_bytes()):
-            raise ConfigError(
-                f"--dyn-ready-file: {path} belongs to a running dyn, pid {pid}. Stop that one, or "
-                "pass another path."
-            )
+    if pid != os.getpid() and _is_launcher(pid):
+        raise ConfigError(
+            f"--dyn-ready-file: {path} belongs to a running dyn, pid {pid}. Stop that server, or "
+            "pass another path."
+        )
 
 
-def _owner_of(path: Path) -> int | None:
+def _is_launcher(pid: int) -> bool:
+    """Return whether `pid` is a launcher. Pids are reused, so being alive is not enough."""
+    import psutil  # few launches get this far, so the others need not import it
+
+    try:
+        words = psutil.Process(pid).cmdline()
+    except (psutil.Error, ValueError, OverflowError):
+        return False
+    return any(
+        command == "serve" or (program.endswith("dyn") and command in ("run", "frontend", "worker"))
+        for program, command in pairwise(words)
+    )
+
+
+def _read_owner_pid(path: Path) -> int | None:
+    """Return the pid in a ready file, or None if `path` is not a ready file."""
     with suppress(OSError, ValueError):
         match json.loads(path.read_bytes()) if path.is_file() else None:
             case {"url": str(), "pid": int(pid)}:
@@ -99,5 +121,5 @@ def _owner_of(path: Path) -> int | None:
     return None
 
 
-def _draft_of(path: Path) -> Path:
+def _get_temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}")

@@ -1,17 +1,15 @@
-"""Takes the orders of `dyn status`, `scale`, `reload` and `stop`."""
+"""The launcher's end of the admin socket, used by `dyn status`, `scale`, `reload` and `stop`."""
 
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from dyn_cli.config.settings import ServerSettings
-from dyn_cli.core.errors import DynError, ErrorInfo, LaunchError
-from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
 from dyn_cli.core.tasks import TaskSet
 from dyn_cli.ipc.admin import (
     AdminReply,
@@ -19,113 +17,114 @@ from dyn_cli.ipc.admin import (
     AdminResult,
     ReloadRequest,
     ScaleRequest,
-    ServerHealth,
     ServerInfo,
     StopRequest,
 )
 from dyn_cli.ipc.channel import MessageChannel
-from dyn_cli.ipc.control import WorkerUpdate
 from dyn_cli.launcher.console.plain import Console
-from dyn_cli.launcher.planning.pools import PoolPlan
+from dyn_cli.launcher.deployment import Deployment
+from dyn_cli.launcher.servers.base import ManagedServer
 
-_Caller = MessageChannel[AdminRequest, AdminReply]
-
-
-class AnyTree(Protocol):
-    @property
-    def cards(self) -> list[ModelCard]: ...
-
-    @property
-    def workers(self) -> list[WorkerUpdate]: ...
-
-    @property
-    def health(self) -> ServerHealth: ...
-
-    async def start(self, pools: Sequence[PoolPlan]) -> None: ...
-
-    async def heal(self) -> None: ...
-
-    async def scale(self, workers: int, pool_name: str | None) -> None: ...
-
-    async def reload(self, settings: ServerSettings) -> None: ...
-
-    async def drain(self) -> None: ...
+_AdminChannel = MessageChannel[AdminRequest, AdminReply]
 
 
 class AdminServer:
+    """The handler of admin requests, which also tracks the state that `dyn status` shows."""
+
     def __init__(
         self,
-        tree: AnyTree,
-        about: ServerInfo,
+        server: ManagedServer,
+        info: ServerInfo,
         console: Console,
         read_settings: Callable[[], ServerSettings],
-        stop: Callable[[], None],
+        request_stop: Callable[[], None],
     ) -> None:
-        self.about = about
-        self._tree = tree
+        self.info = info
+        self._server = server
         self._console = console
         self._read_settings = read_settings
-        self._stop = stop
+        self._request_stop = request_stop
         self._change: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def open(self, listener: socket.socket) -> AsyncIterator[None]:
+    async def serve(self, listener: socket.socket) -> AsyncIterator[None]:
+        """Handle connections to `listener` during the block."""
         async with TaskSet() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                tasks.start(self._attend(MessageChannel(reader, writer, AdminRequest), writer))
+                tasks.start(self._handle(MessageChannel(reader, writer, AdminRequest), writer))
 
-            server = await asyncio.start_unix_server(accept, sock=listener.dup())
+            unix_server = await asyncio.start_unix_server(accept, sock=listener.dup())
             try:
                 yield
             finally:
-                server.close()
+                unix_server.close()
 
-    async def close_for_changes(self) -> None:
-        self.about = replace(self.about, state="stopping")
+    def mark_ready(self) -> None:
+        """Allow `dyn scale` and `dyn reload` from now on."""
+        self.info = replace(self.info, state="ready")
+
+    async def mark_stopping(self) -> None:
+        """Reject further changes, and cancel the one that is running."""
+        self.info = replace(self.info, state="stopping")
         if self._change:
             self._change.cancel()
             await asyncio.wait([self._change])
 
-    async def _attend(self, caller: _Caller, writer: asyncio.StreamWriter) -> None:
+    async def _handle(self, client: _AdminChannel, writer: asyncio.StreamWriter) -> None:
         try:
-            match await caller.receive():
+            match await client.receive():
                 case ScaleRequest(workers, pool):
-                    await self._alter(caller, lambda: self._tree.scale(workers, pool))
+                    await self._run_change(client, lambda target: target.scale(workers, pool))
                 case ReloadRequest():
-                    await self._alter(caller, lambda: self._tree.reload(self._read_settings()))
+                    await self._run_change(
+                        client, lambda target: target.reload(self._read_settings())
+                    )
                 case StopRequest(force):
-                    _keep_open_until_the_exit(writer)
-                    if self.about.state != "stopping":
-                        self._stop()
-                    if force:  # as a second Ctrl-C does
-                        self._stop()
+                    _keep_open_until_exit(writer)
+                    if self.info.state != "stopping":
+                        self._request_stop()
+                    if force:  # like a second Ctrl-C
+                        self._request_stop()
         except DynError as error:
-            caller.send(AdminResult(self._description(), ErrorInfo.of(error)))
+            client.send(AdminResult(self._describe(), ErrorInfo.of(error)))
         else:
-            caller.send(AdminResult(self._description()))
+            client.send(AdminResult(self._describe()))
         finally:
-            await caller.close()
+            await client.close()
 
-    async def _alter(self, caller: _Caller, change: Callable[[], Awaitable[None]]) -> None:
-        """It goes on if the caller leaves, since half a change is worse than either end."""
-        if (state := self._description().state) in ("starting", "changing", "stopping"):
-            raise LaunchError(f"The tree is {state}. `dyn wait` waits until it is ready.")
-        with self._console.forward_to(caller.send):
-            self._change = changing = asyncio.ensure_future(change())
-            await asyncio.wait([changing])
+    async def _run_change(
+        self, client: _AdminChannel, change: Callable[[Deployment], Awaitable[None]]
+    ) -> None:
+        """Run a change while copying the log to the client.
+
+        The change continues if the client disconnects, because half a change is worse than either
+        the old or the new state.
+        """
+        state, deployment = self._describe().state, self._server.deployment
+        if state in ("starting", "changing", "stopping"):
+            raise LaunchError(f"The server is {state}. Run `dyn wait` to wait until it is ready.")
+        if deployment is None:
+            raise ConfigError(
+                "This server is a dyn frontend, which has no workers of its own. Scale or reload a "
+                "dyn worker instead."
+            )
+        with self._console.forward_to(client.send):
+            self._change = task = asyncio.ensure_future(change(deployment))
+            await asyncio.wait([task])
         self._change = None
-        if changing.cancelled():
-            raise LaunchError("The tree was stopped meanwhile.")
-        changing.result()
+        if task.cancelled():
+            raise LaunchError("The server was stopped before the change was complete.")
+        task.result()
 
-    def _description(self) -> ServerInfo:
-        state = self.about.state
+    def _describe(self) -> ServerInfo:
+        state = self.info.state
         if state == "ready":
-            state = "changing" if self._change else self._tree.health
-        return replace(self.about, state=state, workers=self._tree.workers)
+            state = "changing" if self._change else self._server.health
+        workers = list(self._server.directory.workers.values())
+        return replace(self.info, state=state, workers=workers)
 
 
-def _keep_open_until_the_exit(writer: asyncio.StreamWriter) -> None:
-    """The kernel closes this copy, and so tells `dyn stop` that the launcher has really gone."""
+def _keep_open_until_exit(writer: asyncio.StreamWriter) -> None:
+    """Leak a copy of the socket. The kernel closes it, which tells `dyn stop` of the exit."""
     os.dup(writer.get_extra_info("socket").fileno())

@@ -1,4 +1,4 @@
-"""Gives each worker its GPUs, or its share of the cores."""
+"""Allocation of GPUs to workers, or of CPU cores to workers that use no GPU."""
 
 import math
 from collections import Counter
@@ -11,102 +11,108 @@ from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.devices.machine import Machine
 
 GpuDemand = Mapping[GpuRequest, int]
-"""The number of workers that each pool should have."""
+"""The desired number of workers for each pool, by the pool's GPU request."""
 
 _SUGGESTED_TOTAL_FRACTION = 0.9  # leaves room for each process's CUDA context
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Placement:
+    """The GPUs or cores of one worker, with the environment variables that confine it to them."""
+
     summary: str
+    """A phrase for the log, such as `GPU 0,1`."""
     cores: Sequence[int] = ()
-    """Empty means unrestricted."""
+    """The cores to which the worker is pinned. If this is empty, it may use any."""
     env: Mapping[str, str] = field(default_factory=dict)
     gpus: Sequence[str] = ()
     request: GpuRequest = field(default_factory=lambda: GpuRequest("", 0))
 
 
 class DeviceAllocator:
-    """Which GPUs, and which shares of the cores, are taken.
+    """The record of which GPUs and cores are in use, and the choice of them for a new worker.
 
-    Pools that name a GPU may share it. The other pools get GPUs that no pool names, one worker
-    on each.
+    Pools that name a GPU in `--dyn-gpus` may share it. The other pools get GPUs that no pool names,
+    and never share them.
     """
 
     def __init__(self, machine: Machine, environ: Mapping[str, str]) -> None:
         self._machine = machine
         self._threads = environ.get("OMP_NUM_THREADS")
-        self._taken: list[Placement] = []
+        self._allocated: list[Placement] = []
 
     def check(self, demand: GpuDemand) -> None:
         """Raise `ConfigError` if these workers could not all run on this machine at once."""
         self._check_count(demand)
         planned = self._plan(demand)
         for gpu in self._machine.gpus:
-            _check_memory(gpu, _requests_on(gpu, planned))
+            _check_memory(gpu, _list_requests_on(gpu, planned))
 
     def has_room(self, request: GpuRequest, demand: GpuDemand) -> bool:
-        """Whether one more worker of a pool can start beside those that run now."""
+        """Return whether one more worker of a pool can start beside the running workers."""
         if not request.groups:
-            return request.count <= len(self._free_gpus(demand))
+            return request.count <= len(self._list_free_gpus(demand))
         planned = self._plan(demand)
-        for gpu in self._next_group(request, demand):
-            sharers = [*_requests_on(gpu, self._taken), request]
-            if not _may_share(gpu, request, self._taken):
+        for gpu in self._find_next_group(request, demand):
+            sharers = [*_list_requests_on(gpu, self._allocated), request]
+            if not _may_share(gpu, request, self._allocated):
                 return False
-            # Memory use that the flags do not tell is trusted only as far as the user planned it.
+            # If a worker's memory use is unknown, allow no more workers on the GPU than the user
+            # has planned for it.
             is_known = all(sharer.memory_fraction for sharer in sharers)
-            if not is_known and len(sharers) > max(1, len(_requests_on(gpu, planned))):
+            if not is_known and len(sharers) > max(1, len(_list_requests_on(gpu, planned))):
                 return False
         return True
 
     def list_usable_gpus(self, request: GpuRequest, demand: GpuDemand) -> set[str]:
         """Return the GPUs that a pool's next worker could get, whether or not they are free."""
         if request.groups:
-            return set(self._next_group(request, demand))
-        return set(self._machine.gpus) - _named_gpus(demand)
+            return set(self._find_next_group(request, demand))
+        return set(self._machine.gpus) - _collect_named_gpus(demand)
 
-    def take(
+    def allocate(
         self, request: GpuRequest, demand: GpuDemand, leaving: Placement | None = None
     ) -> Placement:
         """Place one worker. The cores of a worker that is `leaving` count as free."""
         if request.groups:
-            placement = self._on_gpus(self._next_group(request, demand), request)
+            placement = self._place_on_gpus(self._find_next_group(request, demand), request)
         elif request.count:
-            placement = self._on_gpus(self._free_gpus(demand)[: request.count], request)
+            placement = self._place_on_gpus(self._list_free_gpus(demand)[: request.count], request)
         else:
             cpu_workers = sum(workers for each, workers in demand.items() if not each.count)
-            placement = self._on_cores(cpu_workers, leaving)
-        self._taken.append(placement)
+            placement = self._place_on_cores(cpu_workers, leaving)
+        self._allocated.append(placement)
         return placement
 
-    def give_back(self, placement: Placement) -> None:
-        self._taken.remove(placement)
+    def release(self, placement: Placement) -> None:
+        self._allocated.remove(placement)
 
     def is_shared(self, placement: Placement) -> bool:
-        return any(len(_requests_on(gpu, self._taken)) > 1 for gpu in placement.gpus)
+        """Return whether another worker uses any of the placement's GPUs."""
+        return any(len(_list_requests_on(gpu, self._allocated)) > 1 for gpu in placement.gpus)
 
     def _plan(self, demand: GpuDemand) -> list[Placement]:
         """Return the placements on named GPUs once all of `demand` runs and the rest has stopped.
 
-        Workers that stay cannot move. Of the others, those with the least choice go first.
+        Running workers keep their GPUs. New workers with the fewest choices are placed first.
         """
         named = Counter({request: n for request, n in demand.items() if request.groups})
-        planned = [placement for placement in self._taken if placement.request in named]
+        planned = [placement for placement in self._allocated if placement.request in named]
         missing = named - Counter(placement.request for placement in planned)
         for request in sorted(missing.elements(), key=lambda request: len(request.groups)):
-            planned.append(self._on_gpus(self._choose_group(request, planned), request))
+            planned.append(self._place_on_gpus(self._choose_group(request, planned), request))
         return planned
 
-    def _next_group(self, request: GpuRequest, demand: GpuDemand) -> Sequence[str]:
+    def _find_next_group(self, request: GpuRequest, demand: GpuDemand) -> Sequence[str]:
+        """Return the named GPUs that a pool's next worker gets."""
         for placement in self._plan(demand):
-            if placement.request is request and placement not in self._taken:
+            if placement.request is request and placement not in self._allocated:
                 return placement.gpus
-        return self._choose_group(request, self._taken)
+        return self._choose_group(request, self._allocated)
 
     def _check_count(self, demand: GpuDemand) -> None:
         needs = [(n, each.count) for each, n in demand.items() if each.count and not each.groups]
-        total, named = sum(workers * gpus for workers, gpus in needs), _named_gpus(demand)
+        total, named = sum(workers * gpus for workers, gpus in needs), _collect_named_gpus(demand)
         if total > len(self._machine.gpus) - len(named):
             parts = " + ".join(f"{workers} x {gpus}" for workers, gpus in needs)
             reserved = f", of which other pools name {len(named)}" if named else ""
@@ -119,47 +125,49 @@ class DeviceAllocator:
     def _choose_group(self, request: GpuRequest, planned: Sequence[Placement]) -> Sequence[str]:
         """Spread a pool evenly over its groups. A group that is listed twice gets twice as many."""
 
-        def crowding(group: Sequence[str]) -> tuple[int, bool, int, int]:
+        def rate_crowding(group: Sequence[str]) -> tuple[int, bool, int, int]:
             own = sum(p.request is request and p.gpus == group for p in planned)
             is_full = not all(_may_share(gpu, request, planned) for gpu in group)
             later, now = (
-                sum(len(_requests_on(gpu, placements)) for gpu in group)
-                for placements in (planned, self._taken)
+                sum(len(_list_requests_on(gpu, placements)) for gpu in group)
+                for placements in (planned, self._allocated)
             )
             return own // request.groups.count(group), is_full, later, now
 
-        return min(request.groups, key=crowding)
+        return min(request.groups, key=rate_crowding)
 
-    def _free_gpus(self, demand: GpuDemand) -> list[str]:
-        busy = _named_gpus(demand).union(*(placement.gpus for placement in self._taken))
+    def _list_free_gpus(self, demand: GpuDemand) -> list[str]:
+        busy = _collect_named_gpus(demand).union(*(placement.gpus for placement in self._allocated))
         return [gpu for gpu in self._machine.gpus if gpu not in busy]
 
-    def _on_gpus(self, gpus: Sequence[str], request: GpuRequest) -> Placement:
-        env = self._machine.environment_for(gpus)
+    def _place_on_gpus(self, gpus: Sequence[str], request: GpuRequest) -> Placement:
+        env = self._machine.build_environment(gpus)
         return Placement(f"GPU {','.join(gpus)}", env=env, gpus=gpus, request=request)
 
-    def _on_cores(self, workers: int, leaving: Placement | None) -> Placement:
+    def _place_on_cores(self, workers: int, leaving: Placement | None) -> Placement:
+        """Split the cores evenly among `workers`, and pick the share that is least in use."""
         if workers <= 1:
             return Placement("")
-        every = self._machine.cores
-        edges = (n * len(every) // workers for n in range(workers + 1))
-        shares = [every[start : max(end, start + 1)] for start, end in pairwise(edges)]
-        users = Counter(core for each in self._taken if each is not leaving for core in each.cores)
+        all_cores = self._machine.cores
+        edges = (n * len(all_cores) // workers for n in range(workers + 1))
+        shares = [all_cores[start : max(end, start + 1)] for start, end in pairwise(edges)]
+        users = Counter(core for each in self._allocated if each is not leaving for core in each.cores)
         cores = min(shares, key=lambda share: sum(users[core] for core in share) / len(share))
         summary = f"core {cores[0]}" if len(cores) == 1 else f"{len(cores)} cores"
         return Placement(summary, cores, {"OMP_NUM_THREADS": self._threads or str(len(cores))})
 
 
-def _named_gpus(demand: GpuDemand) -> set[str]:
+def _collect_named_gpus(demand: GpuDemand) -> set[str]:
     return {gpu for request in demand for group in request.groups for gpu in group}
 
 
-def _requests_on(gpu: str, placements: Sequence[Placement]) -> list[GpuRequest]:
+def _list_requests_on(gpu: str, placements: Sequence[Placement]) -> list[GpuRequest]:
     return [placement.request for placement in placements if gpu in placement.gpus]
 
 
 def _may_share(gpu: str, request: GpuRequest, placements: Sequence[Placement]) -> bool:
-    others = _requests_on(gpu, placements)
+    """Return whether a worker can join those on `gpu`: they all named it, and memory suffices."""
+    others = _list_requests_on(gpu, placements)
     return all(other.groups for other in others) and _memory_fits([*others, request])
 
 

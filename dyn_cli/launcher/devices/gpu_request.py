@@ -1,4 +1,4 @@
-"""Works out which GPUs a pool's workers ask for, from `--dyn-gpus` and the engine's own flags."""
+"""The GPUs that a pool's workers ask for, through `--dyn-gpus` and the engine's own flags."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,27 +11,29 @@ from dyn_cli.launcher.devices.machine import Machine
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GpuRequest:
-    """What each worker of one pool needs. Two pools' requests are never equal."""
+    """The GPUs that each worker of one pool needs. Requests compare by identity."""
 
     pool: str
     count: int
-    """GPUs for each worker. With 0, the workers run on the CPU."""
+    """The number of GPUs for each worker, which is 0 for workers on the CPU."""
     groups: Sequence[Sequence[str]] = ()
-    """The pool's named GPUs, in groups of `count`. With none, any free GPUs will do."""
+    """The pool's named GPUs, in groups of `count`. If this is empty, any free GPUs will do."""
     memory_fraction: float | None = None
+    """The share of each GPU's memory that a worker takes, if the engine's flags decide it."""
     memory_flag: str | None = None
-    """The same as `Probe.gpu_memory_fraction` and `Probe.gpu_memory_flag`."""
+    """The engine's flag that limits its GPU memory, for error messages."""
 
 
 def resolve_gpu_request(pool: PoolSettings, probe: Probe, machine: Machine) -> GpuRequest:
+    """Return a pool's request, after checking any named GPUs against the visible ones."""
     count = probe.gpus_per_worker
-    source, names = _named_gpus(pool, probe, machine)
+    source, names = _find_named_gpus(pool, probe, machine)
     if not names:
         return GpuRequest(pool.name, count)
     for name in names:
         if name not in machine.gpus:
             raise ConfigError(
-                f"{source} names GPU {name}, and the visible GPUs are: "
+                f"{source} names GPU {name}, but the visible GPUs are: "
                 f"{', '.join(machine.gpus) or 'none'}. Name GPUs from that list, or change "
                 f"{machine.gpu_variable}."
             )
@@ -49,7 +51,7 @@ def resolve_gpu_request(pool: PoolSettings, probe: Probe, machine: Machine) -> G
     return GpuRequest(pool.name, count, groups, probe.gpu_memory_fraction, probe.gpu_memory_flag)
 
 
-def _named_gpus(pool: PoolSettings, probe: Probe, machine: Machine) -> tuple[str, Sequence[str]]:
+def _find_named_gpus(pool: PoolSettings, probe: Probe, machine: Machine) -> tuple[str, Sequence[str]]:
     """Return the option that names the pool's GPUs, as errors should show it, and those GPUs."""
     option = f"{pool.resolved['dyn-gpus'].origin}: --dyn-gpus"
     if not probe.devices:
@@ -61,7 +63,7 @@ def _named_gpus(pool: PoolSettings, probe: Probe, machine: Machine) -> tuple[str
     for device in probe.devices:
         if isinstance(device, int) and not 0 <= device < len(machine.gpus):
             raise ConfigError(
-                f"{flag} asks for device {device}, and {len(machine.gpus)} GPUs are visible, "
+                f"{flag} asks for device {device}, but {len(machine.gpus)} GPUs are visible, "
                 f"counted from 0. Lower it, or list more GPUs in {machine.gpu_variable}."
             )
         names.append(machine.gpus[device] if isinstance(device, int) else device)

@@ -1,4 +1,4 @@
-"""Finds the GPUs and CPU cores that this process may use."""
+"""Detection of the GPUs and CPU cores that this process may use."""
 
 import json
 import os
@@ -14,6 +14,8 @@ ROCR_VARIABLE = "ROCR_VISIBLE_DEVICES"
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """The GPUs and CPU cores that are available to a launcher."""
+
     gpus: Sequence[str]
     """The visible GPUs, as indices or UUIDs."""
     cores: Sequence[int]
@@ -21,7 +23,7 @@ class Machine:
     """The environment variable in which the entries of `gpus` select a device."""
     has_hip_variable: bool = False
 
-    def environment_for(self, gpus: Sequence[str]) -> dict[str, str]:
+    def build_environment(self, gpus: Sequence[str]) -> dict[str, str]:
         """Return the environment variables that limit a worker to `gpus`."""
         listed = ",".join(gpus)
         env = {self.gpu_variable: listed}
@@ -35,18 +37,20 @@ class Machine:
 
 
 def inspect_machine(environ: Mapping[str, str]) -> Machine:
+    """Find the usable cores, and the GPUs that the environment or the drivers list."""
     variable, gpus = _find_gpus(environ)
     return Machine(gpus, list_usable_cores(), variable, bool(environ.get(HIP_VARIABLE)))
 
 
 def list_usable_cores() -> list[int]:
+    """Return the cores in this process's affinity mask."""
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
     return sorted(affinity(0))
 
 
 def _find_gpus(environ: Mapping[str, str]) -> tuple[str, list[str]]:
     """Return the environment variable that selects GPUs on this machine, and the visible GPUs."""
-    # AMD's runtime prefers HIP's variable to CUDA's, and NVIDIA's never reads it.
+    # AMD's runtime prefers HIP_VISIBLE_DEVICES to CUDA_VISIBLE_DEVICES. NVIDIA's never reads it.
     if environ.get(HIP_VARIABLE) and not _list_nvidia_gpus(environ):
         return HIP_VARIABLE, _parse_devices(environ[HIP_VARIABLE])
     if CUDA_VARIABLE in environ:
@@ -68,17 +72,17 @@ def _parse_devices(listed: str) -> list[str]:
 
 
 def _list_nvidia_gpus(environ: Mapping[str, str]) -> list[str]:
-    return _run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], environ).split()
+    return _run_driver_tool(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], environ).split()
 
 
 def _list_amd_gpus(environ: Mapping[str, str]) -> list[str]:
     try:
-        return [str(row["gpu"]) for row in json.loads(_run(["amd-smi", "list", "--json"], environ))]
+        return [str(row["gpu"]) for row in json.loads(_run_driver_tool(["amd-smi", "list", "--json"], environ))]
     except (ValueError, TypeError, KeyError):
         return []
 
 
-def _run(command: Sequence[str], environ: Mapping[str, str]) -> str:
+def _run_driver_tool(command: Sequence[str], environ: Mapping[str, str]) -> str:
     """Return a driver tool's output, which is empty if the tool is missing or fails."""
     try:
         result = subprocess.run(command, capture_output=True, check=True, env=environ, timeout=60)

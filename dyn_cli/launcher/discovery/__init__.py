@@ -1,1 +1,1 @@
-"""How frontends learn about workers: from their own launcher, or through etcd."""
+"""Discovery: frontends learn about workers from their own launcher, or through etcd."""

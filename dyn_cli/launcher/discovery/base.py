@@ -1,40 +1,30 @@
-"""Whoever is told of a tree's models and workers: its own frontends, or etcd."""
+"""The contract through which a launcher tells frontends about its models and workers."""
 
-from collections.abc import Mapping
-from typing import NoReturn, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
 
 
 class WorkerDirectory(Protocol):
-    @property
-    def models(self) -> Mapping[str, ModelSpec]: ...
+    """The place where a launcher announces its workers: its own frontends, or etcd."""
 
     @property
-    def workers(self) -> Mapping[str, WorkerUpdate]: ...
+    def models(self) -> Mapping[str, ModelSpec]:
+        """The registered models, by name."""
 
     @property
-    def is_informed(self) -> bool:
-        """It has heard of every worker."""
+    def workers(self) -> Mapping[str, WorkerUpdate]:
+        """The latest announcement of each worker, by id."""
 
-    async def start(self) -> None: ...
+    async def register_model(self, model: ModelSpec) -> None:
+        """Add a model, or replace the one of the same name. Raise if it cannot be served."""
 
-    async def first_death(self) -> NoReturn:
-        """During the launch, when nothing is restarted."""
+    def retain_models(self, names: Sequence[str]) -> None:
+        """Remove every model that is not in `names`, which lists the default model first."""
 
-    async def keep(self) -> NoReturn:
-        """Raises once it cannot be kept up."""
+    def announce(self, update: WorkerUpdate) -> None:
+        """Publish a worker's new state. The worker's model must be registered."""
 
-    async def stop(self, timeout_s: float) -> None:
-        """Returns once no request of its own is open."""
-
-    async def serve_model(self, plan: ModelSpec) -> None: ...
-
-    def drop_model(self, name: str) -> None: ...
-
-    def put_first(self, name: str) -> None: ...
-
-    def announce(self, update: WorkerUpdate) -> None: ...
-
-    async def linked(self, worker_id: str) -> None:
-        """Returns once requests can find that worker, or once waiting would not help."""
+    async def wait_until_routable(self, worker_id: str) -> None:
+        """Wait until requests can reach a listening worker, or until waiting would not help."""

@@ -1,63 +1,49 @@
-"""The audience of `dyn worker`: it lists the workers in etcd."""
+"""The `dyn worker` side of discovery through etcd."""
 
-import asyncio
 import hashlib
-from typing import NoReturn
+from collections.abc import Sequence
 
 import msgspec
 
-from dyn_cli.core.tasks import TaskSet
 from dyn_cli.etcd.registrations import RegistrationPublisher, WorkerRegistration
 from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
-from dyn_cli.launcher.planning.compatibility import shared_facts
+from dyn_cli.launcher.planning.compatibility import list_shared_properties
 
 
 class EtcdPublisher:
-    """A worker stays listed while it restarts, so that requests can wait for it."""
+    """A `WorkerDirectory` that registers the workers in etcd.
 
-    def __init__(self, publisher: RegistrationPublisher, tasks: TaskSet) -> None:
+    A worker stays registered while it restarts, so that frontends can hold requests for it.
+    """
+
+    def __init__(self, registrations: RegistrationPublisher) -> None:
         self.models: dict[str, ModelSpec] = {}
-        self._publisher = publisher
-        self._tasks = tasks
         self.workers: dict[str, WorkerUpdate] = {}
+        self._registrations = registrations
 
-    @property
-    def is_informed(self) -> bool:
-        return self._publisher.is_current
-
-    async def start(self) -> None:
-        self._publishing = self._tasks.start(self._publisher.run())
-
-    async def keep(self) -> NoReturn:
-        await asyncio.shield(self._publishing)
-        raise AssertionError("it runs for ever")
-
-    first_death = keep
-
-    async def stop(self, timeout_s: float) -> None:
-        """Frontends hear on their links that a worker drains."""
-
-    async def serve_model(self, plan: ModelSpec) -> None:
-        self.models[plan.card.name] = plan
+    async def register_model(self, model: ModelSpec) -> None:
+        """Record the model, and republish the workers, whose entries hold its digests."""
+        self.models[model.card.name] = model
         for update in list(self.workers.values()):
             self.announce(update)
 
-    def drop_model(self, name: str) -> None:
-        del self.models[name]
-
-    def put_first(self, name: str) -> None:
-        """A fleet's frontends order its models as they find them."""
+    def retain_models(self, names: Sequence[str]) -> None:
+        """Forget the other models. Each `dyn frontend` picks its default model by itself."""
+        self.models = {name: self.models[name] for name in names}
 
     def announce(self, update: WorkerUpdate) -> None:
         self.workers[update.id] = update
         if update.state == "removed":
             del self.workers[update.id]
-            self._publisher.withdraw(update.id)
-        else:
-            model = self.models[update.model]
-            facts = msgspec.json.encode(shared_facts(model), order="deterministic")
-            digests = model.card.tokenizer_digest, hashlib.sha256(facts).hexdigest()
-            self._publisher.publish(WorkerRegistration(update, *digests))
+            self._registrations.withdraw(update.id)
+            return
+        model = self.models[update.model]
+        properties = msgspec.json.encode(list_shared_properties(model), order="deterministic")
+        model_digest = hashlib.sha256(properties).hexdigest()
+        self._registrations.publish(
+            WorkerRegistration(update, model.card.tokenizer_digest, model_digest)
+        )
 
-    async def linked(self, worker_id: str) -> None:
-        await self._publisher.tried()  # and no longer, since there may be no frontend yet
+    async def wait_until_routable(self, worker_id: str) -> None:
+        """Wait only for etcd, because the cluster may have no frontend yet."""
+        await self._registrations.flush()

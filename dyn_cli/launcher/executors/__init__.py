@@ -1,1 +1,1 @@
-"""Executors start workers, either on this machine or on a Ray cluster."""
+"""Executors, which start workers either on this machine or on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""Gets a model's tokenizer and settings from a worker, for a frontend that has neither."""
+"""Fetching a model's tokenizer and settings from a worker, for a `dyn frontend`."""
 
 import asyncio
 import re
@@ -15,50 +15,64 @@ from dyn_cli.ipc.link import LinkRejected, ModelFiles, ModelFilesRequest, ToFron
 from dyn_cli.ipc.transport import LinkSettings, connect
 from dyn_cli.launcher.planning.interpreter import Interpreter
 
-PLAIN_NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
-_FETCH_S = 30
+SAFE_NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
+"""A name from another host that is safe as a file name, in an HTTP header and in a log."""
+
+_FETCH_TIMEOUT_S = 30
 
 
 async def fetch_model_from_worker(
-    worker: WorkerUpdate, settings: ServerSettings, run_folder: Path
+    worker: WorkerUpdate, settings: ServerSettings, run_dir: Path
 ) -> ModelSpec:
+    """Copy the worker's tokenizer files into `run_dir`, and return a spec that points to them."""
     assert settings.cluster
-    async with asyncio.timeout(_FETCH_S):
-        sent = await _fetch(worker.address, settings.cluster.links)
-    if sent.model.card.name != worker.model:
-        raise LinkError(f"it serves {sent.model.card.name!r}")
-    return await asyncio.to_thread(_settle, sent, settings, run_folder)
+    async with asyncio.timeout(_FETCH_TIMEOUT_S):
+        received = await _request_model_files(worker.address, settings.cluster.links)
+    if received.model.card.name != worker.model:
+        raise LinkError(f"the worker at its address serves {received.model.card.name!r}")
+    return await asyncio.to_thread(_store_model, received, settings, run_dir)
 
 
-async def _fetch(address: str, links: LinkSettings) -> ModelFiles:
+async def _request_model_files(address: str, links: LinkSettings) -> ModelFiles:
     link: MessageChannel[ToFrontend, ToWorker] = MessageChannel(
         *await connect(address, links), ToFrontend
     )
     link.send(ModelFilesRequest())
     try:
-        while not isinstance(reply := await link.receive(), ModelFiles):
+        while True:
+            reply = await link.receive()
+            if isinstance(reply, ModelFiles):
+                return reply
             if isinstance(reply, LinkRejected):
                 raise reply.error()
-        return reply
     finally:
         await link.close()
 
 
-def _settle(sent: ModelFiles, settings: ServerSettings, run_folder: Path) -> ModelSpec:
-    """The worker's plan, with this host's folders. A worker never picks code to run here."""
-    model, own = sent.model, {name: s.value for name, s in settings.resolved.items()}
-    if model.preprocessor.factory != own["dyn-preprocessor"]:
-        raise ConfigError("its --dyn-preprocessor is not this frontend's. Give both the same")
-    folder = tempfile.mkdtemp(prefix="model-", dir=run_folder)
-    for name, data in sent.files.items():
-        if PLAIN_NAME.fullmatch(name) and not name.endswith(".py"):
-            Path(folder, name).write_bytes(data)
-    card = replace(model.card, model_dir=folder, tokenizer_dir=folder, trust_remote_code=False)
-    if helpers := model.helpers:
+def _store_model(received: ModelFiles, settings: ServerSettings, run_dir: Path) -> ModelSpec:
+    """Write the files, and adapt the worker's spec to this host.
+
+    A worker must never choose code to run here. So Python files are dropped, and the interpreter
+    and any custom preprocessor come from this frontend's own settings.
+    """
+    model, options = received.model, settings.resolved
+    if model.preprocessor.factory != options["dyn-preprocessor"].value:
+        raise ConfigError(
+            "its --dyn-preprocessor differs from this frontend's. Give both the same value"
+        )
+    directory = tempfile.mkdtemp(prefix="model-", dir=run_dir)
+    for name, data in received.files.items():
+        if SAFE_NAME.fullmatch(name) and not name.endswith(".py"):
+            Path(directory, name).write_bytes(data)
+    card = replace(
+        model.card, model_dir=directory, tokenizer_dir=directory, trust_remote_code=False
+    )
+    helpers = model.helpers
+    if helpers:
         helpers = replace(
             helpers,
             job=replace(helpers.job, card=card, stage=model.preprocessor),
-            python=Interpreter.find(own["dyn-python"]).path,
-            count=own["dyn-preprocessor-helpers"],
+            python=Interpreter.find(options["dyn-python"].value).path,
+            count=options["dyn-preprocessor-helpers"].value,
         )
     return replace(model, card=card, helpers=helpers)

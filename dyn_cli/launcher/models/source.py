@@ -1,4 +1,4 @@
-"""Brings a pool's model onto this machine, and resolves its card."""
+"""Finding a pool's model in a local directory or on the Hugging Face Hub, and reading its card."""
 
 import os
 from pathlib import Path
@@ -10,25 +10,30 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.paths import expand_user_path
 from dyn_cli.ipc.control import DownloadResult
-from dyn_cli.launcher.models.download_job import NO_GGUF, FetchJob
+from dyn_cli.launcher.models.weight_files import NO_GGUF, DownloadJob
 from dyn_cli.launcher.process_manager import ProcessManager
 from dyn_cli.processing.model_files import read_model_card
 
 
 class ModelSource:
-    """The small files come first, so that a bad setting costs no download of weights."""
+    """The files of one pool's model.
 
-    def __init__(self, pool: PoolSettings, children: ProcessManager) -> None:
+    The small files and the weights are fetched separately, so that a bad setting is found before
+    the weights are downloaded.
+    """
+
+    def __init__(self, pool: PoolSettings, processes: ProcessManager) -> None:
         self._pool = pool
-        self._children = children
+        self._processes = processes
 
-    async def card(self) -> ModelCard:
+    async def fetch_card(self) -> ModelCard:
+        """Fetch the config and tokenizer files, and return the card with the user's overrides."""
         pool = self._pool
-        chat_template = _chat_template(pool.chat_template) if pool.chat_template else None
-        model_dir = tokenizer_dir = await self._folder(pool.model, pool.revision)
+        chat_template = _read_chat_template(pool.chat_template) if pool.chat_template else None
+        model_dir = tokenizer_dir = await self._fetch_small_files(pool.model, pool.revision)
         if pool.tokenizer or pool.tokenizer_revision:
             tokenizer = pool.tokenizer or pool.model
-            tokenizer_dir = await self._folder(tokenizer, pool.tokenizer_revision)
+            tokenizer_dir = await self._fetch_small_files(tokenizer, pool.tokenizer_revision)
         card = read_model_card(
             names=pool.names,
             model_dir=model_dir,
@@ -40,7 +45,7 @@ class ModelSource:
             preferred_sampling=pool.preferred_sampling,
         )
         if pool.chat_template_name:
-            card = _with_named_template(card, pool.chat_template_name)
+            card = _select_named_template(card, pool.chat_template_name)
         return replace(
             card,
             tokenizer_mode=pool.tokenizer_mode,
@@ -50,52 +55,63 @@ class ModelSource:
         )
 
     async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:
-        if patterns and not local_folder(self._pool.model):
-            # A snapshot's folder is named for its commit, so the weights match the card.
-            await self._download(self._pool.model, Path(card.model_dir).name, patterns)
+        """Download the weights of a Hub model, in the first format of `patterns` that it has."""
+        pool = self._pool
+        if patterns and not find_local_directory(pool.model):
+            # A snapshot's directory is named after its commit, so the weights match the card.
+            commit = Path(card.model_dir).name
+            job = build_download_job(pool, pool.model, commit, patterns)
+            await run_download(self._processes, job)
 
-    async def _folder(self, name: str, revision: str | None) -> Path:
-        if (folder := local_folder(name)) is None:
-            return await self._download(name, revision)
+    async def _fetch_small_files(self, name: str, revision: str | None) -> Path:
+        directory = find_local_directory(name)
+        if directory is None:
+            return await run_download(
+                self._processes, build_download_job(self._pool, name, revision)
+            )
         if revision:
-            raise ConfigError(f"{name} is a folder, so it has no revision. Leave that flag out.")
-        return folder
-
-    async def _download(
-        self, repo: str, revision: str | None, weights: tuple[str, ...] = ()
-    ) -> Path:
-        job = FetchJob(
-            repo=repo,
-            revision=revision,
-            cache_dir=self._pool.download_dir,
-            with_code=self._pool.trust_remote_code,
-            weights=weights,
-            token=self._pool.hf_token,
-        )
-        return Path(
-            (
-                await self._children.ask(
-                    "model", "dyn_cli.launcher.models.download", job, DownloadResult
-                )
-            ).directory
-        )
+            raise ConfigError(
+                f"{name} is a local directory, so it has no revision. Remove the revision flag."
+            )
+        return directory
 
 
-def local_folder(name: str) -> Path | None:
-    """None for a name on the hub."""
+def build_download_job(
+    pool: PoolSettings, repo: str, revision: str | None, weights: tuple[str, ...] = ()
+) -> DownloadJob:
+    """Return a job that downloads `repo` with the pool's cache directory and token."""
+    return DownloadJob(
+        repo=repo,
+        revision=revision,
+        cache_dir=pool.download_dir,
+        with_code=pool.trust_remote_code,
+        weights=weights,
+        token=pool.hf_token,
+    )
+
+
+async def run_download(processes: ProcessManager, job: DownloadJob) -> Path:
+    """Run a download in a child process, and return the directory of the snapshot."""
+    module = "dyn_cli.launcher.models.download"
+    return Path((await processes.run_job("model", module, job, DownloadResult)).directory)
+
+
+def find_local_directory(name: str) -> Path | None:
+    """Return the directory that `name` refers to, or None if it is the name of a Hub model."""
     path = expand_user_path(name)
-    if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for an overlong name)
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's version raises for an overlong name)
         return path.absolute()
     if name.lower().endswith(".gguf"):
         raise ConfigError(f"{name} is a GGUF file. {NO_GGUF}")
     if name.startswith(("/", ".", "~")) or os.path.lexists(path):
         raise ConfigError(
-            f"{name} is not a folder. Pass the folder that holds config.json, or a model's name."
+            f"{name} is not a directory. Pass the directory that holds config.json, or the name of "
+            "a model on the Hugging Face Hub."
         )
     return None
 
 
-def _with_named_template(card: ModelCard, name: str) -> ModelCard:
+def _select_named_template(card: ModelCard, name: str) -> ModelCard:
     if name not in card.chat_templates:
         raise ConfigError(
             f"--hf-chat-template-name: {card.name} has no chat template named {name!r}. Its "
@@ -105,8 +121,8 @@ def _with_named_template(card: ModelCard, name: str) -> ModelCard:
     return replace(card, chat_templates=templates, has_custom_template=True)
 
 
-def _chat_template(given: str) -> str:
-    """`--chat-template` is a file's name or the template itself."""
+def _read_chat_template(given: str) -> str:
+    """Return the template for `--chat-template`, which is a file's path or the template itself."""
     if "{{" in given or "{%" in given:
         return given
     try:

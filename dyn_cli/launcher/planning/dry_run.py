@@ -1,4 +1,4 @@
-"""What `--dry-run` prints."""
+"""The output of `--dry-run`: every setting with its origin, and each worker's engine arguments."""
 
 import json
 import re
@@ -15,13 +15,14 @@ _MASK = "***"
 _SECRET_FLAG = re.compile(r"--([a-z]+[-_])*(hf[-_]?token|api[-_]?keys?|secret|password)")
 
 
-def describe(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
-    report = _report(settings, pools)
+def format_dry_run(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
+    """Return the report as text, or as JSON with `--json`. Secrets are masked."""
+    report = _build_report(settings, pools)
     if settings.json:
         return json.dumps(report, indent=2)
-    lines = _table(report)
+    lines = _format_table(report)
     for pool in report["pools"][1:]:
-        lines += ["", f"Pool {pool['name']}:", *_table(pool)]
+        lines += ["", f"Pool {pool['name']}:", *_format_table(pool)]
     lines.append("")
     lines += [
         f"{w['id']}: {shlex.join([w['backend'], *w['engine_args']])}" for w in report["workers"]
@@ -29,8 +30,8 @@ def describe(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
     return "\n".join(lines)
 
 
-def _table(report: dict[str, Any]) -> list[str]:
-    rows = [(name, _text(s["value"]), s["origin"]) for name, s in report["settings"].items()]
+def _format_table(report: dict[str, Any]) -> list[str]:
+    rows = [(name, _format_value(s["value"]), s["origin"]) for name, s in report["settings"].items()]
     rows += [
         (flag["args"][0], shlex.join(flag["args"][1:]), flag["origin"])
         for flag in report["engine_flags"]
@@ -39,51 +40,53 @@ def _table(report: dict[str, Any]) -> list[str]:
     return [f"{name:{name_width}}  {value:36}  {origin}" for name, value, origin in rows]
 
 
-def _shown(resolved: Mapping[str, OptionValue], names: Iterable[str]) -> dict[str, Any]:
-    def value(name: str) -> object:
-        if not ((given := resolved[name].value) and OPTIONS[name].secret):
+def _describe_options(resolved: Mapping[str, OptionValue], names: Iterable[str]) -> dict[str, Any]:
+    """Return the value and origin of each named option."""
+    def mask(name: str) -> object:
+        given = resolved[name].value
+        if not (given and OPTIONS[name].secret):
             return given
         return _MASK if isinstance(given, str) else [_MASK] * len(given)
 
-    return {name: {"value": value(name), "origin": resolved[name].origin} for name in names}
+    return {name: {"value": mask(name), "origin": resolved[name].origin} for name in names}
 
 
-def _pool_report(pool: PoolPlan, names: Iterable[str]) -> dict[str, Any]:
-    resolved = _shown(pool.settings.resolved, names)
+def _build_pool_report(pool: PoolPlan, names: Iterable[str]) -> dict[str, Any]:
+    resolved = _describe_options(pool.settings.resolved, names)
     resolved["backend"]["value"] = pool.backend.name
     resolved["served-model-name"]["value"] = pool.settings.names
-    flags = [{"args": _masked(flag.args), "origin": flag.origin} for flag in pool.flags]
+    flags = [{"args": _mask_secrets(flag.args), "origin": flag.origin} for flag in pool.flags]
     return {"settings": resolved, "engine_flags": flags}
 
 
-def _report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[str, Any]:
-    taken = ROLE_OPTIONS[settings.role] - set(COMMAND_LINE_ONLY)
-    names = [name for name in OPTIONS if name in taken]
-    if not pools:
-        nothing: dict[str, Any] = {
+def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[str, Any]:
+    accepted = ROLE_OPTIONS[settings.role] - set(COMMAND_LINE_ONLY)
+    names = [name for name in OPTIONS if name in accepted]
+    if not pools:  # dyn frontend
+        empty: dict[str, Any] = {
             key: [] for key in ("engine_flags", "engine_args", "workers", "pools")
         }
-        return {"settings": _shown(settings.resolved, names), **nothing}
-    own = [name for name in OPTIONS if name in POOL_OPTIONS]
+        return {"settings": _describe_options(settings.resolved, names), **empty}
+    pool_options = [name for name in OPTIONS if name in POOL_OPTIONS]
     workers = [
         {
             "id": f"worker-{number}",
             "pool": pool.settings.name,
             "backend": pool.backend.name,
-            "engine_args": _masked(pool.engine_args(pool.settings.model, pool.settings.tokenizer)),
+            "engine_args": _mask_secrets(pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)),
         }
         for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers))
     ]
     return {
-        **_pool_report(pools[0], names),
+        **_build_pool_report(pools[0], names),
         "engine_args": workers[0]["engine_args"],
         "workers": workers,
-        "pools": [{"name": pool.settings.name, **_pool_report(pool, own)} for pool in pools],
+        "pools": [{"name": pool.settings.name, **_build_pool_report(pool, pool_options)} for pool in pools],
     }
 
 
-def _masked(args: Sequence[str]) -> list[str]:
-    """Engines have secrets of their own."""
+def _mask_secrets(args: Sequence[str]) -> list[str]:
+    """Return the arguments with the values of the engine's own secret flags hidden."""
     shown = list(args)
     for n, arg in enumerate(args):
         flag, equals, _ = arg.partition("=")
@@ -95,9 +98,12 @@ def _masked(args: Sequence[str]) -> list[str]:
     return shown
 
 
-def _text(value: object) -> str:
+def _format_value(value: object) -> str:
     if value in (None, (), [], ""):
         return "-"
     if isinstance(value, tuple | list):
         return " ".join(value)
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+
+
+describe = format_dry_run  # TRANSITIONAL

@@ -1,4 +1,4 @@
-"""From a pool's settings to its backend and engine arguments. Nothing is started here."""
+"""Pools, which are groups of identical workers, and the choice of their backend and arguments."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +7,19 @@ from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
 from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
-from dyn_cli.core.backend import Backend
+from dyn_cli.core.backend import Backend, Probe
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.ipc.control import ModelSpec
+from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.devices.machine import Machine
 from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
 
 
 @dataclass(frozen=True, slots=True)
 class PoolPlan:
+    """A pool's backend and engine flags, which are known without starting or downloading anything."""
+
     settings: PoolSettings
     backend: Backend
     flags: Sequence[EngineFlag]
@@ -22,48 +27,92 @@ class PoolPlan:
 
     @property
     def user_args(self) -> list[str]:
+        """The engine arguments that the user gave, in the config file or on the command line."""
         return [arg for flag in self.flags for arg in flag.args]
 
-    def engine_args(self, model: str, tokenizer: str | None) -> list[str]:
-        """Workers get local folders for `model` and `tokenizer`, so that none downloads again."""
-        ours: dict[str, str | bool | None] = {
+    def build_engine_args(self, model: str, tokenizer: str | None) -> list[str]:
+        """Return the user's arguments, preceded by those of dyn's options that the engine needs.
+
+        Workers get local directories as `model` and `tokenizer`, so that none downloads them again.
+        """
+        tokenizer_mode = self.settings.tokenizer_mode
+        options: dict[str, str | bool | None] = {
             "model": model,
             "tokenizer": tokenizer,
-            "tokenizer-mode": mode if (mode := self.settings.tokenizer_mode) != "auto" else None,
+            "tokenizer-mode": None if tokenizer_mode == "auto" else tokenizer_mode,
             "trust-remote-code": self.settings.trust_remote_code,
             "download-dir": self.settings.download_dir,
         }
         args = []
         for name, flag in self.backend.takes.items():
-            if value := ours[name]:
+            value = options[name]
+            if value:
                 args += [flag] if value is True else [flag, value]
         return args + self.user_args
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PreparedPool:
+    """A pool that has passed its preflight checks.
+
+    Prepared pools compare by identity. A reload prepares new ones, and so replaces every worker.
+    """
+
+    plan: PoolPlan
+    python: Interpreter
+    model: ModelSpec
+    probe: Probe
+    gpus: GpuRequest
+    """The GPUs that each worker needs on this machine. A worker on Ray needs none here."""
+
+    @property
+    def name(self) -> str:
+        return self.plan.settings.name
+
+    @property
+    def card(self) -> ModelCard:
+        return self.model.card
+
+
+DesiredReplicas = Mapping[PreparedPool, int]
+"""The number of workers that each pool should have."""
 
 
 def plan_pools(
     settings: ServerSettings, machine: Machine, environ: Mapping[str, str]
 ) -> list[PoolPlan]:
-    pools: list[PoolPlan] = []
-    for pool in settings.pools:
-        notices = [f"No model was named, so this is {pool.model}."] if pool.model_is_default else []
-        name = pool.backend
-        if name is None:
-            name, reason = _best_backend(Interpreter.find(pool.python), machine, environ)
-            notices.append(f"Using the {name} backend, because {reason}. --backend picks another.")
-        backend = load_backend(name)
-        if settings.tiers and not backend.supports_kv_offload:
-            raise ConfigError(f"The {name} backend has no KV tiers. Leave out --dyn-kv-*.")
-        gpus = len(set(pool.gpus) or machine.gpus)
-        file_flags = _with_gpus_counted(pool.file_flags, gpus // pool.workers)
-        file_flags = merge_engine_flags(file_flags, pool.pool_flags, backend.aliases)
-        merged = merge_engine_flags(file_flags, pool.command_line_flags, backend.aliases)
-        flags, needless = remove_server_flags(merged, backend)
-        pools.append(PoolPlan(pool, backend, flags, [*pool.file_notices, *notices, *needless]))
-    return pools
+    """Choose each pool's backend, and merge its engine flags from all sources."""
+    return [_plan_pool(pool, settings, machine, environ) for pool in settings.pools]
 
 
-def _with_gpus_counted(flags: Sequence[EngineFlag], gpus: int) -> list[EngineFlag]:
-    """With one GPU or none, such a flag asks for nothing."""
+def _plan_pool(
+    pool: PoolSettings, settings: ServerSettings, machine: Machine, environ: Mapping[str, str]
+) -> PoolPlan:
+    notices = list(pool.file_notices)
+    if pool.model_is_default:
+        notices.append(f"No model was given, so dyn uses its default, {pool.model}.")
+    name = pool.backend
+    if name is None:
+        name, reason = _choose_backend(Interpreter.find(pool.python), machine, environ)
+        notices.append(
+            f"Using the {name} backend, because {reason}. Pass --backend to choose another."
+        )
+    backend = load_backend(name)
+    if settings.tiers and not backend.supports_kv_offload:
+        raise ConfigError(
+            f"The {name} backend does not support KV cache offloading. Remove the --dyn-kv-* "
+            "options."
+        )
+    gpus = len(set(pool.gpus) or machine.gpus)
+    flags = _fill_in_gpu_count(pool.file_flags, gpus // pool.workers)
+    for overrides in (pool.pool_flags, pool.command_line_flags):
+        flags = merge_engine_flags(flags, overrides, backend.aliases)
+    flags, flag_notices = remove_server_flags(flags, backend)
+    return PoolPlan(pool, backend, flags, [*notices, *flag_notices])
+
+
+def _fill_in_gpu_count(flags: Sequence[EngineFlag], gpus: int) -> list[EngineFlag]:
+    """Resolve flags that mean "all GPUs". With fewer than two GPUs, such a flag is dropped."""
     return [
         replace(flag, args=(flag.args[0], str(gpus))) if flag.counts_gpus else flag
         for flag in flags
@@ -71,18 +120,18 @@ def _with_gpus_counted(flags: Sequence[EngineFlag], gpus: int) -> list[EngineFla
     ]
 
 
-def _best_backend(
+def _choose_backend(
     python: Interpreter, machine: Machine, environ: Mapping[str, str]
 ) -> tuple[str, str]:
-    """A name, and the reason for it."""
+    """Return the name of the fastest backend that can run here, and the reason for the choice."""
     backends = {next(iter(b.requires)): b for b in map(load_backend, FASTER_THAN_DEFAULT)}
     reason = "it is the default and no other engine is installed"
-    for module, version in python.installed(backends).items():
+    for module, version in python.find_versions(backends).items():
         backend = backends[module]
         if Installation(backend, version, ()).is_known_to_fail:
             reason = f"the installed {module} {version} is too old for dyn"
-            continue
-        if machine.gpus or not backend.needs_gpu(version, environ):
+        elif machine.gpus or not backend.needs_gpu(version, environ):
             return backend.name, f"{module} {version} is installed"
-        reason = f"the installed {module} needs a GPU and none is visible"
+        else:
+            reason = f"the installed {module} needs a GPU and none is visible"
     return DEFAULT, reason

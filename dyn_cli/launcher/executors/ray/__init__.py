@@ -1,5 +1,8 @@
-"""Workers on a Ray cluster.
+"""Running workers on a Ray cluster.
 
-For each one the launcher has an ordinary child, a Ray driver, which stands in for it. Ray removes
-what a dead driver made, so the keeper's promise reaches the cluster, and only the driver needs Ray.
+    launcher -> driver (a local child) -> actor (on a cluster node) -> worker
+
+For each worker, the launcher starts an ordinary child process, a Ray driver, which stands in for
+the worker. Ray removes whatever a dead driver has created, so killing the driver also frees the
+worker's GPUs in the cluster. The launcher itself never imports Ray.
 """

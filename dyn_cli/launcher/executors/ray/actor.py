@@ -1,8 +1,8 @@
-"""The actor: a launcher of one child, on a node of the cluster."""
+"""The Ray actor, which acts as the launcher of one worker or probe on a cluster node."""
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -12,9 +12,7 @@ from dyn_cli import __version__
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
 from dyn_cli.core.tasks import wait_first
-from dyn_cli.ipc.admin import LogLine
 from dyn_cli.ipc.control import (
-    DownloadResult,
     Drain,
     LogMessage,
     ProbeResult,
@@ -25,124 +23,137 @@ from dyn_cli.ipc.control import (
 from dyn_cli.launcher.admin.run_dir import open_run_dir
 from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, HIP_VARIABLE
-from dyn_cli.launcher.executors.ray.job import RayJob
+from dyn_cli.launcher.executors.ray.job import ActorEvent, ActorFinished, RayJob
+from dyn_cli.launcher.models.source import run_download
 from dyn_cli.launcher.planning.interpreter import Interpreter
-from dyn_cli.launcher.process_manager import ProcessManager, open_process_manager
+from dyn_cli.launcher.process_manager import (
+    PROBE_MODULE,
+    WORKER_MODULE,
+    ProcessManager,
+    open_process_manager,
+)
 from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import ProbeJob, WorkerJob
 
 
-class Ended(msgspec.Struct, frozen=True, tag=True):
-    pass
+class _RelayConsole(Console):
+    """A console that passes everything on to the driver, whose launcher prints it."""
 
-
-News = LogLine | StartupPhase | WorkerListening | ProbeResult | ProcessFailed | Ended
-
-
-class _Relay(Console):
-    def __init__(self) -> None:
+    def __init__(self, emit: Callable[[ActorEvent], None]) -> None:
         super().__init__()
-        self.news: asyncio.Queue[News] = asyncio.Queue()
-
-    def _print(self, source: str, message: LogMessage) -> None:
-        self.news.put_nowait(LogLine(source, message.format()))
+        self._emit = emit
 
     def show_phase(self, source: str, phase: StartupPhase, *, done: bool = False) -> None:
-        self.news.put_nowait(phase)
+        self._emit(phase)
+
+    def _print(self, source: str, message: LogMessage) -> None:
+        self._emit(message)
 
 
 class RayWorkerActor:
-    """Records travel as bytes, so that nothing depends on how Ray would serialize them."""
+    """The actor class. Jobs and events travel as msgpack, independent of Ray's serialization."""
 
     def __init__(self) -> None:
-        self._relay = _Relay()
+        self._events: asyncio.Queue[ActorEvent] = asyncio.Queue()
+        self._emit = self._events.put_nowait
+        self._console = _RelayConsole(self._emit)
         self._worker: ChildProcess | None = None
 
     async def run(self, encoded_job: bytes, node_address: str) -> None:
+        """Run a `RayJob`. Its outcome is the last event that `poll_events` returns."""
         try:
             await self._run(msgspec.msgpack.decode(encoded_job, type=RayJob), node_address)
         except (DynError, msgspec.DecodeError) as error:
             kind = ConfigError if isinstance(error, ConfigError) else LaunchError
-            failure = ErrorInfo.of(kind(f"On the node {node_address}: {error}"))
-            self._relay.news.put_nowait(ProcessFailed(failure))
+            self._emit(ProcessFailed(ErrorInfo.of(kind(f"On the node {node_address}: {error}"))))
         else:
-            self._relay.news.put_nowait(Ended())
+            self._emit(ActorFinished())
 
-    async def news(self) -> bytes:
-        """Waits for some."""
-        queue = self._relay.news
-        found = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-        return msgspec.msgpack.encode(found)
+    async def poll_events(self) -> bytes:
+        """Wait for an event, and return all pending events as an encoded list."""
+        events = [await self._events.get()]
+        while not self._events.empty():
+            events.append(self._events.get_nowait())
+        return msgspec.msgpack.encode(events)
 
     async def drain(self) -> None:
+        """Ask the worker to finish its requests and exit."""
         if self._worker:
             self._worker.send(Drain())
 
     async def _run(self, job: RayJob, node_address: str) -> None:
         if job.version != __version__:
             raise ConfigError(
-                f"dyn is {__version__}, not {job.version}. Install one release on all."
+                f"dyn {__version__} is installed, but the launcher runs dyn {job.version}. Install "
+                "the same release on every node."
             )
-        python, environ = Interpreter.find(job.python), dict(os.environ)
-        installation = await asyncio.to_thread(python.require, load_backend(job.work.backend))
-        if isinstance(job.work, ProbeJob) and job.work.visible_gpus:
-            for variable in (CUDA_VARIABLE, HIP_VARIABLE):  # it reserves none, and only looks
+        work, python, environ = job.work, Interpreter.find(job.python), dict(os.environ)
+        installation = await asyncio.to_thread(python.require, load_backend(work.backend))
+        if isinstance(work, ProbeJob) and work.visible_gpus:
+            # A probe reserves no GPU, so Ray hides them all. The engine's parser needs to see them.
+            for variable in (CUDA_VARIABLE, HIP_VARIABLE):
                 environ.pop(variable, None)
-        with open_run_dir(None) as files:
-            # Ray kills an actor's children when it goes, and the keeper has work to do then.
-            async with open_process_manager(files, self._relay, environ, indirect=True) as children:
-                if isinstance(job.work, ProbeJob):
-                    probed = children.ask(
-                        "probe",
-                        "dyn_cli.worker.subprocesses.probe",
-                        job.work,
-                        ProbeResult,
-                        python.path,
+        with open_run_dir(None) as run_dir:
+            # Ray kills an actor's direct children with it, just when the reaper has to clean up.
+            async with open_process_manager(
+                run_dir, self._console, environ, as_grandchildren=True
+            ) as processes:
+                if isinstance(work, ProbeJob):
+                    self._emit(
+                        await processes.run_job(
+                            "probe", PROBE_MODULE, work, ProbeResult, python.path
+                        )
                     )
-                    self._relay.news.put_nowait(await probed)
                     return
                 for warning in installation.warnings:
-                    self._relay.say(f"Warning: {warning}")
-                folders = {
-                    theirs: (
-                        await children.ask(
-                            "model", "dyn_cli.launcher.models.download", fetch, DownloadResult
-                        )
-                    ).directory
-                    for theirs, fetch in job.downloads.items()
+                    self._console.warning(warning)
+                directories = {
+                    launcher_directory: str(await run_download(processes, download))
+                    for launcher_directory, download in job.downloads.items()
                 }
-                work = _localized(job.work, folders, files.folder, node_address)
-                await self._serve(children, work, python)
+                work = _adapt_to_node(work, directories, run_dir.path, node_address)
+                await self._run_worker(processes, work, python)
 
-    async def _serve(self, children: ProcessManager, work: WorkerJob, python: Interpreter) -> None:
-        self._worker = child = await children.spawn(
-            "it", "dyn_cli.worker", work, python=python.path
-        )
+    async def _run_worker(
+        self, processes: ProcessManager, job: WorkerJob, python: Interpreter
+    ) -> None:
+        child = await processes.spawn("the worker", WORKER_MODULE, job, python=python.path)
+        self._worker = child
         try:
-            self._relay.news.put_nowait(await child.expect(WorkerListening))
+            self._emit(await child.expect(WorkerListening))
         except LaunchError:
-            raise LaunchError(child.cause()) from None  # its lines have been passed on
-        await wait_first(child.gone(), child.kill_when_frozen(work.fault_tolerance.stall_timeout_s))
+            # The launcher has already received the last lines, and adds them to the error itself.
+            raise LaunchError(child.describe_exit()) from None
+        await wait_first(child.wait(), child.kill_when_frozen(job.fault_tolerance.stall_timeout_s))
         if child.status:
-            raise LaunchError(child.cause())
+            raise LaunchError(child.describe_exit())
 
 
-def _localized(work: WorkerJob, folders: Mapping[str, str], scratch: Path, host: str) -> WorkerJob:
-    def here(text: str) -> str:
-        return folders.get(text, text)
+def _adapt_to_node(
+    job: WorkerJob, directories: Mapping[str, str], scratch_dir: Path, host: str
+) -> WorkerJob:
+    """Replace the launcher's paths and address in a job with those of this node."""
+
+    def translate(text: str) -> str:
+        return directories.get(text, text)
 
     card = replace(
-        work.card, model_dir=here(work.card.model_dir), tokenizer_dir=here(work.card.tokenizer_dir)
+        job.card,
+        model_dir=translate(job.card.model_dir),
+        tokenizer_dir=translate(job.card.tokenizer_dir),
     )
-    for folder in (card.model_dir, card.tokenizer_dir):
-        if not Path(folder).is_dir():
-            raise ConfigError(f"there is no {folder}. Put it on every node, or name a hub model.")
-    assert work.links
+    for directory in (card.model_dir, card.tokenizer_dir):
+        if not Path(directory).is_dir():
+            raise ConfigError(
+                f"the directory {directory} does not exist. Put the model there on every node, or "
+                "name a model on the Hugging Face Hub."
+            )
+    assert job.links
     return replace(
-        work,
-        engine_args=list(map(here, work.engine_args)),
-        model=replace(work.model, card=card),
-        links=replace(work.links, host=host),
-        scratch_dir=str(scratch),
-        offload=replace(work.offload, scratch_dir=str(scratch)) if work.offload else None,
+        job,
+        engine_args=list(map(translate, job.engine_args)),
+        model=replace(job.model, card=card),
+        links=replace(job.links, host=host),
+        scratch_dir=str(scratch_dir),
+        offload=replace(job.offload, scratch_dir=str(scratch_dir)) if job.offload else None,
     )

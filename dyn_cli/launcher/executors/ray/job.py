@@ -1,57 +1,39 @@
-"""What a driver is asked to have run on the cluster."""
-
-from pathlib import Path
+"""The job that the launcher sends to a Ray driver, and the events that the actor sends back."""
 
 from msgspec import Struct
 
-from dyn_cli import __version__
-from dyn_cli.config.settings import ServerSettings
-from dyn_cli.core.backend import Probe
-from dyn_cli.launcher.models.download_job import FetchJob
-from dyn_cli.launcher.models.source import local_folder
-from dyn_cli.launcher.planning.pools import PoolPlan
+from dyn_cli.ipc.control import (
+    LogMessage,
+    ProbeResult,
+    ProcessFailed,
+    StartupPhase,
+    WorkerListening,
+)
+from dyn_cli.launcher.models.weight_files import DownloadJob
 from dyn_cli.worker.jobs import ProbeJob, WorkerJob
-
-RAY_MODULE = "dyn_cli.launcher.executors.ray.driver"
 
 
 class RayJob(Struct, frozen=True, kw_only=True):
+    """A worker or a probe to run on one node of the cluster."""
+
     address: str
     version: str
+    """The launcher's version of dyn, which the node must have too."""
     placement_timeout_s: float
     gpus: int
     python: str | None
     work: ProbeJob | WorkerJob
-    downloads: dict[str, FetchJob]
-    """By the folder that it has on the launcher's host. Other folders must be on every node."""
+    downloads: dict[str, DownloadJob]
+    """The models that the node must download, by their directory on the launcher's host.
+
+    Any other directory in `work` must exist on every node.
+    """
 
 
-def ray_job(
-    settings: ServerSettings, pool: PoolPlan, work: ProbeJob | WorkerJob, probe: Probe
-) -> RayJob:
-    assert settings.cluster
-    assert settings.ray
-    own, downloads = pool.settings, {}
-    if isinstance(work, WorkerJob):
-        for folder, name, weights in (
-            (work.card.tokenizer_dir, own.tokenizer or own.model, ()),
-            (work.card.model_dir, own.model, probe.weights),
-        ):
-            if not local_folder(name):
-                downloads[folder] = FetchJob(
-                    repo=name,
-                    revision=Path(folder).name,  # the commit
-                    cache_dir=own.download_dir,
-                    with_code=own.trust_remote_code,
-                    weights=weights,
-                    token=own.hf_token,
-                )
-    return RayJob(
-        address=settings.ray,
-        version=__version__,
-        placement_timeout_s=settings.cluster.placement_timeout_s,
-        gpus=probe.gpus_per_worker,
-        python=own.python,
-        work=work,
-        downloads=downloads,
-    )
+class ActorFinished(Struct, frozen=True, tag="Ended"):
+    """The actor's last event when its work has ended without an error."""
+
+
+ActorEvent = (
+    LogMessage | StartupPhase | WorkerListening | ProbeResult | ProcessFailed | ActorFinished
+)

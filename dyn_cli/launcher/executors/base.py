@@ -1,0 +1,77 @@
+"""The contract between the launcher and the place where its workers run."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from dyn_cli.core.backend import Probe
+from dyn_cli.launcher.devices.allocator import Placement
+from dyn_cli.launcher.devices.gpu_request import GpuRequest
+from dyn_cli.launcher.planning.interpreter import Interpreter
+from dyn_cli.launcher.planning.pools import DesiredReplicas, PoolPlan, PreparedPool
+from dyn_cli.process.child import ChildProcess
+from dyn_cli.worker.jobs import WorkerJob
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class WorkerSlot:
+    """The resources that are reserved for one worker, which it keeps across restarts."""
+
+    pool: PreparedPool
+    placement: Placement
+    host_tier_parts: int
+    """The worker gets one of this many equal parts of the KV cache's host tier."""
+
+
+class Executor(Protocol):
+    """A place to run workers: this machine, or a Ray cluster.
+
+    The methods are listed in the order in which a launch calls them. Checks raise `ConfigError`.
+    """
+
+    @property
+    def is_local(self) -> bool:
+        """Whether workers use this machine's GPUs, memory and installed engines."""
+
+    async def check_host(self) -> None:
+        """Check the server-wide settings against the workers' host, where that is known."""
+
+    def find_interpreter(self, pool: PoolPlan) -> Interpreter:
+        """Return the interpreter for the pool's processes on this machine. This may block."""
+
+    async def probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
+        """Run the engine's argument parser. Also return the local GPUs that each worker needs."""
+
+    def check_capacity(self, desired: DesiredReplicas) -> None:
+        """Check that all the desired workers could run at once, where that is known in advance."""
+
+    async def fetch_weights(self, pool: PreparedPool) -> None:
+        """Download the weights that must be on this machine before the pool's workers start."""
+
+    def find_blocker(
+        self, pool: PreparedPool, desired: DesiredReplicas, surplus: Sequence[WorkerSlot]
+    ) -> WorkerSlot | None:
+        """Return the slot to release before `pool` can have one more worker, or None if it fits.
+
+        `surplus` is not empty, and lists the candidates in order of preference.
+        """
+
+    def reserve(
+        self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None
+    ) -> WorkerSlot:
+        """Reserve resources for a worker. The slot `replaces` is released once that one serves."""
+
+    def start_worker(
+        self, slot: WorkerSlot, job: WorkerJob
+    ) -> AbstractAsyncContextManager[ChildProcess]:
+        """Spawn a worker. The caller waits inside the block until the engine has loaded."""
+
+    def release(self, slot: WorkerSlot) -> None:
+        """Free the resources of a worker that has exited and will not be restarted."""
+
+
+def count_host_tier_parts(desired: DesiredReplicas, reserved: Iterable[WorkerSlot]) -> int:
+    """Return `host_tier_parts` for a new worker. It never gets more than a worker that stays."""
+    staying = (slot.host_tier_parts for slot in reserved if slot.pool in desired)
+    return max([sum(desired.values()), *staying])

@@ -1,0 +1,142 @@
+"""The executor that runs workers as child processes on this machine."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from fractions import Fraction
+
+from dyn_cli.core.backend import Probe
+from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.ipc.control import ProbeResult, StartupPhase
+from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
+from dyn_cli.launcher.devices.gpu_request import GpuRequest, resolve_gpu_request
+from dyn_cli.launcher.executors.base import WorkerSlot, count_host_tier_parts
+from dyn_cli.launcher.models.source import ModelSource
+from dyn_cli.launcher.planning.interpreter import Interpreter
+from dyn_cli.launcher.planning.kv_offload import check_tiers
+from dyn_cli.launcher.planning.pools import DesiredReplicas, PoolPlan, PreparedPool
+from dyn_cli.launcher.process_manager import PROBE_MODULE, WORKER_MODULE
+from dyn_cli.process.child import ChildProcess
+from dyn_cli.worker.jobs import ProbeJob, WorkerJob
+
+
+class LocalExecutor:
+    """An `Executor` that divides this machine's GPUs, cores and host tier among the workers."""
+
+    is_local = True
+
+    def __init__(self, context: LaunchContext) -> None:
+        self._context = context
+        self._console = context.console
+        self._devices = DeviceAllocator(context.machine, context.environ)
+        self._slots: list[WorkerSlot] = []
+        self._gpu_start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        tiers = context.settings.tiers
+        # --dyn-kv-host-size is a total for the machine, while --dyn-kv-host-blocks is per worker.
+        self._is_host_tier_divided = tiers is not None and not tiers.host.blocks
+
+    async def check_host(self) -> None:
+        tiers = self._context.settings.tiers
+        if tiers:
+            for message in await asyncio.to_thread(check_tiers, tiers):
+                self._console.log(message)
+
+    def find_interpreter(self, pool: PoolPlan) -> Interpreter:
+        python = Interpreter.find(pool.settings.python)
+        for warning in python.require(pool.backend).warnings:
+            self._console.warning(warning)
+        return python
+
+    async def probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
+        backend, machine = pool.backend, self._context.machine
+        if backend.probe_imports_engine:
+            job = ProbeJob(
+                backend=backend.name, engine_args=pool.user_args, visible_gpus=len(machine.gpus)
+            )
+            result = await self._context.processes.run_job(
+                backend.name, PROBE_MODULE, job, ProbeResult, python.path
+            )
+            probe = result.probe
+        else:
+            probe = backend.probe(pool.user_args, len(machine.gpus))
+        return probe, resolve_gpu_request(pool.settings, probe, machine)
+
+    def check_capacity(self, desired: DesiredReplicas) -> None:
+        self._devices.check(_compute_gpu_demand(desired))
+        if not self._is_host_tier_divided:
+            return
+        parts = [slot.host_tier_parts for slot in self._slots if slot.pool in desired]
+        if parts and min(parts) < sum(desired.values()):
+            raise ConfigError(
+                f"--dyn-kv-host-size is already divided among {min(parts)} workers, so a new one "
+                "would get no memory. Raise dyn-workers in the config file and run `dyn reload`, "
+                "which divides the memory again."
+            )
+
+    async def fetch_weights(self, pool: PreparedPool) -> None:
+        source = ModelSource(pool.plan.settings, self._context.processes)
+        await source.fetch_weights(pool.card, pool.probe.weights)
+
+    def find_blocker(
+        self, pool: PreparedPool, desired: DesiredReplicas, surplus: Sequence[WorkerSlot]
+    ) -> WorkerSlot | None:
+        demand = _compute_gpu_demand(desired)
+        if not self._devices.has_room(pool.gpus, demand):
+            usable = self._devices.list_usable_gpus(pool.gpus, demand)
+            return next((slot for slot in surplus if usable & set(slot.placement.gpus)), surplus[0])
+        if self._is_host_tier_divided:
+            used = sum(Fraction(1, slot.host_tier_parts) for slot in self._slots)
+            if used + Fraction(1, sum(desired.values())) > 1:
+                return surplus[0]
+        return None
+
+    def reserve(
+        self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None
+    ) -> WorkerSlot:
+        leaving = replaces.placement if replaces else None
+        placement = self._devices.allocate(pool.gpus, _compute_gpu_demand(desired), leaving)
+        slot = WorkerSlot(pool, placement, count_host_tier_parts(desired, self._slots))
+        self._slots.append(slot)
+        return slot
+
+    @asynccontextmanager
+    async def start_worker(self, slot: WorkerSlot, job: WorkerJob) -> AsyncIterator[ChildProcess]:
+        """Spawn a worker once no other worker is starting on its GPUs.
+
+        Engines size their KV cache from the free memory, so two must not measure it at once.
+        """
+        placement = slot.placement
+        async with AsyncExitStack() as locks:
+            for gpu in sorted(placement.gpus):  # one order for all workers avoids a deadlock
+                if self._gpu_start_locks[gpu].locked():
+                    waiting = StartupPhase(f"waiting for another worker to start on GPU {gpu}")
+                    self._console.show_phase(job.id, waiting)
+                await locks.enter_async_context(self._gpu_start_locks[gpu])
+            where = f" on {placement.summary}" if placement.summary else ""
+            self._console.show_phase(job.id, StartupPhase(f"starting{where}"))
+            try:
+                yield await self._context.processes.spawn(
+                    job.id, WORKER_MODULE, job, python=slot.pool.python.path, placement=placement
+                )
+            except DynError as error:
+                if self._devices.is_shared(placement):
+                    error.args = (f"{error}\n{_describe_shared_gpu(job.id, slot)}",)
+                raise
+
+    def release(self, slot: WorkerSlot) -> None:
+        self._slots.remove(slot)
+        self._devices.release(slot.placement)
+
+
+def _compute_gpu_demand(desired: DesiredReplicas) -> GpuDemand:
+    return {pool.gpus: workers for pool, workers in desired.items()}
+
+
+def _describe_shared_gpu(worker_name: str, slot: WorkerSlot) -> str:
+    flag = slot.pool.gpus.memory_flag or "the engine's memory limit"
+    return (
+        f"{worker_name} shares {slot.placement.summary} with other workers. If it ran out of GPU "
+        f"memory, lower {flag} for the workers there, or name more GPUs in --dyn-gpus."
+    )
