@@ -36,7 +36,9 @@ class EtcdClient:
         self._token: str | None = None
         # This header makes an etcd member that has lost its leader fail calls, instead of hanging.
         headers = {"grpc-metadata-hasleader": "true"}
-        self._http = httpx.AsyncClient(headers=headers, verify=_load_tls_context(settings), trust_env=False)
+        self._http = httpx.AsyncClient(
+            headers=headers, verify=_load_tls_context(settings), trust_env=False
+        )
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -54,7 +56,9 @@ class EtcdClient:
         await self._call("lease/revoke", ID=lease)
 
     async def put(self, key: str, value: bytes, lease: str) -> None:
-        await self._call("kv/put", key=self._encode_key(key), value=b64encode(value).decode(), lease=lease)
+        await self._call(
+            "kv/put", key=self._encode_key(key), value=b64encode(value).decode(), lease=lease
+        )
 
     async def delete(self, key: str) -> None:
         await self._call("kv/deleterange", key=self._encode_key(key))

@@ -44,7 +44,7 @@ class _OutageTracker:
 
 
 class RegistrationPublisher:
-    """A set of registrations that `run` keeps in etcd, under a lease that ends with this process."""
+    """The registrations that `run` keeps in etcd, under a lease that ends with this process."""
 
     def __init__(self, etcd: EtcdClient, log: Callable[[LogMessage], None]) -> None:
         self._etcd = etcd

@@ -135,7 +135,7 @@ class Deployment:
         return desired
 
     async def _register_new_model(self, model: ModelSpec) -> None:
-        """Register a new model. `_apply` updates a known one, after its new workers have started."""
+        """Register a new model. `_apply` updates a known one, once its new workers serve."""
         known = self._directory.models.get(model.card.name)
         if known is None:
             await self._directory.register_model(model)

@@ -107,7 +107,9 @@ class FrontendReplica:
         await wait_first(
             wait_all(*loads), child.kill_when_frozen(job.fault_tolerance.stall_timeout_s)
         )
-        failure = next(filter(None, (load.result() for load in loads if not load.cancelled())), None)
+        failure = next(
+            filter(None, (load.result() for load in loads if not load.cancelled())), None
+        )
         if failure:
             await child.kill_with_reason(
                 f"cannot load its preprocessor: {failure.message.rstrip('.')}"

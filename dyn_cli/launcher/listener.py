@@ -53,7 +53,9 @@ def _listen_on_path(path: Path) -> Iterator[socket.socket]:
         fix = "Pass a short path in a directory that exists and that you can write to."
         if error.errno == errno.EADDRINUSE:
             fix = "Stop the server that uses it, or pass a path where no file exists."
-        raise ConfigError(f"--uds: cannot listen on {path}: {_describe_error(error)}. {fix}") from error
+        raise ConfigError(
+            f"--uds: cannot listen on {path}: {_describe_error(error)}. {fix}"
+        ) from error
     try:
         with listener:
             yield listener

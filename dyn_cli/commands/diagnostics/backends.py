@@ -21,7 +21,10 @@ def list_backends(python: str | None, *, as_json: bool) -> str:
     entries = [_describe_backend(name, interpreter) for name in backend_names()]
     if as_json:
         return json.dumps(entries, indent=2)
-    head = [f"Interpreter: {interpreter.path}", *_format_row("all support", ", ".join(COMMON_FIELDS))]
+    head = [
+        f"Interpreter: {interpreter.path}",
+        *_format_row("all support", ", ".join(COMMON_FIELDS)),
+    ]
     return "\n\n".join("\n".join(lines) for lines in [head, *map(_format_entry, entries)])
 
 

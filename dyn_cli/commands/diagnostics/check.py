@@ -77,7 +77,9 @@ async def _compare(pool: PoolPlan, console: Console, environ: Mapping[str, str])
     with open_run_dir(None) as run_dir:
         async with open_process_manager(run_dir, console, environ) as processes:
             card = await ModelSource(pool.settings, processes).fetch_card()
-            processors = choose_processors(card, inspect_model_support(card), settings, pool.backend)
+            processors = choose_processors(
+                card, inspect_model_support(card), settings, pool.backend
+            )
             builtin_results = _run_builtin_processors(processors)
             if builtin_results:
                 console.show_phase(name, StartupPhase("running its own processors"))

@@ -94,7 +94,7 @@ class ParityReport:
         ]
         if not self.backend.postprocessor:
             lines.append(
-                "This backend uses dyn's output parsers, so only prompts and decoded text can differ."
+                "This backend uses dyn's parsers, so only prompts and decoded text can differ."
             )
         lines.append("")
         for comparison in self.comparisons:

@@ -5,7 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -47,13 +47,12 @@ def doctor(args: Sequence[str], environ: Mapping[str, str]) -> bool:
     settings = resolve_settings(args, environ)
     findings = []
 
-    async def collect() -> None:
-        async for finding in _run_checks(settings, environ):
-            findings.append(finding)
-            if not settings.json:
-                write_line(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
+    def report(finding: Finding) -> None:
+        findings.append(finding)
+        if not settings.json:
+            write_line(sys.stdout, f"{finding.result:9}{finding.check:14}{finding.detail}")
 
-    asyncio.run(collect())
+    asyncio.run(_run_checks(settings, environ, report))
     is_ok = all(finding.result != "problem" for finding in findings)
     if settings.json:
         write_line(sys.stdout, msgspec.json.encode({"ok": is_ok, "checks": findings}).decode())
@@ -61,13 +60,13 @@ def doctor(args: Sequence[str], environ: Mapping[str, str]) -> bool:
 
 
 async def _run_checks(
-    settings: ServerSettings, environ: Mapping[str, str]
-) -> AsyncIterator[Finding]:
+    settings: ServerSettings, environ: Mapping[str, str], report: Callable[[Finding], None]
+) -> None:
     machine = inspect_machine(environ)
     try:
         pools = plan_pools(settings, machine, environ)
     except DynError as error:
-        yield Finding("settings", "problem", str(error))
+        report(Finding("settings", "problem", str(error)))
         return
     with open_run_dir(None) as run_dir:
         async with open_launch_context(
@@ -75,9 +74,9 @@ async def _run_checks(
         ) as context:
             executor = create_executor(context)
             for finding in _check_machine(context, executor, pools):
-                yield finding
+                report(finding)
             for finding in await _check_launch(context, executor, pools):
-                yield finding
+                report(finding)
 
 
 def _check_machine(

@@ -151,7 +151,9 @@ class DeviceAllocator:
         all_cores = self._machine.cores
         edges = (n * len(all_cores) // workers for n in range(workers + 1))
         shares = [all_cores[start : max(end, start + 1)] for start, end in pairwise(edges)]
-        users = Counter(core for each in self._allocated if each is not leaving for core in each.cores)
+        users = Counter(
+            core for each in self._allocated if each is not leaving for core in each.cores
+        )
         cores = min(shares, key=lambda share: sum(users[core] for core in share) / len(share))
         summary = f"core {cores[0]}" if len(cores) == 1 else f"{len(cores)} cores"
         return Placement(summary, cores, {"OMP_NUM_THREADS": self._threads or str(len(cores))})

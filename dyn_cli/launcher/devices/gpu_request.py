@@ -51,7 +51,9 @@ def resolve_gpu_request(pool: PoolSettings, probe: Probe, machine: Machine) -> G
     return GpuRequest(pool.name, count, groups, probe.gpu_memory_fraction, probe.gpu_memory_flag)
 
 
-def _find_named_gpus(pool: PoolSettings, probe: Probe, machine: Machine) -> tuple[str, Sequence[str]]:
+def _find_named_gpus(
+    pool: PoolSettings, probe: Probe, machine: Machine
+) -> tuple[str, Sequence[str]]:
     """Return the option that names the pool's GPUs, as errors should show it, and those GPUs."""
     option = f"{pool.resolved['dyn-gpus'].origin}: --dyn-gpus"
     if not probe.devices:

@@ -72,12 +72,17 @@ def _parse_devices(listed: str) -> list[str]:
 
 
 def _list_nvidia_gpus(environ: Mapping[str, str]) -> list[str]:
-    return _run_driver_tool(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], environ).split()
+    return _run_driver_tool(
+        ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], environ
+    ).split()
 
 
 def _list_amd_gpus(environ: Mapping[str, str]) -> list[str]:
     try:
-        return [str(row["gpu"]) for row in json.loads(_run_driver_tool(["amd-smi", "list", "--json"], environ))]
+        return [
+            str(row["gpu"])
+            for row in json.loads(_run_driver_tool(["amd-smi", "list", "--json"], environ))
+        ]
     except (ValueError, TypeError, KeyError):
         return []
 

@@ -65,7 +65,9 @@ def main(job: DownloadJob, parent: ParentConnection) -> None:
     parent.report(DownloadResult(str(directory)))
 
 
-def _choose_files(job: DownloadJob, names: Iterable[str], directory: Path, fetch: _FetchFile) -> list[str]:
+def _choose_files(
+    job: DownloadJob, names: Iterable[str], directory: Path, fetch: _FetchFile
+) -> list[str]:
     """Return the repository's config and tokenizer files, and one set of weights."""
     usable = [name for name in names if not any(fnmatch(name, p) for p in _TRAINING_FILES)]
     weights = choose_weight_files(usable, prefer_cached_format(directory, job.weights), fetch)
@@ -170,7 +172,9 @@ def _convert_error(job: DownloadJob, error: Exception) -> DynError:
         case errors.HFValidationError() if re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", repo):
             return ConfigError(f"{repo} names a GGUF quantization. {NO_GGUF}")
         case errors.HFValidationError():
-            return ConfigError(f"{repo!r} is neither a directory nor a model name such as org/model.")
+            return ConfigError(
+                f"{repo!r} is neither a directory nor a model name such as org/model."
+            )
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             return ConfigError(
                 f"{repo} is neither a directory nor an accessible model on the Hugging Face Hub "

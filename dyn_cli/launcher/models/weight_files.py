@@ -98,7 +98,8 @@ def _list_extra_safetensors(top_level: Iterable[str]) -> list[str]:
     return [
         name
         for name in top_level
-        if name.endswith(".safetensors") and not any(fnmatchcase(name, p) for p in _COMPLETE_WEIGHTS)
+        if name.endswith(".safetensors")
+        and not any(fnmatchcase(name, p) for p in _COMPLETE_WEIGHTS)
     ]
 
 

@@ -13,7 +13,7 @@ from dyn_cli.processing.tokenizer.loading import get_tokenizer_path
 
 
 def identify_tokenizer(card: ModelCard) -> str:
-    """Return the digest of tokenizer.json, or the tokenizer's directory if there is no such file."""
+    """Return the digest of tokenizer.json, or the tokenizer's directory if it has no such file."""
     return card.tokenizer_digest if get_tokenizer_path(card).is_file() else card.tokenizer_dir
 
 

@@ -31,7 +31,9 @@ def format_dry_run(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
 
 
 def _format_table(report: dict[str, Any]) -> list[str]:
-    rows = [(name, _format_value(s["value"]), s["origin"]) for name, s in report["settings"].items()]
+    rows = [
+        (name, _format_value(s["value"]), s["origin"]) for name, s in report["settings"].items()
+    ]
     rows += [
         (flag["args"][0], shlex.join(flag["args"][1:]), flag["origin"])
         for flag in report["engine_flags"]
@@ -42,6 +44,7 @@ def _format_table(report: dict[str, Any]) -> list[str]:
 
 def _describe_options(resolved: Mapping[str, OptionValue], names: Iterable[str]) -> dict[str, Any]:
     """Return the value and origin of each named option."""
+
     def mask(name: str) -> object:
         given = resolved[name].value
         if not (given and OPTIONS[name].secret):
@@ -73,7 +76,9 @@ def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[s
             "id": f"worker-{number}",
             "pool": pool.settings.name,
             "backend": pool.backend.name,
-            "engine_args": _mask_secrets(pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)),
+            "engine_args": _mask_secrets(
+                pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)
+            ),
         }
         for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers))
     ]
@@ -81,7 +86,9 @@ def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[s
         **_build_pool_report(pools[0], names),
         "engine_args": workers[0]["engine_args"],
         "workers": workers,
-        "pools": [{"name": pool.settings.name, **_build_pool_report(pool, pool_options)} for pool in pools],
+        "pools": [
+            {"name": pool.settings.name, **_build_pool_report(pool, pool_options)} for pool in pools
+        ],
     }
 
 

@@ -17,7 +17,7 @@ _MIN_FREE_BYTES = 2**20
 
 
 def check_tiers(tiers: KvOffloadSettings) -> list[LogMessage]:
-    """Raise `ConfigError` for settings that cannot work, and return messages about lesser issues."""
+    """Raise `ConfigError` for settings that cannot work, and return any lesser findings."""
     if not hasattr(os, "memfd_create"):
         raise ConfigError("The --dyn-kv-* options work only on Linux. Remove them.")
     messages = [

@@ -18,7 +18,7 @@ from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
 
 @dataclass(frozen=True, slots=True)
 class PoolPlan:
-    """A pool's backend and engine flags, which are known without starting or downloading anything."""
+    """A pool's backend and engine flags, which are known before anything is started."""
 
     settings: PoolSettings
     backend: Backend
