@@ -4,7 +4,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
 from dyn_cli.processing.tokenizer.fast import Encode, fast_encoder
-from dyn_cli.processing.tokenizer.loading import IS_FAST, get_tokenizer_path
+from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, get_tokenizer_path
 from dyn_cli.processing.tokenizer.segments import SegmentCache, cut_points
 
 
@@ -17,7 +17,7 @@ class CachingPreprocessor:
         self._adds_tokens = plain.encode_text("a", True) != plain.encode_text("a", False)
         templates = "\0".join([*card.chat_templates.values(), *card.special_tokens.values()])
         self.cache = SegmentCache(cut_points(self._added, templates), cache_bytes)
-        self.is_fast = IS_FAST
+        self.is_fast = HAS_TOKENIZERS_V1
         self.decode = plain.decode
         self.highest_id: int | None = None
 

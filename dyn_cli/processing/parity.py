@@ -140,7 +140,7 @@ def _thinker(
             return think, ""
         case HarmonyFormat() as channels:
             thought = f"{channels.open}Hm.{channels.close}{channels.next_message}"
-            return lambda _: thought, f"{channels.final}<|message|>"
+            return lambda _: thought, f"{channels.final_channel}<|message|>"
     return lambda _: "", ""
 
 

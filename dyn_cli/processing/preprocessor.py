@@ -4,7 +4,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
-from dyn_cli.processing.tokenizer.loading import IS_FAST, load_tokenizer
+from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, load_tokenizer
 
 
 def default_preprocessor(card: ModelCard) -> Preprocessor:
@@ -23,7 +23,7 @@ class TemplatePreprocessor:
         return self._renderer.render(source) if isinstance(source, Chat) else source.text
 
     def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
-        if IS_FAST:
+        if HAS_TOKENIZERS_V1:
             encoding = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         else:  # the batch call, unlike this version's `encode`, frees the GIL and skips the offsets
             (encoding,) = self.tokenizer.encode_batch_fast(

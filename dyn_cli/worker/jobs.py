@@ -1,4 +1,7 @@
-"""What is asked of the processes that run in the engine's environment."""
+"""The jobs of the processes that run in the engine's Python environment.
+
+A job is the first message that a child process receives, and holds all of its settings.
+"""
 
 from msgspec import Struct
 
@@ -12,25 +15,32 @@ from dyn_cli.processing.parity import ParityCase
 
 
 class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):
+    """Check the user's engine arguments with the engine's own parser."""
+
     backend: str
     engine_args: list[str]
     visible_gpus: int
     only_help: bool = False
+    """Report the help text of the engine's flags instead."""
 
 
 class ParityJob(Struct, frozen=True, kw_only=True):
+    """Run the cases of `dyn check` through the engine's own processors."""
+
     backend: str
     card: ModelCard
     trials: list[ParityCase]
 
 
 class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
+    """Start an engine and serve it."""
+
     id: str
     backend: str
     engine_args: list[str]
     model: ModelSpec
     links: LinkSettings | None
-    """For frontends on other hosts. Without it, the link is a socket in `scratch_dir`."""
+    """How to listen for frontends on other hosts. If None, use a Unix socket in `scratch_dir`."""
     scratch_dir: str
     fault_tolerance: FaultToleranceSettings
     log_speculation: bool
@@ -47,6 +57,8 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class GrammarCompilerJob(Struct, frozen=True, kw_only=True):
+    """Compile grammars with one library, for one model's vocabulary."""
+
     backend: GrammarBackend
     card: ModelCard
     vocab_size: int

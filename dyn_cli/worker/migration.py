@@ -1,4 +1,9 @@
-"""Takes up an answer that began on another worker."""
+"""Continues a sequence that began on another worker.
+
+The frontend sends the original request, and the tokens and text that it has received so far. The
+engine continues after those tokens. The postprocessor replays them to rebuild its state, and only
+text that the frontend does not yet have is sent.
+"""
 
 from collections import defaultdict
 
@@ -6,85 +11,106 @@ from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import MigrationFailed
-from dyn_cli.core.processing import Answer
-from dyn_cli.core.request import Delta, FinishReason, Request, ToolCallDelta
+from dyn_cli.core.request import Delta, FinishReason, Request, ToolCallDelta, join_deltas
+from dyn_cli.processing.parsers.parts import OutputStream
 
-_DIFFERS = "another worker reads its tokens differently"
+_REPLAY_DIFFERS = "the new worker decodes its tokens differently"
 
 
-def continuation(request: Request, generated: list[int], engine: EngineInfo) -> Request:
-    """What the engine is asked, for the rest of the answer."""
+def build_resumed_request(request: Request, generated: list[int], engine: EngineInfo) -> Request:
+    """Return the request that makes the engine continue after the tokens in `generated`."""
     sampling = replace(request.sampling, prompt_logprobs=None)
     if engine.resumes:
         return replace(request, sampling=sampling, generated=generated)
+    # Any other engine gets the generated tokens as part of the prompt.
     if request.grammar:
         raise MigrationFailed(
             f"the {engine.backend} backend cannot start in the middle of a grammar"
         )
-    rest = replace(
-        sampling.reseeded(f"after {len(generated)}"),  # or it would repeat its first draws
+    sampling = replace(
+        sampling.reseeded(f"after {len(generated)}"),  # The same seed would repeat its first draws.
         max_tokens=sampling.max_tokens - len(generated),
         min_tokens=max(0, sampling.min_tokens - len(generated)),
     )
-    return replace(request, token_ids=request.token_ids + generated, sampling=rest)
+    return replace(request, token_ids=request.token_ids + generated, sampling=sampling)
 
 
-class ResumedAnswer:
-    """Replays the tokens through a fresh answer, and drops what the client already has.
+class ResumedOutputStream(OutputStream):
+    """Replays the old worker's tokens through a new stream, and drops the output already sent.
 
-    The two need not have held back the same, so the catching up can go on with later tokens.
+    The two workers' postprocessors may hold back different amounts of text. So the replay may yield
+    text that was never sent, or may catch up with the sent text only after some new tokens. Raises
+    `MigrationFailed` if the replay contradicts what was sent.
     """
 
-    def __init__(self, answer: Answer, sent: Delta) -> None:
-        self._answer = answer
-        self._content = _Channel(sent.content)
-        self._reasoning = _Channel(sent.reasoning)
-        self._names = {call.index: call.name for call in sent.tool_calls}
-        self._arguments: dict[int, _Channel] = defaultdict(_Channel)
-        self._arguments.update((c.index, _Channel(c.arguments)) for c in sent.tool_calls)
-        self._early: Delta | None = self._unsent(answer.push(sent.token_ids, None))
-        if self._early.finish:
-            raise MigrationFailed(_DIFFERS)
+    def __init__(self, stream: OutputStream, sent: Delta) -> None:
+        self._stream = stream
+        self._content = _SentText(sent.content)
+        self._reasoning = _SentText(sent.reasoning)
+        self._unmatched_names = {call.index: call.name for call in sent.tool_calls}
+        self._arguments: dict[int, _SentText] = defaultdict(_SentText)
+        self._arguments.update((call.index, _SentText(call.arguments)) for call in sent.tool_calls)
+        replayed = self._drop_sent(stream.push_ordered(sent.token_ids, None))
+        if replayed[-1].finish:
+            raise MigrationFailed(_REPLAY_DIFFERS)
+        # The frontend has already counted the replayed tokens, so only their unsent text remains.
+        self._backlog = [replace(delta, token_ids=[]) for delta in replayed if _get_kinds(delta)]
 
-    def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        delta = self._unsent(self._answer.push(token_ids, finish))
-        if early := self._early:
-            self._early = None
-            delta.content = early.content + delta.content
-            delta.reasoning = early.reasoning + delta.reasoning
-            delta.tool_calls = early.tool_calls + delta.tool_calls
-        return delta
+    def push_ordered(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
+        deltas = self._drop_sent(self._stream.push_ordered(token_ids, finish))
+        if not self._backlog:
+            return deltas
+        backlog, self._backlog = self._backlog, []
+        if _get_kinds(deltas[0]) <= _get_kinds(backlog[-1]):  # The kind does not change here.
+            deltas[0] = join_deltas([backlog.pop(), deltas[0]])
+        return backlog + deltas
 
-    def _unsent(self, delta: Delta) -> Delta:
-        unsent = replace(
+    def _drop_sent(self, deltas: list[Delta]) -> list[Delta]:
+        """Remove the sent output from one step's deltas. The last delta stays even if empty."""
+        *earlier, last = map(self._drop_sent_from_delta, deltas)
+        if last.finish and not self._has_caught_up:
+            raise MigrationFailed(_REPLAY_DIFFERS)
+        return [*filter(_get_kinds, earlier), last]
+
+    @property
+    def _has_caught_up(self) -> bool:
+        texts = (self._content, self._reasoning, *self._arguments.values())
+        return not self._unmatched_names and not any(text.unmatched for text in texts)
+
+    def _drop_sent_from_delta(self, delta: Delta) -> Delta:
+        return replace(
             delta,
-            content=self._content.unsent(delta.content),
-            reasoning=self._reasoning.unsent(delta.reasoning),
-            tool_calls=list(filter(None, map(self._unsent_call, delta.tool_calls))),
+            content=self._content.drop_sent(delta.content),
+            reasoning=self._reasoning.drop_sent(delta.reasoning),
+            tool_calls=list(filter(None, map(self._drop_sent_from_call, delta.tool_calls))),
         )
-        channels = (self._content, self._reasoning, *self._arguments.values())
-        if delta.finish and (self._names or any(channel.ahead for channel in channels)):
-            raise MigrationFailed(_DIFFERS)
-        return unsent
 
-    def _unsent_call(self, call: ToolCallDelta) -> ToolCallDelta | None:
+    def _drop_sent_from_call(self, call: ToolCallDelta) -> ToolCallDelta | None:
         name = call.name
-        if name is not None and call.index in self._names:
-            if self._names.pop(call.index) != name:
-                raise MigrationFailed(_DIFFERS)
+        if name is not None and call.index in self._unmatched_names:
+            if self._unmatched_names.pop(call.index) != name:
+                raise MigrationFailed(_REPLAY_DIFFERS)
             name = None
-        arguments = self._arguments[call.index].unsent(call.arguments)
+        arguments = self._arguments[call.index].drop_sent(call.arguments)
         return ToolCallDelta(call.index, name, arguments) if arguments or name is not None else None
 
 
-class _Channel:
-    def __init__(self, sent: str = "") -> None:
-        self.ahead = sent
-        """What the client has, and the replay has yet to produce."""
+def _get_kinds(delta: Delta) -> set[str]:
+    """Return the kinds of output that a delta has, if any."""
+    return {kind for kind in ("reasoning", "content", "tool_calls") if getattr(delta, kind)}
 
-    def unsent(self, text: str) -> str:
-        shared = min(len(text), len(self.ahead))
-        if text[:shared] != self.ahead[:shared]:
-            raise MigrationFailed(_DIFFERS)
-        self.ahead = self.ahead[shared:]
-        return text[shared:]
+
+class _SentText:
+    """One text that the frontend has part of: the content, the reasoning or a call's arguments."""
+
+    def __init__(self, sent: str = "") -> None:
+        self.unmatched = sent
+        """The sent text that the new stream has not yet reproduced."""
+
+    def drop_sent(self, text: str) -> str:
+        """Match the new stream's next text against the sent text, and return what is new."""
+        overlap = min(len(text), len(self.unmatched))
+        if text[:overlap] != self.unmatched[:overlap]:
+            raise MigrationFailed(_REPLAY_DIFFERS)
+        self.unmatched = self.unmatched[overlap:]
+        return text[overlap:]

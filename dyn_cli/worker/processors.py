@@ -1,73 +1,41 @@
-"""Makes the preprocessor or postprocessor that a stage calls for."""
-
-import msgspec
+"""Loads the pre- or postprocessor that the launcher chose: dyn's, an engine's or a user's."""
 
 from dyn_cli.backends.common import transformers_processing
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Answer, Postprocessor, Preprocessor, ProcessorChoice, Prompt
-from dyn_cli.core.request import Delta, FinishReason, Request, Sampling
+from dyn_cli.core.processing import Postprocessor, Preprocessor, ProcessorChoice
 from dyn_cli.processing.plugins import load_plugin
 from dyn_cli.processing.postprocessor import default_postprocessor
-from dyn_cli.worker.plugins import checked
+from dyn_cli.worker.handles import PostprocessorHandle
 
 
-def engines_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
-    return (backend.preprocessor or transformers_processing.preprocessor)(card)
-
-
-def engines_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
-    return (backend.postprocessor or transformers_processing.postprocessor)(card)
-
-
-def load_preprocessor(stage: ProcessorChoice, backend: Backend, card: ModelCard) -> Preprocessor:
-    """For a helper process. dyn's own runs in the frontend."""
-    if stage.factory is None:
-        return engines_preprocessor(backend, card)
+def load_preprocessor(choice: ProcessorChoice, backend: Backend, card: ModelCard) -> Preprocessor:
+    """Load a user's or the engine's preprocessor. dyn's own runs in the frontend instead."""
+    if choice.factory is None:
+        return load_engine_preprocessor(backend, card)
     plugin: Preprocessor = load_plugin(
-        "--dyn-preprocessor", stage.factory, card, "encode", "decode"
+        "--dyn-preprocessor", choice.factory, card, "encode", "decode"
     )
     return plugin
 
 
-def load_postprocessor(stage: ProcessorChoice, backend: Backend, card: ModelCard) -> Postprocessor:
-    if stage.factory is not None:
-        return _CheckedPostprocessor(
-            load_plugin("--dyn-postprocessor", stage.factory, card, "begin")
-        )
-    if stage.code == "engine":
-        return engines_postprocessor(backend, card)
-    return default_postprocessor(card)
+def load_postprocessor(
+    choice: ProcessorChoice, backend: Backend, card: ModelCard
+) -> PostprocessorHandle:
+    """Load a user's, the engine's or dyn's postprocessor. Only a user's output is validated."""
+    if choice.factory is not None:
+        plugin = load_plugin("--dyn-postprocessor", choice.factory, card, "begin")
+        return PostprocessorHandle(plugin, validate=True)
+    if choice.code == "engine":
+        return PostprocessorHandle(load_engine_postprocessor(backend, card))
+    return PostprocessorHandle(default_postprocessor(card))
 
 
-def checked_prompt(value: object) -> Prompt:
-    """The frontend would blame the client for a bad field."""
-    prompt = checked(value, Prompt)
-    if unknown := prompt.sampling.keys() - set(Sampling.__struct_fields__):
-        raise TypeError(f"Sampling has no field {min(unknown)}")
-    msgspec.convert({"max_tokens": 1} | prompt.sampling, Sampling, str_keys=True)
-    return prompt
+def load_engine_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
+    """Load the backend's own preprocessor, or the one built on transformers if it has none."""
+    return (backend.preprocessor or transformers_processing.preprocessor)(card)
 
 
-class _CheckedPostprocessor:
-    def __init__(self, plugin: Postprocessor) -> None:
-        self._plugin = plugin
-        self.reasoning_markers = getattr(plugin, "reasoning_markers", lambda: None)
-
-    def begin(self, request: Request) -> Answer:
-        return _CheckedAnswer(self._plugin.begin(request))
-
-
-class _CheckedAnswer:
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-        self._named_calls: set[int] = set()
-
-    def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        delta = checked(self._answer.push(token_ids, finish), Delta)
-        self._named_calls.update(call.index for call in delta.tool_calls if call.name)
-        if not self._named_calls.issuperset(call.index for call in delta.tool_calls):
-            raise TypeError("a call's first ToolCallDelta needs a name")
-        delta.token_ids = delta.token_ids or token_ids  # usage is counted from them
-        delta.finish = delta.finish or finish
-        return delta
+def load_engine_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
+    """Load the backend's own postprocessor, or the one built on transformers if it has none."""
+    return (backend.postprocessor or transformers_processing.postprocessor)(card)

@@ -1,4 +1,4 @@
-"""Accepts frontends' links, and keeps them all informed of the engine's cache and load."""
+"""Accepts links from frontends, and keeps them all informed of the engine's KV cache and load."""
 
 import asyncio
 import os
@@ -23,109 +23,126 @@ from dyn_cli.ipc.link import (
 from dyn_cli.ipc.transport import LinkSettings, listen
 from dyn_cli.kvcache.events.mirror import CacheMirror
 from dyn_cli.worker.runner import RequestRunner
-from dyn_cli.worker.session import LinkSession
+from dyn_cli.worker.session import FrontendLink, LinkSession
 
-_MAX_HEARTBEAT_S = 0.25
+_HEARTBEATS_PER_STALL_TIMEOUT = 10
+_MAX_HEARTBEAT_INTERVAL_S = 0.25
 
 
 class LinkServer:
+    """The worker's server. Each frontend has one link to it, served by one `LinkSession`."""
+
     def __init__(
-        self, worker_id: str, pipeline: RequestRunner, info: EngineInfo, model: ModelSpec
+        self, worker_id: str, runner: RequestRunner, info: EngineInfo, model: ModelSpec
     ) -> None:
-        self._id = worker_id
-        self._engine = pipeline.engine
-        self._pipeline = pipeline
+        self._worker_id = worker_id
+        self._runner = runner
         self._info = info
         self._model = model
-        self._caches = [CacheMirror() for _ in range(info.dp_size)]
-        self._links: dict[MessageChannel[ToWorker, ToFrontend], asyncio.Task[None]] = {}
-        self._sequences: dict[MessageChannel[ToWorker, ToFrontend], LinkSession] = {}
-        self._leaving = False
+        # A copy of each rank's cache contents, for frontends that connect later.
+        self._mirrors = [CacheMirror() for _ in range(info.dp_size)]
+        self._link_tasks: dict[FrontendLink, asyncio.Task[None]] = {}
+        self._sessions: dict[FrontendLink, LinkSession] = {}
+        self._is_draining = False
 
     @asynccontextmanager
-    async def listening(self, where: str | LinkSettings) -> AsyncIterator[str]:
-        """At a socket's path, or for other hosts. Yields the address."""
-        if isinstance(where, str):
-            server, address = await asyncio.start_unix_server(self._accept, where), where
+    async def listening(self, endpoint: str | LinkSettings) -> AsyncIterator[str]:
+        """Listen on a Unix socket's path, or on TCP for other hosts, and yield the address."""
+        if isinstance(endpoint, str):
+            server, address = await asyncio.start_unix_server(self._accept, endpoint), endpoint
         else:
-            server, address = await listen(self._accept, where)
+            server, address = await listen(self._accept, endpoint)
         try:
             yield address
         finally:
             server.close()
-            for task in self._links.values():
+            for task in self._link_tasks.values():
                 task.cancel()
-            await self._links_closed()
+            await self._wait_for_links_to_close()
 
     async def run(self, stall_timeout_s: float, progress_timeout_s: float) -> None:
-        """Raises if the engine dies or hangs."""
-        ranks = [self._pipeline.progress[n] for n in range(self._info.dp_size)]
+        """Run the engine, the heartbeats and the watchdogs. Raise if the engine dies or hangs."""
+        watchdogs = [self._runner.watchdogs[dp_rank] for dp_rank in range(self._info.dp_size)]
+        interval_s = min(stall_timeout_s / _HEARTBEATS_PER_STALL_TIMEOUT, _MAX_HEARTBEAT_INTERVAL_S)
         await wait_all(
-            self._engine.run(self._publish),
-            self._beat(min(stall_timeout_s / 10, _MAX_HEARTBEAT_S)),
-            *(rank.watch(stall_timeout_s, progress_timeout_s) for rank in ranks),
+            self._runner.engine.run(self._publish_cache_events),
+            self._send_heartbeats_forever(interval_s),
+            *(watchdog.watch(stall_timeout_s, progress_timeout_s) for watchdog in watchdogs),
         )
 
     async def drain(self, timeout_s: float) -> None:
-        """Each frontend closes its link once it has no request here."""
-        self._leaving = True
+        """Reject new links, and wait until the existing ones close or the timeout passes.
+
+        A frontend closes its link when its last request here has finished or migrated.
+        """
+        self._is_draining = True
         self._broadcast(WorkerDraining())
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._links_closed(), timeout_s)
+            await asyncio.wait_for(self._wait_for_links_to_close(), timeout_s)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if self._leaving:
+        # This is not a coroutine, so no cache event can fall between the snapshot and the moment
+        # at which the link starts to receive broadcasts.
+        if self._is_draining:
             writer.close()
             return
-        link: MessageChannel[ToWorker, ToFrontend] = MessageChannel(reader, writer, ToWorker)
+        link: FrontendLink = MessageChannel(reader, writer, ToWorker)
         link.send(
             WorkerHello(
                 protocol_version=PROTOCOL_VERSION,
-                worker=self._id,
+                worker=self._worker_id,
                 pid=os.getpid(),
                 card=self._model.card,
                 engine=self._info,
-                cached=[cache.snapshot() for cache in self._caches],
+                cached=[mirror.snapshot() for mirror in self._mirrors],
             )
         )
-        self._links[link] = asyncio.create_task(self._serve(link))
+        self._link_tasks[link] = asyncio.create_task(self._serve_link(link))
 
-    async def _serve(self, link: MessageChannel[ToWorker, ToFrontend]) -> None:
-        sequences = self._sequences[link] = LinkSession(link, self._pipeline, self._model)
+    async def _serve_link(self, link: FrontendLink) -> None:
+        session = self._sessions[link] = LinkSession(link, self._runner, self._model)
         try:
-            self._send_load([link])
-            await sequences.serve()
+            self._send_heartbeat([link])
+            await session.serve()
         finally:
-            del self._sequences[link]
+            del self._sessions[link]
             await link.close()
-            del self._links[link]
+            del self._link_tasks[link]
 
-    async def _links_closed(self) -> None:
-        if self._links:
-            await asyncio.wait(self._links.values())
+    async def _wait_for_links_to_close(self) -> None:
+        if self._link_tasks:
+            await asyncio.wait(self._link_tasks.values())
 
-    def _publish(self, dp_rank: int, events: list[CacheEvent]) -> None:
-        self._pipeline.progress[dp_rank].is_made |= any(map(_is_computation, events))
-        self._caches[dp_rank].apply(events)
+    def _publish_cache_events(self, dp_rank: int, events: list[CacheEvent]) -> None:
+        if any(map(_shows_progress, events)):
+            self._runner.watchdogs[dp_rank].has_progressed = True
+        self._mirrors[dp_rank].apply(events)
         self._broadcast(CacheUpdate(dp_rank, events))
 
-    async def _beat(self, interval_s: float) -> None:
+    async def _send_heartbeats_forever(self, interval_s: float) -> None:
         while True:
-            self._send_load(self._sequences)
+            self._send_heartbeat(self._sessions)
             await asyncio.sleep(interval_s)
 
-    def _send_load(self, links: Iterable[MessageChannel[ToWorker, ToFrontend]]) -> None:
-        load = self._pipeline.tally.added_to(self._engine.load())
+    def _send_heartbeat(self, links: Iterable[FrontendLink]) -> None:
+        """Send each link the engine's load, and the load that the other frontends have reserved."""
+        loads = self._runner.speculation.add_totals(self._runner.engine.load())
         for link in links:
-            others = [s.booked for other, s in self._sequences.items() if other is not link]
-            totals = [sum((booked[n] for booked in others), TargetLoad()) for n in range(len(load))]
-            link.send(Heartbeat(load, totals, len(others)))
+            others = [session for other, session in self._sessions.items() if other is not link]
+            reserved = [
+                sum((session.reserved_load[dp_rank] for session in others), TargetLoad())
+                for dp_rank in range(len(loads))
+            ]
+            link.send(Heartbeat(loads, reserved, len(others)))
 
     def _broadcast(self, message: ToFrontend) -> None:
-        for link in self._links:
+        for link in self._link_tasks:
             link.send(message)
 
 
-def _is_computation(event: CacheEvent) -> bool:
-    """Other workers' blocks arrive on a shared disk whatever this engine does."""
+def _shows_progress(event: CacheEvent) -> bool:
+    """Return whether an event proves that this engine is computing.
+
+    Only device blocks count: other workers keep writing to a shared disk even if this one hangs.
+    """
     return isinstance(event, BlocksStored) and event.tier == "device"

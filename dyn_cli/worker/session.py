@@ -1,7 +1,8 @@
-"""One link's sequences: their tasks, and the frames that carry their outputs."""
+"""Serves one frontend's link: runs its sequences, and batches their outputs into frames."""
 
 import asyncio
 import logging
+from pathlib import Path
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
 from dyn_cli.core.metrics import convert_metric_families
@@ -15,88 +16,117 @@ from dyn_cli.ipc.link import (
     GenerateRequest,
     LinkRejected,
     MetricsRequest,
+    ModelFiles,
     ModelFilesRequest,
     SequenceOutput,
     StepOutputs,
     ToFrontend,
     ToWorker,
 )
-from dyn_cli.worker.model_files import model_files
 from dyn_cli.worker.runner import RequestRunner
 
 log = logging.getLogger(__name__)
 
+FrontendLink = MessageChannel[ToWorker, ToFrontend]
+
+_MODEL_FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer*")
+_MAX_MODEL_FILE_BYTES = 64 * 2**20
+
 
 class LinkSession:
-    def __init__(
-        self, link: MessageChannel[ToWorker, ToFrontend], pipeline: RequestRunner, model: ModelSpec
-    ) -> None:
-        self._model = model
+    """The worker's end of one link. Each of the link's sequences runs as a task of its own."""
+
+    def __init__(self, link: FrontendLink, runner: RequestRunner, model: ModelSpec) -> None:
         self._link = link
-        self._pipeline = pipeline
-        self._running: dict[int, asyncio.Task[None]] = {}
-        self.booked = [TargetLoad() for _ in range(pipeline.engine.info.dp_size)]
+        self._runner = runner
+        self._model = model
+        self.reserved_load = [TargetLoad() for _ in range(runner.engine.info.dp_size)]
+        """The load that this frontend has put on each rank, which other frontends are told."""
+        self._tasks_by_stream: dict[int, asyncio.Task[None]] = {}
         self._unsent: list[SequenceOutput] = []
         self._loop = asyncio.get_running_loop()
 
     async def serve(self) -> None:
-        """Returns when the link ends, having aborted whatever was still running."""
+        """Handle messages until the link closes, then abort any sequences still running."""
         try:
             async with task_group() as tasks:
                 while True:
                     match await self._link.receive():
-                        case GenerateRequest(stream) as order:
-                            self._running[stream] = tasks.create_task(self._run(order))
-                        case AbortRequest(stream) if stream in self._running:
-                            self._running.pop(stream).cancel()
+                        case GenerateRequest(stream) as message:
+                            task = tasks.create_task(self._run_sequence(message))
+                            self._tasks_by_stream[stream] = task
+                        case AbortRequest(stream) if stream in self._tasks_by_stream:
+                            self._tasks_by_stream.pop(stream).cancel()
                         case MetricsRequest():
                             tasks.create_task(self._send_metrics())
                         case ModelFilesRequest():
-                            self._link.send(await asyncio.to_thread(model_files, self._model))
+                            self._link.send(await asyncio.to_thread(_pack_model_files, self._model))
         except InvalidFrame as error:
             self._link.send(LinkRejected(str(error)))
         except LinkError:
             pass
 
-    async def _run(self, order: GenerateRequest) -> None:
-        stream, request = order.stream, order.request
+    async def _run_sequence(self, message: GenerateRequest) -> None:
+        stream, request = message.stream, message.request
         reservation = LoadReservation(
-            self.booked[request.dp_rank], order.prefill_tokens, len(request.token_ids)
+            self.reserved_load[request.dp_rank], message.prefill_tokens, len(request.token_ids)
         )
 
         def emit(output: SequenceOutput) -> None:
             if reservation.prefill_tokens:
                 reservation.prefilled()
-            self._emit(output)
+            self._queue_output(output)
 
         try:
-            await self._pipeline.run(order, emit)
+            await self._runner.run(message, emit)
         except EngineDied:
-            pass  # the engine's `run` ends this worker, and the frontend then moves the sequence
+            pass  # The engine's `run` ends this worker, and the frontend migrates the sequence.
         except RequestError as error:
-            self._emit(SequenceOutput.failed(stream, error))
-        except Exception as error:  # one bad request must not take the others with it
+            self._queue_output(SequenceOutput.failed(stream, error))
+        except Exception as error:  # One bad request must not end the link's other requests.
             log.exception("Request %s failed.", request.id)
-            message = f"The worker failed with {type(error).__name__}. The server's log has more."
-            self._emit(SequenceOutput.failed(stream, EngineError(message)))
+            summary = f"The worker failed with {type(error).__name__}. The server's log has more."
+            self._queue_output(SequenceOutput.failed(stream, EngineError(summary)))
         finally:
             reservation.release()
-            self._running.pop(stream, None)
+            self._tasks_by_stream.pop(stream, None)
 
     async def _send_metrics(self) -> None:
-        collect, families = getattr(self._pipeline.engine, "metrics", None) or list, []
+        engine, families = self._runner.engine, []
         try:
-            families = await asyncio.to_thread(lambda: convert_metric_families(collect()))
+            families = await asyncio.to_thread(
+                lambda: convert_metric_families(engine.collect_metrics())
+            )
         except Exception:
             log.exception("The engine's metrics cannot be read.")
         self._link.send(EngineMetrics(families))
 
-    def _emit(self, output: SequenceOutput) -> None:
-        # A step wakes all of its sequences at once, and the flush runs after the last of them.
+    def _queue_output(self, output: SequenceOutput) -> None:
+        # An engine step wakes all of its sequences at once, and `call_soon` runs the flush after
+        # the last of them. So the whole step costs one frame and one write.
         if not self._unsent:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._flush_outputs)
         self._unsent.append(output)
 
-    def _flush(self) -> None:
+    def _flush_outputs(self) -> None:
         outputs, self._unsent = self._unsent, []
         self._link.send(StepOutputs(outputs))
+
+
+def _pack_model_files(model: ModelSpec) -> ModelFiles:
+    """Read the model's configs and tokenizer, for a frontend on a host that has no copy of them.
+
+    Code and weights are never sent. A file in the tokenizer's directory overrides the model's.
+    """
+    paths_by_name = {
+        path.name: path
+        for directory in (model.card.model_dir, model.card.tokenizer_dir)
+        for pattern in _MODEL_FILE_PATTERNS
+        for path in Path(directory).glob(pattern)
+    }
+    files = {
+        name: path.read_bytes()
+        for name, path in paths_by_name.items()
+        if path.is_file() and path.suffix != ".py" and path.stat().st_size <= _MAX_MODEL_FILE_BYTES
+    }
+    return ModelFiles(model, files)

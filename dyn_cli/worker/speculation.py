@@ -1,4 +1,4 @@
-"""Gives every engine's speculative decoding the same totals and the same log line."""
+"""Statistics of speculative decoding, totaled and logged in the same way for every engine."""
 
 import logging
 from collections import defaultdict
@@ -12,23 +12,32 @@ log = logging.getLogger(__name__)
 
 
 class SpeculationTally:
-    def __init__(self, *, logs: bool) -> None:
-        self._logs = logs
-        self._by_rank: defaultdict[int, Speculation] = defaultdict(Speculation)
+    """Adds up the draft and acceptance counts that an engine reports for each request."""
 
-    def count(self, request: Request, output_tokens: int, speculation: Speculation) -> None:
-        self._by_rank[request.dp_rank] += speculation
+    def __init__(self, *, logs: bool) -> None:
+        """`logs` enables one log line for each request, for `--dyn-log-speculation`."""
+        self._logs = logs
+        self._totals_by_rank: defaultdict[int, Speculation] = defaultdict(Speculation)
+
+    def record(self, request: Request, output_tokens: int, speculation: Speculation) -> None:
+        """Add the final counts of a request that has ended."""
+        self._totals_by_rank[request.dp_rank] += speculation
         if self._logs:
             log.info(
                 "speculation: request=%s mean_acceptance_length=%.2f prompt_tokens=%d "
                 "output_tokens=%d",
-                *(request.id, speculation.mean_acceptance_length),
-                *(len(request.token_ids), output_tokens),
+                request.id,
+                speculation.mean_acceptance_length,
+                len(request.token_ids),
+                output_tokens,
             )
 
-    def added_to(self, loads: list[RankLoad]) -> list[RankLoad]:
-        """An engine's own totals come first: they also cover requests that were cut short."""
+    def add_totals(self, loads: list[RankLoad]) -> list[RankLoad]:
+        """Return `loads`, with these totals for each rank for which the engine has none.
+
+        An engine's own totals are preferred, because they also cover aborted requests in full.
+        """
         return [
-            load if load.speculation else replace(load, speculation=self._by_rank.get(dp_rank))
-            for dp_rank, load in enumerate(loads)
+            load if load.speculation else replace(load, speculation=self._totals_by_rank.get(rank))
+            for rank, load in enumerate(loads)
         ]

@@ -1,4 +1,4 @@
-"""Notices an engine that lives, has work, and gets nowhere."""
+"""Detects a hung engine: one that is alive and has requests, but makes no progress."""
 
 import asyncio
 from typing import NoReturn
@@ -7,41 +7,53 @@ from dyn_cli.core.errors import LaunchError
 from dyn_cli.core.request import Request
 from dyn_cli.process.stats import find_stopped_descendant
 
-_CHECKS = 10
+_CHECKS_PER_TIMEOUT = 10
+# A prefill produces no output, so each this many prompt tokens add one more progress timeout.
 _PREFILL_TOKENS_PER_TIMEOUT = 8192
-_MAX_PREFILL_TOKENS = 2**15  # engines cut longer prompts into chunks, which show as cache events
+# Engines prefill longer prompts in chunks, and each chunk's cache events count as progress.
+_MAX_PREFILL_TOKENS = 2**15
 
 
 class EngineWatchdog:
-    """Of one rank. An output counts, and so does a cache event."""
+    """Watches the progress of one data-parallel rank."""
 
     def __init__(self) -> None:
-        self.is_made = False
-        self._prompt_lengths: dict[int, int] = {}
+        self.has_progressed = False
+        """Set this when the rank returns an output or stores a KV block. Each check clears it."""
+        self._prompt_lengths: dict[int, int] = {}  # By `id(request)`: request ids may repeat.
 
-    def begin(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         self._prompt_lengths[id(request)] = len(request.token_ids) + len(request.generated)
 
-    def end(self, request: Request) -> None:
+    def remove_request(self, request: Request) -> None:
         del self._prompt_lengths[id(request)]
 
     async def watch(self, stall_timeout_s: float, progress_timeout_s: float) -> NoReturn:
-        interval_s, checks = min(stall_timeout_s, progress_timeout_s) / _CHECKS, 0
+        """Raise `LaunchError` when the rank has had requests but no progress for too long.
+
+        The limit is `stall_timeout_s` if an engine process is suspended (as by SIGSTOP), and
+        otherwise `progress_timeout_s`, extended for long prompts.
+        """
+        interval_s = min(stall_timeout_s, progress_timeout_s) / _CHECKS_PER_TIMEOUT
+        # Count missed checks, not elapsed time: if this process is suspended, a healthy engine must
+        # not time out.
+        missed_checks = 0
         while True:
             await asyncio.sleep(interval_s)
-            # Counts checks and not seconds, so that a pause of this process condemns no engine.
-            checks = 0 if self.is_made or not self._prompt_lengths else checks + 1
-            self.is_made = False
-            if not checks or checks % _CHECKS:
+            if self.has_progressed or not self._prompt_lengths:
+                self.has_progressed, missed_checks = False, 0
                 continue
-            idle_s = checks * interval_s
-            if idle_s >= stall_timeout_s and (
-                pid := await asyncio.to_thread(find_stopped_descendant)
-            ):
-                raise LaunchError(f"its engine's process {pid} is stopped")
+            missed_checks += 1
+            if missed_checks % _CHECKS_PER_TIMEOUT:
+                continue
+            idle_s = missed_checks * interval_s
+            if idle_s >= stall_timeout_s:
+                pid = await asyncio.to_thread(find_stopped_descendant)
+                if pid:
+                    raise LaunchError(f"its engine's process {pid} is stopped")
             longest = min(max(self._prompt_lengths.values(), default=0), _MAX_PREFILL_TOKENS)
             if idle_s >= progress_timeout_s * (1 + longest / _PREFILL_TOKENS_PER_TIMEOUT):
                 raise LaunchError(
-                    f"its engine made no progress for {idle_s:.0f} s. If it is only slow, raise "
-                    "--dyn-progress-timeout"
+                    f"its engine made no progress for {idle_s:.0f} s. If the engine is only slow, "
+                    "raise --dyn-progress-timeout"
                 )

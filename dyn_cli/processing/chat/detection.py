@@ -3,7 +3,7 @@
 import json
 import os.path
 
-from dyn_cli.core.request import ChatContext, Decoding
+from dyn_cli.core.request import ChatContext, Decoding, join_deltas
 from dyn_cli.processing.chat.capabilities import (
     CALL_ARGUMENTS,
     CALL_NAME,
@@ -39,7 +39,9 @@ def detect_tool_parser(template: ShapedTemplate) -> str | None:
 
 def detect_reasoning_parser(template: ShapedTemplate) -> str | None:
     for fmt in REASONING_FORMATS:
-        if (fmt.open if isinstance(fmt, ThinkTagFormat) else fmt.thinking) in template.source:
+        if (
+            fmt.open if isinstance(fmt, ThinkTagFormat) else fmt.reasoning_channel
+        ) in template.source:
             return fmt.names[0]
     return None
 
@@ -47,7 +49,7 @@ def detect_reasoning_parser(template: ShapedTemplate) -> str | None:
 def _reads_back(fmt: ToolFormat | HarmonyFormat, text: str) -> bool:
     parser = build_output_parser(Decoding(), ChatContext(tools=list(TOOLS)), fmt)
     parser.feed(text)
-    delta = parser.take([], "stop")
+    delta = join_deltas(parser.take([], "stop"))
     if delta.finish != "tool_calls" or len(delta.tool_calls) != 1:
         return False
     (call,) = delta.tool_calls

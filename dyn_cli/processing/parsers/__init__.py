@@ -1,1 +1,4 @@
-"""Splits streamed text into reasoning, content and tool calls."""
+"""Streaming parsers that split a model's output into reasoning, content and tool calls.
+
+Start with `output_parser`, which chains the stages, and `formats`, which lists the known formats.
+"""

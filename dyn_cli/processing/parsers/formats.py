@@ -1,46 +1,54 @@
-"""The formats that dyn parses, as data. Names are the engines'."""
+"""The tool-call and reasoning formats that dyn parses, as data.
+
+Formats are looked up by the names that engines use for `--tool-call-parser` and
+`--reasoning-parser`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
-from dyn_cli.processing.parsers.json_calls import JsonObject, NameThenJson
-from dyn_cli.processing.parsers.python_calls import PythonCall
+from dyn_cli.processing.parsers.json_calls import JsonObjectSyntax, NameThenJsonSyntax
+from dyn_cli.processing.parsers.python_calls import PythonCallSyntax
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
-from dyn_cli.processing.parsers.tagged_calls import Tagged
-from dyn_cli.processing.parsers.tool_calls import Layout, ToolFormat
+from dyn_cli.processing.parsers.tagged_calls import TaggedCallSyntax
+from dyn_cli.processing.parsers.tool_calls import CallListSyntax, ToolFormat
 
 _ARGUMENTS = '{"city": "Oslo", "days": 2}'
 
 
-def _deepseek(word: str) -> str:
+def _make_deepseek_marker(word: str) -> str:
+    """Spell a DeepSeek marker, which uses full-width bars and U+2581 in place of spaces."""
     return f"<\uff5ctool\u2581{word.replace(' ', chr(0x2581))}\uff5c>"
 
 
-CALLS, CALL, SEP = _deepseek("calls begin"), _deepseek("call begin"), _deepseek("sep")
-CALL_END, CALLS_END = _deepseek("call end"), _deepseek("calls end")
+DEEPSEEK_CALLS = _make_deepseek_marker("calls begin")
+DEEPSEEK_CALL = _make_deepseek_marker("call begin")
+DEEPSEEK_SEP = _make_deepseek_marker("sep")
+DEEPSEEK_CALL_END = _make_deepseek_marker("call end")
+DEEPSEEK_CALLS_END = _make_deepseek_marker("calls end")
 
 TOOL_FORMATS: tuple[ToolFormat | HarmonyFormat, ...] = (
     ToolFormat(
         names=("hermes", "qwen", "qwen25", "qwen3", "qwen3_json"),
-        opens=("<tool_call>",),
-        layouts=(Layout(JsonObject(), after_call=("</tool_call>",)),),
+        markers=("<tool_call>",),
+        syntaxes=(CallListSyntax(JsonObjectSyntax(), after_call=("</tool_call>",)),),
         example=f'<tool_call>\n{{"name": "get_weather", "arguments": {_ARGUMENTS}}}\n</tool_call>',
     ),
     ToolFormat(
         names=("qwen3_coder", "qwen3_xml"),
-        opens=("<tool_call>",),
-        layouts=(
-            Layout(
-                Tagged(
+        markers=("<tool_call>",),
+        syntaxes=(
+            CallListSyntax(
+                TaggedCallSyntax(
                     start="<function=",
                     after_name=">",
                     before_key="<parameter=",
                     after_key=(">",),
                     after_value="</parameter>",
                     end="</function>",
-                    framed=True,
+                    values_on_own_lines=True,
                 ),
-                close=("</tool_call>",),
+                suffix=("</tool_call>",),
             ),
         ),
         example=(
@@ -50,10 +58,10 @@ TOOL_FORMATS: tuple[ToolFormat | HarmonyFormat, ...] = (
     ),
     ToolFormat(
         names=("glm45", "glm47", "glm", "glm4"),
-        opens=("<tool_call>",),
-        layouts=(
-            Layout(
-                Tagged(
+        markers=("<tool_call>",),
+        syntaxes=(
+            CallListSyntax(
+                TaggedCallSyntax(
                     before_key="<arg_key>",
                     after_key=("</arg_key>", "<arg_value>"),
                     after_value="</arg_value>",
@@ -68,48 +76,61 @@ TOOL_FORMATS: tuple[ToolFormat | HarmonyFormat, ...] = (
     ),
     ToolFormat(
         names=("mistral",),
-        opens=("[TOOL_CALLS]",),
-        layouts=(
-            Layout(JsonObject(), lead="[", separator=",", close=("]",)),
-            Layout(NameThenJson(between=("[ARGS]",))),
+        markers=("[TOOL_CALLS]",),
+        syntaxes=(
+            CallListSyntax(JsonObjectSyntax(), prefix="[", separator=",", suffix=("]",)),
+            CallListSyntax(NameThenJsonSyntax(after_name=("[ARGS]",))),
         ),
         example=f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_ARGUMENTS}}}]',
     ),
     ToolFormat(
         names=("deepseek_v3", "deepseekv3"),
-        opens=(CALLS,),
-        layouts=(
-            Layout(
-                NameThenJson(f"{CALL}function{SEP}", between=("```json",)),
-                after_call=("```", CALL_END),
-                close=(CALLS_END,),
+        markers=(DEEPSEEK_CALLS,),
+        syntaxes=(
+            CallListSyntax(
+                NameThenJsonSyntax(
+                    f"{DEEPSEEK_CALL}function{DEEPSEEK_SEP}", after_name=("```json",)
+                ),
+                after_call=("```", DEEPSEEK_CALL_END),
+                suffix=(DEEPSEEK_CALLS_END,),
             ),
         ),
         example=(
-            f"{CALLS}{CALL}function{SEP}get_weather\n```json\n{_ARGUMENTS}\n```"
-            f"{CALL_END}{CALLS_END}"
+            f"{DEEPSEEK_CALLS}{DEEPSEEK_CALL}function{DEEPSEEK_SEP}get_weather\n"
+            f"```json\n{_ARGUMENTS}\n```{DEEPSEEK_CALL_END}{DEEPSEEK_CALLS_END}"
         ),
     ),
     ToolFormat(
         names=("deepseek_v31", "deepseekv31"),
-        opens=(CALLS,),
-        layouts=(
-            Layout(NameThenJson(CALL, between=(SEP,)), after_call=(CALL_END,), close=(CALLS_END,)),
+        markers=(DEEPSEEK_CALLS,),
+        syntaxes=(
+            CallListSyntax(
+                NameThenJsonSyntax(DEEPSEEK_CALL, after_name=(DEEPSEEK_SEP,)),
+                after_call=(DEEPSEEK_CALL_END,),
+                suffix=(DEEPSEEK_CALLS_END,),
+            ),
         ),
-        example=f"{CALLS}{CALL}get_weather{SEP}{_ARGUMENTS}{CALL_END}{CALLS_END}",
+        example=(
+            f"{DEEPSEEK_CALLS}{DEEPSEEK_CALL}get_weather{DEEPSEEK_SEP}{_ARGUMENTS}"
+            f"{DEEPSEEK_CALL_END}{DEEPSEEK_CALLS_END}"
+        ),
     ),
     ToolFormat(
         names=("llama3_json", "llama4_json", "llama3"),
-        opens=("<|python_tag|>",),
-        bare="{",
-        layouts=(Layout(JsonObject(), separator=";"),),
+        markers=("<|python_tag|>",),
+        unmarked_start="{",
+        syntaxes=(CallListSyntax(JsonObjectSyntax(), separator=";"),),
         example=f'{{"name": "get_weather", "parameters": {_ARGUMENTS}}}',
     ),
     ToolFormat(
         names=("pythonic", "llama4_pythonic"),
-        opens=("<|python_start|>",),
-        bare="[",
-        layouts=(Layout(PythonCall(), lead="[", separator=",", close=("]", "<|python_end|>")),),
+        markers=("<|python_start|>",),
+        unmarked_start="[",
+        syntaxes=(
+            CallListSyntax(
+                PythonCallSyntax(), prefix="[", separator=",", suffix=("]", "<|python_end|>")
+            ),
+        ),
         example='[get_weather(city="Oslo", days=2)]',
     ),
     HarmonyFormat(names=("openai", "gpt_oss", "harmony")),
@@ -120,31 +141,36 @@ REASONING_FORMATS: tuple[ThinkTagFormat | HarmonyFormat, ...] = (
         names=("qwen3", "glm45", "glm47", "deepseek_v3", "think"), open="<think>", close="</think>"
     ),
     ThinkTagFormat(
-        names=("deepseek_r1", "qwen3_thinking"), open="<think>", close="</think>", implied=True
+        names=("deepseek_r1", "qwen3_thinking"), open="<think>", close="</think>", starts_open=True
     ),
     ThinkTagFormat(names=("mistral",), open="[THINK]", close="[/THINK]"),
     HarmonyFormat(names=("openai_gptoss", "gpt_oss", "harmony")),
 )
 
-_TOOLS_BY_NAME = {name: fmt for fmt in TOOL_FORMATS for name in fmt.names}
-_REASONING_BY_NAME = {name: fmt for fmt in REASONING_FORMATS for name in fmt.names}
+_TOOLS_BY_NAME = {name: entry for entry in TOOL_FORMATS for name in entry.names}
+_REASONING_BY_NAME = {name: entry for entry in REASONING_FORMATS for name in entry.names}
 
 
 def get_tool_format(name: str | None) -> ToolFormat | HarmonyFormat | None:
+    """Return the tool-call format with this name, or None if dyn has no parser for it."""
     return _TOOLS_BY_NAME.get((name or "").replace("-", "_"))
 
 
 def get_reasoning_format(name: str | None) -> ThinkTagFormat | HarmonyFormat | None:
+    """Return the reasoning format with this name, or None if dyn has no parser for it."""
     return _REASONING_BY_NAME.get((name or "").replace("-", "_"))
 
 
-def literals(part: object) -> Iterator[str]:
-    """A format's markup, which tells the special tokens that its scanner must see."""
+def iter_markup(part: object) -> Iterator[str]:
+    """Yield every markup string in a format, or in a tuple of formats.
+
+    The detokenizer must keep the special tokens that occur in these, or the parser would miss them.
+    """
     if isinstance(part, str):
         yield part
     elif isinstance(part, tuple):
         for item in part:
-            yield from literals(item)
+            yield from iter_markup(item)
     elif is_dataclass(part):
         names = {field.name for field in fields(part)} - {"names", "example"}
-        yield from literals(tuple(getattr(part, name) for name in sorted(names)))
+        yield from iter_markup(tuple(getattr(part, name) for name in sorted(names)))

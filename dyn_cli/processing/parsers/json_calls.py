@@ -1,11 +1,11 @@
-"""Calls whose arguments the model writes as JSON."""
+"""Parses tool calls whose arguments the model writes as JSON."""
 
 import json
 import re
 from dataclasses import dataclass
 
-from dyn_cli.processing.parsers.parts import Call
-from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
+from dyn_cli.processing.parsers.reader import MalformedOutput, Scan, TextReader, TextSink
+from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
 from dyn_cli.processing.parsers.values import load_json
 
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -15,57 +15,62 @@ _CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 @dataclass(frozen=True, slots=True)
-class JsonObject:
-    """`{"name": "f", "arguments": {...}}`, with its keys in any order."""
+class JsonObjectSyntax:
+    """A call written as `{"name": "f", "arguments": {...}}`, with the keys in any order."""
 
     start: str = "{"
 
-    def scan(self, reader: Reader, call: Call) -> Scan[None]:
-        arguments, has_strays = None, False
+    def scan(self, reader: TextReader, call: ToolCallWriter) -> Scan[None]:
+        arguments, has_unknown_keys = None, False
         yield from reader.expect("{")
         while True:
-            key = load_json((yield from _value(reader)))
+            key = load_json((yield from _read_value(reader)))
             yield from reader.expect(":")
-            yield from reader.space()
+            yield from reader.read_whitespace()
             if key == "name":
-                call.set_name(load_json((yield from _value(reader))))
+                call.set_name(load_json((yield from _read_value(reader))))
             elif key not in ("arguments", "parameters"):
-                has_strays |= key not in ("id", "type")
-                yield from _value(reader)
+                has_unknown_keys |= key not in ("id", "type")
+                yield from _read_value(reader)
             elif call.name and (yield from reader.peek()) == "{":
                 yield from stream_arguments(reader, call)
-                call.leftover = yield from _other_keys(reader)
+                call.trailing_text = yield from _skip_remaining_keys(reader)
                 return
-            else:
-                arguments = _as_object((yield from _value(reader)))
+            else:  # The arguments precede the name, or are not an object, so they cannot stream.
+                arguments = _coerce_to_object((yield from _read_value(reader)))
             if not (yield from reader.accept(",")):
                 break
         yield from reader.expect("}")
-        if not call.name or (has_strays and arguments is None):  # they may be the arguments
+        # An unknown key may hold the arguments, and a call without them would be wrong.
+        if not call.name or (has_unknown_keys and arguments is None):
             raise MalformedOutput
         call.write(arguments or "{}")
 
 
 @dataclass(frozen=True, slots=True)
-class NameThenJson:
-    """A bare name between literals, then the arguments."""
+class NameThenJsonSyntax:
+    """A call written as `start`, the unquoted name, and then the arguments as a JSON object."""
 
     start: str = ""
-    between: tuple[str, ...] = ()
-    """Each of these may follow the name."""
+    after_name: tuple[str, ...] = ()
+    """Optional markup between the name and the arguments."""
 
-    def scan(self, reader: Reader, call: Call) -> Scan[None]:
+    def scan(self, reader: TextReader, call: ToolCallWriter) -> Scan[None]:
         yield from reader.expect(self.start)
         yield from call.read_name(reader)
-        for literal in self.between:
+        for literal in self.after_name:
             yield from reader.accept(literal)
         yield from stream_arguments(reader, call)
 
 
-def stream_arguments(reader: Reader, call: Call) -> Scan[None]:
-    """Passes one object on as the model wrote it, so that the next turn has the same tokens."""
+def stream_arguments(reader: TextReader, call: ToolCallWriter) -> Scan[None]:
+    """Stream one JSON object into `call`, and raise `MalformedOutput` if it is invalid.
+
+    The model's spacing is kept, so that the next turn's prompt repeats the same tokens and hits
+    the prefix cache.
+    """
     yield from reader.expect("{")
-    written = ["{", (yield from reader.space())]
+    written = ["{", (yield from reader.read_whitespace())]
     if (yield from reader.peek()) not in ('"', "}"):
         raise MalformedOutput
     call.write("".join(written))
@@ -74,14 +79,31 @@ def stream_arguments(reader: Reader, call: Call) -> Scan[None]:
         written.append(text)
         call.write(text)
 
-    yield from _brackets(reader, write, depth=1)
+    yield from _stream_nested(reader, write, depth=1)
     load_json("".join(written))
 
 
-def _as_object(text: str) -> str:
-    """Models also write their arguments as null, or as JSON inside a string."""
-    if isinstance(value := load_json(text), str):
-        value = load_json(text := value or "{}")
+def stream_value(reader: TextReader, sink: TextSink) -> Scan[None]:
+    """Stream one JSON value to `sink`. This finds the value's end, but does not validate it."""
+    yield from reader.read_whitespace()
+    if (yield from reader.peek()) in ("{", "[", '"'):
+        yield from _stream_nested(reader, sink, depth=0)
+    else:
+        yield from reader.stream_run(_SCALAR, sink)
+
+
+def _read_value(reader: TextReader) -> Scan[str]:
+    pieces: list[str] = []
+    yield from stream_value(reader, pieces.append)
+    return "".join(pieces)
+
+
+def _coerce_to_object(text: str) -> str:
+    """Return arguments as a JSON object. Models also write `null`, or JSON inside a string."""
+    value = load_json(text)
+    if isinstance(value, str):
+        text = value or "{}"
+        value = load_json(text)
     if value is None:
         return "{}"
     if not isinstance(value, dict):
@@ -89,57 +111,49 @@ def _as_object(text: str) -> str:
     return text
 
 
-def _other_keys(reader: Reader) -> Scan[str]:
-    """The call is whole by now, so nothing here undoes it. Returns what was read and is no key."""
+def _skip_remaining_keys(reader: TextReader) -> Scan[str]:
+    """Consume the rest of a call's object, and return the consumed text if it was not JSON.
+
+    The name and arguments are complete by now, so an error here does not invalidate the call.
+    """
     reader.start_recording()
     try:
         while (yield from reader.accept(",")):
-            yield from _value(reader)
+            yield from _read_value(reader)
             yield from reader.expect(":")
-            yield from _value(reader)
+            yield from _read_value(reader)
         yield from reader.accept("}")
     except MalformedOutput:
         return reader.stop_recording()
     return ""
 
 
-def stream_value(reader: Reader, sink: TextSink) -> Scan[None]:
-    """Finds the end of one JSON value, and does not check it."""
-    yield from reader.space()
-    if (yield from reader.peek()) in ("{", "[", '"'):
-        yield from _brackets(reader, sink, depth=0)
-    else:
-        yield from reader.span(_SCALAR, sink)
-
-
-def _value(reader: Reader) -> Scan[str]:
-    parts: list[str] = []
-    yield from stream_value(reader, parts.append)
-    return "".join(parts)
-
-
-def _brackets(reader: Reader, sink: TextSink, depth: int) -> Scan[None]:
+def _stream_nested(reader: TextReader, sink: TextSink, depth: int) -> Scan[None]:
+    """Stream strings and brackets until no bracket is open. `depth` brackets are open already."""
     while True:
-        yield from reader.span(_BETWEEN_BRACKETS, sink)
-        mark = yield from reader.peek()
-        if mark not in ("{", "[", "}", "]", '"'):
+        yield from reader.stream_run(_BETWEEN_BRACKETS, sink)
+        delimiter = yield from reader.peek()
+        if delimiter not in ("{", "[", "}", "]", '"'):
             raise MalformedOutput
-        sink((yield from reader.character()))
-        if mark == '"':
-            yield from _rest_of_string(reader, sink)
+        sink((yield from reader.read_character()))
+        if delimiter == '"':
+            yield from _stream_rest_of_string(reader, sink)
         else:
-            depth += 1 if mark in "{[" else -1
+            depth += 1 if delimiter in "{[" else -1
         if not depth:
             return
 
 
-def _rest_of_string(reader: Reader, sink: TextSink) -> Scan[None]:
+def _stream_rest_of_string(reader: TextReader, sink: TextSink) -> Scan[None]:
     while True:
-        # Models put raw newlines in strings, which clients' parsers refuse.
-        yield from reader.span(_IN_STRING, lambda text: sink(text.translate(_CONTROL_ESCAPES)))
-        if not (mark := (yield from reader.character())):
+        # Models put raw newlines in strings, which clients' JSON parsers reject.
+        yield from reader.stream_run(
+            _IN_STRING, lambda text: sink(text.translate(_CONTROL_ESCAPES))
+        )
+        delimiter = yield from reader.read_character()
+        if not delimiter:
             raise MalformedOutput
-        sink(mark)
-        if mark == '"':
+        sink(delimiter)
+        if delimiter == '"':
             return
-        sink((yield from reader.character()))
+        sink((yield from reader.read_character()))  # The character after a backslash.

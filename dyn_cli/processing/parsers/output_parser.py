@@ -1,4 +1,4 @@
-"""One answer's text, through its stages: reasoning, stop strings, tool calls."""
+"""Runs one sequence's text through a chain of stages: reasoning, stop strings and tool calls."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,56 +6,66 @@ from typing import Protocol
 
 from dyn_cli.core.request import ChatContext, Decoding, Delta, FinishReason
 from dyn_cli.processing.parsers.parts import DeltaBuilder
-from dyn_cli.processing.parsers.reader import Reader, Scan, TextSink
+from dyn_cli.processing.parsers.reader import Scan, TextReader, TextSink
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 
 class TextStage(Protocol):
+    """One stage of an `OutputParser`. It extracts what it recognizes, and passes on the rest."""
+
     def feed(self, text: str) -> None: ...
 
-    def end(self, *, cut_off: bool) -> None: ...
+    def end(self, *, cut_off: bool) -> None:
+        """Release any held text. `cut_off` says that a token limit ended the sequence."""
 
 
-MakeStage = Callable[[DeltaBuilder, TextSink], TextStage]
-"""The stage puts what it recognises into the parts, and passes the other text on."""
+StageFactory = Callable[[DeltaBuilder, TextSink], TextStage]
+"""Builds a stage, given the builder for what it recognizes and the sink for all other text."""
 
 
 class OutputParser:
+    """Turns one sequence's text into deltas. Text that passes every stage becomes content."""
+
     def __init__(
-        self, decoding: Decoding, reasoning: MakeStage | None = None, calls: MakeStage | None = None
+        self,
+        decoding: Decoding,
+        reasoning: StageFactory | None = None,
+        calls: StageFactory | None = None,
     ) -> None:
-        self._parts = DeltaBuilder()
+        self._output = DeltaBuilder()
         self._stops = StopStringScanner(
             decoding.stop, keep_match=decoding.include_stop_str_in_output
         )
-        stops = partial(_Stops, self._stops) if decoding.stop else None
-        order = (
+        stops = partial(_StopStringStage, self._stops) if decoding.stop else None
+        factories = (
             (stops, reasoning, calls) if decoding.stop_in_reasoning else (reasoning, stops, calls)
         )
+        # Build the chain from its end, because each stage needs the next stage's `feed`.
         self._stages: list[TextStage] = []
-        self._feed: TextSink = self._parts.content.append
-        for make in filter(None, reversed(order)):
-            self._stages.insert(0, make(self._parts, self._feed))
-            self._feed = self._stages[0].feed
+        self._feed_chain: TextSink = self._output.add_content
+        for build_stage in filter(None, reversed(factories)):
+            self._stages.insert(0, build_stage(self._output, self._feed_chain))
+            self._feed_chain = self._stages[0].feed
 
     @property
-    def is_plain(self) -> bool:
-        """All text is content, and none is held back."""
+    def is_passthrough(self) -> bool:
+        """Whether there are no stages, so that all text is content and none is held back."""
         return not self._stages
 
     def feed(self, text: str, *, may_stop: bool = True) -> bool:
-        """True if a stop string has ended the answer."""
+        """Parse more text, and return whether a stop string has ended the sequence."""
         self._stops.armed = may_stop
-        self._feed(text)
+        self._feed_chain(text)
         return self._stops.stopped is not None
 
-    def take(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
-        """What was found since the last delta. With `finish`, nothing is held back."""
-        for stage in self._stages if finish else ():
-            stage.end(cut_off=finish == "length" and not self._stops.stopped)
-        return self._parts.take(token_ids, finish, self._stops.stopped)
+    def take(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
+        """End the engine step, and return its deltas in order. `finish` releases all held text."""
+        if finish:
+            for stage in self._stages:
+                stage.end(cut_off=finish == "length" and not self._stops.stopped)
+        return self._output.take_deltas(token_ids, finish, self._stops.stopped)
 
 
 def build_output_parser(
@@ -64,27 +74,32 @@ def build_output_parser(
     tool_format: ToolFormat | HarmonyFormat | None = None,
     reasoning_format: ThinkTagFormat | HarmonyFormat | None = None,
 ) -> OutputParser:
-    tools = tool_format if chat.tools else None
-    if isinstance(tools, HarmonyFormat):  # they hold the reasoning too
-        return OutputParser(decoding, _scanning(tools.scan, tools=chat.tools))
+    """Build a parser from dyn's own formats. Calls are parsed only if the chat offers tools."""
+    if not chat.tools:
+        tool_format = None
+    if isinstance(tool_format, HarmonyFormat):  # This one scan finds the reasoning too.
+        return OutputParser(decoding, _make_scan_stage(tool_format.scan, tools=chat.tools))
     reasoning = None
     if isinstance(reasoning_format, HarmonyFormat):
-        reasoning = _scanning(reasoning_format.scan, tools=())
+        reasoning = _make_scan_stage(reasoning_format.scan, tools=())
     elif reasoning_format:
-        opens = tools.opens if tools else ()
-        reasoning = _scanning(
-            reasoning_format.scan, is_open=bool(chat.reasoning_open), call_opens=opens
+        reasoning = _make_scan_stage(
+            reasoning_format.scan,
+            is_open=bool(chat.reasoning_open),
+            call_markers=tool_format.markers if tool_format else (),
         )
-    calls = _scanning(tools.scan, tools=chat.tools) if tools else None
+    calls = _make_scan_stage(tool_format.scan, tools=chat.tools) if tool_format else None
     return OutputParser(decoding, reasoning, calls)
 
 
-def _scanning(scan: Callable[..., Scan[None]], **options: object) -> MakeStage:
-    return lambda parts, sink: Reader(lambda reader: scan(reader, parts, sink, **options))
+def _make_scan_stage(scan: Callable[..., Scan[None]], **options: object) -> StageFactory:
+    return lambda output, sink: TextReader(lambda reader: scan(reader, output, sink, **options))
 
 
-class _Stops:
-    def __init__(self, scanner: StopStringScanner, parts: DeltaBuilder, sink: TextSink) -> None:
+class _StopStringStage:
+    """Passes text on until a stop string matches, and drops everything after it."""
+
+    def __init__(self, scanner: StopStringScanner, _output: DeltaBuilder, sink: TextSink) -> None:
         self._scanner = scanner
         self._sink = sink
 

@@ -1,134 +1,140 @@
-"""Where scanners put what they find."""
+"""Assembles the parsers' findings into deltas, in the order in which the model wrote them.
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+A `Delta` has one field each for reasoning, content and tool calls, so it cannot show which came
+first. When an engine step changes from one of these kinds to another, for example by ending a tool
+call and beginning a sentence, the step becomes one delta for each kind.
+"""
 
-from dyn_cli.core.request import Delta, FinishReason, ToolCallDelta
-from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
+from abc import ABC, abstractmethod
+from types import SimpleNamespace
+from typing import Literal
+
+from dyn_cli.core.request import Delta, FinishReason, ToolCallDelta, join_deltas
+from dyn_cli.processing.parsers.reader import MalformedOutput
 from dyn_cli.processing.parsers.values import load_json
 
-_NAME = re.compile(r"[\w.:/-]*")
+_OutputKind = Literal["reasoning", "content", "tool_calls"]
+
+
+class OutputStream(ABC):
+    """An `Answer` that can also report the order of its reasoning, content and tool calls.
+
+    This is a base class, not a protocol, so that a plug-in cannot match it by accident. A wrapper
+    that overrides `push` and forwards everything else must still have its own `push` called.
+    """
+
+    @abstractmethod
+    def push_ordered(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
+        """Process one engine step, and return its deltas in order: always at least one.
+
+        Only the last delta has token ids (all that the step used), `finish` and `stop_string`.
+        """
+
+    def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+        """Process one engine step, and return a single delta, as the public `Answer` does."""
+        deltas = self.push_ordered(token_ids, finish)
+        return deltas[0] if len(deltas) == 1 else join_deltas(deltas)
 
 
 class DeltaBuilder:
-    """The pieces of an answer since the last delta."""
+    """Collects one sequence's parsed output, and hands it out as deltas after each engine step."""
 
     def __init__(self) -> None:
-        self.content: list[str] = []
-        self.reasoning: list[str] = []
-        self._calls: list[ToolCallDelta] = []
-        self._arguments: list[list[str]] = []  # of every call since the answer began
+        self._kind: _OutputKind = "content"
+        self._text: list[str] = []
+        self._call_pieces: list[ToolCallDelta] = []
+        self._completed: list[Delta] = []  # The current step's deltas before its latest change.
+        # The argument pieces of every call in the sequence, for the check at its end.
+        self._arguments: list[list[str]] = []
+        self.content = SimpleNamespace(append=self.add_content)  # TRANSITION
+        self.reasoning = SimpleNamespace(append=self.add_reasoning)  # TRANSITION
+
+    def add_content(self, text: str) -> None:
+        if text:
+            if self._kind != "content":
+                self._change_kind("content")
+            self._text.append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            if self._kind != "reasoning":
+                self._change_kind("reasoning")
+            self._text.append(text)
 
     def begin_call(self, name: str) -> None:
-        self._calls.append(ToolCallDelta(len(self._arguments), name))
+        if self._kind != "tool_calls":
+            self._change_kind("tool_calls")
+        self._call_pieces.append(ToolCallDelta(len(self._arguments), name))
         self._arguments.append([])
 
     def add_arguments(self, text: str, index: int = -1) -> None:
+        """Add to the JSON arguments of a call that has begun, by default the latest one."""
         if not (text and self._arguments):
             return
         index %= len(self._arguments)
         self._arguments[index].append(text)
-        if self._calls and self._calls[-1].index == index:
-            self._calls[-1].arguments += text
+        if self._text:
+            # An engine's parser reports text and arguments side by side, in no order. The call
+            # began before this text did, so the rest of the call goes before the text too.
+            pieces = self._get_call_pieces_before_text()
         else:
-            self._calls.append(ToolCallDelta(index, None, text))
+            self._kind, pieces = "tool_calls", self._call_pieces
+        if pieces and pieces[-1].index == index:
+            pieces[-1].arguments += text
+        else:
+            pieces.append(ToolCallDelta(index, None, text))
 
-    def take(
+    def take_deltas(
+        self, token_ids: list[int], finish: FinishReason | None, stop_string: str | None = None
+    ) -> list[Delta]:
+        """End the current step, which used `token_ids`, and return its deltas in order."""
+        if stop_string:
+            finish = "stop"
+        if finish == "stop" and self._arguments:
+            finish = self._finish_calls()
+        last = self._take_delta(token_ids)
+        last.finish, last.stop_string = finish, stop_string
+        if not self._completed:
+            return [last]
+        completed, self._completed = self._completed, []
+        return [*completed, last]
+
+    def take(  # TRANSITION
         self, token_ids: list[int], finish: FinishReason | None, stop_string: str | None = None
     ) -> Delta:
-        finish = "stop" if stop_string else finish
-        if finish == "stop" and self._arguments:
-            for index in [n for n, pieces in enumerate(self._arguments) if not pieces]:
-                self.add_arguments("{}", index)
-            # Clients run every call of such an answer, so none may be broken.
-            if all(map(_is_whole, self._arguments)):
-                finish = "tool_calls"
-        calls, self._calls = self._calls, []
-        delta = Delta(
-            token_ids, "".join(self.content), finish, "".join(self.reasoning), calls, stop_string
+        return join_deltas(self.take_deltas(token_ids, finish, stop_string))
+
+    def _change_kind(self, kind: _OutputKind) -> None:
+        if self._text or self._call_pieces:
+            self._completed.append(self._take_delta([]))
+        self._kind = kind
+
+    def _take_delta(self, token_ids: list[int]) -> Delta:
+        if self._kind == "tool_calls":
+            pieces, self._call_pieces = self._call_pieces, []
+            return Delta(token_ids, tool_calls=pieces)
+        text = "".join(self._text)
+        self._text.clear()
+        return (
+            Delta(token_ids, text) if self._kind == "content" else Delta(token_ids, reasoning=text)
         )
-        self.content.clear()
-        self.reasoning.clear()
-        return delta
+
+    def _get_call_pieces_before_text(self) -> list[ToolCallDelta]:
+        if not (self._completed and self._completed[-1].tool_calls):
+            self._completed.append(Delta([]))
+        return self._completed[-1].tool_calls
+
+    def _finish_calls(self) -> FinishReason:
+        """Give `{}` to each call that has no arguments, and return the finish reason."""
+        for index, pieces in enumerate(self._arguments):
+            if not pieces:
+                self.add_arguments("{}", index)
+        # A client runs every call of a response that ends with `tool_calls`, so all must be valid.
+        return "tool_calls" if all(map(_is_json_object, self._arguments)) else "stop"
 
 
-def _is_whole(arguments: list[str]) -> bool:
+def _is_json_object(pieces: list[str]) -> bool:
     try:
-        return isinstance(load_json("".join(arguments)), dict)
+        return isinstance(load_json("".join(pieces)), dict)
     except MalformedOutput:
         return False
-
-
-class Trimmed:
-    """Passes text on without its outer `characters`, holding them until more text follows."""
-
-    def __init__(self, sink: TextSink, characters: str | None = None, *, left: bool = True) -> None:
-        self._sink = sink
-        self._characters = characters
-        self._trims_left = left
-        self._started = False
-        self._held: list[str] = []
-
-    def __call__(self, text: str) -> None:
-        if self._trims_left and not self._started:
-            text = text.lstrip(self._characters)
-        if body := text.rstrip(self._characters):
-            self.flush()
-            self._sink(body)
-            self._started = True
-        self._held.append(text[len(body) :])
-
-    def flush(self) -> None:
-        self._sink("".join(self._held))
-        self._held.clear()
-
-    def drop_held(self) -> None:
-        self._held.clear()
-        self._trims_left = True
-
-
-class Call:
-    """One tool call. Nothing is sent before `write`, so until then it can still become content."""
-
-    def __init__(
-        self, parts: DeltaBuilder, tools: Sequence[Mapping[str, Any]], *, marked: bool
-    ) -> None:
-        self._parts = parts
-        self._functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-        self._marked = marked
-        self._keys = 0
-        self.name = ""
-        self.begun = False
-        self.leftover = ""
-        """Text after a whole call that was read as its markup, and is none."""
-
-    @property
-    def schema(self) -> Mapping[str, Any]:
-        return self._functions.get(self.name, {}).get("parameters") or {}
-
-    def read_name(self, reader: Reader) -> Scan[None]:
-        yield from reader.space()
-        self.set_name((yield from reader.word(_NAME)))
-
-    def set_name(self, name: object) -> None:
-        """Without a marker, only an offered tool's name tells a call from ordinary text."""
-        if not isinstance(name, str):
-            raise MalformedOutput
-        if not (name in self._functions or (self._marked and name and _NAME.fullmatch(name))):
-            raise MalformedOutput
-        self.name = name
-
-    def write(self, text: str) -> None:
-        """More of the arguments' JSON."""
-        if not self.begun:
-            self.begun = True
-            self._parts.begin_call(self.name)
-        self._parts.add_arguments(text)
-
-    def write_key(self, quoted_key: str) -> None:
-        self.write(f"{', ' if self._keys else '{'}{quoted_key}: ")
-        self._keys += 1
-
-    def close_keys(self) -> None:
-        self.write("}" if self._keys else "{}")

@@ -1,4 +1,4 @@
-"""Splits a model's thinking from its answer."""
+"""Separates a model's reasoning from the rest of its output."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,71 +7,92 @@ from typing import Any
 
 from dyn_cli.core.request import ChatContext
 from dyn_cli.processing.parsers.json_calls import stream_arguments
-from dyn_cli.processing.parsers.parts import Call, DeltaBuilder, Trimmed
-from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan, TextSink
+from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.reader import (
+    MalformedOutput,
+    Scan,
+    TextReader,
+    TextSink,
+    TrimmingSink,
+)
+from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
 
 _NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ThinkTagFormat:
-    """Thinking between two markers, before the answer."""
+    """Reasoning in one block at the start of the output, such as `<think>...</think>`."""
 
     names: tuple[str, ...]
+    """The format's names for `--reasoning-parser`: vLLM's first, then other engines'."""
     open: str
     close: str
-    implied: bool = False
-    """The model thinks even if nothing opened the block."""
+    starts_open: bool = False
+    """Whether the model reasons even if neither it nor the prompt wrote the opening tag."""
 
-    def is_open_in(self, chat: ChatContext, prompt_end: Callable[[], str]) -> bool:
-        """The prompt tells, whichever preprocessor made it and whatever its switches were."""
+    def is_open_after_prompt(self, chat: ChatContext, decode_prompt_end: Callable[[], str]) -> bool:
+        """Return whether the output begins inside the reasoning block.
+
+        This looks at the prompt's last tokens, so it holds for any preprocessor and any template
+        arguments.
+        """
         if chat.reasoning_open is not None:
             return chat.reasoning_open
-        if begun := chat.continues:
-            return begun.lstrip().startswith(self.open) and self.close not in begun
-        end = prompt_end().rstrip()
-        return end.endswith(self.open) or (self.implied and not end.endswith(self.close))
+        if chat.continues:
+            return (
+                chat.continues.lstrip().startswith(self.open) and self.close not in chat.continues
+            )
+        end = decode_prompt_end().rstrip()
+        return end.endswith(self.open) or (self.starts_open and not end.endswith(self.close))
 
     def scan(
         self,
-        reader: Reader,
-        parts: DeltaBuilder,
-        answer: TextSink,
+        reader: TextReader,
+        output: DeltaBuilder,
+        content: TextSink,
         *,
         is_open: bool,
-        call_opens: tuple[str, ...],
+        call_markers: tuple[str, ...],
     ) -> Scan[None]:
-        space = yield from reader.space()
-        if (yield from reader.take(self.open)):
-            is_open, space = True, ""
+        """Write the reasoning to `output`, and pass all other text to `content`."""
+        whitespace = yield from reader.read_whitespace()
+        if (yield from reader.accept_exact(self.open)):
+            is_open, whitespace = True, ""
         if is_open:
-            reasoning = Trimmed(parts.reasoning.append, "\n")
-            reasoning(space)
-            marker = yield from reader.until((self.close, *call_opens), reasoning)
+            reasoning = TrimmingSink(output.add_reasoning, "\n")
+            reasoning(whitespace)
+            marker = yield from reader.stream_until((self.close, *call_markers), reasoning)
             if marker and marker != self.close:
-                # Models both muse about calls and forget to close the block. The end tells which.
+                # The model may be thinking about a call, or may be making one without having
+                # closed the block. Hold the text: it is a real call only if no closing tag follows.
                 held = [marker]
-                closed = yield from reader.until((self.close,), held.append)
-                (reasoning if closed or reader.cut_off else answer)("".join(held))
-            yield from reader.word(_NEWLINES)
+                closed = yield from reader.stream_until((self.close,), held.append)
+                sink = reasoning if closed or reader.cut_off else content
+                sink("".join(held))
+            yield from reader.read_run(_NEWLINES)
         else:
-            answer(space)
-        yield from reader.until((), answer)
+            content(whitespace)
+        yield from reader.stream_until((), content)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HarmonyFormat:
-    """gpt-oss: a series of messages, each with a header that names its channel or its tool."""
+    """gpt-oss's format: a series of messages, each with a header that names its channel or tool.
+
+    The one format covers both reasoning and tool calls.
+    """
 
     names: tuple[str, ...]
     header_starts: tuple[str, ...] = ("<|start|>", "<|channel|>", " to=")
     header_end: str = "<|message|>"
-    ends: tuple[str, ...] = ("<|end|>", "<|call|>", "<|return|>")
-    thinking: str = "<|channel|>analysis"
-    final: str = "<|channel|>final"
+    message_ends: tuple[str, ...] = ("<|end|>", "<|call|>", "<|return|>")
+    reasoning_channel: str = "<|channel|>analysis"
+    final_channel: str = "<|channel|>final"
     next_message: str = "<|start|>assistant"
-    recipient: str = r"to=functions\.([^\s<]+)"
-    others: tuple[str, ...] = ("<|constrain|>",)
+    recipient_pattern: str = r"to=functions\.([^\s<]+)"
+    other_markers: tuple[str, ...] = ("<|constrain|>",)
+    """Special tokens that the parser ignores, but that must be kept in a header's text."""
     example: str = (
         "<|channel|>commentary to=functions.get_weather <|constrain|>json"
         '<|message|>{"city": "Oslo", "days": 2}'
@@ -79,55 +100,59 @@ class HarmonyFormat:
 
     @property
     def open(self) -> str:
-        return self.thinking + self.header_end
+        """The text that begins the reasoning."""
+        return self.reasoning_channel + self.header_end
 
     @property
     def close(self) -> str:
-        return self.ends[0]
+        """The text that ends the reasoning."""
+        return self.message_ends[0]
 
     def scan(
         self,
-        reader: Reader,
-        parts: DeltaBuilder,
-        answer: TextSink,
+        reader: TextReader,
+        output: DeltaBuilder,
+        content: TextSink,
         *,
         tools: Sequence[Mapping[str, Any]],
     ) -> Scan[None]:
-        spoken: set[bool] = set()
+        """Write the reasoning and calls to `output`, and pass all other text to `content`."""
+        used_channels: set[str] = set()
         while (yield from reader.peek()):
-            header = yield from self._header(reader, answer)
-            if tools and (recipient := re.search(self.recipient, header)):
-                call = Call(parts, tools, marked=True)
-                yield from self._call(reader, call, recipient[1], header, answer)
+            header = yield from self._read_header(reader, content)
+            recipient = re.search(self.recipient_pattern, header) if tools else None
+            if recipient:
+                call = ToolCallWriter(output, tools, has_marker=True)
+                yield from self._scan_call(reader, call, recipient[1], header, content)
                 continue
-            thinks = self.thinking in header
-            sink = parts.reasoning.append if thinks else answer
-            if thinks in spoken and header:
-                sink("\n")
-            spoken.add(thinks)
-            yield from reader.until(self.ends, sink)
+            channel = "reasoning" if self.reasoning_channel in header else "content"
+            sink = output.add_reasoning if channel == "reasoning" else content
+            if header and channel in used_channels:
+                sink("\n")  # Keep two messages of one channel apart.
+            used_channels.add(channel)
+            yield from reader.stream_until(self.message_ends, sink)
 
-    def _header(self, reader: Reader, answer: TextSink) -> Scan[str]:
-        """Nothing, if the text goes on without one."""
+    def _read_header(self, reader: TextReader, content: TextSink) -> Scan[str]:
+        """Consume and return a message's header, or return "" if no header comes next."""
         for start in self.header_starts:
-            if (yield from reader.sees(start)):
-                words: list[str] = []
-                if (yield from reader.until((self.header_end,), words.append)):
-                    return "".join(words) + self.header_end
+            if (yield from reader.is_next(start)):
+                pieces: list[str] = []
+                if (yield from reader.stream_until((self.header_end,), pieces.append)):
+                    return "".join(pieces) + self.header_end
                 if not reader.cut_off:
-                    answer("".join(words))
+                    content("".join(pieces))
         return ""
 
-    def _call(
-        self, reader: Reader, call: Call, name: str, header: str, answer: TextSink
+    def _scan_call(
+        self, reader: TextReader, call: ToolCallWriter, name: str, header: str, content: TextSink
     ) -> Scan[None]:
+        """Read the body of a message to a tool. A malformed call's raw text becomes content."""
         reader.start_recording()
         try:
             call.set_name(name)
             yield from stream_arguments(reader, call)
         except MalformedOutput:
-            if not (call.begun and reader.cut_off and reader.exhausted):
-                answer(header + reader.stop_recording())
+            if not (call.has_begun and reader.cut_off and reader.is_exhausted):
+                content(header + reader.stop_recording())
         reader.stop_recording()
-        rest = Trimmed(answer, left=False)
-        yield from reader.until(self.ends, rest)
+        yield from reader.stream_until(self.message_ends, TrimmingSink(content, trim_start=False))

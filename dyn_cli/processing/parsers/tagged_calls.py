@@ -1,4 +1,7 @@
-"""Calls whose arguments are plain text between tags, to be typed by the tool's schema."""
+"""Parses tool calls whose arguments are plain text between XML-like tags.
+
+Such text has no types: `007` may be a string or a number. The tool's JSON schema decides.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dyn_cli.processing.parsers.parts import Call
-from dyn_cli.processing.parsers.reader import MalformedOutput, Reader, Scan
-from dyn_cli.processing.parsers.values import load_json, load_python, quote
+from dyn_cli.processing.parsers.reader import MalformedOutput, Scan, TextReader
+from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
+from dyn_cli.processing.parsers.values import dump_json, load_json, load_python
 
 _KEY = re.compile(r"[^<>\n]*")
 _JSON_TYPES: dict[type, str] = {
@@ -20,96 +23,112 @@ _JSON_TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
-_MAX_SCHEMA_NODES = 256  # references may form cycles
+_MAX_SCHEMA_NODES = 256  # A schema's references may form a cycle.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Tagged:
+class TaggedCallSyntax:
+    """A call with tagged arguments, which has this structure:
+
+    start NAME after_name (before_key KEY after_key VALUE after_value)* end
+    """
+
     start: str = ""
     after_name: str = ""
     before_key: str
     after_key: tuple[str, ...]
     after_value: str
     end: str
-    framed: bool = False
-    """Each value is on lines of its own, and just one newline at each end is not part of it."""
+    values_on_own_lines: bool = False
+    """Whether a value has a newline before and after it. Those two are not part of the value."""
 
-    def scan(self, reader: Reader, call: Call) -> Scan[None]:
+    def scan(self, reader: TextReader, call: ToolCallWriter) -> Scan[None]:
         yield from reader.expect(self.start)
         yield from call.read_name(reader)
         yield from reader.expect(self.after_name)
-        ahead = ""
-        while ahead == self.before_key or (
-            not ahead and (yield from reader.accept(self.before_key))
+        consumed_tag = ""  # The tag that ended the previous value, if the model left it unclosed.
+        while consumed_tag == self.before_key or (
+            not consumed_tag and (yield from reader.accept(self.before_key))
         ):
-            key = (yield from reader.word(_KEY)).strip()
+            key = (yield from reader.read_run(_KEY)).strip()
             yield from reader.expect(*self.after_key)
-            call.write_key(quote(key))
-            ahead = yield from self._value(reader, call, _types_of(key, call.schema))
-        # A model may stop right after the last value.
-        if not ahead and (reader.cut_off or not (call.begun and reader.exhausted)):
+            call.write_key(key)
+            consumed_tag = yield from self._scan_value(reader, call, _find_types(key, call.schema))
+        # A model may stop right after the last value, without the closing tag.
+        stopped_after_value = call.has_begun and reader.is_exhausted and not reader.cut_off
+        if not consumed_tag and not stopped_after_value:
             yield from reader.expect(self.end)
-        call.close_keys()
+        call.close_object()
 
-    def _value(self, reader: Reader, call: Call, types: set[str]) -> Scan[str]:
-        """If the model left the value unclosed, returns the tag that ended it."""
+    def _scan_value(self, reader: TextReader, call: ToolCallWriter, types: set[str]) -> Scan[str]:
+        """Read one value. If the model left it unclosed, return the tag that ended it instead."""
         ends: tuple[str, ...] = (self.after_value,)
-        if self.framed:
-            yield from reader.take("\n")
+        if self.values_on_own_lines:
+            yield from reader.accept_exact("\n")
             ends = (*(f"\n{tag}" for tag in (self.after_value, self.before_key, self.end)), *ends)
-        if types == {"string"}:
+        if types == {"string"}:  # The type is certain, so the value can stream.
             call.write('"')
-            end = yield from reader.until(ends, lambda text: call.write(quote(text)[1:-1]))
+            end = yield from reader.stream_until(ends, call.write_escaped)
             if not end:
                 raise MalformedOutput
             call.write('"')
         else:
-            parts: list[str] = []
-            if not (end := (yield from reader.until(ends, parts.append))):
+            pieces: list[str] = []
+            end = yield from reader.stream_until(ends, pieces.append)
+            if not end:
                 raise MalformedOutput
-            call.write(quote(_typed("".join(parts), types)))
+            call.write(dump_json(_convert_value("".join(pieces), types)))
         return end.lstrip("\n").removeprefix(self.after_value)
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _convert_value(text: str, types: set[str]) -> Any:
+    """Return the value that `text` stands for, given the JSON types that the schema allows."""
     with suppress(MalformedOutput):
         value = load_json(text)
-        kind = _JSON_TYPES[type(value)]
-        return text if "string" in types and (kind == "string" or kind not in types) else value
-    with suppress(MalformedOutput):  # Jinja prints values as Python does, and models learn that
+        json_type = _JSON_TYPES[type(value)]
+        if "string" in types and (json_type == "string" or json_type not in types):
+            return text
+        return value
+    # Jinja templates print values in Python's syntax, such as `True`, and models learn that.
+    with suppress(MalformedOutput):
         value = load_python(text)
         if _JSON_TYPES[type(value)] in (types or {"boolean", "null"}) - {"string"}:
             return value
     return text
 
 
-def _types_of(key: str, schema: Mapping[str, Any]) -> set[str]:
-    """The JSON types that a parameter may have; none if the schema does not say."""
+def _find_types(key: str, schema: Mapping[str, Any]) -> set[str]:
+    """Return the JSON types that a parameter may have, or an empty set if the schema is silent."""
     properties = schema.get("properties")
+    parameter = properties.get(key) if isinstance(properties, dict) else None
     types: set[str] = set()
-    for node in _alternatives(
-        properties.get(key) if isinstance(properties, dict) else None, schema
-    ):
-        stated = node.get("type")
-        types.update(map(str, stated if isinstance(stated, list) else filter(None, [stated])))
+    for node in _iter_subschemas(parameter, schema):
+        declared = node.get("type")
+        if isinstance(declared, list):
+            types.update(map(str, declared))
+        elif declared:
+            types.add(str(declared))
         values = [node["const"]] if "const" in node else node.get("enum")
         if isinstance(values, list):
             types.update(_JSON_TYPES[type(value)] for value in values)
     return {"number" if name == "integer" else name for name in types}
 
 
-def _alternatives(node: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    pending = [node]
+def _iter_subschemas(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yield `schema` and the schemas that it reaches by `anyOf`, `oneOf`, `allOf` and `$ref`."""
+    pending = [schema]
     for _ in range(_MAX_SCHEMA_NODES):
-        if pending and isinstance(current := pending.pop(), dict):
-            yield current
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                if isinstance(branches := current.get(keyword), list):
-                    pending += branches
-            if isinstance(reference := current.get("$ref"), str):
-                target: object = root
-                for step in reference.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                pending.append(target)
-        elif not pending:
+        if not pending:
             return
+        node = pending.pop()
+        if not isinstance(node, dict):
+            continue
+        yield node
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(node.get(keyword), list):
+                pending += node[keyword]
+        if isinstance(node.get("$ref"), str):
+            target: object = root
+            for step in node["$ref"].split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            pending.append(target)

@@ -1,4 +1,4 @@
-"""The layout of one constrained answer: free thinking, then content or calls."""
+"""The layout of a constrained output: unconstrained reasoning, then content or tool calls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,96 +15,128 @@ from dyn_cli.core.grammar import (
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
-from dyn_cli.processing.structured_output.markup import HERMES, PLAIN, CallMarkup, get_call_markup
-from dyn_cli.processing.structured_output.parameters import Parameter, parameters_of
+from dyn_cli.processing.structured_output.markup import (
+    HERMES_MARKUP,
+    PLAIN_JSON_MARKUP,
+    CallMarkup,
+    get_call_markup,
+)
+from dyn_cli.processing.structured_output.parameters import TaggedParameter, find_tagged_parameters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Thinking:
+class ReasoningLayout:
+    """The block of reasoning that may precede the constrained part of the output."""
+
     open: str
     close: str
     is_open: bool
-    """If not, the model may open it or answer at once."""
-    resume: str
-    """Exactly what follows the close. If empty, any white space there is markup."""
+    """Whether the prompt opened the block. If not, the model may open it or skip reasoning."""
+    after_close: str
+    """The exact text that follows `close`. If this is empty, any whitespace there is dropped."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CallPlan:
-    asked: ToolCallConstraint
+class ToolCallLayout:
+    """The tool calls that the output may or must contain, and how they are written."""
+
+    constraint: ToolCallConstraint
     markup: CallMarkup
-    parameters: Mapping[str, Mapping[str, Parameter]]
-    """By function, if the markup has tags."""
+    parameters: Mapping[str, Mapping[str, TaggedParameter]]
+    """Each function's parameters, by name. This is filled only if the markup has tags."""
 
     @property
     def separator(self) -> str | None:
-        return self.markup.separator if self.asked.parallel else None
+        """The text between two calls, or None if only one call is allowed."""
+        return self.markup.separator if self.constraint.parallel else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutputLayout:
-    thinking: Thinking | None
-    lead: str
-    """What comes before content."""
+    """Everything that one constrained sequence may contain, in order."""
+
+    reasoning: ReasoningLayout | None
+    content_prefix: str
+    """Markup that precedes the content, such as the header of gpt-oss's final channel."""
     content: Constraint | None
-    calls: CallPlan | None
-    ends: tuple[str, ...]
-    """Markers that free content must not hold, since the model would mean more by them."""
+    """The constraint on the content, or None for free text."""
+    calls: ToolCallLayout | None
+    reserved_markers: tuple[str, ...]
+    """Markers that free text must not contain, because the model would mean them as markup."""
 
 
 def build_output_layout(
-    asked: StructuredOutputs,
+    structured: StructuredOutputs,
     card: ModelCard,
     chat: ChatContext | None,
-    reasoning: ThinkTagFormat | HarmonyFormat | None,
+    reasoning_format: ThinkTagFormat | HarmonyFormat | None,
     prompt_end: str,
 ) -> OutputLayout:
-    thinking, lead = None, ""
-    ends: tuple[str, ...] = ()
-    if chat and isinstance(reasoning, ThinkTagFormat):
-        thinking = _block(reasoning, chat, prompt_end, asked.content)
-        ends = (reasoning.open,) if thinking else ()
-    elif chat and isinstance(reasoning, HarmonyFormat) and chat.continues is None:
-        thinking = Thinking(
-            open=reasoning.open, close=reasoning.close, is_open=False, resume=reasoning.next_message
+    """Combine a request's constraints with the model's formats.
+
+    `prompt_end` is the text of the prompt's last tokens. Raise `InvalidRequest` if the constraints
+    cannot be enforced for this model.
+    """
+    reasoning, content_prefix = None, ""
+    reserved_markers: tuple[str, ...] = ()
+    if chat and isinstance(reasoning_format, ThinkTagFormat):
+        reasoning = _lay_out_think_tags(reasoning_format, chat, prompt_end, structured.content)
+        reserved_markers = (reasoning_format.open,) if reasoning else ()
+    elif chat and isinstance(reasoning_format, HarmonyFormat) and chat.continues is None:
+        harmony = reasoning_format
+        reasoning = ReasoningLayout(
+            open=harmony.open, close=harmony.close, is_open=False, after_close=harmony.next_message
         )
-        lead, ends = reasoning.final + reasoning.header_end, reasoning.ends
-    calls = _calls(asked.calls, asked, card) if asked.calls else None
-    return OutputLayout(thinking=thinking, lead=lead, content=asked.content, calls=calls, ends=ends)
+        content_prefix = harmony.final_channel + harmony.header_end
+        reserved_markers = harmony.message_ends
+    return OutputLayout(
+        reasoning=reasoning,
+        content_prefix=content_prefix,
+        content=structured.content,
+        calls=_lay_out_calls(structured.calls, structured, card) if structured.calls else None,
+        reserved_markers=reserved_markers,
+    )
 
 
-def _block(
-    block: ThinkTagFormat, chat: ChatContext, prompt_end: str, content: Constraint | None
-) -> Thinking | None:
-    is_open = block.is_open_in(chat, lambda: prompt_end)
-    if not is_open and (chat.continues or prompt_end.rstrip().endswith(block.close)):
+def _lay_out_think_tags(
+    tags: ThinkTagFormat, chat: ChatContext, prompt_end: str, content: Constraint | None
+) -> ReasoningLayout | None:
+    """Return the reasoning block's layout, or None if the prompt is already past the reasoning."""
+    is_open = tags.is_open_after_prompt(chat, lambda: prompt_end)
+    if not is_open and (chat.continues or prompt_end.rstrip().endswith(tags.close)):
         return None
-    # Other shapes may begin with white space of their own.
-    resume = "" if isinstance(content, JsonConstraint | None) else "\n\n"
-    return Thinking(open=block.open, close=block.close, is_open=is_open, resume=resume)
+    # A regex, choice or grammar may begin with whitespace of its own, so the gap must be exact.
+    after_close = "" if isinstance(content, JsonConstraint | None) else "\n\n"
+    return ReasoningLayout(
+        open=tags.open, close=tags.close, is_open=is_open, after_close=after_close
+    )
 
 
-def _calls(calls: ToolCallConstraint, asked: StructuredOutputs, card: ModelCard) -> CallPlan:
+def _lay_out_calls(
+    calls: ToolCallConstraint, structured: StructuredOutputs, card: ModelCard
+) -> ToolCallLayout:
     markup = get_call_markup(card.tool_parser, "".join(card.chat_templates.values()))
     if markup is None and not calls.required:
         raise InvalidRequest(
-            "dyn does not know how this model begins a call, so it can constrain only calls that "
-            "are forced. Set tool_choice to required, or start dyn with one of its own "
-            "--tool-call-parser formats.",
-            asked.param,
+            "dyn does not know this model's tool-call format, so it can constrain only forced tool "
+            "calls. Force a tool call with tool_choice, or start dyn with a --tool-call-parser "
+            "that dyn itself implements.",
+            structured.param,
         )
-    if isinstance(asked.content, RegexConstraint | EbnfConstraint):
+    if isinstance(structured.content, RegexConstraint | EbnfConstraint):
         raise InvalidRequest(
-            "A regex or a grammar could also match a call. Send it without tools, or use a JSON "
-            "schema.",
-            asked.param,
+            "A regex or a grammar cannot be combined with tools, because it could also match a "
+            "tool call. Send the request without tools, or use a JSON schema.",
+            structured.param,
         )
-    markup, parameters = markup or PLAIN, {}
+    markup, parameters = markup or PLAIN_JSON_MARKUP, {}
     if markup.tags:
-        found = {name: parameters_of(schema) for name, schema in calls.schemas.items()}
-        parameters = {name: own for name, own in found.items() if own is not None}
-        if len(parameters) < len(found):  # both tagged formats open as Hermes' does
-            markup, parameters = HERMES, {}
-    if asked.content:
-        markup = replace(markup, bare=False)  # or a call could not be told from content
-    return CallPlan(asked=calls, markup=markup, parameters=parameters)
+        found = {name: find_tagged_parameters(schema) for name, schema in calls.schemas.items()}
+        parameters = {name: tagged for name, tagged in found.items() if tagged is not None}
+        if len(parameters) < len(found):
+            # Tags cannot express some schema. Hermes' JSON markup can, and it begins with the same
+            # `<tool_call>` marker as both tagged formats.
+            markup, parameters = HERMES_MARKUP, {}
+    if structured.content:  # Only the marker can then distinguish a call from JSON content.
+        markup = replace(markup, is_marker_optional=False)
+    return ToolCallLayout(constraint=calls, markup=markup, parameters=parameters)

@@ -1,4 +1,8 @@
-"""How a grammar writes each format's calls. Parsers take many spellings, and this picks one."""
+"""The markup that a grammar enforces for each tool-call format.
+
+A parser in `parsers.formats` accepts the many variations that models write. A grammar needs one
+canonical form, which is defined here.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -7,75 +11,81 @@ from dyn_cli.processing.parsers.formats import get_tool_format
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Tags:
-    """Arguments that are written one by one, with strings unquoted."""
+class ArgumentTags:
+    """The tags around each argument, in formats that write arguments one by one and unquoted."""
 
     before_key: str
     after_key: str
     after_value: str
-    frame: str = ""
-    """Around a string, and not part of it."""
+    string_padding: str = ""
+    """Text on each side of a string value that is not part of the value."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallMarkup:
-    """`opening lead (head NAME neck ARGUMENTS tail separator)+ closing`
+    """The text around tool calls, which has this structure:
 
-    `opening` is exact. In the other parts, white space may be left out.
+        marker prefix (before_name NAME after_name ARGUMENTS after_arguments separator)+ suffix
+
+    The model must write `marker` exactly. In the other parts, it may omit whitespace.
     """
 
-    opening: str
-    lead: str = ""
-    head: str = '{"name": "'
-    neck: str = '", "arguments": '
-    tail: str = "}"
+    marker: str
+    prefix: str = ""
+    before_name: str = '{"name": "'
+    after_name: str = '", "arguments": '
+    after_arguments: str = "}"
     separator: str | None
-    """None if an answer has just one call."""
-    closing: str = ""
-    tags: Tags | None = None
-    bare: bool = False
-    """The opening may be left out."""
-    follows_prose: bool = True
-    cue: str = ""
-    """It applies if the chat template has this."""
+    """The text between two calls, or None if the format allows only one call."""
+    suffix: str = ""
+    tags: ArgumentTags | None = None
+    """The tags around each argument, or None if the arguments are one JSON object."""
+    is_marker_optional: bool = False
+    may_follow_text: bool = True
+    """Whether free text may precede the calls."""
+    template_cue: str = ""
+    """Text that the chat template must contain for this variant of the format to apply."""
 
 
-PLAIN = CallMarkup(opening="", separator=", ", follows_prose=False)
-"""For a model with no format of its own. Nothing tells it from prose, so it suits forced calls."""
-HERMES = CallMarkup(
-    opening="<tool_call>",
-    head='\n{"name": "',
-    tail="}\n</tool_call>",
+PLAIN_JSON_MARKUP = CallMarkup(marker="", separator=", ", may_follow_text=False)
+"""The markup for a model with no known format. It has no marker, so it suits only forced calls."""
+HERMES_MARKUP = CallMarkup(
+    marker="<tool_call>",
+    before_name='\n{"name": "',
+    after_arguments="}\n</tool_call>",
     separator="\n<tool_call>",
 )
-_DEEPSEEK = CallMarkup(
-    opening=formats.CALLS,
-    head=formats.CALL,
-    neck=formats.SEP,
-    tail=formats.CALL_END,
+_DEEPSEEK_MARKUP = CallMarkup(
+    marker=formats.DEEPSEEK_CALLS,
+    before_name=formats.DEEPSEEK_CALL,
+    after_name=formats.DEEPSEEK_SEP,
+    after_arguments=formats.DEEPSEEK_CALL_END,
     separator="\n",
-    closing=formats.CALLS_END,
+    suffix=formats.DEEPSEEK_CALLS_END,
 )
-_BY_FORMAT: dict[str, tuple[CallMarkup, ...]] = {
-    "hermes": (HERMES,),
+_MARKUP_BY_FORMAT: dict[str, tuple[CallMarkup, ...]] = {
+    "hermes": (HERMES_MARKUP,),
     "qwen3_coder": (
         replace(
-            HERMES,
-            head="\n<function=",
-            neck=">",
-            tail="\n</function>\n</tool_call>",
-            tags=Tags(
-                before_key="\n<parameter=", after_key=">", after_value="</parameter>", frame="\n"
+            HERMES_MARKUP,
+            before_name="\n<function=",
+            after_name=">",
+            after_arguments="\n</function>\n</tool_call>",
+            tags=ArgumentTags(
+                before_key="\n<parameter=",
+                after_key=">",
+                after_value="</parameter>",
+                string_padding="\n",
             ),
         ),
     ),
     "glm45": (
         replace(
-            HERMES,
-            head="",
-            neck="",
-            tail="\n</tool_call>",
-            tags=Tags(
+            HERMES_MARKUP,
+            before_name="",
+            after_name="",
+            after_arguments="\n</tool_call>",
+            tags=ArgumentTags(
                 before_key="\n<arg_key>",
                 after_key="</arg_key>\n<arg_value>",
                 after_value="</arg_value>",
@@ -84,58 +94,61 @@ _BY_FORMAT: dict[str, tuple[CallMarkup, ...]] = {
     ),
     "mistral": (
         CallMarkup(
-            opening="[TOOL_CALLS]",
-            head="",
-            neck="[ARGS]",
-            tail="",
+            marker="[TOOL_CALLS]",
+            before_name="",
+            after_name="[ARGS]",
+            after_arguments="",
             separator="[TOOL_CALLS]",
-            cue="[ARGS]",
+            template_cue="[ARGS]",
         ),
-        CallMarkup(opening="[TOOL_CALLS]", lead="[", separator=", ", closing="]"),
+        CallMarkup(marker="[TOOL_CALLS]", prefix="[", separator=", ", suffix="]"),
     ),
     "deepseek_v3": (
         replace(
-            _DEEPSEEK,
-            head=f"{formats.CALL}function{formats.SEP}",
-            neck="\n```json\n",
-            tail=f"\n```{formats.CALL_END}",
+            _DEEPSEEK_MARKUP,
+            before_name=f"{formats.DEEPSEEK_CALL}function{formats.DEEPSEEK_SEP}",
+            after_name="\n```json\n",
+            after_arguments=f"\n```{formats.DEEPSEEK_CALL_END}",
         ),
     ),
-    "deepseek_v31": (_DEEPSEEK,),
+    "deepseek_v31": (_DEEPSEEK_MARKUP,),
     "llama3_json": (
         CallMarkup(
-            opening="<|python_tag|>",
-            neck='", "parameters": ',
+            marker="<|python_tag|>",
+            after_name='", "parameters": ',
             separator="; ",
-            bare=True,
-            follows_prose=False,
+            is_marker_optional=True,
+            may_follow_text=False,
         ),
     ),
-    # A schema describes JSON, and not Python's literals.
+    # A schema cannot constrain Python literals, so this format's calls are written as JSON too.
     "pythonic": (
         CallMarkup(
-            opening="<|python_start|>",
-            lead="[",
+            marker="<|python_start|>",
+            prefix="[",
             separator=", ",
-            closing="]",
-            bare=True,
-            follows_prose=False,
+            suffix="]",
+            is_marker_optional=True,
+            may_follow_text=False,
         ),
     ),
     "openai": (
         CallMarkup(
-            opening="<|channel|>commentary to=functions.",
-            head="",
-            neck=" <|constrain|>json<|message|>",
-            tail="",
+            marker="<|channel|>commentary to=functions.",
+            before_name="",
+            after_name=" <|constrain|>json<|message|>",
+            after_arguments="",
             separator=None,
-            follows_prose=False,
+            may_follow_text=False,
         ),
     ),
 }
 
 
 def get_call_markup(tool_parser: str | None, template: str) -> CallMarkup | None:
-    if (fmt := get_tool_format(tool_parser)) is None:
+    """Return the markup for a tool-call format and chat template, or None for an unknown format."""
+    tool_format = get_tool_format(tool_parser)
+    if tool_format is None:
         return None
-    return next(markup for markup in _BY_FORMAT[fmt.names[0]] if markup.cue in template)
+    variants = _MARKUP_BY_FORMAT[tool_format.names[0]]
+    return next(markup for markup in variants if markup.template_cue in template)

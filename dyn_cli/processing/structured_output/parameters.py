@@ -1,58 +1,68 @@
-"""A function's parameters, for the formats that write them one by one."""
+"""Splits a function's JSON schema into parameters, for formats that tag each argument."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-_MAX_PARAMETERS = 64  # each one's rule carries the whole schema, for its references
-_KEY = re.compile(r"[\w.:/-]+")
-_OPTION = re.compile(r"[^<\n]+")
-_NULLABLE = {"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
-_LABELS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_MAX_PARAMETERS = 64  # Each parameter's rule carries the whole schema, to resolve references.
+_TAGGABLE_KEY = re.compile(r"[\w.:/-]+")
+_TAGGABLE_OPTION = re.compile(r"[^<\n]+")
+_NULLABLE_STRINGS = {"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 
 
 @dataclass(frozen=True, slots=True)
-class Parameter:
+class TaggedParameter:
+    """The way one parameter's value is written between its tags."""
+
     required: bool
     form: Literal["text", "text or null", "json"]
-    """A string with a pattern or a length is written as JSON, where a grammar can enforce it."""
+    """A string with a pattern or a length limit is `json`, because only then is that enforced."""
     options: tuple[str, ...] = ()
-    """The only texts that it may be."""
+    """The allowed values, if the parameter is an enum of strings."""
 
 
-def parameters_of(schema: str) -> dict[str, Parameter] | None:
-    """None unless an object fits the schema whenever its values fit their own."""
+def find_tagged_parameters(schema: str) -> dict[str, TaggedParameter] | None:
+    """Return a function's parameters by name, or None if tags cannot express its schema.
+
+    Tags can express a schema only if checking each argument on its own validates the whole object.
+    """
     root = json.loads(schema)
-    named, required = root.get("properties"), root.get("required", [])
-    is_plain = (
-        root.keys() - _LABELS <= {"type", "properties", "required", "additionalProperties"}
+    properties, required = root.get("properties"), root.get("required", [])
+    is_taggable = (
+        root.keys() - _ANNOTATIONS <= {"type", "properties", "required", "additionalProperties"}
         and root.get("additionalProperties", False) is False
-        and isinstance(named, dict)
+        and isinstance(properties, dict)
         and isinstance(required, list)
-        and len(named) <= _MAX_PARAMETERS
-        and all(map(_KEY.fullmatch, named))
-        and all(isinstance(key, str) and key in named for key in required)
+        and len(properties) <= _MAX_PARAMETERS
+        and all(map(_TAGGABLE_KEY.fullmatch, properties))
+        and all(isinstance(key, str) and key in properties for key in required)
     )
-    return {k: _parameter(v, root, k in required) for k, v in named.items()} if is_plain else None
+    if not is_taggable:
+        return None
+    return {key: _classify(node, root, key in required) for key, node in properties.items()}
 
 
-def _parameter(schema: Any, root: dict[str, Any], required: bool) -> Parameter:
-    node = _unlabelled(schema)
+def _classify(schema: Any, root: dict[str, Any], required: bool) -> TaggedParameter:
+    node = _strip_annotations(schema)
     match node, root:
-        case {"$ref": str(reference)}, {"$defs": dict(defined)} if len(node) == 1:
-            node = _unlabelled(defined.get(reference.removeprefix("#/$defs/")))
+        case {"$ref": str(reference)}, {"$defs": dict(definitions)} if len(node) == 1:
+            node = _strip_annotations(definitions.get(reference.removeprefix("#/$defs/")))
     if node == {"type": "string"}:
-        return Parameter(required, "text")
-    if node in _NULLABLE:
-        return Parameter(required, "text or null")
+        return TaggedParameter(required, "text")
+    if node in _NULLABLE_STRINGS:
+        return TaggedParameter(required, "text or null")
     match {"type": "string"} | node:
         case {"type": "string", "enum": [_, *_] as options, **rest} if not rest and all(
-            isinstance(option, str) and _OPTION.fullmatch(option) for option in options
+            isinstance(option, str) and _TAGGABLE_OPTION.fullmatch(option) for option in options
         ):
-            return Parameter(required, "text", tuple(options))
-    return Parameter(required, "json")
+            return TaggedParameter(required, "text", tuple(options))
+    return TaggedParameter(required, "json")
 
 
-def _unlabelled(schema: Any) -> dict[str, Any]:
-    return {k: v for k, v in schema.items() if k not in _LABELS} if isinstance(schema, dict) else {}
+def _strip_annotations(schema: Any) -> dict[str, Any]:
+    """Return a schema without the keywords that constrain nothing."""
+    if not isinstance(schema, dict):
+        return {}
+    return {keyword: value for keyword, value in schema.items() if keyword not in _ANNOTATIONS}

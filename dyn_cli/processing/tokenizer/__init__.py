@@ -1,1 +1,1 @@
-"""From text to ids, by shortcuts that cannot change them."""
+"""Tokenizing and detokenizing, with optimizations that never change a token id or a character."""

@@ -1,4 +1,4 @@
-"""Keeps the helper processes of one grammar library. The first question starts the first."""
+"""A pool of helper processes that compile grammars with one library."""
 
 import asyncio
 import os
@@ -19,42 +19,51 @@ from dyn_cli.process.child import ChildProcess, ChildSpec
 from dyn_cli.worker.jobs import GrammarCompilerJob
 
 _MAX_PROCESSES = 4
-_PATIENCE_S = 0.5  # a start takes longer than most questions, so those wait for a busy process
+# Starting a process takes longer than most compilations. So a rule waits this long for a busy
+# process before the pool starts another one.
+_WAIT_FOR_BUSY_PROCESS_S = 0.5
 _START_TIMEOUT_S = 300
 
 
-class SlowGrammar(InvalidRequest):
-    """Unlike other refusals, this may not hold on a quieter machine."""
+class GrammarTimeout(InvalidRequest):
+    """A grammar took too long to compile. Unlike other rejections, this depends on the CPU load."""
 
 
 class GrammarCompilerPool:
+    """Starts compiler processes on demand, up to four at once, and keeps one when it is idle."""
+
     def __init__(self, job: GrammarCompilerJob, timeout_s: float, tasks: TaskSet) -> None:
         self._job = job
         self._timeout_s = timeout_s
         self._tasks = tasks
         self._idle: list[ChildProcess] = []
         self._slots = asyncio.Semaphore(_MAX_PROCESSES)
-        self._turn = asyncio.Lock()
+        self._dispatch_lock = asyncio.Lock()
 
-    async def translate(self, rule: GrammarRule) -> str:
-        """The source of a grammar that compiles. Raises `InvalidRequest` with the bare reason."""
+    async def compile(self, rule: GrammarRule) -> str:
+        """Return the rule as source in the library's syntax, having checked that it compiles.
+
+        The message of an `InvalidRequest` is only the reason, for the caller to put in a sentence.
+        """
         async with self._slots:
-            async with self._turn:
-                child = await self._free_child()
-                asking = self._tasks.start(self._ask(child, rule))
-                await asyncio.wait([asking], timeout=_PATIENCE_S)
-            if isinstance(result := await asking, DynError):
+            async with self._dispatch_lock:
+                child = await self._acquire_process()
+                compilation = self._tasks.start(self._compile_in(child, rule))
+                await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
+            result = await compilation
+            if isinstance(result, DynError):
                 raise result
             return result
 
-    async def _ask(self, child: ChildProcess, rule: GrammarRule) -> str | DynError:
+    async def _compile_in(self, child: ChildProcess, rule: GrammarRule) -> str | DynError:
         child.send(rule)
         try:
             reply = await asyncio.wait_for(child.expect(HelperReply), self._timeout_s)
         except TimeoutError:
             child.kill()
-            return SlowGrammar(
-                f"it took over {self._timeout_s:g} s to compile, which is --dyn-grammar-timeout"
+            return GrammarTimeout(
+                f"it took over {self._timeout_s:g} s to compile, which is the limit set by "
+                "--dyn-grammar-timeout"
             )
         except DynError:
             return InvalidRequest("it crashed the compiler, or took too much memory")
@@ -64,9 +73,11 @@ class GrammarCompilerPool:
             self._idle.append(child)
         return reply.failure.error() if reply.failure else reply.text
 
-    async def _free_child(self) -> ChildProcess:
+    async def _acquire_process(self) -> ChildProcess:
+        """Return an idle process that is still alive, or start a new one."""
         while self._idle:
-            if (child := self._idle.pop()).status is None:
+            child = self._idle.pop()
+            if child.status is None:
                 return child
         spec = ChildSpec(
             name=f"{self._job.backend}'s compiler",
@@ -76,13 +87,15 @@ class GrammarCompilerPool:
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
         child = await ChildProcess.spawn(spec)
-        # Its output quotes clients' schemas, so it stays out of the log.
-        self._tasks.start(child.monitor(lambda _: None, lambda _: None))
+        # The compiler's output quotes clients' schemas, so it is not forwarded to the log.
+        self._tasks.start(child.monitor())
         try:
             await asyncio.wait_for(child.expect(HelperReady), _START_TIMEOUT_S)
         except ConfigError as error:
             raise InvalidRequest(str(error).rstrip(".")) from error
         except (LaunchError, TimeoutError) as error:
             child.kill()
-            raise ServiceUnavailable(f"{child.name} did not start.{child.last_lines()}") from error
+            raise ServiceUnavailable(
+                f"{child.name} did not start.{child.format_last_lines()}"
+            ) from error
         return child

@@ -1,9 +1,9 @@
-"""Picks a library for each rule, and remembers what each made of it."""
+"""Chooses a grammar library for each rule, and caches what each library made of the rule."""
 
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -15,87 +15,104 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import TaskSet
 from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE
 from dyn_cli.worker.jobs import GrammarCompilerJob
-from dyn_cli.worker.structured_output.compiler_pool import GrammarCompilerPool, SlowGrammar
+from dyn_cli.worker.structured_output.compiler_pool import GrammarCompilerPool, GrammarTimeout
 
-_CACHED_VERDICTS = 1024
-_CACHED_CHARACTERS = 2**25
+_MAX_CACHED_RESULTS = 1024
+_MAX_CACHED_CHARACTERS = 2**25
 
-_Key = tuple[GrammarBackend, bytes]
-_Verdict = str | RequestError
+_CacheKey = tuple[GrammarBackend, bytes]
+"""A library, and the digest of a rule."""
+_CompileResult = str | RequestError
+"""The grammar's source in that library's syntax, or the reason why there is none."""
 
 
 class GrammarCache:
+    """An LRU cache of compiled and rejected grammars, in front of each library's compiler pool."""
+
     def __init__(self, card: ModelCard, info: EngineInfo, timeout_s: float, tasks: TaskSet) -> None:
-        self._engine = info.backend
+        self._engine_name = info.backend
         self._tasks = tasks
         whitespace = info.max_json_whitespace
-        job = partial(
+        build_job = partial(
             GrammarCompilerJob,
             card=card,
             vocab_size=info.vocab_size,
             max_json_whitespace=MAX_JSON_SPACE if whitespace is None else whitespace,
         )
-        self._examiners = {
-            name: GrammarCompilerPool(job(backend=name), timeout_s, tasks)
-            for name in info.grammar_backends
+        self._pools = {
+            library: GrammarCompilerPool(build_job(backend=library), timeout_s, tasks)
+            for library in info.grammar_backends
         }
-        self._pending: dict[_Key, asyncio.Task[_Verdict]] = {}
-        self._verdicts: OrderedDict[_Key, _Verdict] = OrderedDict()
-        self._characters = 0
+        self._in_flight: dict[_CacheKey, asyncio.Task[_CompileResult]] = {}
+        # This is not a cachetools cache, because the engine's environment may lack that library.
+        self._results: OrderedDict[_CacheKey, _CompileResult] = OrderedDict()
+        self._cached_characters = 0
 
-    async def choose(self, rule: GrammarRule, asked: StructuredOutputs) -> Grammar:
-        """It depends on nothing but this request."""
+    async def compile(self, rule: GrammarRule, structured: StructuredOutputs) -> Grammar:
+        """Return the grammar from the first library that can enforce the rule.
+
+        The choice of library depends only on this request, never on earlier ones. If no library
+        accepts the rule, raise `InvalidRequest` with each library's reason.
+        """
         digest = hashlib.blake2b(msgspec.msgpack.encode(rule), digest_size=16).digest()
-        refusals: dict[str, list[str]] = {}
-        for name in self._candidates(asked):
-            verdict = await self._verdict((name, digest), rule)
-            if isinstance(verdict, str):
-                return Grammar(name, verdict)
-            if not isinstance(verdict, InvalidRequest):
-                raise ErrorInfo.of(verdict).error()
-            if verdict.param == EVERY_LIBRARY:
-                raise InvalidRequest(f"{asked.param} cannot be enforced: {verdict}.", asked.param)
-            refusals.setdefault(str(verdict), []).append(name)
-        reasons = " ".join(_sentences(refusals))
-        raise InvalidRequest(f"{asked.param} cannot be enforced. {reasons}", asked.param)
+        libraries_by_reason: dict[str, list[str]] = {}
+        param = structured.param
+        for library in self._get_allowed_libraries(structured):
+            result = await self._get_or_compile((library, digest), rule)
+            if isinstance(result, str):
+                return Grammar(library, result)
+            if not isinstance(result, InvalidRequest):
+                raise ErrorInfo.of(result).error()  # Raise a copy: other requests share `result`.
+            if result.param == EVERY_LIBRARY:
+                raise InvalidRequest(f"{param} cannot be enforced: {result}.", param)
+            libraries_by_reason.setdefault(str(result), []).append(library)
+        reasons = " ".join(
+            f"For {' and '.join(libraries)}: {reason}."
+            for reason, libraries in libraries_by_reason.items()
+        )
+        raise InvalidRequest(f"{param} cannot be enforced. {reasons}", param)
 
-    def _candidates(self, asked: StructuredOutputs) -> Sequence[GrammarBackend]:
-        if asked.backend is None:
-            return list(self._examiners)
-        if asked.backend not in self._examiners:
+    def _get_allowed_libraries(self, structured: StructuredOutputs) -> Sequence[GrammarBackend]:
+        requested = structured.backend
+        if requested is None:
+            return list(self._pools)
+        if requested not in self._pools:
             raise InvalidRequest(
-                f"The request names the grammar backend {asked.backend}, and this {self._engine} "
-                f"server has only {' and '.join(self._examiners)}. Name none, or start dyn with "
-                f"--dyn-grammar-backend {asked.backend}.",
+                f"The request names the grammar backend {requested}, but this {self._engine_name} "
+                f"server has only {' and '.join(self._pools)}. Remove the backend from the "
+                f"request, or start dyn with --dyn-grammar-backend {requested}.",
                 "structured_outputs.backend",
             )
-        return [asked.backend]
+        return [requested]
 
-    async def _verdict(self, key: _Key, rule: GrammarRule) -> _Verdict:
-        if key in self._verdicts:
-            self._verdicts.move_to_end(key)
-            return self._verdicts[key]
-        if key not in self._pending:
-            self._pending[key] = self._tasks.start(self._examine(key, rule))
-        return await asyncio.shield(self._pending[key])  # other requests may wait for it too
+    async def _get_or_compile(self, key: _CacheKey, rule: GrammarRule) -> _CompileResult:
+        if key in self._results:
+            self._results.move_to_end(key)
+            return self._results[key]
+        if key not in self._in_flight:
+            self._in_flight[key] = self._tasks.start(self._compile_and_store(key, rule))
+        # Other requests may be waiting for the same result, so an abort must not cancel the task.
+        return await asyncio.shield(self._in_flight[key])
 
-    async def _examine(self, key: _Key, rule: GrammarRule) -> _Verdict:
-        verdict: _Verdict
+    async def _compile_and_store(self, key: _CacheKey, rule: GrammarRule) -> _CompileResult:
+        library, _ = key
+        result: _CompileResult
         try:
-            verdict = await self._examiners[key[0]].translate(rule)
+            result = await self._pools[library].compile(rule)
         except RequestError as error:
-            verdict = error.with_traceback(None)  # its frames hold the rule
-        del self._pending[key]
-        if isinstance(verdict, str | InvalidRequest) and not isinstance(verdict, SlowGrammar):
-            self._remember(key, verdict)
-        return verdict
+            result = error.with_traceback(None)  # The traceback would keep the rule in memory.
+        del self._in_flight[key]
+        # A timeout, or a compiler that failed to start, may not recur, so neither is cached.
+        if isinstance(result, str | InvalidRequest) and not isinstance(result, GrammarTimeout):
+            self._store(key, result)
+        return result
 
-    def _remember(self, key: _Key, verdict: _Verdict) -> None:
-        self._verdicts[key] = verdict
-        self._characters += len(str(verdict))
-        while len(self._verdicts) > _CACHED_VERDICTS or self._characters > _CACHED_CHARACTERS:
-            self._characters -= len(str(self._verdicts.popitem(last=False)[1]))
-
-
-def _sentences(refusals: dict[str, list[str]]) -> Iterator[str]:
-    return (f"For {' and '.join(names)}: {reason}." for reason, names in refusals.items())
+    def _store(self, key: _CacheKey, result: _CompileResult) -> None:
+        self._results[key] = result
+        self._cached_characters += len(str(result))
+        while (
+            len(self._results) > _MAX_CACHED_RESULTS
+            or self._cached_characters > _MAX_CACHED_CHARACTERS
+        ):
+            _, evicted = self._results.popitem(last=False)
+            self._cached_characters -= len(str(evicted))

@@ -1,6 +1,7 @@
-"""A worker's helper process, which compiles each new grammar before the engine may see it.
+"""A worker's helper process, which compiles each new grammar before the engine receives it.
 
-A thread could not be stopped at the time limit, and a library's crash would take the engine along.
+This is a process because a thread cannot be killed at the time limit, and because a crash in a
+grammar library would otherwise kill the engine too.
 """
 
 import resource
@@ -16,7 +17,7 @@ from dyn_cli.ipc.helper import HelperReply
 from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.worker.jobs import GrammarCompilerJob
 
-_SPARE_BYTES = 4 * 2**30
+_MAX_COMPILE_BYTES = 4 * 2**30
 
 
 def main(job: GrammarCompilerJob, parent: ParentConnection) -> None:
@@ -35,9 +36,11 @@ def main(job: GrammarCompilerJob, parent: ParentConnection) -> None:
 
 
 def _limit_memory() -> None:
-    with suppress(OSError, ValueError):  # not Linux, or a lower limit is set
+    """Make a grammar that needs too much memory crash only this process, with no core dump."""
+    with suppress(OSError, ValueError):  # This is not Linux, or a lower limit is already set.
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + _SPARE_BYTES, used + _SPARE_BYTES))
+        limit = used + _MAX_COMPILE_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 

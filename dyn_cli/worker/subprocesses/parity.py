@@ -1,17 +1,19 @@
-"""The short process that runs `dyn check`'s trials through the engine's own code."""
+"""A short-lived process that runs the cases of `dyn check` through the engine's own processors."""
 
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.ipc.control import ParityResults
 from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.processing.parity import run_parity_case
 from dyn_cli.worker.jobs import ParityJob
-from dyn_cli.worker.processors import engines_postprocessor, engines_preprocessor
+from dyn_cli.worker.processors import load_engine_postprocessor, load_engine_preprocessor
 
 
 def main(job: ParityJob, parent: ParentConnection) -> None:
     backend = load_backend(job.backend)
-    pre, post = engines_preprocessor(backend, job.card), engines_postprocessor(backend, job.card)
-    parent.report(ParityResults([run_parity_case(trial, pre, post) for trial in job.trials]))
+    preprocessor = load_engine_preprocessor(backend, job.card)
+    postprocessor = load_engine_postprocessor(backend, job.card)
+    outcomes = [run_parity_case(case, preprocessor, postprocessor) for case in job.trials]
+    parent.report(ParityResults(outcomes))
 
 
 if __name__ == "__main__":

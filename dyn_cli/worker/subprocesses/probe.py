@@ -1,4 +1,7 @@
-"""The short process that runs an engine's own parser, so that the launcher never imports one."""
+"""A short-lived process that runs an engine's own argument parser.
+
+It exists so that the launcher never has to import an engine.
+"""
 
 from dyn_cli.backends.common.arguments import format_flags_help
 from dyn_cli.backends.registry import load_backend
@@ -6,17 +9,17 @@ from dyn_cli.core.backend import Probe
 from dyn_cli.ipc.control import EngineFlagsHelp, ProbeResult
 from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.worker.jobs import ProbeJob
-from dyn_cli.worker.plugins import checked
+from dyn_cli.worker.plugins import validate_as
 
 
 def main(job: ProbeJob, parent: ParentConnection) -> None:
     backend = load_backend(job.backend)
     if job.only_help:
-        parent.report(
-            EngineFlagsHelp(format_flags_help(backend.parser(), backend) if backend.parser else "")
-        )
+        help_text = format_flags_help(backend.parser(), backend) if backend.parser else ""
+        parent.report(EngineFlagsHelp(help_text))
     else:
-        parent.report(ProbeResult(checked(backend.probe(job.engine_args, job.visible_gpus), Probe)))
+        probe = backend.probe(job.engine_args, job.visible_gpus)
+        parent.report(ProbeResult(validate_as(probe, Probe)))
 
 
 if __name__ == "__main__":

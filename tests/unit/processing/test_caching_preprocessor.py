@@ -12,7 +12,7 @@ from dyn_cli.core.processing import Chat, Text
 from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.processing.preprocessor import default_preprocessor
 from dyn_cli.processing.tokenizer import fast
-from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTexts
+from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTextCache
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from dyn_cli.processing.tokenizer.segments import SegmentCache, cut_points
 from tests.support.chats import say
@@ -100,7 +100,7 @@ def test_remembered_token_texts_change_no_delta(card, prompt, answer):
         detokenizer = Detokenizer(decode, prompt, {2}, alone)
         return [*map(detokenizer.push, answer), detokenizer.flush()]
 
-    assert texts(TokenTexts(decode)) == texts(None)
+    assert texts(TokenTextCache(decode)) == texts(None)
 
 
 @given(st.integers(0, 1200), st.sampled_from([1, 16, 72, 512]), st.sampled_from([None, "salt"]))

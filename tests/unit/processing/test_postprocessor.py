@@ -108,7 +108,7 @@ class TestDetokenizing:
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
         prompt = [1, *(3 + byte for byte in "雪雪雪".encode())]
         ids = [*(3 + byte for byte in self.TEXT[1:].encode()), 2, 0]
-        detokenizer = Detokenizer(tokenizer.decode, prompt, skipped={2})
+        detokenizer = Detokenizer(tokenizer.decode, prompt, skipped_ids={2})
         assert "".join(map(detokenizer.push, ids)) == f"{self.TEXT[1:]} a"
 
     def test_an_answer_cut_inside_a_character_ends_as_a_plain_decode_would(self, answer, tokenizer):

@@ -241,7 +241,7 @@ class TestReasoning:
 def mangled(random, tools, reasoning):
     """Sound markup, with pieces cut out of it and others put in."""
     markers = [
-        *formats.literals((formats.get_tool_format(tools), formats.get_reasoning_format(reasoning)))
+        *formats.iter_markup((formats.get_tool_format(tools), formats.get_reasoning_format(reasoning)))
     ]
     noise = [*markers, *'{}[]"\\,:= \n', "雪🦊", "STOP", "text"]
     text = "".join(random.choices(["<think>Hm.</think>", "Well, ", TWO_CALLS[tools]], k=2))
@@ -269,7 +269,7 @@ def test_any_chunking_gives_the_unstreamed_answer(name, reasoning):
         )
         for piece in pieces:
             parser.feed(piece)
-        return join_deltas([parser.take([], finish)])
+        return join_deltas(parser.take([], finish))
 
     for _ in range(40):
         text = mangled(random, name, reasoning)

@@ -18,8 +18,8 @@ from dyn_cli.core.grammar import (
 from dyn_cli.core.request import ChatContext, Delta, join_deltas
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_reasoning_format
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat
+from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
 from dyn_cli.processing.structured_output.layout import build_output_layout
-from dyn_cli.processing.structured_output.reading import ConstrainedOutputStream
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from tests.support.chats import calls_of, hermes
 from tests.support.grammars import Compiled, of_schema
@@ -207,5 +207,5 @@ class TestCalls:
     ],
 )
 def test_an_answer_that_got_past_the_engines_grammar_is_an_error(card, asked, text):
-    with pytest.raises(EngineError, match="required shape"):
+    with pytest.raises(EngineError, match="does not match the requested schema"):
         Planned(card, "llguidance", **asked).read(text)
