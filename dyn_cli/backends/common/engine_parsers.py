@@ -106,7 +106,7 @@ class _ReasoningStage:
     def feed(self, text: str | None) -> None:
         if text != "":
             reasoning, rest = self._split(text)
-            self._builder.reasoning.append(reasoning or "")
+            self._builder.add_reasoning(reasoning or "")
             self._next_stage(rest or "")
 
     def end(self, *, cut_off: bool) -> None:
