@@ -1,52 +1,50 @@
-"""Hosts on one machine: network namespaces on a bridge. Use it only inside `isolated`."""
+"""Simulated hosts on one machine: network namespaces that are joined by a bridge.
+
+Use this only from tests/cluster, whose tests run in a network namespace of their own.
+"""
 
 import os
 import subprocess
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from tests.support.engines import ROOT, loopback_only
 from tests.support.server import wait_until
 
-HUB = "10.77.0.1"
+BRIDGE_ADDRESS = "10.77.0.1"
 
 
-def need(found, what):
-    if not found and os.environ.get("CI"):
+def require(is_available, what):
+    """Skip the test if something is missing, except in CI, where that is a failure."""
+    if not is_available and os.environ.get("CI"):
         pytest.fail(f"CI must have {what}")
-    if not found:
+    if not is_available:
         pytest.skip(f"needs {what}")
 
 
-def isolated(file):
-    """Runs that file's tests in a network that has only loopback."""
-    need(prefix := loopback_only(), "network namespaces")
-    command = [*prefix, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-def check_isolation():
+def assert_isolated():
+    """Fail unless loopback is the only network interface that is up."""
     links = subprocess.check_output(["ip", "-o", "link", "show", "up"], text=True)
-    assert [line.split(": ")[1] for line in links.splitlines()] == ["lo"], "use isolated()"
+    assert [line.split(": ")[1] for line in links.splitlines()] == ["lo"], "not in a namespace"
 
 
-def ip(words, prefix=()):
+def run_ip(words, prefix=()):
     subprocess.run([*prefix, "ip", *words.split()], check=True)
 
 
-def make_bridge():
-    check_isolation()
-    for step in ("link add hub type bridge", f"addr add {HUB}/24 dev hub", "link set hub up"):
-        ip(step)
+def create_bridge():
+    assert_isolated()
+    run_ip("link add bridge0 type bridge")
+    run_ip(f"addr add {BRIDGE_ADDRESS}/24 dev bridge0")
+    run_ip("link set bridge0 up")
 
 
 @dataclass(frozen=True)
-class Host:
+class SimulatedHost:
+    """A network namespace on the bridge. A command behind `prefix` runs on this host."""
+
     number: int
     prefix: tuple
 
@@ -54,26 +52,27 @@ class Host:
     def address(self):
         return f"10.77.0.{self.number}"
 
-    def plug(self, *, connected):
-        """Unplugged from the bridge, its packets vanish without a reset."""
-        ip(f"link set to{self.number} {'master hub' if connected else 'nomaster'}")
+    def connect(self):
+        run_ip(f"link set to{self.number} master bridge0 up")
+
+    def disconnect(self):
+        """Unplug the host from the bridge. Its packets then vanish without a reset."""
+        run_ip(f"link set to{self.number} nomaster")
 
 
 @contextmanager
-def host(number):
+def simulate_host(number):
+    """Yield a new, connected host, whose address ends in `number`."""
     with subprocess.Popen(["unshare", "--net", "sleep", "3600"]) as holder:
         try:
-            ours = Path("/proc/self/ns/net").readlink()
-            wait_until(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != ours)
-            made = Host(number, ("nsenter", "--target", str(holder.pid), "--net"))
-            ip(f"link add to{number} type veth peer name eth0 netns {holder.pid}")
-            ip(f"link set to{number} master hub up")
-            for step in (
-                f"addr add {made.address}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            ):
-                ip(step, made.prefix)
-            yield made
+            own_namespace = Path("/proc/self/ns/net").readlink()
+            wait_until(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != own_namespace)
+            host = SimulatedHost(number, ("nsenter", "--target", str(holder.pid), "--net"))
+            run_ip(f"link add to{number} type veth peer name eth0 netns {holder.pid}")
+            host.connect()
+            run_ip(f"addr add {host.address}/24 dev eth0", host.prefix)
+            run_ip("link set eth0 up", host.prefix)
+            run_ip("link set lo up", host.prefix)
+            yield host
         finally:
             holder.kill()

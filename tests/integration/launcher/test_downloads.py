@@ -1,29 +1,39 @@
+"""Downloads from a stand-in for the Hugging Face Hub."""
+
 import json
+from contextlib import contextmanager
 
 import pytest
 from safetensors.torch import load, save
 
-from tests.support.hub import running_hub
+from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS
+from dyn_cli.core.errors import ConfigError
+from dyn_cli.launcher.models.source import ModelSource
+from tests.support.hub import run_hub
+from tests.support.launcher import open_context, run_preflight
 from tests.support.server import Server, is_running, run_dyn, wait_until
 from tests.support.tiny_models import make_tiny_model
 
 pytestmark = pytest.mark.slow
 
+UNWANTED = {"pytorch_model.bin": b"a second copy", "onnx/config.json": b"{}"}
+SHARDS = ["model-00001-of-00001.safetensors", "mtp.safetensors", "experts/0.safetensors"]
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    make_tiny_model(folder, vocab_size=49152)
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    return files | {"pytorch_model.bin": b"a second copy", "onnx/config.json": b"{}"}
+    directory = tmp_path_factory.mktemp("model")
+    make_tiny_model(directory, vocab_size=49152)
+    return {path.name: path.read_bytes() for path in directory.iterdir()} | UNWANTED
 
 
-@pytest.fixture
-def hub(files, tmp_path):
-    with running_hub(files) as hub:
+@contextmanager
+def serve_files(files, cache_dir):
+    """Yield a hub, whose `env` makes dyn download from it into an empty cache."""
+    with run_hub(files) as hub:
         hub.env = {
             "HF_ENDPOINT": hub.url,
-            "HF_HOME": tmp_path,
+            "HF_HOME": cache_dir,
             "HF_HUB_CACHE": None,
             "HF_HUB_OFFLINE": None,
             "HF_TOKEN": None,
@@ -31,42 +41,70 @@ def hub(files, tmp_path):
         yield hub
 
 
-def test_two_workers_cost_one_download_of_one_set_of_weights(hub):
-    with Server("org/model", "--dyn-workers", 2, env=hub.env) as server:
-        assert server.ready().chat(max_tokens=1).status_code == 200
-        assert "Using the transformers backend, because" in server.log
-        assert "[model] downloading" in server.log
-    assert hub.downloads == dict.fromkeys(
-        hub.files.keys() - {"pytorch_model.bin", "onnx/config.json"}, 1
-    )
+@pytest.fixture
+def hub(files, tmp_path):
+    with serve_files(files, tmp_path) as hub:
+        yield hub
 
 
-def test_sim_takes_no_weights_and_starts_again_while_the_hub_is_down(hub):
-    for _online_then_not in range(2):
-        with Server("org/model", "--backend", "sim", env=hub.env) as server:
-            assert server.ready().health() == 200
-        hub.shutdown()
-        hub.server_close()
+def shard_weights(files):
+    """Return the repository with its weights spread over `SHARDS`, and a copy in another format."""
+    files = dict(files)
+    tensors = load(files.pop("model.safetensors"))
+    weight_map = {name: SHARDS[n % 3] for n, name in enumerate(tensors)}
+    index = {"metadata": {}, "weight_map": weight_map}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    files["consolidated.safetensors"] = b"a second copy"
+    for shard in SHARDS:
+        part = {name: tensor for name, tensor in tensors.items() if weight_map[name] == shard}
+        files[shard] = save(part, {"format": "pt"})
+    return files
+
+
+class TestTwoWorkersOfAShardedModel:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def launch(files, tmp_path_factory):
+        """The hub and the server's log, after the downloaded model has served a request."""
+        flags = ("--dyn-workers", 2, "--hf-token", "hf_secret")
+        with (
+            serve_files(shard_weights(files), tmp_path_factory.mktemp("cache")) as hub,
+            Server("org/model", *flags, env=hub.env) as server,
+        ):
+            assert server.ready().chat(max_tokens=1).status_code == 200
+            return hub, server.log
+
+    def test_each_file_of_one_set_of_weights_is_downloaded_once(self, launch):
+        hub, _ = launch
+        wanted = hub.files.keys() - UNWANTED.keys() - {"consolidated.safetensors"}
+        assert wanted > set(SHARDS)
+        assert hub.downloads == dict.fromkeys(wanted, 1)
+
+    def test_the_log_shows_the_backend_and_the_download(self, launch):
+        _, log = launch
+        assert "Using the transformers backend, because" in log
+        assert "[model] downloading" in log
+
+    def test_the_token_reaches_the_hub_but_not_the_log(self, launch):
+        hub, log = launch
+        assert hub.tokens == {"Bearer hf_secret"}
+        assert "hf_secret" not in log
+
+
+async def test_a_model_without_an_index_costs_one_copy_of_its_weights(hub):
+    async with open_context("org/model", env=hub.env) as context:
+        source = ModelSource(context.settings.pools[0], context.processes)
+        await source.fetch_weights(await source.fetch_card(), HUGGING_FACE_WEIGHTS)
+    assert hub.downloads == dict.fromkeys(hub.files.keys() - UNWANTED.keys(), 1)
+
+
+async def test_sim_needs_no_weights_and_can_start_again_while_the_hub_is_down(hub):
+    with Server("org/model", "--backend", "sim", env=hub.env) as server:
+        assert server.ready().health() == 200
     assert "model.safetensors" not in hub.downloads
-
-
-def test_files_that_the_index_names_are_downloaded_from_any_folder(hub):
-    tensors = load(hub.files["model.safetensors"])
-    shards = ["model-00001-of-00001.safetensors", "mtp.safetensors", "experts/0.safetensors"]
-    index = {name: shards[n % 3] for n, name in enumerate(tensors)}
-    hub.files = {name: data for name, data in hub.files.items() if name != "model.safetensors"}
-    hub.files["model.safetensors.index.json"] = json.dumps(
-        {"metadata": {}, "weight_map": index}
-    ).encode()
-    hub.files["consolidated.safetensors"] = b"a second copy"
-    for shard in shards:
-        own = {name: tensor for name, tensor in tensors.items() if index[name] == shard}
-        hub.files[shard] = save(own, {"format": "pt"})
-    with Server("org/model", "--hf-token", "hf_secret", env=hub.env) as server:
-        assert server.ready().chat(max_tokens=1).status_code == 200
-        assert "hf_secret" not in server.log
-    assert {name for name in hub.downloads if name.endswith(".safetensors")} == set(shards)
-    assert hub.tokens == {"Bearer hf_secret"}
+    hub.shutdown()
+    hub.server_close()
+    assert await run_preflight("org/model", "--backend", "sim", env=hub.env)
 
 
 @pytest.mark.parametrize(
@@ -77,16 +115,18 @@ def test_files_that_the_index_names_are_downloaded_from_any_folder(hub):
         ("trtllm", "tensorrt_llm", "1.1.0", "'tensorrt-llm>=1.2"),
     ],
 )
-def test_a_release_that_is_known_to_fail_costs_no_download(
-    hub, tmp_path, backend, package, version, message
+async def test_an_engine_release_that_is_known_to_fail_costs_no_download(
+    hub, tmp_path, monkeypatch, backend, package, version, message
 ):
     (tmp_path / f"{package}.py").touch()
-    (info := tmp_path / f"{package}-{version}.dist-info").mkdir()
+    info = tmp_path / f"{package}-{version}.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
-    env = hub.env | {"PYTHONPATH": tmp_path}
-    result = run_dyn("serve", "org/model", "--backend", backend, "--port", 0, env=env)
-    assert result.returncode == 2
-    assert message in result.stderr.splitlines()[-1]
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(ConfigError) as error:
+        await run_preflight("org/model", "--backend", backend, env=hub.env)
+    assert message in str(error.value)
     assert not hub.downloads
 
 
@@ -100,15 +140,14 @@ def test_a_reranker_is_rejected_before_its_weights_are_downloaded(hub):
     assert "model.safetensors" not in hub.downloads
 
 
-def test_a_bad_flag_costs_no_weights(hub):
-    assert (
-        run_dyn("serve", "org/model", "--port", 0, "--dtype", "int3", env=hub.env).returncode == 2
-    )
+def test_a_bad_engine_flag_costs_no_download_of_weights(hub):
+    result = run_dyn("serve", "org/model", "--port", 0, "--dtype", "int3", env=hub.env)
+    assert result.returncode == 2
     assert "model.safetensors" not in hub.downloads
 
 
 def test_ctrl_c_ends_a_download(hub):
-    hub.weights_may_flow.clear()
+    hub.weights_unblocked.clear()
     with Server("org/model", env=hub.env) as server:
         wait_until(lambda: hub.downloads["model.safetensors"])
         processes = server.descendants()
@@ -126,11 +165,10 @@ def test_ctrl_c_ends_a_download(hub):
         (["org/model"], {"HF_HUB_OFFLINE": 1}, "HF_HUB_OFFLINE is set"),
         (["org/model:Q4_K_M"], {}, "does not load GGUF files yet"),
         (["./model.Q4.GGUF"], {}, "does not load GGUF files yet"),
-        (["a/b/c"], {}, "neither a folder nor a model name"),
+        (["a/b/c"], {}, "neither a directory nor a model name"),
     ],
 )
-def test_a_model_that_cannot_be_had(hub, args, env, message):
-    result = run_dyn("serve", *args, "--backend", "sim", "--port", 0, env=hub.env | env)
-    assert result.returncode == 2
-    assert message in result.stderr.splitlines()[-1]
-    assert "Traceback" not in result.stderr
+async def test_an_unavailable_model_is_reported_with_a_fix(hub, args, env, message):
+    with pytest.raises(ConfigError) as error:
+        await run_preflight(*args, "--backend", "sim", env=hub.env | env)
+    assert message in str(error.value)
