@@ -1,6 +1,8 @@
-"""A Ray cluster of three local nodes, two with made-up GPUs. `test_fleets.py` runs this."""
+"""`--dyn-ray`, on a real Ray cluster of three local nodes, two of which have made-up GPUs."""
 
 import contextlib
+import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,12 +12,14 @@ import psutil
 import pytest
 
 from tests.support.load import under_load
-from tests.support.network import check_isolation
-from tests.support.server import Server, environment, is_running, wait_until
+from tests.support.network import assert_isolated, require
+from tests.support.server import Server, environment, is_running, run_dyn, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 ADDRESS = "127.0.0.1:6379"
 # `ray start` adds no node to a cluster that keeps to loopback.
-CLUSTER = """
+CLUSTER_SCRIPT = """
 import pathlib, signal, sys
 from ray.cluster_utils import Cluster
 cluster, local = Cluster(), {"node_ip_address": "127.0.0.1", "include_dashboard": False}
@@ -26,7 +30,7 @@ pathlib.Path(sys.argv[1]).write_text(" ".join(map(str, pids)))
 while True:
     signal.pause()
 """
-LEFT = f"""
+LEFTOVERS_SCRIPT = f"""
 import ray
 ray.init("{ADDRESS}", logging_level="error")
 groups = [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
@@ -36,8 +40,9 @@ print(len(groups), ray.available_resources() == ray.cluster_resources())
 
 @pytest.fixture(scope="module")
 def env():
-    """A head node asks clouds' metadata services unless it finds this file."""
-    check_isolation()
+    """The environment for Ray, whose head node asks cloud metadata services without its config."""
+    require(shutil.which("ip"), "iproute2")
+    assert_isolated()
     with tempfile.TemporaryDirectory(prefix="r", dir="/tmp") as home:  # short, for Ray's sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield {
@@ -50,7 +55,7 @@ def env():
         }
 
 
-def kill_tree(process):
+def kill_process_tree(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         for member in [process, *process.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -59,40 +64,61 @@ def kill_tree(process):
 
 @pytest.fixture(scope="module")
 def nodes(env):
-    """The raylets of those with GPUs."""
+    """The raylet processes of the two nodes that have GPUs."""
     pids = Path(env["HOME"], "raylets")
-    cluster = psutil.Popen([sys.executable, "-c", CLUSTER, pids], env=environment(**env))
+    cluster = psutil.Popen([sys.executable, "-c", CLUSTER_SCRIPT, pids], env=environment(**env))
     try:
         wait_until(lambda: cluster.poll() is not None or (pids.exists() and pids.read_text()), 300)
         yield [psutil.Process(int(pid)) for pid in pids.read_text().split()]
     finally:
-        kill_tree(cluster)
+        kill_process_tree(cluster)
         cluster.wait()
 
 
 @pytest.fixture
 def serve(model, env, nodes):
-    own = ("--backend", "sim", "--served-model-name", "red", "--step-ms", 5, "--dyn-ray", ADDRESS)
-    yield lambda *flags: Server(model, *own, *flags, env=env)
+    """Return a function that serves on Ray, and check afterwards that nothing is left there."""
+    defaults = (
+        "--backend",
+        "sim",
+        "--served-model-name",
+        "red",
+        "--step-ms",
+        5,
+        "--dyn-ray",
+        ADDRESS,
+    )
+    yield lambda *flags: Server(model, *defaults, *flags, env=env)
 
     def is_clear():
         left = subprocess.run(
-            [sys.executable, "-c", LEFT], env=environment(**env), capture_output=True
+            [sys.executable, "-c", LEFTOVERS_SCRIPT], env=environment(**env), capture_output=True
         )
         return left.stdout.split()[-2:] == [b"0", b"True"]
 
-    wait_until(lambda: not any(map(workers_on, nodes)))
+    wait_until(lambda: not any(map(list_workers_on, nodes)))
     wait_until(is_clear, 120)
 
 
-def workers_on(node):
+def list_workers_on(node):
     found = []
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in node.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                words = process.cmdline()
-                found += [process] * (words[3:5] == ["-m", "dyn_cli.worker"])
+                if process.cmdline()[3:5] == ["-m", "dyn_cli.worker"]:
+                    found.append(process)
     return found
+
+
+def test_doctor_asks_the_cluster_instead_of_checking_this_machine(model, env, nodes):
+    flags = ("--backend", "sim", "--dyn-ray", ADDRESS, "--port", 0, "--json")
+    beyond_this_machine = ("-tp", 4, "--dyn-kv-host-size", "100000GiB")
+    one_gpu = env | {"CUDA_VISIBLE_DEVICES": "0"}
+    result = run_dyn("doctor", model, *flags, *beyond_this_machine, env=one_gpu)
+    findings = {row["check"]: row for row in json.loads(result.stdout)["checks"]}
+    assert result.returncode == 0, findings
+    assert list(findings) == ["GPUs", "memory", "open files", "port", "model", "launch"]
+    assert "run on the Ray cluster" in findings["GPUs"]["detail"]
 
 
 def test_a_cluster_that_is_too_small_says_what_is_missing(serve):
@@ -103,25 +129,28 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(serve):
 
 
 def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, nodes):
-    with serve("-tp", 2, "-dp", 2) as server:
+    with serve("-tp", 2, "-dp", 2, "--dyn-log-format", "json", "--dyn-log-speculation") as server:
         with under_load(server.ready()):
             assert server.command("scale", 2).returncode == 0
             assert server.command("reload").returncode == 0
         assert [worker["id"] for worker in server.workers()] == ["worker-2", "worker-3"]
-        visible = [[w.environ()["CUDA_VISIBLE_DEVICES"] for w in workers_on(n)] for n in nodes]
+        visible = [[w.environ()["CUDA_VISIBLE_DEVICES"] for w in list_workers_on(n)] for n in nodes]
         assert [sorted(gpus.split(",")) for (gpus,) in visible] == [["0", "1", "2", "3"]] * 2
-        assert "[worker-3] loading" in server.log
+        entries = [json.loads(line) for line in server.log.splitlines()]
+        levels = {e["message"]: e["level"] for e in entries if e["source"] == "worker-3"}
+        assert levels["loading"] == "info"
+        assert [level for text, level in levels.items() if "speculation" in text] == ["warning"]
 
 
-def test_a_lost_nodes_requests_move_and_its_workers_are_placed_again(serve, nodes):
+def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, nodes):
     with serve("-tp", 2, "--dyn-workers", 2) as server:
         with under_load(server.ready()):
-            lost = max(nodes, key=lambda node: len(workers_on(node)))
-            gone = workers_on(lost)
-            kill_tree(lost)
+            lost = max(nodes, key=lambda node: len(list_workers_on(node)))
+            gone = list_workers_on(lost)
+            kill_process_tree(lost)
             wait_until(lambda: sum(worker["restarts"] for worker in server.workers()))
             server.wait_until_healed()
         assert not any(map(is_running, gone))
-        assert sorted(len(workers_on(node)) for node in nodes) == [0, 2]
+        assert sorted(len(list_workers_on(node)) for node in nodes) == [0, 2]
         assert server.stop() == 0
         assert "did not exit cleanly" not in server.log

@@ -11,31 +11,34 @@ from urllib.parse import urlsplit
 COMMIT = "c" * 40
 
 
-class Hub(ThreadingHTTPServer):
-    """Has `org/model` with the given files, and `org/gated`."""
+class FakeHub(ThreadingHTTPServer):
+    """A hub with two repositories: `org/model`, which has the given files, and `org/gated`."""
 
     def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _HubRequestHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = files
         self.tokens = set()
         self.downloads = collections.Counter()
-        self.weights_may_flow = threading.Event()
-        self.weights_may_flow.set()
+        self.weights_unblocked = threading.Event()
+        self.weights_unblocked.set()
 
 
 @contextlib.contextmanager
-def running_hub(files):
-    with Hub(files) as hub:
+def run_hub(files):
+    """Yield a hub that serves on loopback. Clear `weights_unblocked` to stall a download."""
+    with FakeHub(files) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.02,)).start()
         try:
             yield hub
         finally:
-            hub.weights_may_flow.set()
+            hub.weights_unblocked.set()
             hub.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubRequestHandler(BaseHTTPRequestHandler):
+    """The model-info and file routes, with the error codes that huggingface_hub reads."""
+
     def do_GET(self):
         files = self.server.files
         match urlsplit(self.path).path.strip("/").split("/"):
@@ -52,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if self.command == "GET":
                     self.server.downloads[file] += 1
                     if file.endswith(".safetensors"):
-                        self.server.weights_may_flow.wait(120)
+                        self.server.weights_unblocked.wait(120)
                 etag = hashlib.sha256(files[file]).hexdigest()
                 return self._send(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, files[file])
         return self._send(404, {"X-Error-Code": "RepoNotFound"})

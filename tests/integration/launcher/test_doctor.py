@@ -54,7 +54,9 @@ def test_a_busy_gpu_is_a_warning_and_too_few_are_a_problem(run_doctor, tmp_path)
     tool = tmp_path / "nvidia-smi"
     tool.write_text("#!/bin/sh\necho '0, H100, 80000, 81000, 580'; echo '1, H100, 9, 81000, 580'\n")
     tool.chmod(0o755)
-    _, findings = run_doctor("--backend", "sim", "-tp", 4, PATH=tmp_path, CUDA_VISIBLE_DEVICES="0,1")
+    _, findings = run_doctor(
+        "--backend", "sim", "-tp", 4, PATH=tmp_path, CUDA_VISIBLE_DEVICES="0,1"
+    )
     assert (findings["GPU 0"][0], findings["GPU 1"][0]) == ("ok", "warning")
     assert "Too few GPUs" in list_problems(findings)["launch"]
 

@@ -1,5 +1,6 @@
-"""Whose code runs each stage: dyn's, the engine's or the user's."""
+"""Servers with dyn's, the engine's and the user's preprocessors and postprocessors."""
 
+import re
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ EXAMPLES = ROOT / "examples/processors.py"
 FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
 REPLY = f"<think>Hm.</think>雪🦊 {hermes('get_weather', city='Oslo')}"
 
-FAULTY = """
+FAULTY_PROCESSORS = """
 import os
 from dyn_cli import api
 
@@ -45,7 +46,7 @@ class Post:
 """
 
 
-def reply_of(response):
+def read_reply(response):
     assert response.status_code == 200, response.text
     (choice,) = response.json()["choices"]
     for call in choice["message"].get("tool_calls", ()):
@@ -53,37 +54,40 @@ def reply_of(response):
     return choice, response.json()["usage"]["prompt_tokens"]
 
 
-def scripted(server, reply, messages=HELLO, **fields):
+def chat_with_scripted_reply(server, reply, messages=HELLO, **fields):
     return server.chat(messages, dyn={"sim": {"reply": reply}}, **fields)
 
 
-def test_all_four_combinations_give_one_answer(start_sim):
-    answers = []
-    for pre, post in [(pre, post) for pre in FLAGS for post in FLAGS]:
-        flags = FLAGS[pre].format("preprocessor"), FLAGS[post].format("postprocessor")
-        with start_sim("--step-ms", 0, "--chat-template", TOOL_TEMPLATE, *flags) as server:
-            assert server.ready().stages() == (pre, post)
-            answers.append(reply_of(scripted(server, REPLY, tools=[WEATHER])))
-    assert answers[0][0]["finish_reason"] == "tool_calls"
-    assert answers == answers[:1] * 4
+def read_tool_call_reply(server):
+    return read_reply(chat_with_scripted_reply(server, REPLY, tools=[WEATHER]))
+
+
+@pytest.mark.parametrize(("pre", "post"), [("dyn", "engine"), ("engine", "dyn")])
+def test_mixed_processors_give_the_same_response_as_dyns(start_sim, agent_sim, pre, post):
+    expected = read_tool_call_reply(agent_sim)
+    assert (agent_sim.stages(), expected[0]["finish_reason"]) == (("dyn", "dyn"), "tool_calls")
+    flags = FLAGS[pre].format("preprocessor"), FLAGS[post].format("postprocessor")
+    with start_sim("--step-ms", 0, "--chat-template", TOOL_TEMPLATE, *flags) as server:
+        assert server.ready().stages() == (pre, post)
+        assert read_tool_call_reply(server) == expected
 
 
 class TestFallback:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(tmp_path_factory):
-        folder = model_without_tokenizer_json(tmp_path_factory.mktemp("model"))
-        flags = ("--backend", "sim", "--step-ms", 0)
-        with Server(folder, *flags, env={"CUDA_VISIBLE_DEVICES": "0"}) as server:
+        directory = model_without_tokenizer_json(tmp_path_factory.mktemp("model"))
+        flags = ("--backend", "sim", "--step-ms", 0, "--chat-template", TOOL_TEMPLATE)
+        with Server(directory, *flags, env={"CUDA_VISIBLE_DEVICES": "0"}) as server:
             yield server.ready()
 
-    def test_it_is_announced_with_its_reason(self, server):
-        stage = {"code": "engine", "reason": "the model has no tokenizer.json"}
-        assert server.model()["preprocessor"] == server.model()["postprocessor"] == stage
-        assert "Preprocessor: the sim backend's, because the model has no tokenizer" in server.log
+    def test_the_fallback_is_announced_with_its_reason(self, server):
+        choice = {"code": "engine", "reason": "the model has no tokenizer.json"}
+        assert server.model()["preprocessor"] == server.model()["postprocessor"] == choice
+        assert "provided by the sim backend, because the model has no tokenizer" in server.log
 
-    def test_the_answer_is_the_same(self, server, sim):
-        assert reply_of(scripted(server, "雪 and more")) == reply_of(scripted(sim, "雪 and more"))
+    def test_the_response_is_the_same_as_with_dyns_processors(self, server, agent_sim):
+        assert read_tool_call_reply(server) == read_tool_call_reply(agent_sim)
 
     def test_the_helper_sees_no_gpu_and_the_frontend_has_no_torch(self, server):
         (frontend,) = server.http.get("/dyn/status").json()["frontends"]
@@ -101,45 +105,43 @@ class TestFallback:
         assert server.model()["helper_pids"] not in ([], [helper.pid])
 
 
-@pytest.mark.parametrize("stage", ["preprocessor", "postprocessor"])
-def test_the_fallback_can_be_forbidden(tmp_path, stage):
-    folder = model_without_tokenizer_json(tmp_path)
-    result = run_dyn("serve", folder, "--backend", "sim", "--port", 0, f"--no-dyn-backend-{stage}")
-    assert result.returncode == 2
-    assert f"dyn's own {stage} cannot be used: the model has no tokenizer.json" in result.stderr
+def test_a_template_that_no_preprocessor_can_render_ends_the_launch(model):
+    result = run_dyn("serve", model, "--backend", "sim", "--port", 0, "--chat-template", "{% if %}")
+    assert (result.returncode, "[worker-0]" in result.stderr) == (2, False)
+    assert "error on line 1" in result.stderr.splitlines()[-1]
 
 
-def test_a_model_without_a_template_completes_and_refuses_to_chat(tmp_path):
-    folder = copy_model(tmp_path, tokenizer_config={"chat_template": None})
-    with Server(folder, "--backend", "sim", "--step-ms", 0) as server:
+def test_a_model_without_a_template_completes_and_rejects_chats(tmp_path):
+    directory = copy_model(tmp_path, tokenizer_config={"chat_template": None})
+    with Server(directory, "--backend", "sim", "--step-ms", 0) as server:
         assert server.ready().stages() == ("engine", "dyn")
         assert server.complete("Once").status_code == 200
-        refusal = server.chat()
-        assert refusal.status_code == 400
-        assert "--chat-template" in refusal.json()["error"]["message"]
+        rejection = server.chat()
+        assert rejection.status_code == 400
+        assert "--chat-template" in rejection.json()["error"]["message"]
 
 
-class TestUsersOwn:
+class TestCustomProcessors:
     def test_the_documented_examples_run(self, start_sim):
         flags = ("--dyn-preprocessor", f"{EXAMPLES}:HouseRules")
         flags += ("--dyn-postprocessor", f"{EXAMPLES}:Shouting")
         with start_sim("--step-ms", 0, *flags) as server:
             assert server.ready().stages() == ("user", "user")
-            choice, _ = reply_of(scripted(server, "One.\n\nTwo."))
+            choice, _ = read_reply(chat_with_scripted_reply(server, "One.\n\nTwo."))
             assert choice["message"]["content"] == "ONE."
             tokens = server.http.post("/tokenize", json={"messages": HELLO}).json()
             assert "one paragraph" in server.http.post("/detokenize", json=tokens).json()["prompt"]
-            refusal = server.chat([say("system", "Mine."), *HELLO])
-            assert (refusal.status_code, "its own system" in refusal.text) == (400, True)
+            rejection = server.chat([say("system", "Mine."), *HELLO])
+            assert (rejection.status_code, "its own system" in rejection.text) == (400, True)
 
     @pytest.fixture(scope="class")
     @staticmethod
     def faulty(start_sim, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("cwd")
-        (folder / "faulty.py").write_text(FAULTY)
+        directory = tmp_path_factory.mktemp("cwd")
+        (directory / "faulty.py").write_text(FAULTY_PROCESSORS)
         flags = ("--dyn-preprocessor", "faulty:Pre", "--dyn-postprocessor", "faulty:Post")
         with start_sim(
-            "--step-ms", 0, *flags, "--dyn-preprocessor-helpers", 2, cwd=folder
+            "--step-ms", 0, *flags, "--dyn-preprocessor-helpers", 2, cwd=directory
         ) as server:
             yield server.ready()
 
@@ -160,8 +162,15 @@ class TestUsersOwn:
         assert faulty.complete("Hi").status_code == 200
         wait_until(lambda: len(faulty.model()["helper_pids"]) == 2)
 
+    def test_a_helpers_error_reaches_the_log_with_its_level(self, faulty):
+        assert faulty.complete("raise").status_code == 500
+        wait_until(
+            lambda: re.search(r"\[frontend\] Error: \S+: The preprocessor failed", faulty.log)
+        )
+
     def test_while_helpers_cannot_restart_requests_get_503(self, faulty):
-        (broken := Path(psutil.Process(faulty.process.pid).cwd(), "broken")).touch()
+        broken = Path(psutil.Process(faulty.process.pid).cwd(), "broken")
+        broken.touch()
         for pid in faulty.model()["helper_pids"]:
             psutil.Process(pid).kill()
         wait_until(lambda: faulty.complete("Hi").status_code == 503)
@@ -182,7 +191,7 @@ class TestUsersOwn:
         ],
         ids=["module", "protocol", "factory", "file", "syntax"],
     )
-    def test_one_that_cannot_load_ends_the_launch(self, model, flag, spec, message):
+    def test_a_processor_that_cannot_load_ends_the_launch(self, model, flag, spec, message):
         result = run_dyn("serve", model, "--backend", "sim", "--port", 0, flag, spec)
         assert result.returncode == 2
         assert message in result.stderr.splitlines()[-1]

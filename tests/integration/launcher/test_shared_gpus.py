@@ -15,7 +15,6 @@ POOLS = """
 backend: sim
 tensor-parallel-size: 1
 gpu-memory-utilization: 0.3
-startup-s: 0.5
 pools:
   - {name: red, served-model-name: red, dyn-gpus: 1, dyn-workers: 2}
   - {name: blue, served-model-name: blue, dyn-gpus: [1]}
@@ -24,15 +23,16 @@ pools:
 
 
 def test_two_models_and_two_workers_share_a_gpu_and_start_in_turn(model, tmp_path):
-    (config := tmp_path / "pools.yaml").write_text(POOLS)
+    config = tmp_path / "pools.yaml"
+    config.write_text(POOLS)
     with Server(model, "--config", config, env=GPUS) as server:
         workers = sorted(server.ready().workers(), key=lambda worker: worker["id"])
         seen = [psutil.Process(w["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for w in workers]
         assert seen == ["1", "1", "1", "0"]
         assert all(server.chat(model=name, max_tokens=2).is_success for name in ("red", "blue"))
-        # `sim` takes half a second to start, so workers that started together would be closer.
-        born = sorted(psutil.Process(w["pid"]).create_time() for w in workers[:3])
-        assert min(born[1] - born[0], born[2] - born[1]) >= 0.5
+        # Workers that started together would all be spawned before the first began to load.
+        steps = re.findall(r"\[worker-([012])\] (starting on GPU 1|loading)", server.log)
+        assert steps == [(n, step) for n in "012" for step in ("starting on GPU 1", "loading")]
         assert len(re.findall("waiting for another worker to start on GPU 1", server.log)) == 2
 
         too_many = server.command("scale", 3, "--pool", "red")

@@ -117,17 +117,21 @@ async def test_threads_and_signal_handlers_can_log_into_a_full_non_blocking_sock
             for _ in range(10):
                 log.info(letter * 500_000)
 
+        def on_alarm(*_):
+            log.warning("signal")
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+
         async def run():
             following = asyncio.create_task(parent.follow(print))
             while os.get_blocking(int(sys.argv[1])):
                 await asyncio.sleep(0)
-            signal.signal(signal.SIGALRM, lambda *_: log.warning("signal"))
-            signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+            signal.signal(signal.SIGALRM, on_alarm)
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
             threads = [threading.Thread(target=write, args=[letter]) for letter in "ab"]
             for thread in threads:
                 thread.start()
             write("c")
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
             for thread in threads:
                 thread.join()
             following.cancel()

@@ -8,7 +8,7 @@ import pytest
 from dyn_cli.process.managed import ManagedProcess, describe_exit
 from tests.support.server import is_running
 
-# A daemon: in a session of its own, deaf to SIGTERM, and orphaned at once.
+# This starts a daemon, which has its own session, ignores SIGTERM, and is orphaned at once.
 DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 600' &)"""
 
 
@@ -27,7 +27,7 @@ async def test_a_kill_reaches_a_daemon_of_a_frozen_command():
     assert not is_running(daemon)
 
 
-async def test_a_daemon_goes_with_its_command():
+async def test_a_daemon_is_killed_when_its_command_ends():
     process = await spawn(f"echo $$; {DAEMON}; exec sleep 600")
     async with aclosing(process.lines()) as lines:
         command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]

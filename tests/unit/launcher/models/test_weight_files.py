@@ -15,15 +15,15 @@ INDEX = "model.safetensors.index.json"
 VLLM_PATTERNS = (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS)
 
 
-def write_index(folder, files, name=INDEX):
+def write_index(directory, files, name=INDEX):
     weight_map = {f"layer.{n}": file for n, file in enumerate(files)}
-    (folder / name).write_text(json.dumps({"weight_map": weight_map}))
+    (directory / name).write_text(json.dumps({"weight_map": weight_map}))
 
 
-def touch(folder, *names):
+def touch(directory, *names):
     for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).touch()
+        (directory / name).parent.mkdir(exist_ok=True)
+        (directory / name).touch()
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def touch(folder, *names):
 )
 def test_the_index_and_the_extra_files_are_chosen(tmp_path, indexed, also_wanted, unwanted):
     write_index(tmp_path, indexed)
-    names = [*indexed, *also_wanted, *unwanted, *[INDEX] * bool(indexed)]
+    names = [*indexed, *also_wanted, *unwanted, *([INDEX] if indexed else [])]
     chosen = choose_weight_files(names, HUGGING_FACE_WEIGHTS, tmp_path.joinpath)
     assert sorted(chosen) == sorted(indexed + also_wanted)
 
@@ -53,7 +53,8 @@ def test_a_stale_index_does_not_hide_the_real_weights(tmp_path):
 
 
 def test_pytorch_shards_follow_their_own_index(tmp_path):
-    write_index(tmp_path, ["a.bin", "b/c.bin"], index := "pytorch_model.bin.index.json")
+    index = "pytorch_model.bin.index.json"
+    write_index(tmp_path, ["a.bin", "b/c.bin"], index)
     chosen = choose_weight_files(
         [index, "a.bin", "b/c.bin"], HUGGING_FACE_WEIGHTS, tmp_path.joinpath
     )
@@ -80,7 +81,7 @@ def test_vllm_gets_mistrals_format_unless_the_other_is_already_downloaded(tmp_pa
 
 
 @pytest.mark.parametrize("last", ["mtp.safetensors", "experts/0.safetensors", SHARDS[1]])
-def test_a_download_is_whole_only_with_every_indexed_file(tmp_path, last):
+def test_a_download_is_complete_only_with_every_indexed_file(tmp_path, last):
     files = {*SHARDS, last}
     write_index(tmp_path, files)
     touch(tmp_path, *files - {last})
