@@ -1,4 +1,4 @@
-"""Real vLLM and real SGLang in one tree."""
+"""Real vLLM and real SGLang as two pools of one server."""
 
 import pytest
 import yaml
@@ -8,37 +8,54 @@ from tests.support.engines import SGLANG, VLLM
 from tests.support.models import model_dir
 from tests.support.server import Server, text_of
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.engine
+
+QUESTION = [say("user", "Tell me a story about a fox.")]
+FIELDS = {"temperature": 0, "ignore_eos": True, "max_tokens": 60}
 
 
-def pool_of(engine, **more):
+def describe_pool(engine, **more):
+    """Return a pool for the config file, with the engine's usual flags as keys."""
     flags = " ".join(engine.flags).removeprefix("--").split(" --")
     keys = {name: value or True for name, _, value in (flag.partition(" ") for flag in flags)}
-    return {"name": engine.name, "backend": engine.name, "dyn-python": engine.python} | keys | more
+    pool = {"name": engine.name, "backend": engine.name, "dyn-python": engine.fork_server.python}
+    return pool | keys | more
 
 
-def test_a_stream_moves_to_the_other_engine_and_both_show_their_own_metrics(tmp_path):
-    pools = [pool_of(VLLM, max_model_len=1024), pool_of(SGLANG, enable_metrics=True)]
-    (config := tmp_path / "pools.yaml").write_text(yaml.safe_dump({"pools": pools}))
-    question = [say("user", "Tell me a story about a fox.")]
-    fields = {"temperature": 0, "ignore_eos": True, "max_tokens": 60}
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    pools = [describe_pool(VLLM, max_model_len=1024), describe_pool(SGLANG, enable_metrics=True)]
+    config = tmp_path_factory.mktemp("pools") / "pools.yaml"
+    config.write_text(yaml.safe_dump({"pools": pools}))
     with Server(model_dir(weights=True), "--config", config, env=VLLM.env | SGLANG.env) as server:
-        workers = server.ready(900).workers()
-        assert [worker["engine"]["backend"] for worker in workers] == ["vllm", "sglang"]
-        texts = {
-            server.chat(question, **fields, dyn={"worker": w["id"]}).json()["choices"][0][
-                "message"
-            ]["content"]
-            for w in workers
-        }
-        lines = server.http.get("/metrics").text.splitlines()
-        for worker in workers:
-            name, label = f"{worker['pool']}:generation_tokens_total", f'worker="{worker["id"]}"'
-            assert any(line.startswith(name) and label in line for line in lines)
+        yield server.ready()
 
-        with server.stream(question, **fields) as events:
-            start = [next(events) for _ in range(10)]
-            server.strike()
-            assert {text_of([*start, *events])} == texts
-        assert server.model()["moves"]["crash"] == 1
-        assert [rank["requests"] for w in server.workers() for rank in w["ranks"]] == [2]
+
+@pytest.fixture(scope="module")
+def texts(server):
+    """Each worker's response to the same question."""
+    responses = [server.chat(QUESTION, **FIELDS, dyn={"worker": w["id"]}) for w in server.workers()]
+    return [response.json()["choices"][0]["message"]["content"] for response in responses]
+
+
+def test_both_engines_give_the_same_response(server, texts):
+    assert [worker["engine"]["backend"] for worker in server.workers()] == ["vllm", "sglang"]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.usefixtures("texts")
+def test_each_engine_exports_its_own_metrics(server):
+    lines = server.http.get("/metrics").text.splitlines()
+    for worker in server.workers():
+        name, label = f"{worker['pool']}:generation_tokens_total", f'worker="{worker["id"]}"'
+        assert any(line.startswith(name) and label in line for line in lines)
+
+
+def test_a_stream_migrates_to_the_other_engine(server, texts):
+    with server.stream(QUESTION, **FIELDS) as events:
+        start = [next(events) for _ in range(10)]
+        killed = server.strike()
+        assert text_of([*start, *events]) == texts[0]
+    assert server.model()["moves"]["crash"] == 1
+    (survivor,) = (worker for worker in server.workers() if worker["id"] != killed["id"])
+    assert [rank["requests"] for rank in survivor["ranks"]] == [2]

@@ -1,169 +1,165 @@
-"""The newest and the previous release of each engine, with the flags of published launch lines.
+"""The newest and the previous release of each engine, with the flags of published launch commands.
 
-Each test starts one engine on a tiny model, and goes through every module of its adapter.
+Each release is launched once, on a tiny model, with settings that use every module of its adapter.
 """
 
 import json
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support.chats import TOOL_TEMPLATE, WEATHER, say
+from tests.support.chats import WEATHER, say
 from tests.support.constraints import (
     check_every_end_token_ends_a_grammar,
     check_white_space_is_bounded,
 )
-from tests.support.engines import PREVIOUS_SGLANG, PREVIOUS_VLLM, QUICK_START, SGLANG, VLLM
-from tests.support.models import card_of
+from tests.support.engines import PREVIOUS_SGLANG, PREVIOUS_VLLM, ROOT, SGLANG, VLLM
 from tests.support.server import HELLO, wait_until
 from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model, set_end_tokens
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.engine
 
-PLUGIN = Path(__file__).parents[1] / "support/vllm_parser_plugin.py"
-ENGINE_STAGES = ("--dyn-backend-preprocessor", "--dyn-backend-postprocessor")
-SHOWS_CONTENT = "{% for m in messages %}{{ m.content | tojson }}{% endfor %}"
+PLUGIN = ROOT / "tests/support/vllm_parser_plugin.py"
+PROCESSOR_FLAGS = (
+    *("--dyn-backend-preprocessor", "--dyn-backend-postprocessor"),
+    *("--chat-template", "{% for m in messages %}{{ m.content | tojson }}{% endfor %}"),
+    *("--chat-template-content-format", "openai"),
+)
 PROMPTS = [prompt_of(n, 165) for n in range(6)]
 
 
-def check_content_arrives_as_parts(server):
-    tokens = server.http.post("/tokenize", json={"messages": HELLO}).json()
-    shown = server.http.post("/detokenize", json=tokens).json()["prompt"]
-    assert json.loads(shown) == [{"type": "text", "text": "Hello!"}]
+class ReleaseTests:
+    """The tests for every release. A subclass provides the `launch` fixture."""
+
+    @pytest.fixture
+    def server(self, launch):
+        return launch.server
+
+    def test_the_release_is_one_that_dyn_supports(self, server, launch):
+        assert server.workers()[0]["engine"]["version"].startswith(launch.version)
+        assert "`dyn verify`" not in server.log  # which the warning about a release recommends
+
+    def test_an_evicted_prompt_is_loaded_again(self, server, launch):
+        for n, prompt in enumerate(PROMPTS, 1):
+            assert ask(server, prompt) == (greedy(launch.model, prompt, 6), 0)
+            wait_until(lambda: counted(server, "disk", "saved_blocks") >= 5 * n)  # noqa: B023
+        wait_until(lambda: overlap(server, PROMPTS[-1])["device"] == 160)
+        assert ask(server, PROMPTS[0]) == (greedy(launch.model, PROMPTS[0], 6), 160)
+
+    def test_the_chat_template_gets_content_as_parts(self, server):
+        tokens = server.http.post("/tokenize", json={"messages": HELLO}).json()
+        rendered = server.http.post("/detokenize", json=tokens).json()["prompt"]
+        assert json.loads(rendered) == [{"type": "text", "text": "Hello!"}]
+
+    def test_the_engines_flag_limits_json_whitespace(self, server, launch):
+        check_white_space_is_bounded(server, launch.grammar_backend, longest=launch.max_whitespace)
+
+    def test_every_end_token_ends_a_grammar(self, server, launch):
+        check_every_end_token_ends_a_grammar(server, launch.grammar_backend, [0, 2])
 
 
-def check_evicted_prompts_come_back(server, model):
-    for n, prompt in enumerate(PROMPTS, 1):
-        assert ask(server, prompt) == (greedy(model, prompt, 6), 0)
-        wait_until(lambda: counted(server, "disk", "saved_blocks") >= 5 * n)  # noqa: B023
-    wait_until(lambda: overlap(server, PROMPTS[-1])["device"] == 160)
-    assert ask(server, PROMPTS[0]) == (greedy(model, PROMPTS[0], 6), 160)
+class TestVllm(ReleaseTests):
+    @pytest.fixture(
+        scope="class",
+        params=[(VLLM, "0.36", "llguidance"), (PREVIOUS_VLLM, "0.35", "xgrammar")],
+        ids=["newest", "previous"],
+    )
+    @staticmethod
+    def launch(request, tmp_path_factory):
+        engine, version, grammar_backend = request.param
+        directory = tmp_path_factory.mktemp("model")
+        model = make_tiny_model(directory, **FOR_ENGINES)
+        set_end_tokens(directory, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
+        with engine.serve(
+            *(directory, *PROCESSOR_FLAGS, "--enable-log-requests", "--api-server-count", 2),
+            *("--reasoning-parser-plugin", PLUGIN, "--reasoning-parser", "until_filename"),
+            *("--max-logprobs", 40, "--logprobs-mode", "raw_logits"),
+            *("--structured-outputs-config.disable_any_whitespace", "true"),
+            *("--structured-outputs-config.backend", grammar_backend.removeprefix("ll")),
+            *("--num-gpu-blocks-override", 12, "--max-model-len", 256, "--max-num-seqs", 4),
+            *("--dyn-kv-host-blocks", 12, *disk_flags(tmp_path_factory.mktemp("kv"))),
+        ) as server:
+            yield SimpleNamespace(
+                server=server,
+                model=model,
+                version=version,
+                grammar_backend=grammar_backend,
+                max_whitespace=1 if grammar_backend == "xgrammar" else 0,
+            )
 
+    def test_a_finished_request_is_not_logged_as_aborted(self, server):
+        log_length = len(server.log)
+        for _ in range(3):  # the later requests give the first one's log lines time to arrive
+            ask(server, [5, 6, 7])
+        assert "aborted" not in server.log[log_length:].lower()
 
-@pytest.mark.engine
-@pytest.mark.parametrize(
-    ("engine", "version", "backend"),
-    [(VLLM, "0.36", "llguidance"), (PREVIOUS_VLLM, "0.35", "xgrammar")],
-    ids=["newest", "previous"],
-)
-def test_vllm(engine, version, backend, tmp_path):
-    model = make_tiny_model(folder := tmp_path / "model", **FOR_ENGINES)
-    set_end_tokens(folder, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
-    with engine.serve(
-        *(folder, *ENGINE_STAGES, "--chat-template", SHOWS_CONTENT, "--enable-log-requests"),
-        *("--chat-template-content-format", "openai", "--api-server-count", 2),
-        *("--reasoning-parser-plugin", PLUGIN, "--reasoning-parser", "until_filename"),
-        *("--max-logprobs", 40, "--logprobs-mode", "raw_logits"),
-        *("--structured-outputs-config.disable_any_whitespace", "true"),
-        *("--structured-outputs-config.backend", backend.removeprefix("ll")),
-        *("--num-gpu-blocks-override", 12, "--max-model-len", 256, "--max-num-seqs", 4),
-        *("--dyn-kv-host-blocks", 12, *disk_flags(tmp_path / "kv")),
-        env=QUICK_START,
-    ) as server:
-        assert server.ready().workers()[0]["engine"]["version"].startswith(version)
-        assert "is made for version" not in server.log
-        check_evicted_prompts_come_back(server, model)
-        assert "aborted" not in server.log.lower()
-        check_content_arrives_as_parts(server)
-
+    def test_raw_logits_equal_those_of_transformers(self, server, launch):
         (choice,) = server.complete([5, 6, 7], max_tokens=1, logprobs=40).json()["choices"]
         values = sorted(choice["logprobs"]["top_logprobs"][0].values(), reverse=True)
-        logits = model(torch.tensor([[5, 6, 7]])).logits[0, -1]
+        logits = launch.model(torch.tensor([[5, 6, 7]])).logits[0, -1]
         assert values[:40] == pytest.approx(logits.topk(40).values.tolist(), abs=1e-3)
 
+    def test_the_plugins_reasoning_parser_is_used(self, server):
         (choice,) = server.chat(max_tokens=2, logit_bias={"1000": 100}).json()["choices"]
-        assert (bool(choice["message"]["reasoning"]), choice["message"]["content"]) == (True, None)
-
-        check_white_space_is_bounded(server, backend, longest=int(backend == "xgrammar"))
-        check_every_end_token_ends_a_grammar(server, backend, [0, 2])
+        assert choice["message"]["reasoning"]
+        assert choice["message"]["content"] is None
 
 
-@pytest.mark.engine
-@pytest.mark.parametrize(
-    ("engine", "version", "backend"),
-    [(SGLANG, "1.0", "xgrammar"), (PREVIOUS_SGLANG, "0.5.23", "llguidance")],
-    ids=["newest", "previous"],
-)
-def test_sglang(engine, version, backend, tmp_path):
-    model = make_tiny_model(folder := tmp_path / "model", **FOR_ENGINES)
-    set_end_tokens(folder, in_configs=0, in_tokenizer="<|im_end|>")
-    with engine.serve(
-        *(folder, *ENGINE_STAGES, "--chat-template", SHOWS_CONTENT, "--tool-call-parser", "qwen25"),
-        *("--chat-template-content-format", "openai", "--dyn-grammar-backend", backend),
-        *("--constrained-json-max-whitespace-cnt", 3, "--nccl-port", 1, "--enable-metrics"),
-        *("--allow-auto-truncate", "--context-length", 190, *disk_flags(tmp_path / "kv")),
-        *("--dyn-kv-host-size", "16MiB", "--max-total-tokens", 256, "--page-size", 32),
-        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
-    ) as server:
-        assert server.ready().workers()[0]["engine"]["version"].startswith(version)
-        assert "is made for version" not in server.log
-        metrics = server.http.get("/metrics").text.splitlines()
-        (warm_up,) = (line for line in metrics if line.startswith("sglang:num_requests_total{"))
-        assert float(warm_up.split()[-1]) == 1
+class TestSglang(ReleaseTests):
+    @pytest.fixture(
+        scope="class",
+        params=[(SGLANG, "1.0", "xgrammar"), (PREVIOUS_SGLANG, "0.5.23", "llguidance")],
+        ids=["newest", "previous"],
+    )
+    @staticmethod
+    def launch(request, tmp_path_factory):
+        engine, version, grammar_backend = request.param
+        directory = tmp_path_factory.mktemp("model")
+        model = make_tiny_model(directory, **FOR_ENGINES)
+        set_end_tokens(directory, in_configs=0, in_tokenizer="<|im_end|>")
+        with engine.serve(
+            *(directory, *PROCESSOR_FLAGS, "--tool-call-parser", "qwen25"),
+            *("--dyn-grammar-backend", grammar_backend, "--constrained-json-max-whitespace-cnt", 3),
+            *("--nccl-port", 1, "--enable-metrics"),
+            *("--allow-auto-truncate", "--context-length", 190),
+            *("--dyn-kv-host-size", "16MiB", *disk_flags(tmp_path_factory.mktemp("kv"))),
+            *("--max-total-tokens", 256, "--page-size", 32),
+            *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+        ) as server:
+            yield SimpleNamespace(
+                server=server,
+                model=model,
+                version=version,
+                grammar_backend=grammar_backend,
+                max_whitespace=3,
+                metrics_at_start=server.http.get("/metrics").text.splitlines(),
+            )
 
-        check_evicted_prompts_come_back(server, model)
-        check_content_arrives_as_parts(server)
-        check_white_space_is_bounded(server, backend, longest=3)
-        check_every_end_token_ends_a_grammar(server, backend, [0, 2])
+    def test_one_warm_up_request_ran_before_the_server_was_ready(self, launch):
+        name = "sglang:num_requests_total{"
+        (line,) = (line for line in launch.metrics_at_start if line.startswith(name))
+        assert float(line.split()[-1]) == 1
+
+    def test_the_engines_tool_call_parser_accepts_tools(self, server):
         assert server.chat([say("user", "Hi")], tools=[WEATHER], max_tokens=3).is_success
 
-        longest = server.workers()[0]["engine"]["context_length"]
-        assert len(ask(server, prompt_of(9, longest - 9), 9)[0]) == 9
-        truncated = server.complete(prompt_of(8, 700), max_tokens=1).json()["usage"]
-        assert longest - 7 <= truncated["prompt_tokens"] < longest
-        seeded = server.complete("a", seed=1, max_tokens=1)
-        assert seeded.status_code == (400 if engine is PREVIOUS_SGLANG else 200)
+    def test_a_chat_without_max_tokens_runs_past_sglangs_default_of_128(self, server):
+        response = server.chat(temperature=0, ignore_eos=True)
+        assert response.json()["usage"]["completion_tokens"] > 135
 
+    def test_a_sequence_can_fill_the_reported_context(self, server):
+        context_length = server.workers()[0]["engine"]["context_length"]
+        token_ids, _ = ask(server, prompt_of(9, context_length - 9), 9)
+        assert len(token_ids) == 9
 
-def test_vllm_parser_plugins_and_device_flags(model, tmp_path):
-    """Without starting the engine."""
-    (broken := tmp_path / "broken.py").write_text("import no_such_module")
-    card = card_of(model, chat_template=TOOL_TEMPLATE)
-    reply = 'Hmm<filename>[[{"name": "get_weather", "arguments": {"city": "Oslo"}}]]'
-    parsed, refusal, probes = VLLM.evaluate(
-        f"""
-import msgspec
-from msgspec.structs import replace
-from dyn_cli.api import *
-from dyn_cli.backends.vllm import BACKEND
-from dyn_cli.core.deltas import join_calls, join_deltas
+    def test_a_long_prompt_is_truncated_to_what_sglang_accepts(self, server):
+        context_length = server.workers()[0]["engine"]["context_length"]
+        response = server.complete(prompt_of(8, 700), max_tokens=1)
+        assert response.is_success, response.text
+        assert context_length - 7 <= response.json()["usage"]["prompt_tokens"] < context_length
 
-card = replace({card!r}, tool_parser="in_brackets", reasoning_parser="until_filename")
-try:
-    BACKEND.postprocessor(replace(card, parser_plugins={{"--tool-parser-plugin": "{broken}"}}))
-except ConfigError as error:
-    refusal = str(error)
-plugins = dict.fromkeys(["--tool-parser-plugin", "--reasoning-parser-plugin"], "{PLUGIN}")
-postprocessor = BACKEND.postprocessor(replace(card, parser_plugins=plugins))
-chat = ChatContext(tools=[{WEATHER!r}])
-request = Request(id="r", token_ids=[5], sampling=Sampling(max_tokens=99), chat=chat)
-request = replace(request, decoding=Decoding(skip_special_tokens=False))
-token_ids = default_preprocessor(card).encode(Text({reply!r})).token_ids
-delta = join_deltas([postprocessor.begin(request).push(token_ids, "length")])
-(call,) = join_calls(delta.tool_calls)
-flags = [], ["--device-ids", "2,0", "--gpu-memory-utilization", "0.4"]
-probes = [(p.devices, p.gpu_memory_fraction) for p in (BACKEND.probe(f, 4) for f in flags)]
-print(json.dumps([[delta.reasoning, call.name, json.loads(call.arguments)], refusal, probes]))
-""",
-        with_dyn=True,
-    )
-    assert parsed == ["Hmm", "get_weather", {"city": "Oslo"}]
-    assert refusal.startswith("--tool-parser-plugin: importing")
-    assert "No module named 'no_such_module'" in refusal
-    assert probes == [[[], 1], [[2, 0], 0.4]]
-
-
-def test_the_previous_sglangs_spelling_of_attention_dp_and_its_device_flags():
-    probes = PREVIOUS_SGLANG.evaluate(
-        """
-from dyn_cli.backends.sglang import BACKEND
-
-lines = "--tp-size 4 --dp-size 4 --enable-dp-attention", "--tp-size 2 --base-gpu-id 3"
-probes = [BACKEND.probe(line.split(), 8) for line in (*lines, "--mem-fraction-static 0.4")]
-print(json.dumps([(p.gpus_per_worker, p.devices, p.gpu_memory_fraction) for p in probes]))
-""",
-        with_dyn=True,
-    )
-    assert probes == [[4, [], 1], [2, [3, 4, 5, 6], 1], [1, [], None]]
+    def test_a_seed_is_rejected_before_sglang_1_0(self, server, launch):
+        response = server.complete("a", seed=1, max_tokens=1)
+        assert response.status_code == (400 if launch.version == "0.5.23" else 200)

@@ -1,11 +1,16 @@
-"""What holds for every real engine. One set of engines runs at a time."""
+"""Real vLLM and SGLang serving a real model, compared with transformers and with `vllm serve`.
 
-import json
+Each class launches one configuration, which is stopped before the next class starts.
+"""
 
-import psutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
 import pytest
 
-from tests.support.adapters import make_adapter
 from tests.support.chats import PONDERING_TEMPLATE, WEATHER, say
 from tests.support.constraints import (
     NEEDS_LLGUIDANCE,
@@ -15,182 +20,308 @@ from tests.support.constraints import (
     check_white_space_is_bounded,
     json_schema,
 )
-from tests.support.data import data_file
-from tests.support.engines import QUICK_START, SGLANG, VLLM, engine_core, loopback_only
-from tests.support.models import model_dir, model_without_tokenizer_json
-from tests.support.server import HELLO, Server, is_running, wait_until
+from tests.support.engines import ROOT, SGLANG, VLLM, kill_engine_core
+from tests.support.models import MODEL, model_dir
+from tests.support.server import HELLO, Server, environment, text_of, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
-every_engine = pytest.mark.parametrize("engine", [VLLM, SGLANG], ids=lambda engine: engine.name)
+pytestmark = pytest.mark.engine
 
-CONTEXT = {"vllm": ("--max-model-len", 1024), "sglang": ("--context-length", 1024)}
-STAGE_FLAGS = {"dyn": "--no-dyn-backend-{}", "engine": "--dyn-backend-{}"}
-GRAMMARS = {"dyn": "llguidance", "engine": "xgrammar"}
 TEMPLATE = PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
-PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
-CHATS = [
+ENGINE_PROCESSORS = ("--dyn-backend-preprocessor", "--dyn-backend-postprocessor")
+NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
+FRANCE = [say("user", "Capital of France?")]
+BE_BRIEF = [say("system", "Be brief. 雪"), *HELLO]
+# Every backend gives the same response to these requests.
+PORTABLE_REQUESTS = [
     {"messages": [say("user", "Weather in Oslo?")], "chat_template_kwargs": {"ponder": True}},
-    {"messages": [say("system", "Be brief. 雪"), *HELLO], **PLAIN},
-    {"messages": HELLO, "tools": [WEATHER], **PLAIN},
-    {"messages": HELLO, "min_tokens": 5, "logit_bias": {"2": 100}, **PLAIN},
-]
-TEXTS = [
+    {"messages": BE_BRIEF, **NO_REASONING},
+    {"messages": HELLO, "tools": [WEATHER], **NO_REASONING},
+    {"messages": HELLO, "min_tokens": 5, "logit_bias": {"2": 100}, **NO_REASONING},
     {"prompt": "1, 2, 3,", "stop": [", 7"]},
     {"prompt": "1, 2, 3,", "stop_token_ids": [38], "ignore_eos": True},
     {"prompt": "雪 雪 雪 雪"},
     {"prompt": "la la la", "frequency_penalty": 1, "presence_penalty": 1},
 ]
+# dyn on vLLM gives the same response to these requests as `vllm serve` does.
+VLLM_REQUESTS = [
+    {"messages": FRANCE},
+    {"messages": BE_BRIEF},
+    {"messages": HELLO, "min_tokens": 12, "logit_bias": {"2": 100}},
+    {"messages": HELLO, "temperature": 1, "seed": 7, "top_k": 40},
+    {"prompt": "def fibonacci(n):"},
+    {"prompt": "1, 2, 3,", "stop": [", 7"]},
+    {"prompt": "la la la", "repetition_penalty": 1.5, "frequency_penalty": 1},
+]
+MAX_TOKENS = 15
 
 
-def adapter_flags(engine, folder):
-    given = f"odd={make_adapter(folder)}"
-    return {
-        "vllm": ("--enable-lora", "--lora-modules", given),
-        "sglang": ("--lora-backend", "torch_native", "--lora-paths", given),
-    }[engine.name]
+def post_all(http, requests):
+    """Send the requests at once, since a batch is cheaper, and return the response bodies."""
+
+    def post(request):
+        route = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+        greedy = {"temperature": 0, "max_tokens": MAX_TOKENS, "return_token_ids": True}
+        response = http.post(route, json=greedy | request)
+        assert response.is_success, response.text
+        return response.json()
+
+    with ThreadPoolExecutor(len(requests)) as threads:
+        return list(threads.map(post, requests))
 
 
-def answers(server):
-    greedy = {"temperature": 0, "max_tokens": 15, "return_token_ids": True}
-    bodies = [server.chat(**greedy | body).json() for body in CHATS]
-    bodies += [server.complete(**greedy | body).json() for body in TEXTS]
-    thinker = bodies[0]["choices"][0]["message"]
-    for name in ("reasoning", "reasoning_content"):  # dyn drops the newlines that frame it
-        thinker[name] = thinker[name].strip()
+def collect_portable_responses(server):
+    bodies = post_all(server.http, PORTABLE_REQUESTS)
+    message = bodies[0]["choices"][0]["message"]
+    for name in ("reasoning", "reasoning_content"):  # only dyn strips the newlines around it
+        message[name] = message[name].strip()
     return [(body["choices"], body["usage"]["prompt_tokens"]) for body in bodies]
 
 
-def scores(server):
+def collect_vllm_responses(http):
+    return [
+        {
+            "token_ids": choice["token_ids"],
+            "text": choice["text"] if "text" in choice else choice["message"]["content"],
+            "finish_reason": choice["finish_reason"],
+            "prompt_tokens": body["usage"]["prompt_tokens"],
+        }
+        for body in post_all(http, VLLM_REQUESTS)
+        for choice in body["choices"]
+    ]
+
+
+def collect_logprobs(server):
+    """Return a completion's prompt and output logprobs, as one flat dict for `pytest.approx`."""
     fields = {"temperature": 0.5, "top_k": 1, "max_tokens": 3, "logprobs": 2, "prompt_logprobs": 1}
     (choice,) = server.complete("The capital of France", **fields).json()["choices"]
-    flat = {
-        ("answer", n, token): value
+    output = {
+        ("output", n, token): value
         for n, top in enumerate(choice["logprobs"]["top_logprobs"])
         for token, value in top.items()
     }
-    return flat | {
+    return output | {
         ("prompt", n, entry["decoded_token"], entry["rank"]): entry["logprob"]
         for n, position in enumerate(choice["prompt_logprobs"][1:])
         for entry in position.values()
     }
 
 
-def follow_ups_find_their_cache(server):
+def check_follow_ups_find_their_prefix(server, cache_salt=None):
+    """Start a chat on each worker, and check that the router sends its follow-ups there."""
     workers = [worker["id"] for worker in server.workers()]
     for worker, topic in zip(reversed(workers), ("A fox", "The moon"), strict=False):
-        story, blocks = [say("user", f"{topic} is the topic. " * 30)], server.total("cached_blocks")
-        server.chat(story, max_tokens=1, dyn={"worker": worker})
+        opening = [say("user", f"{topic} is the topic. " * 17)]  # over three blocks of 32 tokens
+        blocks = server.total("cached_blocks")
+        server.chat(opening, max_tokens=1, cache_salt=cache_salt, dyn={"worker": worker})
         wait_until(lambda: server.total("cached_blocks") >= blocks + 3)  # noqa: B023
+        follow_up = [*opening, say("assistant", "Yes."), *HELLO]
         for _ in range(2):
-            again = server.chat([*story, say("assistant", "Yes."), *HELLO], max_tokens=1)
-            assert again.headers["x-dyn-worker"] == worker
-            assert int(again.headers["x-dyn-expected-cached-tokens"]) >= 96
-            assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
-
-
-def check_structured_output(server, engine, post):
-    """Spread over the starts, which give SGLang each of its libraries."""
-    backend = GRAMMARS[post]
-    check_thinking(server, backend)
-    check_shapes(server, backend)
-    check_white_space_is_bounded(server, backend)
-    narrow = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE))
-    if engine is SGLANG and backend == "xgrammar":
-        assert "maxLength and pattern" in narrow.json()["error"]["message"]
-    else:
-        assert narrow.json()["choices"][0]["message"]["content"] in ('"a"', '"aa"')
-    assert server.chat(max_tokens=2).is_success
+            response = server.chat(follow_up, max_tokens=1, cache_salt=cache_salt)
+            assert response.headers["x-dyn-worker"] == worker
+            assert int(response.headers["x-dyn-expected-cached-tokens"]) >= 96
+            assert response.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
 
 
 @pytest.fixture(scope="module")
-def on_transformers():
+def from_transformers():
+    """The responses and logprobs of the transformers backend."""
     flags = ("--backend", "transformers", "--chat-template", TEMPLATE)
     with Server(model_dir(weights=True), *flags) as server:
-        return answers(server.ready()), scores(server)
+        server.ready()
+        return {
+            "responses": collect_portable_responses(server),
+            "logprobs": collect_logprobs(server),
+        }
 
 
-@pytest.mark.engine
-@pytest.mark.parametrize(
-    ("engine", "pre", "post"),
-    [
-        *((VLLM, pre, post) for pre in STAGE_FLAGS for post in STAGE_FLAGS),
-        # The stages never meet, and starts are slow.
-        *((SGLANG, code, code) for code in STAGE_FLAGS),
-    ],
-    ids=lambda value: getattr(value, "name", value),
-)
-def test_no_backend_or_stage_changes_an_answer_or_the_routing(on_transformers, engine, pre, post):
-    flags = STAGE_FLAGS[pre].format("preprocessor"), STAGE_FLAGS[post].format("postprocessor")
-    workers = 2 if pre == post == "engine" else 1
-    flags += ("--dyn-workers", workers, "--chat-template", TEMPLATE, *CONTEXT[engine.name])
-    if engine is SGLANG and post == "engine":
-        flags += ("--dyn-grammar-backend", "xgrammar")
-    with engine.serve(model_dir(weights=True), *flags, env=QUICK_START) as server:
-        assert server.ready().stages() == (pre, post)
-        assert answers(server) == on_transformers[0]
-        assert scores(server) == pytest.approx(on_transformers[1], abs=0.01)
-        follow_ups_find_their_cache(server)
-        if pre == post:
-            check_structured_output(server, engine, post)
+@pytest.fixture(scope="module")
+def from_vllm_serve():
+    """The responses of plain `vllm serve`."""
+    with tempfile.TemporaryDirectory(prefix="t-") as directory:  # short, for the socket's path
+        socket_path, log = f"{directory}/http", Path(directory, "log")
+        command = [
+            *(VLLM.fork_server.python, "-m", "vllm.entrypoints.cli.main", "serve"),
+            *(model_dir(weights=True), *VLLM.flags, "--served-model-name", MODEL),
+            *("--max-model-len", "2048", "--chat-template", TEMPLATE, "--uds", socket_path),
+        ]
+        transport = httpx.HTTPTransport(uds=socket_path)
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(
+                command, env=environment(**VLLM.env), stdout=output, stderr=output
+            ) as vllm,
+            httpx.Client(base_url="http://localhost", transport=transport, timeout=300) as http,
+        ):
+            try:
+                wait_until(
+                    lambda: "startup complete" in log.read_text() or vllm.poll() is not None, 500
+                )
+                assert vllm.poll() is None, log.read_text()
+                return collect_vllm_responses(http)
+            finally:
+                vllm.kill()
+                VLLM.fork_server.wait_until_idle()
 
 
-@pytest.mark.engine
-@every_engine
-def test_dyn_verify_passes_every_check(engine, tmp_path):
-    flags = [*engine.flags, *CONTEXT[engine.name], *adapter_flags(engine, tmp_path)]
-    flags += {
-        "vllm": ["--scheduling-policy", "priority"],
-        "sglang": ["--enable-priority-scheduling"],
-    }[engine.name]
-    env, prefix = {}, loopback_only()
-    if prefix:
-        flags += ["--data-parallel-size", 2]
-        env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # it would want a NUMA node for each rank
-    result = engine.run_dyn(
-        "verify", model_dir(weights=True), "--json", *flags, env=env, prefix=prefix or ()
+class ServingTests:
+    """The tests for every configuration. A subclass provides the `server` fixture."""
+
+    processors: str
+    grammar_backend: str
+    has_llguidance = True
+
+    def test_the_expected_processors_run(self, server):
+        assert server.stages() == (self.processors, self.processors)
+
+    def test_responses_equal_those_of_transformers(self, server, from_transformers):
+        assert collect_portable_responses(server) == from_transformers["responses"]
+
+    def test_logprobs_equal_those_of_transformers(self, server, from_transformers):
+        assert collect_logprobs(server) == pytest.approx(from_transformers["logprobs"], abs=0.01)
+
+    def test_a_follow_up_goes_to_the_worker_that_cached_its_prefix(self, server):
+        check_follow_ups_find_their_prefix(server)
+
+    def test_a_grammar_leaves_the_reasoning_unconstrained(self, server):
+        check_thinking(server, self.grammar_backend)
+
+    def test_every_kind_of_constraint_is_enforced(self, server):
+        check_shapes(server, self.grammar_backend)
+
+    def test_json_whitespace_is_limited(self, server):
+        check_white_space_is_bounded(server, self.grammar_backend)
+
+    def test_a_schema_that_needs_llguidance_is_enforced_or_rejected(self, server):
+        body = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE)).json()
+        if self.has_llguidance:
+            assert body["choices"][0]["message"]["content"] in ('"a"', '"aa"')
+        else:
+            assert "maxLength and pattern" in body["error"]["message"]
+        assert server.chat(max_tokens=2).is_success
+
+
+class TestVllmExampleConfig(ServingTests):
+    processors, grammar_backend = "dyn", "llguidance"
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(from_transformers, from_vllm_serve):  # so that those have ended before this starts
+        config = ROOT / "configs/vllm.yaml"
+        with VLLM.serve(MODEL, "--config", config, "--chat-template", TEMPLATE) as server:
+            yield server
+
+    def test_the_flags_reach_the_engine(self, server):
+        engines = [worker["engine"] for worker in server.workers()]
+        assert [(e["block_size"], e["context_length"]) for e in engines] == [(32, 2048)] * 2
+
+    def test_responses_equal_those_of_vllm_serve(self, server, from_vllm_serve):
+        assert collect_vllm_responses(server.http) == from_vllm_serve
+
+    def test_the_openai_client_streams(self, server, from_vllm_serve):
+        with server.openai() as client:
+            chunks = client.chat.completions.create(
+                model=MODEL, messages=FRANCE, stream=True, temperature=0, max_tokens=MAX_TOKENS
+            )
+            pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
+        assert len(pieces) > 2
+        assert "".join(pieces) == from_vllm_serve[0]["text"]
+
+    def test_a_salted_follow_up_goes_to_the_worker_that_cached_its_prefix(self, server):
+        check_follow_ups_find_their_prefix(server, cache_salt="tenant")
+
+    @pytest.mark.parametrize(
+        ("field", "value"),
+        [("logit_bias", dict.fromkeys(range(1025), 1)), ("priority", 1)],
+        ids=["logit_bias", "priority"],
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    others = [c["check"] for c in json.loads(result.stdout)["checks"] if c["result"] != "pass"]
-    assert others == ([] if prefix else ["rank_pinning"]) + ["speculation_metrics"]
-    if not prefix:
-        pytest.skip("all but ranks passed; those need a network namespace")
+    def test_a_field_that_would_kill_the_engine_or_be_ignored_is_rejected(
+        self, server, field, value
+    ):
+        assert server.complete("a", **{field: value}).json()["error"]["param"] == field
+
+    @pytest.mark.parametrize("stream", [True, False])
+    def test_a_client_that_disconnects_aborts_its_request_in_the_engine(self, server, stream):
+        with server.unanswered(messages=HELLO, ignore_eos=True, stream=stream):
+            wait_until(lambda: server.total("engine_running"))
+        server.wait_until_idle()
+
+    def test_a_stream_survives_the_death_of_an_engine_core_and_then_of_a_worker(self, server):
+        question, first_worker = [say("user", "Ice is the topic. " * 40)], server.workers()[0]
+        pinned = {"dyn": {"worker": first_worker["id"]}}
+        fields = {"temperature": 0, "ignore_eos": True, "max_tokens": 70}
+        fields["stream_options"] = {"include_usage": True}
+        rows = {"type": "array", "items": {"const": {"a": 1}}, "minItems": 100}
+        constraint = {"structured_outputs": {"json": rows}, **THINKING_OFF, **pinned}
+        # This request also caches the prompt on the first worker, so the stream is routed there.
+        expected = server.chat(question, **fields, **pinned).json()
+        with (
+            server.stream(question, **fields) as events,
+            server.stream(**constraint, after=4) as constrained_events,
+        ):
+            start = [next(events) for _ in range(5)]
+            kill_engine_core(first_worker)
+            *_, error, _ = constrained_events
+            start += [next(events) for _ in range(20)]
+            server.strike()
+            *rest, usage, _ = events
+        assert "in the middle of a grammar" in error["error"]["message"]
+        assert text_of(start + rest) == expected["choices"][0]["message"]["content"]
+        assert usage["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
+        assert server.model()["moves"]["crash"] == 2
 
 
-@pytest.mark.engine
-@every_engine
-def test_a_foreign_tokenizer_and_parser_an_adapter_and_the_engines_death(engine, tmp_path):
-    """In one test, since each start takes most of a minute."""
-    folder = model_without_tokenizer_json(tmp_path / "model")
-    (folder / "model.safetensors").symlink_to(model_dir(weights=True) / "model.safetensors")
-    parser = {"vllm": "xlam", "sglang": "step3"}[engine.name]
-    flags = ("--tool-call-parser", parser, *adapter_flags(engine, tmp_path / "adapter"))
-    with engine.serve(folder, *flags, *CONTEXT[engine.name], "--dyn-max-restarts=0") as server:
-        assert server.ready().stages() == ("engine", "engine")
-        question = [say("user", "What is the capital of France?")]
-        fields = {"temperature": 0, "max_tokens": 16, "logprobs": True, "tools": [WEATHER]}
-        (plain,) = server.chat(question, **fields).json()["choices"]
-        assert "Paris" in plain["message"]["content"]
-        assert " Paris" in [token["token"] for token in plain["logprobs"]["content"]]
+class TestVllmProcessors(ServingTests):
+    processors, grammar_backend = "engine", "xgrammar"
 
-        (adapted,) = server.chat(question, model="odd", **fields).json()["choices"]
-        assert adapted["message"] != plain["message"]
-
-        processes = server.descendants()
-        engine_core(psutil.Process(server.process.pid)).kill()
-        assert server.exit_status() == 1
-        assert "No worker is left: worker-0 failed: " in server.log
-        assert not any(map(is_running, processes))
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(from_transformers):
+        flags = (*ENGINE_PROCESSORS, "--chat-template", TEMPLATE, "--max-model-len", 1024)
+        with VLLM.serve(model_dir(weights=True), *flags) as server:
+            yield server
 
 
-@pytest.mark.parametrize(
-    ("engine", "differing"),
-    [(VLLM, set()), (SGLANG, {"continued message"})],
-    ids=["vllm", "sglang"],
-)
-def test_dyn_check_shows_where_an_engine_goes_its_own_way(model, engine, differing):
-    template = data_file("chat-templates/qwen3_5_think.jinja")
-    result = engine.run_dyn("check", model, "--chat-template", template, "--json")
-    cases = json.loads(result.stdout)["cases"]
-    assert {case["name"] for case in cases if not case["same"]} == differing
-    assert {"tool call", "earlier reasoning"} <= {case["name"] for case in cases}
-    assert result.returncode == bool(differing)
+class TestSglangExampleConfig(ServingTests):
+    processors, grammar_backend = "dyn", "llguidance"
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(from_transformers):
+        config = ROOT / "configs/sglang.yaml"
+        with SGLANG.serve(MODEL, "--config", config, "--chat-template", TEMPLATE) as server:
+            yield server
+
+    def test_the_flags_reach_the_engine_and_the_context_leaves_two_pages_free(self, server):
+        engines = [worker["engine"] for worker in server.workers()]
+        assert [(e["block_size"], e["context_length"]) for e in engines] == [(32, 2048 - 65)] * 2
+
+    @pytest.mark.parametrize(("field", "value"), [("priority", 1), ("repetition_penalty", 3)])
+    def test_an_unsupported_value_is_rejected_naming_field_and_backend(self, server, field, value):
+        error = server.complete("a", stream=True, **{field: value}).json()["error"]
+        assert error["param"] == field
+        assert "sglang" in error["message"]
+
+    def test_a_clients_request_id_need_not_be_unique(self, server):
+        headers = {"x-request-id": "same"}
+        body = {"prompt": "a", "ignore_eos": True, "max_tokens": 2, "dyn": {"worker": "worker-0"}}
+        long = body | {"stream": True, "max_tokens": 500}
+        with server.http.stream("POST", "/v1/completions", json=long, headers=headers):
+            assert server.http.post("/v1/completions", json=body, headers=headers).is_success
+
+    def test_a_client_that_disconnects_aborts_its_request_in_the_engine(self, server):
+        with server.stream(HELLO, after=3, ignore_eos=True):
+            wait_until(lambda: server.total("engine_running"))
+        server.wait_until_idle()
+
+
+class TestSglangProcessors(ServingTests):
+    processors, grammar_backend = "engine", "xgrammar"
+    has_llguidance = False  # SGLang loads only one grammar backend
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(from_transformers):
+        flags = (*ENGINE_PROCESSORS, "--chat-template", TEMPLATE, "--context-length", 1024)
+        flags += ("--dyn-grammar-backend", "xgrammar")
+        with SGLANG.serve(model_dir(weights=True), *flags) as server:
+            yield server

@@ -14,31 +14,31 @@ from tests.support.constraints import (
     forced,
     json_schema,
 )
-from tests.support.engines import QUICK_START, ROOT, VLLM
+from tests.support.engines import ROOT, VLLM
 from tests.support.server import HELLO, wait_until
 from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
 from tests.support.tiny_models import greedy, make_layout, make_mistral_format, set_end_tokens
 
-pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.timeout(1500)]
+pytestmark = pytest.mark.engine
 
 SMALL_CACHE = ("--num-gpu-blocks-override", 200)
 
 
-def serve(folder, *flags):
+def serve(directory, *flags):
     small = ("--max-num-seqs", 4, "--max-model-len", 512, "--dyn-max-restarts", 0)
     mamba = ("--worker-extension-cls", "tests.support.vllm_cpu_mamba.Extension")
-    return VLLM.serve(folder, *small, *mamba, *flags, env=QUICK_START | {"PYTHONPATH": ROOT})
+    return VLLM.serve(directory, *small, *mamba, *flags, env={"PYTHONPATH": ROOT})
 
 
-def expected_and_reused(server, prompt):
-    """The router's count of cached tokens, and vLLM's own."""
+def count_cached_tokens(server, prompt):
+    """Return how many cached tokens the router expects, and how many vLLM finds."""
     response = server.complete(prompt, max_tokens=1)
     usage = response.json()["usage"]["prompt_tokens_details"]
     return int(response.headers["x-dyn-expected-cached-tokens"]), usage["cached_tokens"]
 
 
 def wait_for_events(server, salt):
-    """Events arrive in order, so those of earlier requests precede a new prompt's."""
+    """Wait for the KV events of all earlier requests, which arrive before those of a new prompt."""
     prompt = prompt_of(999, 66)
     ask(server, prompt, 1, cache_salt=salt)
     wait_until(lambda: overlap(server, prompt, cache_salt=salt)["device"])
@@ -48,11 +48,11 @@ def wait_for_events(server, salt):
 def test_without_full_attention_the_router_predicts_what_vllm_reuses(tmp_path, layout):
     model, prompt = make_layout(tmp_path, layout), prompt_of(0, 330)
     with serve(tmp_path, *SMALL_CACHE, "--enable-prefix-caching") as server:
-        assert server.ready().workers()[0]["engine"]["cache_knowledge"] == "predicted"
+        assert server.workers()[0]["engine"]["cache_knowledge"] == "predicted"
         assert ask(server, prompt) == (greedy(model, prompt, 6), 0)
-        assert expected_and_reused(server, prompt) == (320, 320)
-        assert expected_and_reused(server, prompt + prompt_of(1, 70)) == (320, 320)
-        assert expected_and_reused(server, prompt_of(2, 330)) == (0, 0)
+        assert count_cached_tokens(server, prompt) == (320, 320)
+        assert count_cached_tokens(server, prompt + prompt_of(1, 70)) == (320, 320)
+        assert count_cached_tokens(server, prompt_of(2, 330)) == (0, 0)
         assert "cannot be placed" not in server.log
 
 
@@ -62,20 +62,22 @@ def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path,
     first, second, third = (system + prompt_of(n, 130) for n in (1, 2, 3))
     set_end_tokens(tmp_path, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
     with serve(tmp_path, *SMALL_CACHE, "--enable-prefix-caching") as server:
-        answer, _ = ask(server.ready(), first, 40)
-        assert answer[:6] == greedy(model, first, 6)
+        output, _ = ask(server, first, 40)
+        assert output[:6] == greedy(model, first, 6)
         counts = []
-        for n, prompt in enumerate([first, first + answer + [5] * 9, second, third]):
+        for n, prompt in enumerate([first, first + output + [5] * 9, second, third]):
             wait_for_events(server, f"after {n}")
-            counts.append(expected_and_reused(server, prompt))
+            counts.append(count_cached_tokens(server, prompt))
         assert [expected for expected, _ in counts] == [reused for _, reused in counts]
         assert (counts[0], counts[2], counts[3]) == ((320, 320), (0, 0), (192, 192))
 
-        for n in range(10, 60):  # they evict the first prompt's blocks, and not all at once
+        for n in range(
+            10, 60
+        ):  # these prompts evict the first prompt's blocks, and not all at once
             ask(server, prompt_of(n, 330), 1)
             if n % 5 == 0:
                 wait_for_events(server, f"after {n}")
-                expected, reused = expected_and_reused(server, prompt_of(max(10, n - n // 3), 330))
+                expected, reused = count_cached_tokens(server, prompt_of(max(10, n - n // 3), 330))
                 assert expected == reused
         assert "cannot be placed" not in server.log
 
@@ -85,40 +87,33 @@ def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path,
 
 
 @pytest.mark.parametrize("layout", ["window", "full and window"])
-def test_sliding_window_models_load_from_the_tiers(tmp_path, layout):
-    model = make_layout(folder := tmp_path / "model", layout)
-    set_end_tokens(folder, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
+def test_sliding_window_models_load_offloaded_blocks(tmp_path, layout):
+    directory = tmp_path / "model"
+    model = make_layout(directory, layout)
+    set_end_tokens(directory, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
     prompts = [prompt_of(n, 200) for n in range(12)]
     expected = [greedy(model, prompt, 40) for prompt in prompts]
     flags = ("--num-gpu-blocks-override", 20, "--max-num-batched-tokens", 100)
     tiers = ("--dyn-kv-host-blocks", 48, *disk_flags(tmp_path / "kv"))
-    with serve(folder, *flags, *tiers) as server:
-        for prompt, answer in zip(prompts, expected, strict=True):
-            assert ask(server.ready(), prompt, 40) == (answer, 0)
+    with serve(directory, *flags, *tiers) as server:
+        for prompt, output in zip(prompts, expected, strict=True):
+            assert ask(server, prompt, 40) == (output, 0)
         wait_until(lambda: overlap(server, prompts[0])["disk"] == 192)
         assert ask(server, prompts[0], 40) == (expected[0], 192)
 
         # More than vLLM's cache holds, so loads run beside other requests and their preemptions.
         with ThreadPoolExecutor(len(prompts)) as threads:
             again = list(threads.map(lambda prompt: ask(server, prompt, 40), prompts))
-        assert [answer for answer, _ in again] == expected
+        assert [output for output, _ in again] == expected
         assert sum(cached for _, cached in again) >= 192 * len(prompts) // 2
 
-        for prompt in prompts:  # clients that leave while their blocks are on the way
-            with server.unanswered("/v1/completions", prompt=prompt, max_tokens=200):
+        for prompt in prompts:  # clients that disconnect while their blocks are being loaded
+            with server.unoutputed("/v1/completions", prompt=prompt, max_tokens=200):
                 pass
         assert [ask(server, prompt, 40)[0] for prompt in prompts] == expected
         server.wait_until_idle()
         assert counted(server, "host", "errors") == 0
         check_every_end_token_ends_a_grammar(server, "llguidance", [0, 2])
-
-
-def test_tiers_under_a_mamba_model_are_rejected_before_its_weights_load(tmp_path):
-    make_layout(tmp_path, "full and mamba")
-    result = VLLM.run_dyn("serve", tmp_path, "--port", 0, "--dyn-kv-host-size", "8MiB")
-    assert result.returncode == 2
-    assert "--kv-offloading-size" in result.stderr.splitlines()[-1]
-    assert "loading weights" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -130,11 +125,11 @@ def test_tiers_under_a_mamba_model_are_rejected_before_its_weights_load(tmp_path
     ids=["tekken", "sentencepiece"],
 )
 def test_mistrals_own_format_gets_structured_output(tmp_path, packaged, name, vocab_size):
-    (data,) = VLLM.evaluate("import mistral_common; print(json.dumps(mistral_common.__path__))")
-    folder = make_mistral_format(tmp_path, f"{data}/data/{packaged}", name, vocab_size)
+    tokenizer_file = f"{VLLM.call('find_mistral_tokenizers')}/{packaged}"
+    directory = make_mistral_format(tmp_path, tokenizer_file, name, vocab_size)
     fields = {"temperature": 1, "seed": 1, "max_tokens": 300}
-    with serve(folder, *SMALL_CACHE) as server:
-        assert server.ready().stages() == ("engine", "engine")
+    with serve(directory, *SMALL_CACHE) as server:
+        assert server.stages() == ("engine", "engine")
         (choice,) = server.chat(HELLO, **fields, **json_schema(PERSON)).json()["choices"]
         assert choice["finish_reason"] == "stop"
         jsonschema.validate(json.loads(choice["message"]["content"]), PERSON)

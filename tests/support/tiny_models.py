@@ -1,4 +1,4 @@
-"""Models with a few random weights, which load in milliseconds."""
+"""Tiny models with random weights, which load in milliseconds."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support.models import copy_model
 
-_SHAPE = {
+_TINY_CONFIG = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -25,16 +25,17 @@ _SHAPE = {
 }
 
 
-def make_tiny_model(folder, model_type="llama", **changes):
-    """Saves a model beside the test model's tokenizer, and returns it with eager attention."""
+def make_tiny_model(directory, model_type="llama", **changes):
+    """Save a model beside the test model's tokenizer, and return it with eager attention."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_SHAPE | changes)
+    config = transformers.AutoConfig.for_model(model_type, **_TINY_CONFIG | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    model.save_pretrained(copy_model(folder))
+    model.save_pretrained(copy_model(directory))
     return model.eval()
 
 
 def greedy(model, prompt, max_tokens):
+    """Return the tokens that transformers generates greedily, as the reference for an engine."""
     output = model.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
@@ -45,7 +46,7 @@ def greedy(model, prompt, max_tokens):
     return output[0, len(prompt) :].tolist()
 
 
-# Heads that vLLM's CPU attention has kernels for, and the test model's whole vocabulary.
+# A head size that vLLM's CPU attention has a kernel for, and the test model's whole vocabulary.
 FOR_ENGINES = {
     "hidden_size": 64,
     "head_dim": 32,
@@ -80,32 +81,47 @@ LAYOUTS = {
 }
 
 
-def make_layout(folder, layout):
-    return make_tiny_model(folder, **FOR_ENGINES | LAYOUTS[layout])
+def make_layout(directory, layout):
+    return make_tiny_model(directory, **FOR_ENGINES | LAYOUTS[layout])
 
 
-def set_end_tokens(folder, *, in_configs, in_tokenizer):
-    """Gemma's and GLM's configs list more end tokens than their tokenizers, and Qwen's fewer."""
+def make_verifiable_model(directory):
+    """Save a random model on which no check of `dyn verify` has to be skipped."""
+    model = make_tiny_model(directory, **FOR_ENGINES | {"max_position_embeddings": 2048})
+    with torch.no_grad():
+        model.lm_head.weight *= 0.15  # so that a penalty of 2 changes the likeliest token
+        model.lm_head.weight[model.config.eos_token_id] *= 2  # so that responses end by themselves
+    model.save_pretrained(directory)
+    return directory
+
+
+def set_end_tokens(directory, *, in_configs, in_tokenizer):
+    """Make the config files and the tokenizer disagree about the end tokens, as real models do.
+
+    Gemma's and GLM's config files list more end tokens than their tokenizers, and Qwen's fewer.
+    """
     for name, key, value in (
         ("config.json", "eos_token_id", in_configs),
         ("generation_config.json", "eos_token_id", in_configs),
         ("tokenizer_config.json", "eos_token", in_tokenizer),
     ):
-        settings = json.loads((folder / name).read_text()) | {key: value}
-        (folder / name).write_text(json.dumps(settings))
+        settings = json.loads((directory / name).read_text()) | {key: value}
+        (directory / name).write_text(json.dumps(settings))
 
 
-def make_mistral_format(folder, tokenizer_file, name, vocab_size):
-    """Saves a model as Mistral publishes it: no config.json, and no tokenizer.json."""
+def make_mistral_format(directory, tokenizer_file, name, vocab_size):
+    """Save a model as Mistral publishes it, without config.json or tokenizer.json."""
     torch.manual_seed(0)
-    folder.mkdir(exist_ok=True)
-    shutil.copy(tokenizer_file, folder / name)
+    directory.mkdir(exist_ok=True)
+    shutil.copy(tokenizer_file, directory / name)
     params = {"dim": 64, "n_layers": 1, "head_dim": 32, "hidden_dim": 64, "n_heads": 2}
     params |= {"n_kv_heads": 2, "norm_eps": 1e-5, "vocab_size": vocab_size, "rope_theta": 1e4}
-    (folder / "params.json").write_text(json.dumps(params | {"max_position_embeddings": 1024}))
+    (directory / "params.json").write_text(json.dumps(params | {"max_position_embeddings": 1024}))
     square = [f"attention.w{n}" for n in "qkvo"] + [f"feed_forward.w{n}" for n in "123"]
     weights = {f"layers.0.{n}": torch.randn(64, 64) / 8 for n in square}
     weights |= {n: torch.ones(64) for n in ("layers.0.attention_norm", "layers.0.ffn_norm", "norm")}
     weights |= {n: torch.randn(vocab_size, 64) / 8 for n in ("tok_embeddings", "output")}
-    save_file({f"{n}.weight": t for n, t in weights.items()}, folder / "consolidated.safetensors")
-    return folder
+    save_file(
+        {f"{n}.weight": t for n, t in weights.items()}, directory / "consolidated.safetensors"
+    )
+    return directory

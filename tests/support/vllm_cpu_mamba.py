@@ -1,4 +1,4 @@
-"""Lets vLLM keep Mamba checkpoints on a CPU without Triton, which its own copy of them needs.
+"""Replaces the Triton kernel that saves vLLM's Mamba checkpoints, so that they work on a CPU.
 
 vLLM's worker imports this module when it is given `--worker-extension-cls`.
 """
@@ -7,7 +7,7 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointEx
 
 
 class Extension:
-    """The flag must name a class."""
+    """An empty class, because the flag must name one."""
 
 
 def export(self, checkpoint, *, raw_qkv, conv_state, cu_seqlens, **recurrent):

@@ -1,4 +1,4 @@
-"""A file for vLLM's --tool-parser-plugin and --reasoning-parser-plugin, as models ship them."""
+"""A plugin for vLLM's --tool-parser-plugin and --reasoning-parser-plugin, like those of models."""
 
 from vllm.reasoning import ReasoningParserManager
 from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser

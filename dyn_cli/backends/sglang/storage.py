@@ -19,6 +19,7 @@ from sglang.srt.runtime_context import get_parallel
 from dyn_cli.backends.common.kv_offload import offload_error, record_config_error
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.ipc.parent import configure_logging
 from dyn_cli.kvcache.disk.block_file import NO_HASH
 from dyn_cli.kvcache.disk.tier import DiskTier
 from dyn_cli.kvcache.events.publisher import NullPublisher, TierEventPublisher
@@ -32,6 +33,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
     """One rank's view of the disk tier."""
 
     def __init__(self, config: Any, _: object) -> None:
+        configure_logging()
         self._config = config
         self._offload = msgspec.convert(config.extra_config["offload"], OffloadConfig)
         # This storage publishes no events through SGLang, but SGLang passes each page's tokens

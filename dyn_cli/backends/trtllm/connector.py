@@ -15,6 +15,7 @@ import torch
 from dyn_cli.backends.common.kv_offload import record_config_error
 from dyn_cli.backends.trtllm.kv_offload import CONFIG_ENV_VAR, import_connector_api
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.ipc.parent import configure_logging
 from dyn_cli.kvcache.offload.protocol import TransferPlan
 from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.tensors import TensorCache
@@ -28,6 +29,7 @@ class DynConnectorScheduler(_api.KvCacheConnectorScheduler):  # type: ignore[mis
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
+        configure_logging()
         self._args = llm_args
         # The engine never closes a connector, so this stack stays open until the process exits.
         self._exit_stack = ExitStack()
@@ -90,6 +92,7 @@ class DynConnectorWorker(_api.KvCacheConnectorWorker):  # type: ignore[misc, nam
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
+        configure_logging()
         self._saving: dict[int, Future[None]] = {}
 
     def register_kv_caches(self, kv_cache_tensor: torch.Tensor) -> None:

@@ -23,6 +23,7 @@ from vllm.v1.kv_cache_interface import group_kernel_blocks
 from dyn_cli.backends.common.kv_offload import check_block_size, offload_error, record_config_error
 from dyn_cli.backends.vllm.kv_offload import unsupported_layers_error
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.ipc.parent import configure_logging
 from dyn_cli.kvcache.offload.protocol import BlockTransfer, TransferPlan
 from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.tensors import TensorCache
@@ -49,6 +50,7 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        configure_logging()
         extra_config = vllm_config.kv_transfer_config.kv_connector_extra_config
         self._offload = msgspec.convert(extra_config, OffloadConfig)
         self._parallel = parallel = vllm_config.parallel_config

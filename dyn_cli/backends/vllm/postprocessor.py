@@ -16,7 +16,7 @@ from dyn_cli.backends.vllm.model_config import build_model_config, describe_erro
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.parts import DeltaBuilder, OutputStream
 from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.plugins import import_parser_plugin
 
@@ -138,7 +138,7 @@ class _VllmStreamParser:
         )
         if message is None:
             return ""
-        builder.reasoning.append(message.reasoning or "")
+        builder.add_reasoning(message.reasoning or "")
         for call in message.tool_calls or ():
             if call.function is not None:
                 if call.index not in self._call_indices:
@@ -148,7 +148,7 @@ class _VllmStreamParser:
         return str(message.content or "")
 
 
-class _VllmOutputStream:
+class _VllmOutputStream(OutputStream):
     """Turns one sequence's tokens into deltas: detokenize, parse, then match stop strings."""
 
     def __init__(
@@ -166,13 +166,13 @@ class _VllmOutputStream:
         self._num_generated = 0
         self._stop_string: str | None = None
 
-    def push(self, token_ids: list[int], finish: FinishReason | None) -> Delta:
+    def push_ordered(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
         # Feed one token at a time: some of vLLM's parsers lose a call that arrives in one piece.
         for used, token_id in enumerate(token_ids, 1):
             ended = self._step([token_id], finish if used == len(token_ids) else None)
             if ended:
-                return self._builder.take(token_ids[:used], ended, self._stop_string)
-        return self._builder.take(token_ids, self._step([], finish) if finish else None)
+                return self._builder.take_deltas(token_ids[:used], ended, self._stop_string)
+        return self._builder.take_deltas(token_ids, self._step([], finish) if finish else None)
 
     def _step(self, token_ids: list[int], finish: FinishReason | None) -> FinishReason | None:
         """Process at most one token, and return the finish reason if the sequence ends here."""
@@ -185,9 +185,9 @@ class _VllmOutputStream:
         if self._parser:
             text = self._parser.parse(text, token_ids, self._builder, finished=bool(finish))
         self._stops.armed = self._num_generated > self._sampling.min_tokens
-        self._builder.content.append(self._stops.push(text))
+        self._builder.add_content(self._stops.push(text))
         if finish:
-            self._builder.content.append(self._stops.flush())
+            self._builder.add_content(self._stops.flush())
         self._stop_string = matched or self._stops.stopped
         return "stop" if self._stop_string else finish
 
