@@ -30,6 +30,15 @@ pathlib.Path(sys.argv[1]).write_text(" ".join(map(str, pids)))
 while True:
     signal.pause()
 """
+NOISY_POSTPROCESSOR = """
+import logging
+from dyn_cli import api
+
+def create(card):
+    logging.getLogger("dyn_cli.test").warning("A record.")
+    print("ERROR in raw output")
+    return api.default_postprocessor(card)
+"""
 LEFTOVERS_SCRIPT = f"""
 import ray
 ray.init("{ADDRESS}", logging_level="error")
@@ -128,8 +137,10 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(serve):
         assert "8 of 8 GPUs are free, and the largest node has 4" in server.log
 
 
-def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, nodes):
-    with serve("-tp", 2, "-dp", 2, "--dyn-log-format", "json", "--dyn-log-speculation") as server:
+def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, nodes, tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY_POSTPROCESSOR)
+    logging = ("--dyn-log-format", "json", "--dyn-postprocessor", f"{tmp_path}/noisy.py:create")
+    with serve("-tp", 2, "-dp", 2, *logging) as server:
         with under_load(server.ready()):
             assert server.command("scale", 2).returncode == 0
             assert server.command("reload").returncode == 0
@@ -138,8 +149,8 @@ def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, no
         assert [sorted(gpus.split(",")) for (gpus,) in visible] == [["0", "1", "2", "3"]] * 2
         entries = [json.loads(line) for line in server.log.splitlines()]
         levels = {e["message"]: e["level"] for e in entries if e["source"] == "worker-3"}
-        assert levels["loading"] == "info"
-        assert [level for text, level in levels.items() if "speculation" in text] == ["warning"]
+        assert (levels["loading"], levels["A record."]) == ("info", "warning")
+        assert levels["ERROR in raw output"] == "error"
 
 
 def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, nodes):
