@@ -1,4 +1,4 @@
-"""The entry point. It imports little, so that a stop is clean from the first moment."""
+"""The entry point of `dyn`. It imports little, so that its signal handlers are installed early."""
 
 import signal
 import sys
@@ -6,8 +6,10 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] in (["serve"], ["frontend"], ["worker"]) and "--dyn-detach" not in sys.argv:
-        for number in (signal.SIGINT, signal.SIGTERM):  # until the launcher takes them over
-            signal.signal(number, lambda *_: sys.exit(0))
+        # A server that is stopped while it still imports must exit cleanly too. The launcher
+        # replaces these handlers with its own.
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, lambda *_: sys.exit(0))
     from dyn_cli.cli.main import run
 
     run()

@@ -1,78 +1,196 @@
-"""The options of `dyn bench`."""
+"""The command line of `dyn bench`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dyn_cli.cli.parameters import ApiKey, Chart, Json, ModelName, TreeName, count, number
+from dyn_cli.cli.parameters import (
+    ApiKeyOption,
+    ChartOption,
+    JsonFlag,
+    ModelOption,
+    ServerNameOption,
+    make_float_option,
+    make_int_option,
+)
 
 
-def _workloads() -> list[str]:
-    from dyn_cli.commands.bench.options import WORKLOADS
+def _complete_workloads() -> list[str]:
+    from dyn_cli.commands.bench.workloads import WORKLOAD_DEFAULTS
 
-    return list(WORKLOADS)
+    return list(WORKLOAD_DEFAULTS)
 
 
+# The workload's options default to None here, because the ones that are given select the workload.
 def bench(
     url: Annotated[
         str | None,
         typer.Argument(
-            help="Any OpenAI-compatible server. Default: DYN_URL, or your running tree."
+            help="The URL of any OpenAI-compatible server. If unset, dyn uses DYN_URL, or else "
+            "your running server."
         ),
     ] = None,
-    name: TreeName = None,
-    model: ModelName = None,
-    api_key: ApiKey = None,
+    name: ServerNameOption = None,
+    model: ModelOption = None,
+    api_key: ApiKeyOption = None,
     concurrency: Annotated[
-        int | None, count("Clients that each wait for their answer: 8.", "--concurrency", "-c")
+        int | None,
+        make_int_option(
+            "The number of clients. Each sends its next request when its last response has ended. "
+            "Default: 8.",
+            "--concurrency",
+            "-c",
+        ),
     ] = None,
-    rate: Annotated[float | None, number("Or: requests per second, at random times.")] = None,
-    requests: Annotated[int | None, count("100, or the whole trace.", "--requests", "-n")] = None,
+    rate: Annotated[
+        float | None,
+        make_float_option(
+            "Send this many requests per second on average, at random (Poisson) times, instead of "
+            "keeping a fixed --concurrency."
+        ),
+    ] = None,
+    requests: Annotated[
+        int | None,
+        make_int_option(
+            "The number of requests to send. Default: 100, or the whole trace.", "--requests", "-n"
+        ),
+    ] = None,
     workload: Annotated[
         str | None,
         typer.Option(
             metavar="NAME",
-            autocompletion=_workloads,
-            help="synthetic, shared-prefix, multi-turn or trace. Default: what the options imply.",
+            autocompletion=_complete_workloads,
+            help="The kind of prompts: synthetic, shared-prefix, multi-turn or trace. If unset, "
+            "the other options decide.",
         ),
     ] = None,
-    prompt_tokens: Annotated[int | None, count("Of the first question: 256.")] = None,
-    max_tokens: Annotated[int | None, count("Of each answer: 128.")] = None,
-    prefix_tokens: Annotated[int | None, count("Of a shared system prompt: 1024.", least=0)] = None,
-    prefix_groups: Annotated[int | None, count("Different system prompts: 1.")] = None,
-    turns: Annotated[int | None, count("Requests in a conversation: 4.")] = None,
-    turn_tokens: Annotated[int | None, count("Of each later question: 64.")] = None,
-    think_ms: Annotated[int | None, count("The mean pause before it: 0.", least=0)] = None,
-    trace: Annotated[Path | None, typer.Option(help="JSON lines in Mooncake's format.")] = None,
-    trace_block_size: Annotated[int | None, count("Tokens per hash id: 512.")] = None,
-    speed: Annotated[float | None, number("Play the trace this many times as fast.")] = None,
+    prompt_tokens: Annotated[
+        int | None,
+        make_int_option("The length in tokens of a conversation's first message. Default: 256."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, make_int_option("The length in tokens of each response. Default: 128.")
+    ] = None,
+    prefix_tokens: Annotated[
+        int | None,
+        make_int_option(
+            "The length in tokens of the system prompt that requests share. Default: 1024 for "
+            "shared-prefix, 0 for multi-turn.",
+            minimum=0,
+        ),
+    ] = None,
+    prefix_groups: Annotated[
+        int | None, make_int_option("The number of different shared system prompts. Default: 1.")
+    ] = None,
+    turns: Annotated[
+        int | None,
+        make_int_option("The number of requests in each multi-turn conversation. Default: 4."),
+    ] = None,
+    turn_tokens: Annotated[
+        int | None,
+        make_int_option("The length in tokens of each follow-up message. Default: 64."),
+    ] = None,
+    think_ms: Annotated[
+        int | None,
+        make_int_option(
+            "The mean pause in milliseconds before each follow-up message. Default: 0.", minimum=0
+        ),
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Send the requests of this trace: JSON lines in Mooncake's format."
+        ),
+    ] = None,
+    trace_block_size: Annotated[
+        int | None,
+        make_int_option("The number of tokens that a trace's hash id stands for. Default: 512."),
+    ] = None,
+    speed: Annotated[
+        float | None,
+        make_float_option("Play the trace this many times as fast as it was recorded. Default: 1."),
+    ] = None,
     text: Annotated[
-        Path | None, typer.Option(help="Cut prompts from this text. Lengths are then in words.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Build prompts from this text file. Prompt lengths then count words, not tokens.",
+        ),
     ] = None,
     completions: Annotated[
-        bool, typer.Option("--completions", help="Use /v1/completions, for a base model.")
+        bool,
+        typer.Option(
+            "--completions",
+            help="Send requests to /v1/completions, for a model without a chat template.",
+        ),
     ] = False,
     extra: Annotated[
-        str, typer.Option(metavar="JSON", help="Fields for every request; null removes one.")
+        str,
+        typer.Option(
+            metavar="JSON", help="Add these fields to every request. A null value removes a field."
+        ),
     ] = "{}",
-    warmup: Annotated[int, count("Small requests first, which must succeed.", least=0)] = 1,
-    timeout: Annotated[float, number("Seconds for each request.")] = 600,
-    seed: Annotated[int | None, count("Repeats a run's prompts.", least=0)] = None,
+    warmup: Annotated[
+        int,
+        make_int_option(
+            "The number of small requests to send before measuring. They must succeed.", minimum=0
+        ),
+    ] = 1,
+    timeout: Annotated[
+        float,
+        make_float_option("Fail a request that takes longer than this many seconds.", "SECONDS"),
+    ] = 600,
+    seed: Annotated[
+        int | None,
+        make_int_option(
+            "The random seed for the prompts. If unset, each run has new prompts.", minimum=0
+        ),
+    ] = None,
     require: Annotated[
         list[str] | None,
         typer.Option(
             metavar="CONDITION",
-            help="Exit with 1 unless it holds, as in 'first_token_ms.p99<200'; repeatable.",
+            help="Exit with status 1 unless this condition holds, such as "
+            "'first_token_ms.p99<200'. Repeat the option for more conditions.",
         ),
     ] = None,
-    chart: Chart = None,
-    json: Json = False,
+    chart: ChartOption = None,
+    json: JsonFlag = False,
 ) -> None:
     """Measure a server's latency and throughput."""
-    typed = {**locals(), "require": require or ()}
-    from dyn_cli.commands.bench import command, options
+    from dyn_cli.commands.bench.command import BenchOptions, run_bench
+    from dyn_cli.commands.bench.workloads import select_workload
 
-    shaping = {key: typed.pop(key) for key in set().union(*options.WORKLOADS.values())}
-    given = {key: value for key, value in shaping.items() if value is not None}
-    raise typer.Exit(0 if command.bench(options.BenchOptions(**typed, given=given)) else 1)
+    options = BenchOptions(
+        url=url,
+        server_name=name,
+        model=model,
+        api_key=api_key,
+        concurrency=concurrency,
+        requests_per_s=rate,
+        workload=select_workload(
+            workload,
+            requests=requests,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            prefix_tokens=prefix_tokens,
+            prefix_groups=prefix_groups,
+            turns=turns,
+            turn_tokens=turn_tokens,
+            think_ms=think_ms,
+            trace=trace,
+            trace_block_size=trace_block_size,
+            speed=speed,
+        ),
+        text_file=text,
+        use_completions=completions,
+        extra_json=extra,
+        warmup_requests=warmup,
+        timeout_s=timeout,
+        seed=seed,
+        conditions=require or (),
+        chart=chart,
+        as_json=json,
+    )
+    raise typer.Exit(0 if run_bench(options) else 1)

@@ -1,4 +1,4 @@
-"""The `dyn` command."""
+"""The `dyn` command and its list of subcommands."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ import typer
 from dyn_cli import __version__
 from dyn_cli.cli import manage
 from dyn_cli.cli.bench import bench
-from dyn_cli.cli.parameters import Json
+from dyn_cli.cli.parameters import JsonFlag
 from dyn_cli.cli.passthrough import (
     CheckCommand,
     DoctorCommand,
@@ -24,7 +24,7 @@ from dyn_cli.cli.replay import replay
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.paths import expand_user_path
 
-# Plain help: rich's takes longer to import than the rest of `dyn --help` takes to run.
+# The help is plain text, because importing rich would more than double the time of `dyn --help`.
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -33,8 +33,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"dyn {__version__}")
         raise typer.Exit
 
@@ -42,7 +42,8 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def dyn(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print dyn's version and exit."),
     ] = False,
 ) -> None:
     """Serve a language model with one command."""
@@ -50,27 +51,27 @@ def dyn(
 
 @app.command(cls=ServeCommand)
 def serve(context: typer.Context) -> None:
-    """Start a model's workers, frontend and router."""
+    """Serve a model over an OpenAI-compatible API."""
     from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ))
 
 
 @app.command("run", cls=RunCommand)
-def run_beside(context: typer.Context) -> None:
-    """Serve for as long as a command runs, and exit with its status."""
+def run_with_server(context: typer.Context) -> None:
+    """Serve a model for as long as a shell command runs."""
     from dyn_cli.config.command_line import pop_flag_value
     from dyn_cli.launcher.main import launch
 
     command, args = pop_flag_value(context.args, "exec")
     if not (command and command.strip()):
         raise ConfigError("dyn run needs --exec 'COMMAND', in quotes.")
-    raise typer.Exit(launch(args, os.environ, guest=command))
+    raise typer.Exit(launch(args, os.environ, "serve", command))
 
 
 @app.command(cls=FrontendCommand)
 def frontend(context: typer.Context) -> None:
-    """Serve HTTP for the workers that etcd lists."""
+    """Serve the HTTP API for workers that register in etcd."""
     from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ, "frontend"))
@@ -78,7 +79,7 @@ def frontend(context: typer.Context) -> None:
 
 @app.command(cls=WorkerCommand)
 def worker(context: typer.Context) -> None:
-    """Start a model's workers, and list them in etcd."""
+    """Start a model's workers, and register them in etcd."""
     from dyn_cli.launcher.main import launch
 
     raise typer.Exit(launch(context.args, os.environ, "worker"))
@@ -90,7 +91,7 @@ for command in manage.COMMANDS:
 
 @app.command(cls=DoctorCommand)
 def doctor(context: typer.Context) -> None:
-    """Find what would get in the way of serving."""
+    """Find problems that would keep a model from being served."""
     from dyn_cli.commands.diagnostics.doctor import doctor
 
     raise typer.Exit(0 if doctor(context.args, os.environ) else 1)
@@ -98,7 +99,7 @@ def doctor(context: typer.Context) -> None:
 
 @app.command(cls=CheckCommand)
 def check(context: typer.Context) -> None:
-    """Compare dyn's processing of a model with the engine's."""
+    """Compare dyn's tokenizing and parsing with the engine's."""
     from dyn_cli.commands.diagnostics.check import check
     from dyn_cli.config.resolution import resolve_settings
 
@@ -108,20 +109,25 @@ def check(context: typer.Context) -> None:
 @app.command(cls=VerifyCommand)
 def verify(context: typer.Context) -> None:
     """Start a backend and run the conformance suite against it."""
-    from dyn_cli.commands.verify.command import verify
+    from dyn_cli.commands.verify.command import run_verify
 
-    raise typer.Exit(0 if verify(context.args, os.environ) else 1)
+    raise typer.Exit(0 if run_verify(context.args, os.environ) else 1)
 
 
 @app.command()
 def backends(
     python: Annotated[
         str | None,
-        typer.Option("--dyn-python", envvar="DYN_PYTHON", help="Look in this interpreter."),
+        typer.Option(
+            "--dyn-python",
+            metavar="PATH",
+            envvar="DYN_PYTHON",
+            help="Look for engines in this Python interpreter or virtual environment.",
+        ),
     ] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """List the backends: what is installed, and what each can do."""
+    """List the backends, their versions and their features."""
     from dyn_cli.commands.diagnostics.backends import list_backends
 
     print(list_backends(python, as_json=as_json))
@@ -129,18 +135,22 @@ def backends(
 
 @app.command()
 def cache(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="As in --dyn-kv-disk-dir.")],
+    directory: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="The directory that was given to --dyn-kv-disk-dir."),
+    ],
     verify: Annotated[
-        bool, typer.Option("--verify", help="Check every block, and remove the damaged ones.")
+        bool,
+        typer.Option("--verify", help="Check every KV cache block, and remove the damaged ones."),
     ] = False,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove every block.")] = False,
-    as_json: Json = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove every KV cache block.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show, verify or clear a KV cache on disk."""
-    from dyn_cli.commands.cache import cache
+    from dyn_cli.commands.cache import run_cache
 
-    sound = cache(expand_user_path(directory), verify=verify, clear=clear, as_json=as_json)
-    raise typer.Exit(0 if sound else 1)
+    is_intact = run_cache(expand_user_path(directory), verify=verify, clear=clear, as_json=as_json)
+    raise typer.Exit(0 if is_intact else 1)
 
 
 app.command()(bench)
@@ -148,7 +158,7 @@ app.command()(replay)
 
 
 def run() -> None:
-    """The one place where an error becomes an exit status."""
+    """Run the command line. This is the one place where an error becomes an exit status."""
     try:
         app(prog_name="dyn")
     except DynError as error:

@@ -1,4 +1,4 @@
-"""The commands for a tree that is running."""
+"""The commands that inspect, change or talk to a running server."""
 
 import json
 import os
@@ -6,101 +6,154 @@ from typing import Annotated
 
 import typer
 
-from dyn_cli.cli.parameters import ApiKey, Json, ModelName, TreeName, Url, count, number
+from dyn_cli.cli.parameters import (
+    ApiKeyOption,
+    JsonFlag,
+    ModelOption,
+    ServerNameOption,
+    UrlOption,
+    make_float_option,
+    make_int_option,
+)
 
 
-def status(name: TreeName = None, as_json: Json = False) -> None:
-    """Show running trees; exit with 1 unless they are ready."""
-    from dyn_cli.commands.manage import control
+def status(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:
+    """Show the running servers and their workers.
 
-    raise typer.Exit(0 if control.status(name, os.environ, as_json=as_json) else 1)
+    The exit status is 1 unless every server shown is ready.
+    """
+    from dyn_cli.commands.manage.status import show_status
+
+    raise typer.Exit(0 if show_status(name, os.environ, as_json=as_json) else 1)
 
 
 def wait(
-    name: TreeName = None,
-    timeout: Annotated[float | None, number("Give up after so many seconds.")] = None,
-    as_json: Json = False,
+    name: ServerNameOption = None,
+    timeout: Annotated[
+        float | None,
+        make_float_option("Fail if the server is not ready after this many seconds.", "SECONDS"),
+    ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Wait until a tree is ready, and print its URL."""
-    from dyn_cli.commands.manage import control
+    """Wait until a server is ready, and print its URL."""
+    from dyn_cli.commands.manage.control import wait_until_ready
 
-    about = control.wait(name, os.environ, timeout)
-    print(json.dumps(about.facts()) if as_json else about.url)
+    info = wait_until_ready(name, os.environ, timeout)
+    print(json.dumps(info.summarize()) if as_json else info.url)
 
 
 def logs(
-    name: TreeName = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    name: ServerNameOption = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines until the server exits.")
+    ] = False,
 ) -> None:
-    """Print the log of a detached tree, running or ended."""
-    from dyn_cli.commands.manage import control
+    """Print the log of a server started with --dyn-detach.
 
-    control.logs(name, os.environ, follow=follow)
+    The log stays available after the server has exited.
+    """
+    from dyn_cli.commands.manage.control import print_logs
+
+    print_logs(name, os.environ, follow=follow)
 
 
 def stop(
-    name: TreeName = None,
-    force: Annotated[bool, typer.Option("--force", help="Do not wait for open requests.")] = False,
+    name: ServerNameOption = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Stop at once, and abort the running requests.")
+    ] = False,
 ) -> None:
-    """Drain a tree, and return once it has gone."""
-    from dyn_cli.commands.manage import control
+    """Stop a server once its running requests have finished.
 
-    control.stop(name, os.environ, force=force)
+    The command returns when the server has exited.
+    """
+    from dyn_cli.commands.manage.control import stop_server
+
+    stop_server(name, os.environ, force=force)
 
 
 def scale(
-    workers: Annotated[int, typer.Argument(min=1, max=1024, metavar="N")],
-    pool: Annotated[str | None, typer.Option(metavar="NAME", help="Which, of several.")] = None,
-    name: TreeName = None,
-    as_json: Json = False,
+    workers: Annotated[
+        int, typer.Argument(min=1, max=1024, metavar="N", help="The new number of workers.")
+    ],
+    pool: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The pool to scale, if the server has several."),
+    ] = None,
+    name: ServerNameOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Add or drain workers until there are N."""
-    from dyn_cli.commands.manage import control
+    """Change the number of workers of a running server.
+
+    A worker that is removed first migrates or finishes its requests.
+    """
+    from dyn_cli.commands.manage.control import change_server
     from dyn_cli.ipc.admin import ScaleRequest
 
-    control.change(ScaleRequest(workers, pool), name, os.environ, as_json=as_json)
+    change_server(ScaleRequest(workers, pool), name, os.environ, as_json=as_json)
 
 
-def reload(name: TreeName = None, as_json: Json = False) -> None:
-    """Reread the config file, and replace the workers one at a time."""
-    from dyn_cli.commands.manage import control
+def reload(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:
+    """Apply a changed config file to a running server.
+
+    The workers are replaced one at a time.
+    """
+    from dyn_cli.commands.manage.control import change_server
     from dyn_cli.ipc.admin import ReloadRequest
 
-    control.change(ReloadRequest(), name, os.environ, as_json=as_json)
+    change_server(ReloadRequest(), name, os.environ, as_json=as_json)
 
 
 def top(
-    name: TreeName = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="In seconds.")] = 1,
-    once: Annotated[bool, typer.Option("--once", help="Print one table.")] = False,
+    name: ServerNameOption = None,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    interval: Annotated[
+        float,
+        typer.Option(
+            min=0.1, max=3600, metavar="SECONDS", help="The number of seconds between updates."
+        ),
+    ] = 1,
+    once: Annotated[bool, typer.Option("--once", help="Print one table and exit.")] = False,
 ) -> None:
-    """Watch every worker and rank."""
+    """Watch each worker's load, throughput and KV cache."""
     from dyn_cli.commands.manage.servers import find_address
-    from dyn_cli.commands.manage.top import top
+    from dyn_cli.commands.manage.top import run_top
 
-    top(find_address(url, name, api_key, os.environ), interval, once=once)
+    run_top(find_address(url, name, api_key, os.environ), interval, once=once)
 
 
 def chat(
     question: Annotated[
-        list[str] | None, typer.Argument(help="For one answer. Piped text is added to it.")
+        list[str] | None,
+        typer.Argument(
+            help="A single prompt, to which piped input is appended. Without a prompt, the chat "
+            "is interactive."
+        ),
     ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, count("For each answer.")] = None,
-    temperature: Annotated[float | None, number("Default: the model's.")] = None,
-    model: ModelName = None,
-    name: TreeName = None,
-    url: Url = None,
-    api_key: ApiKey = None,
+    system: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The system prompt that begins the conversation."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, make_int_option("The maximum number of tokens in each response.")
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        make_float_option("The sampling temperature. If unset, the model's default applies."),
+    ] = None,
+    model: ModelOption = None,
+    name: ServerNameOption = None,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
 ) -> None:
-    """Chat with a running server."""
-    from dyn_cli.commands.manage.chat import chat
+    """Chat with the model of a running server."""
+    from dyn_cli.commands.manage.chat import run_chat
     from dyn_cli.commands.manage.servers import find_address
 
+    address = find_address(url, name, api_key, os.environ)
     fields = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
-    chat(find_address(url, name, api_key, os.environ), " ".join(question or ()), system, fields)
+    run_chat(address, " ".join(question or ()), system, fields)
 
 
 COMMANDS = (status, wait, logs, stop, scale, reload, top, chat)

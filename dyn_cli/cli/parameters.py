@@ -1,4 +1,4 @@
-"""Parameters that several commands have."""
+"""The typer parameters that several commands share."""
 
 import os
 from pathlib import Path
@@ -7,50 +7,70 @@ from typing import Annotated, Any
 import typer
 
 
-def _tree_names() -> list[str]:
+def _complete_server_names() -> list[str]:
     from dyn_cli.launcher.admin.registry import ServerRegistry
 
-    return list(ServerRegistry.open(os.environ).running())
+    return list(ServerRegistry.open(os.environ).list_running())
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Chart = Annotated[Path | None, typer.Option(help="Draw a chart: .svg, .png or .pdf.")]
-ApiKey = Annotated[
-    str | None, typer.Option(metavar="KEY", help="Default: your tree's, or DYN_API_KEY.")
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ChartOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Save a chart of the results as a .svg, .png or .pdf file."),
 ]
-TreeName = Annotated[
+ApiKeyOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY",
+        help="The API key to send. If unset, dyn uses the key of your running server, or else "
+        "DYN_API_KEY.",
+    ),
+]
+ServerNameOption = Annotated[
     str | None,
     typer.Option(
         "--dyn-name",
         metavar="NAME",
         envvar="DYN_NAME",
-        help="Which tree, of several.",
-        autocompletion=_tree_names,
+        help="The name of the server, if several are running. `dyn status` lists the names.",
+        autocompletion=_complete_server_names,
     ),
 ]
-Url = Annotated[
-    str | None, typer.Option("--url", metavar="URL", help="Default: DYN_URL, or your running tree.")
+UrlOption = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="The server's URL. If unset, dyn uses DYN_URL, or else your running server.",
+    ),
 ]
-ModelName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Default: the first that the server lists.")
+ModelOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The model to request. If unset, dyn uses the first one that the server lists.",
+    ),
 ]
 
 
-def count(summary: str, *names: str, least: int = 1) -> Any:
-    """It checks the range itself, since typer would print that in every line of the help."""
+def make_int_option(summary: str, *flags: str, minimum: int = 1) -> Any:
+    """Return a typer option for a whole number of `minimum` or more."""
 
+    # typer's own `min=` would print the range in every line of the help.
     def check(value: int | None) -> int | None:
-        if value is not None and not least <= value < 2**31:
-            raise typer.BadParameter(f"it must be from {least} to {2**31 - 1}.")
+        if value is not None and not minimum <= value < 2**31:
+            raise typer.BadParameter(f"the value must be from {minimum} to {2**31 - 1}.")
         return value
 
-    return typer.Option(*names, callback=check, metavar="N", help=summary)
+    return typer.Option(*flags, callback=check, metavar="N", help=summary)
 
 
-def number(summary: str) -> Any:
+def make_float_option(summary: str, metavar: str = "X") -> Any:
+    """Return a typer option for a number of 0 or more."""
+
     def check(value: float | None) -> float | None:
-        if value is not None and not value >= 0:
-            raise typer.BadParameter("it must not be negative.")
+        if value is not None and not value >= 0:  # NaN fails this comparison too
+            raise typer.BadParameter("the value must be a number of 0 or more.")
         return value
 
-    return typer.Option(callback=check, metavar="X", help=summary)
+    return typer.Option(callback=check, metavar=metavar, help=summary)

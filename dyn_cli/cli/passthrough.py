@@ -1,133 +1,173 @@
-"""Commands whose arguments typer must leave alone, since most of them are the engine's."""
+"""The commands whose arguments typer passes through unparsed, because most are the engine's.
+
+`dyn_cli.config` parses those arguments. This module builds the help and the shell completion of
+such a command from the option table.
+"""
 
 import os
-from collections.abc import Collection
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
 from typer.core import TyperCommand
 
-from dyn_cli.config.options import (
-    CHECK_OPTIONS,
-    COMMON_OPTIONS,
-    GROUPS,
-    NOT_FOR_VERIFY,
-    OPTIONS,
-    ROLE_OPTIONS,
-    Option,
-)
-from dyn_cli.core.sizes import format_size
+from dyn_cli.config.options import GENERAL_GROUP, HELP_GROUPS, CommandName, Option, list_options
 
-_HELP, _ALL = {"-h", "--help"}, "--help-all"
-_EXEC = Option("exec", "COMMAND", "A shell command to run once the tree is ready.")
+_HELP_ALL = "--help-all"
+_HELP_FLAGS = ("-h", "--help", _HELP_ALL)
+_ENGINE_FLAGS = "[ENGINE FLAGS]"
 
 
-class _PassthroughCommand(TyperCommand):
-    usage: tuple[str, ...] = ("[MODEL]", "[OPTIONS]", "[ENGINE FLAGS]")
-    taken: Collection[str] = ROLE_OPTIONS["serve"]
-    own: tuple[Option, ...] = ()
-    closing: str
-    _shown: Collection[str] = COMMON_OPTIONS
+class PassthroughCommand(TyperCommand):
+    """A command that leaves its raw arguments in `ctx.args`, and handles only `--help` itself."""
+
+    command_name: CommandName
+    usage: tuple[str, ...] = ("[MODEL]", "[OPTIONS]", _ENGINE_FLAGS)
+    extra_options: tuple[Option, ...] = ()
+    """Options that the command reads itself, and that are no settings of a server."""
+    footer: str
+    """The last paragraph of the help."""
+    _shows_all_options = False
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.args, typed = args, list(takewhile("--".__ne__, args))
-        if ctx.resilient_parsing or not {*_HELP, _ALL} & {*typed}:  # the first is completion
+        ctx.args = args
+        own_args = list(takewhile(lambda arg: arg != "--", args))
+        is_completing = ctx.resilient_parsing
+        if is_completing or not any(arg in _HELP_FLAGS for arg in own_args):
             return args
-        if _ALL in typed or "[ENGINE FLAGS]" not in self.usage:
-            self._shown = OPTIONS
+        has_engine_flags = _ENGINE_FLAGS in self.usage
+        self._shows_all_options = _HELP_ALL in own_args or not has_engine_flags
         print(self.get_help(ctx), flush=True)
-        if "[ENGINE FLAGS]" in self.usage:
-            _print_engine_flags([arg for arg in typed if arg not in (*_HELP, _ALL)])
+        if has_engine_flags:
+            _print_engine_flags([arg for arg in own_args if arg not in _HELP_FLAGS])
         raise SystemExit(0)
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        candidates: dict[str, str | None] = {}
         if ctx.args[-1:] == ["--backend"]:
             from dyn_cli.backends.registry import backend_names
 
-            names = (name for name in backend_names() if name.startswith(incomplete))
-            return [SimpleNamespace(value=name, help=None, type="plain") for name in names]
-        options = [*self.own, *(OPTIONS[name] for name in self.taken)]
+            candidates = dict.fromkeys(backend_names())
+        elif incomplete.startswith("-"):
+            options = [*self.extra_options, *list_options(self.command_name)]
+            candidates = {f"--{option.name}": option.help for option in options}
         return [
-            SimpleNamespace(value=flag, help=option.help, type="plain")
-            for option in options
-            if incomplete.startswith("-") and (flag := f"--{option.name}").startswith(incomplete)
+            SimpleNamespace(value=value, help=summary, type="plain")
+            for value, summary in candidates.items()
+            if value.startswith(incomplete)
         ]
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return list(self.usage)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        for title, options in GROUPS.items():
-            shown = [o for o in options if o.name in self.taken and o.name in self._shown]
-            if shown := [*self.own, *shown] if title == "This command" else shown:
+        for title, group in HELP_GROUPS.items():
+            options = [*self.extra_options, *group] if title == GENERAL_GROUP else group
+            rows = [_format_help_row(option) for option in options if self._shows(option)]
+            if rows:
                 with formatter.section(title):
-                    formatter.write_dl(list(map(_row, shown)))
+                    formatter.write_dl(rows)
         formatter.write_paragraph()
-        more = f" {_ALL} lists every option." if self._shown is not OPTIONS else ""
-        formatter.write_text(self.closing + more)
+        hint = "" if self._shows_all_options else f" {_HELP_ALL} lists every option."
+        formatter.write_text(self.footer + hint)
+
+    def _shows(self, option: Option) -> bool:
+        return self.command_name in option.commands and (option.common or self._shows_all_options)
 
 
-class ServeCommand(_PassthroughCommand):
-    closing = (
-        "Every other flag, and everything after --, goes to the engine; --help with --backend "
-        "lists those. Flags beat variables (DYN_WORKERS and so on), which beat the --config file."
+class ServeCommand(PassthroughCommand):
+    """`dyn serve`."""
+
+    command_name = "serve"
+    footer = (
+        "Every other flag, and everything after --, is passed to the engine; --help with --backend "
+        "NAME lists that engine's flags. Flags override environment variables (such as "
+        "DYN_WORKERS), which override the --config file."
     )
 
 
-class RunCommand(_PassthroughCommand):
-    usage = (*ServeCommand.usage, "--exec COMMAND")
-    taken = ROLE_OPTIONS["serve"] - {"dyn-detach"}
-    own = (_EXEC,)
-    closing = (
-        "The port is a free one. The command gets OPENAI_BASE_URL, OPENAI_API_KEY, "
-        "ANTHROPIC_BASE_URL, ANTHROPIC_API_KEY and DYN_URL, and its exit status is dyn's."
+class RunCommand(PassthroughCommand):
+    """`dyn run`."""
+
+    command_name = "run"
+    usage = (*PassthroughCommand.usage, "--exec COMMAND")
+    extra_options = (
+        Option(
+            "exec",
+            "COMMAND",
+            scope="server",
+            commands=frozenset({"run"}),
+            common=True,
+            command_line_only=True,
+            help="The shell command to run once the server is ready.",
+        ),
+    )
+    footer = (
+        "The server listens on a free port by default. COMMAND finds it through the environment "
+        "variables OPENAI_BASE_URL, OPENAI_API_KEY, ANTHROPIC_BASE_URL, ANTHROPIC_API_KEY and "
+        "DYN_URL. dyn exits with the exit status of COMMAND."
     )
 
 
-class FrontendCommand(_PassthroughCommand):
+class FrontendCommand(PassthroughCommand):
+    """`dyn frontend`."""
+
+    command_name = "frontend"
     usage = ("--dyn-discovery URL", "[OPTIONS]")
-    taken = ROLE_OPTIONS["frontend"]
-    closing = "It takes each model's tokenizer and settings from its workers."
+    footer = "A frontend gets each model's tokenizer and settings from that model's workers."
 
 
-class WorkerCommand(ServeCommand):
-    usage = ("[MODEL]", "--dyn-discovery URL", "[OPTIONS]", "[ENGINE FLAGS]")
-    taken = ROLE_OPTIONS["worker"]
+class WorkerCommand(PassthroughCommand):
+    """`dyn worker`."""
+
+    command_name = "worker"
+    usage = ("[MODEL]", "--dyn-discovery URL", "[OPTIONS]", _ENGINE_FLAGS)
+    footer = ServeCommand.footer
 
 
-class CheckCommand(_PassthroughCommand):
+class CheckCommand(PassthroughCommand):
+    """`dyn check`."""
+
+    command_name = "check"
     usage = ("[MODEL]", "[OPTIONS]")
-    taken = CHECK_OPTIONS
-    closing = "It loads no weights. The exit status is 1 if token ids or parsed results differ."
+    footer = "No weights are loaded. The exit status is 1 if token ids or parsed outputs differ."
 
 
-class VerifyCommand(_PassthroughCommand):
-    taken = ROLE_OPTIONS["serve"] - set(NOT_FOR_VERIFY)
-    closing = "Every other flag goes to the engine. The exit status is 1 if a check fails."
+class VerifyCommand(PassthroughCommand):
+    """`dyn verify`."""
+
+    command_name = "verify"
+    footer = "Every other flag is passed to the engine. The exit status is 1 if a check fails."
 
 
-class DoctorCommand(_PassthroughCommand):
-    closing = "It takes what dyn serve does, and loads no weights. A problem gives exit status 1."
+class DoctorCommand(PassthroughCommand):
+    """`dyn doctor`."""
+
+    command_name = "doctor"
+    footer = (
+        "Pass the arguments that you would pass to dyn serve. No weights are loaded. The exit "
+        "status is 1 if a problem is found."
+    )
 
 
 def _print_engine_flags(args: list[str]) -> None:
+    """Print the flags of the engine that `--backend` names, if `args` has that flag."""
     from dyn_cli.config.command_line import pop_flag_value
 
-    if backend := pop_flag_value(args, "backend")[0]:
-        from dyn_cli.commands.diagnostics.engine_help import engine_help
-        from dyn_cli.core.errors import DynError
+    backend, _ = pop_flag_value(args, "backend")
+    if not backend:
+        return
+    from dyn_cli.commands.diagnostics.engine_help import engine_help
+    from dyn_cli.core.errors import DynError
 
-        python = pop_flag_value(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
-        try:
-            text = engine_help(backend.lower(), python, os.environ) or "  It lists none."
-        except DynError as error:
-            text = f"  {error}"
-        print(f"\nFlags of {backend}:\n{text}")
+    python = pop_flag_value(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
+    try:
+        text = engine_help(backend.lower(), python, os.environ) or "  This backend lists no flags."
+    except DynError as error:
+        text = f"  {error}"
+    print(f"\nFlags of {backend}:\n{text}")
 
 
-def _row(option: Option) -> tuple[str, str]:
-    shown = option.default and option.arity == "one"
-    value = format_size(option.default) if shown and option.metavar == "SIZE" else option.default
-    default = f" Default: {value}." if shown else ""
+def _format_help_row(option: Option) -> tuple[str, str]:
+    default = f" Default: {option.default_text}." if option.default_text else ""
     return f"--{option.name} {option.metavar}".rstrip(), option.help + default

@@ -1,1 +1,1 @@
-"""What the companion commands do."""
+"""The implementations of every `dyn` command that is not a server: `cli` parses, these act."""

@@ -1,4 +1,4 @@
-"""`dyn cache`: shows, verifies or clears a disk tier. Servers may be using it meanwhile."""
+"""`dyn cache`: shows, verifies or clears a KV cache on disk, even while servers are using it."""
 
 import json
 import time
@@ -12,63 +12,78 @@ from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk.store import DISK_ERRORS, ROOT, DiskStore
 
-_READERS = 4
+_READER_THREADS = 4
 
 
-def cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
-    """False if it found damage."""
+def run_cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> bool:
+    """Print a report on the cache in `directory`. Return False if damaged blocks were found."""
     if verify and clear:
-        raise ConfigError("--verify and --clear exclude each other. Pass one.")
-    if directory.name == ROOT:
+        raise ConfigError("--verify cannot be combined with --clear. Pass one of them.")
+    if directory.name == ROOT:  # the cache's own subdirectory, which the report prints
         directory = directory.parent
     if not (directory / ROOT).exists():
-        raise ConfigError(f"{directory} holds no KV cache. Pass what --dyn-kv-disk-dir was given.")
+        raise ConfigError(
+            f"{directory} holds no KV cache. Pass the directory that --dyn-kv-disk-dir was given."
+        )
     try:
-        with closing(DiskStore(directory)) as folder:
-            report = _work(folder, verify=verify, clear=clear)
+        with closing(DiskStore(directory)) as store:
+            counts = {}
+            if verify:
+                counts = _verify_blocks(store)
+            elif clear:
+                counts = _clear_blocks(store)
+            report = _build_report(store, counts)
     except DISK_ERRORS as error:
         raise ConfigError(f"Cannot use the KV cache in {directory}: {error}.") from error
-    print(json.dumps(report, indent=2) if as_json else _text(report))
+    print(json.dumps(report, indent=2) if as_json else _format_report(report))
     return not report.get("damaged_blocks")
 
 
-def _work(folder: DiskStore, *, verify: bool, clear: bool) -> dict[str, Any]:
-    done = {}
-    if verify:
-        names = folder.reconcile()
-        with ThreadPoolExecutor(_READERS) as threads:
-            verdicts = list(threads.map(block_file.is_sound, map(folder.path, names)))
-        suspects = [name for name, is_sound in zip(names, verdicts, strict=True) if not is_sound]
-        done["verified_blocks"] = len(names)
-        done["damaged_blocks"] = sum(map(folder.discard_if_damaged, suspects))
-    if clear:
-        done["cleared_blocks"] = sum(space.blocks for space in folder.usage())
-        folder.clear()
+def _verify_blocks(store: DiskStore) -> dict[str, int]:
+    """Read every block, remove the damaged ones, and return the counts for the report."""
+    names = store.reconcile()
+    with ThreadPoolExecutor(_READER_THREADS) as threads:
+        results = list(threads.map(block_file.is_sound, map(store.path, names)))
+    # The store checks these again under its lock, since a server may have just rewritten one.
+    suspects = [name for name, is_valid in zip(names, results, strict=True) if not is_valid]
+    damaged = sum(map(store.discard_if_damaged, suspects))
+    return {"verified_blocks": len(names), "damaged_blocks": damaged}
+
+
+def _clear_blocks(store: DiskStore) -> dict[str, int]:
+    blocks = sum(usage.blocks for usage in store.usage())
+    store.clear()
+    return {"cleared_blocks": blocks}
+
+
+def _build_report(store: DiskStore, counts: dict[str, int]) -> dict[str, Any]:
+    """Return the `--json` report. A space holds the blocks of one model and KV cache layout."""
     spaces: list[dict[str, Any]] = [
-        usage._asdict() | {"space": usage.space.hex(), "about": folder.about(usage.space)}
-        for usage in sorted(folder.usage(), key=lambda usage: -usage.last_used)
+        usage._asdict() | {"space": usage.space.hex(), "about": store.about(usage.space)}
+        for usage in sorted(store.usage(), key=lambda usage: -usage.last_used)
     ]
     totals = {name: sum(space[name] for space in spaces) for name in ("blocks", "bytes")}
-    return {"folder": str(folder.root), **totals, **done, "spaces": spaces}
+    return {"folder": str(store.root), **totals, **counts, "spaces": spaces}
 
 
-def _text(report: dict[str, Any]) -> str:
+def _format_report(report: dict[str, Any]) -> str:
     lines = []
     if "verified_blocks" in report:
-        damaged = report["damaged_blocks"]
-        verdict = f"{damaged} were damaged or missing, and are removed" if damaged else "all sound"
-        lines.append(f"Verified {report['verified_blocks']} blocks: {verdict}.")
+        outcome = "none is damaged"
+        if report["damaged_blocks"]:
+            outcome = f"{report['damaged_blocks']} were damaged or missing, and have been removed"
+        lines.append(f"Verified {report['verified_blocks']} blocks: {outcome}.")
     if "cleared_blocks" in report:
         lines.append(f"Removed {report['cleared_blocks']} blocks.")
     lines.append(f"{report['folder']}: {report['blocks']} blocks, {format_size(report['bytes'])}")
     for space in report["spaces"]:
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(space["last_used"]))
+        last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(space["last_used"]))
         size = f"{space['blocks']} blocks, {format_size(space['bytes'])}"
-        lines += ["", f"{space['space']}: {size}, last used {used}"]
-        if isinstance(about := space["about"], dict):
-            lines += [f"  {name:12}{_plain(value)}" for name, value in about.items()]
+        lines += ["", f"Space {space['space']}: {size}, last used {last_used}"]
+        if isinstance(space["about"], dict):
+            lines += [f"  {key:12}{_format_value(value)}" for key, value in space["about"].items()]
     return "\n".join(lines)
 
 
-def _plain(value: object) -> object:
-    return " | ".join(map(str, value)) if isinstance(value, list) else value
+def _format_value(value: object) -> str:
+    return " | ".join(map(str, value)) if isinstance(value, list) else str(value)

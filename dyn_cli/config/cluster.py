@@ -1,29 +1,32 @@
-"""The settings of a tree that reaches beyond one machine, and which command takes which."""
+"""The settings of a server that spans several machines, through Ray or through etcd."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-from dyn_cli.config.command_line import ORIGIN
-from dyn_cli.config.options import DEFAULT_ALLOWED_ANYWHERE, OPTIONS, ROLE_OPTIONS
-from dyn_cli.config.sources import EngineFlag, OptionValue
-from dyn_cli.config.yaml_file import read_text
+from dyn_cli.config.options import OPTIONS, list_options
+from dyn_cli.config.sources import COMMAND_LINE_ORIGIN, EngineFlag, OptionValue, read_text_file
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.ipc.transport import LinkSettings
 
 ServerRole = Literal["serve", "frontend", "worker"]
+"""The command that started a launcher: `dyn serve` runs both frontends and workers."""
 
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
-_ETCD = re.compile(rf"etcd(s?)://(?:([\w.-]+)@)?({_HOST}(?:,{_HOST})*)/([\w.-]+)/?", re.ASCII)
-_ETCD_PORT = 2379
-_LEAST_SECRET = 16
+_ETCD_URL = re.compile(rf"etcd(s?)://(?:([\w.-]+)@)?({_HOST}(?:,{_HOST})*)/([\w.-]+)/?", re.ASCII)
+_DEFAULT_ETCD_PORT = 2379
+_MIN_SECRET_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EtcdSettings:
+    """How to reach and authenticate to the etcd cluster of `--dyn-discovery`."""
+
     endpoints: Sequence[str]
+    """The `http://` or `https://` URL of each etcd member."""
     name: str
+    """The last part of the discovery URL. Frontends see the workers that use the same name."""
     user: str | None
     password: str | None
     cafile: str | None
@@ -33,33 +36,68 @@ class EtcdSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
+    """How frontends and workers on different machines connect. Either `etcd` or `ray` is set."""
+
     links: LinkSettings
     etcd: EtcdSettings | None
     ray: str | None
+    """The address of the Ray cluster."""
     placement_timeout_s: float
 
 
+def check_role(
+    role: ServerRole, resolved: Mapping[str, OptionValue], engine_flags: Sequence[EngineFlag]
+) -> None:
+    """Reject the flags on the command line that the command of `role` does not accept.
+
+    A config file or the environment may hold options of the other roles, so that all roles can
+    share them. Only `dyn-discovery` and `dyn-ray` are rejected from every source, because ignoring
+    them would start a different kind of server than the user asked for.
+    """
+    is_single_node = role == "serve" and not resolved["dyn-ray"].value
+    for name, setting in resolved.items():
+        if setting.origin != COMMAND_LINE_ORIGIN:
+            continue
+        option = OPTIONS[name]
+        is_allowed_default = option.default_allowed_anywhere and setting.value == option.default
+        if role not in option.commands and not is_allowed_default:
+            commands = " or ".join(f"dyn {r}" for r in get_args(ServerRole) if r in option.commands)
+            raise ConfigError(f"--{name} has no meaning for dyn {role}. It is for {commands}.")
+        if is_single_node and option.multi_node_only:
+            raise ConfigError(f"--{name} has no meaning on one machine. It is for --dyn-ray.")
+    if role == "frontend" and engine_flags:
+        raise ConfigError(
+            f"{engine_flags[0].args[0]} has no meaning for dyn frontend, which has no engine. "
+            "Pass the engine's flags to dyn worker."
+        )
+    for name in ("dyn-discovery", "dyn-ray"):
+        if resolved[name].value and role not in OPTIONS[name].commands:
+            raise ConfigError(f"{resolved[name].origin}: dyn {role} cannot use {name}. Unset it.")
+
+
 def build_cluster_settings(
-    role: ServerRole, resolved: Mapping[str, OptionValue], typed_flags: Sequence[EngineFlag]
+    role: ServerRole, resolved: Mapping[str, OptionValue]
 ) -> ClusterSettings | None:
-    """None for a tree on one machine. A file or variables may also serve the other roles."""
-    value = {name: s.value for name, s in resolved.items() if name in ROLE_OPTIONS[role]}
-    ray = value.get("dyn-ray")
-    _check_typed(role, resolved, typed_flags, on_ray=bool(ray))
+    """Return the multi-node settings, or None for a server on a single machine."""
+    # The options of other roles, which a shared config file may set, keep their defaults.
+    values = {name: option.default for name, option in OPTIONS.items()}
+    values |= {option.name: resolved[option.name].value for option in list_options(role)}
+    ray = values["dyn-ray"]
     if role == "serve" and not ray:
         return None
-    if ray and resolved["backend"].value is None:
+    if ray and values["backend"] is None:
         raise ConfigError(
-            "--dyn-ray needs --backend: the cluster's engines cannot be seen from here."
+            "--dyn-ray needs --backend, because dyn cannot detect which engines the cluster's "
+            "nodes have."
         )
     links = LinkSettings(
-        secret=_secret(value),
-        host=value.get("dyn-link-host", "127.0.0.1").strip("[]"),
-        port=value.get("dyn-link-port", 0),
-        advertised_host=value.get("dyn-link-advertise"),
-        certfile=value.get("dyn-link-certfile"),
-        keyfile=value.get("dyn-link-keyfile"),
-        cafile=value.get("dyn-link-cafile"),
+        secret=_read_link_secret(values["dyn-link-secret"], values["dyn-link-secret-file"]),
+        host=values["dyn-link-host"].strip("[]"),
+        port=values["dyn-link-port"],
+        advertised_host=values["dyn-link-advertise"],
+        certfile=values["dyn-link-certfile"],
+        keyfile=values["dyn-link-keyfile"],
+        cafile=values["dyn-link-cafile"],
     )
     if ray and bool(links.certfile) != bool(links.cafile):
         raise ConfigError(
@@ -67,71 +105,59 @@ def build_cluster_settings(
         )
     return ClusterSettings(
         links=links,
-        etcd=None if ray else _etcd(role, resolved),
+        etcd=None if ray else _build_etcd_settings(role, values),
         ray=ray,
         placement_timeout_s=resolved["dyn-placement-timeout"].value,
     )
 
 
-def _check_typed(
-    role: ServerRole,
-    resolved: Mapping[str, OptionValue],
-    flags: Sequence[EngineFlag],
-    *,
-    on_ray: bool,
-) -> None:
-    typed = [name for name, setting in resolved.items() if setting.origin == ORIGIN]
-    for name in typed:
-        is_default = resolved[name].value == OPTIONS[name].default
-        if name not in ROLE_OPTIONS[role] and not (is_default and name in DEFAULT_ALLOWED_ANYWHERE):
-            takers = " or ".join(f"dyn {r}" for r, known in ROLE_OPTIONS.items() if name in known)
-            raise ConfigError(f"--{name} has no meaning for dyn {role}. It is for {takers}.")
-        if role == "serve" and not on_ray and name.startswith(("dyn-link-", "dyn-placement-")):
-            raise ConfigError(f"--{name} has no meaning on one machine. It is for --dyn-ray.")
-    if role == "frontend" and flags:
-        raise ConfigError(
-            f"{flags[0].args[0]} has no meaning for dyn frontend, which has no engine."
-        )
-    for name, wrong_roles in (("dyn-discovery", ["serve"]), ("dyn-ray", ["frontend", "worker"])):
-        if resolved[name].value and role in wrong_roles:
-            raise ConfigError(f"{resolved[name].origin}: dyn {role} cannot use {name}. Unset it.")
-
-
-def _secret(value: Mapping[str, str | None]) -> str:
-    secret, file = value["dyn-link-secret"], value["dyn-link-secret-file"]
-    if secret and file:
+def _read_link_secret(secret: str | None, secret_file: str | None) -> str:
+    """Return the secret that authenticates links, or "" if none is set."""
+    if secret and secret_file:
         raise ConfigError("--dyn-link-secret and --dyn-link-secret-file are both set. Keep one.")
-    if file:
-        secret = read_text(file, "--dyn-link-secret-file").strip()
-    if secret is not None and len(secret) < _LEAST_SECRET:
+    if secret_file:
+        secret = read_text_file(secret_file, "--dyn-link-secret-file").strip()
+    if secret is not None and len(secret) < _MIN_SECRET_LENGTH:
         raise ConfigError(
-            f"The links' secret must have {_LEAST_SECRET} characters or more, since one that is "
-            "overheard in use can be guessed at leisure. `openssl rand -hex 32` makes one."
+            f"The link secret must have {_MIN_SECRET_LENGTH} characters or more, because a short "
+            "one can be brute-forced from a recorded handshake. Generate one with `openssl rand "
+            "-hex 32`."
         )
     return secret or ""
 
 
-def _etcd(role: ServerRole, resolved: Mapping[str, OptionValue]) -> EtcdSettings:
-    value = {
-        name: resolved[f"dyn-etcd-{name}"].value
-        for name in ("password", "cafile", "certfile", "keyfile")
-    }
-    if not (found := _ETCD.fullmatch(resolved["dyn-discovery"].value or "")):
+def _build_etcd_settings(role: ServerRole, values: Mapping[str, str | None]) -> EtcdSettings:
+    match = _ETCD_URL.fullmatch(values["dyn-discovery"] or "")
+    if not match:
         raise ConfigError(
             f"dyn {role} needs --dyn-discovery etcd://[USER@]HOST:PORT[,HOST:PORT...]/NAME, or "
-            "etcds:// for TLS. A password goes into DYN_ETCD_PASSWORD."
+            "etcds:// for TLS. The user's password goes in DYN_ETCD_PASSWORD."
         )
-    tls, user, hosts, name = found.groups()
-    if bool(user) != bool(value["password"]):
+    tls_suffix, user, hosts, name = match.groups()
+    if bool(user) != bool(values["dyn-etcd-password"]):
         raise ConfigError(
             "etcd needs both USER@ in --dyn-discovery and DYN_ETCD_PASSWORD, or neither."
         )
-    if not tls and (value["cafile"] or value["certfile"]):
+    if not tls_suffix and (values["dyn-etcd-cafile"] or values["dyn-etcd-certfile"]):
         raise ConfigError(
             "--dyn-etcd-cafile and --dyn-etcd-certfile need etcds:// in --dyn-discovery."
         )
-    with_ports = (h if re.search(r":\d+$", h) else f"{h}:{_ETCD_PORT}" for h in hosts.split(","))
-    endpoints = [f"http{tls}://{host}" for host in with_ports]
-    if not all(0 < int(endpoint.rpartition(":")[2]) < 2**16 for endpoint in endpoints):
+    return EtcdSettings(
+        endpoints=[f"http{tls_suffix}://{_add_etcd_port(host)}" for host in hosts.split(",")],
+        name=name,
+        user=user,
+        password=values["dyn-etcd-password"],
+        cafile=values["dyn-etcd-cafile"],
+        certfile=values["dyn-etcd-certfile"],
+        keyfile=values["dyn-etcd-keyfile"],
+    )
+
+
+def _add_etcd_port(host: str) -> str:
+    """Return `HOST:PORT`, with etcd's default port if `host` has none."""
+    port = re.search(r":(\d+)$", host)
+    if not port:
+        return f"{host}:{_DEFAULT_ETCD_PORT}"
+    if not 0 < int(port[1]) < 2**16:
         raise ConfigError("--dyn-discovery: a port must be from 1 to 65535.")
-    return EtcdSettings(endpoints=endpoints, name=name, user=user, **value)
+    return host

@@ -1,120 +1,137 @@
-"""Splits `dyn serve`'s arguments into dyn's own and the engine's."""
+"""Splits the arguments of `dyn serve` into dyn's own options and the engine's flags.
+
+argparse cannot do this: dyn does not know the engine's flags, or how many values each takes, and
+must pass them on unchanged and in order.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 
 from dyn_cli.config.options import OPTIONS, Option, find_option
-from dyn_cli.config.sources import EngineFlag, SettingsSource, flag_name
+from dyn_cli.config.sources import COMMAND_LINE_ORIGIN, EngineFlag, SettingsSource, flag_name
 from dyn_cli.core.errors import ConfigError
 
-ORIGIN = "command line"
+ORIGIN = COMMAND_LINE_ORIGIN
 
-_SHORT_FLAGS = ("asc",)  # any other flag with one dash is the engine's
-_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # not a negative number, nor text with a dash
+_SHORT_FLAGS = ("asc",)  # any other flag with a single dash is the engine's
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # matches neither "-1" nor "- some text"
 
 
 def read_command_line(args: Sequence[str]) -> SettingsSource:
+    """Return the options and engine flags in `args`. Everything after `--` is the engine's."""
     split = args.index("--") if "--" in args else len(args)
-    layer = SettingsSource()
-    for group in _groups(args[:split]):
-        words = _read_flag(layer, EngineFlag(group, ORIGIN)) if _FLAG.match(group[0]) else group
-        for word in words:
-            _read_model(layer, word)
-    layer.engine_flags += [EngineFlag(g, ORIGIN, verbatim=True) for g in _groups(args[split + 1 :])]
-    return layer
+    source = SettingsSource()
+    for group in _group_by_flag(args[:split]):
+        positionals = _read_flag(source, group) if _FLAG.match(group[0]) else group
+        for word in positionals:
+            _read_positional(source, word)
+    for group in _group_by_flag(args[split + 1 :]):
+        source.engine_flags.append(EngineFlag(group, COMMAND_LINE_ORIGIN, verbatim=True))
+    return source
 
 
 def pop_flag_value(args: Sequence[str], name: str) -> tuple[str | None, list[str]]:
-    """The one value of a flag, wherever it is, and the other arguments."""
-    given, rest, remaining = [], [], iter(args)
+    """Return the value of `--name`, or None if it is absent, and the remaining arguments."""
+    found: list[str] = []
+    others: list[str] = []
+    remaining = iter(args)
     for arg in remaining:
         if arg.startswith("--") and flag_name(arg) == name:
-            given.append(arg.partition("=")[2] if "=" in arg else next(remaining, ""))
+            found.append(arg.partition("=")[2] if "=" in arg else next(remaining, ""))
         else:
-            rest.append(arg)
-    if len(set(given)) > 1:
-        raise ConfigError(f"{ORIGIN}: --{name} is given twice. Keep one.")
-    return next(iter(given), None), rest
+            others.append(arg)
+    if len(set(found)) > 1:
+        raise _usage_error(f"--{name} is given twice. Keep one.")
+    return found[0] if found else None, others
 
 
-def without_secrets(args: Sequence[str]) -> list[str]:
-    """For a child's command line, which every user of the machine can read."""
+def remove_secrets(args: Sequence[str]) -> list[str]:
+    """Return `args` without secret options, for a command line that other users can read."""
     kept: list[str] = []
-    for group in _groups(args):
+    for group in _group_by_flag(args):
         option = OPTIONS.get(flag_name(group[0])) if group[0].startswith("--") else None
         if not (option and option.secret):
             kept += group
-        elif "=" in group[0]:
+        elif "=" in group[0]:  # the secret is attached, so any further word is positional
             kept += group[1:]
     return kept
 
 
-def _groups(args: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """Each flag with the words after it. Words before the first flag are a group too."""
-    starts = [n for n, arg in enumerate(args) if n == 0 or _FLAG.match(arg)]
+def _group_by_flag(args: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Yield each flag with the words that follow it. Words before the first flag form a group."""
+    starts = [index for index, arg in enumerate(args) if index == 0 or _FLAG.match(arg)]
     for start, end in zip(starts, [*starts[1:], len(args)], strict=False):
         yield tuple(args[start:end])
 
 
-def _read_flag(layer: SettingsSource, flag: EngineFlag) -> Sequence[str]:
-    """Returns the words that the flag does not take."""
-    name, _, keys = flag.name.partition(".")
-    may_be_dyns = flag.args[0].startswith("--") or name in _SHORT_FLAGS
-    option = find_option(name, ORIGIN) if may_be_dyns else None
-    if option is None or (keys and option.metavar != "JSON"):
-        layer.engine_flags.append(flag)
+def _read_flag(source: SettingsSource, group: tuple[str, ...]) -> Sequence[str]:
+    """Add one flag to `source`, and return the following words that are not its values."""
+    flag = EngineFlag(group, COMMAND_LINE_ORIGIN)
+    name, _, key_path = flag.name.partition(".")
+    may_be_option = group[0].startswith("--") or name in _SHORT_FLAGS
+    option = find_option(name, COMMAND_LINE_ORIGIN) if may_be_option else None
+    if option is None or (key_path and option.metavar != "JSON"):
+        source.engine_flags.append(flag)
         return ()
-    attached = "=" in flag.args[0]
     if option.arity == "switch":
-        negated = name != option.name
-        if negated and attached:
-            raise ConfigError(f"{ORIGIN}: --{name} takes no value.")
-        if (
-            not negated
-            and flag.values
-            and (attached or flag.values[0].lower() in ("true", "false"))
-        ):
-            layer.set(option, flag.values[:1], ORIGIN)
-            return flag.values[1:]
-        layer.set(option, [str(not negated)], ORIGIN)
-        return flag.values
+        return _read_switch(source, option, flag)
     if not flag.values:
-        raise ConfigError(f"{ORIGIN}: --{name} needs a value: --{name} {option.metavar}")
-    if option.name == "config" and "config" in layer.settings:
-        raise ConfigError(f"{ORIGIN}: --config is given twice. Merge the files.")
+        raise _usage_error(f"--{name} needs a value: --{name} {option.metavar}")
+    if option.name == "config" and "config" in source.options:
+        raise _usage_error("--config is given twice. Merge the files.")
     if option.name == "model":
-        _set_model(layer, flag.values[0])
-    elif keys:
-        _set_key(layer, option, keys.split("."), flag.values[0])
-    elif option.arity == "many" and not attached:
-        layer.set(option, flag.values, ORIGIN)
+        _set_model(source, flag.values[0])
+    elif key_path:
+        _set_json_key(source, option, key_path, flag.values[0])
+    elif option.arity == "many" and "=" not in group[0]:
+        source.set(option, flag.values, COMMAND_LINE_ORIGIN)
         return ()
     else:
-        layer.set(option, flag.values[:1], ORIGIN)
+        source.set(option, flag.values[:1], COMMAND_LINE_ORIGIN)
     return flag.values[1:]
 
 
-def _read_model(layer: SettingsSource, word: str) -> None:
-    if layer.engine_flags:
-        raise ConfigError(
-            f"{ORIGIN}: {word!r} belongs to no flag. MODEL goes before the engine's flags."
-        )
-    _set_model(layer, word)
+def _read_switch(source: SettingsSource, option: Option, flag: EngineFlag) -> Sequence[str]:
+    """Read `--x`, `--no-x`, `--x=VALUE` or `--x true`, and return the words that are left."""
+    is_negated = flag.name.partition(".")[0] != option.name
+    has_attached_value = "=" in flag.args[0]
+    if is_negated and has_attached_value:
+        raise _usage_error(f"--{flag.name} takes no value.")
+    has_separate_value = flag.values and flag.values[0].lower() in ("true", "false")
+    if not is_negated and (has_attached_value or has_separate_value):
+        source.set(option, flag.values[:1], COMMAND_LINE_ORIGIN)
+        return flag.values[1:]
+    source.set(option, [str(not is_negated)], COMMAND_LINE_ORIGIN)
+    return flag.values
 
 
-def _set_model(layer: SettingsSource, model: str) -> None:
+def _read_positional(source: SettingsSource, word: str) -> None:
+    """Take `word` as MODEL, which is the only positional argument."""
+    if source.engine_flags:
+        raise _usage_error(f"{word!r} belongs to no flag. MODEL goes before the engine's flags.")
+    _set_model(source, word)
+
+
+def _set_model(source: SettingsSource, model: str) -> None:
     if model.endswith((".yaml", ".yml", ".properties")):
-        raise ConfigError(f"{ORIGIN}: {model} is no model. Did you mean --config {model}?")
-    if (first := layer.settings.get("model")) and first.value != model:
-        raise ConfigError(f"{ORIGIN}: both {first.value!r} and {model!r} are given as the model.")
-    layer.set(OPTIONS["model"], [model], ORIGIN)
+        raise _usage_error(f"{model} is not a model. Did you mean --config {model}?")
+    earlier = source.options.get("model")
+    if earlier and earlier.value != model:
+        raise _usage_error(
+            f"both {earlier.value!r} and {model!r} are given as the model. Keep one."
+        )
+    source.set(OPTIONS["model"], [model], COMMAND_LINE_ORIGIN)
 
 
-def _set_key(layer: SettingsSource, option: Option, keys: list[str], text: str) -> None:
-    """`--flag.a.b 1`, which is vLLM's way to write `--flag '{"a": {"b": 1}}'`."""
+def _set_json_key(source: SettingsSource, option: Option, key_path: str, text: str) -> None:
+    """Record `--flag.a.b 1`, which is vLLM's way to write `--flag '{"a": {"b": 1}}'`."""
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = text
-    layer.dotted.setdefault(option.name, {})[tuple(keys)] = value
+    source.json_overrides.setdefault(option.name, {})[tuple(key_path.split("."))] = value
+
+
+def _usage_error(message: str) -> ConfigError:
+    return ConfigError(f"{COMMAND_LINE_ORIGIN}: {message}")

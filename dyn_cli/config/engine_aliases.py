@@ -1,4 +1,4 @@
-"""Translates the engines' own ways to set what dyn has another option for."""
+"""Translates settings of vLLM's and SGLang's own servers into the options that dyn has for them."""
 
 from collections.abc import Mapping
 
@@ -9,33 +9,37 @@ from dyn_cli.core.errors import ConfigError
 VLLM_API_KEY = "VLLM_API_KEY"
 
 
-def with_implied_settings(given: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
-    """Return one source's settings, with the other options that they decide."""
+def add_implied_options(given: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
+    """Return the options of one source, together with the other options that they imply."""
     implied = {}
-    if "port" in given:  # so that a port overrides a weaker source's socket
+    if "port" in given:
+        # A port overrides a Unix socket that a source of lower precedence sets.
         implied["uds"] = OptionValue(None, given["port"].origin)
     if "api-server-count" in given:
-        count = implied["dyn-frontends"] = given["api-server-count"]
+        count = given["api-server-count"]
         frontends = given.get("dyn-frontends", count)
         if count.value not in (1, frontends.value):
             raise ConfigError(
                 f"{count.origin}: --api-server-count is {count.value} and --dyn-frontends is "
                 f"{frontends.value}. They set the same thing, so keep one."
             )
+        implied["dyn-frontends"] = count
     if "sampling-defaults" in given and given["sampling-defaults"].value == "openai":
-        neutral = implied["generation-config"] = OptionValue(
-            "vllm", given["sampling-defaults"].origin
-        )
+        neutral = OptionValue("vllm", given["sampling-defaults"].origin)
         if given.get("generation-config", neutral).value != neutral.value:
             raise ConfigError(
                 f"{neutral.origin}: --sampling-defaults and --generation-config both choose the "
-                "default sampling. Keep one."
+                "default sampling parameters. Keep one."
             )
+        implied["generation-config"] = neutral
     return implied | dict(given)
 
 
 def read_vllm_api_key(environ: Mapping[str, str]) -> dict[str, OptionValue]:
-    """As in vLLM, the environment variable holds one key, and an empty one counts as unset."""
+    """Return `--api-key` as `VLLM_API_KEY` sets it.
+
+    As in vLLM, that environment variable holds a single key, and an empty one counts as unset.
+    """
     if not environ.get(VLLM_API_KEY):
         return {}
     key = parse_value(OPTIONS["api-key"], environ[VLLM_API_KEY], VLLM_API_KEY)

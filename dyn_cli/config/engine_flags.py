@@ -1,4 +1,4 @@
-"""Merges the engine's flags from the file and the command line, and screens them."""
+"""Merges the engine's flags from several sources, and removes those of the engine's own server."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,33 +11,43 @@ from dyn_cli.core.errors import ConfigError
 
 
 def merge_engine_flags(
-    file: Sequence[EngineFlag], command_line: Sequence[EngineFlag], aliases: Mapping[str, str]
+    base: Sequence[EngineFlag], overrides: Sequence[EngineFlag], aliases: Mapping[str, str]
 ) -> list[EngineFlag]:
-    """The file's flags that the command line leaves alone, then the command line's."""
-    typed = [_path(flag, aliases) for flag in command_line]
+    """Return the flags of `base` that `overrides` does not set, followed by `overrides`.
 
-    def survivors(flag: EngineFlag) -> Iterator[EngineFlag]:
-        path = _path(flag, aliases)
-        if any(path[: len(other)] == other for other in typed):
+    `aliases` maps the engine's short flags to their long names, so that `-tp` overrides
+    `--tensor-parallel-size`.
+    """
+    overridden_paths = [_get_key_path(flag, aliases) for flag in overrides]
+
+    def remove_overridden(flag: EngineFlag) -> Iterator[EngineFlag]:
+        path = _get_key_path(flag, aliases)
+        if any(path[: len(other)] == other for other in overridden_paths):
             return
-        # Engines let one dotted key replace a whole JSON value, which would lose the file's others.
-        if any(other[: len(path)] == path for other in typed) and (keys := _json_object(flag)):
-            for key, value in keys.items():
-                dotted = (f"--{flag.name}.{key}", json.dumps(value))
-                yield from survivors(replace(flag, args=dotted))
-        else:
+        is_partly_overridden = any(other[: len(path)] == path for other in overridden_paths)
+        members = _parse_json_members(flag) if is_partly_overridden else {}
+        if not members:
             yield flag
+        # An engine lets one dotted flag replace a whole JSON value, which would lose the value's
+        # other keys. So the value is split into one dotted flag per key.
+        for key, value in members.items():
+            dotted_args = (f"--{flag.name}.{key}", json.dumps(value))
+            yield from remove_overridden(replace(flag, args=dotted_args))
 
-    return [kept for flag in file for kept in survivors(flag)] + list(command_line)
+    return [kept for flag in base for kept in remove_overridden(flag)] + list(overrides)
 
 
 def remove_server_flags(
     flags: Sequence[EngineFlag], backend: Backend
 ) -> tuple[list[EngineFlag], list[str]]:
-    """Takes out the flags of the engine's own server. Returns the rest, and notices."""
+    """Remove the flags that configure the engine's own HTTP server, which dyn does not start.
+
+    Return the remaining flags, and a notice for each flag that was removed. A flag that asks for
+    behavior that dyn cannot provide raises an error.
+    """
     kept, notices = [], []
     for flag in flags:
-        name = _path(flag, backend.aliases)[0]
+        name = _get_key_path(flag, backend.aliases)[0]
         match None if flag.verbatim else backend.server_flags.get(name):
             case None:
                 kept.append(flag)
@@ -46,21 +56,22 @@ def remove_server_flags(
             case Refused(_, harmless) if flag.name.startswith("no-") or (
                 flag.values and set(flag.values) <= set(harmless)
             ):
-                notices.append(f"{' '.join(flag.args)} is not needed: that is how dyn works.")
+                notices.append(f"{' '.join(flag.args)} is not needed: dyn always works that way.")
             case Refused(reason):
                 raise ConfigError(f"{flag.origin}: dyn does not support --{name}. {reason}")
     return kept, notices
 
 
-def _path(flag: EngineFlag, aliases: Mapping[str, str]) -> list[str]:
-    """What the flag sets: its long positive name, then any dotted keys."""
+def _get_key_path(flag: EngineFlag, aliases: Mapping[str, str]) -> list[str]:
+    """Return what a flag sets: its long name without `no-`, followed by any dotted keys."""
     name, *keys = flag.name.removeprefix("no-").split(".")
     return [aliases.get(name, name), *keys]
 
 
-def _json_object(flag: EngineFlag) -> dict[str, Any]:
+def _parse_json_members(flag: EngineFlag) -> dict[str, Any]:
+    """Return the members of the flag's value if that is a JSON object, and otherwise nothing."""
     try:
         value = json.loads(flag.values[0])
-    except (IndexError, ValueError):
+    except (IndexError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}

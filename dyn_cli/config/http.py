@@ -1,19 +1,23 @@
-"""The settings of the HTTP server and its dialects, which travel to each frontend."""
+"""The settings of the HTTP server and of its APIs, which the launcher sends to each frontend.
 
-from collections.abc import Mapping
-from typing import Any
+These records are apart from `settings.py` so that a frontend can decode them without importing the
+option table. Each field holds the option of the same name, which `options/table.py` describes.
+"""
 
 from msgspec import Struct
 
 UNIX_SCHEME = "unix://"
-"""Followed by an absolute path, this is the URL of a server that was started with `--uds`."""
+"""The URL of a server that was started with `--uds` is this scheme and an absolute path."""
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
+    """Where the HTTP server listens, and its authentication, TLS and CORS."""
+
     host: str
     port: int
     uds: str | None
     api_keys: tuple[str, ...]
+    """The keys of both `--api-key` and `--dyn-api-key-file`. With none, the server is open."""
     ssl_certfile: str | None
     ssl_keyfile: str | None
     ssl_keyfile_password: str | None
@@ -29,7 +33,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
 
 
 class ApiSettings(Struct, frozen=True, kw_only=True):
-    """How requests are read and responses written. `config/options.py` describes each field."""
+    """How the APIs read requests and write responses."""
 
     strict_fields: bool
     tgi_compat: bool
@@ -46,17 +50,3 @@ class ApiSettings(Struct, frozen=True, kw_only=True):
     trust_request_chat_template: bool
     enable_tokenizer_info_endpoint: bool
     max_tokenize_tokens: int | None
-
-
-def build_http_settings(value: Mapping[str, Any], api_keys: tuple[str, ...]) -> HttpSettings:
-    return HttpSettings(**_by_field(HttpSettings, {**value, "api-keys": api_keys}))
-
-
-def build_api_settings(value: Mapping[str, Any]) -> ApiSettings:
-    return ApiSettings(**_by_field(ApiSettings, value))
-
-
-def _by_field(kind: type[Struct], value: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each field the option of the same name, which may begin with `dyn-`."""
-    options = {name.removeprefix("dyn-").replace("-", "_"): given for name, given in value.items()}
-    return {field: options[field] for field in kind.__struct_fields__}

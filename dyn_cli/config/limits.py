@@ -1,14 +1,16 @@
-"""What the tree puts up with, from its own processes and from clients."""
+"""The timeouts and limits that frontends and workers enforce.
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+These records are apart from `settings.py` so that a child process can decode them without importing
+the option table. Each field holds the `--dyn-` option of the same name, which `options/table.py`
+describes.
+"""
 
 from msgspec import Struct
 
-Record = TypeVar("Record", bound=Struct)
-
 
 class FaultToleranceSettings(Struct, frozen=True, kw_only=True):
+    """When a process counts as failed, and how often processes and requests are retried."""
+
     startup_timeout_s: float
     stall_timeout_s: float
     progress_timeout_s: float
@@ -20,6 +22,8 @@ class FaultToleranceSettings(Struct, frozen=True, kw_only=True):
 
 
 class RequestLimits(Struct, frozen=True, kw_only=True):
+    """The limits that a frontend puts on requests and clients. Sizes are in bytes."""
+
     max_queue: int
     max_body_size: int
     max_header_size: int
@@ -32,9 +36,3 @@ class RequestLimits(Struct, frozen=True, kw_only=True):
     header_timeout_s: float
     body_timeout_s: float
     max_stream_buffer: int
-
-
-def from_options(kind: type[Record], value: Mapping[str, Any]) -> Record:
-    """Each field is the `--dyn-` option of its name, without the unit."""
-    names = {f: "dyn-" + f.removesuffix("_s").replace("_", "-") for f in kind.__struct_fields__}
-    return kind(**{field: value[name] for field, name in names.items()})

@@ -1,192 +1,50 @@
-"""Resolves the three sources into frozen settings. Flags beat variables, which beat the file."""
+"""Merges the sources of settings, validates the result, and builds a `ServerSettings`.
+
+From highest precedence to lowest: the command line, environment variables, a pool's own keys in the
+config file, the file's top-level keys, and the defaults.
+"""
 
 import copy
 import json
 import os.path
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from dyn_cli.config.cluster import ServerRole, build_cluster_settings
-from dyn_cli.config.command_line import ORIGIN, read_command_line
-from dyn_cli.config.engine_aliases import read_vllm_api_key, with_implied_settings
-from dyn_cli.config.http import build_api_settings, build_http_settings
-from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits, from_options
-from dyn_cli.config.lmi_file import read_lmi_file
+from msgspec import Struct
+
+from dyn_cli.config.cluster import ServerRole, build_cluster_settings, check_role
+from dyn_cli.config.command_line import read_command_line
+from dyn_cli.config.engine_aliases import add_implied_options, read_vllm_api_key
+from dyn_cli.config.http import ApiSettings, HttpSettings
+from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import (
-    DEFAULT,
     KvOffloadSettings,
     PoolSettings,
     ProcessingSettings,
     ProcessorSettings,
     ServerSettings,
 )
-from dyn_cli.config.sources import OptionValue, SettingsSource, parse_value, read_environment
-from dyn_cli.config.yaml_file import read_config_file, read_text
+from dyn_cli.config.sources import (
+    COMMAND_LINE_ORIGIN,
+    DEFAULT_ORIGIN,
+    OptionValue,
+    SettingsSource,
+    parse_value,
+    read_environment,
+    read_text_file,
+)
+from dyn_cli.config.yaml_file import read_yaml_file
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import TierCapacity
 
-_HOST_BYTES_BEFORE_A_DISK = 4 * 2**30
+_StructT = TypeVar("_StructT", bound=Struct)
 
+# Blocks reach the disk through host memory, so a disk tier always needs a host tier.
+_DEFAULT_HOST_BYTES_WITH_DISK = 4 * 2**30
 
-def resolve_settings(
-    args: Sequence[str], environ: Mapping[str, str], role: ServerRole = "serve"
-) -> ServerSettings:
-    command_line, variables = read_command_line(args), read_environment(environ)
-    config = (variables.settings | command_line.settings).get("config")
-    file = _read_file(config.value) if config else SettingsSource()
-    pools = tuple(
-        _pool(name, file, own, variables, command_line, environ)
-        for name, own in (file.pools or {"default": SettingsSource()}).items()
-    )
-    resolved = pools[0].resolved
-    value = {name: setting.value for name, setting in resolved.items()}
-    api_keys = (*value["api-key"], *_keys_in(value["dyn-api-key-file"]))
-    return ServerSettings(
-        http=build_http_settings(value, api_keys),
-        api=build_api_settings(value),
-        role=role,
-        cluster=build_cluster_settings(role, resolved, command_line.engine_flags),
-        pools=() if role == "frontend" else pools,
-        tiers=_tiers(resolved),
-        frontends=value["dyn-frontends"],
-        name=value["dyn-name"],
-        detach=value["dyn-detach"],
-        log_format=value["dyn-log-format"],
-        router=value["dyn-router"],
-        token_cache_size=value["dyn-token-cache-size"],
-        ready_file=value["dyn-ready-file"],
-        fault_tolerance=from_options(FaultToleranceSettings, value),
-        limits=from_options(RequestLimits, value),
-        dry_run=value["dry-run"],
-        json=value["json"],
-        resolved=resolved,
-    )
-
-
-def _pool(
-    name: str,
-    file: SettingsSource,
-    own: SettingsSource,
-    variables: SettingsSource,
-    command_line: SettingsSource,
-    environ: Mapping[str, str],
-) -> PoolSettings:
-    resolved = {key: OptionValue(option.default, DEFAULT) for key, option in OPTIONS.items()}
-    for layer in (file, own, variables, command_line):
-        resolved |= with_implied_settings(layer.settings)
-    if not (resolved["api-key"].value or resolved["dyn-api-key-file"].value):
-        resolved |= read_vllm_api_key(environ)
-    for key, keys in command_line.dotted.items():
-        text = json.dumps(_overlaid(resolved[key].value or {}, keys))
-        resolved[key] = OptionValue(parse_value(OPTIONS[key], text, ORIGIN), ORIGIN)
-    _check_combination(resolved, command_line)
-    value = {key: setting.value for key, setting in resolved.items()}
-    return PoolSettings(
-        name=name,
-        model=value["model"],
-        model_is_default=resolved["model"].origin == DEFAULT,
-        names=tuple(dict.fromkeys(value["served-model-name"] or [value["model"]])),
-        revision=value["revision"],
-        tokenizer=value["tokenizer"],
-        tokenizer_revision=value["tokenizer-revision"],
-        tokenizer_mode=value["tokenizer-mode"],
-        download_dir=value["download-dir"],
-        hf_token=value["hf-token"],
-        trust_remote_code=value["trust-remote-code"],
-        chat_template=value["chat-template"],
-        chat_template_name=value["hf-chat-template-name"],
-        content_format=value["chat-template-content-format"],
-        template_kwargs=value["default-chat-template-kwargs"],
-        generation_config=value["generation-config"],
-        generation_overrides=value["override-generation-config"],
-        preferred_sampling=value["preferred-sampling-params"],
-        max_logprobs=value["max-logprobs"],
-        allow_auto_truncate=value["allow-auto-truncate"],
-        processing=_processing(value),
-        backend=value["backend"],
-        python=value["dyn-python"],
-        workers=value["dyn-workers"],
-        gpus=tuple(gpu for listed in value["dyn-gpus"] for gpu in listed.split(",")),
-        log_speculation=value["dyn-log-speculation"],
-        log_outputs=value["enable-log-outputs"],
-        log_deltas=value["enable-log-deltas"],
-        grammar_backend=value["dyn-grammar-backend"],
-        grammar_timeout_s=value["dyn-grammar-timeout"],
-        file_notices=file.notices,
-        file_flags=file.engine_flags,
-        pool_flags=own.engine_flags,
-        resolved=resolved,
-        command_line_flags=command_line.engine_flags,
-    )
-
-
-def _read_file(name: str) -> SettingsSource:
-    return read_lmi_file(name) if name.lower().endswith(".properties") else read_config_file(name)
-
-
-def _keys_in(name: str | None) -> list[str]:
-    if name is None:
-        return []
-    lines = map(str.strip, read_text(name, "--dyn-api-key-file").splitlines())
-    if keys := [line for line in lines if line and not line.startswith("#")]:
-        return keys
-    raise ConfigError(f"--dyn-api-key-file: {name} has no key. Put one on each line.")
-
-
-def _overlaid(base: Mapping[str, Any], keys: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
-    result = copy.deepcopy(dict(base))
-    for (*parents, last), value in keys.items():
-        inner = result
-        for key in parents:
-            if not isinstance(inner.get(key), dict):
-                inner[key] = {}
-            inner = inner[key]
-        inner[last] = value
-    return result
-
-
-def _processing(value: Mapping[str, Any]) -> ProcessingSettings:
-    return ProcessingSettings(
-        pre=ProcessorSettings(value["dyn-backend-preprocessor"], value["dyn-preprocessor"]),
-        post=ProcessorSettings(value["dyn-backend-postprocessor"], value["dyn-postprocessor"]),
-        helpers=value["dyn-preprocessor-helpers"],
-        tool_parser=value["tool-call-parser"] if value["enable-auto-tool-choice"] else "none",
-        reasoning_parser=value["reasoning-parser"],
-        tool_parser_plugin=value["tool-parser-plugin"],
-        reasoning_parser_plugin=value["reasoning-parser-plugin"],
-        stop_in_reasoning=value["dyn-stop-in-reasoning"],
-    )
-
-
-def _tiers(resolved: Mapping[str, OptionValue]) -> KvOffloadSettings | None:
-    """A size of 0 turns its tier off, so that a flag can undo the file."""
-    host_size, host_blocks, disk_size, disk_blocks, folder = (
-        resolved[f"dyn-kv-{name}"]
-        for name in ("host-size", "host-blocks", "disk-size", "disk-blocks", "disk-dir")
-    )
-    host, disk = (
-        TierCapacity() if size.value == 0 else TierCapacity(size.value or 0, blocks.value or 0)
-        for size, blocks in ((host_size, host_blocks), (disk_size, disk_blocks))
-    )
-    if disk == TierCapacity():
-        if folder.value and disk_size.value is None:
-            raise ConfigError(f"{folder.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")
-        return None if host == TierCapacity() else KvOffloadSettings(host, disk, None)
-    if not folder.value:
-        origin = (disk_blocks if disk.blocks else disk_size).origin
-        raise ConfigError(f"{origin}: a disk tier needs a folder. Add --dyn-kv-disk-dir.")
-    if host == TierCapacity():
-        if host_size.value == 0:
-            raise ConfigError(
-                f"{host_size.origin}: blocks reach the disk through host memory, so "
-                "--dyn-kv-host-size cannot be 0. Raise it, or set --dyn-kv-disk-size 0 too."
-            )
-        host = TierCapacity(_HOST_BYTES_BEFORE_A_DISK)
-    return KvOffloadSettings(host, disk, folder.value)
-
-
-_NEEDS = {
+# Each option here works only together with the option that it maps to.
+_REQUIRED_OPTIONS = {
     "ssl-keyfile": "ssl-certfile",
     "ssl-keyfile-password": "ssl-certfile",
     "ssl-ciphers": "ssl-certfile",
@@ -197,24 +55,113 @@ _NEEDS = {
     "dyn-link-keyfile": "dyn-link-certfile",
     "dyn-etcd-keyfile": "dyn-etcd-certfile",
 }
-_CONFLICTS = {
+# Pairs of options that exclude each other, with the reason.
+_CONFLICTING_OPTIONS = {
+    ("dyn-backend-preprocessor", "dyn-preprocessor"): "both choose the preprocessor",
+    ("dyn-backend-postprocessor", "dyn-postprocessor"): "both choose the postprocessor",
     ("dyn-gpus", "dyn-ray"): "Ray chooses each worker's GPUs",
     ("uds", "ssl-certfile"): "dyn serves TLS only on a port",
     ("hf-chat-template-name", "chat-template"): "both choose the chat template",
 }
 
 
-def _check_combination(resolved: Mapping[str, OptionValue], command_line: SettingsSource) -> None:
-    for name, needed in _NEEDS.items():
-        if resolved[name].value and not resolved[needed].value:
-            raise ConfigError(f"{resolved[name].origin}: --{name} works only with --{needed}.")
-    for stage in ("preprocessor", "postprocessor"):
-        if resolved[f"dyn-{stage}"].value and (clash := resolved[f"dyn-backend-{stage}"]).value:
-            raise ConfigError(
-                f"{clash.origin}: --dyn-backend-{stage} and --dyn-{stage} both name the code for "
-                "one stage. Keep one."
-            )
-    for (name, other), reason in _CONFLICTS.items():
+def resolve_settings(
+    args: Sequence[str], environ: Mapping[str, str], role: ServerRole = "serve"
+) -> ServerSettings:
+    """Return the settings for `dyn ROLE ARGS`, or raise `ConfigError`."""
+    command_line = read_command_line(args)
+    environment = read_environment(environ)
+    config_path = (environment.options | command_line.options).get("config")
+    file = _read_config_file(config_path.value) if config_path else SettingsSource()
+
+    pools = []
+    for name, pool_source in (file.pools or {"default": SettingsSource()}).items():
+        resolved = _merge_sources([file, pool_source, environment, command_line], environ)
+        _check_combinations(resolved)
+        _check_model(resolved["model"], command_line)
+        pools.append(_build_pool_settings(name, resolved, file, pool_source, command_line))
+
+    resolved = pools[0].resolved  # server-wide options have the same value in every pool
+    check_role(role, resolved, command_line.engine_flags)
+    values = {name: setting.value for name, setting in resolved.items()}
+    api_keys = (*values["api-key"], *_read_api_key_file(values["dyn-api-key-file"]))
+    return ServerSettings(
+        http=_build_struct(HttpSettings, values | {"api-keys": api_keys}),
+        api=_build_struct(ApiSettings, values),
+        role=role,
+        cluster=build_cluster_settings(role, resolved),
+        pools=() if role == "frontend" else tuple(pools),
+        tiers=_build_kv_offload_settings(resolved),
+        frontends=values["dyn-frontends"],
+        name=values["dyn-name"],
+        detach=values["dyn-detach"],
+        log_format=values["dyn-log-format"],
+        router=values["dyn-router"],
+        token_cache_size=values["dyn-token-cache-size"],
+        ready_file=values["dyn-ready-file"],
+        fault_tolerance=_build_struct(FaultToleranceSettings, values),
+        limits=_build_struct(RequestLimits, values),
+        dry_run=values["dry-run"],
+        json=values["json"],
+        resolved=resolved,
+    )
+
+
+def _read_config_file(path: str) -> SettingsSource:
+    if not path.lower().endswith(".properties"):
+        return read_yaml_file(path)
+    from dyn_cli.config.lmi_file import read_lmi_file  # javaproperties is slow to import
+
+    return read_lmi_file(path)
+
+
+def _read_api_key_file(path: str | None) -> list[str]:
+    if path is None:
+        return []
+    lines = map(str.strip, read_text_file(path, "--dyn-api-key-file").splitlines())
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not keys:
+        raise ConfigError(f"--dyn-api-key-file: {path} has no key. Put one API key on each line.")
+    return keys
+
+
+def _merge_sources(
+    sources: Sequence[SettingsSource], environ: Mapping[str, str]
+) -> Mapping[str, OptionValue]:
+    """Return a value for every option. Later sources override earlier ones."""
+    resolved = {name: OptionValue(o.default, DEFAULT_ORIGIN) for name, o in OPTIONS.items()}
+    for source in sources:
+        resolved |= add_implied_options(source.options)
+        for name, overrides in source.json_overrides.items():
+            text = json.dumps(_apply_json_overrides(resolved[name].value or {}, overrides))
+            value = parse_value(OPTIONS[name], text, COMMAND_LINE_ORIGIN)
+            resolved[name] = OptionValue(value, COMMAND_LINE_ORIGIN)
+    if not (resolved["api-key"].value or resolved["dyn-api-key-file"].value):
+        resolved |= read_vllm_api_key(environ)
+    return resolved
+
+
+def _apply_json_overrides(
+    base: Mapping[str, Any], overrides: Mapping[tuple[str, ...], Any]
+) -> dict[str, Any]:
+    """Return a copy of `base` in which each key path of `overrides` has its new value."""
+    result = copy.deepcopy(dict(base))
+    for (*parent_keys, last_key), value in overrides.items():
+        parent = result
+        for key in parent_keys:
+            if not isinstance(parent.get(key), dict):
+                parent[key] = {}
+            parent = parent[key]
+        parent[last_key] = value
+    return result
+
+
+def _check_combinations(resolved: Mapping[str, OptionValue]) -> None:
+    """Reject options that conflict, or that lack another option that they need."""
+    for name, required in _REQUIRED_OPTIONS.items():
+        if resolved[name].value and not resolved[required].value:
+            raise ConfigError(f"{resolved[name].origin}: --{name} works only with --{required}.")
+    for (name, other), reason in _CONFLICTING_OPTIONS.items():
         if resolved[name].value and resolved[other].value:
             raise ConfigError(
                 f"{resolved[name].origin}: --{name} cannot be combined with --{other}, because "
@@ -226,16 +173,123 @@ def _check_combination(resolved: Mapping[str, OptionValue], command_line: Settin
             f"{(fingerprint if fingerprint.value else mode).origin}: --fingerprint-mode custom and "
             "--fingerprint-value work only together. Pass both, or neither."
         )
-    if (model := resolved["model"]).value.startswith("s3://"):
-        raise ConfigError(f"{model.origin}: dyn does not read S3. Pass a local copy as MODEL.")
-    if model.origin == DEFAULT:
-        for name, setting in command_line.settings.items():
-            if OPTIONS[name].arity == "many" and any(map(_looks_like_a_model, setting.value[1:])):
-                raise ConfigError(
-                    f"{setting.origin}: no MODEL is given, and --{name} takes every word after "
-                    f"it. Put MODEL first: dyn serve MODEL --{name} ..."
-                )
 
 
-def _looks_like_a_model(word: str) -> bool:
-    return ("/" in word and "://" not in word) or os.path.isdir(word)  # noqa: PTH112 (never raises)
+def _check_model(model: OptionValue, command_line: SettingsSource) -> None:
+    """Reject a model on S3, and a MODEL argument that a list option has taken as its value."""
+    if model.value.startswith("s3://"):
+        raise ConfigError(
+            f"{model.origin}: dyn cannot load a model from S3. Pass a local copy as MODEL."
+        )
+    if model.origin != DEFAULT_ORIGIN:
+        return
+    for name, setting in command_line.options.items():
+        if OPTIONS[name].arity == "many" and any(map(_looks_like_model, setting.value[1:])):
+            raise ConfigError(
+                f"{setting.origin}: no MODEL is given, and --{name} takes every word after "
+                f"it. Put MODEL first: dyn serve MODEL --{name} ..."
+            )
+
+
+def _looks_like_model(word: str) -> bool:
+    # Unlike `Path.is_dir`, `os.path.isdir` never raises, however long or odd the word is.
+    return ("/" in word and "://" not in word) or os.path.isdir(word)  # noqa: PTH112
+
+
+def _build_struct(cls: type[_StructT], values: Mapping[str, Any]) -> _StructT:
+    """Fill each field from the option of its name: `stall_timeout_s` from `dyn-stall-timeout`."""
+    by_field = {name.removeprefix("dyn-").replace("-", "_"): v for name, v in values.items()}
+    return cls(**{field: by_field[field.removesuffix("_s")] for field in cls.__struct_fields__})
+
+
+def _build_pool_settings(
+    name: str,
+    resolved: Mapping[str, OptionValue],
+    file: SettingsSource,
+    pool_source: SettingsSource,
+    command_line: SettingsSource,
+) -> PoolSettings:
+    values = {key: setting.value for key, setting in resolved.items()}
+    return PoolSettings(
+        name=name,
+        model=values["model"],
+        model_is_default=resolved["model"].origin == DEFAULT_ORIGIN,
+        names=tuple(dict.fromkeys(values["served-model-name"] or [values["model"]])),
+        revision=values["revision"],
+        tokenizer=values["tokenizer"],
+        tokenizer_revision=values["tokenizer-revision"],
+        tokenizer_mode=values["tokenizer-mode"],
+        download_dir=values["download-dir"],
+        hf_token=values["hf-token"],
+        trust_remote_code=values["trust-remote-code"],
+        chat_template=values["chat-template"],
+        chat_template_name=values["hf-chat-template-name"],
+        content_format=values["chat-template-content-format"],
+        template_kwargs=values["default-chat-template-kwargs"],
+        generation_config=values["generation-config"],
+        generation_overrides=values["override-generation-config"],
+        preferred_sampling=values["preferred-sampling-params"],
+        max_logprobs=values["max-logprobs"],
+        allow_auto_truncate=values["allow-auto-truncate"],
+        processing=_build_processing_settings(values),
+        backend=values["backend"],
+        python=values["dyn-python"],
+        workers=values["dyn-workers"],
+        gpus=tuple(gpu for listed in values["dyn-gpus"] for gpu in listed.split(",")),
+        log_speculation=values["dyn-log-speculation"],
+        log_outputs=values["enable-log-outputs"],
+        log_deltas=values["enable-log-deltas"],
+        grammar_backend=values["dyn-grammar-backend"],
+        grammar_timeout_s=values["dyn-grammar-timeout"],
+        file_notices=file.notices,
+        file_flags=file.engine_flags,
+        pool_flags=pool_source.engine_flags,
+        resolved=resolved,
+        command_line_flags=command_line.engine_flags,
+    )
+
+
+def _build_processing_settings(values: Mapping[str, Any]) -> ProcessingSettings:
+    return ProcessingSettings(
+        pre=ProcessorSettings(values["dyn-backend-preprocessor"], values["dyn-preprocessor"]),
+        post=ProcessorSettings(values["dyn-backend-postprocessor"], values["dyn-postprocessor"]),
+        helpers=values["dyn-preprocessor-helpers"],
+        tool_parser=values["tool-call-parser"] if values["enable-auto-tool-choice"] else "none",
+        reasoning_parser=values["reasoning-parser"],
+        tool_parser_plugin=values["tool-parser-plugin"],
+        reasoning_parser_plugin=values["reasoning-parser-plugin"],
+        stop_in_reasoning=values["dyn-stop-in-reasoning"],
+    )
+
+
+def _build_kv_offload_settings(resolved: Mapping[str, OptionValue]) -> KvOffloadSettings | None:
+    """Return the sizes of the host and disk tiers, or None if KV cache offloading is off."""
+    host_size, disk_size = resolved["dyn-kv-host-size"], resolved["dyn-kv-disk-size"]
+    disk_dir = resolved["dyn-kv-disk-dir"]
+    host = _build_tier_capacity(host_size.value, resolved["dyn-kv-host-blocks"].value)
+    disk = _build_tier_capacity(disk_size.value, resolved["dyn-kv-disk-blocks"].value)
+    if disk is None:
+        if disk_dir.value and disk_size.value is None:
+            raise ConfigError(f"{disk_dir.origin}: --dyn-kv-disk-dir needs --dyn-kv-disk-size.")
+        return None if host is None else KvOffloadSettings(host, TierCapacity(), None)
+    if not disk_dir.value:
+        origin = (resolved["dyn-kv-disk-blocks"] if disk.blocks else disk_size).origin
+        raise ConfigError(f"{origin}: a disk tier needs a directory. Add --dyn-kv-disk-dir.")
+    if host_size.value == 0:
+        raise ConfigError(
+            f"{host_size.origin}: KV cache blocks reach the disk through host memory, so "
+            "--dyn-kv-host-size cannot be 0. Raise it, or set --dyn-kv-disk-size 0 too."
+        )
+    if host is None:
+        host = TierCapacity(_DEFAULT_HOST_BYTES_WITH_DISK)
+    return KvOffloadSettings(host, disk, disk_dir.value)
+
+
+def _build_tier_capacity(size: int | None, blocks: int | None) -> TierCapacity | None:
+    """Return a tier's capacity, or None if the tier is off.
+
+    A size of 0 turns the tier off whatever its block count, so that one flag can undo a file.
+    """
+    if size == 0 or not (size or blocks):
+        return None
+    return TierCapacity(size or 0, blocks or 0)

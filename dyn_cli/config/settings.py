@@ -1,4 +1,7 @@
-"""What a launch was asked for, as frozen records."""
+"""The resolved settings of a server, as frozen records.
+
+Most fields hold one option each, which `options/table.py` describes.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,25 +10,31 @@ from typing import Any
 from dyn_cli.config.cluster import ClusterSettings, ServerRole
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
-from dyn_cli.config.sources import EngineFlag, OptionValue
+from dyn_cli.config.sources import DEFAULT_ORIGIN, EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.model_card import ContentFormat
 
-DEFAULT = "default"
+DEFAULT = DEFAULT_ORIGIN
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessorSettings:
+    """The user's choice of code for the preprocessor or the postprocessor."""
+
     engine: bool | None
-    """None allows the engine's code as a fallback, and False forbids it."""
+    """True requires the engine's code, False forbids it, and None allows it as a fallback."""
     factory: str | None
+    """The `MODULE:FACTORY` of a custom processor."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessingSettings:
+    """How a pool turns requests into token ids, and token ids into responses."""
+
     pre: ProcessorSettings
     post: ProcessorSettings
     helpers: int
+    """The number of helper processes for a preprocessor that is not dyn's own."""
     tool_parser: str
     reasoning_parser: str
     tool_parser_plugin: str | None
@@ -35,19 +44,23 @@ class ProcessingSettings:
 
 @dataclass(frozen=True, slots=True)
 class KvOffloadSettings:
+    """The capacity of the KV cache's host and disk tiers."""
+
     host: TierCapacity
     disk: TierCapacity
     disk_dir: str | None
+    """None if there is no disk tier."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolSettings:
-    """Identical workers: one model on one engine."""
+    """The settings of a pool: a group of identical workers that run one model on one engine."""
 
     name: str
     model: str
     model_is_default: bool
     names: tuple[str, ...]
+    """The names under which the model is served. The first is the primary one."""
     revision: str | None
     tokenizer: str | None
     tokenizer_revision: str | None
@@ -75,20 +88,30 @@ class PoolSettings:
     grammar_backend: str
     grammar_timeout_s: float
     file_notices: Sequence[str]
+    """Messages about settings in the config file that have no effect."""
     file_flags: Sequence[EngineFlag]
+    """The engine's flags from the top level of the config file."""
     pool_flags: Sequence[EngineFlag]
+    """The engine's flags from this pool's entry in the file, which override `file_flags`."""
     command_line_flags: Sequence[EngineFlag]
+    """The engine's flags from the command line, which override all others."""
     resolved: Mapping[str, OptionValue]
+    """The value and the origin of every option for this pool, by name."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerSettings:
+    """Everything that a `dyn serve`, `dyn frontend` or `dyn worker` was asked to run."""
+
     http: HttpSettings
     api: ApiSettings
     role: ServerRole
     cluster: ClusterSettings | None
+    """None for a server on a single machine."""
     pools: tuple[PoolSettings, ...]
+    """Empty for `dyn frontend`, which starts no workers."""
     tiers: KvOffloadSettings | None
+    """None if KV cache offloading is off."""
     frontends: int
     name: str | None
     detach: bool
@@ -101,8 +124,9 @@ class ServerSettings:
     dry_run: bool
     json: bool
     resolved: Mapping[str, OptionValue]
-    """Every option by name, with its origin, as the first pool has them."""
+    """The value and the origin of every option, by name. Pool options are the first pool's."""
 
     @property
     def ray(self) -> str | None:
+        """The address of the Ray cluster that runs the workers, if there is one."""
         return self.cluster.ray if self.cluster else None

@@ -1,230 +1,259 @@
-"""Reads a YAML config file.
+"""Reads a YAML config file, whose keys are long flag names.
 
-Values are taken from the syntax tree as the user typed them. Loading them as Python objects would
-turn the revision `0123456` into an octal number and the name `1.10` into `1.1`.
+Values are taken from the syntax tree, as the user typed them. Loading them as Python objects would
+turn the revision `0123456` into an octal number, and the model name `1.10` into `1.1`.
 """
 
-import codecs
 import json
 import re
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from dyn_cli.config import values
-from dyn_cli.config.options import (
-    COMMAND_LINE_ONLY,
-    DEFAULT_ALLOWED_ANYWHERE,
-    POOL_OPTIONS,
-    Option,
-    find_option,
+from dyn_cli.config.options import Option, find_option
+from dyn_cli.config.sources import (
+    EngineFlag,
+    SettingsSource,
+    flag_name,
+    parse_value,
+    read_text_file,
 )
-from dyn_cli.config.sources import EngineFlag, SettingsSource, flag_name, parse_value
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.paths import expand_user_path
 
-_NULL, _BOOL, _MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "merge"))
-_MAY_BE_FALSE = ("dyn-discovery", "dyn-ray")
-_POOL_NAME = Option("name", "NAME", "", values.name)
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_NULL_TAG = f"{_TAG_PREFIX}null"
+_BOOL_TAG = f"{_TAG_PREFIX}bool"
+_MERGE_TAG = f"{_TAG_PREFIX}merge"
+# These take an address, but a file may also write `false` for "not in use".
+_OPTIONS_UNSET_BY_FALSE = ("dyn-discovery", "dyn-ray")
+_POOL_NAME = Option(
+    "name", "NAME", values.parse_name, scope="pool", commands=frozenset(), help="The pool's name."
+)
 _KEY = re.compile(r"[A-Za-z][\w.+-]*")
-# Web pages put no-break spaces in indentation and after colons, where YAML takes them as text.
-_PASTED_SPACES = re.compile(r"^[ \xa0]*([\w.-]+:[ \xa0]*|-[ \xa0]+)?", re.MULTILINE)
+# Text copied from a web page can have no-break spaces in its indentation and after its colons,
+# where YAML would take them as part of a key or a value.
+_LINE_PREFIX = re.compile(r"^[ \xa0]*([\w.-]+:[ \xa0]*|-[ \xa0]+)?", re.MULTILINE)
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlEntry(NamedTuple):
+    """One `key: value` of the file, with the key normalized as a flag name."""
+
+    key: str
+    node: yaml.Node
+    origin: str
+
+
+class _JsonLoader(yaml.SafeLoader):
+    """A loader for nested values, which are passed on as JSON."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """JSON's keys are strings, so `on` must not become `true`."""
+        """Build a mapping whose keys are all strings, so that the key `on` does not become True."""
         self.flatten_mapping(node)
         for key, _ in node.value:
             key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
-# PyYAML follows YAML 1.1, where 1e-5 is a string.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+# PyYAML follows YAML 1.1, in which 1e-5 is a string.
+_JsonLoader.add_implicit_resolver(
+    f"{_TAG_PREFIX}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
-def read_config_file(name: str) -> SettingsSource:
-    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(name))
-    layer = SettingsSource()
+def read_yaml_file(path: str) -> SettingsSource:
+    """Return the options, engine flags and pools in a YAML file. Errors name the line."""
+    text = read_text_file(path, "--config")
+    text = _LINE_PREFIX.sub(lambda match: match[0].replace("\xa0", " "), text)
+    source = SettingsSource()
     try:
-        for key, (origin, node) in _entries(name, _document(name, text)).items():
-            if key == "pools":
-                layer.pools = _read_pools(name, node)
+        for entry in _list_entries(path, _compose_document(path, text)):
+            if entry.key == "pools":
+                source.pools = _read_pools(path, entry.node)
             else:
-                _read_entry(layer, key, node, origin)
+                _read_entry(source, entry)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_explain(name, text, error)) from error
+        raise ConfigError(_describe_syntax_error(path, text, error)) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{name}:{line}: a control character is here. Delete it.") from error
-    except RecursionError:
-        raise ConfigError(f"{name}: a value contains itself or is nested too deeply.") from None
-    return layer
-
-
-def read_text(name: str, flag: str = "--config") -> str:
-    try:
-        data = expand_user_path(name).read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{flag}: cannot read {name}: {error.strerror}.") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{name}:{line}: this is not UTF-8. Save the file as UTF-8.") from error
-
-
-def _place(name: str, node: yaml.Node) -> str:
-    return f"{name}:{node.start_mark.line + 1}"
-
-
-def _document(name: str, text: str) -> yaml.Node | None:
-    documents: list[yaml.Node] = [n for n in yaml.compose_all(text, _Loader) if n.tag != _NULL]
-    for extra in documents[1:]:
         raise ConfigError(
-            f"{_place(name, extra)}: a second document starts here. Remove the `---`."
-        )
-    return next(iter(documents), None)
+            f"{path}:{line}: this line has a control character. Delete it."
+        ) from error
+    except RecursionError:
+        raise ConfigError(f"{path}: a value contains itself or is nested too deeply.") from None
+    return source
 
 
-def _read_pools(name: str, listed: yaml.Node) -> dict[str, SettingsSource]:
-    if listed.tag == _NULL:
+def read_scalar(source: SettingsSource, key: str, text: str, origin: str) -> None:
+    """Add a setting to `source` as if a YAML file had the line `key: "text"`."""
+    node = yaml.ScalarNode(_JsonLoader.DEFAULT_SCALAR_TAG, text)
+    _read_entry(source, _YamlEntry(key, node, origin))
+
+
+def _format_origin(path: str, node: yaml.Node) -> str:
+    return f"{path}:{node.start_mark.line + 1}"
+
+
+def _compose_document(path: str, text: str) -> yaml.Node | None:
+    """Return the syntax tree of the file's only document, or None if the file is empty."""
+    documents: list[yaml.Node] = [
+        node for node in yaml.compose_all(text, _JsonLoader) if node.tag != _NULL_TAG
+    ]
+    if len(documents) > 1:
+        origin = _format_origin(path, documents[1])
+        raise ConfigError(f"{origin}: a second document starts here. Remove the `---`.")
+    return documents[0] if documents else None
+
+
+def _list_entries(path: str, mapping: yaml.Node | None) -> list[_YamlEntry]:
+    """Return the entries of a mapping, with `<<` merged in. Reject invalid and repeated keys."""
+    if mapping is None:
+        return []
+    if not isinstance(mapping, yaml.MappingNode):
+        raise ConfigError(f"{_format_origin(path, mapping)}: expected lines of `flag-name: value`.")
+
+    own_keys = {key for key, _ in mapping.value if key.tag != _MERGE_TAG}
+    _JsonLoader("").flatten_mapping(mapping)  # puts merged keys first, so own keys override them
+    entries: dict[str, _YamlEntry] = {}
+    own_origins: dict[str, str] = {}
+    for key, value in mapping.value:
+        origin = _format_origin(path, key)
+        flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
+        if not _KEY.fullmatch(flag) or "=" in key.value:
+            raise ConfigError(f"{origin}: a key must be a flag's name, such as max-model-len.")
+        if flag in _OPTIONS_UNSET_BY_FALSE and (not value.value or _parse_bool(value) is False):
+            continue
+        option = find_option(flag, origin)
+        if key in own_keys:
+            name = option.name if option else flag  # so that an alias counts as a repeat too
+            if name in own_origins:
+                raise ConfigError(
+                    f"{origin}: {flag} is already set at {own_origins[name]}. Keep one."
+                )
+            own_origins[name] = origin
+        entries[flag] = _YamlEntry(flag, value, origin)
+    return list(entries.values())
+
+
+def _read_pools(path: str, node: yaml.Node) -> dict[str, SettingsSource]:
+    """Return the settings of each pool in the list under `pools:`, by name."""
+    if node.tag == _NULL_TAG:
         return {}
-    if not isinstance(listed, yaml.SequenceNode):
-        raise ConfigError(f"{_place(name, listed)}: pools must be a list. Begin each with `- `.")
+    if not isinstance(node, yaml.SequenceNode):
+        origin = _format_origin(path, node)
+        raise ConfigError(f"{origin}: pools must be a list. Begin each pool with `- `.")
     pools: dict[str, SettingsSource] = {}
-    for number, item in enumerate(listed.value):
-        layer, label = SettingsSource(), f"pool-{number}"
-        for key, (origin, node) in _entries(name, item).items():
-            option = find_option(key, origin)
-            if key == "name":
-                label = parse_value(_POOL_NAME, _text(node, origin), origin)
-            elif option and _restates_default(option, key, node, origin):
-                continue
-            elif key == "pools" or (option and option.name not in POOL_OPTIONS):
-                raise ConfigError(f"{origin}: {key} is for the whole tree. Move it to the top.")
-            elif key in ("workers", "python", "gpus"):
-                raise ConfigError(f"{origin}: {key} is not a key. Did you mean dyn-{key}?")
+    for index, item in enumerate(node.value):
+        name, source = f"pool-{index}", SettingsSource()
+        for entry in _list_entries(path, item):
+            if entry.key == "name":
+                name = parse_value(_POOL_NAME, _get_text(entry.node, entry.origin), entry.origin)
             else:
-                _read_entry(layer, key, node, origin)
-        if pools.setdefault(label, layer) is not layer:
-            raise ConfigError(f"{_place(name, item)}: two pools are named {label}. Rename one.")
+                _read_pool_entry(source, entry)
+        if name in pools:
+            origin = _format_origin(path, item)
+            raise ConfigError(f"{origin}: two pools are named {name}. Rename one.")
+        pools[name] = source
     return pools
 
 
-def _restates_default(option: Option, key: str, node: yaml.Node, origin: str) -> bool:
-    if option.name not in DEFAULT_ALLOWED_ANYWHERE:
-        return False
-    _read_entry(alone := SettingsSource(), key, node, origin)
-    return all(setting.value == option.default for setting in alone.settings.values())
-
-
-def _entries(name: str, root: yaml.Node | None) -> dict[str, tuple[str, yaml.Node]]:
-    """Each key, as a flag name, with its place in the file and its value."""
-    place = partial(_place, name)
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{place(root)}: expected lines of `flag-name: value`.")
-
-    written = {key for key, _ in root.value if key.tag != _MERGE}
-    _Loader("").flatten_mapping(root)  # merged keys come first, so written ones replace them
-    entries: dict[str, tuple[str, yaml.Node]] = {}
-    first_written: dict[str, str] = {}
-    for key, value in root.value:
-        flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
-        if not _KEY.fullmatch(flag) or "=" in key.value:
-            raise ConfigError(f"{place(key)}: a key must be a flag's name, such as max-model-len.")
-        if flag in _MAY_BE_FALSE and (not value.value or _truth(value) is False):
-            continue
-        option = find_option(flag, place(key))
-        if key in written:
-            same = option.name if option else flag
-            if same in first_written:
-                raise ConfigError(
-                    f"{place(key)}: {flag} is already set at {first_written[same]}. Keep one."
-                )
-            first_written[same] = place(key)
-        entries[flag] = place(key), value
-    return entries
-
-
-def read_scalar(layer: SettingsSource, key: str, text: str, origin: str) -> None:
-    """As if a YAML file had the line `key: "text"`."""
-    _read_entry(layer, key, yaml.ScalarNode(_Loader.DEFAULT_SCALAR_TAG, text), origin)
-
-
-def _read_entry(layer: SettingsSource, key: str, node: yaml.Node, origin: str) -> None:
+def _read_pool_entry(source: SettingsSource, entry: _YamlEntry) -> None:
+    key, _, origin = entry
     option = find_option(key, origin)
-    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    texts = [_text(item, origin) for item in items if item.tag != _NULL]
+    if option and option.default_allowed_anywhere and _sets_default(entry, option):
+        return
+    if key == "pools" or (option and option.scope == "server"):
+        raise ConfigError(
+            f"{origin}: {key} applies to the whole server, not to one pool. Move it to the top "
+            "level of the file."
+        )
+    if key in ("workers", "python", "gpus"):
+        raise ConfigError(f"{origin}: {key} is not a key of a pool. Did you mean dyn-{key}?")
+    _read_entry(source, entry)
+
+
+def _sets_default(entry: _YamlEntry, option: Option) -> bool:
+    """Return whether the entry leaves its option at the default value."""
+    scratch = SettingsSource()
+    _read_entry(scratch, entry)
+    return all(setting.value == option.default for setting in scratch.options.values())
+
+
+def _read_entry(source: SettingsSource, entry: _YamlEntry) -> None:
+    """Add an entry to `source`, as one of dyn's options or as a flag of the engine."""
+    option = find_option(entry.key, entry.origin)
+    items = entry.node.value if isinstance(entry.node, yaml.SequenceNode) else [entry.node]
+    texts = [_get_text(item, entry.origin) for item in items if item.tag != _NULL_TAG]
+    # An empty value counts as unset, except for a secret, where `parse_value` rejects it.
     if not texts or (texts == [""] and not (option and option.secret)):
         return
-    truth = _truth(node)
     if option:
-        _read_option(layer, option, key, texts, truth, origin)
-    elif truth is None or "." in key:
-        words = texts if truth is None else [json.dumps(truth)]
-        dashed = len(words) == 1 and re.match(r"-\D", words[0])  # would be taken for a flag
-        args = (f"--{key}={words[0]}",) if dashed else (f"--{key}", *words)
-        layer.engine_flags.append(EngineFlag(args, origin))
+        _read_option(source, option, entry, texts)
     else:
-        positive = key.removeprefix("no-")
-        on = truth == (key == positive)
-        layer.engine_flags.append(EngineFlag((f"--{'' if on else 'no-'}{positive}",), origin))
+        source.engine_flags.append(EngineFlag(_build_engine_args(entry, texts), entry.origin))
 
 
 def _read_option(
-    layer: SettingsSource,
-    option: Option,
-    key: str,
-    texts: list[str],
-    truth: bool | None,
-    origin: str,
+    source: SettingsSource, option: Option, entry: _YamlEntry, texts: list[str]
 ) -> None:
-    if option.name in (*COMMAND_LINE_ONLY, "config"):
-        raise ConfigError(f"{origin}: --{key} works only on the command line.")
+    key, node, origin = entry
+    boolean = _parse_bool(node)
+    if option.command_line_only or option.name == "config":
+        raise ConfigError(f"{origin}: --{key} works only on the command line. Remove it here.")
     if key.startswith("no-"):
-        if truth is None:
+        if boolean is None:
             raise ConfigError(f"{origin}: {key} must be true or false.")
-        texts = [str(not truth)]
-    elif option.arity != "switch" and truth is not None:
+        texts = [str(not boolean)]
+    elif option.arity != "switch" and boolean is not None:
         raise ConfigError(
-            f"{origin}: {key} takes {option.metavar}, not true or false. Empty means unset."
+            f"{origin}: {key} takes {option.metavar}, not true or false. To unset it, leave the "
+            "value empty."
         )
-    layer.set(option, texts, origin)
+    source.set(option, texts, origin)
 
 
-def _truth(node: yaml.Node) -> bool | None:
+def _build_engine_args(entry: _YamlEntry, texts: list[str]) -> tuple[str, ...]:
+    """Return the arguments for an engine flag. A boolean becomes `--flag` or `--no-flag`."""
+    key, boolean = entry.key, _parse_bool(entry.node)
+    if boolean is not None:
+        if "." in key:  # a dotted flag sets one key of a JSON value
+            return f"--{key}", json.dumps(boolean)
+        is_on = not boolean if key.startswith("no-") else boolean
+        name = key.removeprefix("no-")
+        return (f"--{name}" if is_on else f"--no-{name}",)
+    if len(texts) == 1 and re.match(r"-\D", texts[0]):  # on its own, it would look like a flag
+        return (f"--{key}={texts[0]}",)
+    return f"--{key}", *texts
+
+
+def _parse_bool(node: yaml.Node) -> bool | None:
+    """Return the boolean that a node holds, even in quotes, or None for any other value."""
     if isinstance(node, yaml.ScalarNode):
         word = node.value.lower()
-        if node.tag == _BOOL or word in ("true", "false"):
+        if node.tag == _BOOL_TAG or word in ("true", "false"):
             return word in ("true", "yes", "on")
     return None
 
 
-def _text(node: yaml.Node, origin: str) -> str:
+def _get_text(node: yaml.Node, origin: str) -> str:
+    """Return a scalar as it was typed, and a mapping or a list as JSON."""
     if isinstance(node, yaml.ScalarNode):
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+        if not node.tag.startswith(_TAG_PREFIX) or "python/" in node.tag:
             raise ConfigError(f"{origin}: the tag {node.tag} is not supported. Quote the value.")
         return str(node.value)
     try:
-        return json.dumps(_Loader("").construct_document(node), default=str, ensure_ascii=False)
-    except (TypeError, ValueError, LookupError, AttributeError) as error:  # as for `!!int a`
+        return json.dumps(_JsonLoader("").construct_document(node), default=str, ensure_ascii=False)
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML raises all of these for values that do not match their tag, such as `!!int a`.
         raise ConfigError(f"{origin}: this value cannot be passed as JSON: {error}.") from error
 
 
-def _explain(name: str, text: str, error: yaml.MarkedYAMLError) -> str:
+def _describe_syntax_error(path: str, text: str, error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
-    message = f"{name}:{line}: broken YAML: {error.problem}"
+    message = f"{path}:{line}: invalid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 != line:
         message += f", {error.context} that starts on line {error.context_mark.line + 1}"
     if mark and text[mark.index : mark.index + 1] == "\t":
-        return f"{message}. Use spaces in place of tabs."
+        return f"{message}. Use spaces instead of tabs."
     return f"{message}. Check the indentation, quotes and brackets there."

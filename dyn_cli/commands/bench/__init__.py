@@ -1,1 +1,1 @@
-"""`dyn bench`: load for any OpenAI-compatible server."""
+"""`dyn bench`: a load generator for any OpenAI-compatible server."""

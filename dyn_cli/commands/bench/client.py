@@ -1,4 +1,10 @@
-"""Streams answers over kept-alive connections. httpx would cost more than the server under test."""
+"""A minimal HTTP/1.1 client that streams responses over keep-alive connections.
+
+A load generator must use much less CPU than the server that it measures, and general-purpose
+clients do not: aiohttp needs about as much per streamed token as dyn's frontend, and httpx more.
+This client hands each chunk from the httptools parser straight to its `TimedResponse`, so no task
+wakes up per token.
+"""
 
 import asyncio
 import ssl
@@ -8,67 +14,89 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from dyn_cli.commands.bench.answer import Answer
-from dyn_cli.commands.manage.address import ServerAddress, refusal
+from dyn_cli.commands.bench.response import TimedResponse
+from dyn_cli.commands.manage.address import ServerAddress, format_http_error
 
 
 class StreamingClient:
+    """Sends concurrent requests to one server, and opens as many connections as that takes."""
+
     def __init__(self, address: ServerAddress, timeout_s: float) -> None:
         url = urlsplit(address.base_url)
         self._socket_path = address.socket_path
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._peer = url.hostname or "", url.port or (443 if self._tls else 80)
-        self._prefix = url.path
+        self._host = url.hostname or ""
+        self._port = url.port or (443 if self._tls else 80)
+        self._path_prefix = url.path
         headers = {"host": url.netloc, "content-type": "application/json", **address.headers}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._timeout_s = timeout_s
-        self._idle: list[_Connection] = []
+        self._idle: list[_KeepAliveConnection] = []
 
-    async def ask(self, path: str, body: bytes) -> Answer:
-        """A failure is in the answer."""
-        head = f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {len(body)}"
-        answer, connection = Answer(time.perf_counter()), None
+    async def post(self, path: str, body: bytes) -> TimedResponse:
+        """Send a JSON body and read the whole stream. A failure is reported in `error`."""
+        head = (
+            f"POST {self._path_prefix}{path} HTTP/1.1\r\n"
+            f"{self._headers}content-length: {len(body)}\r\n\r\n"
+        )
+        response = TimedResponse(sent_at=time.perf_counter())
+        connection = None
         try:
             async with asyncio.timeout(self._timeout_s):
-                connection = await self._connection()
-                await connection.exchange(b"%b\r\n\r\n%b" % (head.encode(), body), answer)
+                connection = await self._acquire_connection()
+                await connection.send(head.encode() + body, response)
             self._idle.append(connection)
             connection = None
         except TimeoutError:
-            answer.error = f"no complete answer within {self._timeout_s:g} s"
+            response.error = f"no complete response within {self._timeout_s:g} s"
         except OSError as error:
-            answer.error = f"{type(error).__name__}: {error.strerror or error}"
+            response.error = f"{type(error).__name__}: {error.strerror or error}"
         finally:
-            if connection:
+            if connection:  # it is in the middle of a response, so it cannot be reused
                 connection.transport.abort()
-        answer.end()
-        return answer
+        response.finish()
+        return response
+
+    ask = post  # TRANSITIONAL
 
     def close(self) -> None:
+        """Close the idle connections. The next request opens a new one."""
         while self._idle:
             self._idle.pop().transport.abort()
 
-    async def _connection(self) -> "_Connection":
+    async def _acquire_connection(self) -> "_KeepAliveConnection":
         while self._idle:
-            if not (connection := self._idle.pop()).transport.is_closing():
+            connection = self._idle.pop()
+            if not connection.transport.is_closing():
                 return connection
         loop = asyncio.get_running_loop()
         if self._socket_path:
-            return (await loop.create_unix_connection(_Connection, self._socket_path))[1]
-        return (await loop.create_connection(_Connection, *self._peer, ssl=self._tls))[1]
+            _, connection = await loop.create_unix_connection(
+                _KeepAliveConnection, self._socket_path
+            )
+        else:
+            _, connection = await loop.create_connection(
+                _KeepAliveConnection, self._host, self._port, ssl=self._tls
+            )
+        return connection
 
 
-class _Connection(asyncio.Protocol):
+class _KeepAliveConnection(asyncio.Protocol):
+    """A connection that carries one request at a time. httptools calls the `on_*` methods."""
+
     transport: asyncio.Transport
-    _answer: Answer
-    _take: Callable[[bytes], None]
+    _response: TimedResponse
+    _consume_body: Callable[[bytes], None]
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] | None = None
 
-    def exchange(self, request: bytes, answer: Answer) -> asyncio.Future[None]:
-        self._answer, self._status, self._refusal = answer, 0, bytearray()
+    def send(self, request: bytes, response: TimedResponse) -> asyncio.Future[None]:
+        """Send a request, and return a future that is done when `response` has been filled in."""
+        self._response = response
+        self._status: int | None = None
+        self._error_body = bytearray()
         self._done = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         return self._done
@@ -77,7 +105,8 @@ class _Connection(asyncio.Protocol):
         self.transport = transport
 
     def connection_lost(self, error: Exception | None) -> None:
-        # Some servers end a stream by closing, and the answer knows whether it is whole.
+        # Some servers end a stream by closing the connection, so this is not an error in itself.
+        # The response fails if it has no finish reason.
         self._finish()
 
     def data_received(self, data: bytes) -> None:
@@ -85,15 +114,15 @@ class _Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             if self._done:
-                self._answer.error = "the server does not speak HTTP/1.1"
+                self._response.error = "the server's response is not valid HTTP/1.1"
             self.transport.abort()
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
-        self._take = self._answer.feed if self._status == 200 else self._refusal.extend
+        self._consume_body = self._response.feed if self._status == 200 else self._error_body.extend
 
     def on_body(self, data: bytes) -> None:
-        self._take(data)
+        self._consume_body(data)
 
     def on_message_complete(self) -> None:
         if not self._parser.should_keep_alive():
@@ -102,6 +131,6 @@ class _Connection(asyncio.Protocol):
 
     def _finish(self) -> None:
         if self._done and not self._done.done():
-            if self._status not in (0, 200):
-                self._answer.error = refusal(self._status, bytes(self._refusal))
+            if self._status is not None and self._status != 200:
+                self._response.error = format_http_error(self._status, bytes(self._error_body))
             self._done.set_result(None)

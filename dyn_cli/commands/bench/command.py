@@ -1,109 +1,196 @@
-"""Runs the load, and prints and judges its result."""
+"""Runs a benchmark: validates the options, sends the load, and prints and checks the result."""
 
+import math
 import os
 import secrets
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from random import Random
+from typing import Any
 
 import msgspec
 import uvloop
 from tqdm import tqdm
 
-from dyn_cli.commands.bench.answer import Answer
-from dyn_cli.commands.bench.chart import draw_chart
 from dyn_cli.commands.bench.client import StreamingClient
-from dyn_cli.commands.bench.load import Load, at_rate
-from dyn_cli.commands.bench.options import BenchOptions
-from dyn_cli.commands.bench.results import Tally, as_table
-from dyn_cli.commands.bench.thresholds import NO_FAILURES, Threshold
-from dyn_cli.commands.bench.workloads import COMMON_WORDS, Conversation, Shape, made_up
-from dyn_cli.commands.charts import check_chart
+from dyn_cli.commands.bench.load import LoadGenerator, schedule_poisson_arrivals
+from dyn_cli.commands.bench.response import TimedResponse
+from dyn_cli.commands.bench.results import BenchRecorder, format_table, save_chart
+from dyn_cli.commands.bench.thresholds import NO_FAILURES, MetricThreshold
+from dyn_cli.commands.bench.workloads import (
+    COMMON_WORDS,
+    BenchConversation,
+    SyntheticWorkload,
+    TraceWorkload,
+    Workload,
+)
 from dyn_cli.commands.manage.servers import find_address
-from dyn_cli.core.errors import LaunchError
+from dyn_cli.commands.reporting import check_chart_path
+from dyn_cli.config.sources import read_text_file
+from dyn_cli.config.values import parse_json_object
+from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.console.plain import write_line
 from dyn_cli.process.tuning import raise_open_file_limit
 
-_USUAL_CLIENTS = 8
+_DEFAULT_CONCURRENCY = 8
+_WARMUP_SEED = -1
 
 
-def bench(options: BenchOptions) -> bool:
-    """False if a threshold was not met."""
-    options.check()
-    thresholds = list(map(Threshold.parse, options.require))
-    if not any(threshold.figure == "failed" for threshold in thresholds):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BenchOptions:
+    """The command-line options of `dyn bench`, which `cli/bench.py` describes."""
+
+    url: str | None
+    server_name: str | None
+    model: str | None
+    api_key: str | None
+    concurrency: int | None
+    requests_per_s: float | None
+    workload: Workload
+    text_file: Path | None
+    use_completions: bool
+    extra_json: str
+    warmup_requests: int
+    timeout_s: float
+    seed: int | None
+    conditions: Sequence[str]
+    chart: Path | None
+    as_json: bool
+
+
+def run_bench(options: BenchOptions) -> bool:
+    """Run the benchmark and print its result. Return whether every threshold was met."""
+    _check_options(options)
+    thresholds = [MetricThreshold.parse(text) for text in options.conditions]
+    if not any(threshold.metric == "failed" for threshold in thresholds):
         thresholds.append(NO_FAILURES)
-    if options.chart:
-        check_chart(options.chart)
-    # A new seed for each run, or the second would find all of its prompts cached.
+    fields = _parse_extra_fields(options.extra_json)
+    # Each run needs a new seed, or the server would have all of its prompts cached from the last.
     seed = secrets.randbits(31) if options.seed is None else options.seed
-    fields = options.fields()
-    total, conversations = options.conversations(seed)
-    address = find_address(options.url, options.name, options.api_key, os.environ)
-    model = options.model or address.first_model()
+    workload = options.workload
+    conversations = workload.generate(_read_words(options.text_file), seed)
+    address = find_address(options.url, options.server_name, options.api_key, os.environ)
+    model = options.model or address.fetch_first_model()
 
     raise_open_file_limit()
-    run = _Run(options, StreamingClient(address, options.timeout), {"model": model} | fields, seed)
-    with suppress(KeyboardInterrupt):
-        uvloop.run(run.play(conversations, total))
-    result = run.tally.result()
-    breaches = list(filter(None, (threshold.breach(result) for threshold in thresholds)))
-    if result.requests < total:
-        breaches.append(f"it was interrupted after {result.requests} of {total} requests")
+    client = StreamingClient(address, options.timeout_s)
+    run = _BenchRun(options, client, {"model": model} | fields, seed)
+    with suppress(KeyboardInterrupt):  # Ctrl-C reports the requests that have finished
+        uvloop.run(run.execute(conversations))
+    result = run.recorder.summarize()
+    unmet = list(filter(None, (threshold.find_violation(result) for threshold in thresholds)))
+    if result.requests < workload.requests:
+        unmet.append(
+            f"the run was interrupted after {result.requests} of {workload.requests} requests"
+        )
 
-    about = {"url": address.url, "model": model, "workload": options.settings()["workload"]}
-    report = about | {"seed": seed} | msgspec.to_builtins(result) | {"unmet": breaches}
-    write_line(
-        sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(result)
-    )
-    for breach in breaches:
-        write_line(sys.stderr, f"dyn: not met: {breach}.")
+    if options.as_json:
+        report = {"url": address.url, "model": model, "workload": workload.name, "seed": seed}
+        report |= msgspec.to_builtins(result) | {"unmet": unmet}
+        write_line(sys.stdout, msgspec.json.encode(report).decode())
+    else:
+        write_line(sys.stdout, format_table(result))
+    for message in unmet:
+        write_line(sys.stderr, f"dyn: requirement not met: {message}.")
     if options.chart:
-        draw_chart(run.tally, f"{model}: {result.requests:,} requests", options.chart)
-    return not breaches
+        save_chart(run.recorder, f"{model}: {result.requests:,} requests", options.chart)
+    return not unmet
 
 
-class _Run:
+class _BenchRun:
+    """One run: the warm-up, and then the measured load."""
+
     def __init__(
-        self, options: BenchOptions, client: StreamingClient, fields: dict[str, object], seed: int
+        self, options: BenchOptions, client: StreamingClient, fields: dict[str, Any], seed: int
     ) -> None:
-        self.tally = Tally()
+        self.recorder = BenchRecorder()
         self._options = options
         self._seed = seed
-        self._load = Load(
+        self._warmup_load = LoadGenerator(
             client=client,
             fields=fields,
-            record=_must_succeed,
-            chat=not options.completions,
-            think_s=options.given.get("think_ms", 0) / 1000,
+            on_response=_check_warmup_response,
+            use_completions=options.use_completions,
+            think_s=options.workload.think_ms / 1000,
             random=Random(seed),
         )
 
-    async def play(self, conversations: Iterable[Conversation], total: int) -> None:
+    async def execute(self, conversations: Iterable[BenchConversation]) -> None:
+        with closing(self._warmup_load.client):
+            await self._warm_up()
+            await self._measure(conversations)
+
+    async def _warm_up(self) -> None:
+        warmup = SyntheticWorkload(
+            name="warm-up", requests=self._options.warmup_requests, prompt_tokens=8, max_tokens=2
+        )
+        conversations = warmup.generate(COMMON_WORDS, _WARMUP_SEED)
+        await self._warmup_load.run_closed_loop(conversations, concurrency=1)
+
+    async def _measure(self, conversations: Iterable[BenchConversation]) -> None:
         options = self._options
-        with closing(self._load.client):
-            small = Shape(prompt_tokens=8, max_tokens=2)
-            await self._load.with_clients(made_up(small, options.warmup, COMMON_WORDS, -1), 1)
-            with tqdm(total=total, unit=" requests", leave=False, disable=None) as bar:
-                self.tally = Tally()
+        total = options.workload.requests
+        # `disable=None` hides the progress bar unless standard error is a terminal.
+        with tqdm(total=total, unit=" requests", leave=False, disable=None) as progress:
+            self.recorder = BenchRecorder()  # restarts the clock, to leave out the warm-up
 
-                def record(answer: Answer) -> None:
-                    self.tally.record(answer)
-                    bar.update()
+            def record(response: TimedResponse) -> None:
+                self.recorder.record(response)
+                progress.update()
 
-                load = replace(self._load, record=record)
-                if options.rate:
-                    await load.when_due(at_rate(conversations, options.rate, self._seed))
-                elif options.concurrency or "trace" not in options.given:
-                    await load.with_clients(conversations, options.concurrency or _USUAL_CLIENTS)
-                else:
-                    await load.when_due(conversations)
+            load = replace(self._warmup_load, on_response=record)
+            if options.requests_per_s:
+                await load.run_open_loop(
+                    schedule_poisson_arrivals(conversations, options.requests_per_s, self._seed)
+                )
+            elif isinstance(options.workload, TraceWorkload) and not options.concurrency:
+                await load.run_open_loop(conversations)
+            else:
+                concurrency = options.concurrency or _DEFAULT_CONCURRENCY
+                await load.run_closed_loop(conversations, concurrency)
 
 
-def _must_succeed(answer: Answer) -> None:
-    if answer.error:
-        hint = " To leave it out: --extra '{\"ignore_eos\": null}'"
-        hint = hint if "ignore_eos" in answer.error else ""
-        raise LaunchError(f"A warm-up request failed: {answer.error}{hint}")
+def _check_options(options: BenchOptions) -> None:
+    if options.concurrency and options.requests_per_s is not None:
+        raise ConfigError("--concurrency and --rate both set the load. Keep one.")
+    has_speed = isinstance(options.workload, TraceWorkload) and options.workload.speed is not None
+    if has_speed and (options.concurrency or options.requests_per_s):
+        raise ConfigError(
+            "--speed scales the trace's own arrival times, which --concurrency and --rate replace. "
+            "Keep one."
+        )
+    for flag, value in (("--rate", options.requests_per_s), ("--timeout", options.timeout_s)):
+        if value is not None and not 0 < value < math.inf:
+            raise ConfigError(f"{flag} must be a number above 0.")
+    if options.chart:
+        check_chart_path(options.chart)
+
+
+def _parse_extra_fields(extra_json: str) -> dict[str, Any]:
+    """Return the fields for every request. `ignore_eos` gives each response its full length."""
+    try:
+        return {"ignore_eos": True} | parse_json_object(extra_json)
+    except ValueError as error:
+        raise ConfigError(f"--extra {error}.") from None
+
+
+def _read_words(text_file: Path | None) -> Sequence[str]:
+    """Return the words from which prompts are built."""
+    if text_file is None:
+        return COMMON_WORDS
+    words = read_text_file(str(text_file), "--text").split()
+    if not words:
+        raise ConfigError(f"--text: {text_file} has no words. Pass a file of plain text.")
+    return words
+
+
+def _check_warmup_response(response: TimedResponse) -> None:
+    if not response.error:
+        return
+    message = f"A warm-up request failed: {response.error}"
+    if "ignore_eos" in response.error:
+        message += " To send requests without ignore_eos, pass --extra '{\"ignore_eos\": null}'."
+    raise LaunchError(message)

@@ -1,4 +1,4 @@
-"""Sends conversations, from a fixed number of clients or at their own times."""
+"""Sends conversations to the server, from a fixed number of clients or on a schedule."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,69 +8,77 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.commands.bench.answer import Answer
 from dyn_cli.commands.bench.client import StreamingClient
-from dyn_cli.commands.bench.workloads import Conversation
+from dyn_cli.commands.bench.response import TimedResponse
+from dyn_cli.commands.bench.workloads import BenchConversation
 from dyn_cli.core.tasks import task_group, wait_all
 
-_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_STREAMING_FIELDS = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Load:
+class LoadGenerator:
+    """Turns conversations into streamed requests, and passes each response to `on_response`."""
+
     client: StreamingClient
     fields: Mapping[str, Any]
-    """Of every body. One that is None is left out."""
-    record: Callable[[Answer], None]
-    chat: bool = True
+    """Fields for the body of every request. A value of None removes its field."""
+    on_response: Callable[[TimedResponse], None]
+    use_completions: bool = False
     think_s: float = 0
+    """The mean pause before each follow-up message."""
     random: Random = field(default_factory=Random)
 
-    async def with_clients(self, conversations: Iterable[Conversation], clients: int) -> None:
+    async def run_closed_loop(
+        self, conversations: Iterable[BenchConversation], concurrency: int
+    ) -> None:
+        """Keep `concurrency` conversations going, and start the next one when one ends."""
         remaining = iter(conversations)
 
-        async def client() -> None:
+        async def run_client() -> None:
             for conversation in remaining:
-                await self._hold(conversation)
+                await self._run_conversation(conversation)
 
-        await wait_all(*(client() for _ in range(clients)))
+        await wait_all(*(run_client() for _ in range(concurrency)))
 
-    async def when_due(self, conversations: Iterable[Conversation]) -> None:
-        """However many are still open, so a slow server does not lighten its own load."""
-        now = asyncio.get_running_loop().time
-        start = now()
+    async def run_open_loop(self, conversations: Iterable[BenchConversation]) -> None:
+        """Start each conversation at its `start_s`, so that a slow server gets the same load."""
+        loop = asyncio.get_running_loop()
+        started_at = loop.time()
         async with task_group() as tasks:
             for conversation in conversations:
-                await asyncio.sleep(start + conversation.due_s - now())
-                tasks.create_task(self._hold(conversation))
+                await asyncio.sleep(started_at + conversation.start_s - loop.time())
+                tasks.create_task(self._run_conversation(conversation))
 
-    async def _hold(self, conversation: Conversation) -> None:
-        """It goes on after a failure, so that every run sends the same number of requests."""
-        messages = [{"role": "system", "content": conversation.system}] * bool(conversation.system)
-        for turn, question in enumerate(conversation.questions):
-            if turn and self.think_s:
+    async def _run_conversation(self, conversation: BenchConversation) -> None:
+        """Send every turn, even after a failure, so that all runs send as many requests."""
+        messages = []
+        if conversation.system_prompt:
+            messages.append({"role": "system", "content": conversation.system_prompt})
+        for turn, text in enumerate(conversation.user_messages):
+            if turn > 0 and self.think_s:
                 await asyncio.sleep(self.random.uniform(0, 2 * self.think_s))
-            messages.append({"role": "user", "content": question})
-            answer = await self._ask(messages, conversation.max_tokens)
-            self.record(answer)
-            messages.append({"role": "assistant", "content": answer.text})
+            messages.append({"role": "user", "content": text})
+            response = await self._send(messages, conversation.max_tokens)
+            self.on_response(response)
+            messages.append({"role": "assistant", "content": response.text})
 
-    async def _ask(self, messages: list[dict[str, str]], max_tokens: int) -> Answer:
+    async def _send(self, messages: list[dict[str, str]], max_tokens: int) -> TimedResponse:
         body: dict[str, Any]
-        if self.chat:
-            path, body = "/v1/chat/completions", {"messages": messages}
-        else:
+        if self.use_completions:
             path, body = "/v1/completions", {"prompt": "\n".join(m["content"] for m in messages)}
-        body |= {"max_tokens": max_tokens, **_STREAMED, **self.fields}
-        sent = {name: value for name, value in body.items() if value is not None}
-        return await self.client.ask(path, msgspec.json.encode(sent))
+        else:
+            path, body = "/v1/chat/completions", {"messages": messages}
+        body |= {"max_tokens": max_tokens, **_STREAMING_FIELDS, **self.fields}
+        body = {name: value for name, value in body.items() if value is not None}
+        return await self.client.post(path, msgspec.json.encode(body))
 
 
-def at_rate(
-    conversations: Iterable[Conversation], per_s: float, seed: int
-) -> Iterator[Conversation]:
-    """Poisson arrivals, of `per_s` requests and so of fewer conversations."""
-    random, due_s = Random(seed), 0.0
+def schedule_poisson_arrivals(
+    conversations: Iterable[BenchConversation], requests_per_s: float, seed: int
+) -> Iterator[BenchConversation]:
+    """Give the conversations random start times. The rate counts each turn as a request."""
+    random, start_s = Random(seed), 0.0
     for conversation in conversations:
-        yield replace(conversation, due_s=due_s)
-        due_s += random.expovariate(per_s / len(conversation.questions))
+        yield replace(conversation, start_s=start_s)
+        start_s += random.expovariate(requests_per_s / len(conversation.user_messages))

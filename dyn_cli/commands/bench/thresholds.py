@@ -1,49 +1,55 @@
-"""`--require`: conditions on the result, which set the exit status."""
+"""The conditions of `--require`, which decide the exit status of `dyn bench`."""
 
 import operator
 import re
 from dataclasses import dataclass
 from typing import Self
 
-from dyn_cli.commands.bench.results import Result
-from dyn_cli.commands.percentiles import NO_TIMES, Spread
+from dyn_cli.commands.bench.results import BenchResult
+from dyn_cli.commands.reporting import NO_SAMPLES, LatencySummary
 from dyn_cli.core.errors import ConfigError
 
-_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*([\w.]+)\s*([<>]=?)\s*(\d+\.?\d*|\.\d+)\s*")
-_TIMES = [name for name in Result.__struct_fields__ if name.endswith("_ms")]
-_PLAIN = [name for name in Result.__struct_fields__ if name not in (*_TIMES, "errors")]
-_FIGURES = {*_PLAIN, *(f"{name}.{part}" for name in _TIMES for part in Spread.__struct_fields__)}
+_STATISTICS = LatencySummary.__struct_fields__
+_LATENCIES = [name for name in BenchResult.__struct_fields__ if name.endswith("_ms")]
+_SCALARS = [name for name in BenchResult.__struct_fields__ if name not in (*_LATENCIES, "errors")]
+_METRICS = {*_SCALARS, *(f"{name}.{stat}" for name in _LATENCIES for stat in _STATISTICS)}
 
 
 @dataclass(frozen=True, slots=True)
-class Threshold:
-    figure: str
-    sign: str
+class MetricThreshold:
+    """A condition on one metric of a `BenchResult`, such as `first_token_ms.p99<200`."""
+
+    metric: str
+    comparison: str
     bound: float
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (found := _CONDITION.fullmatch(text)):
+        match = _CONDITION.fullmatch(text)
+        if not match:
             raise ConfigError(
                 f"--require: {text!r} must look like 'first_token_ms.p99<200', in quotes."
             )
-        if found[1] not in _FIGURES:
+        metric, comparison, bound = match.groups()
+        if metric not in _METRICS:
             raise ConfigError(
-                f"--require: there is no figure {found[1]}. Use {', '.join(_PLAIN)}; or "
-                f"{', '.join(_TIMES)} with .{', .'.join(Spread.__struct_fields__)}."
+                f"--require: there is no metric named {metric}. Use one of {', '.join(_SCALARS)}; "
+                f"or one of {', '.join(_LATENCIES)} followed by .{', .'.join(_STATISTICS)}."
             )
-        return cls(found[1], found[2], float(found[3]))
+        return cls(metric, comparison, float(bound))
 
-    def breach(self, result: Result) -> str | None:
-        value = operator.attrgetter(self.figure)(result)
-        times, _, part = self.figure.partition(".")
-        if part and getattr(result, times) is NO_TIMES:
+    def find_violation(self, result: BenchResult) -> str | None:
+        """Return a message if the result violates the condition, as an unmeasured metric does."""
+        value = operator.attrgetter(self.metric)(result)
+        if getattr(result, self.metric.partition(".")[0]) is NO_SAMPLES:
             value = None
-        if value is not None and _COMPARE[self.sign](value, self.bound):
+        if value is not None and _OPERATORS[self.comparison](value, self.bound):
             return None
-        found = "unknown" if value is None else f"{value:g}"
-        return f"{self.figure} is {found}, and must be {self.sign} {self.bound:g}"
+        shown = "unknown" if value is None else f"{value:g}"
+        return f"{self.metric} is {shown}, but must be {self.comparison} {self.bound:g}"
 
 
-NO_FAILURES = Threshold("failed", "<=", 0)
+NO_FAILURES = MetricThreshold("failed", "<=", 0)
+"""The condition that applies unless a `--require` names `failed`."""

@@ -1,67 +1,141 @@
-"""What is asked, and in which order. Nothing here sends anything."""
+"""The workloads of `dyn bench`: which prompts are sent, and in which order."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
+from typing import Any
 
-from dyn_cli.commands.replay.trace import Trace
+from dyn_cli.commands.replay.trace import Trace, read_trace
+from dyn_cli.core.errors import ConfigError
 
-# Each is one token in the usual vocabularies, so that a length in words is one in tokens.
+# Each of these is one token in common vocabularies, so a length in words is a length in tokens.
 COMMON_WORDS = """time year way day man thing world life hand part child eye place work week case
 point group number fact water room area money story month book job word side kind head house friend
 power hour game line end law car city name team idea body back face level door art war party result
 change reason girl air force sea tree road fire light rain good new first last long great little old
 right big high small large next early young few bad same able make know take see come think look
 give use find tell ask seem feel try leave call""".split()  # noqa: SIM905
-_RUN_WORDS = 12
+_WORDS_PER_PHRASE = 12
+
+_LENGTH_DEFAULTS = {"requests": 100, "prompt_tokens": 256, "max_tokens": 128}
+_PREFIX_DEFAULTS = {"prefix_tokens": 1024, "prefix_groups": 1}
+_TURN_DEFAULTS = {"prefix_tokens": 0, "turns": 4, "turn_tokens": 64, "think_ms": 0}
+WORKLOAD_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    "synthetic": _LENGTH_DEFAULTS,
+    "shared-prefix": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS,
+    "multi-turn": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS | _TURN_DEFAULTS,
+    "trace": {"requests": None, "trace": None, "trace_block_size": 512, "speed": None},
+}
+"""The options that each workload accepts, with their defaults."""
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    questions: Sequence[str]
-    """Each is sent once the one before has its answer."""
+class BenchConversation:
+    """A series of requests, each of which repeats the messages and responses before it."""
+
+    user_messages: Sequence[str]
     max_tokens: int
-    system: str = ""
-    due_s: float = 0
-    """In a trace, when it arrives."""
+    system_prompt: str = ""
+    start_s: float = 0
+    """The time from the start of the run at which an open-loop load sends the first request."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Shape:
+class SyntheticWorkload:
+    """Conversations of random text. The fields are the command-line options of the same names."""
+
+    name: str
+    requests: int
     prompt_tokens: int
     max_tokens: int
     prefix_tokens: int = 0
     prefix_groups: int = 1
     turns: int = 1
     turn_tokens: int = 0
+    think_ms: int = 0
+
+    def generate(self, words: Sequence[str], seed: int) -> Iterator[BenchConversation]:
+        """Yield conversations that have `requests` requests in total."""
+        random = Random(seed)
+        system_prompts = [
+            _generate_text(words, self.prefix_tokens, random) for _ in range(self.prefix_groups)
+        ]
+        for sent in range(0, self.requests, self.turns):
+            follow_ups = min(self.turns, self.requests - sent) - 1
+            lengths = [self.prompt_tokens] + [self.turn_tokens] * follow_ups
+            messages = [_generate_text(words, length, random) for length in lengths]
+            yield BenchConversation(messages, self.max_tokens, random.choice(system_prompts))
 
 
-def made_up(shape: Shape, requests: int, words: Sequence[str], seed: int) -> Iterator[Conversation]:
-    random = Random(seed)
-    systems = [_text(words, shape.prefix_tokens, random) for _ in range(shape.prefix_groups)]
-    for first in range(0, requests, shape.turns):
-        later = min(shape.turns, requests - first) - 1
-        lengths = (shape.prompt_tokens, *[shape.turn_tokens] * later)
-        questions = [_text(words, length, random) for length in lengths]
-        yield Conversation(questions, shape.max_tokens, random.choice(systems))
+@dataclass(frozen=True, slots=True)
+class TraceWorkload:
+    """The requests of a recorded trace, with random text in place of its hash ids."""
+
+    trace: Trace
+    speed: float | None
+    """The value of `--speed`, or None to keep the trace's own times."""
+
+    name = "trace"
+    think_ms = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self.trace.requests)
+
+    def generate(self, words: Sequence[str], seed: int) -> Iterator[BenchConversation]:
+        """Yield a one-turn conversation for each request. Equal hash ids give equal text."""
+        first_ms, block_size = self.trace.requests[0].timestamp, self.trace.block_size
+        for request in self.trace.requests:
+            blocks = []
+            for index, hash_id in enumerate(request.hash_ids):
+                length = min(block_size, request.input_length - index * block_size)
+                blocks.append(_generate_text(words, length, Random(f"{seed}/{hash_id}")))
+            start_s = (request.timestamp - first_ms) / 1000 / (self.speed or 1)
+            yield BenchConversation([" ".join(blocks)], request.max_tokens, start_s=start_s)
 
 
-def traced(trace: Trace, speed: float, words: Sequence[str], seed: int) -> Iterator[Conversation]:
-    """Equal hash ids give equal text."""
-    start_ms, size = trace.arrivals[0].timestamp, trace.block_size
-    for arrival in trace.arrivals:
-        blocks = (
-            _text(words, min(size, arrival.input_length - n * size), Random(f"{seed}/{block}"))
-            for n, block in enumerate(arrival.hash_ids)
+Workload = SyntheticWorkload | TraceWorkload
+
+
+def select_workload(name: str | None, **options: float | Path | None) -> Workload:
+    """Return the workload for `--workload NAME` and its options, where None means not given.
+
+    Without a name, the workload is the first one that accepts all of the given options.
+    """
+    given = {option: value for option, value in options.items() if value is not None}
+    if not name:
+        candidates = (n for n, known in WORKLOAD_DEFAULTS.items() if given.keys() <= known.keys())
+        name = next(candidates, "trace")
+    if name not in WORKLOAD_DEFAULTS:
+        raise ConfigError(
+            f"--workload must be one of {', '.join(WORKLOAD_DEFAULTS)}, not {name!r}."
         )
-        due_s = (arrival.timestamp - start_ms) / 1000 / speed
-        yield Conversation([" ".join(blocks)], arrival.max_tokens, due_s=due_s)
+    foreign = [option for option in given if option not in WORKLOAD_DEFAULTS[name]]
+    if foreign:
+        flag = foreign[0].replace("_", "-")
+        raise ConfigError(f"--{flag} has no meaning for the {name} workload. Leave it out.")
+
+    values: dict[str, Any] = {**WORKLOAD_DEFAULTS[name], **given}
+    if name != "trace":
+        return SyntheticWorkload(name=name, **values)
+    if values["trace"] is None:
+        raise ConfigError("The trace workload needs --trace FILE.")
+    if values["speed"] is not None and not 0 < values["speed"] < math.inf:
+        raise ConfigError("--speed must be a number above 0.")
+    trace = read_trace(values["trace"], values["trace_block_size"], limit=values["requests"])
+    return TraceWorkload(trace, values["speed"])
 
 
-def _text(words: Sequence[str], length: int, random: Random) -> str:
-    """Single words first, so that no two begin alike. Runs keep a real text's phrases."""
-    chosen = random.choices(words, k=_RUN_WORDS)
+def _generate_text(words: Sequence[str], length: int, random: Random) -> str:
+    """Return `length` words of random text.
+
+    The text begins with independent words, so that no two texts share a prefix by chance. It goes
+    on with consecutive words, which keeps the phrases of a `--text` file intact.
+    """
+    chosen = random.choices(words, k=_WORDS_PER_PHRASE)
     while len(chosen) < length:
         start = random.randrange(len(words))
-        chosen += words[start : start + _RUN_WORDS]
+        chosen += words[start : start + _WORDS_PER_PHRASE]
     return " ".join(chosen[:length])

@@ -1,4 +1,8 @@
-"""`dyn chat`: answers go to standard output, and all else to standard error."""
+"""`dyn chat`: sends one prompt to a server, or holds an interactive conversation.
+
+Only the responses' content goes to standard output, so that it can be piped. Reasoning and messages
+from dyn go to standard error.
+"""
 
 import importlib
 import json
@@ -10,103 +14,137 @@ from typing import Any
 
 import httpx
 
-from dyn_cli.commands.manage.address import ServerAddress, printable, refusal
+from dyn_cli.commands.manage.address import ServerAddress, format_http_error, sanitize_for_terminal
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.console.plain import write_line
 
-_HELP = "Ctrl-C cuts an answer short, /clear forgets the conversation, and Ctrl-D or /exit ends it."
-_PIPE_WAIT_S = 3
-Message = dict[str, str]
+_USAGE = (
+    "Ctrl-C interrupts a response, /clear starts a new conversation, and Ctrl-D or /exit quits."
+)
+_PIPE_TIMEOUT_S = 3
+_DIM = "\x1b[2m{}\x1b[0m"
+
+_Message = dict[str, str]
 
 
-def chat(
-    address: ServerAddress, question: str, system: str | None, fields: Mapping[str, Any]
+def run_chat(
+    address: ServerAddress, prompt: str, system_prompt: str | None, fields: Mapping[str, Any]
 ) -> None:
-    """What comes through a pipe follows the question."""
-    piped = "" if sys.stdin.isatty() else _piped(has_question=bool(question))
-    question = "\n\n".join(filter(None, (question, piped)))
-    if not (question or sys.stdin.isatty()):
-        raise ConfigError("There is no question. Give one as an argument, or through a pipe.")
+    """Send `prompt` with any piped input appended. If there is neither, chat interactively.
+
+    `fields` go into every request, except those that are None.
+    """
+    if not sys.stdin.isatty():
+        prompt = "\n\n".join(filter(None, (prompt, _read_stdin(is_optional=bool(prompt)))))
+        if not prompt:
+            raise ConfigError("There is no prompt. Pass one as an argument or on standard input.")
     body = {name: value for name, value in fields.items() if value is not None}
-    body = {"model": body.get("model") or address.first_model(), "stream": True} | body
-    opening = [{"role": "system", "content": system}] if system else []
-    if question:
-        _answer(address, body | {"messages": [*opening, {"role": "user", "content": question}]})
+    body = {"model": body.get("model") or address.fetch_first_model(), "stream": True} | body
+    messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    if prompt:
+        _print_response(address, body, [*messages, {"role": "user", "content": prompt}])
     else:
-        _converse(address, body, opening)
+        _chat_interactively(address, body, messages)
 
 
-def _piped(*, has_question: bool) -> str:
-    """A CI job's input is often a pipe that nobody writes to or closes."""
-    if has_question and not select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
+def _read_stdin(*, is_optional: bool) -> str:
+    # In a CI job, standard input is often a pipe that is never written to or closed.
+    if is_optional and not select.select([sys.stdin], [], [], _PIPE_TIMEOUT_S)[0]:
         write_line(
-            sys.stderr, f"Nothing came through the pipe in {_PIPE_WAIT_S} s, so it is left out."
+            sys.stderr,
+            f"Standard input stayed empty for {_PIPE_TIMEOUT_S} s, so only the prompt is sent.",
         )
         return ""
     return sys.stdin.buffer.read().decode(errors="replace").strip()
 
 
-def _converse(address: ServerAddress, body: Mapping[str, Any], opening: list[Message]) -> None:
+def _chat_interactively(
+    address: ServerAddress, body: Mapping[str, Any], initial_messages: list[_Message]
+) -> None:
+    """Read prompts until the user quits. A failed or interrupted turn stays out of the history."""
     with suppress(ImportError):
-        importlib.import_module("readline")  # gives `input` its editing and history
-    write_line(sys.stderr, f"Chatting with {printable(body['model'])}.\n{_HELP}")
-    messages = opening
+        importlib.import_module("readline")  # gives `input` line editing and history
+    write_line(sys.stderr, f"Chatting with {sanitize_for_terminal(body['model'])}.\n{_USAGE}")
+    history = initial_messages
     while True:
         try:
-            if (line := input("\n> ").strip()) == "/exit":
-                return None
+            line = input("\n> ").strip()
+            if line == "/exit":
+                return
             if line == "/clear":
-                messages = opening
+                history = initial_messages
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
-                text = _answer(address, {**body, "messages": asked})
-                messages = [*asked, {"role": "assistant", "content": text}]
+                messages = [*history, {"role": "user", "content": line}]
+                content = _print_response(address, body, messages)
+                history = [*messages, {"role": "assistant", "content": content}]
         except EOFError:
-            return write_line(sys.stderr, "")
+            write_line(sys.stderr, "")
+            return
         except KeyboardInterrupt:
             write_line(sys.stderr, "")
         except LaunchError as error:
             write_line(sys.stderr, f"dyn: error: {error}")
 
 
-def _answer(address: ServerAddress, body: Mapping[str, Any]) -> str:
-    pieces, finish, is_thinking = [], None, False
-    for choice in _choices(address, body):
-        delta, finish = choice.get("delta") or {}, choice.get("finish_reason") or finish
-        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
-            style = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"
-            print(style.format(printable(thought)), end="", file=sys.stderr, flush=True)
-            is_thinking = True
-        if text := delta.get("content"):
-            if is_thinking:
+def _print_response(
+    address: ServerAddress, body: Mapping[str, Any], messages: list[_Message]
+) -> str:
+    """Request a chat completion, print it as it streams, and return its content."""
+    pieces = []
+    finish_reason = None
+    is_in_reasoning = False
+    for choice in _stream_choices(address, {**body, "messages": messages}):
+        finish_reason = choice.get("finish_reason") or finish_reason
+        delta = choice.get("delta") or {}
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+        if reasoning:
+            shown = sanitize_for_terminal(reasoning)
+            shown = _DIM.format(shown) if sys.stderr.isatty() else shown
+            print(shown, end="", file=sys.stderr, flush=True)
+            is_in_reasoning = True
+        content = delta.get("content")
+        if content:
+            if is_in_reasoning:
                 write_line(sys.stderr, "")
-            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
-            pieces.append(text)
-            is_thinking = False
+            shown = sanitize_for_terminal(content) if sys.stdout.isatty() else content
+            print(shown, end="", flush=True)
+            pieces.append(content)
+            is_in_reasoning = False
     print(flush=True)
-    if finish is None:
-        raise LaunchError("The answer broke off.")
-    if finish == "length":
-        write_line(sys.stderr, "(The answer reached its token limit.)")
+    if finish_reason is None:
+        raise LaunchError("The server ended the stream before the response was complete.")
+    if finish_reason == "length":
+        write_line(sys.stderr, "(The response was cut off at its token limit.)")
     return "".join(pieces)
 
 
-def _choices(address: ServerAddress, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    sent = {"content": json.dumps(body), "headers": {"content-type": "application/json"}}
+def _stream_choices(address: ServerAddress, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the choices of each chunk of a streamed chat completion."""
+    content, headers = json.dumps(body), {"content-type": "application/json"}
     try:
         with (
-            address.client(timeout_s=None) as http,
-            http.stream("POST", "/v1/chat/completions", **sent) as response,  # type: ignore[arg-type]
+            address.open_client(timeout_s=None) as http,
+            http.stream(
+                "POST", "/v1/chat/completions", content=content, headers=headers
+            ) as response,
         ):
             if not response.is_success:
-                raise LaunchError(refusal(response.status_code, response.read()))
-            rest = b""
-            for data in response.iter_bytes():  # `iter_lines` also splits at U+2028
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        if "error" in (event := json.loads(line[5:])):
-                            raise LaunchError(refusal(response.status_code, line[5:]))
-                        yield from event.get("choices") or ()
+                raise LaunchError(format_http_error(response.status_code, response.read()))
+            for data in _iter_sse_data(response):
+                chunk = json.loads(data)
+                if "error" in chunk:
+                    raise LaunchError(format_http_error(response.status_code, data))
+                yield from chunk.get("choices") or ()
     except (httpx.HTTPError, ValueError) as error:
-        raise address.unreachable(error) from error
+        raise address.build_connection_error(error) from error
+
+
+def _iter_sse_data(response: httpx.Response) -> Iterator[bytes]:
+    """Yield the data of each server-sent event, except the final `[DONE]`."""
+    # httpx's `iter_lines` would also split at U+2028, which JSON allows inside a string.
+    partial_line = b""
+    for received in response.iter_bytes():
+        *lines, partial_line = (partial_line + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                yield line[5:]

@@ -1,4 +1,4 @@
-"""`dyn status`, `wait`, `stop`, `scale`, `reload` and `logs`."""
+"""`dyn wait`, `dyn stop`, `dyn scale`, `dyn reload` and `dyn logs`."""
 
 import os
 import sys
@@ -7,124 +7,100 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-from msgspec.structs import asdict
-
 from dyn_cli.commands.manage.servers import ServerNotRunning, find_server, list_running_servers
+from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.ipc.admin import AdminRequest, ServerInfo, StopRequest
-from dyn_cli.ipc.control import WorkerUpdate
-from dyn_cli.ipc.status import ServerStatus, WorkerState, WorkerStatus
+from dyn_cli.ipc.admin import ReloadRequest, ScaleRequest, ServerInfo
 from dyn_cli.launcher.admin.registry import ServerRegistry
-from dyn_cli.launcher.console.plain import Console, write_line
+from dyn_cli.launcher.console.plain import Console
 
-_POLL_S = 0.1
-_APPEAR_S = 10  # `dyn serve &` has no record for its first moments
-_ANSWER_S = 10
-_STATES: dict[str, WorkerState] = {"starting": "starting", "listening": "ready", "parked": "parked"}
-
-
-def status(name: str | None, environ: Mapping[str, str], *, as_json: bool) -> bool:
-    """False unless all that are shown are ready. Without a name, text shows every tree."""
-    shows_all = not (name or as_json or environ.get("DYN_URL"))
-    trees = (list_running_servers(environ) if shows_all else []) or [find_server(name, environ)]
-    described = [tree.describe() for tree in trees]
-    for tree, about in zip(trees, described, strict=True):
-        _show(about, tree.status(), as_json=as_json)
-    return all(about.state == "ready" for about in described)
+_POLL_INTERVAL_S = 0.1
+# In `dyn serve & dyn wait`, the server has not registered yet when the wait begins.
+_REGISTRATION_TIMEOUT_S = 10
 
 
-def wait(name: str | None, environ: Mapping[str, str], timeout_s: float | None) -> ServerInfo:
-    started, tree = time.monotonic(), None
+def wait_until_ready(
+    name: str | None, environ: Mapping[str, str], timeout_s: float | None
+) -> ServerInfo:
+    """Poll a server until it is ready. Raise if it stops, exits or exceeds `timeout_s`."""
+    started_at = time.monotonic()
+    registration_timeout_s = _REGISTRATION_TIMEOUT_S if timeout_s is None else timeout_s
+    server = None
     while True:
-        waited_s = time.monotonic() - started
+        waited_s = time.monotonic() - started_at
         try:
-            tree = tree or find_server(name, environ)
-            if (about := tree.describe()).state == "ready":
-                return about
+            server = server or find_server(name, environ)
+            info = server.describe()
         except ServerNotRunning:
-            if tree or waited_s >= (_APPEAR_S if timeout_s is None else timeout_s):
+            if server or waited_s >= registration_timeout_s:
                 raise
         else:
-            if about.state == "stopping" or (timeout_s is not None and waited_s >= timeout_s):
-                raise LaunchError(f"{about.name} is {about.state} after {waited_s:.0f} s.")
-        time.sleep(_POLL_S)
+            if info.state == "ready":
+                return info
+            if info.state == "stopping" or (timeout_s is not None and waited_s >= timeout_s):
+                raise LaunchError(
+                    f"The server {info.name} is not ready after {waited_s:.0f} s: it is "
+                    f"{info.state}."
+                )
+        time.sleep(_POLL_INTERVAL_S)
 
 
-def stop(name: str | None, environ: Mapping[str, str], *, force: bool) -> None:
-    tree = find_server(name, environ)
-    tree.order(StopRequest(force), timeout_s=_ANSWER_S)
-    Console().say(f"Stopped {tree.name}.")
+def stop_server(name: str | None, environ: Mapping[str, str], *, force: bool) -> None:
+    server = find_server(name, environ)
+    server.stop(force=force)
+    Console().info(f"Stopped {server.name}.")
 
 
-def change(
-    order: AdminRequest, name: str | None, environ: Mapping[str, str], *, as_json: bool
+def change_server(
+    request: ScaleRequest | ReloadRequest,
+    name: str | None,
+    environ: Mapping[str, str],
+    *,
+    as_json: bool,
 ) -> None:
-    tree = find_server(name, environ)
-    about = tree.order(order, Console().line)
-    if found := tree.status():  # a frontend may not have heard yet of those that were removed
-        staying = {worker.id for worker in about.workers}
-        found.workers = [worker for worker in found.workers if worker.id in staying]
-    _show(about, found, as_json=as_json)
+    """Scale or reload a server, show the launcher's progress, and print the new status."""
+    server = find_server(name, environ)
+    info = server.send(request, Console().log_line)
+    status = server.fetch_status()
+    if status:
+        # A frontend may still list workers that the launcher has just removed.
+        current_ids = {worker.id for worker in info.workers}
+        status.workers = [worker for worker in status.workers if worker.id in current_ids]
+    print_status(info, status, as_json=as_json)
 
 
-def logs(name: str | None, environ: Mapping[str, str], *, follow: bool) -> None:
-    """Also of a tree that has ended, which is when they are most wanted."""
-    tree = None
+def print_logs(name: str | None, environ: Mapping[str, str], *, follow: bool) -> None:
+    """Print the log of a detached server, or the last log of one that has exited."""
+    server = None
     try:
-        about = (tree := find_server(name, environ)).describe()
+        server = find_server(name, environ)
+        log_path = _get_log_path(server.describe())
     except ServerNotRunning:
-        if not (path := _old_log(name, ServerRegistry.open(environ))):
+        last_log = _find_last_log(name, ServerRegistry.open(environ))
+        if last_log is None:
             raise
-    else:
-        if about.log is None:
-            raise ConfigError(
-                f"{about.name} logs to where it was started. --dyn-detach keeps a log."
-            )
-        path = Path(about.log)
-    with suppress(BrokenPipeError, KeyboardInterrupt), path.open("rb") as log:
+        log_path = last_log
+    with suppress(BrokenPipeError, KeyboardInterrupt), log_path.open("rb") as log:
         while True:
-            goes_on = follow and tree in list_running_servers(environ)
+            # Check before reading, so that the last read comes after the server's last line.
+            keep_following = follow and server in list_running_servers(environ)
             while data := log.read(2**16):
                 os.write(sys.stdout.fileno(), data)
-            if not goes_on:
+            if not keep_following:
                 return
-            time.sleep(_POLL_S)
+            time.sleep(_POLL_INTERVAL_S)
 
 
-def _old_log(name: str | None, registry: ServerRegistry) -> Path | None:
-    found = [path for path in registry.folder.glob("*.log") if name in (None, path.stem)]
-    return max(found, key=lambda path: path.stat().st_mtime, default=None)
+def _get_log_path(info: ServerInfo) -> Path:
+    if info.log is None:
+        raise ConfigError(
+            f"The server {info.name} has no log file, because it logs to the terminal that started "
+            "it. Only a server started with --dyn-detach has one."
+        )
+    return Path(info.log)
 
 
-def _show(about: ServerInfo, found: ServerStatus | None, *, as_json: bool) -> None:
-    """Without a frontend's status, as for `dyn worker`, it shows the launcher's own view."""
-    workers = found.workers if found else list(map(_as_status, about.workers))
-    if as_json:
-        whole = about.facts() | {"workers": workers} | (asdict(found) if found else {})
-        return write_line(sys.stdout, msgspec.json.encode(whole).decode())
-    shows_pools = len({worker.pool for worker in workers}) > 1
-    rows = [_row(worker, shows_pool=shows_pools) for worker in workers]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    head = f"{about.name}: {about.state} at {about.url}, pid {about.pid}"
-    return write_line(sys.stdout, "\n".join([head, *lines]))
-
-
-def _row(worker: WorkerStatus, *, shows_pool: bool) -> list[str]:
-    backend = worker.engine["backend"] if worker.engine else "-"
-    row = [worker.id, worker.state, backend, f"{worker.restarts} restarts", worker.model]
-    return [*row, worker.pool] if shows_pool else row
-
-
-def _as_status(known: WorkerUpdate) -> WorkerStatus:
-    return WorkerStatus(
-        id=known.id,
-        model=known.model,
-        pool=known.pool,
-        pid=None,
-        state=_STATES.get(known.state, "dead"),
-        restarts=known.restarts,
-        engine={"backend": known.engine.backend} if known.engine else None,
-        ranks=[],
-    )
+def _find_last_log(name: str | None, registry: ServerRegistry) -> Path | None:
+    """Return the log of the server called `name`, or without a name the most recent log."""
+    paths = [path for path in registry.directory.glob("*.log") if name in (None, path.stem)]
+    return max(paths, key=lambda path: path.stat().st_mtime, default=None)

@@ -1,4 +1,4 @@
-"""A running tree, as the commands that look after it see it."""
+"""Finds the user's running servers on this machine, and sends requests to their launchers."""
 
 import asyncio
 import socket
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dyn_cli.commands.manage.address import DEFAULT_URL, ServerAddress
+from dyn_cli.commands.manage.address import DEFAULT_URL, ServerAddress, strip_api_path
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.sources import read_environment
 from dyn_cli.core.errors import ConfigError, LaunchError, LinkError
@@ -24,111 +24,145 @@ from dyn_cli.ipc.snapshots import gather_snapshots
 from dyn_cli.ipc.status import ServerStatus
 from dyn_cli.launcher.admin.registry import ServerRegistry
 
-_ANSWER_S = 10
+_REPLY_TIMEOUT_S = 10
 
 
 class ServerNotRunning(LaunchError):
-    pass
+    """The server that a command addresses does not exist, or has exited."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunningServer:
+    """A server on this machine, which is controlled through its launcher's admin socket."""
+
     name: str
-    desk: Path
+    admin_socket: Path
 
     def describe(self) -> ServerInfo:
-        return self.order(DescribeRequest(), timeout_s=_ANSWER_S)
+        """Return the launcher's view of the server."""
+        return self.send(DescribeRequest(), timeout_s=_REPLY_TIMEOUT_S)
 
-    def status(self) -> ServerStatus | None:
-        """None while no frontend answers."""
-        shares = asyncio.run(gather_snapshots(self.describe().frontends))
-        for other in shares[1:]:
-            shares[0].status.add(other.status)
-        return shares[0].status if shares else None
+    def fetch_status(self) -> ServerStatus | None:
+        """Return the combined status of all frontends, or None if no frontend responds."""
+        snapshots = asyncio.run(gather_snapshots(self.describe().frontends))
+        if not snapshots:
+            return None
+        status = snapshots[0].status
+        for other in snapshots[1:]:
+            status.add(other.status)
+        return status
 
-    def order(
+    def stop(self, *, force: bool) -> None:
+        """Stop the server, and wait until its launcher has exited."""
+        self.send(StopRequest(force), timeout_s=_REPLY_TIMEOUT_S)
+
+    def send(
         self,
-        order: AdminRequest,
-        on_line: Callable[[str, str], None] = lambda *_: None,
+        request: AdminRequest,
+        on_log_line: Callable[[LogLine], None] = lambda _: None,
         timeout_s: float | None = None,
     ) -> ServerInfo:
+        """Send a request, and return the server's state once the launcher has carried it out.
+
+        `on_log_line` receives what the launcher logs meanwhile. If the request fails, this raises
+        the launcher's error.
+        """
         try:
-            with socket.socket(socket.AF_UNIX) as desk:
-                desk.settimeout(timeout_s)
-                desk.connect(str(self.desk))
-                desk.sendall(encode_frame(order))
-                while isinstance(reply := receive_blocking(desk, AdminReply), LogLine):
-                    on_line(reply.source, reply.text)
-                if isinstance(order, StopRequest):
-                    desk.settimeout(None)
-                    desk.recv(1)
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(timeout_s)
+                connection.connect(str(self.admin_socket))
+                connection.sendall(encode_frame(request))
+                while isinstance(reply := receive_blocking(connection, AdminReply), LogLine):
+                    on_log_line(reply)
+                if isinstance(request, StopRequest):
+                    # The connection closes when the launcher exits, after draining its requests.
+                    connection.settimeout(None)
+                    connection.recv(1)
         except (TimeoutError, BlockingIOError):
-            raise LaunchError(f"{self.name} does not answer. Is its launcher stopped?") from None
+            raise LaunchError(
+                f"The server {self.name} does not respond. Its launcher process may be suspended."
+            ) from None
         except (OSError, LinkError) as error:
-            raise ServerNotRunning(f"{self.name} has ended.") from error
+            raise ServerNotRunning(f"The server {self.name} has exited.") from error
         if reply.failure:
             raise reply.failure.error()
-        description: ServerInfo = reply.tree
-        return description
+        info: ServerInfo = reply.server
+        return info
 
 
 def list_running_servers(environ: Mapping[str, str]) -> list[RunningServer]:
-    return [RunningServer(*found) for found in ServerRegistry.open(environ).running().items()]
+    sockets = ServerRegistry.open(environ).list_running()
+    return [RunningServer(name, admin_socket) for name, admin_socket in sockets.items()]
 
 
 def find_server(
-    name: str | None, environ: Mapping[str, str], *, with_http: bool = False
+    name: str | None, environ: Mapping[str, str], *, needs_http: bool = False
 ) -> RunningServer:
-    """Without a name: the one at `DYN_URL`, as under `dyn run`, or else the only one."""
-    every = [tree for tree in list_running_servers(environ) if not with_http or _has_http(tree)]
-    names = ", ".join(tree.name for tree in every)
+    """Return the server called `name`.
+
+    Without a name, return the server at `DYN_URL`, which `dyn run` sets, or else the only one that
+    is running. `needs_http` leaves out every `dyn worker`.
+    """
+    servers = list_running_servers(environ)
+    if needs_http:
+        servers = [server for server in servers if _serves_http(server)]
+    url = environ.get("DYN_URL")
     if name:
-        found, what = [tree for tree in every if tree.name == name], f" named {name}"
-    elif url := environ.get("DYN_URL"):
-        found, what = [tree for tree in every if _is_at(tree, url)], f" at DYN_URL, {url},"
+        matches, wanted = [s for s in servers if s.name == name], f"server named {name}"
+    elif url:
+        matches, wanted = [s for s in servers if _has_url(s, url)], f"server at DYN_URL ({url})"
     else:
-        found, what = every, ""
-    if len(found) > 1:
-        raise ConfigError(f"Several trees are running: {names}. Pick one with --dyn-name.")
-    if not found:
-        fix = f"These are: {names}." if every else "`dyn serve --dyn-detach` starts one."
-        raise ServerNotRunning(
-            f"No tree{what} {'serves HTTP' if with_http else 'is running'}. {fix}"
+        matches, wanted = servers, "server"
+    names = ", ".join(server.name for server in servers)
+    if len(matches) > 1:
+        raise ConfigError(f"Several servers are running: {names}. Pick one with --dyn-name.")
+    if not matches:
+        fix = (
+            f"Running servers: {names}." if servers else "Start one with `dyn serve --dyn-detach`."
         )
-    return found[0]
+        raise ServerNotRunning(
+            f"No {wanted} is {'serving HTTP' if needs_http else 'running'}. {fix}"
+        )
+    return matches[0]
 
 
 def find_address(
     url: str | None, name: str | None, api_key: str | None, environ: Mapping[str, str]
 ) -> ServerAddress:
-    """A tree of the user's own also gives its key. Failing all else, it is the usual port."""
+    """Return the address for an HTTP command such as `dyn chat`.
+
+    The first of these applies: `url`, a running server of the user's (which also supplies its API
+    key), `DYN_URL`, and the default port of this machine.
+    """
     if url and name and name != environ.get("DYN_NAME"):
-        raise ConfigError("Give either a URL or --dyn-name.")
-    listed = _first_key(environ.get("DYN_API_KEY")) or environ.get(VLLM_API_KEY)
+        raise ConfigError("A URL and --dyn-name both choose the server. Keep one.")
+    env_key = _read_api_key(environ)
     if not url:
         try:
-            tree = find_server(name, environ, with_http=True).describe()
-            return ServerAddress.parse(tree.url, api_key or tree.api_key or listed)
+            info = find_server(name, environ, needs_http=True).describe()
+            return ServerAddress.parse(info.url, api_key or info.api_key or env_key)
         except ServerNotRunning:
             if name:
                 raise
-    return ServerAddress.parse(url or environ.get("DYN_URL") or DEFAULT_URL, api_key or listed)
+    return ServerAddress.parse(url or environ.get("DYN_URL") or DEFAULT_URL, api_key or env_key)
 
 
-def _first_key(variable: str | None) -> str | None:
-    """The variable may list several, as for `dyn serve`."""
-    keys = read_environment({"DYN_API_KEY": variable}).settings["api-key"].value if variable else ()
-    return next(iter(keys), None)
+def _read_api_key(environ: Mapping[str, str]) -> str | None:
+    """Return the first key in `DYN_API_KEY`, which may list several, or else `VLLM_API_KEY`."""
+    keys = ()
+    if environ.get("DYN_API_KEY"):
+        keys = read_environment({"DYN_API_KEY": environ["DYN_API_KEY"]}).options["api-key"].value
+    return next(iter(keys), environ.get(VLLM_API_KEY))
 
 
-def _has_http(tree: RunningServer) -> bool:
-    """A `dyn worker` has none."""
+def _serves_http(server: RunningServer) -> bool:
+    """Return False for a `dyn worker`. A server that does not respond might serve HTTP."""
     with suppress(LaunchError):
-        return bool(tree.describe().frontends)
+        return bool(server.describe().frontends)
     return True
 
 
-def _is_at(tree: RunningServer, url: str) -> bool:
+def _has_url(server: RunningServer, url: str) -> bool:
     with suppress(LaunchError):
-        return tree.describe().url == url.rstrip("/").removesuffix("/v1")
+        return server.describe().url == strip_api_path(url)
     return False

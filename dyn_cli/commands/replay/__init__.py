@@ -1,1 +1,1 @@
-"""`dyn replay`: a trace, on a virtual clock, through the real router and scheduler."""
+"""`dyn replay`: runs a trace through the real router and scheduler, on a virtual clock."""

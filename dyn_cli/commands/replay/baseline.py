@@ -1,9 +1,9 @@
-"""NVIDIA Dynamo's KV router, as its documentation defines it, to compare policies with.
+"""A reimplementation of NVIDIA Dynamo's KV router from its documentation, to compare dyn's with.
 
-    cost = scale * (blocks waiting for prefill + the prompt's uncached blocks) + active blocks
+    cost = prefill_weight * (blocks awaiting prefill + the prompt's uncached blocks) + active blocks
 
-A block that several open requests share is active once, and each request also has a partial last
-block of its own. Ties are broken at random.
+A block that several running requests share counts as active once, and each request also has a
+partial last block of its own. Ties are broken at random.
 """
 
 from collections import Counter
@@ -16,53 +16,61 @@ from dyn_cli.core.blocks import BlockHash, CacheEvent, hash_blocks, root_hash
 from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
 from dyn_cli.router.prefix_index import PrefixIndex, depth_of
 
-SCALES = {"dynamo": 1, "dynamo-tuned": 10}
+DYNAMO_PREFILL_WEIGHTS = {"dynamo": 1, "dynamo-tuned": 10}
+"""The weight for each `--policy`. 1 is Dynamo's default."""
 
 
 @dataclass(slots=True)
-class _Member:
+class _DynamoTarget:
+    """The load that the router tracks for one rank."""
+
     slot: int
+    """The rank's bit position in the prefix index."""
     load: TargetLoad = field(default_factory=TargetLoad)
-    active: Counter[BlockHash] = field(default_factory=Counter)
+    active_blocks: Counter[BlockHash] = field(default_factory=Counter)
+    """The number of running requests that use each block."""
 
 
 class DynamoRouter:
+    """Routes each request to the rank with the lowest cost."""
+
     def __init__(
-        self, scale: float, targets: Sequence[RouteTarget], block_size: int, random: Random
+        self, prefill_weight: float, targets: Sequence[RouteTarget], block_size: int, random: Random
     ) -> None:
-        self._scale = scale
+        self._prefill_weight = prefill_weight
         self._block_size = block_size
         self._random = random
         self._index = PrefixIndex()
-        self._members = {target: _Member(slot) for slot, target in enumerate(targets)}
+        self._states = {target: _DynamoTarget(slot) for slot, target in enumerate(targets)}
 
-    def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
+    def apply_events(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
         for event in events:
-            self._index.apply(1 << self._members[target].slot, event)
+            self._index.apply(1 << self._states[target].slot, event)
 
     def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]:
-        size = self._block_size
-        hashes = hash_blocks(token_ids, size, root_hash())
-        held = self._index.overlap(hashes).get("device", [])
+        block_size = self._block_size
+        hashes = hash_blocks(token_ids, block_size, root_hash())
+        owners = self._index.overlap(hashes).get("device", [])
 
-        def uncached_tokens(member: _Member) -> int:
-            return len(token_ids) - depth_of(member.slot, held) * size
+        def count_uncached_tokens(state: _DynamoTarget) -> int:
+            return len(token_ids) - depth_of(state.slot, owners) * block_size
 
-        def cost(target: RouteTarget) -> tuple[float, float]:
-            member = self._members[target]
-            prefill_blocks = (member.load.prefill_tokens + uncached_tokens(member)) / size
-            shared = sum(1 for _ in takewhile(member.active.__contains__, hashes))
-            active_blocks = len(member.active) + member.load.requests + len(hashes) - shared
-            return self._scale * prefill_blocks + active_blocks, self._random.random()
+        def compute_cost(target: RouteTarget) -> tuple[float, float]:
+            state = self._states[target]
+            prefill_blocks = (state.load.prefill_tokens + count_uncached_tokens(state)) / block_size
+            shared = sum(1 for _ in takewhile(state.active_blocks.__contains__, hashes))
+            active_blocks = len(state.active_blocks) + state.load.requests + len(hashes) - shared
+            return self._prefill_weight * prefill_blocks + active_blocks, self._random.random()
 
-        member = self._members[target := min(self._members, key=cost)]
-        member.active.update(hashes)
+        target = min(self._states, key=compute_cost)
+        state = self._states[target]
+        state.active_blocks.update(hashes)
 
-        def release() -> None:
+        def release_blocks() -> None:
             for block_hash in hashes:
-                if others := member.active.pop(block_hash) - 1:
-                    member.active[block_hash] = others
+                other_users = state.active_blocks.pop(block_hash) - 1
+                if other_users:
+                    state.active_blocks[block_hash] = other_users
 
-        return target, LoadReservation(
-            member.load, uncached_tokens(member), len(token_ids), release
-        )
+        uncached_tokens = count_uncached_tokens(state)
+        return target, LoadReservation(state.load, uncached_tokens, len(token_ids), release_blocks)

@@ -1,4 +1,4 @@
-"""Replays a trace under each policy, and prints the comparison."""
+"""Replays a trace under each routing policy, and prints the comparison."""
 
 import math
 import signal
@@ -13,23 +13,30 @@ import msgspec
 
 from dyn_cli.backends.batching.scheduler import SchedulerConfig
 from dyn_cli.backends.sim.timing import SimTiming
-from dyn_cli.commands.charts import check_chart
-from dyn_cli.commands.replay.baseline import SCALES
-from dyn_cli.commands.replay.chart import draw_chart
-from dyn_cli.commands.replay.results import Report, Result, as_table, summarize
-from dyn_cli.commands.replay.simulation import SimulatedCluster, Simulation
+from dyn_cli.commands.replay.baseline import DYNAMO_PREFILL_WEIGHTS
+from dyn_cli.commands.replay.results import (
+    PolicyResult,
+    ReplayReport,
+    format_table,
+    save_chart,
+    summarize_simulation,
+)
+from dyn_cli.commands.replay.simulation import ClusterSimulation, SimulatedCluster
 from dyn_cli.commands.replay.trace import Trace, read_trace
+from dyn_cli.commands.reporting import check_chart_path
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.console.plain import write_line
 from dyn_cli.launcher.devices.machine import list_usable_cores
 from dyn_cli.router.policy import POLICIES
 
-_KNOWN = (*POLICIES, *SCALES)
-_USUAL = [name for name in _KNOWN if name != "random"]
+_ALL_POLICIES = (*POLICIES, *DYNAMO_PREFILL_WEIGHTS)
+_DEFAULT_POLICIES = [name for name in _ALL_POLICIES if name != "random"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplayOptions:
+    """The command-line options of `dyn replay`, which `cli/replay.py` describes."""
+
     trace: Path
     trace_block_size: int
     limit: int | None
@@ -46,81 +53,94 @@ class ReplayOptions:
     prefill_tokens_per_s: float
     context_tokens_per_s: float
     chart: Path | None
-    json: bool
+    as_json: bool
 
 
-def replay(options: ReplayOptions) -> None:
-    policies, fleet = _policies(options.policies), _fleet(options)
+def run_replay(options: ReplayOptions) -> None:
+    policies = _parse_policies(options.policies)
+    cluster = _build_cluster(options)
     if not 1e-6 <= options.speed < math.inf:
         raise ConfigError("--speed must be a number of 0.000001 or more.")
     if options.chart:
-        check_chart(options.chart)
+        check_chart_path(options.chart)
     trace = read_trace(options.trace, options.trace_block_size, options.limit)
-    if not any(arrival.fits(fleet.context_length) for arrival in trace.arrivals):
+    if not any(request.fits_in(cluster.context_length) for request in trace.requests):
         raise ConfigError(
-            f"Every request is longer than {fleet.context_length} tokens. Raise --max-model-len "
+            f"Every request is longer than {cluster.context_length} tokens. Raise --max-model-len "
             "or --cache-tokens."
         )
+
     write_line(
-        sys.stderr, f"Replaying {len(trace.arrivals):,} requests under {', '.join(policies)}."
+        sys.stderr, f"Replaying {len(trace.requests):,} requests under {', '.join(policies)}."
     )
-    results = _run_all(partial(_run, trace, fleet, options.speed), policies)
-    report = Report(
-        requests=len(trace.arrivals),
-        ranks=len(fleet.targets),
-        hit_rate_ceiling=trace.ceiling(fleet.limits.block_size, fleet.context_length),
-        results=results,
+    block_size = cluster.scheduler_config.block_size
+    report = ReplayReport(
+        requests=len(trace.requests),
+        ranks=len(cluster.targets),
+        hit_rate_ceiling=trace.compute_hit_rate_ceiling(block_size, cluster.context_length),
+        results=_map_in_processes(partial(_simulate, trace, cluster, options.speed), policies),
     )
-    write_line(
-        sys.stdout, msgspec.json.encode(report).decode() if options.json else as_table(report)
-    )
+    text = msgspec.json.encode(report).decode() if options.as_json else format_table(report)
+    write_line(sys.stdout, text)
     if options.chart:
-        draw_chart(report, options.chart)
+        save_chart(report, options.chart)
 
 
-def _run_all(run: Callable[[str], Result], policies: Sequence[str]) -> list[Result]:
+def _map_in_processes(
+    simulate: Callable[[str], PolicyResult], policies: Sequence[str]
+) -> list[PolicyResult]:
+    """Simulate the policies in parallel, with at most one process for each CPU core."""
     processes = min(len(policies), len(list_usable_cores()))
-    quiet_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    # With the default handler, Ctrl-C ends each child process without a traceback.
+    reset_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     try:
-        with ProcessPoolExecutor(processes, initializer=quiet_ctrl_c) as pool:
-            return list(pool.map(run, policies))
+        with ProcessPoolExecutor(processes, initializer=reset_sigint) as pool:
+            return list(pool.map(simulate, policies))
     except BrokenProcessPool as error:
         raise LaunchError(
-            "A replay was killed, perhaps for lack of memory. Lower --limit or raise --block-size."
+            "A simulation process was killed, perhaps because it ran out of memory. Lower --limit "
+            "or raise --block-size."
         ) from error
 
 
-def _run(trace: Trace, fleet: SimulatedCluster, speed: float, policy: str) -> Result:
-    return summarize(policy, Simulation(fleet, policy).play(trace, speed), len(fleet.targets))
+def _simulate(trace: Trace, cluster: SimulatedCluster, speed: float, policy: str) -> PolicyResult:
+    stats = ClusterSimulation(cluster, policy).run(trace, speed)
+    return summarize_simulation(policy, stats, len(cluster.targets))
 
 
-def _policies(given: Sequence[str]) -> list[str]:
-    names = [name.strip() for listed in given for name in listed.split(",")]
-    if unknown := [name for name in names if name not in _KNOWN]:
-        raise ConfigError(f"--policy: {unknown[0]!r} is not one of {', '.join(_KNOWN)}.")
-    return list(dict.fromkeys(names)) or _USUAL
+def _parse_policies(arguments: Sequence[str]) -> list[str]:
+    """Return the distinct policies in the values of `--policy`, each of which may list several."""
+    names = [name.strip() for argument in arguments for name in argument.split(",")]
+    unknown = [name for name in names if name not in _ALL_POLICIES]
+    if unknown:
+        raise ConfigError(f"--policy: {unknown[0]!r} is not one of {', '.join(_ALL_POLICIES)}.")
+    return list(dict.fromkeys(names)) or _DEFAULT_POLICIES
 
 
-def _fleet(options: ReplayOptions) -> SimulatedCluster:
+def _build_cluster(options: ReplayOptions) -> SimulatedCluster:
     block_size = options.block_size or options.trace_block_size
-    blocks = options.cache_tokens // block_size
-    if not blocks or (options.max_model_len or 0) > blocks * block_size:
+    num_blocks = options.cache_tokens // block_size
+    capacity = num_blocks * block_size
+    required = options.max_model_len or block_size
+    if capacity < required:
         raise ConfigError(
-            f"--cache-tokens holds {blocks * block_size} tokens in whole blocks of {block_size}, "
-            f"and must hold {options.max_model_len or block_size}. Raise it."
+            f"--cache-tokens holds {capacity} tokens in whole blocks of {block_size}, but must "
+            f"hold at least {required}. Raise it."
         )
-    rates = (options.step_ms, options.prefill_tokens_per_s, options.context_tokens_per_s)
-    if not all(map(math.isfinite, rates)):
-        raise ConfigError("--step-ms and the two rates must be finite numbers.")
+    timing = (options.step_ms, options.prefill_tokens_per_s, options.context_tokens_per_s)
+    if not all(map(math.isfinite, timing)):
+        raise ConfigError(
+            "--step-ms, --prefill-tokens-per-s and --context-tokens-per-s must be finite numbers."
+        )
     return SimulatedCluster(
         workers=options.workers,
         dp_size=options.dp_size,
-        limits=SchedulerConfig(
+        scheduler_config=SchedulerConfig(
             block_size=block_size,
-            num_blocks=blocks,
+            num_blocks=num_blocks,
             max_num_seqs=options.max_num_seqs,
             max_num_batched_tokens=options.max_num_batched_tokens,
         ),
-        context_length=options.max_model_len or blocks * block_size,
-        pace=SimTiming(*rates),
+        context_length=options.max_model_len or capacity,
+        timing=SimTiming(*timing),
     )

@@ -1,70 +1,111 @@
-"""One policy's run in figures, and the table of them."""
+"""The results of a replay, as JSON records, a table and a chart."""
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
-from dyn_cli.commands.percentiles import Spread, spread
-from dyn_cli.commands.replay.simulation import Tally
+from dyn_cli.commands.replay.simulation import SimulationStats
+from dyn_cli.commands.reporting import LatencySummary, save_figure, summarize_latencies
+
+_HEADERS = (
+    *("policy", "hit rate", "TTFT mean", "p50", "p90", "p99", "ITL p50", "p99"),
+    *("imbalance", "utilization", "rejected"),
+)
+_LEGEND = (
+    "TTFT is the time to first token and ITL the inter-token latency, both in milliseconds.\n"
+    "Imbalance is the busiest rank's number of requests, divided by the mean."
+)
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class PolicyResult(Struct, frozen=True, kw_only=True):
+    """The result of one routing policy. The field names are the keys of `--json`."""
+
     policy: str
     served: int
     rejected: int
+    """The number of requests that exceed the context length."""
     hit_rate: float
-    first_token_ms: Spread
-    inter_token_ms: Spread
+    """The cached share of the prompt tokens."""
+    first_token_ms: LatencySummary
+    inter_token_ms: LatencySummary
     busiest_share: float
-    """The busiest rank's requests over the mean."""
+    """The busiest rank's number of requests, divided by the mean."""
     utilization: float
-    """The share of the ranks' time that went on prefill and context."""
+    """The share of the ranks' time that was spent on prefill and attention."""
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class ReplayReport(Struct, frozen=True, kw_only=True):
+    """The results of all policies on one trace. The field names are the keys of `--json`."""
+
     requests: int
     ranks: int
     hit_rate_ceiling: float
-    results: Sequence[Result]
+    """The hit rate of a single cache of unlimited size, which no policy can exceed."""
+    results: Sequence[PolicyResult]
 
 
-def summarize(policy: str, tally: Tally, ranks: int) -> Result:
-    served = len(tally.first_token_s)
-    return Result(
+def summarize_simulation(policy: str, stats: SimulationStats, ranks: int) -> PolicyResult:
+    served = len(stats.first_token_s)
+    return PolicyResult(
         policy=policy,
         served=served,
-        rejected=tally.rejected,
-        hit_rate=tally.cached_tokens / (tally.prompt_tokens or 1),
-        first_token_ms=spread(Counter(tally.first_token_s)),
-        inter_token_ms=spread(tally.gaps_s),
-        busiest_share=max(tally.requests.values(), default=0) * ranks / (served or 1),
-        utilization=tally.busy_s / (tally.end_s * ranks or 1),
+        rejected=stats.rejected,
+        hit_rate=stats.cached_tokens / (stats.prompt_tokens or 1),
+        first_token_ms=summarize_latencies(Counter(stats.first_token_s)),
+        inter_token_ms=summarize_latencies(stats.inter_token_s),
+        busiest_share=max(stats.requests_by_target.values(), default=0) * ranks / (served or 1),
+        utilization=stats.busy_s / (stats.duration_s * ranks or 1),
     )
 
 
-def as_table(report: Report) -> str:
-    rows = [["policy", "hits", "first mean", "p50", "p90", "p99", "inter p50", "p99"]]
-    rows[0] += ["busiest", "in use", "rejected"]
-    for result in report.results:
-        first, inter = result.first_token_ms, result.inter_token_ms
-        times = (first.mean, first.p50, first.p90, first.p99, inter.p50, inter.p99)
-        rows.append([result.policy, f"{result.hit_rate:.1%}", *(f"{ms:,.0f}" for ms in times)])
-        rows[-1] += [
-            f"{result.busiest_share:.2f}",
-            f"{result.utilization:.0%}",
-            str(result.rejected),
-        ]
+def format_table(report: ReplayReport) -> str:
+    rows = [_HEADERS, *map(_format_row, report.results)]
     name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [
-        "  ".join([name.ljust(name_width), *map(str.rjust, rest, widths)]) for name, *rest in rows
+        f"{report.requests:,} requests on {report.ranks} ranks. A single cache of unlimited size "
+        f"would have a hit rate of {report.hit_rate_ceiling:.1%}.",
+        _LEGEND,
+        "",
     ]
-    return "\n".join(
-        [
-            f"{report.requests:,} requests on {report.ranks} ranks. One cache without limit would "
-            f"hit {report.hit_rate_ceiling:.1%} of their tokens.",
-            "Times to the first token and between tokens are in milliseconds.",
-            "",
-            *lines,
-        ]
+    for name, *cells in rows:
+        lines.append("  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]))
+    return "\n".join(lines)
+
+
+def _format_row(result: PolicyResult) -> tuple[str, ...]:
+    ttft, itl = result.first_token_ms, result.inter_token_ms
+    return (
+        result.policy,
+        f"{result.hit_rate:.1%}",
+        *(f"{ms:,.0f}" for ms in (ttft.mean, ttft.p50, ttft.p90, ttft.p99, itl.p50, itl.p99)),
+        f"{result.busiest_share:.2f}",
+        f"{result.utilization:.0%}",
+        str(result.rejected),
     )
+
+
+def save_chart(report: ReplayReport, path: Path) -> None:
+    """Draw the hit rate and the latencies as bar charts, with one bar for each policy."""
+    from matplotlib.figure import Figure  # an optional dependency
+
+    results = report.results
+    panels = {
+        "Cache hit rate, %": [100 * r.hit_rate for r in results],
+        "Time to first token, mean ms": [r.first_token_ms.mean for r in results],
+        "Time to first token, p99 ms": [r.first_token_ms.p99 for r in results],
+        "Inter-token latency, p99 ms": [r.inter_token_ms.p99 for r in results],
+    }
+    figure = Figure(figsize=(13, 1.4 + 0.4 * len(results)), layout="constrained")
+    figure.suptitle(f"{report.requests:,} requests on {report.ranks} ranks")
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
+        axes.bar_label(axes.barh([r.policy for r in results], values), fmt="{:,.0f}", padding=3)
+        axes.set_title(title)
+        axes.margins(x=0.3)
+    hit_axes = all_axes[0]
+    hit_axes.axvline(100 * report.hit_rate_ceiling, color="gray", linestyle=":", label="ceiling")
+    hit_axes.legend(loc="lower right")
+    hit_axes.invert_yaxis()
+    save_figure(figure, path)

@@ -1,6 +1,11 @@
-"""A fleet on a virtual clock. Only time and the model are made up."""
+"""A discrete-event simulation of a cluster of workers.
+
+The router, the batch scheduler and the block pool are the real ones. Only the clock and the model
+are simulated.
+"""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +22,7 @@ from dyn_cli.backends.batching.scheduler import (
     TokenChunk,
 )
 from dyn_cli.backends.sim.timing import SimTiming
-from dyn_cli.commands.replay.baseline import SCALES, DynamoRouter
+from dyn_cli.commands.replay.baseline import DYNAMO_PREFILL_WEIGHTS, DynamoRouter
 from dyn_cli.commands.replay.trace import Trace
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import Request, Sampling
@@ -25,140 +30,163 @@ from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import KvRouter
 
-_TOKEN = SampledToken([0])  # no prompt has this id
+_OUTPUT_TOKEN = SampledToken([0])  # no prompt has this id, so outputs never match a later prompt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SimulatedCluster:
+    """The size of the cluster, and the capacity and speed of each of its identical ranks."""
+
     workers: int
     dp_size: int
-    limits: SchedulerConfig
+    scheduler_config: SchedulerConfig
     context_length: int
-    pace: SimTiming
+    timing: SimTiming
 
     @property
     def targets(self) -> list[RouteTarget]:
         return [
-            RouteTarget(f"worker-{n}", r) for n in range(self.workers) for r in range(self.dp_size)
+            RouteTarget(f"worker-{index}", dp_rank)
+            for index in range(self.workers)
+            for dp_rank in range(self.dp_size)
         ]
 
 
 @dataclass(slots=True)
-class Tally:
-    """What one run saw. Times are in seconds."""
+class SimulationStats:
+    """The measurements of one simulation. Times are virtual seconds."""
 
     first_token_s: list[float] = field(default_factory=list)
-    gaps_s: Counter[float] = field(default_factory=Counter)
-    """Between a request's tokens, to a tenth of a millisecond."""
-    requests: Counter[RouteTarget] = field(default_factory=Counter)
+    inter_token_s: Counter[float] = field(default_factory=Counter)
+    """A histogram of the gaps between a request's tokens, in buckets of 0.1 ms."""
+    requests_by_target: Counter[RouteTarget] = field(default_factory=Counter)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     rejected: int = 0
     busy_s: float = 0
-    """Spent on prefill and context, over all ranks."""
-    end_s: float = 0
+    """The time that all ranks together spent on prefill and attention, without fixed step costs."""
+    duration_s: float = 0
 
 
-class _Routing(Protocol):
-    def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None: ...
+class _ReplayRouter(Protocol):
+    """The interface that dyn's router and the Dynamo baseline present to the simulation."""
+
+    def apply_events(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None: ...
 
     def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]: ...
 
 
-class _DynRouting:
-    def __init__(self, policy: str, fleet: SimulatedCluster, random: Random) -> None:
-        self._router, self._targets = KvRouter(POLICIES[policy], random), fleet.targets
-        self.apply = self._router.apply
+class _KvRouterAdapter:
+    """dyn's own router as a `_ReplayRouter`."""
+
+    def __init__(self, policy: str, cluster: SimulatedCluster, random: Random) -> None:
+        self._router = KvRouter(POLICIES[policy], random)
+        self._targets = cluster.targets
+        config = cluster.scheduler_config
         for target in self._targets:
-            self._router.add(target, fleet.limits.block_size, fleet.limits.num_blocks)
+            self._router.add(target, config.block_size, config.num_blocks)
+
+    def apply_events(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
+        self._router.apply(target, events)
 
     def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]:
-        quote = self._router.choose(self._targets, token_ids)
-        return quote.target, self._router.reserve(quote)
+        candidate = self._router.choose(self._targets, token_ids)
+        return candidate.target, self._router.reserve(candidate)
 
 
 @dataclass(slots=True)
-class _Open:
+class _SimulatedRequest:
+    """The frontend's state for a request that is running."""
+
     reservation: LoadReservation
-    last_s: float
-    """When it arrived, or had its latest token."""
+    last_event_s: float
+    """The time of the request's latest token, or of its arrival."""
 
 
-class Simulation:
-    def __init__(self, fleet: SimulatedCluster, policy: str, seed: int = 0) -> None:
-        self.tally = Tally()
-        self._fleet = fleet
-        self._routing: _Routing
-        if policy in SCALES:
-            size = fleet.limits.block_size
-            self._routing = DynamoRouter(SCALES[policy], fleet.targets, size, Random(seed))
-        else:
-            self._routing = _DynRouting(policy, fleet, Random(seed))
-        self._schedulers = {target: BatchScheduler(fleet.limits) for target in fleet.targets}
-        self._stepping: set[RouteTarget] = set()
-        self._open: dict[ScheduledRequest, _Open] = {}
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = count()
+class ClusterSimulation:
+    """One run of a trace on a simulated cluster, under one routing policy."""
+
+    def __init__(self, cluster: SimulatedCluster, policy: str, seed: int = 0) -> None:
+        self._stats = SimulationStats()
+        self._cluster = cluster
+        self._router = _build_router(policy, cluster, Random(seed))
+        self._schedulers = {t: BatchScheduler(cluster.scheduler_config) for t in cluster.targets}
+        self._busy_targets: set[RouteTarget] = set()
+        self._running: dict[ScheduledRequest, _SimulatedRequest] = {}
+        # A heap of (time, serial number, action). The number keeps simultaneous events in order.
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial_numbers = count()
         self._now_s = 0.0
 
-    def play(self, trace: Trace, speed: float) -> Tally:
-        start_ms = trace.arrivals[0].timestamp
-        for arrival in trace.arrivals:
-            self.run_until((arrival.timestamp - start_ms) / 1000 / speed)
-            if arrival.fits(self._fleet.context_length):
-                self.submit(trace.token_ids(arrival), arrival.max_tokens)
+    def run(self, trace: Trace, speed: float) -> SimulationStats:
+        """Submit each request at its time, divided by `speed`, and run until all have finished."""
+        first_ms = trace.requests[0].timestamp
+        for request in trace.requests:
+            self._run_until((request.timestamp - first_ms) / 1000 / speed)
+            if request.fits_in(self._cluster.context_length):
+                self._submit(trace.build_token_ids(request), request.max_tokens)
             else:
-                self.tally.rejected += 1
-        self.run_until(float("inf"))
-        return self.tally
+                self._stats.rejected += 1
+        self._run_until(math.inf)
+        return self._stats
 
-    def run_until(self, time_s: float) -> None:
-        while self._agenda and self._agenda[0][0] < time_s:
-            self._now_s, _, action = heapq.heappop(self._agenda)
-            self.tally.end_s = self._now_s
+    def _run_until(self, time_s: float) -> None:
+        while self._events and self._events[0][0] < time_s:
+            self._now_s, _, action = heapq.heappop(self._events)
+            self._stats.duration_s = self._now_s
             action()
         self._now_s = time_s
 
-    def submit(self, token_ids: list[int], max_tokens: int) -> ScheduledRequest:
-        target, reservation = self._routing.route(token_ids)
+    def _call_later(self, delay_s: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self._now_s + delay_s, next(self._serial_numbers), action))
+
+    def _submit(self, token_ids: list[int], max_tokens: int) -> None:
+        target, reservation = self._router.route(token_ids)
         request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
-        self._open[job := ScheduledRequest(request, list(token_ids))] = _Open(
-            reservation, self._now_s
-        )
-        self._schedulers[target].add(job)
-        self.tally.requests[target] += 1
-        if target not in self._stepping:
-            self._stepping.add(target)
-            self._after(0, partial(self._step, target, []))
-        return job
+        seq = ScheduledRequest(request, list(token_ids))
+        self._running[seq] = _SimulatedRequest(reservation, self._now_s)
+        self._schedulers[target].add(seq)
+        self._stats.requests_by_target[target] += 1
+        if target not in self._busy_targets:
+            self._busy_targets.add(target)
+            self._call_later(0, partial(self._step, target, []))
 
-    def _after(self, delay_s: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (self._now_s + delay_s, next(self._order), action))
-
-    def _step(self, target: RouteTarget, done: Sequence[TokenChunk]) -> None:
-        """Ends one step and begins the next."""
+    def _step(self, target: RouteTarget, computed: Sequence[TokenChunk]) -> None:
+        """Complete the engine step that computed these chunks, and schedule the rank's next one."""
         scheduler = self._schedulers[target]
-        for chunk in done:
-            if output := scheduler.complete(chunk, _TOKEN if chunk.samples else None):
-                self._deliver(chunk.job, finished=output.finish is not None)
-        if events := scheduler.pool.take_events():
-            self._routing.apply(target, events)
-        if chunks := scheduler.schedule():
-            seconds = self._fleet.pace.step_s(chunks)
-            self.tally.busy_s += seconds - self._fleet.pace.step_ms / 1000
-            self._after(seconds, partial(self._step, target, chunks))
-        else:
-            self._stepping.remove(target)
+        for chunk in computed:
+            output = scheduler.complete(chunk, _OUTPUT_TOKEN if chunk.needs_sampling else None)
+            if output:
+                self._record_token(chunk.seq, is_last=output.finish is not None)
+        events = scheduler.pool.take_events()
+        if events:
+            self._router.apply_events(target, events)
+        chunks = scheduler.schedule()
+        if not chunks:
+            self._busy_targets.remove(target)
+            return
+        timing = self._cluster.timing
+        step_s = timing.compute_step_s(chunks)
+        self._stats.busy_s += step_s - timing.step_ms / 1000
+        self._call_later(step_s, partial(self._step, target, chunks))
 
-    def _deliver(self, job: ScheduledRequest, *, finished: bool) -> None:
-        request, tally = self._open[job], self.tally
-        waited_s, request.last_s = self._now_s - request.last_s, self._now_s
-        if job.generated == 1:
+    def _record_token(self, seq: ScheduledRequest, *, is_last: bool) -> None:
+        request, stats = self._running[seq], self._stats
+        latency_s = self._now_s - request.last_event_s
+        request.last_event_s = self._now_s
+        if seq.num_generated == 1:
             request.reservation.prefilled()
-            tally.first_token_s.append(waited_s)
-            tally.prompt_tokens += len(job.request.token_ids)
-            tally.cached_tokens += job.cached_tokens or 0
+            stats.first_token_s.append(latency_s)
+            stats.prompt_tokens += len(seq.request.token_ids)
+            stats.cached_tokens += seq.cached_tokens or 0
         else:
-            tally.gaps_s[round(waited_s, 4)] += 1
-        if finished:
-            self._open.pop(job).reservation.release()
+            stats.inter_token_s[round(latency_s, 4)] += 1
+        if is_last:
+            self._running.pop(seq).reservation.release()
+
+
+def _build_router(policy: str, cluster: SimulatedCluster, random: Random) -> _ReplayRouter:
+    if policy in DYNAMO_PREFILL_WEIGHTS:
+        block_size = cluster.scheduler_config.block_size
+        return DynamoRouter(DYNAMO_PREFILL_WEIGHTS[policy], cluster.targets, block_size, random)
+    return _KvRouterAdapter(policy, cluster, random)

@@ -1,4 +1,8 @@
-"""Reads a trace in Mooncake's format: JSON lines, with each prompt as the ids of its blocks."""
+"""Reads a request trace in Mooncake's format.
+
+Each line is a JSON object for one request. The trace holds no text: a prompt is a list of hash ids,
+one for each block of tokens, and prompts share a prefix as far as they share ids.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -10,89 +14,109 @@ import msgspec
 
 from dyn_cli.core.errors import ConfigError
 
-_Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
+class TraceRequest(msgspec.Struct, frozen=True):
+    """One line of a trace. Lengths are in tokens."""
 
-class Arrival(msgspec.Struct, frozen=True):
     timestamp: Annotated[float, msgspec.Meta(ge=0, lt=1e18)]
-    """In milliseconds."""
+    """The arrival time in milliseconds."""
     input_length: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-    output_length: _Length
+    output_length: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
     hash_ids: list[int]
 
     @property
     def max_tokens(self) -> int:
+        """The output length, raised to the one token that every request generates."""
         return max(self.output_length, 1)
 
-    def fits(self, context_length: int) -> bool:
+    def fits_in(self, context_length: int) -> bool:
         return self.input_length + self.max_tokens <= context_length
 
 
 class Trace(msgspec.Struct, frozen=True):
-    arrivals: Sequence[Arrival]
-    """In order of time. An id stands for a block together with all before it, and counts from 1."""
+    """The requests of a trace, in order of arrival.
+
+    Hash ids are renumbered from 1, so that each id identifies a block and all the blocks before it.
+    """
+
+    requests: Sequence[TraceRequest]
     block_size: int
+    """The number of tokens that a hash id stands for."""
 
-    def token_ids(self, arrival: Arrival) -> list[int]:
-        tokens = list(chain.from_iterable(repeat(n, self.block_size) for n in arrival.hash_ids))
-        del tokens[arrival.input_length :]
-        return tokens
+    def build_token_ids(self, request: TraceRequest) -> list[int]:
+        """Return a prompt for the request, in which each block repeats its hash id as a token."""
+        token_ids = list(chain.from_iterable(repeat(n, self.block_size) for n in request.hash_ids))
+        del token_ids[request.input_length :]
+        return token_ids
 
-    def ceiling(self, engine_block_size: int, context_length: int) -> float:
-        """The share of the served prompts' tokens that one cache without limit would hit."""
-        stored_to: dict[int, int] = {}  # for each id, how far a prompt has reached into its block
-        hits = total = 0
-        for arrival in self.arrivals:
-            if arrival.fits(context_length):
-                length, known = arrival.input_length, 0
-                for end, n in zip(count(self.block_size, self.block_size), arrival.hash_ids):
-                    known = max(known, stored := stored_to.get(n, 0))
-                    stored_to[n] = max(stored, min(end, length))
-                hits += min(known, length - 1) // engine_block_size * engine_block_size
-                total += length
-        return hits / (total or 1)
+    def compute_hit_rate_ceiling(self, engine_block_size: int, context_length: int) -> float:
+        """Return the cache hit rate, over prompt tokens, of a single cache of unlimited size."""
+        # For each hash id, the length of the longest prefix seen so far that ends in its block.
+        cached_lengths: dict[int, int] = {}
+        hit_tokens = prompt_tokens = 0
+        for request in self.requests:
+            if not request.fits_in(context_length):
+                continue
+            length, longest_match = request.input_length, 0
+            for end, hash_id in zip(count(self.block_size, self.block_size), request.hash_ids):
+                cached_length = cached_lengths.get(hash_id, 0)
+                longest_match = max(longest_match, cached_length)
+                cached_lengths[hash_id] = max(cached_length, min(end, length))
+            # An engine reuses only whole blocks, and always computes the prompt's last token.
+            hit_tokens += min(longest_match, length - 1) // engine_block_size * engine_block_size
+            prompt_tokens += length
+        return hit_tokens / (prompt_tokens or 1)
 
 
 def read_trace(path: Path, block_size: int, limit: int | None = None) -> Trace:
+    """Read a trace whose lines may be in any order, and keep its earliest `limit` requests."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read the trace {path}: {error.strerror}.") from error
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", "replace").encode()
-    lines = enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1)
-    arrivals = [_arrival(line, f"{path}:{n}", block_size) for n, line in lines if line.strip()]
-    if not arrivals:
-        raise ConfigError(f"{path} has no requests.")
-    arrivals.sort(key=lambda arrival: arrival.timestamp)
-    return Trace(_renumbered(arrivals[:limit], block_size), block_size)
+    requests = [
+        _parse_line(line, f"{path}:{number}", block_size)
+        for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1)
+        if line.strip()
+    ]
+    if not requests:
+        raise ConfigError(f"The trace {path} has no requests.")
+    requests.sort(key=lambda request: request.timestamp)
+    return Trace(_renumber_hash_ids(requests[:limit], block_size), block_size)
 
 
-def _arrival(line: bytes, where: str, block_size: int) -> Arrival:
+def _parse_line(line: bytes, origin: str, block_size: int) -> TraceRequest:
     try:
-        arrival = msgspec.json.decode(line, type=Arrival, strict=False)
+        request = msgspec.json.decode(line, type=TraceRequest, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConfigError(
-            f"{where}: {str(error).replace('`', '')}. A line looks like "
+            f"{origin}: {str(error).replace('`', '')}. A line must look like "
             '{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}.'
         ) from error
-    blocks, needed = len(arrival.hash_ids), -(-arrival.input_length // block_size)
-    if blocks not in (needed, arrival.input_length // block_size):
+    full_blocks, remainder = divmod(request.input_length, block_size)
+    blocks = full_blocks + 1 if remainder else full_blocks
+    if len(request.hash_ids) not in (blocks, full_blocks):
         raise ConfigError(
-            f"{where}: {arrival.input_length} tokens are {needed} blocks of {block_size}, and "
-            f"there are {blocks} hash_ids. Set --trace-block-size to the trace's own."
+            f"{origin}: {request.input_length} tokens are {blocks} blocks of {block_size}, but "
+            f"there are {len(request.hash_ids)} hash_ids. Set --trace-block-size to the block size "
+            "that the trace was recorded with."
         )
-    return arrival
+    return request
 
 
-def _renumbered(arrivals: Sequence[Arrival], block_size: int) -> list[Arrival]:
-    numbers: dict[tuple[int, object], int] = {}
+def _renumber_hash_ids(requests: Sequence[TraceRequest], block_size: int) -> list[TraceRequest]:
+    """Return the requests with ids that are equal only where the whole prefix is equal."""
+    new_ids: dict[tuple[int, object], int] = {}
     renumbered = []
-    for arrival in arrivals:
-        ids = [0]
-        # Some traces give a partial last block no id. It then matches nothing.
-        unnamed = [object()] * (len(arrival.hash_ids) * block_size < arrival.input_length)
-        for given in (*arrival.hash_ids, *unnamed):
-            ids.append(numbers.setdefault((ids[-1], given), len(numbers) + 1))
-        renumbered.append(msgspec.structs.replace(arrival, hash_ids=ids[1:]))
+    for request in requests:
+        old_ids: list[object] = list(request.hash_ids)
+        if len(old_ids) * block_size < request.input_length:
+            old_ids.append(object())  # some traces give a partial last block no id
+        hash_ids, parent_id = [], 0
+        for old_id in old_ids:
+            parent_id = new_ids.setdefault((parent_id, old_id), len(new_ids) + 1)
+            hash_ids.append(parent_id)
+        renumbered.append(msgspec.structs.replace(request, hash_ids=hash_ids))
     return renumbered

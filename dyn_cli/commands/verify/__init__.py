@@ -1,1 +1,1 @@
-"""`dyn verify`: the conformance suite, run over HTTP against a tree that it starts."""
+"""`dyn verify`: starts a server on a backend, and runs a conformance suite against it over HTTP."""
