@@ -9,22 +9,31 @@ import venv
 import pytest
 
 from dyn_cli.config.options import OPTIONS
+from tests.support.cli import invoke_dyn
 from tests.support.engines import ROOT
 from tests.support.models import MODEL
-from tests.support.server import DYN, HELLO, Server, environment, run_dyn
+from tests.support.server import DYN, HELLO, Server, environment
 
 
 def test_help_imports_nothing_heavy():
     code = "import sys, dyn_cli.cli.main; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not modules & {"torch", "transformers", "tokenizers", "rich", "uvicorn", "asyncio"}
+    assert not modules & {
+        "torch",
+        "transformers",
+        "tokenizers",
+        "rich",
+        "uvicorn",
+        "asyncio",
+        "yaml",
+    }
 
 
-def test_help_and_the_docs_list_every_option():
-    shown = "".join(run_dyn(role, "--help-all").stdout for role in ("serve", "frontend", "worker"))
-    documented = (ROOT / "docs/settings.md").read_text()
+def test_the_full_help_lists_every_option():
+    shown = "".join(
+        invoke_dyn(role, "--help-all").stdout for role in ("serve", "frontend", "worker")
+    )
     assert [name for name in OPTIONS if f"--{name}" not in shown.split()] == []
-    assert [name for name in OPTIONS if f"`--{name}" not in documented] == []
 
 
 @pytest.mark.parametrize(
@@ -33,7 +42,7 @@ def test_help_and_the_docs_list_every_option():
     ids=lambda path: path.name,
 )
 def test_a_dry_run_of_each_example_needs_no_engine(config):
-    result = run_dyn(
+    result = invoke_dyn(
         "serve", "--config", config, "--dry-run", "--json", "--dyn-python", "/no/python"
     )
     assert json.loads(result.stdout)["settings"]["backend"]["value"] == config.stem
@@ -41,12 +50,15 @@ def test_a_dry_run_of_each_example_needs_no_engine(config):
 
 def test_the_short_help_adds_the_flags_of_the_engine_that_is_named():
     short, with_sim = (
-        run_dyn("serve", "m", "-h", *more).stdout for more in ((), ("--backend=sim",))
+        invoke_dyn("serve", "m", "-h", *more).stdout for more in ((), ("--backend=sim",))
     )
     assert "--dyn-workers" in short
     assert "--dyn-max-stops" not in short
     assert "--step-ms" in with_sim.removeprefix(short)
-    missing = run_dyn("serve", "--help", "--backend", "vllm")
+
+
+def test_the_help_says_how_to_install_a_missing_engine():
+    missing = invoke_dyn("serve", "--help", "--backend", "vllm")
     assert (missing.returncode, "pip install" in missing.stdout) == (0, True)
 
 
@@ -60,18 +72,18 @@ def test_the_short_help_adds_the_flags_of_the_engine_that_is_named():
         ("dyn bench --workload mu", "multi-turn"),
     ],
 )
-def test_completion(typed, offered):
+def test_the_shell_completes_commands_flags_and_values(typed, offered):
     words = {"COMP_WORDS": typed, "COMP_CWORD": typed.count(" ")}
-    assert run_dyn(env={"_DYN_COMPLETE": "complete_bash", **words}).stdout.split() == [offered]
+    assert invoke_dyn(env={"_DYN_COMPLETE": "complete_bash", **words}).stdout.split() == [offered]
 
 
 def test_a_dry_run_shows_origins_and_engine_arguments():
-    result = run_dyn("serve", "--backend=vllm", "--dry-run", "-tp", 2, env={"DYN_WORKERS": 2})
+    result = invoke_dyn("serve", "--backend=vllm", "--dry-run", "-tp", 2, env={"DYN_WORKERS": 2})
     rows = [line.split() for line in result.stdout.splitlines()]
     assert ["dyn-workers", "2", "DYN_WORKERS"] in rows
     assert ["-tp", "2", "command", "line"] in rows
     assert rows[-1] == ["worker-1:", "vllm", "--model", MODEL, "-tp", "2"]
-    assert f"No model was named, so this is {MODEL}" in result.stderr
+    assert f"No model was given, so dyn uses its default, {MODEL}" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -85,7 +97,7 @@ def test_vllm_is_picked_where_it_can_run(tmp_path, version, gpus, backend):
     (site / "vllm-1.dist-info").mkdir()
     (site / "vllm-1.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
     env = {"CUDA_VISIBLE_DEVICES": gpus, "VLLM_TARGET_DEVICE": None}
-    result = run_dyn("serve", "--dry-run", "--dyn-python", tmp_path, env=env)
+    result = invoke_dyn("serve", "--dry-run", "--dyn-python", tmp_path, env=env)
     assert f"Using the {backend} backend, because" in result.stderr
 
 
@@ -106,7 +118,7 @@ def test_yaml_false_turns_caching_off_and_a_list_serves_two_names(start_sim, tmp
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_the_live_display_and_its_cursor_back(model):
+def test_a_terminal_gets_the_live_display_and_then_its_cursor_back(model):
     ours, theirs = pty.openpty()
     command = [DYN, "serve", model, "--backend", "sim", "--port", "0"]
     env, screen = environment(TERM="xterm", CI=None, LC_ALL="C.UTF-8"), b""

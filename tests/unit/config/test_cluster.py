@@ -5,17 +5,17 @@ import yaml
 
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
+from tests.support.cli import invoke_dyn
 from tests.support.engines import ROOT
-from tests.support.server import run_dyn
 
-ETCD = "--dyn-discovery etcd://a/fleet"
+ETCD = "--dyn-discovery etcd://a/prod"
 
 
-def test_several_endpoints_tls_and_a_user():
-    args = ["--dyn-discovery", "etcds://me@a:1,[::1],b.c/fleet"]
+def test_a_discovery_url_can_have_tls_a_user_and_several_endpoints():
+    args = ["--dyn-discovery", "etcds://me@a:1,[::1],b.c/prod"]
     etcd = resolve_settings(args, {"DYN_ETCD_PASSWORD": "pw"}, "frontend").cluster.etcd
     assert etcd.endpoints == ["https://a:1", "https://[::1]:2379", "https://b.c:2379"]
-    assert (etcd.name, etcd.user, etcd.password) == ("fleet", "me", "pw")
+    assert (etcd.name, etcd.user, etcd.password) == ("prod", "me", "pw")
 
 
 @pytest.mark.parametrize(
@@ -36,19 +36,19 @@ def test_several_endpoints_tls_and_a_user():
         ("serve", "--dyn-ray auto", "needs --backend"),
     ],
 )
-def test_mistakes(role, args, message):
+def test_invalid_cluster_settings_are_rejected(role, args, message):
     with pytest.raises(ConfigError, match=message):
         resolve_settings(args.split(), {}, role)
 
 
-def test_the_manifests_commands_are_sound_and_show_no_secret():
+def test_the_kubernetes_manifests_commands_are_valid_and_print_no_secret():
     documents = yaml.safe_load_all((ROOT / "configs/kubernetes/dyn.yaml").read_text())
     pods = [d["spec"]["template"]["spec"] for d in documents if d["kind"] == "Deployment"]
     assert len(pods) == 2
     for pod in pods:
         (container,) = pod["containers"]
         env = {v["name"]: "hush" * 4 for v in container["env"] if "secretKeyRef" in v["valueFrom"]}
-        shown = run_dyn(*container["args"], "--dry-run", "--json", env=env).stdout
+        shown = invoke_dyn(*container["args"], "--dry-run", "--json", env=env).stdout
         drain_s = json.loads(shown)["settings"]["dyn-drain-timeout"]["value"]
         assert pod["terminationGracePeriodSeconds"] > drain_s + 15
         assert "hush" not in shown

@@ -5,6 +5,7 @@ import pytest
 
 from dyn_cli.commands.replay.trace import read_trace
 from dyn_cli.core.errors import ConfigError
+from tests.support.cli import invoke_dyn
 from tests.support.data import data_file
 from tests.support.server import run_dyn
 
@@ -18,7 +19,8 @@ def line(ms, tokens, ids, out=3):
 @pytest.fixture
 def trace(tmp_path):
     def write(*lines, end="\n", encoding="utf-8"):
-        (path := tmp_path / "t.jsonl").write_bytes(end.join(lines).encode(encoding))
+        path = tmp_path / "t.jsonl"
+        path.write_bytes(end.join(lines).encode(encoding))
         return path
 
     return write
@@ -31,17 +33,21 @@ def replay(path, *flags):
     return report, {found["policy"]: found for found in report["results"]}
 
 
-def test_figures_that_can_be_worked_out_by_hand(trace):
+def test_a_small_trace_gives_the_figures_worked_out_by_hand(trace):
     """A step takes 10 ms, and 1 ms for each token of prefill."""
     path = trace(line(0, 200, [7, 8]), line(9000, 300, [7, 8, 9]), line(9500, 5000, [*range(50)]))
     sizes = ("--workers", 2, "--trace-block-size", 100, "--cache-tokens", 1000)
     report, results = replay(path, *sizes, "--prefill-tokens-per-s", 1000)
     assert list(results) == ["kv", "round-robin", "least-loaded", "dynamo", "dynamo-tuned"]
     assert report["hit_rate_ceiling"] == 0.4
-    kv, turns = results["kv"], results["round-robin"]
+    kv, round_robin = results["kv"], results["round-robin"]
     assert (kv["hit_rate"], kv["busiest_share"], kv["served"], kv["rejected"]) == (0.4, 2, 2, 1)
     assert kv["first_token_ms"] == {"mean": 160, "p50": 110, "p90": 210, "p99": 210, "max": 210}
-    assert (turns["hit_rate"], turns["first_token_ms"]["p99"], turns["busiest_share"]) == (
+    assert (
+        round_robin["hit_rate"],
+        round_robin["first_token_ms"]["p99"],
+        round_robin["busiest_share"],
+    ) == (
         0,
         310,
         1,
@@ -50,20 +56,23 @@ def test_figures_that_can_be_worked_out_by_hand(trace):
 
 
 def test_the_ceiling_counts_only_as_much_of_a_block_as_was_sent(trace):
-    read = read_trace(trace(line(0, 600, [1, 2]), line(1, 1400, [1, 2, 3])), 512)
-    assert (read.ceiling(512, 9999), read.ceiling(8, 9999)) == (512 / 2000, 600 / 2000)
+    parsed = read_trace(trace(line(0, 600, [1, 2]), line(1, 1400, [1, 2, 3])), 512)
+    assert (
+        parsed.compute_hit_rate_ceiling(512, 9999),
+        parsed.compute_hit_rate_ceiling(8, 9999),
+    ) == (512 / 2000, 600 / 2000)
 
 
-def test_the_table_and_the_chart(trace, tmp_path):
+def test_the_table_and_the_chart_are_written(trace, tmp_path):
     flags = ("--policy", "kv,random", "--chart", tmp_path / "c.svg", "--data-parallel-size", 2)
     result = run_dyn("replay", trace(line(0, 600, [0, 1])), *flags)
     assert "1 requests on 16 ranks" in result.stdout
-    assert [row.split()[0] for row in result.stdout.splitlines()[3:]] == ["policy", "kv", "random"]
+    assert [row.split()[0] for row in result.stdout.splitlines()[4:]] == ["policy", "kv", "random"]
     assert ElementTree.parse(tmp_path / "c.svg").getroot().tag.endswith("svg")
 
 
 @pytest.mark.slow
-def test_on_real_traffic_kv_beats_the_other_policies():
+def test_on_real_traffic_kv_routing_has_the_best_hit_rate():
     path = data_file("mooncake/conversation_trace.jsonl")
     _, results = replay(path, "--limit", 800, "--speed", 4)
     kv = results.pop("kv")
@@ -73,16 +82,16 @@ def test_on_real_traffic_kv_beats_the_other_policies():
     )
 
 
-def test_the_ceiling_of_the_whole_trace():
-    read = read_trace(data_file("mooncake/conversation_trace.jsonl"), 512)
-    assert read.ceiling(512, 2**20) == pytest.approx(0.37, abs=0.01)
+def test_the_ceiling_of_mooncakes_conversation_trace_is_37_percent():
+    parsed = read_trace(data_file("mooncake/conversation_trace.jsonl"), 512)
+    assert parsed.compute_hit_rate_ceiling(512, 2**20) == pytest.approx(0.37, abs=0.01)
 
 
 @pytest.mark.parametrize(("end", "encoding"), [("\r\n", "utf-8-sig"), ("\n\n", "utf-16")])
-def test_a_trace_as_people_save_it(trace, end, encoding):
+def test_a_trace_may_be_unsorted_and_in_any_usual_encoding(trace, end, encoding):
     lines = line(5.5, 600, [2**63, 1]), line("0", 600, [2**63])
-    read = read_trace(trace(*lines, end=end, encoding=encoding), 512)
-    assert [(a.timestamp, a.hash_ids) for a in read.arrivals] == [(0, [1, 2]), (5.5, [1, 3])]
+    parsed = read_trace(trace(*lines, end=end, encoding=encoding), 512)
+    assert [(a.timestamp, a.hash_ids) for a in parsed.requests] == [(0, [1, 2]), (5.5, [1, 3])]
 
 
 @pytest.mark.parametrize(
@@ -91,10 +100,10 @@ def test_a_trace_as_people_save_it(trace, end, encoding):
         ("{", "t.jsonl:3: Input data was truncated"),
         ('{"timestamp": 1}', "t.jsonl:3: Object missing required field input_length"),
         (line(-1, 1, [0]), r"t.jsonl:3: .*\$.timestamp"),
-        (line(0, 600, [*range(10)]), "t.jsonl:3: 600 tokens are 2 blocks of 512, and there are 10"),
+        (line(0, 600, [*range(10)]), "t.jsonl:3: 600 tokens are 2 blocks of 512, but there are 10"),
     ],
 )
-def test_a_bad_line_is_named(trace, bad, message):
+def test_the_error_names_an_invalid_line(trace, bad, message):
     with pytest.raises(ConfigError, match=message):
         read_trace(trace(line(0, 1, [0]), "", bad), 512)
 
@@ -111,6 +120,6 @@ def test_a_bad_line_is_named(trace, bad, message):
     ],
     ids=str,
 )
-def test_bad_options(trace, flags):
-    result = run_dyn("replay", trace(line(0, 1, [0])), *flags)
+def test_invalid_options_are_rejected(trace, flags):
+    result = invoke_dyn("replay", trace(line(0, 1, [0])), *flags)
     assert (result.returncode, flags[0] in result.stderr) == (2, True)
