@@ -54,10 +54,13 @@ def main() -> int:
         if lifeline not in select.select([lifeline, wakeups], [], [])[0]:
             os.read(wakeups, 4096)
             status = dict(_reap()).get(child.pid)
-        elif (request := os.read(lifeline, 1)) == b"t":
-            _signal_descendants(signal.SIGTERM)
+        else:
+            request = os.read(lifeline, 1)
+            if request == b"t":
+                _signal_descendants(signal.SIGTERM)
 
     _kill_descendants()
+    # End of file without a preceding `k` means that the launcher died and cannot clean up.
     if request != b"k" and select.select([lifeline], [], [], 0)[0] and not os.read(lifeline, 1):
         _delete(spec["cleanup"])
     code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)

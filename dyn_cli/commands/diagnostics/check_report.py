@@ -39,9 +39,10 @@ class CaseComparison:
         if self.dyn.keys() != self.engine.keys():
             yield from (f"-{_describe_result(self.dyn)}", f"+{_describe_result(self.engine)}")
             return
-        ours, theirs = _format_outcome(self.dyn), _format_outcome(self.engine)
-        if ours != theirs:
-            yield from list(difflib.unified_diff(ours, theirs, n=1, lineterm=""))[3:]
+        dyn_lines, engine_lines = _format_outcome(self.dyn), _format_outcome(self.engine)
+        if dyn_lines != engine_lines:
+            # The first three lines of a unified diff are its header.
+            yield from list(difflib.unified_diff(dyn_lines, engine_lines, n=1, lineterm=""))[3:]
             return
         yield " The text is the same, but the token ids differ:"
         sides = self.dyn["token_ids"], self.engine["token_ids"]

@@ -110,8 +110,8 @@ class Preflight:
         self, pool: PoolPlan, python: Interpreter, card: ModelCard
     ) -> str | None:
         """Return the reason why the engine's own processors cannot run, if one is known now."""
-        # The engine may be installed only on other hosts. A helper or worker that lacks it reports
-        # that when it starts. Without a template, the answer decides on dyn's own preprocessor.
+        # The engine may be installed only on other hosts, so leave it to the helper or worker to
+        # report a problem. A model without a template can instead use dyn's own preprocessor.
         if card.chat_templates and not self._executor.is_local:
             return None
         return python.describe_problem(python.inspect(pool.backend, processors=True))
