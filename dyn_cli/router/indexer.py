@@ -1,4 +1,11 @@
-"""The router's picture of the caches that have one block size."""
+"""Works out how much prefill a prompt needs on each target.
+
+A target can get a block from four *sources*: its device cache, a request in flight with the same
+prefix, host memory, or disk. `KvIndexer` combines them into one number for each target, the tokens
+of prefill left, in which a token that has to be loaded counts as a fraction of a computed one.
+
+Block hashes depend on the block size, so the router has one indexer for each size in use.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,121 +15,155 @@ from typing import Literal, NamedTuple
 from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, hash_prompt
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.router.prediction import ApproximateIndex, InflightPrefixes
-from dyn_cli.router.prefix_index import Depths, PrefixIndex, depth_of, slots_in
+from dyn_cli.router.prefix_index import MatchDepths, PrefixIndex, TargetSet, depth_of, iter_slots
 
-Source = Literal[CacheTier, "open"]
+BlockSource = Literal[CacheTier, "open"]
+"""A cache tier, or `open` for the prompts of requests in flight. /dyn/explain shows these names."""
 
-# What a token costs from each source, as a share of computing it.
-PRICES: dict[Source, float] = {"device": 0, "open": 0, "host": 0.1, "disk": 0.2}
+PRICES: dict[BlockSource, float] = {"device": 0, "open": 0, "host": 0.1, "disk": 0.2}
+"""What a token from each source costs, as a share of computing it. The cheapest comes first."""
 
 
 @dataclass(frozen=True, slots=True)
 class PrefixMatch:
-    """One prompt against all of those caches. Targets are known by their slots."""
+    """The result of matching one prompt against all targets of one indexer."""
 
     prompt_tokens: int
     block_size: int
     hashes: list[BlockHash]
-    depths: dict[Source, Depths]
+    depths: dict[BlockSource, MatchDepths]
     prefill_tokens: list[float]
-    """The work left on each target, with loading counted at its price."""
+    """The prefill left on each target, by slot. Loaded tokens count at their source's cost."""
 
-    def reach(self, slot: int) -> dict[Source, int]:
+    def count_matched_tokens(self, slot: int) -> dict[BlockSource, int]:
+        """Return how many leading tokens of the prompt each source has on one target."""
         return {
-            source: self.block_size * depth_of(slot, found) for source, found in self.depths.items()
+            source: self.block_size * depth_of(slot, depths)
+            for source, depths in self.depths.items()
         }
 
 
 class KvIndexer:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
-        self.index = PrefixIndex()
-        self.open_prompts = InflightPrefixes()
-        self.used_slots: set[int] = set()
-        self._slots = 0
+    """The cached and in-flight prefixes of all targets that have one block size.
 
-    def add(
+    The indexer gives each target the lowest free slot, which keeps the bit sets short.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        self.index = PrefixIndex()
+        self.inflight = InflightPrefixes()
+        self._block_size = block_size
+        self._used_slots: set[int] = set()
+        self._num_slots = 0  # one more than the highest slot ever used
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._used_slots
+
+    def add_target(
         self, capacity_blocks: int, knowledge: CacheKnowledge, *, needs_checkpoints: bool = False
-    ) -> "CacheView":
-        slot = next(slot for slot in count() if slot not in self.used_slots)
-        self.used_slots.add(slot)
-        self._slots = max(self._slots, slot + 1)
+    ) -> "TargetCache":
+        slot = next(slot for slot in count() if slot not in self._used_slots)
+        self._used_slots.add(slot)
+        self._num_slots = max(self._num_slots, slot + 1)
         if needs_checkpoints:
             self.index.needs_checkpoints |= 1 << slot
-        return CacheView(self, slot, capacity_blocks, knowledge)
+        return TargetCache(self, slot, capacity_blocks, knowledge)
 
-    def drop(self, views: Sequence["CacheView"]) -> None:
-        self.index.clear(sum(1 << view.slot for view in views))
-        for view in views:
-            view.keeps_prompts = False
-            self.index.needs_checkpoints &= ~(1 << view.slot)
-            self.open_prompts.drop(1 << view.slot)
-            self.used_slots.remove(view.slot)
+    def remove_targets(self, caches: Sequence["TargetCache"]) -> None:
+        """Forget all that these targets hold, so that new targets can reuse their slots."""
+        targets = sum(cache.bit for cache in caches)
+        self.index.clear(targets)
+        self.index.needs_checkpoints &= ~targets
+        for cache in caches:
+            cache.tracks_inflight = False
+            self.inflight.clear(cache.bit)
+            self._used_slots.remove(cache.slot)
 
     def match(self, token_ids: Sequence[int], root: BlockHash) -> PrefixMatch:
-        size, tokens = self._block_size, len(token_ids)
+        block_size, num_tokens = self._block_size, len(token_ids)
         # Engines always compute the last token, since its logits are not cached.
-        hashes = hash_prompt(token_ids, size, root)[: (tokens - 1) // size]
-        found: dict[Source, Depths] = {"open": self.open_prompts.overlap(hashes)}
-        found.update(self.index.overlap(hashes).items())
-        return PrefixMatch(tokens, size, hashes, found, self._work(tokens, found))
+        hashes = hash_prompt(token_ids, block_size, root)[: (num_tokens - 1) // block_size]
+        depths: dict[BlockSource, MatchDepths] = {"open": self.inflight.overlap(hashes)}
+        depths.update(self.index.overlap(hashes).items())
+        prefill_tokens = self._compute_prefill_tokens(num_tokens, depths)
+        return PrefixMatch(num_tokens, block_size, hashes, depths, prefill_tokens)
 
-    def _work(self, tokens: int, found: Mapping[Source, Depths]) -> list[float]:
-        """Targets fall into a few classes that hold the same, so this goes by sets."""
-        classes = [_Class((1 << self._slots) - 1, 0, tokens)]
-        for source, price in PRICES.items():
-            for holders, depth in found.get(source, ()):
-                saving = self._block_size * (1 - price)
-                classes = [part for c in classes for part in c.split(holders, depth, saving)]
-        classes.sort(key=lambda c: c.targets.bit_count())
-        work = [classes.pop().work] * self._slots
-        for rare in classes:
-            for slot in slots_in(rare.targets):
-                work[slot] = rare.work
-        return work
+    def _compute_prefill_tokens(
+        self, num_tokens: int, depths: Mapping[BlockSource, MatchDepths]
+    ) -> list[float]:
+        """Return the prefill left on each slot, taking every block from its cheapest source.
+
+        A loop over targets would be slow in a large cluster. But the targets fall into a few groups
+        that match equally, such as all that hold just the system prompt. So start with one group
+        that matches nothing, and split off the targets that each source takes deeper.
+        """
+        groups = [_MatchGroup((1 << self._num_slots) - 1, 0, num_tokens)]
+        for source, token_cost in PRICES.items():
+            for targets, depth in depths.get(source, ()):
+                saving = self._block_size * (1 - token_cost)
+                groups = [part for group in groups for part in group.split(targets, depth, saving)]
+        # Fill the list with the largest group's value, so only the other targets are visited.
+        groups.sort(key=lambda group: group.targets.bit_count())
+        prefill_tokens = [groups.pop().prefill_tokens] * self._num_slots
+        for group in groups:
+            for slot in iter_slots(group.targets):
+                prefill_tokens[slot] = group.prefill_tokens
+        return prefill_tokens
 
 
-class _Class(NamedTuple):
-    targets: int
+class _MatchGroup(NamedTuple):
+    """Targets that match a prompt equally deep, at the same cost."""
+
+    targets: TargetSet
     depth: int
-    work: float
+    prefill_tokens: float
 
-    def split(self, holders: int, depth: int, saving_per_block: float) -> Iterator["_Class"]:
-        deeper = self.targets & holders if depth > self.depth else 0
+    def split(
+        self, owners: TargetSet, depth: int, saving_per_block: float
+    ) -> Iterator["_MatchGroup"]:
+        """Yield the members that `owners` extends to `depth`, then the rest. Neither is empty."""
+        deeper = self.targets & owners if depth > self.depth else 0
         if deeper:
-            yield _Class(deeper, depth, self.work - saving_per_block * (depth - self.depth))
-        if rest := self.targets ^ deeper:
-            yield _Class(rest, self.depth, self.work)
+            saving = saving_per_block * (depth - self.depth)
+            yield _MatchGroup(deeper, depth, self.prefill_tokens - saving)
+        rest = self.targets ^ deeper
+        if rest:
+            yield _MatchGroup(rest, self.depth, self.prefill_tokens)
 
 
-class CacheView:
-    """One target's part of the picture."""
+class TargetCache:
+    """One target's handle on an indexer, through which its blocks are updated."""
 
     def __init__(
-        self, caches: KvIndexer, slot: int, capacity_blocks: int, knowledge: CacheKnowledge
+        self, indexer: KvIndexer, slot: int, capacity_blocks: int, knowledge: CacheKnowledge
     ) -> None:
         self.slot = slot
-        self._bit = 1 << slot
-        self._caches = caches
-        self.keeps_prompts = knowledge != "none"
-        self._predicted = ApproximateIndex(capacity_blocks) if knowledge == "predicted" else None
+        self.bit = 1 << slot
+        self.tracks_inflight = knowledge != "none"
+        """False if the engine has no prefix cache, and once the target has been removed."""
+        self._indexer = indexer
+        self._approximation = (
+            ApproximateIndex(capacity_blocks) if knowledge == "predicted" else None
+        )
 
-    def blocks(self, tier: CacheTier) -> int:
-        return self._caches.index.tiers[tier].counts[self._bit]
+    def count_blocks(self, tier: CacheTier) -> int:
+        return self._indexer.index.tiers[tier].num_blocks[self.bit]
 
     def apply(self, events: Iterable[CacheEvent]) -> None:
         for event in events:
-            self._caches.index.apply(self._bit, event)
+            self._indexer.index.apply(self.bit, event)
 
-    def open(self, hashes: Sequence[BlockHash]) -> Callable[[], None]:
-        """Notes that a prompt was sent there. Call the result when its request has ended."""
+    def add_inflight_prompt(self, hashes: Sequence[BlockHash]) -> Callable[[], None]:
+        """Record that a prompt was sent to this target. Call the result when its request ends."""
 
-        def close() -> None:
-            if self.keeps_prompts:  # after `drop`, the slot may be another target's
-                self._caches.open_prompts.remove(self._bit, hashes)
+        def remove_prompt() -> None:
+            # If the target was removed meanwhile, its slot may belong to another target by now.
+            if self.tracks_inflight:
+                self._indexer.inflight.remove(self.bit, hashes)
 
-        if self.keeps_prompts:
-            self._caches.open_prompts.add(self._bit, hashes)
-        if self._predicted:
-            self.apply(self._predicted.use(hashes))
-        return close
+        if self.tracks_inflight:
+            self._indexer.inflight.add(self.bit, hashes)
+        if self._approximation:
+            self.apply(self._approximation.record_prompt(hashes))
+        return remove_prompt

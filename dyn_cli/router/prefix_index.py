@@ -1,4 +1,21 @@
-"""Which targets hold which blocks. A target is one bit here, so a set of them is an integer."""
+"""The prefix index: which targets hold which KV blocks.
+
+Two ideas keep a lookup fast with a million blocks and a thousand targets.
+
+A block's hash covers the whole prefix that ends with the block. The index is therefore a flat dict
+and needs no radix tree: a lookup reads one entry for each block of the prompt.
+
+A set of targets is an `int` used as a bit set. Each target has a *slot* number, and its *bit* is
+`1 << slot`. One `&` then intersects all targets at once. A target can reuse a block only if it also
+holds every earlier block, so a lookup is a running intersection:
+
+    block                   0      1      2      3
+    owners              0b111  0b011  0b101  0b001
+    running `&`         0b111  0b011  0b001  0b001
+
+Slot 2 matches one block, slot 1 matches two, and slot 0 all four. Slot 2 also holds block 2, which
+is useless without block 1. The number of leading blocks that a target matches is its *depth*.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,129 +32,155 @@ from dyn_cli.core.blocks import (
     CacheTier,
 )
 
-Depths = list[tuple[int, int]]
-"""Pairs of a set of targets and a number of leading blocks that they all hold, shallowest first.
+TargetSet = int
+"""A bit set of targets, by slot."""
 
-Each set lies within the one before, so a target's own depth is that of the last pair that has it.
+MatchDepths = list[tuple[TargetSet, int]]
+"""The result of a lookup: pairs of a set of targets and a depth that they all reach.
+
+Depths increase, and each set is a subset of the one before. A target's own depth is that of the
+last pair that contains it. The example above gives `[(0b111, 1), (0b011, 2), (0b001, 4)]`.
 """
 
 
 class BlockOwners:
-    """A flat map from block hash to the set of its holders. Hashes cover their whole prefix."""
+    """A map from each block's hash to the set of targets that hold it. No set is empty."""
 
     def __init__(self) -> None:
-        self._sets: dict[BlockHash, int] = {}
-        self.counts: Counter[int] = Counter()
+        self._owners: dict[BlockHash, TargetSet] = {}
+        self.num_blocks: Counter[int] = Counter()
+        """How many blocks each target holds, by the target's bit."""
 
     def __bool__(self) -> bool:
-        return bool(self._sets)
+        return bool(self._owners)
 
-    def of(self, hashes: Iterable[BlockHash]) -> Iterator[int]:
-        return map(self._sets.get, hashes, repeat(0))
+    def look_up(self, hashes: Iterable[BlockHash]) -> Iterator[TargetSet]:
+        """Yield each block's owners. This is lazy, so a lookup can stop at the first miss."""
+        return map(self._owners.get, hashes, repeat(0))
 
     def store(self, bit: int, hashes: Iterable[BlockHash]) -> None:
-        sets, added = self._sets, 0
+        owners_by_hash, added = self._owners, 0
         for block_hash in hashes:
-            if (holders := sets.get(block_hash)) is None:
-                sets[block_hash] = bit  # most blocks have one holder, and so share this object
-            elif holders & bit:
+            owners = owners_by_hash.get(block_hash)
+            if owners is None:
+                # Most blocks have one owner. Sharing the object `bit` saves an int for each.
+                owners_by_hash[block_hash] = bit
+            elif owners & bit:
                 continue
             else:
-                sets[block_hash] = holders | bit
+                owners_by_hash[block_hash] = owners | bit
             added += 1
-        self.counts[bit] += added
+        self.num_blocks[bit] += added
 
     def remove(self, bit: int, hashes: Iterable[BlockHash]) -> None:
-        sets, removed = self._sets, 0
+        owners_by_hash, removed = self._owners, 0
         for block_hash in hashes:
-            if (holders := sets.get(block_hash, 0)) == bit:
-                del sets[block_hash]
-            elif holders & bit:
-                sets[block_hash] = holders ^ bit
+            owners = owners_by_hash.get(block_hash, 0)
+            if owners == bit:
+                del owners_by_hash[block_hash]
+            elif owners & bit:
+                owners_by_hash[block_hash] = owners ^ bit
             else:
                 continue
             removed += 1
-        self.counts[bit] -= removed
+        self.num_blocks[bit] -= removed
 
-    def clear(self, targets: int) -> None:
-        if not sum(self.counts.pop(1 << slot, 0) for slot in slots_in(targets)):
+    def clear(self, targets: TargetSet) -> None:
+        """Remove all blocks of these targets. Unless they hold none, this scans the whole map."""
+        num_held = sum(self.num_blocks.pop(1 << slot, 0) for slot in iter_slots(targets))
+        if not num_held:
             return
-        sets = self._sets
-        for block_hash in [held for held, holders in sets.items() if holders & targets]:
-            if others := sets.pop(block_hash) & ~targets:
-                sets[block_hash] = others
+        owners_by_hash = self._owners
+        for block_hash in [held for held, owners in owners_by_hash.items() if owners & targets]:
+            remaining = owners_by_hash.pop(block_hash) & ~targets
+            if remaining:
+                owners_by_hash[block_hash] = remaining
 
 
 class PrefixIndex:
-    """For one model and block size."""
+    """The owners of every block in each cache tier, for one model and block size.
+
+    A hybrid model, which has sliding-window or Mamba layers, can resume a cached prefix only at the
+    end of certain blocks, its *checkpoints*. See `dyn_cli.kvcache.events.checkpoints`.
+    """
 
     def __init__(self) -> None:
         self.tiers: dict[CacheTier, BlockOwners] = {tier: BlockOwners() for tier in TIERS}
-        self.checkpoints = BlockOwners()
-        self.needs_checkpoints = 0
-        """The targets that can reuse a prefix on the device only up to one of its checkpoints."""
+        self.needs_checkpoints: TargetSet = 0
+        """The targets whose match on the device ends at its last checkpoint."""
+        self._checkpoints = BlockOwners()
 
     def apply(self, bit: int, event: CacheEvent) -> None:
-        """Storing a held block, or removing an absent one, changes nothing."""
+        """Apply one target's event. Storing a held block or removing an absent one does nothing."""
         match event:
             case BlocksStored(hashes, tier, checkpoints):
                 self.tiers[tier].store(bit, hashes)
                 if checkpoints:
-                    self.checkpoints.store(bit, checkpoints)
+                    self._checkpoints.store(bit, checkpoints)
             case BlocksRemoved(hashes, tier, checkpoints):
                 self.tiers[tier].remove(bit, hashes)
                 if checkpoints:
-                    self.checkpoints.remove(bit, checkpoints)
+                    self._checkpoints.remove(bit, checkpoints)
             case AllBlocksCleared():
                 self.clear(bit)
 
-    def clear(self, targets: int) -> None:
-        for holders in (*self.tiers.values(), self.checkpoints):
-            holders.clear(targets)
+    def clear(self, targets: TargetSet) -> None:
+        for owners in (*self.tiers.values(), self._checkpoints):
+            owners.clear(targets)
 
-    def overlap(self, hashes: Sequence[BlockHash]) -> dict[CacheTier, Depths]:
-        """For each tier in use: how far a prompt gets with that tier and the faster ones."""
-        found: dict[CacheTier, Depths] = {}
-        in_use = [holders for holders in self.tiers.values() if holders]
-        for tier, holders in self.tiers.items():
-            if holders:
-                sets = holders.of(hashes)
-                for faster in in_use[: len(found)]:
-                    sets = map(or_, sets, faster.of(hashes))
-                if tier == "device" and self.needs_checkpoints:
-                    sets = self._cut_at_checkpoints(sets, hashes)
-                found[tier] = depths(sets)
-        return found
+    def overlap(self, hashes: Sequence[BlockHash]) -> dict[CacheTier, MatchDepths]:
+        """Match a prompt's blocks against each tier that holds anything.
 
-    def _cut_at_checkpoints(
-        self, sets: Iterator[int], hashes: Sequence[BlockHash]
-    ) -> Iterator[int]:
-        """Keep a block's holder only if it can resume there, or at a later block of the prefix."""
-        prefixes = takewhile(bool, accumulate(sets, and_))
-        can_resume = map(or_, self.checkpoints.of(hashes), repeat(~self.needs_checkpoints))
-        ends: list[int] = list(map(and_, prefixes, can_resume))
-        reaches: list[int] = list(accumulate(reversed(ends), or_))
-        return reversed(reaches)
+        A tier's depths include the faster tiers, because a prefix may start on the device and
+        continue in host memory or on disk.
+        """
+        depths: dict[CacheTier, MatchDepths] = {}
+        faster_tiers: list[BlockOwners] = []
+        for name, tier in self.tiers.items():
+            if not tier:
+                continue
+            owners = tier.look_up(hashes)
+            for faster in faster_tiers:
+                owners = map(or_, owners, faster.look_up(hashes))
+            if name == "device" and self.needs_checkpoints:
+                owners = self._cut_at_last_checkpoint(owners, hashes)
+            depths[name] = compute_depths(owners)
+            faster_tiers.append(tier)
+        return depths
+
+    def _cut_at_last_checkpoint(
+        self, owners: Iterator[TargetSet], hashes: Sequence[BlockHash]
+    ) -> Iterator[TargetSet]:
+        """Remove each hybrid target from the owners of the blocks after its last checkpoint."""
+        holds_prefix = takewhile(bool, accumulate(owners, and_))
+        # A target that needs no checkpoints can resume at every block.
+        has_state = map(or_, self._checkpoints.look_up(hashes), repeat(~self.needs_checkpoints))
+        resumes_here: list[TargetSet] = list(map(and_, holds_prefix, has_state))
+        resumes_here_or_later: list[TargetSet] = list(accumulate(reversed(resumes_here), or_))
+        return reversed(resumes_here_or_later)
 
 
-def depths(sets: Iterable[int]) -> Depths:
-    """From the holders of each block in turn. A gap ends a target's run, as it does in an engine.
+def compute_depths(owners: Iterable[TargetSet]) -> MatchDepths:
+    """Return how deep each target matches, given the owners of each block of a prompt in order.
 
-    The loop over blocks stays inside itertools, which makes an exact walk as quick as a search.
+    The loop over blocks runs inside itertools, and Python code runs only where the set changes.
+    That makes this exact walk as fast as a search that skips blocks.
     """
-    found, depth = [], 0
-    for holders, run in groupby(takewhile(bool, accumulate(sets, and_))):
+    depths, depth = [], 0
+    for targets, run in groupby(takewhile(bool, accumulate(owners, and_))):
         depth += len(list(run))
-        found.append((holders, depth))
-    return found
+        depths.append((targets, depth))
+    return depths
 
 
-def depth_of(slot: int, found: Depths) -> int:
-    """A target's slot is the position of its bit."""
-    return next((depth for holders, depth in reversed(found) if holders >> slot & 1), 0)
+def depth_of(slot: int, depths: MatchDepths) -> int:
+    """Return the number of leading blocks that the target in `slot` matches."""
+    return next((depth for targets, depth in reversed(depths) if targets >> slot & 1), 0)
 
 
-def slots_in(targets: int) -> Iterator[int]:
+def iter_slots(targets: TargetSet) -> Iterator[int]:
+    """Yield the slot of each target in the set, highest first."""
     while targets:
-        yield (slot := targets.bit_length() - 1)
+        slot = targets.bit_length() - 1
+        yield slot
         targets ^= 1 << slot

@@ -1,31 +1,42 @@
-"""One model's targets, with their caches and their load."""
+"""`KvRouter`, which tracks the caches and load of one model's targets and routes its prompts.
+
+A frontend uses it like this for each prompt:
+
+    targets = filter_targets(...)                   # filter
+    candidate = router.choose(targets, token_ids)   # score and pick
+    reservation = router.reserve(candidate)         # count the prompt as load on that target
+    ...
+    reservation.release()                           # however the request ends
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from random import Random
+from typing import NamedTuple
 
 from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, root_hash
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
-from dyn_cli.router.drift import DriftDetector
-from dyn_cli.router.history import DecisionHistory, RoutingDecision
-from dyn_cli.router.indexer import CacheView, KvIndexer, PrefixMatch, Source
-from dyn_cli.router.policy import RoutingPolicy, TargetStats, pick
+from dyn_cli.router.indexer import BlockSource, KvIndexer, PrefixMatch, TargetCache
+from dyn_cli.router.policy import RoutingPolicy, pick_cheapest
+from dyn_cli.router.prediction import SAMPLE_SPACING
+from dyn_cli.router.stats import DecisionHistory, DriftDetector, RoutingDecision, TargetStats
 
-_PLAIN = root_hash()
+_DEFAULT_ROOT = root_hash()  # for a request with no cache salt and no LoRA adapter
 
 
 @dataclass(frozen=True, slots=True)
 class RouteCandidate:
-    """What sending one prompt to one target would mean."""
+    """One target's score for one prompt, with the cache hits that the router expects there."""
 
     target: RouteTarget
     prompt_tokens: int
-    reach: Mapping[Source, int]
-    """How many leading tokens each source has there. A tier includes the faster ones."""
+    reach: Mapping[BlockSource, int]
+    """How many leading tokens of the prompt each source has. A tier includes the faster tiers."""
     cost: float
     hashes: Sequence[BlockHash] = field(repr=False)
+    """The prompt's block hashes, kept so that reserving does not compute them again."""
 
     @property
     def cached_tokens(self) -> int:
@@ -37,25 +48,142 @@ class RouteCandidate:
 
 
 @dataclass(slots=True)
-class _Member:
-    cache: CacheView
+class _TargetState:
+    """Everything that the router keeps for one target."""
+
+    cache: TargetCache
     block_size: int
-    standing: TargetStats
-    turn: float
-    """When it was last picked. Its first is random, so that frontends do not move in step."""
+    stats: TargetStats
+    last_picked: float
+    """The number of the latest reservation on this target, which breaks ties.
+
+    It starts as a random number below 1, so that frontends do not all rotate in the same order.
+    """
     other_frontends: int = 0
-    accuracy: DriftDetector = field(default_factory=DriftDetector)
+    drift: DriftDetector = field(default_factory=DriftDetector)
+
+    def update_free_tokens(self) -> None:
+        cached_tokens = self.cache.count_blocks("device") * self.block_size
+        self.stats.free_tokens = max(0, self.stats.capacity_tokens - cached_tokens)
+
+
+class _TargetScores(NamedTuple):
+    """The costs of some targets for one prompt, as parallel lists.
+
+    Routing builds a `RouteCandidate` only for the winner, since one for each target would be slow.
+    """
+
+    targets: Sequence[RouteTarget]
+    states: list[_TargetState]
+    costs: list[float]
+    matches_by_block_size: dict[int, PrefixMatch]
+
+    def build_candidate(self, position: int) -> RouteCandidate:
+        state = self.states[position]
+        match = self.matches_by_block_size[state.block_size]
+        matched_tokens = match.count_matched_tokens(state.cache.slot)
+        target, cost = self.targets[position], self.costs[position]
+        return RouteCandidate(target, match.prompt_tokens, matched_tokens, cost, match.hashes)
 
 
 class KvRouter:
+    """Routes the prompts of one model. Each frontend has its own, and calls it from one thread."""
+
     def __init__(self, policy: RoutingPolicy, random: Random) -> None:
         self._policy = policy
         self._random = random
-        self._caches: dict[int, KvIndexer] = {}  # by block size
-        self._members: dict[RouteTarget, _Member] = {}
-        self._turns = count(1)
+        self._indexers: dict[int, KvIndexer] = {}  # by block size
+        self._states: dict[RouteTarget, _TargetState] = {}
+        self._reservation_numbers = count(1)
         self._history = DecisionHistory()
-        self._capacity_tokens = 0
+        self._capacity_tokens = 0  # of all targets together
+
+    # Routing a prompt
+
+    def choose(
+        self,
+        targets: Sequence[RouteTarget],
+        token_ids: Sequence[int],
+        root: BlockHash = _DEFAULT_ROOT,
+    ) -> RouteCandidate:
+        """Score the targets that passed the caller's filter, and pick the cheapest.
+
+        `root` is the `root_hash` of the request's cache salt and adapter. Choosing changes no load,
+        so `reserve` the result before the next `await`. Otherwise a burst of requests all see the
+        same idle target and pile onto it.
+        """
+        scores = self._score(targets, token_ids, root)
+        return scores.build_candidate(self._pick(scores))
+
+    def score_targets(
+        self,
+        targets: Sequence[RouteTarget],
+        token_ids: Sequence[int],
+        root: BlockHash = _DEFAULT_ROOT,
+    ) -> list[RouteCandidate]:
+        """Return a candidate for every target, in the order given, to explain a decision."""
+        scores = self._score(targets, token_ids, root)
+        return [scores.build_candidate(position) for position in range(len(targets))]
+
+    def _score(
+        self, targets: Sequence[RouteTarget], token_ids: Sequence[int], root: BlockHash
+    ) -> _TargetScores:
+        states = list(map(self._states.__getitem__, targets))
+        matches = {size: indexer.match(token_ids, root) for size, indexer in self._indexers.items()}
+        average = self._history.compute_averages(len(self._states), self._capacity_tokens)
+        cost = self._policy.cost
+        costs = [
+            cost(matches[state.block_size].prefill_tokens[state.cache.slot], state.stats, average)
+            for state in states
+        ]
+        return _TargetScores(targets, states, costs, matches)
+
+    def _pick(self, scores: _TargetScores) -> int:
+        if self._policy.random_ties:
+            return pick_cheapest(scores.costs, lambda _: self._random.random())
+        states = scores.states
+        return pick_cheapest(scores.costs, lambda position: states[position].last_picked)
+
+    def reserve(
+        self, candidate: RouteCandidate, *, pinned: bool = False, shares_prefill: bool = False
+    ) -> LoadReservation:
+        """Count a sequence as load on the candidate's target, until the result is released.
+
+        `pinned` says that the request itself narrowed the choice of targets. `shares_prefill` marks
+        a further sequence of a prompt that was just reserved (`n` > 1), which adds no prefill.
+        """
+        state = self._states[candidate.target]
+        stats, prompt_tokens = state.stats, candidate.prompt_tokens
+        prefill_tokens = 0 if shares_prefill else candidate.prefill_tokens
+        state.last_picked = next(self._reservation_numbers)
+        if not shares_prefill:
+            decision = RoutingDecision(stats, prompt_tokens, prefill_tokens, is_pinned=pinned)
+            self._history.record(decision, len(self._states))
+        # The other frontends see the same caches and load, so they probably make the same choice.
+        # Assume so until the worker's next heartbeat, or they would all overload one target.
+        if state.other_frontends:
+            stats.others.requests += state.other_frontends
+            stats.others.prefill_tokens += state.other_frontends * prefill_tokens
+            stats.others.context_tokens += state.other_frontends * prompt_tokens
+        remove_prompt = state.cache.add_inflight_prompt(candidate.hashes)
+        state.update_free_tokens()
+        return LoadReservation(stats.load, prefill_tokens, prompt_tokens, remove_prompt)
+
+    def confirm(self, candidate: RouteCandidate, cached_tokens: int) -> bool:
+        """Compare the cached tokens that the engine reported with the candidate's prediction.
+
+        Return True if the target's cache has just started to drift from the router's index.
+        """
+        state, matched = self._states[candidate.target], candidate.reach
+        # An in-flight prompt may not be computed yet, or may match beyond its last sampled block.
+        at_least = max((n for source, n in matched.items() if source != "open"), default=0)
+        inflight = matched["open"] + matched["open"] // SAMPLE_SPACING
+        plausible = range(at_least, max(at_least, inflight) + state.block_size)
+        return state.drift.observe(
+            candidate.prompt_tokens, plausible, candidate.cached_tokens, cached_tokens
+        )
+
+    # Following the workers
 
     def add(
         self,
@@ -66,117 +194,49 @@ class KvRouter:
         *,
         needs_checkpoints: bool = False,
     ) -> None:
-        caches = self._caches.setdefault(block_size, KvIndexer(block_size))
-        capacity = capacity_blocks * block_size
-        self._capacity_tokens += capacity
-        self._members[target] = _Member(
-            caches.add(capacity_blocks, knowledge, needs_checkpoints=needs_checkpoints),
+        """Add a target, with an empty cache and no load."""
+        indexer = self._indexers.setdefault(block_size, KvIndexer(block_size))
+        capacity_tokens = capacity_blocks * block_size
+        self._capacity_tokens += capacity_tokens
+        self._states[target] = _TargetState(
+            indexer.add_target(capacity_blocks, knowledge, needs_checkpoints=needs_checkpoints),
             block_size,
-            TargetStats(capacity, capacity),
-            self._random.random(),
+            TargetStats(capacity_tokens, free_tokens=capacity_tokens),
+            last_picked=self._random.random(),
         )
 
     def drop(self, *targets: RouteTarget) -> None:
-        """It takes a pass over the index, so drop a worker's ranks together."""
-        members = [self._members.pop(target) for target in targets]
-        for size in {member.block_size for member in members}:
-            self._caches[size].drop([m.cache for m in members if m.block_size == size])
-            if not self._caches[size].used_slots:
-                del self._caches[size]
-        self._capacity_tokens -= sum(member.standing.capacity_tokens for member in members)
+        """Remove targets. Each call scans the index, so pass all ranks of a worker together."""
+        states = [self._states.pop(target) for target in targets]
+        for block_size in {state.block_size for state in states}:
+            indexer = self._indexers[block_size]
+            indexer.remove_targets([s.cache for s in states if s.block_size == block_size])
+            if indexer.is_empty:
+                del self._indexers[block_size]
+        self._capacity_tokens -= sum(state.stats.capacity_tokens for state in states)
 
     def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
-        member = self._members[target]
-        member.cache.apply(events)
-        self._note_room(member)
+        """Update the index with a target's KV events."""
+        state = self._states[target]
+        state.cache.apply(events)
+        state.update_free_tokens()
 
     def report_others(self, target: RouteTarget, load: TargetLoad, frontends: int) -> None:
-        """What so many other frontends have booked there, as the worker counts it."""
-        member = self._members[target]
-        member.standing.others, member.other_frontends = load, frontends
+        """Set the number of other frontends that use a target, and their total load on it.
+
+        The worker counts both, and sends them with each heartbeat.
+        """
+        state = self._states[target]
+        state.stats.others, state.other_frontends = load, frontends
+
+    # Monitoring
 
     def get_stats(self, target: RouteTarget) -> TargetStats:
-        return self._members[target].standing
+        return self._states[target].stats
 
     def get_drift(self, target: RouteTarget) -> DriftDetector:
-        return self._members[target].accuracy
+        return self._states[target].drift
 
     def cached_blocks(self, target: RouteTarget, tier: CacheTier = "device") -> int:
-        return self._members[target].cache.blocks(tier)
-
-    def score_targets(
-        self, targets: Sequence[RouteTarget], token_ids: Sequence[int], root: BlockHash = _PLAIN
-    ) -> list[RouteCandidate]:
-        members, matches, costs = self._weigh(targets, token_ids, root)
-        return [
-            _quote(target, member, matches, cost)
-            for target, member, cost in zip(targets, members, costs, strict=True)
-        ]
-
-    def choose(
-        self, targets: Sequence[RouteTarget], token_ids: Sequence[int], root: BlockHash = _PLAIN
-    ) -> RouteCandidate:
-        """Book the result before the next `await`, or a burst will pile onto one idle target."""
-        members, matches, costs = self._weigh(targets, token_ids, root)
-        if self._policy.random_ties:
-            best = pick(costs, lambda _: self._random.random())
-        else:
-            best = pick(costs, lambda n: members[n].turn)
-        return _quote(targets[best], members[best], matches, costs[best])
-
-    def reserve(
-        self, quote: RouteCandidate, *, pinned: bool = False, shares_prefill: bool = False
-    ) -> LoadReservation:
-        """`shares_prefill` is for further answers to a prompt that was just booked."""
-        member, hashes = self._members[quote.target], quote.hashes
-        standing, prefill_tokens = member.standing, 0 if shares_prefill else quote.prefill_tokens
-        member.turn = next(self._turns)
-        if not shares_prefill:
-            decision = RoutingDecision(
-                standing, quote.prompt_tokens, prefill_tokens, free=not pinned
-            )
-            self._history.record(decision, len(self._members))
-        # The others see what this one sees, and so are likely to be doing the same.
-        if others := member.other_frontends:
-            standing.others.requests += others
-            standing.others.prefill_tokens += others * prefill_tokens
-            standing.others.context_tokens += others * quote.prompt_tokens
-        close = member.cache.open(hashes)
-        self._note_room(member)
-        return LoadReservation(standing.load, prefill_tokens, quote.prompt_tokens, close)
-
-    def confirm(self, quote: RouteCandidate, cached_tokens: int) -> bool:
-        """Takes what the engine really found. True when that begins to drift from the quotes."""
-        member = self._members[quote.target]
-        # An open prompt may not be computed yet, or may reach past its last mark.
-        held = max((n for source, n in quote.reach.items() if source != "open"), default=0)
-        most = max(held, quote.reach["open"] * 9 // 8) + member.block_size
-        return member.accuracy.observe(
-            quote.prompt_tokens, range(held, most), quote.cached_tokens, cached_tokens
-        )
-
-    def _weigh(
-        self, targets: Sequence[RouteTarget], token_ids: Sequence[int], root: BlockHash
-    ) -> tuple[list[_Member], dict[int, PrefixMatch], list[float]]:
-        members = list(map(self._members.__getitem__, targets))
-        matches = {size: caches.match(token_ids, root) for size, caches in self._caches.items()}
-        usual = self._history.usual(len(self._members), self._capacity_tokens)
-        cost = self._policy.cost
-        costs = [
-            cost(matches[m.block_size].prefill_tokens[m.cache.slot], m.standing, usual)
-            for m in members
-        ]
-        return members, matches, costs
-
-    def _note_room(self, member: _Member) -> None:
-        held_tokens = member.cache.blocks("device") * member.block_size
-        member.standing.free_tokens = max(0, member.standing.capacity_tokens - held_tokens)
-
-
-def _quote(
-    target: RouteTarget, member: _Member, matches: Mapping[int, PrefixMatch], cost: float
-) -> RouteCandidate:
-    match = matches[member.block_size]
-    return RouteCandidate(
-        target, match.prompt_tokens, match.reach(member.cache.slot), cost, match.hashes
-    )
+        """Return how many blocks the index has for a target in one tier."""
+        return self._states[target].cache.count_blocks(tier)
