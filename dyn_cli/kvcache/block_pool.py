@@ -1,4 +1,13 @@
-"""A bounded pool of KV blocks that doubles as a prefix cache. It holds ids, not tensors."""
+"""A fixed pool of KV blocks that doubles as a prefix cache, like vLLM's `BlockPool`.
+
+The pool manages block ids and holds no tensors. Every block is in exactly one of three states:
+
+- *in use*: at least one sequence references it;
+- *evictable*: no sequence references it, but it holds a full block that a later prompt may reuse;
+- *empty*: it holds nothing.
+
+Allocation takes empty blocks first, and then evicts the least recently used.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -7,74 +16,85 @@ from dyn_cli.core.blocks import BlockHash, BlocksRemoved, BlocksStored, CacheEve
 
 
 class BlockPool:
-    """Each block is empty, held by sequences, or idle: cached, unheld and next to be evicted."""
+    """Allocates blocks to sequences, and records a KV event whenever the cached set changes."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._empty = list(reversed(range(num_blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders = [0] * num_blocks
-        self._block_of: dict[BlockHash, int] = {}
-        self._hash_of: dict[int, BlockHash] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._ref_counts = [0] * num_blocks
+        self._block_by_hash: dict[BlockHash, int] = {}
+        self._hash_by_block: dict[int, BlockHash] = {}
         self._events: list[CacheEvent] = []
 
     @property
     def free_blocks(self) -> int:
-        return len(self._empty) + len(self._idle)
+        """The number of blocks that are empty or evictable."""
+        return len(self._empty) + len(self._evictable)
 
     def match(self, hashes: Iterable[BlockHash]) -> list[int]:
-        """The blocks of the longest cached prefix. Changes nothing."""
+        """Return the blocks of the longest cached prefix, without referencing them."""
         blocks = []
         for block_hash in hashes:
-            if (block := self._block_of.get(block_hash)) is None:
+            block = self._block_by_hash.get(block_hash)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def acquire(self, new_blocks: int, cached: Sequence[int] = ()) -> list[int] | None:
-        """Holds `cached` and as many new blocks after them, or nothing if there is no room."""
-        if new_blocks + sum(block in self._idle for block in cached) > self.free_blocks:
+    def acquire(self, num_new_blocks: int, cached: Sequence[int] = ()) -> list[int] | None:
+        """Reference the `cached` blocks and allocate new ones, and return them all in that order.
+
+        If there is no room, change nothing and return None.
+        """
+        if num_new_blocks + sum(block in self._evictable for block in cached) > self.free_blocks:
             return None
         for block in cached:
-            self._idle.pop(block, None)
-        blocks = [*cached, *(self._take() for _ in range(new_blocks))]
+            self._evictable.pop(block, None)
+        blocks = [*cached, *(self._allocate() for _ in range(num_new_blocks))]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
     def remember(self, block: int, block_hash: BlockHash) -> None:
-        """Offers a full, computed block for reuse. If a twin got there first, the twin stays."""
-        if block_hash not in self._block_of:
-            self._block_of[block_hash] = block
-            self._hash_of[block] = block_hash
-            self._record(BlocksStored, block_hash)
+        """Make a full, computed block reusable, unless another block with this hash already is."""
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
+            self._record_event(BlocksStored, block_hash)
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Tail first, so that it is evicted first: a block is useless without those before it.
+        """Drop one reference to each of a sequence's blocks, which are given in order."""
+        # Release the last block first, so that it is evicted first.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if block in self._hash_of:
-                self._idle[block] = None
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
                 self._empty.append(block)
 
     def take_events(self) -> list[CacheEvent]:
+        """Return the events since the last call."""
         events, self._events = self._events, []
         return events
 
-    def _take(self) -> int:
+    def _allocate(self) -> int:
         if self._empty:
             return self._empty.pop()
-        block, _ = self._idle.popitem(last=False)
-        block_hash = self._hash_of.pop(block)
-        del self._block_of[block_hash]
-        self._record(BlocksRemoved, block_hash)
+        block, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_by_block.pop(block)
+        del self._block_by_hash[block_hash]
+        self._record_event(BlocksRemoved, block_hash)
         return block
 
-    def _record(self, kind: type[BlocksStored | BlocksRemoved], block_hash: BlockHash) -> None:
-        if self._events and isinstance(last := self._events[-1], kind):
+    def _record_event(
+        self, event_type: type[BlocksStored | BlocksRemoved], block_hash: BlockHash
+    ) -> None:
+        """Extend the last event if it has the same type, or else start a new one."""
+        last = self._events[-1] if self._events else None
+        if isinstance(last, event_type):
             last.hashes.append(block_hash)
         else:
-            self._events.append(kind([block_hash]))
+            self._events.append(event_type([block_hash]))

@@ -1,4 +1,13 @@
-"""What a folder holds, in SQLite. All of it can be rebuilt from the files."""
+"""The SQLite index of a disk tier's directory. It can always be rebuilt from the block files.
+
+The index has three tables, which triggers keep consistent with each other:
+
+- `blocks` has a row for each block, with its size, last use and number of children. Only a *leaf*,
+  a block without children, may be evicted. The column `label` is the block's router hash.
+- `total` is the size of all blocks, to compare with the limit.
+- `changes` is a log of the last 10,000 additions and removals. Each process polls it to learn what
+  the others have written or evicted. One that has fallen further behind rereads `blocks`.
+"""
 
 import sqlite3
 from collections.abc import Container, Iterable, Iterator
@@ -6,12 +15,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from dyn_cli.kvcache.disk.block_file import HEADER_BYTES, Header
+from dyn_cli.kvcache.disk.block_file import HEADER_BYTES, BlockHeader
 
-_FILE_SYSTEM_BLOCK = 4096
-_ROW_BYTES = 256
+_FILE_SYSTEM_BLOCK_BYTES = 4096
+_INDEX_ROW_BYTES = 256
 _KEPT_CHANGES = 10_000
 
+# The script leaves its transaction open, so that a new index is created and filled atomically.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE blocks (
@@ -39,48 +49,56 @@ END;
 PRAGMA user_version = 1;
 """
 
-Name = tuple[bytes, bytes]
-"""A space, and a key in it."""
+BlockId = tuple[bytes, bytes]
+"""A block's space and key."""
 
 
-class Changes(NamedTuple):
-    labels: dict[bytes, bytes | None]
-    """By key. None is a removal."""
-    is_complete: bool
-    """Then these are all the blocks that there are."""
+class IndexChanges(NamedTuple):
+    """The blocks of one space that were added or removed."""
+
+    router_hashes: dict[bytes, bytes | None]
+    """Each added block's router hash, or None for a removed block, by key."""
+    is_snapshot: bool
+    """If true, this lists every block of the space, so any other block has been removed."""
 
 
-class Usage(NamedTuple):
+class SpaceUsage(NamedTuple):
+    """How much one space holds. The field names are keys in the output of `dyn cache --json`."""
+
     space: bytes
     blocks: int
     bytes: int
     last_used: float
 
 
-def footprint(payload_bytes: int) -> int:
-    """What a block counts for against the size limit."""
-    pages = -(-(HEADER_BYTES + payload_bytes) // _FILE_SYSTEM_BLOCK)
-    return pages * _FILE_SYSTEM_BLOCK + _ROW_BYTES
+def compute_footprint(payload_bytes: int) -> int:
+    """Return the bytes that a block counts for against the size limit: its file and its row."""
+    file_system_blocks = -(-(HEADER_BYTES + payload_bytes) // _FILE_SYSTEM_BLOCK_BYTES)
+    return file_system_blocks * _FILE_SYSTEM_BLOCK_BYTES + _INDEX_ROW_BYTES
 
 
-class Index:
-    """For one thread at a time. To open or change it, hold the folder's lock."""
+class DiskIndex:
+    """A connection to the index, for one thread at a time.
 
-    def __init__(self, path: Path, found: Iterable[tuple[Header, float]]) -> None:
-        """`found` is read only if the index is new: each block on disk, with its last use."""
-        if not path.exists():  # closing the file would drop this process's other locks on it
+    Hold the directory's lock to open or change the index. Reading needs no lock.
+    """
+
+    def __init__(self, path: Path, existing_blocks: Iterable[tuple[BlockHeader, float]]) -> None:
+        """Open the index. Only if it is new, fill it with `existing_blocks` and their last uses."""
+        # `touch` may open and close the file, which drops this process's POSIX locks on it.
+        if not path.exists():
             path.touch(0o600)
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._seen: int | None = None
+        self._last_seen_change: int | None = None
         try:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
             self._db.execute("PRAGMA wal_autocheckpoint = 256")
             self._db.execute("PRAGMA journal_size_limit = 1048576")
-            if not self._value("PRAGMA user_version"):
+            if not self._query_int("PRAGMA user_version"):
                 self._db.executescript(_SCHEMA)
-                for header, used in found:
-                    self.add(header, used)
+                for header, last_used in existing_blocks:
+                    self.add(header, last_used)
                 self._db.commit()
         except BaseException:
             self.close()
@@ -96,50 +114,61 @@ class Index:
             yield
 
     @property
-    def total_bytes(self) -> int:
-        return self._value("SELECT bytes FROM total")
+    def used_bytes(self) -> int:
+        """The footprint of all blocks in all spaces."""
+        return self._query_int("SELECT bytes FROM total")
 
-    def __contains__(self, name: Name) -> bool:
-        return bool(self._value("SELECT count(*) FROM blocks WHERE space = ? AND key = ?", *name))
+    def __contains__(self, block_id: BlockId) -> bool:
+        query = "SELECT count(*) FROM blocks WHERE space = ? AND key = ?"
+        return bool(self._query_int(query, *block_id))
 
-    def add(self, header: Header, used: float) -> None:
+    def add(self, header: BlockHeader, last_used: float) -> None:
+        # Count the children, since they can be indexed before their parent, as in a rebuild.
         self._db.execute(
-            "INSERT INTO blocks SELECT :space, :key, :parent, :label, :bytes, :used, count(*) "
+            "INSERT INTO blocks "
+            "SELECT :space, :key, :parent, :router_hash, :bytes, :used, count(*) "
             "FROM blocks INDEXED BY by_parent WHERE space = :space AND parent = :key",
-            header._asdict() | {"bytes": footprint(header.payload_bytes), "used": used},
+            {
+                **header._asdict(),
+                "bytes": compute_footprint(header.payload_bytes),
+                "used": last_used,
+            },
         )
 
-    def remove(self, name: Name) -> None:
-        self._db.execute("DELETE FROM blocks WHERE space = ? AND key = ?", name)
+    def remove(self, block_id: BlockId) -> None:
+        self._db.execute("DELETE FROM blocks WHERE space = ? AND key = ?", block_id)
 
-    def touch(self, name: Name, used: float) -> None:
-        self._db.execute("UPDATE blocks SET used = ? WHERE space = ? AND key = ?", (used, *name))
+    def touch(self, block_id: BlockId, last_used: float) -> None:
+        query = "UPDATE blocks SET used = ? WHERE space = ? AND key = ?"
+        self._db.execute(query, (last_used, *block_id))
 
-    def oldest_tail(self, spared: Container[Name]) -> Name | None:
-        """The least recently used block that no other continues."""
+    def find_oldest_leaf(self, protected: Container[BlockId]) -> BlockId | None:
+        """Return the least recently used block that has no children and is not protected."""
         query = "SELECT space, key FROM blocks WHERE children = 0 ORDER BY used"
-        with closing(self._db.execute(query)) as tails:
-            return next((name for name in tails if name not in spared), None)
+        with closing(self._db.execute(query)) as leaves:
+            return next((block_id for block_id in leaves if block_id not in protected), None)
 
-    def names(self) -> list[Name]:
+    def list_blocks(self) -> list[BlockId]:
         return self._db.execute("SELECT space, key FROM blocks").fetchall()
 
-    def usage(self) -> list[Usage]:
+    def list_spaces(self) -> list[SpaceUsage]:
         query = "SELECT space, count(*), sum(bytes), max(used) FROM blocks GROUP BY space"
-        return [Usage(*row) for row in self._db.execute(query)]
+        return [SpaceUsage(*row) for row in self._db.execute(query)]
 
-    def changes(self, space: bytes) -> Changes:
-        """Since the last call, by any process."""
+    def poll_changes(self, space: bytes) -> IndexChanges:
+        """Return what any process has changed since the last call. The first gives a snapshot."""
         with self.transaction():
-            seen, latest = self._seen, self._value("SELECT max(number) FROM changes") or 0
-            if is_complete := seen is None or latest - seen > _KEPT_CHANGES:
+            seen = self._last_seen_change
+            latest = self._query_int("SELECT max(number) FROM changes") or 0
+            is_snapshot = seen is None or latest - seen > _KEPT_CHANGES
+            if is_snapshot:
                 rows = self._db.execute("SELECT key, label FROM blocks WHERE space = ?", (space,))
             else:
                 query = "SELECT key, label FROM changes WHERE number > ? AND space = ?"
                 rows = self._db.execute(f"{query} ORDER BY number", (seen, space))
-            labels, self._seen = dict(rows), latest
-        return Changes(labels, is_complete)
+            router_hashes, self._last_seen_change = dict(rows), latest
+        return IndexChanges(router_hashes, is_snapshot)
 
-    def _value(self, query: str, *values: object) -> int:
-        value: int = self._db.execute(query, values).fetchone()[0]
+    def _query_int(self, query: str, *parameters: object) -> int:
+        value: int = self._db.execute(query, parameters).fetchone()[0]
         return value

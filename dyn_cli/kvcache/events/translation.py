@@ -1,4 +1,19 @@
-"""From an engine's own block hashes to dyn's."""
+"""Translates an engine's KV events from its own block hashes to dyn's.
+
+Every engine hashes prefixes in its own way, so the router cannot compute an engine's hashes from a
+prompt. But a store event also carries the tokens and the parent's hash. From those, the translator
+computes dyn's hash, and remembers the pair for later children and removals.
+
+Here a *page* is the engine's unit of caching, and a *block* is the router's. They are the same
+unless pages have fewer than 16 tokens, as with SGLang's default of 1. Consecutive pages are then
+merged into one block, which spares the router a hash for every token:
+
+    pages of 4 tokens    [ a ][ b ][ c ][ d ][ e ][ f ]
+    blocks of 16         [      block 0     ][ partial
+
+Page d maps to the hash of block 0, and that block counts as cached exactly as long as d is. Every
+other page maps to a `_PartialBlock`, because a later event may continue or branch from any page.
+"""
 
 from array import array
 from collections import Counter
@@ -24,37 +39,46 @@ MIN_BLOCK_SIZE = 16
 _TOKEN_BYTES = array("I").itemsize
 
 EngineHash = int | bytes
-"""Opaque: it only ties a removal to its store, and a page to its parent."""
+"""An engine's hash of a page. dyn uses it only as a key, to find a parent or a removed page."""
 
 
 class _PartialBlock(NamedTuple):
-    """Pages that end inside a block. They share one record, since a page may be one token."""
+    """The pages of one event that end inside one block.
 
-    data: bytes
-    """The hash of the last whole block, then the tokens that follow it, up to the last page."""
+    They share this record, since one record for each would cost too much with pages of one token.
+    """
+
+    prefix: bytes
+    """The hash of the last whole block, then the tokens that follow it, through the last page."""
     pages: Sequence[EngineHash]
 
 
-_Page = BlockHash | _PartialBlock
+_PageEntry = BlockHash | _PartialBlock
+"""dyn's hash of the block that a page completes, or the partial block in which the page ends."""
 
 
 class HashTranslator:
-    """Follows one rank's cache. A page counts as held until its last copy is removed.
+    """Turns one rank's KV events into dyn's, with the block hashes that the router computes.
 
-    Small pages are merged into blocks of `block_size`, which spares the router a hash per token.
-    Such a block comes and goes with its last page.
+    Call `store`, `copy`, `remove` or `clear` for each of the engine's events, and publish what they
+    return. `page_size` is the number of tokens that one of the engine's hashes covers. Pages of
+    fewer than `min_block_size` tokens are merged into blocks, so report the attribute `block_size`
+    in `EngineInfo`. A merged block is stored and removed with its last page.
+
+    The device may hold a page several times. The page counts as cached until its last copy is
+    removed. The attribute `unplaced_pages` counts the pages that `store` had to leave out.
     """
 
     def __init__(self, page_size: int, *, min_block_size: int = MIN_BLOCK_SIZE) -> None:
         self._page_size = page_size
-        self.block_size = page_size * -(-min_block_size // page_size)
-        self._pages: dict[CacheTier, dict[EngineHash, _Page]] = {tier: {} for tier in TIERS}
-        # With EAGLE or MTP, an engine's hash also covers the next token, so several of its pages
-        # can end the same block.
-        self._pages_per_block: dict[CacheTier, Counter[BlockHash]] = {
+        self.block_size = page_size * -(-min_block_size // page_size)  # rounded up to whole pages
+        self._pages: dict[CacheTier, dict[EngineHash, _PageEntry]] = {tier: {} for tier in TIERS}
+        # How many pages complete each block. With EAGLE or MTP, an engine's hash also covers the
+        # next token, so one block can have several engine hashes.
+        self._block_ref_counts: dict[CacheTier, Counter[BlockHash]] = {
             tier: Counter() for tier in TIERS
         }
-        self._spare_copies: Counter[EngineHash] = Counter()  # on the device
+        self._extra_device_copies: Counter[EngineHash] = Counter()
         self.unplaced_pages = 0
 
     def store(
@@ -66,81 +90,99 @@ class HashTranslator:
         adapter: str | None = None,
         tier: CacheTier = "device",
     ) -> BlocksStored | None:
-        """None if the pages cannot be placed: their size is off, or their parent unknown."""
-        size = self._page_size
-        before = root_hash(cache_salt, adapter) if parent is None else self._prefix_of(parent)
-        if before is None or len(token_ids) != len(hashes) * size:
+        """Record consecutive pages that follow `parent`, and return the blocks that they complete.
+
+        `parent` is None at the start of a prompt. Only then are `cache_salt` and `adapter` used.
+        Return None if the parent is unknown, or if `token_ids` does not fill the pages exactly.
+        """
+        page_size, block_size = self._page_size, self.block_size
+        prefix = root_hash(cache_salt, adapter) if parent is None else self._get_prefix(parent)
+        if prefix is None or len(token_ids) != len(hashes) * page_size:
             self.unplaced_pages += len(hashes)
             return None
-        last, tokens = BlockHash(before[:DIGEST_BYTES]), array("I", before[DIGEST_BYTES:])
-        known_pages, per_block = len(tokens) // size, self.block_size // size
+        # Start at the last block boundary, which may lie some pages before this event's first.
+        last_block, tokens = BlockHash(prefix[:DIGEST_BYTES]), array("I", prefix[DIGEST_BYTES:])
+        earlier_pages, pages_per_block = len(tokens) // page_size, block_size // page_size
         tokens.fromlist(list(token_ids))
-        blocks = hash_blocks(tokens, self.block_size, last)
-        pages: dict[EngineHash, _Page] = {}
-        for n, start in enumerate(range(-known_pages, len(hashes), per_block)):
-            inner = hashes[max(start, 0) : start + per_block - 1]
-            if inner:
-                begun = tokens[n * self.block_size : (n + 1) * self.block_size - size]
-                pages |= dict.fromkeys(inner, _PartialBlock(last + begun.tobytes(), inner))
+        blocks = hash_blocks(tokens, block_size, last_block)
+        entries: dict[EngineHash, _PageEntry] = {}
+        for n, first_page in enumerate(range(-earlier_pages, len(hashes), pages_per_block)):
+            last_page = first_page + pages_per_block - 1
+            inner_pages = hashes[max(first_page, 0) : last_page]
+            if inner_pages:
+                inner_tokens = tokens[n * block_size : (n + 1) * block_size - page_size]
+                partial = _PartialBlock(last_block + inner_tokens.tobytes(), inner_pages)
+                entries |= dict.fromkeys(inner_pages, partial)
             if n < len(blocks):
-                last = pages[hashes[start + per_block - 1]] = blocks[n]
-        return self._hold(pages, tier)
+                last_block = entries[hashes[last_page]] = blocks[n]
+        return self._add_pages(entries, tier)
 
     def block_of(self, engine_hash: EngineHash) -> BlockHash | None:
         """Return dyn's hash of the block that ends with this page, if the rank holds one."""
-        page = self._find(engine_hash)
-        return None if isinstance(page, _PartialBlock) else page
+        entry = self._find_page(engine_hash)
+        return None if isinstance(entry, _PartialBlock) else entry
 
     def copy(self, hashes: Sequence[EngineHash], tier: CacheTier) -> BlocksStored:
-        """For pages that reach a tier from another, whose events need not repeat their tokens."""
-        return self._hold({h: page for h in hashes if (page := self._find(h))}, tier)
+        """Record that pages which another tier holds are now in `tier` too.
+
+        Use this for events that do not repeat the tokens. Unknown pages are skipped.
+        """
+        entries = {page: entry for page in hashes if (entry := self._find_page(page))}
+        return self._add_pages(entries, tier)
 
     def remove(self, hashes: Sequence[EngineHash], tier: CacheTier = "device") -> BlocksRemoved:
-        gone, pages, counts = [], self._pages[tier], self._pages_per_block[tier]
-        for theirs in hashes:
-            if tier == "device" and (spare := self._spare_copies.pop(theirs, 0)):
-                if spare > 1:
-                    self._spare_copies[theirs] = spare - 1
-            elif isinstance(page := pages.pop(theirs, None), bytes):
-                counts[page] -= 1
-                if not counts[page]:
-                    del counts[page]
-                    gone.append(page)
-        return BlocksRemoved(gone, tier)
+        """Remove one copy of each page, and return the blocks that the tier no longer holds."""
+        removed, entries, ref_counts = [], self._pages[tier], self._block_ref_counts[tier]
+        extra_copies = self._extra_device_copies
+        for page in hashes:
+            if tier == "device" and page in extra_copies:
+                extra_copies[page] -= 1
+                if not extra_copies[page]:
+                    del extra_copies[page]
+                continue
+            entry = entries.pop(page, None)
+            if isinstance(entry, bytes):
+                ref_counts[entry] -= 1
+                if not ref_counts[entry]:
+                    del ref_counts[entry]
+                    removed.append(entry)
+        return BlocksRemoved(removed, tier)
 
     def clear(self) -> AllBlocksCleared:
+        """Forget every page in every tier."""
         for tier in TIERS:
             self._pages[tier].clear()
-            self._pages_per_block[tier].clear()
-        self._spare_copies.clear()
+            self._block_ref_counts[tier].clear()
+        self._extra_device_copies.clear()
         return AllBlocksCleared()
 
-    def _find(self, theirs: EngineHash) -> _Page | None:
-        return next((pages[theirs] for pages in self._pages.values() if theirs in pages), None)
+    def _find_page(self, page: EngineHash) -> _PageEntry | None:
+        return next((entries[page] for entries in self._pages.values() if page in entries), None)
 
-    def _prefix_of(self, theirs: EngineHash) -> bytes | None:
+    def _get_prefix(self, page: EngineHash) -> bytes | None:
         """Return the hash of the last whole block up to this page, then the tokens after it."""
-        page = self._find(theirs)
-        if not isinstance(page, _PartialBlock):
-            return page
-        later_pages = len(page.pages) - 1 - page.pages.index(theirs)
-        return page.data[: len(page.data) - later_pages * self._page_size * _TOKEN_BYTES]
+        entry = self._find_page(page)
+        if not isinstance(entry, _PartialBlock):
+            return entry
+        later_pages = len(entry.pages) - 1 - entry.pages.index(page)
+        return entry.prefix[: len(entry.prefix) - later_pages * self._page_size * _TOKEN_BYTES]
 
-    def _hold(self, pages: dict[EngineHash, _Page], tier: CacheTier) -> BlocksStored:
+    def _add_pages(self, entries: dict[EngineHash, _PageEntry], tier: CacheTier) -> BlocksStored:
         held = self._pages[tier]
-        repeated = {theirs for theirs in pages if theirs in held}
+        repeated = {page for page in entries if page in held}
         if tier == "device":
-            self._spare_copies.update(repeated)
-        ends = {theirs: page for theirs, page in pages.items() if isinstance(page, bytes)}
-        self._pages_per_block[tier].update(
-            b for theirs, b in ends.items() if theirs not in repeated
+            self._extra_device_copies.update(repeated)
+        completed = {page: entry for page, entry in entries.items() if isinstance(entry, bytes)}
+        self._block_ref_counts[tier].update(
+            block_hash for page, block_hash in completed.items() if page not in repeated
         )
-        held |= pages
-        return BlocksStored(list(ends.values()), tier)
+        held |= entries
+        return BlocksStored(list(completed.values()), tier)
 
 
 def add_unplaced_counts(
-    loads: Iterable[RankLoad], ranks: Iterable[HashTranslator]
+    loads: Iterable[RankLoad], translators: Iterable[HashTranslator]
 ) -> list[RankLoad]:
-    pairs = zip(loads, ranks, strict=True)
-    return [replace(load, unplaced_pages=rank.unplaced_pages) for load, rank in pairs]
+    """Return each rank's load, with the count of unplaced pages from that rank's translator."""
+    pairs = zip(loads, translators, strict=True)
+    return [replace(load, unplaced_pages=translator.unplaced_pages) for load, translator in pairs]
