@@ -1,16 +1,17 @@
-"""Asks a server with KV tiers for prompts that its engine's cache cannot all hold."""
+"""Helpers for servers that offload their KV cache to host memory or disk."""
 
 from random import Random
 
 from tests.support.server import wait_until
 
 
-def prompt_of(number, tokens):
-    return Random(number).choices(range(1000, 20000), k=tokens)
+def prompt_of(seed, num_tokens):
+    """Return random token ids. Prompts with different seeds share no prefix."""
+    return Random(seed).choices(range(1000, 20000), k=num_tokens)
 
 
 def ask(server, prompt, max_tokens=6, **fields):
-    """The greedy answer's tokens, and how many of the prompt's were not computed."""
+    """Complete a prompt greedily. Return the output's token ids and the prompt's cached tokens."""
     fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | fields
     response = server.complete(prompt, max_tokens=max_tokens, **fields)
     assert response.is_success, response.text
@@ -19,19 +20,20 @@ def ask(server, prompt, max_tokens=6, **fields):
 
 
 def overlap(server, prompt, **fields):
-    """By tier, what the router expects of the first target."""
+    """Return the tokens of a prompt that the router expects the first rank to have, by source."""
     response = server.http.post("/dyn/explain", json={"prompt": prompt, **fields})
     return response.json()["ranks"][0]["overlap_tokens"]
 
 
 def counted(server, tier, name):
+    """Return the sum over all ranks of one field of a tier's `TierStats`."""
     ranks = [rank for worker in server.workers() for rank in worker["ranks"]]
     return sum(rank["tiers"].get(tier, {}).get(name, 0) for rank in ranks)
 
 
-def wait_for_count(server, tier, name, least):
-    wait_until(lambda: counted(server, tier, name) >= least)
+def wait_for_count(server, tier, name, at_least):
+    wait_until(lambda: counted(server, tier, name) >= at_least)
 
 
-def disk_flags(folder, size="1GiB"):
-    return "--dyn-kv-disk-dir", folder, "--dyn-kv-disk-size", size
+def disk_flags(directory, size="1GiB"):
+    return "--dyn-kv-disk-dir", directory, "--dyn-kv-disk-size", size

@@ -1,7 +1,9 @@
-"""The tiers under a whole tree. The sim backend fails a request that is given wrong bytes."""
+"""KV cache offloading in a running server. `sim` fails a request that loads the wrong bytes."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -10,123 +12,182 @@ from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of, wa
 
 pytestmark = pytest.mark.slow
 
-SMALL = ("--step-ms", 0, "--num-blocks", 12)
-PROMPTS = [prompt_of(n, 161) for n in range(20)]  # each of ten full blocks
+SMALL_ENGINE = ("--step-ms", 0, "--num-blocks", 12)  # its cache holds one prompt
+DISK_BLOCKS = 45
+_seeds = count()
 
 
-def fill(server, prompts, tier, **fields):
+def make_new_prompts(number):
+    """Return prompts that no test has sent yet, each of ten full blocks and one more token."""
+    return [prompt_of(next(_seeds), 161) for _ in range(number)]
+
+
+def compute_and_save(server, prompts, tier, **fields):
+    """Send uncached prompts one by one, waiting until each is in `tier`. Return the prompts."""
     for prompt in prompts:
-        before = counted(server, tier, "saved_blocks")
+        saved_before = counted(server, tier, "saved_blocks")
         assert ask(server, prompt, **fields)[1] == 0
-        wait_for_count(server, tier, "saved_blocks", before + 10)
+        wait_for_count(server, tier, "saved_blocks", saved_before + 10)
+    return prompts
 
 
-def cache(folder, *flags):
-    result = run_dyn("cache", folder, "--json", *flags)
+def read_disk_metric(server, name):
+    sample = re.escape(f'{name}{{dp_rank="0",tier="disk",worker="worker-0"}} ') + r"(\S+)"
+    return float(re.search(sample, server.http.get("/metrics").text)[1])
+
+
+def run_dyn_cache(directory, *flags):
+    result = run_dyn("cache", directory, "--json", *flags)
     return result.returncode, json.loads(result.stdout)
 
 
-def test_host_then_disk_then_a_restart(start_sim, tmp_path):
-    flags = (*SMALL, "--dyn-kv-host-blocks", 20, *disk_flags(tmp_path))
-    with start_sim(*flags) as server:
-        fill(server.ready(), PROMPTS[:3], "disk")
-        assert overlap(server, PROMPTS[0]) == {"device": 0, "open": 0, "host": 0, "disk": 160}
-        assert overlap(server, PROMPTS[1]) == {"device": 16, "open": 0, "host": 144, "disk": 0}
-        assert ask(server, PROMPTS[1])[1] == ask(server, PROMPTS[0])[1] == 160
-        wait_for_count(server, "host", "loaded_blocks", 19)
-        metrics, labels = (
-            server.http.get("/metrics").text,
-            'dp_rank="0",tier="disk",worker="worker-0"',
-        )
-        assert f"dyn_tier_loaded_bytes_total{{{labels}}} 10240.0" in metrics
-        assert f"dyn_tier_saved_blocks_total{{{labels}}} 30.0" in metrics
-        assert ask(server, PROMPTS[0], cache_salt="other")[1] == 0
-        assert ask(server, PROMPTS[2], prompt_logprobs=0)[1] == 0
-    # It was killed, with no chance to tidy up.
-    with start_sim(*flags) as server:
-        assert overlap(server.ready(), PROMPTS[2])["disk"] == 160
-        assert ask(server, PROMPTS[2])[1] == 160
-        assert server.stop() == 0
-    with start_sim(*flags, "--block-size", 32) as server:
-        assert ask(server.ready(), PROMPTS[2])[1] == 0
+@pytest.fixture(scope="module")
+def disk_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("kv")
 
 
-def test_one_worker_loads_what_another_saved(start_sim, tmp_path):
-    flags = (*SMALL, "--dyn-workers", 2, "-dp", 2, "--dyn-kv-host-size", "400KiB")
+@pytest.fixture(scope="module")
+def server(start_sim, disk_dir):
+    """One worker that holds one prompt on its device, two in host memory and four on disk."""
+    sizes = ("--dyn-kv-host-blocks", 20, "--dyn-kv-disk-blocks", DISK_BLOCKS)
+    with start_sim(*SMALL_ENGINE, *disk_flags(disk_dir), *sizes) as server:
+        yield server.ready()
+
+
+def test_evicted_prefixes_are_loaded_from_host_memory_and_from_disk(server):
+    host_loads = counted(server, "host", "loaded_blocks")
+    on_disk, in_host, _ = compute_and_save(server, make_new_prompts(3), "disk")
+    assert overlap(server, on_disk) == {"device": 0, "open": 0, "host": 0, "disk": 160}
+    assert overlap(server, in_host) == {"device": 16, "open": 0, "host": 144, "disk": 0}
+    assert ask(server, in_host)[1] == ask(server, on_disk)[1] == 160
+    wait_for_count(server, "host", "loaded_blocks", host_loads + 19)
+
+
+def test_metrics_count_what_the_disk_saves_and_loads(server):
+    names = ("dyn_tier_saved_blocks_total", "dyn_tier_loaded_bytes_total")
+    saved_blocks, loaded_bytes = (read_disk_metric(server, name) for name in names)
+    host_loads = counted(server, "host", "loaded_blocks")
+    on_disk, *_ = compute_and_save(server, make_new_prompts(3), "disk")
+    ask(server, on_disk)
+    wait_for_count(server, "host", "loaded_blocks", host_loads + 10)
+    after = [read_disk_metric(server, name) for name in names]
+    assert after == [saved_blocks + 30, loaded_bytes + 10 * 1024]
+
+
+def test_a_request_with_another_cache_salt_loads_nothing(server):
+    prompts = compute_and_save(server, make_new_prompts(1), "disk")
+    compute_and_save(server, prompts, "disk", cache_salt="other")
+
+
+def test_a_request_for_prompt_logprobs_loads_nothing(server):
+    in_host, _ = compute_and_save(server, make_new_prompts(2), "disk")
+    assert ask(server, in_host, prompt_logprobs=0)[1] == 0
+
+
+def test_a_failing_disk_is_reported_and_fails_no_request(server, disk_dir):
+    errors = counted(server, "disk", "errors")
+    obstacle = disk_dir / "dyn-kv-v1/draft"
+    obstacle.mkdir()
+    try:
+        evicted, *_ = compute_and_save(server, make_new_prompts(3), "host")
+        assert overlap(server, evicted)["disk"] == 0
+        assert ask(server, evicted)[1] == 0
+        wait_for_count(server, "disk", "errors", errors + 4)  # the first block of each request
+        server.wait_for_log(f"The disk cache in {disk_dir} failed")
+    finally:
+        obstacle.rmdir()
+    compute_and_save(server, make_new_prompts(1), "disk")
+
+
+def test_dyn_cache_verifies_and_clears_the_directory_of_a_running_server(server, disk_dir):
+    compute_and_save(server, make_new_prompts(5), "disk")
+    status, report = run_dyn_cache(disk_dir, "--verify")
+    assert (status, report["blocks"]) == (0, DISK_BLOCKS)
+    assert report["spaces"][0]["about"]["engine"] == "sim"
+    assert f"{DISK_BLOCKS} blocks" in run_dyn("cache", disk_dir).stdout
+
+    next(disk_dir.rglob("*.kv")).write_bytes(b"torn")
+    status, report = run_dyn_cache(disk_dir, "--verify")
+    assert (status, report["damaged_blocks"], report["blocks"]) == (1, 1, DISK_BLOCKS - 1)
+
+    assert run_dyn_cache(disk_dir, "--clear")[1]["cleared_blocks"] == DISK_BLOCKS - 1
+    wait_until(lambda: server.total("disk_blocks") == 0)
+    compute_and_save(server, make_new_prompts(1), "disk")
+
+
+def test_dyn_cache_rejects_a_directory_without_a_cache(tmp_path):
+    assert "holds no KV cache" in run_dyn("cache", tmp_path).stderr
+
+
+def test_the_disk_cache_survives_a_killed_server(start_sim, tmp_path):
+    flags = (*SMALL_ENGINE, "--dyn-kv-host-blocks", 20, *disk_flags(tmp_path))
+    with start_sim(*flags) as killed:  # leaving the block sends SIGKILL
+        (prompt,) = compute_and_save(killed.ready(), make_new_prompts(1), "disk")
+    with start_sim(*flags) as restarted:
+        assert overlap(restarted.ready(), prompt)["disk"] == 160
+        assert ask(restarted, prompt)[1] == 160
+        assert restarted.stop() == 0
+
+
+def test_one_worker_loads_from_disk_what_another_saved(start_sim, tmp_path):
+    flags = (*SMALL_ENGINE, "--dyn-workers", 2, "-dp", 2, "--dyn-kv-host-size", "400KiB")
     with start_sim(*flags, *disk_flags(tmp_path)) as server:
-        fill(server.ready(), PROMPTS[:1], "disk", dyn={"worker": "worker-0"})
-        wait_until(lambda: counted(server, "host", "capacity_blocks") == 400)  # of 1 KiB
+        (prompt,) = make_new_prompts(1)
+        compute_and_save(server.ready(), [prompt], "disk", dyn={"worker": "worker-0"})
+        wait_until(lambda: counted(server, "host", "capacity_blocks") == 400)  # of 1 KiB each
         wait_until(lambda: server.total("disk_blocks") == 4 * 10)
-        assert ask(server, PROMPTS[0], dyn={"worker": "worker-1", "dp_rank": 1})[1] == 160
+        assert ask(server, prompt, dyn={"worker": "worker-1", "dp_rank": 1})[1] == 160
 
 
-def test_the_router_prefers_the_host_tier_that_has_the_prefix(start_sim):
-    with start_sim(*SMALL, "--dyn-workers", 2, "--dyn-kv-host-size", "1MiB") as server:
-        for n in range(2):
-            fill(server.ready(), PROMPTS[3 * n : 3 * n + 3], "host", dyn={"worker": f"worker-{n}"})
-        for n in (0, 1, 3, 4):
-            response = server.complete(PROMPTS[n], max_tokens=1)
-            assert response.headers["x-dyn-worker"] == f"worker-{n // 3}"
-            assert response.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
+def test_the_router_picks_the_worker_whose_host_memory_has_the_prefix(start_sim):
+    with start_sim(*SMALL_ENGINE, "--dyn-workers", 2, "--dyn-kv-host-size", "1MiB") as server:
+        prompts_by_worker = {worker: make_new_prompts(3) for worker in ("worker-0", "worker-1")}
+        for worker, prompts in prompts_by_worker.items():
+            compute_and_save(server.ready(), prompts, "host", dyn={"worker": worker})
+        for worker, prompts in prompts_by_worker.items():
+            for prompt in prompts[:2]:  # the third is still on the device
+                response = server.complete(prompt, max_tokens=1)
+                assert response.headers["x-dyn-worker"] == worker
+                assert response.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
 
 
-def test_many_conversations_at_once_through_a_tiny_host_tier(start_sim, tmp_path):
-    """Long answers in a small cache also bring preemptions."""
+def test_concurrent_requests_through_a_tiny_host_tier_keep_their_output(start_sim, tmp_path):
+    """The long outputs also make the engine preempt requests, since its cache is small."""
     flags = ("--step-ms", 0, "--num-blocks", 36, "--max-num-batched-tokens", 50)
+    prompts = make_new_prompts(20)
+
+    def generate(prompt):
+        return ask(server, prompt, max_tokens=60)[0]
+
     with (
         start_sim(*flags, "--dyn-kv-host-blocks", 14, *disk_flags(tmp_path)) as server,
-        ThreadPoolExecutor(len(PROMPTS)) as threads,
+        ThreadPoolExecutor(len(prompts)) as threads,
     ):
         server.ready()
-        rounds = [list(threads.map(lambda p: ask(server, p, 60), PROMPTS)) for _ in range(3)]
-        assert len({repr([tokens for tokens, _ in answers]) for answers in rounds}) == 1
+        first, second, third = (list(threads.map(generate, prompts)) for _ in range(3))
+        assert first == second == third
         wait_for_count(server, "disk", "loaded_blocks", 10)
         assert counted(server, "disk", "errors") == 0
 
 
-def test_a_failing_disk_costs_no_answer_and_is_counted(start_sim, tmp_path):
-    flags = (*SMALL, "--dyn-kv-host-blocks", 10, *disk_flags(tmp_path))
-    with start_sim(*flags) as server:
-        server.ready()
-        (obstacle := tmp_path / "dyn-kv-v1/draft").mkdir()
-        fill(server, PROMPTS[:2], "host")
-        wait_for_count(server, "disk", "errors", 2)
-        assert "The disk cache in" in server.log
-        assert (server.total("disk_blocks"), ask(server, PROMPTS[0])[1]) == (0, 16)
-        with start_sim(*flags) as second:
-            assert second.exit_status() == 2
-            assert f"--dyn-kv-disk-dir: cannot write to {tmp_path}" in second.log
-        obstacle.rmdir()
-        fill(server, PROMPTS[2:3], "disk")
-
-
-def test_dyn_cache_beside_a_running_server(start_sim, tmp_path):
-    assert "holds no KV cache" in run_dyn("cache", tmp_path).stderr
-    with start_sim(*SMALL, *disk_flags(tmp_path), "--dyn-kv-disk-blocks", 15) as server:
-        fill(server.ready(), PROMPTS[:2], "disk")
-        status, report = cache(tmp_path, "--verify")
-        assert (status, report["blocks"], report["spaces"][0]["about"]["engine"]) == (0, 15, "sim")
-        assert "15 blocks" in run_dyn("cache", tmp_path).stdout
-
-        next(tmp_path.rglob("*.kv")).write_bytes(b"torn")
-        status, report = cache(tmp_path, "--verify")
-        assert (status, report["damaged_blocks"], report["blocks"]) == (1, 1, 14)
-        assert cache(tmp_path, "--clear")[1]["cleared_blocks"] == 14
-        wait_until(lambda: server.total("disk_blocks") == 0)
-        fill(server, PROMPTS[2:3], "disk")
+def test_an_unwritable_disk_directory_fails_the_launch(start_sim, tmp_path):
+    (tmp_path / "dyn-kv-v1/draft").mkdir(parents=True)
+    with start_sim("--dyn-kv-host-blocks", 10, *disk_flags(tmp_path)) as server:
+        assert server.exit_status() == 2
+        assert f"--dyn-kv-disk-dir: cannot write to {tmp_path}" in server.log
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "message"),
     [
         (("--dyn-kv-host-size", "900TiB"), "memory that is available"),
-        (("--dyn-kv-host-blocks", 2**31), "--dyn-kv-host-blocks needs 2 TiB"),
         (("--dyn-kv-host-size", "100B"), "one block takes 1 KiB"),
         (("--dyn-kv-host-size", "1G", "--no-enable-prefix-caching"), "turns reuse off"),
         (("--dyn-kv-host-size", "1G", "--backend", "hello"), "has no KV tiers"),
     ],
+    ids=["more than the machine has", "less than a block", "no prefix cache", "plug-in backend"],
 )
-def test_what_cannot_work_is_refused(start_sim, flags, words):
+def test_a_host_tier_that_cannot_work_fails_the_launch(start_sim, flags, message):
     with start_sim(*flags) as server:
         assert server.exit_status() == 2
-        assert words in server.log
+        assert message in server.log

@@ -1,4 +1,4 @@
-"""The checkpoint tracker and the router's index, against a plain search for a cache hit."""
+"""The checkpoint tracker and the router's index, compared with a naive search for a cache hit."""
 
 from collections import Counter
 
@@ -12,6 +12,7 @@ from dyn_cli.router.prefix_index import PrefixIndex, depth_of
 
 NEEDED_BLOCKS = {1: 3, 2: 1}  # a sliding window and a Mamba state
 PROMPTS = [hash_blocks([0, 1, 2, 3, last, 5], 1, root_hash()) for last in (4, 9)]
+# Whether blocks are stored or removed, in which group and prompt, from where, and how many.
 CHANGES = st.tuples(
     st.sampled_from([True, True, False]),
     st.sampled_from(list(NEEDED_BLOCKS)),
@@ -21,7 +22,7 @@ CHANGES = st.tuples(
 )
 
 
-def longest_hit(prompt, held):
+def find_longest_hit(prompt, held):
     def can_resume(end):
         return all(
             held[group, block]
@@ -33,30 +34,29 @@ def longest_hit(prompt, held):
 
 
 @given(st.lists(CHANGES, max_size=30))
-def test_the_router_counts_up_to_the_last_block_where_every_group_can_resume(changes):
+def test_a_match_ends_at_the_last_block_where_every_group_can_resume(changes):
     tracker, held, mirror = CheckpointTracker(NEEDED_BLOCKS), Counter(), CacheMirror()
     index = PrefixIndex()
-    index.needs_checkpoints = 0b101  # slot 1 has plain full attention, and slot 2 links late
+    index.needs_checkpoints = 0b101  # slot 1 has only full attention; slot 2 gets a snapshot
     for prompt in PROMPTS:
         tracker.learn_chain(None, prompt)
         mirror.apply([BlocksStored(prompt)])
         for bit in (0b01, 0b10):
             index.apply(bit, BlocksStored(prompt))
-    for stores, group, prompt, start, count in changes:
+    for is_store, group, prompt, start, count in changes:
         for block in prompt[start : start + count]:
-            if stores:
+            if is_store:
                 tracker.store(group, block, block)
             else:
                 tracker.remove(group, block)
-            held[group, block] = max(0, held[group, block] + (1 if stores else -1))
+            held[group, block] = max(0, held[group, block] + (1 if is_store else -1))
         gained, lost = tracker.take_changes()
-        mirror.apply(
-            events := [BlocksStored([], checkpoints=gained), BlocksRemoved([], checkpoints=lost)]
-        )
+        events = [BlocksStored([], checkpoints=gained), BlocksRemoved([], checkpoints=lost)]
+        mirror.apply(events)
         for event in events:
             index.apply(0b01, event)
     for event in mirror.snapshot():
         index.apply(0b100, event)
     for prompt in PROMPTS:
-        found, expected = index.overlap(prompt)["device"], longest_hit(prompt, held)
+        found, expected = index.overlap(prompt)["device"], find_longest_hit(prompt, held)
         assert [depth_of(slot, found) for slot in range(3)] == [expected, 6, expected]
