@@ -62,8 +62,6 @@ class ScheduledRequest:
         """The number of output tokens, including those generated before a migration."""
         return len(self.token_ids) - len(self.request.token_ids)
 
-    generated = num_generated  # TEMPORARY
-
     def hash_full_blocks(self, block_size: int) -> list[BlockHash]:
         """Return the hash of every full block, computing only those that are new."""
         hashes = self.block_hashes
@@ -89,9 +87,6 @@ class TokenChunk(Struct, frozen=True, gc=False):
     def needs_sampling(self) -> bool:
         """Whether the chunk yields a new token: true for decodes and for a prefill's last chunk."""
         return self.end == len(self.seq.token_ids)
-
-    samples = needs_sampling  # TEMPORARY
-    job = property(lambda self: self.seq)  # TEMPORARY
 
     @property
     def logprob_positions(self) -> range:
@@ -130,7 +125,6 @@ class BatchScheduler:
         self, config: SchedulerConfig, lookup_offloaded: OffloadLookup = lambda *_: 0
     ) -> None:
         self.config = config
-        self.limits = config  # TEMPORARY
         self._lookup_offloaded = lookup_offloaded
         self.pool = BlockPool(config.num_blocks)
         self.waiting: deque[ScheduledRequest] = deque()

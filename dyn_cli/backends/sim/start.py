@@ -26,7 +26,7 @@ from dyn_cli.processing.tokenizer.loading import load_tokenizer
 _DEFAULT_CONTEXT_LENGTH = 8192
 
 
-def start(launch: EngineLaunch) -> BatchingEngine:
+def start_engine(launch: EngineLaunch) -> BatchingEngine:
     args = parse_args(launch.args)
     tokenizer = _load_sim_tokenizer(launch.card)
     model_limit = launch.card.context_length or _DEFAULT_CONTEXT_LENGTH

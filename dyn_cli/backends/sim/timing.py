@@ -43,5 +43,3 @@ class SimTiming:
         if self.context_tokens_per_s:
             seconds += sum(chunk.end for chunk in chunks) / self.context_tokens_per_s
         return seconds
-
-    step_s = compute_step_s  # TEMPORARY

@@ -8,7 +8,7 @@ from dyn_cli.core.features import ENGINE_FIELDS, Features
 
 def _start(launch: EngineLaunch) -> Engine:
     launch.announce("importing torch")  # first, because the import takes seconds
-    engine: Engine = lazy("dyn_cli.backends.transformers.start:start")(launch)
+    engine: Engine = lazy("dyn_cli.backends.transformers.start:start_engine")(launch)
     return engine
 
 

@@ -32,7 +32,7 @@ _CPU_CACHE_FRACTION = 0.125  # of the host's memory
 _MAX_CPU_CACHE_BYTES = 4 * 2**30
 
 
-def start(launch: EngineLaunch) -> BatchingEngine:
+def start_engine(launch: EngineLaunch) -> BatchingEngine:
     # torch is slower when its work moves between threads, so one thread both loads the model and
     # computes every step.
     torch_thread = ThreadPoolExecutor(1, "torch")

@@ -33,7 +33,7 @@ def is_defined(target):
 
 def test_every_lazy_target_names_a_top_level_function_or_class():
     targets = list(find_lazy_targets())
-    assert "dyn_cli.backends.sim.start:start" in targets
+    assert "dyn_cli.backends.sim.start:start_engine" in targets
     assert [target for target in targets if not is_defined(target)] == []
 
 
