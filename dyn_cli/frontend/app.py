@@ -1,112 +1,108 @@
-"""The table of routes."""
+"""The ASGI application: the table of routes, with CORS and the response for unknown routes."""
 
 from functools import partial
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Match
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.http.errors import openai_error
-from dyn_cli.frontend.http.middleware import Gate
+from dyn_cli.frontend.http.errors import render_openai_error
+from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.frontend.monitoring.collector import StatusCollector
-from dyn_cli.frontend.monitoring.explain import explain
-from dyn_cli.frontend.protocols.anthropic import routes as anthropic
-from dyn_cli.frontend.protocols.anthropic.response import show_error as anthropic_error
-from dyn_cli.frontend.protocols.common.fields import FieldValidator
-from dyn_cli.frontend.protocols.lmi.response import show_payload_error
+from dyn_cli.frontend.monitoring.routes import MonitoringRoutes
+from dyn_cli.frontend.monitoring.status import StatusCollector
+from dyn_cli.frontend.protocols.anthropic.response import render_anthropic_error
+from dyn_cli.frontend.protocols.anthropic.routes import AnthropicRoutes
+from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.lmi.response import render_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
-from dyn_cli.frontend.protocols.responses import routes as responses
+from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.service import GenerationService
 
+_CORS_EXPOSED_HEADERS = (
+    "retry-after",
+    "x-request-id",
+    "x-dyn-worker",
+    "x-dyn-dp-rank",
+    "x-dyn-expected-cached-tokens",
+)
 
-def build_app(job: FrontendJob, overview: StatusCollector, gate: Gate) -> ASGIApp:
-    fleet, metrics = overview.fleet, overview.metrics
 
-    async def health(exchange: HttpContext) -> None:
-        fleet.check_health()
-        await exchange.respond({"status": "ready"})
+def build_app(
+    job: FrontendJob,
+    service: GenerationService,
+    status: StatusCollector,
+    middleware: RequestMiddleware,
+) -> ASGIApp:
+    routes = _build_routes(ApiHandler(service, job.api), status, middleware)
+    fallback = middleware.build_fallback(partial(_reject_unknown_route, routes))
 
-    async def live(exchange: HttpContext) -> None:
-        await exchange.respond({"status": "live"})
-
-    async def prometheus(exchange: HttpContext) -> None:
-        await exchange.respond_bytes(await overview.exposition(), CONTENT_TYPE_LATEST)
-
-    async def tree_status(exchange: HttpContext) -> None:
-        await exchange.respond(await overview.status())
-
-    answering = GenerationService(
-        fleet, metrics, FieldValidator(strict=job.api.strict_fields), job.api
-    )
-    openai = OpenAIRoutes(answering)
-    invoke = LmiRoutes(answering, openai, job.api).invoke
-    for_anthropic = partial(gate.route, "POST", errors=anthropic_error)
-    for_lmi = partial(gate.route, "POST", errors=show_payload_error)
-    routes = [
-        gate.route("POST", "/v1/chat/completions", openai.chat),
-        gate.route("POST", "/v1/completions", openai.completions),
-        gate.route("POST", "/v1/responses", partial(responses.create, answering)),
-        gate.route(
-            "POST", "/v1/responses/input_tokens", partial(responses.input_tokens, answering)
-        ),
-        for_anthropic("/v1/messages", partial(anthropic.create, answering)),
-        for_anthropic("/v1/messages/count_tokens", partial(anthropic.count_tokens, answering)),
-        for_lmi("/invocations", invoke),
-        for_lmi("/predictions/{name:path}", invoke),
-        gate.route("GET", "/v1/models", openai.models),
-        gate.route("GET", "/v1/models/{name:path}", openai.model),
-        gate.route("POST", "/tokenize", openai.tokenize),
-        gate.route("POST", "/detokenize", openai.detokenize),
-        gate.route("GET", "/health", health, public=True),
-        gate.route("GET POST", "/ping", health, public=True, errors=show_payload_error),
-        gate.route("GET", "/live", live, public=True),
-        gate.route("GET", "/metrics", prometheus),
-        gate.route("GET", "/dyn/status", tree_status),
-        gate.route("POST", "/dyn/explain", partial(explain, answering, job.router)),
-    ]
-    if job.api.enable_tokenizer_info_endpoint:
-        routes.append(gate.route("GET", "/tokenizer_info", openai.tokenizer_info))
-
-    async def no_route(exchange: HttpContext) -> None:
-        known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
-        asked = f"{exchange.scope['method']} {exchange.scope['path'][:200]}"
-        _, body = openai_error(InvalidRequest(f"There is no route {asked}. dyn serves {known}."))
-        status = 404
-        for route in routes:
-            if route.matches(exchange.scope)[0] is Match.PARTIAL:
-                status, exchange.headers["allow"] = 405, ", ".join(sorted(route.methods or ()))
-        await exchange.respond(body, status)
-
-    fallback = gate.fallback(no_route)
-
+    # Starlette's own router would send its 404 and 405 responses without checking the API key.
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        """Starlette's own router answers for itself, without asking for the key."""
         scope["path"] = scope["path"].rstrip("/") or "/"
         for route in routes:
-            match, found = route.matches(scope)
+            match, route_scope = route.matches(scope)
             if match is Match.FULL:
-                scope.update(found)
+                scope.update(route_scope)
                 return await route.app(scope, receive, send)
         return await fallback(scope, receive, send)
 
-    if job.http.allowed_origins:
-        return CORSMiddleware(
-            app,
-            allow_origins=job.http.allowed_origins,
-            allow_methods=job.http.allowed_methods,
-            allow_headers=job.http.allowed_headers,
-            allow_credentials=job.http.allow_credentials,
-            expose_headers=(
-                "retry-after",
-                "x-request-id",
-                "x-dyn-worker",
-                "x-dyn-dp-rank",
-                "x-dyn-expected-cached-tokens",
-            ),
-        )
-    return app
+    if not job.http.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=job.http.allowed_origins,
+        allow_methods=job.http.allowed_methods,
+        allow_headers=job.http.allowed_headers,
+        allow_credentials=job.http.allow_credentials,
+        expose_headers=_CORS_EXPOSED_HEADERS,
+    )
+
+
+def _build_routes(
+    api: ApiHandler, status: StatusCollector, middleware: RequestMiddleware
+) -> list[Route]:
+    openai, responses, anthropic = OpenAIRoutes(api), ResponsesRoutes(api), AnthropicRoutes(api)
+    lmi, monitoring = LmiRoutes(api), MonitoringRoutes(api, status)
+    route = middleware.build_route
+    anthropic_route = partial(route, render_error=render_anthropic_error)
+    lmi_route = partial(route, render_error=render_payload_error)
+    routes = [
+        route("POST", "/v1/chat/completions", openai.create_chat_completion),
+        route("POST", "/v1/completions", openai.create_completion),
+        route("POST", "/v1/responses", responses.create_response),
+        route("POST", "/v1/responses/input_tokens", responses.count_input_tokens),
+        anthropic_route("POST", "/v1/messages", anthropic.create_message),
+        anthropic_route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
+        lmi_route("POST", "/invocations", lmi.invoke),
+        lmi_route("POST", "/predictions/{name:path}", lmi.invoke),
+        route("GET", "/v1/models", openai.list_models),
+        route("GET", "/v1/models/{name:path}", openai.get_model),
+        route("POST", "/tokenize", openai.tokenize),
+        route("POST", "/detokenize", openai.detokenize),
+        route("GET", "/health", monitoring.check_health, public=True),
+        lmi_route("GET POST", "/ping", monitoring.check_health, public=True),
+        route("GET", "/live", monitoring.check_liveness, public=True),
+        route("GET", "/metrics", monitoring.get_metrics),
+        route("GET", "/dyn/status", monitoring.get_status),
+        route("POST", "/dyn/explain", monitoring.explain),
+    ]
+    if api.settings.enable_tokenizer_info_endpoint:
+        routes.append(route("GET", "/tokenizer_info", openai.get_tokenizer_info))
+    return routes
+
+
+async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
+    """Respond with 404, or with 405 if only the method is wrong, and list the known routes."""
+    known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
+    asked = f"{http.scope['method']} {http.scope['path'][:200]}"
+    _, body = render_openai_error(InvalidRequest(f"There is no route {asked}. dyn serves {known}."))
+    status = 404
+    for route in routes:
+        if route.matches(http.scope)[0] is Match.PARTIAL:
+            status = 405
+            http.response_headers["allow"] = ", ".join(sorted(route.methods or ()))
+    await http.respond(body, status)

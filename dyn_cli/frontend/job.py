@@ -1,4 +1,4 @@
-"""What the launcher asks of a frontend."""
+"""A frontend's settings, in their own module so that the launcher need not import the server."""
 
 from msgspec import Struct
 
@@ -6,17 +6,25 @@ from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.ipc.transport import LinkSettings
 
+LISTEN_BACKLOG = 4096
+"""The backlog of the HTTP socket. The launcher and uvicorn both call `listen` on it."""
+
 
 class FrontendJob(Struct, frozen=True, kw_only=True):
+    """The first message that the launcher sends to a frontend process."""
+
     listener_fd: int
+    """The listening socket, which the launcher owns and all frontends share."""
     address: str
-    """Where it offers its share of the status."""
+    """The path of the Unix socket on which this frontend serves its `FrontendSnapshot`."""
     siblings: list[str]
+    """The `address` of each of the server's other frontends."""
     http: HttpSettings
     api: ApiSettings
     links: LinkSettings | None
-    """For workers on other hosts."""
+    """How to connect to workers on other hosts, or None if all workers are local."""
     router: str
+    """The name of the routing policy."""
     token_cache_size: int
     fault_tolerance: FaultToleranceSettings
     limits: RequestLimits

@@ -1,21 +1,20 @@
-"""The frontend's life: follow the launcher's commands, serve, drain."""
+"""A frontend's life cycle: apply the launcher's commands, serve HTTP, and drain at shutdown."""
 
 import asyncio
-import signal
 from contextlib import suppress
 from pathlib import Path
 
 from dyn_cli.core.errors import DynError, ErrorInfo
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
 from dyn_cli.frontend.app import build_app
-from dyn_cli.frontend.http.middleware import Gate
+from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.http.server import HttpServer
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.models.manager import ModelManager
 from dyn_cli.frontend.models.registry import ModelRegistry
-from dyn_cli.frontend.monitoring.collector import StatusCollector
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
-from dyn_cli.frontend.serving.admission import AdmissionQueue
+from dyn_cli.frontend.monitoring.status import StatusCollector
+from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.ipc.control import (
     ControlCommand,
     Drain,
@@ -30,84 +29,93 @@ from dyn_cli.ipc.control import (
 from dyn_cli.ipc.parent import ParentConnection
 from dyn_cli.ipc.snapshots import serve_snapshots
 
-_LINKING_S = 1
-_SHUT_DOWN = "The server shut down before this answer was complete."
+_LINK_TIMEOUT_S = 1  # how long a new frontend waits for its links before it accepts connections
+_SHUTDOWN_MESSAGE = "The server shut down before this response was complete."
 
 
 class Frontend:
+    """Puts the frontend's layers together, and runs them until the process has drained."""
+
     def __init__(self, job: FrontendJob, parent: ParentConnection) -> None:
         self._job = job
         self._parent = parent
-        self._fleet = ModelRegistry(AdmissionQueue(job.limits.max_queue))
+        self._registry = ModelRegistry()
         metrics = RequestMetrics()
+        self._service = GenerationService(
+            self._registry,
+            job.limits,
+            job.fault_tolerance,
+            job.api.max_tokenize_tokens,
+            on_finished=metrics.observe,
+        )
         name = Path(job.address).name if job.siblings else ""
-        self._overview = StatusCollector(self._fleet, metrics, job.router, name, job.siblings)
-        self._gate = Gate(job.http.api_keys, metrics.count_request)
-        app = build_app(job, self._overview, self._gate)
+        self._status = StatusCollector(self._service, metrics, job.router, name, job.siblings)
+        self._middleware = RequestMiddleware(job.http.api_keys, metrics.count_request)
+        app = build_app(job, self._service, self._status, self._middleware)
         self._server = HttpServer(app, job.http, job.limits)
         self._commands: asyncio.Queue[ControlCommand] = asyncio.Queue()
-        self._informed = asyncio.Event()
-        self._must_leave = asyncio.Event()
+        self._may_accept = asyncio.Event()
+        self._must_exit = asyncio.Event()
 
     async def run(self) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._make_way)
-        async with serve_snapshots(self._job.address, self._overview.share):
-            serving = wait_all(self._serve(), self._leave_when_asked())
-            await wait_first(serving, self._parent.follow(self._note), self._obey())
+        async with serve_snapshots(self._job.address, self._status.take_snapshot):
+            serving = wait_all(self._serve_http(), self._drain_when_asked())
+            await wait_first(serving, self._parent.follow(self._on_command), self._apply_commands())
 
-    async def _serve(self) -> None:
-        """After a restart, connections wait until this frontend can do more than refuse them."""
-        await wait_first(self._informed.wait(), self._must_leave.wait())
+    def drain_for_restart(self) -> None:
+        """Drain only this frontend, and leave new connections to the one that replaces it."""
+        if not self._registry.is_draining:
+            self._server.stop_accepting()
+        self._must_exit.set()
+
+    async def _serve_http(self) -> None:
+        # After a restart, connections wait at the socket until this frontend knows the models and
+        # workers. Accepting them sooner would only reject them.
+        await wait_first(self._may_accept.wait(), self._must_exit.wait())
         await self._server.serve_on(self._job.listener_fd)
 
-    def _note(self, command: ControlCommand) -> None:
+    def _on_command(self, command: ControlCommand) -> None:
+        """Begin a drain at once, and queue any other command, since those can take seconds."""
         if isinstance(command, Drain):
-            self._fleet.draining = True
-            for model in self._fleet.models:
-                model.waiting.close(_SHUT_DOWN)
-            self._must_leave.set()
+            self._registry.is_draining = True
+            self._service.stop_waiting(_SHUTDOWN_MESSAGE)
+            self._must_exit.set()
         else:
             self._commands.put_nowait(command)
 
-    def _make_way(self) -> None:
-        """The signal is for this process alone, and the launcher will start another."""
-        if not self._fleet.draining:
-            self._server.stop_accepting()
-        self._must_leave.set()
-
-    async def _leave_when_asked(self) -> None:
-        await self._must_leave.wait()
+    async def _drain_when_asked(self) -> None:
+        await self._must_exit.wait()
         with suppress(TimeoutError):
-            await asyncio.wait_for(
-                self._gate.empty.wait(), self._job.fault_tolerance.drain_timeout_s
-            )
-        for model in self._fleet.models:
-            model.waiting.close(_SHUT_DOWN)
-        for worker in self._fleet.workers:
-            worker.fail_streams(_SHUT_DOWN)
+            timeout_s = self._job.fault_tolerance.drain_timeout_s
+            await asyncio.wait_for(self._middleware.idle.wait(), timeout_s)
+        self._service.fail_all(_SHUTDOWN_MESSAGE)
         self._server.should_exit = True
 
-    async def _obey(self) -> None:
+    async def _apply_commands(self) -> None:
         report = self._parent.report
         async with task_group() as tasks:
-            members = ModelManager(
-                self._fleet, self._job, tasks, lambda name: report(WorkerLinked(name))
+            manager = ModelManager(
+                self._registry,
+                self._job,
+                tasks,
+                listener=self._service,
+                on_linked=lambda worker_id: report(WorkerLinked(worker_id)),
             )
             while True:
                 match await self._commands.get():
-                    case ModelSpec() as plan:
+                    case ModelSpec() as spec:
                         try:
-                            await members.serve_model(plan)
+                            await manager.load_model(spec)
                         except DynError as error:
                             report(ModelLoaded(ErrorInfo.of(error)))
                         else:
                             report(ModelLoaded())
                     case DropModel(name):
-                        await members.drop_model(name)
+                        await manager.drop_model(name)
                     case SetDefaultModel(name):
-                        members.put_first(name)
+                        manager.set_default_model(name)
                     case WorkerUpdate() as update:
-                        await members.update_worker(update)
+                        await manager.update_worker(update)
                     case StartAccepting():
-                        await members.all_linked(_LINKING_S)
-                        self._informed.set()
+                        await manager.wait_for_links(_LINK_TIMEOUT_S)
+                        self._may_accept.set()

@@ -1,1 +1,1 @@
-"""HTTP plumbing that every dialect shares."""
+"""The HTTP server and the plumbing that every route shares."""

@@ -1,4 +1,4 @@
-"""The public port's TLS settings. The launcher checks them first, and each frontend loads them."""
+"""TLS for the HTTP port. The launcher checks the settings first, and each frontend loads them."""
 
 import logging
 import ssl
@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def load_tls_context(http: HttpSettings) -> ssl.SSLContext | None:
+    """Return the server's TLS context, or None if it serves plain HTTP."""
     if not http.ssl_certfile:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -56,6 +57,7 @@ class CertificateRefresher:
         listening_context.sni_callback = self._use_current
 
     def refresh(self) -> None:
+        """Reload the certificate if one of its files has changed."""
         version = self._read_version()
         if version == self._loaded_version:
             return
@@ -71,6 +73,7 @@ class CertificateRefresher:
         connection.context = self._current
 
     def _read_version(self) -> list[tuple[int, int, int]]:
+        """Return a value that changes when a certificate file is rewritten or replaced."""
         http, version = self._http, []
         for name in filter(None, (http.ssl_certfile, http.ssl_keyfile, http.ssl_ca_certs)):
             with suppress(OSError):

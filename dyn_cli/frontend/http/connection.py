@@ -1,4 +1,4 @@
-"""uvicorn's connection, with the deadlines and bounds that it lacks."""
+"""uvicorn's HTTP connection, extended with the timeouts and size limits that it lacks."""
 
 import asyncio
 import time
@@ -12,18 +12,22 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dyn_cli.config.limits import RequestLimits
 from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge
 from dyn_cli.core.sizes import format_size
-from dyn_cli.frontend.http.errors import openai_error
+from dyn_cli.frontend.http.errors import render_openai_error
 
 
-class Connection(HttpToolsProtocol):
-    """It sets no timer. The server calls `check_deadlines` a few times a second."""
+class HttpConnection(HttpToolsProtocol):
+    """A client's connection, which rejects requests that are too slow or have oversized headers.
 
-    on_loss: Callable[[], None] | None = None
-    """Set by the request that is being answered, which so needs no task to watch for that."""
+    A timer per request would cost CPU, so the server calls `check_deadlines` twice a second.
+    """
+
+    on_disconnect: Callable[[], None] | None = None
+    """The current request's callback, which saves it a task that watches for a disconnect."""
     _expecting: Literal["headers", "body"] | None
+    """The part of a request that is being read, or None between requests."""
 
-    def __init__(self, limits: RequestLimits, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, limits: RequestLimits, **uvicorn_args: Any) -> None:
+        super().__init__(**uvicorn_args)
         self.limits = limits
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -35,25 +39,25 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self.on_loss:
-            self.on_loss()
+        if self.on_disconnect:
+            self.on_disconnect()
 
     def data_received(self, data: bytes) -> None:
         if self._expecting is None:
             self._expect("headers")
-        # In two parts, so that the body that follows is not counted.
+        # Parse only up to the header limit first, so that a body in the same packet is not counted.
         room = self.limits.max_header_size - self._header_bytes
         if self._expecting == "headers":
             self._header_bytes += min(len(data), room)
             super().data_received(data[:room])
             data = data[room:]
         if data and self._header_bytes == self.limits.max_header_size:
-            self._refuse_as_too_large("headers")
+            self._reject_oversized("headers")
         elif data and not self.transport.is_closing():
-            self._trailer_bytes += len(data)  # unless they turn out to hold some of the body
+            self._trailer_bytes += len(data)  # `on_body` resets this if the data is body
             super().data_received(data)
             if self._trailer_bytes > self.limits.max_header_size:
-                self._refuse_as_too_large("trailers")
+                self._reject_oversized("trailers")
 
     def on_body(self, body: bytes) -> None:
         self._trailer_bytes = 0
@@ -75,46 +79,47 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def check_deadlines(self, now: float) -> None:
+        """Close the connection if the client has stalled while sending or reading."""
         limits, unread = self.limits, self.transport.get_write_buffer_size()
         if not unread or unread < self._unread_bytes:
             self._last_read_at = now
         self._unread_bytes = unread
         if now - self._last_read_at > limits.body_timeout_s:
             self.transport.abort()  # `close` would wait for the client to read the rest
-        elif self.pipeline or (self._expecting == "headers" and self._is_answering):
-            self._since = now  # it is the server that does not read
-        elif self._expecting == "headers" and now - self._since > limits.header_timeout_s:
-            self._refuse(_late("headers", limits.header_timeout_s, "--dyn-header-timeout"))
-        elif self._expecting == "body" and now - self._since > limits.body_timeout_s:
-            self._refuse(_late("body", limits.body_timeout_s, "--dyn-body-timeout"))
+        elif self.pipeline or (self._expecting == "headers" and self._is_responding):
+            self._expecting_since = now  # the server has paused reading, so the client is not late
+        elif self._expecting == "headers" and now - self._expecting_since > limits.header_timeout_s:
+            self._reject_late("headers", limits.header_timeout_s, "--dyn-header-timeout")
+        elif self._expecting == "body" and now - self._expecting_since > limits.body_timeout_s:
+            self._reject_late("body", limits.body_timeout_s, "--dyn-body-timeout")
 
     @property
-    def _is_answering(self) -> bool:
+    def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _expect(self, part: Literal["headers", "body"]) -> None:
         self._expecting = part
-        self._since = time.monotonic()
+        self._expecting_since = time.monotonic()
 
-    def _refuse_as_too_large(self, part: str) -> None:
+    def _reject_oversized(self, part: str) -> None:
         limit = format_size(self.limits.max_header_size)
-        self._refuse(HeadersTooLarge(f"The {part} are over {limit} (--dyn-max-header-size)."))
+        self._reject(HeadersTooLarge(f"The {part} are over {limit} (--dyn-max-header-size)."))
 
-    def _refuse(self, error: DynError) -> None:
-        # A client would take an answer on an unused connection for that to its first request.
+    def _reject_late(self, part: str, timeout_s: float, flag: str) -> None:
+        message = f"The request's {part} did not arrive within {timeout_s:g} s ({flag})."
+        self._reject(ClientTimeout(message))
+
+    def _reject(self, error: DynError) -> None:
+        # On an unused connection, a client would take the error for its first request's response.
         is_unused = self.scope is None
-        is_answered = self.cycle and self.cycle.response_started and self._expecting == "body"
-        if not (is_unused or is_answered or self.transport.is_closing()):
-            self.transport.write(_response(error))
+        has_response = self.cycle and self.cycle.response_started and self._expecting == "body"
+        if not (is_unused or has_response or self.transport.is_closing()):
+            self.transport.write(_encode_error_response(error))
         self.transport.close()
 
 
-def _late(part: str, timeout_s: float, flag: str) -> ClientTimeout:
-    return ClientTimeout(f"The {part} did not arrive within {timeout_s:g} s ({flag}).")
-
-
-def _response(error: DynError) -> bytes:
-    status, content = openai_error(error)
+def _encode_error_response(error: DynError) -> bytes:
+    status, content = render_openai_error(error)
     body = msgspec.json.encode(content)
     return (
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"

@@ -1,143 +1,184 @@
-"""One HTTP request and its answer, on plain ASGI so that a streamed token costs one `send`."""
+"""One HTTP request and its response, on plain ASGI so that a streamed token costs one `send`."""
 
 import asyncio
 import re
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge
+from dyn_cli.config.limits import RequestLimits
+from dyn_cli.core.errors import ClientTimeout, DynError, InvalidRequest, RequestTooLarge
 from dyn_cli.core.sizes import format_size
-from dyn_cli.frontend.http.body import decode_body
-from dyn_cli.frontend.http.connection import Connection
-from dyn_cli.frontend.http.errors import ShowError
+from dyn_cli.frontend.http.connection import HttpConnection
+from dyn_cli.frontend.http.errors import ErrorRenderer
+from dyn_cli.frontend.validation import Json, drop_nulls, exceeds_depth
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
-_INLINE_BYTES = 2**16
-_USABLE_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)  # it goes into headers and logs
+_MAX_INLINE_BODY_BYTES = 2**16
+_SAFE_REQUEST_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)  # the id goes into headers and logs
 
 
-class ClientLeft(Exception):
-    pass
+class ClientDisconnected(Exception):
+    """The client closed its connection before the response was complete."""
 
 
 class HttpContext:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, show_error: ShowError) -> None:
+    """Reads one request and writes its response, either whole or as a stream."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, render_error: ErrorRenderer
+    ) -> None:
         self.scope = scope
         self._receive = receive
         self._send = send
-        self._connection: Connection = scope["extensions"]["dyn.connection"]["self"]
-        self.limits = self._connection.limits
+        self._connection: HttpConnection = scope["extensions"]["dyn.connection"]["self"]
+        self._limits = self._connection.limits
         self.arrived_at = time.monotonic()
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self._request_headers: dict[bytes, bytes] = dict(scope["headers"])
-        offered = self.header(b"x-request-id")
-        self.id = offered if _USABLE_ID.fullmatch(offered) else secrets.token_hex(16)
-        self.headers = {"x-request-id": self.id}
+        offered = self.get_header(b"x-request-id")
+        self.request_id = offered if _SAFE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
+        self.response_headers = {"x-request-id": self.request_id}
         self.body_bytes = 0
         self.status: int | None = None
-        """Set once the answer has begun."""
-        self.ended = False
-        self.writes = 0
-        self._on_loss: Callable[[], None] | None = None
-        self.show_error = show_error
-        self._last_words: Callable[[DynError], bytes] = lambda _: b""
+        """The response's status, or None until its headers have been sent."""
+        self.num_writes = 0
+        self.render_error = render_error
+        self._is_finished = False
+        self._on_disconnect: Callable[[], None] | None = None
+        self._render_stream_error: Callable[[DynError], bytes] = lambda _: b""
 
-    def header(self, name: bytes) -> str:
-        """Of the request, by its name in small letters."""
-        return self._request_headers.get(name, b"").decode("latin-1")
+    def get_header(self, lowercase_name: bytes) -> str:
+        """Return a request header's value, or an empty string if the header is missing."""
+        return self._request_headers.get(lowercase_name, b"").decode("latin-1")
 
-    async def json(self) -> dict[str, Any]:
-        """The body, whatever its content type says, without the fields that are null."""
-        return await self.digest(decode_body, await self._body(), self.limits)
+    async def read_json(self) -> Json:
+        """Return the body as a JSON object without its null fields, whatever its content type."""
+        return await self.run_blocking(_decode_body, await self._read_body(), self._limits)
 
-    async def digest(self, work: Callable[[*Args], Result], *args: *Args) -> Result:
-        """Does work that grows with the body: on a thread, if it would hold up others' streams."""
-        if self.body_bytes <= _INLINE_BYTES:
-            return work(*args)
-        return await asyncio.to_thread(work, *args)
+    async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:
+        """Call a function whose cost grows with the body's size.
 
-    def when_client_leaves(self, fail: Callable[[Exception], None]) -> None:
-        """Until `close`."""
-        self._on_loss = lambda: fail(ClientLeft())
-        self._connection.on_loss = self._on_loss
+        The call runs on a thread if the body is large enough to stall other clients' streams.
+        """
+        if self.body_bytes <= _MAX_INLINE_BODY_BYTES:
+            return function(*args)
+        return await asyncio.to_thread(function, *args)
+
+    def watch_disconnect(self, fail: Callable[[Exception], None]) -> None:
+        """Call `fail` with `ClientDisconnected` if the client disconnects before `close`."""
+        self._on_disconnect = lambda: fail(ClientDisconnected())
+        self._connection.on_disconnect = self._on_disconnect
         if self._connection.transport.is_closing():
-            self._on_loss()
+            self._on_disconnect()
 
     def close(self) -> None:
-        if self._connection.on_loss is self._on_loss:  # or the next request has begun
-            self._connection.on_loss = None
-        self._on_loss = None
+        """Stop watching for a disconnect."""
+        # The connection's next request may already have installed its own callback.
+        if self._connection.on_disconnect is self._on_disconnect:
+            self._connection.on_disconnect = None
+        self._on_disconnect = None
 
     async def respond(self, content: object, status: int = 200) -> None:
         await self.respond_bytes(msgspec.json.encode(content), "application/json", status)
 
     async def respond_bytes(self, body: bytes, content_type: str, status: int = 200) -> None:
-        self.headers["content-length"] = str(len(body))
-        await self._send(self._start(status, content_type))
+        self.response_headers["content-length"] = str(len(body))
+        await self._send(self._start_response(status, content_type))
         await self.finish(body)
 
-    def begin_stream(self, content_type: str, on_error: Callable[[DynError], bytes]) -> None:
-        self._check_is_read()
-        self._last_words = on_error
-        self.headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        self._send_now(self._start(200, content_type))
+    def begin_stream(self, content_type: str, render_error: Callable[[DynError], bytes]) -> None:
+        """Send a stream's headers. `render_error` gives its last bytes, should it fail later."""
+        self._check_client_reads()
+        self._render_stream_error = render_error
+        self.response_headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        self._send_nowait(self._start_response(200, content_type))
 
-    def write_now(self, body: bytes) -> None:
-        self._check_is_read()
-        self.writes += 1
-        self._send_now({"type": "http.response.body", "body": body, "more_body": True})
+    def write_nowait(self, chunk: bytes) -> None:
+        """Write part of a stream. Raises `ClientTimeout` if the client has fallen behind."""
+        self._check_client_reads()
+        self.num_writes += 1
+        self._send_nowait({"type": "http.response.body", "body": chunk, "more_body": True})
 
-    async def finish(self, body: bytes) -> None:
-        self.ended = True
-        await self._send({"type": "http.response.body", "body": body})
+    async def finish(self, last_chunk: bytes) -> None:
+        self._is_finished = True
+        await self._send({"type": "http.response.body", "body": last_chunk})
 
     async def fail(self, error: DynError) -> int:
-        """Returns the status that the error has, though a stream's was sent long ago."""
-        status, body = self.show_error(error)
+        """Report an error to the client. Returns its status, even if a stream already sent 200."""
+        status, body = self.render_error(error)
         if self.status is None:
             if status in (429, 503):
-                self.headers["retry-after"] = "1"
+                self.response_headers["retry-after"] = "1"
             await self.respond(body, status)
-        elif not self.ended:
-            await self.finish(self._last_words(error))
+        elif not self._is_finished:
+            await self.finish(self._render_stream_error(error))
         return status
 
-    def _check_is_read(self) -> None:
+    def _check_client_reads(self) -> None:
         if self._connection.flow.write_paused:
-            limit = format_size(self.limits.max_stream_buffer)
+            limit = format_size(self._limits.max_stream_buffer)
             raise ClientTimeout(
-                f"Over {limit} of this stream were not read (--dyn-max-stream-buffer)."
+                f"The client reads this stream too slowly: over {limit} are still unread "
+                "(--dyn-max-stream-buffer)."
             )
 
-    def _send_now(self, message: Message) -> None:
-        """uvicorn's `send` waits only while writing is paused, so it runs through in one go."""
-        for _ in self._send(message).__await__():
-            raise AssertionError("the server's send has waited")
+    def _send_nowait(self, message: Message) -> None:
+        """Run uvicorn's `send` without a task. It suspends only while writing is paused."""
+        for _ in self._send(message).__await__():  # drives the coroutine; a pass is a suspension
+            raise AssertionError("uvicorn's send suspended although writing was not paused")
 
-    def _start(self, status: int, content_type: str) -> Message:
+    def _start_response(self, status: int, content_type: str) -> Message:
         self.status = status
-        self.headers["content-type"] = content_type
-        headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
+        self.response_headers["content-type"] = content_type
+        headers = [(name.encode(), value.encode()) for name, value in self.response_headers.items()]
         return {"type": "http.response.start", "status": status, "headers": headers}
 
-    async def _body(self) -> bytearray:
-        body, limit = bytearray(), self.limits.max_body_size
-        announced = int((self.header(b"content-length") or "").lstrip("0") or 0)
+    async def _read_body(self) -> bytearray:
+        body, limit = bytearray(), self._limits.max_body_size
+        # HTTP allows any number of leading zeros, and `int` rejects over 4,300 digits.
+        announced = int(self.get_header(b"content-length").lstrip("0") or 0)
         while max(announced, len(body)) <= limit:
             message = await self._receive()
             if message["type"] == "http.disconnect":
-                raise ClientLeft
+                raise ClientDisconnected
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 self.body_bytes = len(body)
                 return body
         raise RequestTooLarge(
-            f"The body is over the limit of {format_size(limit)} (--dyn-max-body-size)."
+            f"The request body is over the limit of {format_size(limit)} (--dyn-max-body-size)."
         )
+
+
+def _decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
+    # Count the values first: decoding holds the GIL, and takes up to 25 times the size in memory.
+    max_values = limits.max_json_values
+    if len(data) > max_values and sum(map(data.count, b"[{,")) > max_values:
+        raise RequestTooLarge(
+            f"The request body has over {max_values} commas and brackets (--dyn-max-json-values)."
+        )
+    try:
+        body = msgspec.json.decode(data)
+    except RecursionError:
+        raise _build_depth_error(limits) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
+    if not isinstance(body, dict):
+        raise InvalidRequest("The request body must be a JSON object.")
+    if exceeds_depth(body, limits.max_json_depth):
+        raise _build_depth_error(limits)
+    return drop_nulls(body)
+
+
+def _build_depth_error(limits: RequestLimits) -> InvalidRequest:
+    return InvalidRequest(
+        f"The request body is nested more than {limits.max_json_depth} levels deep "
+        "(--dyn-max-json-depth)."
+    )

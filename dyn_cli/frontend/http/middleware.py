@@ -1,4 +1,4 @@
-"""What surrounds every handler: the key check, errors, counting, and knowing who is inside."""
+"""The steps around every handler: authentication, error responses and request counting."""
 
 import asyncio
 import hmac
@@ -7,84 +7,91 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import DynError, InvalidApiKey
-from dyn_cli.frontend.http.context import ClientLeft, HttpContext
-from dyn_cli.frontend.http.errors import ShowError, openai_error
+from dyn_cli.frontend.http.context import ClientDisconnected, HttpContext
+from dyn_cli.frontend.http.errors import ErrorRenderer, render_openai_error
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[HttpContext], Awaitable[None]]
 
-_CLIENT_LEFT = 499  # nginx's number, for metrics only
+_CLIENT_DISCONNECTED = 499  # nginx's status for this case; it appears only in metrics
 
 
-class Gate:
-    def __init__(self, api_keys: Sequence[str], count: Callable[[str, int], None]) -> None:
+class RequestMiddleware:
+    """Wraps handlers to check the API key, turn errors into responses and count requests."""
+
+    def __init__(self, api_keys: Sequence[str], count_request: Callable[[str, int], None]) -> None:
         self._api_keys = [key.encode() for key in api_keys]
-        self._count = count
-        self._inside = 0
-        self.empty = asyncio.Event()
-        self.empty.set()
+        self._count_request = count_request
+        self._num_open_requests = 0
+        self.idle = asyncio.Event()
+        """Set while no request is being handled."""
+        self.idle.set()
 
-    def route(
+    def build_route(
         self,
         methods: str,
         path: str,
         handler: Handler,
         *,
         public: bool = False,
-        errors: ShowError = openai_error,
+        render_error: ErrorRenderer = render_openai_error,
     ) -> Route:
-        return Route(path, _Endpoint(self, path, handler, public, errors), methods=methods.split())
+        """Return a route for the space-separated `methods`. A `public` route needs no API key."""
+        endpoint = _HttpEndpoint(self, path, handler, public, render_error)
+        return Route(path, endpoint, methods=methods.split())
 
-    def fallback(self, handler: Handler) -> "_Endpoint":
-        return _Endpoint(self, "other", handler, False, openai_error)
+    def build_fallback(self, handler: Handler) -> ASGIApp:
+        """Return the app for requests that match no route, which metrics label as `other`."""
+        return _HttpEndpoint(self, "other", handler, False, render_openai_error)
 
-    async def admit(self, endpoint: "_Endpoint", exchange: HttpContext) -> None:
-        self._inside += 1
-        self.empty.clear()
-        status = _CLIENT_LEFT
+    async def handle(self, endpoint: "_HttpEndpoint", http: HttpContext) -> None:
+        self._num_open_requests += 1
+        self.idle.clear()
+        status = _CLIENT_DISCONNECTED
         try:
-            if self._api_keys and not endpoint.public:
-                self._check_key(exchange)
-            await endpoint.handler(exchange)
-            status = exchange.status or status
-        except ClientLeft:
+            if self._api_keys and not endpoint.is_public:
+                self._check_api_key(http)
+            await endpoint.handler(http)
+            status = http.status or status
+        except ClientDisconnected:
             pass
         except DynError as error:
-            status = await exchange.fail(error)
+            status = await http.fail(error)
         except Exception:
-            log.exception("Request %s failed.", exchange.id)
-            status = await exchange.fail(DynError("dyn failed. The server's log has more."))
+            log.exception("Request %s failed.", http.request_id)
+            status = await http.fail(DynError("Internal error in dyn. See the server's log."))
         finally:
-            exchange.close()
-            self._count(endpoint.path, status)
-            self._inside -= 1
-            if not self._inside:
-                self.empty.set()
+            http.close()
+            self._count_request(endpoint.path, status)
+            self._num_open_requests -= 1
+            if not self._num_open_requests:
+                self.idle.set()
 
-    def _check_key(self, exchange: HttpContext) -> None:
-        scheme, _, bearer = exchange.header(b"authorization").partition(" ")
-        keys = bearer if scheme.lower() == "bearer" else "", exchange.header(b"x-api-key")
+    def _check_api_key(self, http: HttpContext) -> None:
+        scheme, _, bearer = http.get_header(b"authorization").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", http.get_header(b"x-api-key")
         offered = [key.strip().encode("latin-1") for key in keys]
+        # `sum` makes every comparison, so the time taken does not reveal which key matched.
         if not sum(hmac.compare_digest(key, known) for key in offered for known in self._api_keys):
-            exchange.headers["www-authenticate"] = "Bearer"
+            http.response_headers["www-authenticate"] = "Bearer"
             raise InvalidApiKey(
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
             )
 
 
 @dataclass(frozen=True, slots=True)
-class _Endpoint:
-    """An object, because Starlette treats a function as taking a `Request` and not as ASGI."""
+class _HttpEndpoint:
+    """A handler as an ASGI app. Starlette would call a plain function with a `Request` instead."""
 
-    gate: Gate
+    middleware: RequestMiddleware
     path: str
     handler: Handler
-    public: bool
-    errors: ShowError
+    is_public: bool
+    render_error: ErrorRenderer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gate.admit(self, HttpContext(scope, receive, send, self.errors))
+        await self.middleware.handle(self, HttpContext(scope, receive, send, self.render_error))

@@ -1,4 +1,4 @@
-"""uvicorn on an inherited socket, with stopping left to the caller."""
+"""The HTTP server: uvicorn on the launcher's listening socket."""
 
 import socket
 import time
@@ -12,22 +12,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from dyn_cli.config.http import HttpSettings
 from dyn_cli.config.limits import RequestLimits
 from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_context
-from dyn_cli.frontend.http.connection import Connection
+from dyn_cli.frontend.http.connection import HttpConnection
+from dyn_cli.frontend.job import LISTEN_BACKLOG
 
-_KEEP_ALIVE_S = 75  # above the 60 s of common load balancers, so that they hang up first
-_TICKS_PER_CHECK = 5
-_BACKLOG = 4096
+_KEEP_ALIVE_S = 75  # longer than the 60 s of common load balancers, so that they close first
+_TICKS_PER_CHECK = 5  # uvicorn ticks every 0.1 s
 
 
 class HttpServer(uvicorn.Server):
+    """A uvicorn server that ignores signals, and stops when its owner sets `should_exit`."""
+
     def __init__(self, app: ASGIApp, http: HttpSettings, limits: RequestLimits) -> None:
         config = uvicorn.Config(
-            _under(http.root_path, app) if http.root_path else app,
-            http=partial(Connection, limits),  # type: ignore[arg-type]  # it is only called
+            _mount_at(http.root_path, app) if http.root_path else app,
+            http=partial(HttpConnection, limits),  # type: ignore[arg-type]  # any factory works
             ws="none",
             lifespan="off",
-            log_level="error",  # it would warn of every malformed request
-            backlog=_BACKLOG,
+            log_level="error",  # uvicorn would warn of every malformed request
+            backlog=LISTEN_BACKLOG,
             access_log=False,
             server_header=False,
             proxy_headers=False,
@@ -45,7 +47,7 @@ class HttpServer(uvicorn.Server):
         await self.serve([socket.socket(fileno=listener_fd)])
 
     def stop_accepting(self) -> None:
-        """New connections wait at the launcher's socket, for the next frontend."""
+        """Stop accepting connections. New ones wait at the launcher's socket for a frontend."""
         for server in self.servers if self.started else ():
             server.close()
         for connection in list(self.server_state.connections):
@@ -55,7 +57,7 @@ class HttpServer(uvicorn.Server):
         if not counter % _TICKS_PER_CHECK:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
+                assert isinstance(connection, HttpConnection)
                 connection.check_deadlines(now)
             if self._refresher:
                 self._refresher.refresh()
@@ -63,12 +65,15 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """uvicorn would close the port at SIGTERM, where a drain keeps answering 503."""
+        """Install no handlers: at SIGTERM uvicorn closes the port, but a drain must return 503."""
         yield
 
 
-def _under(root_path: str, app: ASGIApp) -> ASGIApp:
-    """Routes match with or without the prefix. uvicorn's own setting needs a proxy to strip it."""
+def _mount_at(root_path: str, app: ASGIApp) -> ASGIApp:
+    """Make routes match with or without the `root_path` prefix.
+
+    uvicorn's own `root_path` setting works only behind a proxy that strips the prefix.
+    """
     prefix = "/" + root_path.strip("/")
 
     async def mounted(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,24 +1,28 @@
-"""How a stream keeps its JSON objects apart."""
+"""The framing of streamed responses: server-sent events and JSON lines."""
 
 from typing import NamedTuple
 
 from msgspec.json import encode
 
 
-class Framing(NamedTuple):
+class StreamFraming(NamedTuple):
+    """How a stream separates its JSON objects."""
+
     content_type: str
-    before: bytes
-    after: bytes
+    prefix: bytes
+    suffix: bytes
     done: bytes
-    """How OpenAI's two older routes end."""
+    """The last frame of a chat completion or completion stream."""
 
-    def frame(self, content: object) -> bytes:
-        return self.before + encode(content) + self.after
-
-
-EVENTS = Framing("text/event-stream; charset=utf-8", b"data: ", b"\n\n", b"data: [DONE]\n\n")
-JSON_LINES = Framing("application/jsonlines", b"", b"\n", b"")
+    def encode(self, content: object) -> bytes:
+        return self.prefix + encode(content) + self.suffix
 
 
-def typed_event(kind: str, fields: dict[str, object]) -> bytes:
-    return b"event: %b\n%b" % (kind.encode(), EVENTS.frame({"type": kind, **fields}))
+SSE = StreamFraming("text/event-stream; charset=utf-8", b"data: ", b"\n\n", b"data: [DONE]\n\n")
+JSON_LINES = StreamFraming("application/jsonlines", b"", b"\n", b"")
+SSE_KEEP_ALIVE = b": keep-alive\n\n"
+
+
+def encode_typed_event(event_type: str, fields: dict[str, object]) -> bytes:
+    """Encode a server-sent event whose name is repeated as `type`, as Responses and Messages do."""
+    return b"event: %b\n%b" % (event_type.encode(), SSE.encode({"type": event_type, **fields}))

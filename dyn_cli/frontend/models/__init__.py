@@ -1,1 +1,1 @@
-"""The served models, each with its preprocessor, router and workers."""
+"""The served models, each with its preprocessor, its router and its worker clients."""

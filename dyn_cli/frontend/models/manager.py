@@ -1,4 +1,4 @@
-"""Keeps a frontend's fleet as it is told: models with their preprocessors, workers with links."""
+"""Applies the launcher's commands to the registry: loads models, and connects to their workers."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import Protocol
 
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.frontend.models.preprocessing import Helpers, InProcess, Preprocessing
+from dyn_cli.frontend.models.preprocessing import (
+    AsyncPreprocessor,
+    HelperPoolPreprocessor,
+    InProcessPreprocessor,
+)
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.frontend.serving.poison import PoisonRequestDetector
-from dyn_cli.frontend.serving.waiting import WaitingRoom
 from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
 from dyn_cli.ipc.transport import connect
 from dyn_cli.process.tuning import freeze_startup_memory
@@ -21,84 +24,90 @@ from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import KvRouter
 
-_LAST_QUESTIONS_S = 120  # for helpers that have been replaced
+_HELPER_GRACE_S = 120  # how long replaced helpers keep running, to finish their queued calls
+
+
+class ModelListener(Protocol):
+    """The serving layer, which the manager tells about changes to the registry."""
+
+    def on_model_added(self, model: ServedModel) -> None: ...
+
+    def on_model_removed(self, model: ServedModel) -> None: ...
+
+    def on_workers_changed(self, model: ServedModel) -> None:
+        """Handle a worker of `model` becoming ready, going down or being removed."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Upkeep:
-    """The task that keeps up the link to one life of a worker."""
+class _LinkTask:
+    """The task that keeps the link to one worker process up, and the update that started it."""
 
     task: asyncio.Task[None]
     update: WorkerUpdate
 
-    def covers(self, update: WorkerUpdate) -> bool:
+    def is_running_for(self, update: WorkerUpdate) -> bool:
         is_same = (update.address, update.restarts) == (self.update.address, self.update.restarts)
         return is_same and not self.task.done()
 
 
 class ModelManager:
+    """Adds models and workers to the registry, removes them, and owns their background tasks."""
+
     def __init__(
         self,
-        fleet: ModelRegistry,
+        registry: ModelRegistry,
         job: FrontendJob,
         tasks: asyncio.TaskGroup,
+        listener: ModelListener,
         on_linked: Callable[[str], None],
     ) -> None:
-        self._fleet = fleet
+        self._registry = registry
         self._job = job
         self._tasks = tasks
+        self._listener = listener
         self._on_linked = on_linked
-        self._links: dict[str, _Upkeep] = {}
-        self._helpers: dict[Preprocessing, asyncio.Task[None]] = {}
-        self._news = asyncio.Event()
+        self._links: dict[str, _LinkTask] = {}
+        self._helper_tasks: dict[AsyncPreprocessor, asyncio.Task[None]] = {}
+        self._worker_ready = asyncio.Condition()
 
-    async def serve_model(self, plan: ModelSpec) -> None:
-        """If it raises, nothing has changed."""
-        preprocessing = await self._preprocessing(plan)
-        if model := self._model(plan.card.name):
-            self._dismiss(model.preprocessing)
-            model.plan, model.preprocessing = plan, preprocessing
+    async def load_model(self, spec: ModelSpec) -> None:
+        """Add a model, or replace its spec and preprocessor. An error leaves it as it was."""
+        preprocessor = await self._start_preprocessor(spec)
+        model = self._get_model(spec.card.name)
+        if model:
+            self._retire_preprocessor(model.preprocessor)
+            model.spec, model.preprocessor = spec, preprocessor
         else:
-            router, fault_tolerance = (
-                KvRouter(POLICIES[self._job.router], Random()),
-                self._job.fault_tolerance,
-            )
-            waiting = WaitingRoom(fault_tolerance.wait_timeout_s)
-            suspects = PoisonRequestDetector(fault_tolerance.max_tries, on_vacancy=waiting.call_all)
-            model = ServedModel(plan, preprocessing, router, fault_tolerance, waiting, suspects)
-            self._fleet.models.append(model)
+            model = ServedModel(spec, preprocessor, KvRouter(POLICIES[self._job.router], Random()))
+            self._registry.models.append(model)
+            self._listener.on_model_added(model)
         freeze_startup_memory()
 
     async def drop_model(self, name: str) -> None:
-        if model := self._model(name):
-            for worker in list(model.workers):
-                await self._unlink(worker)
-                self._remove(model, worker)
-            self._fleet.models.remove(model)
-            self._dismiss(model.preprocessing)
+        model = self._get_model(name)
+        if model is None:
+            return
+        for worker_id in list(model.workers):
+            await self._disconnect(worker_id)
+            self._remove_worker(model, worker_id)
+        self._registry.models.remove(model)
+        self._listener.on_model_removed(model)
+        self._retire_preprocessor(model.preprocessor)
 
-    def put_first(self, name: str) -> None:
-        self._fleet.models.sort(key=lambda model: model.card.name != name)
+    def set_default_model(self, name: str) -> None:
+        self._registry.models.sort(key=lambda model: model.card.name != name)
 
     async def update_worker(self, update: WorkerUpdate) -> None:
-        if (model := self._model(update.model)) is None:
+        """Add, reconnect, mark as down or remove the worker that `update` describes."""
+        model = self._get_model(update.model)
+        if model is None or self._update_linked_worker(model, update):
             return
-        if (known := model.workers.get(update.id)) and (link := self._links.get(update.id)):
-            if update.state == "unlisted":
-                known.is_listed = False
-                self._tasks.create_task(self._remove_after(link, model, known))
-                return
-            if update.state == "listening" and link.covers(update):
-                known.is_listed = True  # etcd has only heard of it again
-                if known.state == "ready":
-                    self._on_linked(known.id)
-                return
-        await self._unlink(update.id)
+        await self._disconnect(update.id)
         if update.state == "removed" or update.state == "unlisted":
-            self._remove(model, update.id)
+            self._remove_worker(model, update.id)
             return
         if update.id not in model.workers:
-            on_ready = partial(self._welcome, model, update.id)
+            on_ready = partial(self._on_worker_ready, model, update.id)
             model.workers[update.id] = WorkerClient(update.id, model.card, model.router, on_ready)
             model.is_abandoned = False
         worker = model.workers[update.id]
@@ -106,73 +115,102 @@ class ModelManager:
         if update.state == "listening":
             worker.is_listed = True
             open_link = partial(connect, update.address, self._job.links)
-            maintaining = worker.maintain(open_link, self._job.fault_tolerance.stall_timeout_s)
-            self._links[update.id] = _Upkeep(self._tasks.create_task(maintaining), update)
+            running = worker.run(open_link, self._job.fault_tolerance.stall_timeout_s)
+            self._links[update.id] = _LinkTask(self._tasks.create_task(running), update)
         else:
             worker.state, worker.pid = update.state, None
-            model.reconsider()
+            self._listener.on_workers_changed(model)
 
-    async def all_linked(self, timeout_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while any(w.state != "ready" for w in self._fleet.workers if w.id in self._links):
-                    self._news.clear()
-                    await self._news.wait()
+    async def wait_for_links(self, timeout_s: float) -> None:
+        """Wait until every listening worker is connected, or until the timeout."""
 
-    async def _unlink(self, worker_id: str) -> None:
-        if link := self._links.pop(worker_id, None):
+        def are_all_ready() -> bool:
+            return all(w.state == "ready" for w in self._registry.workers if w.id in self._links)
+
+        await self._wait_for(are_all_ready, timeout_s)
+
+    def _update_linked_worker(self, model: ServedModel, update: WorkerUpdate) -> bool:
+        """Apply an update that leaves the worker's current link open. Return whether it was one."""
+        worker, link = model.workers.get(update.id), self._links.get(update.id)
+        if not (worker and link):
+            return False
+        if update.state == "unlisted":
+            worker.is_listed = False
+            self._tasks.create_task(self._remove_when_disconnected(model, worker, link))
+            return True
+        if update.state == "listening" and link.is_running_for(update):
+            worker.is_listed = True  # the same process has registered in etcd again
+            if worker.state == "ready":
+                self._on_linked(worker.id)
+            return True
+        return False
+
+    async def _disconnect(self, worker_id: str) -> None:
+        link = self._links.pop(worker_id, None)
+        if link:
             link.task.cancel()
             await asyncio.wait([link.task])
 
-    async def _remove_after(self, link: _Upkeep, model: ServedModel, worker: WorkerClient) -> None:
-        """A model's last worker is kept for a while, so that requests wait for a successor."""
+    async def _remove_when_disconnected(
+        self, model: ServedModel, worker: WorkerClient, link: _LinkTask
+    ) -> None:
+        """Remove an unlisted worker once its link is down.
+
+        A model's last worker stays for `--dyn-wait-timeout`, so requests wait for a replacement.
+        """
         await asyncio.wait([link.task])
         if self._links.get(worker.id) is link:
             worker.state, worker.pid = "dead", None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._job.fault_tolerance.wait_timeout_s):
-                while model.able_workers == [worker] and not worker.is_listed:
-                    self._news.clear()
-                    await self._news.wait()
+        await self._wait_for(
+            lambda: worker.is_listed or model.usable_workers != [worker],
+            self._job.fault_tolerance.wait_timeout_s,
+        )
         if self._links.get(worker.id) is link:
-            self._remove(model, worker.id)
+            self._remove_worker(model, worker.id)
 
-    def _remove(self, model: ServedModel, worker_id: str) -> None:
+    def _remove_worker(self, model: ServedModel, worker_id: str) -> None:
         model.workers.pop(worker_id, None)
         self._links.pop(worker_id, None)
         model.is_abandoned = not model.workers
-        model.reconsider()
+        self._listener.on_workers_changed(model)
 
-    def _model(self, name: str) -> ServedModel | None:
-        return next((model for model in self._fleet.models if model.card.name == name), None)
-
-    async def _preprocessing(self, plan: ModelSpec) -> Preprocessing:
-        if plan.helpers is None:
-            quick = await asyncio.to_thread(
-                CachingPreprocessor, plan.card, self._job.token_cache_size
-            )
-            self._tasks.create_task(_speed_up(quick))
-            return InProcess(quick)
-        helpers = Helpers(plan.helpers)
-        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        running = self._tasks.create_task(helpers.run(started))
-        await started
-        self._helpers[helpers] = running
-        return helpers
-
-    def _dismiss(self, preprocessing: Preprocessing) -> None:
-        if running := self._helpers.pop(preprocessing, None):
-            asyncio.get_running_loop().call_later(_LAST_QUESTIONS_S, running.cancel)
-
-    def _welcome(self, model: ServedModel, worker_id: str) -> None:
+    async def _on_worker_ready(self, model: ServedModel, worker_id: str) -> None:
         self._on_linked(worker_id)
-        self._news.set()
-        model.reconsider()
+        self._listener.on_workers_changed(model)
+        async with self._worker_ready:
+            self._worker_ready.notify_all()
+
+    async def _wait_for(self, predicate: Callable[[], bool], timeout_s: float) -> None:
+        """Check `predicate` whenever a worker becomes ready, until it holds or time runs out."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s), self._worker_ready:
+                await self._worker_ready.wait_for(predicate)
+
+    def _get_model(self, name: str) -> ServedModel | None:
+        return next((model for model in self._registry.models if model.card.name == name), None)
+
+    async def _start_preprocessor(self, spec: ModelSpec) -> AsyncPreprocessor:
+        if spec.helpers is None:
+            cache_size = self._job.token_cache_size
+            preprocessor = await asyncio.to_thread(CachingPreprocessor, spec.card, cache_size)
+            self._tasks.create_task(_load_fast_tokenizer(preprocessor))
+            return InProcessPreprocessor(preprocessor)
+        pool = HelperPoolPreprocessor(spec.helpers)
+        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        task = self._tasks.create_task(pool.run(started))
+        await started
+        self._helper_tasks[pool] = task
+        return pool
+
+    def _retire_preprocessor(self, preprocessor: AsyncPreprocessor) -> None:
+        task = self._helper_tasks.pop(preprocessor, None)
+        if task:
+            asyncio.get_running_loop().call_later(_HELPER_GRACE_S, task.cancel)
 
 
-async def _speed_up(quick: CachingPreprocessor) -> None:
-    """On a thread that then ends, since fastokens keeps 8 MiB for each thread that has used it."""
+async def _load_fast_tokenizer(preprocessor: CachingPreprocessor) -> None:
+    """Load fastokens on a thread that then ends: it keeps 8 MiB for each thread that used it."""
     thread = ThreadPoolExecutor(1)
-    await asyncio.wrap_future(thread.submit(quick.speed_up))
+    await asyncio.wrap_future(thread.submit(preprocessor.speed_up))
     await asyncio.to_thread(thread.shutdown)
     freeze_startup_memory()

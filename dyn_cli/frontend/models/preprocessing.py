@@ -1,9 +1,11 @@
-"""Runs a preprocessor without holding up the event loop: dyn's here, any other in helpers."""
+"""Runs a model's preprocessor without blocking the event loop.
+
+dyn's own preprocessor runs in the frontend. An engine's or a user's runs in helper processes.
+"""
 
 import asyncio
 import logging
 import os
-from functools import partial
 from typing import Protocol
 
 from dyn_cli.core.errors import DynError, EngineError, LaunchError, ServiceUnavailable
@@ -16,137 +18,158 @@ from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 
 log = logging.getLogger(__name__)
 
-# A few milliseconds of work; more would stall other clients' streams.
-_INLINE_BYTES = {False: 2**13, True: 2**15}
+# The largest requests to tokenize on the event loop, with fastokens and without it. Each takes a
+# few milliseconds; more would stall other clients' streams.
+_MAX_INLINE_BYTES_FAST = 2**15
+_MAX_INLINE_BYTES_SLOW = 2**13
 _REPLY_TIMEOUT_S = 120
-_RETRY_S = 1
-_TRIES = 2  # a request that kills helpers must not kill them for ever
+_RESTART_DELAY_S = 1
+_MAX_ATTEMPTS = 2  # so that a request that crashes helpers cannot crash them forever
 
-_Question = Chat | Text | DecodeRequest
+_HelperRequest = Chat | Text | DecodeRequest
+_PendingCall = tuple[_HelperRequest, asyncio.Future[HelperReply | None]]
+"""A request and its reply, which is None if the helper died or hung."""
 
 
-class Preprocessing(Protocol):
-    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt: ...
+class AsyncPreprocessor(Protocol):
+    """A model's preprocessor as the serving layer calls it."""
+
+    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
+        """Render and tokenize `source`. Only calls with equal `salt` share cached tokens."""
 
     async def decode(self, token_ids: list[int]) -> str: ...
 
-    def stays_below(self, vocab_size: int) -> bool:
-        """Whether its ids are known to, so that no prompt of its making needs checking."""
+    def fits_vocabulary(self, vocab_size: int) -> bool:
+        """Return whether every id from `encode` is known to be below `vocab_size`."""
 
     @property
     def helper_pids(self) -> list[int]: ...
 
 
-class InProcess:
+class InProcessPreprocessor:
+    """Runs dyn's preprocessor on the event loop for small requests, and on a thread otherwise."""
+
     def __init__(self, preprocessor: CachingPreprocessor) -> None:
         self._preprocessor = preprocessor
         self.helper_pids: list[int] = []
 
-    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt:
-        if size_bytes <= _INLINE_BYTES[self._preprocessor.is_fast]:
+    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
+        is_fast = self._preprocessor.is_fast
+        if body_bytes <= (_MAX_INLINE_BYTES_FAST if is_fast else _MAX_INLINE_BYTES_SLOW):
             return self._preprocessor.encode(source, salt)
         return await asyncio.to_thread(self._preprocessor.encode, source, salt)
 
     async def decode(self, token_ids: list[int]) -> str:
         return await asyncio.to_thread(self._preprocessor.decode, token_ids)
 
-    def stays_below(self, vocab_size: int) -> bool:
+    def fits_vocabulary(self, vocab_size: int) -> bool:
         highest_id = self._preprocessor.highest_id
         return highest_id is not None and highest_id < vocab_size
 
 
-class Helpers:
-    """Each takes the next question when it is free. Questions wait while one is replaced."""
+class HelperPoolPreprocessor:
+    """Runs a preprocessor in a pool of helper processes, and restarts those that die or hang.
 
-    def __init__(self, plan: HelperPoolSpec) -> None:
-        self._plan = plan
-        self._questions: asyncio.Queue[tuple[_Question, asyncio.Future[HelperReply | None]]]
-        self._questions = asyncio.Queue()
+    The helpers take calls from one queue, so calls wait while a helper restarts.
+    """
+
+    def __init__(self, spec: HelperPoolSpec) -> None:
+        self._spec = spec
+        self._calls: asyncio.Queue[_PendingCall] = asyncio.Queue()
         self._pids: dict[str, int] = {}
 
     @property
     def helper_pids(self) -> list[int]:
         return list(self._pids.values())
 
-    async def encode(self, source: Chat | Text, size_bytes: int, salt: str | None) -> Prompt:
-        prompt = (await self._ask(source)).prompt
+    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
+        prompt = (await self._call(source)).prompt
         assert prompt is not None
         return prompt
 
     async def decode(self, token_ids: list[int]) -> str:
-        return (await self._ask(DecodeRequest(token_ids))).text
+        return (await self._call(DecodeRequest(token_ids))).text
 
-    def stays_below(self, vocab_size: int) -> bool:
+    def fits_vocabulary(self, vocab_size: int) -> bool:
         return False
 
     async def run(self, started: asyncio.Future[None]) -> None:
-        """If a helper cannot start, `started` gets the error, and this returns."""
+        """Keep the helpers running until cancelled, and resolve `started` once all are ready.
+
+        If a helper's first start fails, `started` gets the error and this method returns.
+        """
+        names = [f"helper-{n}" for n in range(self._spec.count)]
         try:
-            await wait_all(*(self._keep(f"helper-{n}", started) for n in range(self._plan.count)))
+            await wait_all(*(self._supervise(name, started) for name in names))
         except DynError as error:
             started.set_exception(error)
 
-    async def _ask(self, question: _Question) -> HelperReply:
-        for _ in range(_TRIES):
+    async def _call(self, request: _HelperRequest) -> HelperReply:
+        for _ in range(_MAX_ATTEMPTS):
             future: asyncio.Future[HelperReply | None] = asyncio.get_running_loop().create_future()
-            self._questions.put_nowait((question, future))
-            if (reply := await future) is not None:
-                if reply.failure:
-                    raise reply.failure.error()
-                return reply
-        raise EngineError("The preprocessor died on this request. The server's log has more.")
+            self._calls.put_nowait((request, future))
+            reply = await future
+            if reply is None:
+                continue
+            if reply.failure:
+                raise reply.failure.error()
+            return reply
+        raise EngineError("The preprocessor died on this request. See the server's log.")
 
-    async def _keep(self, name: str, started: asyncio.Future[None]) -> None:
-        plan = self._plan
+    async def _supervise(self, name: str, started: asyncio.Future[None]) -> None:
         spec = ChildSpec(
             name=name,
-            python=plan.python,
+            python=self._spec.python,
             module="dyn_cli.worker.subprocesses.preprocessor",
-            job=plan.job,
+            job=self._spec.job,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
         while True:
             child = await ChildProcess.spawn(spec)
             async with task_group() as tasks:
-                tasks.create_task(child.monitor(partial(log.info, "%s: %s", name), lambda _: None))
-                if ran := await self._admit(child, started):
-                    await wait_first(child.gone(), self._serve(child))
+                tasks.create_task(child.monitor(child.relay_log))
+                became_ready = await self._wait_until_ready(child, started)
+                if became_ready:
+                    await wait_first(child.wait(), self._serve_calls(child))
                     del self._pids[name]
                 child.kill()
-            log.warning("%s Starting another.", child.cause())
-            if not ran:
-                await asyncio.sleep(_RETRY_S)
+            log.warning("%s Restarting the preprocessor helper.", child.describe_exit())
+            if not became_ready:
+                await asyncio.sleep(_RESTART_DELAY_S)
 
-    async def _admit(self, child: ChildProcess, started: asyncio.Future[None]) -> bool:
-        """Only a failure of the first start is fatal. Later, requests get a 503 for a while."""
+    async def _wait_until_ready(self, child: ChildProcess, started: asyncio.Future[None]) -> bool:
+        """Return whether the helper became ready. Only a failure of the first start raises."""
         try:
-            await asyncio.wait_for(child.expect(HelperReady), self._plan.startup_timeout_s)
+            await asyncio.wait_for(child.expect(HelperReady), self._spec.startup_timeout_s)
         except (TimeoutError, DynError) as error:
             if not started.done():
                 late = LaunchError(f"{child.name} did not start within --dyn-startup-timeout.")
                 raise error if isinstance(error, DynError) else late from None
-            refusal = ServiceUnavailable(
-                "The preprocessor cannot restart. The server's log has more."
-            )
-            while not (self._pids or self._questions.empty()):
-                if not (future := self._questions.get_nowait()[1]).done():
-                    future.set_exception(refusal)
+            if not self._pids:
+                self._fail_queued_calls()
             return False
         assert child.pid
         self._pids[child.name] = child.pid
-        if len(self._pids) == self._plan.count and not started.done():
+        if len(self._pids) == self._spec.count and not started.done():
             started.set_result(None)
         return True
 
-    async def _serve(self, child: ChildProcess) -> None:
-        """Returns if the helper hangs or dies."""
+    def _fail_queued_calls(self) -> None:
+        error = ServiceUnavailable("The preprocessor cannot restart. See the server's log.")
+        while not self._calls.empty():
+            _, future = self._calls.get_nowait()
+            if not future.done():
+                future.set_exception(error)
+
+    async def _serve_calls(self, child: ChildProcess) -> None:
+        """Pass queued calls to one helper, until it hangs or dies."""
         while True:
-            question, future = await self._questions.get()
-            if future.done():
+            request, future = await self._calls.get()
+            if future.done():  # the caller was cancelled
                 continue
             reply = None
             try:
-                child.send(question)
+                child.send(request)
                 reply = await asyncio.wait_for(child.expect(HelperReply), _REPLY_TIMEOUT_S)
             except (TimeoutError, DynError):
                 return

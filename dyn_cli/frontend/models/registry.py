@@ -1,69 +1,58 @@
-"""The models that a frontend serves, each with its preprocessor, router and workers."""
+"""The models that a frontend serves, and the look-up of a model by name."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 
-from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.frontend.models.preprocessing import Preprocessing
+from dyn_cli.frontend.models.preprocessing import AsyncPreprocessor
 from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.frontend.serving.admission import AdmissionQueue
-from dyn_cli.frontend.serving.poison import PoisonRequestDetector
-from dyn_cli.frontend.serving.waiting import WaitingRoom
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.router.router import KvRouter
 
 
 @dataclass(slots=True, eq=False)
 class ServedModel:
-    plan: ModelSpec
-    preprocessing: Preprocessing
+    """One model with its preprocessor, its router and its workers."""
+
+    spec: ModelSpec
+    preprocessor: AsyncPreprocessor
     router: KvRouter
-    fault_tolerance: FaultToleranceSettings
-    waiting: WaitingRoom
-    suspects: PoisonRequestDetector
-    moves: Counter[str] = field(default_factory=lambda: Counter(crash=0, drain=0))
     workers: dict[str, WorkerClient] = field(default_factory=dict)
     is_abandoned: bool = False
-    """It had workers, and the last one has gone for good."""
+    """Whether the model had workers, and the last of them has been removed."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def card(self) -> ModelCard:
-        return self.plan.card
+        return self.spec.card
 
     @property
-    def able_workers(self) -> list[WorkerClient]:
-        """Those that serve, or that have served and will be back."""
+    def usable_workers(self) -> list[WorkerClient]:
+        """The workers that serve now, or that have served and are being restarted."""
         return [w for w in self.workers.values() if w.engine and w.state != "parked"]
 
     @property
     def engines(self) -> list[EngineInfo]:
-        """Of the able workers. There is at least one, or this raises."""
-        if engines := [worker.engine for worker in self.able_workers if worker.engine]:
+        """The usable workers' engines. Raises `ServiceUnavailable` if there is none."""
+        engines = [worker.engine for worker in self.usable_workers if worker.engine]
+        if engines:
             return engines
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
         raise ServiceUnavailable(
             f"No worker can serve {self.card.name}: {states or 'none has started'}."
         )
 
-    def reconsider(self) -> None:
-        """Call when a worker has come, or gone for good."""
-        self.waiting.call_all()
-        for worker in self.workers.values():
-            worker.evacuate()
-
     @property
     def adapters(self) -> list[str]:
-        """Also those of workers that are down, so that a client gets a 503 and not a 404."""
+        """The LoRA adapters' names. Workers that are down count, so clients get 503 and not 404."""
         engines = filter(None, (worker.engine for worker in self.workers.values()))
         return list(dict.fromkeys(name for engine in engines for name in engine.adapters))
 
     @property
     def names(self) -> list[str]:
+        """Every name that selects this model in a request."""
         return [*self.card.names, *self.adapters]
 
     @property
@@ -82,37 +71,41 @@ class ServedModel:
 
 @dataclass(slots=True)
 class ModelRegistry:
-    queue: AdmissionQueue
+    """All of a frontend's models. `ModelManager` changes it, and everything else reads it."""
+
     models: list[ServedModel] = field(default_factory=list)
-    draining: bool = False
+    """The first is the default model."""
+    is_draining: bool = False
 
     @property
     def workers(self) -> list[WorkerClient]:
         return [worker for model in self.models for worker in model.workers.values()]
 
-    def servable(self) -> list[ServedModel]:
-        """The models that would answer, perhaps after a restart. Raises if there is none."""
-        if self.draining:
+    def list_servable(self) -> list[ServedModel]:
+        """Return the models that have a usable worker, or raise `ServiceUnavailable` if none do."""
+        if self.is_draining:
             raise ServiceUnavailable("The server is shutting down.")
-        if models := [model for model in self.models if model.able_workers]:
+        models = [model for model in self.models if model.usable_workers]
+        if models:
             return models
         if all(worker.state == "starting" for worker in self.workers):
             raise ServiceUnavailable(
                 "The server is still starting, or has no worker; its log says which. /health "
-                "answers 200 once it can serve."
+                "returns 200 once it can serve."
             )
-        raise ServiceUnavailable("No worker can serve. /dyn/status shows their states.")
+        raise ServiceUnavailable("No worker can serve. /dyn/status shows the workers' states.")
 
     def check_health(self) -> None:
-        self.servable()
+        """Raise `ServiceUnavailable` unless some worker could start a request now."""
+        self.list_servable()
         if not any(worker.state == "ready" for worker in self.workers):
-            raise ServiceUnavailable("Every worker is restarting, and requests wait for them.")
+            raise ServiceUnavailable("Every worker is restarting. Requests wait until one is back.")
 
     def find(self, name: str | None) -> ServedModel:
-        """A request that names no model gets the first."""
-        self.servable()
+        """Return the model or adapter's model with this name, or the default one for no name."""
+        self.list_servable()
         models = [model for model in self.models if not model.is_abandoned]
-        if not name:  # and never another in its place, while it is down
+        if not name:  # even while the default model is down: another must not respond in its place
             return models[0]
         for model in models:
             if name in model.card.names or name in model.adapters:

@@ -1,4 +1,4 @@
-"""The frontend's view of one worker, and its link to it."""
+"""The frontend's client for one worker: its link, its open streams and its last known state."""
 
 import asyncio
 import logging
@@ -38,132 +38,156 @@ from dyn_cli.router.router import KvRouter
 
 log = logging.getLogger(__name__)
 
-Dial = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+OpenLink = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+_Link = MessageChannel[ToFrontend, ToWorker]
 
-_REDIAL_S = 0.5
-_STALL_CHECKS = 10
-_METRICS_S = 1
+_RECONNECT_DELAY_S = 0.5
+_CHECKS_PER_STALL_TIMEOUT = 10
+_METRICS_TIMEOUT_S = 1
 
 
 @dataclass(slots=True)
 class RankCounters:
-    """What one rank has done for this frontend."""
+    """The work that one data-parallel rank has done for this frontend."""
 
     requests: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
     first_token_seconds: float = 0
+    """The sum, over `requests`, of the time from sending a request to its first output."""
 
 
-class Stream(Protocol):
-    """The frontend's end of a sequence on a link."""
+class StreamListener(Protocol):
+    """The receiver of one stream, which is one sequence's traffic on a link."""
 
-    def deliver(self, output: SequenceOutput) -> None: ...
+    def on_output(self, output: SequenceOutput) -> None: ...
 
-    def leave_if_easy(self) -> None:
-        """Its worker is draining."""
+    def try_migrate(self) -> None:
+        """Move to another worker if that is possible, because this one is draining."""
 
-    def survive(self, *, crashed: bool) -> None:
-        """Its worker is gone."""
+    def on_worker_lost(self, *, crashed: bool) -> None:
+        """Handle the end of the link. `crashed` is false if the worker was draining."""
 
 
 class WorkerClient:
+    """Sends sequences to one worker, delivers their outputs, and keeps the router informed.
+
+    The client outlives the worker's restarts. `on_ready` is called whenever the link comes up.
+    """
+
     def __init__(
-        self, worker_id: str, card: ModelCard, router: KvRouter, on_ready: Callable[[], None]
+        self,
+        worker_id: str,
+        card: ModelCard,
+        router: KvRouter,
+        on_ready: Callable[[], Awaitable[None]],
     ) -> None:
-        self._on_ready = on_ready
         self.id = worker_id
         self.state: WorkerState = "starting"
         self.restarts = 0
         self.is_listed = True
+        """False once the worker's registration has left etcd. The link is then not reopened."""
         self.pool = ""
-        self.tallies: defaultdict[int, RankCounters] = defaultdict(RankCounters)
+        self.rank_counters: defaultdict[int, RankCounters] = defaultdict(RankCounters)
         self.pid: int | None = None
         self.engine: EngineInfo | None = None
         self.targets: list[RouteTarget] = []
+        """One for each data-parallel rank, while the link is up."""
         self.engine_load: list[RankLoad] = []
         self._card = card
         self._router = router
-        self._channel: MessageChannel[ToFrontend, ToWorker] | None = None
-        self._streams: dict[int, Stream] = {}
-        self._numbers = count()
+        self._on_ready = on_ready
+        self._link: _Link | None = None
+        self._streams: dict[int, StreamListener] = {}
+        self._stream_ids = count()
         self._drained = asyncio.Event()
-        self._silent_checks = 0
-        self._is_known_down = False
+        self._missed_checks = 0
+        self._has_logged_outage = False
         self._metrics: list[MetricFamily] = []
-        self._has_metrics = asyncio.Event()
+        self._metrics_arrived = asyncio.Event()
 
-    def open(
-        self, stream: Stream, request: Request, prefill_tokens: int, sent: Delta | None = None
+    def open_stream(
+        self,
+        listener: StreamListener,
+        request: Request,
+        prefill_tokens: int,
+        emitted: Delta | None = None,
     ) -> int:
-        """Only while `ready`. The caller must `close` the stream, however it ends."""
-        assert self._channel is not None
-        number = next(self._numbers)
-        self._channel.send(GenerateRequest(number, request, prefill_tokens, sent))
-        self._streams[number] = stream
-        return number
+        """Start a sequence on a `ready` worker, and return the stream's id.
 
-    def close(self, number: int, *, finished: bool) -> None:
-        if self._streams.pop(number, None) and not finished and self._channel:
-            self._channel.send(AbortRequest(number))
+        `emitted` is a migrated sequence's output so far. The caller must call `close_stream`,
+        however the sequence ends.
+        """
+        assert self._link is not None
+        stream_id = next(self._stream_ids)
+        self._link.send(GenerateRequest(stream_id, request, prefill_tokens, emitted))
+        self._streams[stream_id] = listener
+        return stream_id
+
+    def close_stream(self, stream_id: int, *, finished: bool) -> None:
+        """Stop delivering a stream's outputs, and abort its sequence unless that has finished."""
+        if self._streams.pop(stream_id, None) and not finished and self._link:
+            self._link.send(AbortRequest(stream_id))
         self._check_drained()
 
     def fail_streams(self, reason: str) -> None:
-        for number, stream in list(self._streams.items()):
-            stream.deliver(SequenceOutput.failed(number, ServiceUnavailable(reason)))
+        for stream_id, listener in list(self._streams.items()):
+            listener.on_output(SequenceOutput.failed(stream_id, ServiceUnavailable(reason)))
 
-    async def engine_metrics(self) -> list[MetricFamily]:
-        """The last ones, if it is slow to answer."""
-        if self._channel is None:
+    def migrate_all(self) -> None:
+        """Ask each open sequence to migrate, if this worker is draining."""
+        if self.state == "draining":
+            for listener in list(self._streams.values()):
+                listener.try_migrate()
+
+    async def fetch_engine_metrics(self) -> list[MetricFamily]:
+        """Return the engine's own metrics, or the previous ones if the worker is slow to reply."""
+        if self._link is None:
             return []
-        self._has_metrics.clear()
-        self._channel.send(MetricsRequest())
+        self._metrics_arrived.clear()
+        self._link.send(MetricsRequest())
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_metrics.wait(), _METRICS_S)
+            await asyncio.wait_for(self._metrics_arrived.wait(), _METRICS_TIMEOUT_S)
         return self._metrics
 
-    def evacuate(self) -> None:
-        for stream in list(self._streams.values()) if self.state == "draining" else ():
-            stream.leave_if_easy()
-
-    async def maintain(self, dial: Dial, stall_timeout_s: float) -> None:
-        """Keeps the link up until cancelled, or until the worker has drained or left."""
+    async def run(self, open_link: OpenLink, stall_timeout_s: float) -> None:
+        """Keep the link up until cancelled, or until the worker has drained or is unlisted."""
         while self.is_listed:
             try:
-                await wait_first(self._converse(dial), self._watch(stall_timeout_s))
+                await wait_first(self._run_link(open_link), self._detect_stall(stall_timeout_s))
                 return
             except (LinkError, OSError) as error:
-                if not self._is_known_down:
-                    log.warning("The link to %s is down: %s.", self.id, str(error) or "no answer")
-                self.state, self._is_known_down = "unreachable", True
-            await asyncio.sleep(_REDIAL_S)
+                if not self._has_logged_outage:
+                    log.warning("The link to %s is down: %s.", self.id, str(error) or "no reply")
+                self.state, self._has_logged_outage = "unreachable", True
+            await asyncio.sleep(_RECONNECT_DELAY_S)
 
-    async def _converse(self, dial: Dial) -> None:
-        channel: MessageChannel[ToFrontend, ToWorker]
-        channel = MessageChannel(*await dial(), ToFrontend)
+    async def _run_link(self, open_link: OpenLink) -> None:
+        link: _Link = MessageChannel(*await open_link(), ToFrontend)
         try:
-            self._join(channel, await channel.receive())
-            self._on_ready()
-            await wait_first(self._listen(channel), self._drained.wait())
+            self._on_connected(link, await link.receive())
+            await self._on_ready()
+            await wait_first(self._receive_messages(link), self._drained.wait())
         finally:
-            self._leave()
-            await channel.close()
+            self._on_disconnected()
+            await link.close()
 
-    def _join(self, channel: MessageChannel[ToFrontend, ToWorker], hello: ToFrontend) -> None:
+    def _on_connected(self, link: _Link, hello: ToFrontend) -> None:
+        """Check the worker's first message, and add its ranks and their caches to the router."""
         if not isinstance(hello, WorkerHello) or hello.protocol_version != PROTOCOL_VERSION:
-            raise LinkError("it runs another version of dyn")
-        if hello.worker != self.id:  # one that died is listed until its lease ends
+            raise LinkError("the worker runs an incompatible version of dyn")
+        if hello.worker != self.id:  # a dead worker stays listed until its etcd lease expires
             raise LinkError("another worker has its address now")
         if hello.card.tokenizer_digest != self._card.tokenizer_digest:
-            raise LinkError("it has another tokenizer")
+            raise LinkError("the worker has another tokenizer than the frontend")
         if self.state == "unreachable":
             log.info("The link to %s is up again.", self.id)
-        self._is_known_down = False
+        self._has_logged_outage = False
         self._drained.clear()
-        self._channel, self.pid, self.engine = channel, hello.pid, hello.engine
-        self.targets = [RouteTarget(self.id, rank) for rank in range(hello.engine.dp_size)]
-        self.engine_load = [RankLoad()] * hello.engine.dp_size
         engine = hello.engine
+        self._link, self.pid, self.engine = link, hello.pid, engine
+        self.targets = [RouteTarget(self.id, rank) for rank in range(engine.dp_size)]
+        self.engine_load = [RankLoad()] * engine.dp_size
         for target, events in zip(self.targets, hello.cached, strict=True):
             self._router.add(
                 target,
@@ -175,51 +199,56 @@ class WorkerClient:
             self._router.apply(target, events)
         self.state = "ready"
 
-    def _leave(self) -> None:
-        """A lost link is a dead worker: its blocks leave the index and its requests move."""
-        if self._channel is not None:
-            self._channel = None
-            if crashed := self.state == "ready":
-                self.state = "unreachable"
-            for stream in list(self._streams.values()):
-                stream.survive(crashed=crashed)
-            self._router.drop(*self.targets)
-            self.targets, self.engine_load = [], []
+    def _on_disconnected(self) -> None:
+        """Treat the worker as dead: migrate its sequences, and drop its blocks from the router."""
+        if self._link is None:
+            return
+        self._link = None
+        crashed = self.state == "ready"
+        if crashed:
+            self.state = "unreachable"
+        for listener in list(self._streams.values()):
+            listener.on_worker_lost(crashed=crashed)
+        self._router.drop(*self.targets)
+        self.targets, self.engine_load = [], []
 
-    async def _listen(self, channel: MessageChannel[ToFrontend, ToWorker]) -> None:
+    async def _receive_messages(self, link: _Link) -> None:
         while True:
-            message = await channel.receive()
-            self._silent_checks = 0
+            message = await link.receive()
+            self._missed_checks = 0
             match message:
                 case StepOutputs(outputs):
                     for output in outputs:
-                        # An abort and the outputs before it cross on the wire.
-                        if stream := self._streams.get(output.stream):
-                            stream.deliver(output)
+                        # A closed stream can still get outputs that were sent before its abort.
+                        listener = self._streams.get(output.stream)
+                        if listener:
+                            listener.on_output(output)
                 case CacheUpdate(dp_rank, events):
                     self._router.apply(self.targets[dp_rank], events)
-                case Heartbeat(load, others, frontends):
+                case Heartbeat(load, others, num_frontends):
                     self.engine_load = load
-                    for target, booked in zip(self.targets, others, strict=True):
-                        self._router.report_others(target, booked, frontends)
+                    for target, reserved in zip(self.targets, others, strict=True):
+                        self._router.report_others(target, reserved, num_frontends)
                 case EngineMetrics(families):
                     self._metrics = families
-                    self._has_metrics.set()
-                case LinkRejected() as refusal:
-                    raise refusal.error()
+                    self._metrics_arrived.set()
+                case LinkRejected() as rejection:
+                    raise rejection.error()
                 case WorkerDraining():
                     self.state = "draining"
-                    self.evacuate()
+                    self.migrate_all()
                     self._check_drained()
 
-    async def _watch(self, stall_timeout_s: float) -> None:
-        # Counts checks and not seconds, so that a pause of this process condemns no worker.
-        self._silent_checks = 0
-        while self._silent_checks < _STALL_CHECKS:
-            await asyncio.sleep(stall_timeout_s / _STALL_CHECKS)
-            self._silent_checks += 1
+    async def _detect_stall(self, stall_timeout_s: float) -> None:
+        """Raise `LinkError` once the worker has sent nothing for `stall_timeout_s`."""
+        # Count missed checks, not elapsed time: if this process is suspended, healthy workers must
+        # not time out.
+        self._missed_checks = 0
+        while self._missed_checks < _CHECKS_PER_STALL_TIMEOUT:
+            await asyncio.sleep(stall_timeout_s / _CHECKS_PER_STALL_TIMEOUT)
+            self._missed_checks += 1
         raise LinkError(f"it was silent for {stall_timeout_s:g} s")
 
     def _check_drained(self) -> None:
-        if self.state == "draining" and self._channel and not self._streams:
+        if self.state == "draining" and self._link and not self._streams:
             self._drained.set()

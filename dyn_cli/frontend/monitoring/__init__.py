@@ -1,1 +1,1 @@
-"""The routes that report on the server: metrics, status and routing decisions."""
+"""The routes that report on the server: health, metrics, status and routing decisions."""

@@ -1,67 +1,63 @@
-"""/dyn/explain: how a request would be routed. Nothing is generated or booked."""
-
-from typing import Any
+"""The body of /dyn/explain, which shows how a request would be routed."""
 
 from msgspec.structs import asdict
 
 from dyn_cli.core.errors import InvalidRequest, ServiceUnavailable
-from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody, read_body, to_completion
+from dyn_cli.frontend.serving.dispatcher import compute_root_hash, filter_targets
+from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
-from dyn_cli.frontend.serving.request import build_sequences
+from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.service import GenerationService
-from dyn_cli.frontend.serving.targets import cache_root, filter_targets
+from dyn_cli.frontend.validation import Json
 from dyn_cli.router.indexer import PRICES
 from dyn_cli.router.router import KvRouter, RouteCandidate
 
 
-async def explain(answering: GenerationService, policy: str, exchange: HttpContext) -> None:
-    fields = await exchange.json()
-    kind: type[TextBody | ChatBody] = TextBody if "prompt" in fields else ChatBody
-    body = await exchange.digest(read_body, fields, kind, answering.screen)
-    completion = await exchange.digest(to_completion, body, fields, answering.settings)
-    check_counts(completion, exchange.limits)
-    if len(completion.sources) > 1:
-        raise InvalidRequest("Send one prompt at a time.", "prompt")
-    model = answering.fleet.find(completion.model)
-    ((request, *_),) = await build_sequences(completion, model, exchange.id, exchange.body_bytes)
-    prompt = await model.preprocessing.decode(request.token_ids)
+async def explain_routing(
+    service: GenerationService, request: GenerationRequest, context: RequestContext, policy: str
+) -> Json:
+    """Return the router's choice and every rank's score, without generating or reserving load."""
+    check_counts(request, service.limits)
+    if len(request.sources) > 1:
+        raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")
+    model = service.registry.find(request.model)
+    sequence = (await build_sequences(request, model, context))[0][0]
+    token_ids = sequence.token_ids
+    prompt = await model.preprocessor.decode(token_ids)
 
-    router, root = model.router, cache_root(request)
-    if not (targets := filter_targets(model, completion.pin, request.adapter)):
+    targets = filter_targets(model, request.pin, sequence.adapter)
+    if not targets:
         raise ServiceUnavailable("The workers that could take this request are restarting.")
-    await exchange.respond(
-        {
-            "prompt": prompt,
-            "prompt_tokens": len(request.token_ids),
-            "router": policy,
-            "chosen": router.choose(targets, request.token_ids, root).target._asdict(),
-            "ranks": [
-                _rank(router, q) for q in router.score_targets(targets, request.token_ids, root)
-            ],
-        }
-    )
-
-
-def _rank(router: KvRouter, quote: RouteCandidate) -> dict[str, Any]:
-    standing = router.get_stats(quote.target)
+    router, root = model.router, compute_root_hash(sequence)
+    candidates = router.score_targets(targets, token_ids, root)
     return {
-        **quote.target._asdict(),
-        "cost": round(quote.cost, 1),
-        "cached_tokens": quote.cached_tokens,
-        "overlap_tokens": _by_source(quote),
-        "load": asdict(standing.load + standing.others),
-        "free_tokens": standing.free_tokens,
-        "recent_requests": standing.recent_requests,
-        "recent_prefill_tokens": standing.recent_prefill_tokens,
+        "prompt": prompt,
+        "prompt_tokens": len(token_ids),
+        "router": policy,
+        "chosen": router.choose(targets, token_ids, root).target._asdict(),
+        "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
     }
 
 
-def _by_source(quote: RouteCandidate) -> dict[str, int]:
-    """What each source adds to the faster ones, so that the parts sum to `cached_tokens`."""
-    parts: dict[str, int] = {}
-    reached = 0
+def _describe_candidate(router: KvRouter, candidate: RouteCandidate) -> Json:
+    stats = router.get_stats(candidate.target)
+    return {
+        **candidate.target._asdict(),
+        "cost": round(candidate.cost, 1),
+        "cached_tokens": candidate.cached_tokens,
+        "overlap_tokens": _split_overlap_by_source(candidate),
+        "load": asdict(stats.load + stats.others),
+        "free_tokens": stats.free_tokens,
+        "recent_requests": stats.recent_requests,
+        "recent_prefill_tokens": stats.recent_prefill_tokens,
+    }
+
+
+def _split_overlap_by_source(candidate: RouteCandidate) -> dict[str, int]:
+    """Return the tokens that each cache source adds to the faster ones. They sum to the hit."""
+    overlap: dict[str, int] = {}
+    covered = 0
     for source in PRICES:
-        parts[source] = max(0, quote.reach.get(source, 0) - reached)
-        reached += parts[source]
-    return parts
+        overlap[source] = max(0, candidate.reach.get(source, 0) - covered)
+        covered += overlap[source]
+    return overlap

@@ -1,6 +1,5 @@
 """The Prometheus metrics that a frontend records about its requests."""
 
-import time
 from collections.abc import Callable
 from functools import cache
 
@@ -54,16 +53,17 @@ class RequestMetrics:
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, status).inc()
 
-    def observe(self, generation: Generation, arrived_at: float) -> None:
+    def observe(self, generation: Generation) -> None:
         """Record the token usage and latency of a generation that has ended."""
-        if generation.first_output_at is None:
+        context = generation.context
+        if context.first_output_at is None or context.finished_at is None:
             return
         model, usage = generation.model.card.name, generation.usage
         self._prompt_tokens(model).inc(usage.prompt_tokens)
         self._cached_tokens(model).inc(usage.cached_tokens)
         self._completion_tokens(model).inc(usage.completion_tokens)
-        self._time_to_first_token(model).observe(generation.first_output_at - arrived_at)
-        self._duration(model).observe(time.monotonic() - arrived_at)
+        self._time_to_first_token(model).observe(context.first_output_at - context.arrived_at)
+        self._duration(model).observe(context.finished_at - context.arrived_at)
 
     def collect(self) -> list[MetricFamily]:
         return convert_metric_families(self._registry.collect())

@@ -1,43 +1,99 @@
-"""One frontend's part of /dyn/status."""
+"""Collects the whole server's status and metrics, whichever frontend is asked for them."""
 
+import asyncio
 import os
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from dyn_cli import __version__
-from dyn_cli.core.engine import EngineInfo
-from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
+from dyn_cli.core.engine import EngineInfo, RankLoad
+from dyn_cli.core.routing import RouteTarget
+from dyn_cli.core.tasks import wait_all
+from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.ipc.status import FrontendStatus, ModelStatus, RankStatus, ServerStatus, WorkerStatus
+from dyn_cli.frontend.monitoring.exposition import render_metrics
+from dyn_cli.frontend.monitoring.metrics import RequestMetrics
+from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
+from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.ipc.snapshots import gather_snapshots
+from dyn_cli.ipc.status import (
+    FrontendSnapshot,
+    FrontendStatus,
+    ModelStatus,
+    RankStatus,
+    ServerStatus,
+    WorkerStatus,
+)
+from dyn_cli.router.router import KvRouter
 
 
-def status(fleet: ModelRegistry, router: str) -> ServerStatus:
-    return ServerStatus(
-        version=__version__,
-        draining=fleet.draining,
-        router=router,
-        queued=fleet.queue.length,
-        frontends=[FrontendStatus(os.getpid())],
-        models=[_model(model) for model in fleet.models],
-        workers=[_worker(model, w) for model in fleet.models for w in model.workers.values()],
-    )
+@dataclass(frozen=True, slots=True)
+class StatusCollector:
+    """Combines this frontend's counts with snapshots from the server's other frontends."""
+
+    service: GenerationService
+    metrics: RequestMetrics
+    routing_policy: str
+    frontend_name: str
+    """The value of the `frontend` label, which is empty for a server's only frontend."""
+    sibling_addresses: Sequence[str]
+
+    def take_snapshot(self) -> FrontendSnapshot:
+        return FrontendSnapshot(self.frontend_name, self._build_status(), self.metrics.collect())
+
+    async def collect_status(self) -> ServerStatus:
+        return self._merge_status(await gather_snapshots(self.sibling_addresses))
+
+    async def collect_metrics(self) -> bytes:
+        """Return the body of /metrics."""
+        workers = self.service.registry.workers
+        fetched = await wait_all(*(worker.fetch_engine_metrics() for worker in workers))
+        by_worker = {worker.id: families for worker, families in zip(workers, fetched, strict=True)}
+        others = await gather_snapshots(self.sibling_addresses)
+        status, snapshots = self._merge_status(others), [self.take_snapshot(), *others]
+        return await asyncio.to_thread(render_metrics, status, snapshots, by_worker)
+
+    def _merge_status(self, others: Sequence[FrontendSnapshot]) -> ServerStatus:
+        status = self._build_status()
+        for other in others:
+            status.add(other.status)
+        return status
+
+    def _build_status(self) -> ServerStatus:
+        """Return the status with this frontend's counts only."""
+        service, models = self.service, self.service.registry.models
+        return ServerStatus(
+            version=__version__,
+            draining=service.registry.is_draining,
+            router=self.routing_policy,
+            queued=service.admission_queue.length,
+            frontends=[FrontendStatus(os.getpid())],
+            models=[_describe_model(service.dispatchers[model]) for model in models],
+            workers=[
+                _describe_worker(model, worker)
+                for model in models
+                for worker in model.workers.values()
+            ],
+        )
 
 
-def _model(model: ServedModel) -> ModelStatus:
+def _describe_model(dispatcher: RequestDispatcher) -> ModelStatus:
+    model = dispatcher.model
     return ModelStatus(
         names=model.card.names,
-        preprocessor=model.plan.preprocessor,
-        postprocessor=model.plan.postprocessor,
-        helper_pids=model.preprocessing.helper_pids,
-        waiting=len(model.waiting),
-        moves=model.moves,
+        preprocessor=model.spec.preprocessor,
+        postprocessor=model.spec.postprocessor,
+        helper_pids=model.preprocessor.helper_pids,
+        waiting=len(dispatcher.waiting),
+        moves=dispatcher.migrations,
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
         reasoning_parser=model.card.reasoning_parser,
     )
 
 
-def _worker(model: ServedModel, worker: WorkerClient) -> WorkerStatus:
+def _describe_worker(model: ServedModel, worker: WorkerClient) -> WorkerStatus:
     return WorkerStatus(
         id=worker.id,
         model=model.card.name,
@@ -45,31 +101,38 @@ def _worker(model: ServedModel, worker: WorkerClient) -> WorkerStatus:
         pid=worker.pid,
         state=worker.state,
         restarts=worker.restarts,
-        engine=_engine(worker.engine) if worker.engine else None,
+        engine=_describe_engine(worker.engine) if worker.engine else None,
         ranks=[
-            RankStatus(
-                dp_rank=target.dp_rank,
-                active_requests=model.router.get_stats(target).load.requests,
-                **asdict(worker.tallies[target.dp_rank]),
-                cached_blocks=model.router.cached_blocks(target),
-                host_blocks=model.router.cached_blocks(target, "host"),
-                disk_blocks=model.router.cached_blocks(target, "disk"),
-                predicted_cached_tokens=model.router.get_drift(target).predicted_tokens,
-                actual_cached_tokens=model.router.get_drift(target).actual_tokens,
-                cache_drift=model.router.get_drift(target).drifting,
-                capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
-                unplaced_pages=load.unplaced_pages,
-                engine_running=load.running,
-                engine_waiting=load.waiting,
-                speculation=load.speculation,
-                tiers=load.tiers,
-            )
+            _describe_rank(model.router, worker, target, load)
             for target, load in zip(worker.targets, worker.engine_load, strict=True)
         ],
     )
 
 
-def _engine(info: EngineInfo) -> dict[str, Any]:
+def _describe_rank(
+    router: KvRouter, worker: WorkerClient, target: RouteTarget, load: RankLoad
+) -> RankStatus:
+    drift = router.get_drift(target)
+    return RankStatus(
+        dp_rank=target.dp_rank,
+        active_requests=router.get_stats(target).load.requests,
+        **asdict(worker.rank_counters[target.dp_rank]),
+        cached_blocks=router.cached_blocks(target),
+        host_blocks=router.cached_blocks(target, "host"),
+        disk_blocks=router.cached_blocks(target, "disk"),
+        predicted_cached_tokens=drift.predicted_tokens,
+        actual_cached_tokens=drift.actual_tokens,
+        cache_drift=drift.drifting,
+        capacity_blocks=worker.engine.blocks_per_rank if worker.engine else 0,
+        unplaced_pages=load.unplaced_pages,
+        engine_running=load.running,
+        engine_waiting=load.waiting,
+        speculation=load.speculation,
+        tiers=load.tiers,
+    )
+
+
+def _describe_engine(info: EngineInfo) -> dict[str, Any]:
     return {
         "backend": info.backend,
         "version": info.version,

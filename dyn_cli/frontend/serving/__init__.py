@@ -1,1 +1,5 @@
-"""Runs a parsed request: admission, routing, generation and migration."""
+"""Runs a parsed request, whatever its API: admission, tokenization, routing and migration.
+
+A request passes through `service`, `input_processor`, `generation` and `dispatcher`, in that
+order. Outputs return through `sequence` to `generation`.
+"""

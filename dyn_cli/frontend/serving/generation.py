@@ -1,4 +1,4 @@
-"""One request's sequences, and what comes back from them."""
+"""One running request: its sequences, and the deltas that they produce."""
 
 import asyncio
 import secrets
@@ -9,29 +9,31 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from dyn_cli.core.request import Delta, Request
-from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.serving.admission import Places
-from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.serving.admission import AdmissionTicket
+from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
+from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.sequence import SequenceState
 from dyn_cli.ipc.link import OutputLogprobs, SequenceOutput
 from dyn_cli.router.router import RouteCandidate
 
 
 class ChoiceDelta(Struct, gc=False):
+    """A delta with the index of its choice, and with its logprobs if the client asked for them."""
+
     choice: int
     delta: Delta
-    scores: OutputLogprobs | None
+    logprobs: OutputLogprobs | None
 
 
-def by_choice(deltas: Iterable[ChoiceDelta], choices: int) -> list[list[ChoiceDelta]]:
-    groups: list[list[ChoiceDelta]] = [[] for _ in range(choices)]
+def group_by_choice(deltas: Iterable[ChoiceDelta], num_choices: int) -> list[list[ChoiceDelta]]:
+    groups: list[list[ChoiceDelta]] = [[] for _ in range(num_choices)]
     for part in deltas:
         groups[part.choice].append(part)
     return groups
 
 
-class Usage(NamedTuple):
-    """A prompt counts once, however many answers it gets."""
+class TokenUsage(NamedTuple):
+    """A request's token counts. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -39,61 +41,71 @@ class Usage(NamedTuple):
 
 
 class Generation:
-    """Leaving the `with` block aborts whatever still runs and releases its load."""
+    """A request's sequences, one for each choice, with their deltas in order of arrival.
+
+    Entering the `with` block dispatches the sequences. Leaving it aborts those that still run,
+    releases the admission ticket and calls `on_finished`.
+    """
 
     def __init__(
         self,
-        model: ServedModel,
+        request: GenerationRequest,
+        context: RequestContext,
         prompts: list[list[Request]],
-        completion: GenerationRequest,
-        places: Places,
+        dispatcher: RequestDispatcher,
+        ticket: AdmissionTicket,
+        on_finished: Callable[["Generation"], None],
     ) -> None:
-        self.model = model
-        self.pin = completion.pin
-        self.model_name = completion.model or model.card.name
-        self.first_output_at: float | None = None
-        self._places = places
-        self._answers_per_prompt = completion.n
-        self._parallel_calls = completion.parallel_tool_calls
+        """`prompts` has the result of `build_sequences`: the `n` sequences of each prompt."""
+        self.context = context
+        self.model = dispatcher.model
+        self.model_name = request.model or self.model.card.name
+        self._request = request
+        self._dispatcher = dispatcher
+        self._ticket = ticket
+        self._on_finished = on_finished
         self._call_ids: dict[tuple[int, int], str] = {}
-        requests = (request for group in prompts for request in group)
-        self._sequences = [SequenceState(self, n, request) for n, request in enumerate(requests)]
+        flattened = (each for group in prompts for each in group)
+        self._sequences = [
+            SequenceState(self, dispatcher, choice, each, request.pin)
+            for choice, each in enumerate(flattened)
+        ]
         self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
         self._completion_tokens = 0
-        self._unfinished = len(self._sequences)
-        self._deltas: list[ChoiceDelta] = []
+        self._num_unfinished = len(self._sequences)
+        self._unsent: list[ChoiceDelta] = []
         self._error: Exception | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._sink: Callable[[list[ChoiceDelta]], None] | None = None
 
     @property
-    def quote(self) -> RouteCandidate | None:
-        """The router's latest decision for the first prompt."""
-        return self._sequences[0].quote
+    def route(self) -> RouteCandidate | None:
+        """The router's latest decision for the first choice."""
+        return self._sequences[0].route
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         return len(self._sequences)
 
     @property
-    def usage(self) -> Usage:
-        return Usage(self._prompt_tokens, sum(self._cached_tokens), self._completion_tokens)
+    def usage(self) -> TokenUsage:
+        return TokenUsage(self._prompt_tokens, sum(self._cached_tokens), self._completion_tokens)
 
-    def request(self, choice: int) -> Request:
+    def get_request(self, choice: int) -> Request:
         return self._sequences[choice].request
 
-    def call_id(self, choice: int, index: int) -> str:
-        """Minted here and not by the worker, so that it can outlive the worker."""
+    def get_call_id(self, choice: int, index: int) -> str:
+        """Return a tool call's id. The frontend makes it, so that it survives a migration."""
         return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
-        quote = None
+        route = None
         try:
             for sequence in self._sequences:
-                follows = sequence.choice % self._answers_per_prompt
-                sequence.dispatch(like=quote if follows else None)
-                quote = sequence.quote
+                is_first_of_prompt = sequence.choice % self._request.n == 0
+                self._dispatcher.dispatch(sequence, None if is_first_of_prompt else route)
+                route = sequence.route
         except BaseException:
             self.__exit__()
             raise
@@ -101,55 +113,73 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         for sequence in self._sequences:
-            sequence.close()
-        # Both refer to this object, which counting alone should be able to free.
+            self._dispatcher.release(sequence)
+        self._ticket.release_all()
+        # Break the reference cycles, so that this object is freed without the garbage collector.
         self._sequences, self._sink = [], None
+        self.context.finished_at = time.monotonic()
+        self._on_finished(self)
 
-    async def whole(self) -> list[ChoiceDelta]:
+    async def wait(self) -> list[ChoiceDelta]:
+        """Wait until every sequence has finished, and return the deltas that no sink has taken."""
         await self._ended
         if self._error:
             raise self._error
-        return self._deltas
+        return self._unsent
 
     async def stream(self, sink: Callable[[list[ChoiceDelta]], None]) -> list[ChoiceDelta]:
-        """Returns the last deltas. The link gives the others to `sink`, without waking a task."""
-        self._sink = sink
-        return await self.whole()
+        """Pass deltas to `sink` as they arrive, except for the last ones, which are returned.
 
-    def accept(self, sequence: SequenceState, delta: Delta, output: SequenceOutput) -> None:
+        The worker client calls `sink` directly, so a token does not cost a task switch.
+        """
+        self._sink = sink
+        return await self.wait()
+
+    def add_delta(self, sequence: SequenceState, delta: Delta, output: SequenceOutput) -> None:
         if self._ended.done():
             return
-        choice, transcript = sequence.choice, sequence.transcript
-        if transcript.deltas == 1:
-            self.first_output_at = self.first_output_at or time.monotonic()
-            self._places.give_up(choice)
-            if not choice % self._answers_per_prompt:
-                self._cached_tokens[choice // self._answers_per_prompt] = output.cached_tokens
+        choice, emitted = sequence.choice, sequence.emitted
+        if emitted.num_deltas == 1:
+            self._on_first_output(choice, output.cached_tokens)
         self._completion_tokens += len(delta.token_ids)
-        if delta.tool_calls and not self._parallel_calls:
+        if delta.tool_calls and not self._request.parallel_tool_calls:
             delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
-        self._deltas.append(ChoiceDelta(choice, delta, output.scores))
-        # An answer under a grammar can start over for as long as its deltas stay here.
-        is_held = sequence.request.structured_outputs and transcript.is_blank and not delta.finish
-        self._unfinished -= delta.finish is not None
-        if not self._unfinished:
-            self._ended.set_result(None)
-        elif self._sink and not is_held:
-            deltas, self._deltas = self._deltas, []
+        self._unsent.append(ChoiceDelta(choice, delta, output.scores))
+        if delta.finish:
+            self._num_unfinished -= 1
+            if not self._num_unfinished:
+                self._ended.set_result(None)
+                return
+        elif sequence.request.structured_outputs and emitted.is_blank:
+            # Hold these deltas back: a constrained sequence may be unable to resume after a crash,
+            # but it can start over as long as the client has none of its output.
+            return
+        if self._sink:
+            deltas, self._unsent = self._unsent, []
             try:
                 self._sink(deltas)
-            except Exception as error:  # it belongs to this request, and not to the link
+            except Exception as error:  # it must fail this request, and not the worker's link
                 self.fail(error)
 
     def fail(self, error: Exception) -> None:
+        """Make `wait` and `stream` raise `error`, unless the generation has already ended."""
         if not self._ended.done():
+            self._request.field_names.rename_param(error)
             self._error = error
             self._ended.set_result(None)
 
-    def retract(self, sequence: SequenceState) -> bool:
-        others = [part for part in self._deltas if part.choice != sequence.choice]
-        if len(self._deltas) - len(others) < sequence.transcript.deltas:
+    def discard_deltas(self, sequence: SequenceState) -> bool:
+        others = [part for part in self._unsent if part.choice != sequence.choice]
+        if len(self._unsent) - len(others) < sequence.emitted.num_deltas:
             return False
-        self._deltas = others
-        self._completion_tokens -= len(sequence.transcript.token_ids)
+        self._unsent = others
+        self._completion_tokens -= len(sequence.emitted.token_ids)
         return True
+
+    def _on_first_output(self, choice: int, cached_tokens: int) -> None:
+        if self.context.first_output_at is None:
+            self.context.first_output_at = time.monotonic()
+        self._ticket.release(choice)
+        prompt_index, index_in_prompt = divmod(choice, self._request.n)
+        if index_in_prompt == 0:
+            self._cached_tokens[prompt_index] = cached_tokens

@@ -1,132 +1,117 @@
-"""Takes any dialect's request from its `GenerationRequest` to its last byte."""
+"""The entry point of the serving layer, which every API's handlers call."""
 
-import asyncio
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable
 
-from dyn_cli.config.http import ApiSettings
-from dyn_cli.core.errors import DynError, InvalidRequest
+from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.core.errors import InvalidRequest, RequestError
 from dyn_cli.core.processing import Chat, Text
-from dyn_cli.core.tasks import wait_first
-from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
-from dyn_cli.frontend.monitoring.metrics import RequestMetrics
-from dyn_cli.frontend.protocols.common.fields import FieldValidator
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
-from dyn_cli.frontend.serving.limits import check_copies, check_counts, check_source
-from dyn_cli.frontend.serving.prompt_size import encode_within
-from dyn_cli.frontend.serving.request import GenerationRequest, build_sequences
+from dyn_cli.frontend.serving.admission import AdmissionQueue
+from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.input_processor import build_sequences, check_token_ids
+from dyn_cli.frontend.serving.limits import (
+    check_chat_counts,
+    check_counts,
+    check_expanded_size,
+    encode_with_limit,
+)
+from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.validation import FieldNames
 
-_KEEP_ALIVE = b": keep-alive\n\n"
-
-
-class ResponseWriter(Protocol):
-    """One answer in one dialect: either `whole`, or the three parts of a stream."""
-
-    @property
-    def stream_type(self) -> str | None:
-        """The content type, if the answer is streamed."""
-
-    def whole(self, deltas: Sequence[ChoiceDelta]) -> object: ...
-
-    def opening(self) -> bytes: ...
-
-    def events(self, deltas: Sequence[ChoiceDelta]) -> bytes: ...
-
-    def closing(self) -> bytes: ...
-
-    def failure(self, error: DynError) -> bytes:
-        """In place of the closing."""
+# Token counts use their own cache entries, so that their timing reveals nobody's prompts.
+_TOKENIZE_SALT = "tokenize"
 
 
-@dataclass(frozen=True, slots=True)
 class GenerationService:
-    fleet: ModelRegistry
-    metrics: RequestMetrics
-    screen: FieldValidator
-    settings: ApiSettings
+    """Generates and tokenizes for all served models.
 
-    async def answer(
+    The service is the `ModelListener` of the `ModelManager`, and keeps a dispatcher per model.
+    """
+
+    def __init__(
         self,
-        exchange: HttpContext,
-        completion: GenerationRequest,
-        writer: Callable[[Generation], ResponseWriter],
+        registry: ModelRegistry,
+        limits: RequestLimits,
+        fault_tolerance: FaultToleranceSettings,
+        max_tokenize_tokens: int | None,
+        on_finished: Callable[[Generation], None],
     ) -> None:
-        check_counts(completion, exchange.limits)
-        model = self.fleet.find(completion.model)
-        with self.fleet.queue.places(completion.answers) as places:
-            prompts = await build_sequences(completion, model, exchange.id, exchange.body_bytes)
-            check_copies(prompts, exchange.limits)
-            with Generation(model, prompts, completion, places) as generation:
-                try:
-                    exchange.when_client_leaves(generation.fail)
-                    keep_alive_s = self.settings.sse_keep_alive_interval
-                    await _write(exchange, generation, writer(generation), keep_alive_s)
-                finally:
-                    _name_the_target(exchange, generation)  # for an error's answer
-                    self.metrics.observe(generation, exchange.arrived_at)
+        self.registry = registry
+        self.limits = limits
+        self.admission_queue = AdmissionQueue(limits.max_queue)
+        self.dispatchers: dict[ServedModel, RequestDispatcher] = {}
+        self._fault_tolerance = fault_tolerance
+        self._max_tokenize_tokens = max_tokenize_tokens
+        self._on_finished = on_finished
+
+    async def generate(self, request: GenerationRequest, context: RequestContext) -> Generation:
+        """Admit, tokenize and validate a request. The caller must enter the result at once."""
+        check_counts(request, self.limits)
+        model = self.registry.find(request.model)
+        dispatcher = self.dispatchers[model]
+        ticket = self.admission_queue.admit(request.num_sequences)
+        try:
+            prompts = await build_sequences(request, model, context)
+            check_expanded_size(prompts, self.limits)
+            return Generation(request, context, prompts, dispatcher, ticket, self._on_finished)
+        except BaseException as error:
+            ticket.release_all()
+            request.field_names.rename_param(error)
+            raise
 
     async def tokenize(
-        self, exchange: HttpContext, model: ServedModel, source: Chat | Text
+        self, model: ServedModel, source: Chat | Text, body_bytes: int, names: FieldNames
     ) -> list[int]:
-        check_source(source, exchange.limits)
-        limit = self.token_limit(model)
-        salt = "tokenize"  # so that the client learns nothing of others' prompts
-        token_ids = (await encode_within(limit, model, source, exchange.body_bytes, salt)).token_ids
-        if self.settings.max_tokenize_tokens is not None and len(token_ids) > limit:
+        """Return the token ids that the engine would get for `source`."""
+        if isinstance(source, Chat):
+            check_chat_counts(source, self.limits, names)
+        limit = self._get_tokenize_limit(model)
+        try:
+            prompt = await encode_with_limit(model, source, limit, body_bytes, _TOKENIZE_SALT)
+        except RequestError as error:
+            names.rename_param(error)
+            raise
+        num_tokens = len(prompt.token_ids)
+        if self._max_tokenize_tokens is not None and num_tokens > limit:
             raise InvalidRequest(
-                f"The prompt has {len(token_ids)} tokens, and --max-tokenize-tokens is {limit}.",
-                "prompt",
+                f"The prompt has {num_tokens} tokens, and --max-tokenize-tokens is {limit}.",
+                names["prompt"],
             )
-        return token_ids
+        return prompt.token_ids
 
-    def token_limit(self, model: ServedModel) -> int:
-        """The default exceeds the context, since clients ask by how much a text is too long."""
-        chosen = self.settings.max_tokenize_tokens
-        if chosen is None:
+    async def detokenize(self, model: ServedModel, token_ids: list[int], param: str) -> str:
+        """Return the text of `token_ids`, which the client sent in the field `param`."""
+        limit = self._get_tokenize_limit(model)
+        if len(token_ids) > limit:
+            raise InvalidRequest(f"Send up to {limit} tokens at a time.", param)
+        check_token_ids(token_ids, model, param)
+        return await model.preprocessor.decode(token_ids)
+
+    def stop_waiting(self, reason: str) -> None:
+        """Fail every sequence that has to wait for a worker, now or later."""
+        for dispatcher in self.dispatchers.values():
+            dispatcher.stop_waiting(reason)
+
+    def fail_all(self, reason: str) -> None:
+        """Fail every sequence, whether it waits or runs."""
+        self.stop_waiting(reason)
+        for worker in self.registry.workers:
+            worker.fail_streams(reason)
+
+    def on_model_added(self, model: ServedModel) -> None:
+        self.dispatchers[model] = RequestDispatcher(model, self._fault_tolerance)
+
+    def on_model_removed(self, model: ServedModel) -> None:
+        del self.dispatchers[model]
+
+    def on_workers_changed(self, model: ServedModel) -> None:
+        self.dispatchers[model].reschedule()
+
+    def _get_tokenize_limit(self, model: ServedModel) -> int:
+        configured = self._max_tokenize_tokens
+        if configured is None:
+            # More than the context, because clients ask by how much a text is too long.
             return max(2 * model.context_length, 2**16)
-        return chosen if chosen > 0 else sys.maxsize
-
-
-async def _write(
-    exchange: HttpContext, generation: Generation, writer: ResponseWriter, keep_alive_s: float
-) -> None:
-    if (content_type := writer.stream_type) is None:
-        deltas = await generation.whole()
-        _name_the_target(exchange, generation)
-        await exchange.respond(writer.whole(deltas))
-        return
-
-    def begin() -> bytes:
-        # The status waits for the first output, so that an engine's refusal is still a 4xx.
-        _name_the_target(exchange, generation)
-        exchange.begin_stream(content_type, writer.failure)
-        return writer.opening()
-
-    def pass_on(deltas: Sequence[ChoiceDelta]) -> None:
-        if exchange.status is None:
-            exchange.write_now(begin() + writer.events(deltas))
-        elif events := writer.events(deltas):
-            exchange.write_now(events)
-
-    async def keep_alive() -> None:
-        while True:
-            idle_since = exchange.writes
-            await asyncio.sleep(keep_alive_s)
-            if exchange.writes == idle_since:
-                exchange.write_now((begin() if exchange.status is None else b"") + _KEEP_ALIVE)
-
-    if keep_alive_s and content_type.startswith("text/event-stream"):
-        await wait_first(generation.stream(pass_on), keep_alive())
-    last = await generation.stream(pass_on)
-    opening = begin() if exchange.status is None else b""
-    await exchange.finish(opening + writer.events(last) + writer.closing())
-
-
-def _name_the_target(exchange: HttpContext, generation: Generation) -> None:
-    if quote := generation.quote:
-        exchange.headers["x-dyn-worker"] = quote.target.worker
-        exchange.headers["x-dyn-dp-rank"] = str(quote.target.dp_rank)
-        exchange.headers["x-dyn-expected-cached-tokens"] = str(quote.cached_tokens)
+        return configured if configured > 0 else sys.maxsize

@@ -1,4 +1,6 @@
-"""From the body of a Messages request to that of a chat."""
+"""Parses the bodies of /v1/messages and /v1/messages/count_tokens."""
+
+# ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
 
 import json
 import re
@@ -6,205 +8,286 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.frontend.protocols.common.chat_builder import (
-    NO_SUCH_TOOL,
-    ONLY_TEXT,
+from dyn_cli.core.processing import Chat
+from dyn_cli.frontend.protocols.common.chat import (
+    HOSTED_TOOL_HINT,
     ChatBuilder,
-    function_tool,
-    unsupported,
+    FunctionTool,
+    build_template_kwargs,
+    build_tool_definition,
+    build_type_error,
+    check_tools,
+    read_content,
+    read_content_part,
 )
-from dyn_cli.frontend.protocols.common.fields import (
-    FieldValidator,
-    Json,
-    Lacking,
-    convert,
-    picked,
-    without_nulls,
+from dyn_cli.frontend.protocols.common.constraints import (
+    OutputFormat,
+    ToolChoice,
+    build_structured_outputs,
+    read_output_format,
 )
-from dyn_cli.frontend.protocols.openai.request import EXTRAS
+from dyn_cli.frontend.protocols.common.fields import FieldValidator, UnsupportedFields
+from dyn_cli.frontend.protocols.common.request import (
+    SAMPLING_FIELDS,
+    CommonFields,
+    build_generation_request,
+    read_sampling,
+)
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_nulls
 
-NAMES = {
+FIELD_NAMES = FieldNames(
+    stop="stop_sequences",
+    prompt="messages",
+    continue_final_message="messages",
+    reasoning_effort="output_config.effort",
+)
+
+_REPLACEMENTS = {
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
+    "max_completion_tokens": "max_tokens",
 }
-"""Of a chat's fields, here."""
-
-_KEEPS_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-_LACKING: Lacking = {
+_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_UNSUPPORTED: UnsupportedFields = {
     "n": (1,),
     "logprobs": (False,),
     "top_logprobs": (0,),
     "container": (),
     "mcp_servers": ([],),
-    "context_management": ({}, {"edits": []}, _KEEPS_ALL),
+    "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
 }
-_INERT = {"metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"}
-_INERT_IN_TOOLS = {"cache_control", "defer_loading", "eager_input_streaming"}
-_TOOL_FIELDS = {"type", "name", "description", "input_schema", "input_examples", "strict"}
-_TEXT = {"text": "text"}
-_AS_IN_CHAT = {*EXTRAS, "model", "stream", "max_tokens"}
-# Claude Code changes it on every request, so no prefix would ever be found again.
-_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_UNSUPPORTED_IN_TOOLS: UnsupportedFields = {"allowed_callers": (["direct"],)}
+_IGNORED = {"metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"}
+_KNOWN_TOOL_FIELDS = {
+    *("type", "name", "description", "input_schema", "input_examples", "strict"),
+    *("cache_control", "defer_loading", "eager_input_streaming"),  # these three are ignored
+}
+_TEXT_BLOCKS = {"text": "text"}
+# dyn puts every tool into the prompt, so a reference to one needs only its name.
+_RESULT_BLOCKS = _TEXT_BLOCKS | {"tool_reference": "tool_name"}
+_ASSISTANT_BLOCKS = {"thinking": "a string in thinking", "tool_use": "an id, a name and an input"}
+# Claude Code changes this line in every request, which would defeat the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class _Message(Struct):
+class _InputMessage(Struct):
+    """An entry of `messages`. Claude Code also sends the role `system` there."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
 
 
-class _Thinking(Struct):
+class _ThinkingConfig(Struct):
+    """The `thinking` field. Its `budget_tokens` is accepted and ignored."""
+
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] | None = None
 
 
-class _ToolChoice(Struct):
+class _ToolChoiceField(Struct):
+    """The `tool_choice` field."""
+
     type: Literal["auto", "any", "tool", "none"] | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Format(Struct):
+class _SchemaFormat(Struct):
+    """The `output_config.format` field, or its older name `output_format`."""
+
     type: Literal["json_schema"]
     schema: Json
 
 
-class _Output(Struct):
+class _OutputConfig(Struct):
+    """The `output_config` field."""
+
     effort: str | None = None
-    format: _Format | None = None
+    format: _SchemaFormat | None = None
 
 
-class MessagesBody(Struct, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+class MessagesBody(CommonFields, kw_only=True):
+    """The body of /v1/messages."""
+
+    messages: Annotated[list[_InputMessage], Meta(min_length=1)]
     system: str | list[Json] = []
+    max_tokens: int | None = None
+    stream: bool = False
     stop_sequences: list[str] = []
     tools: list[Json] = []
-    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
-    thinking: _Thinking | None = None
-    output_config: _Output = field(default_factory=_Output)
-    output_format: _Format | None = None
+    tool_choice: _ToolChoiceField = field(default_factory=_ToolChoiceField)
+    thinking: _ThinkingConfig | None = None
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
+    output_format: _SchemaFormat | None = None
     chat_template_kwargs: Json = {}
 
 
-_KNOWN = {*MessagesBody.__struct_fields__, *_AS_IN_CHAT, *_INERT}
+_KNOWN_FIELDS = {*MessagesBody.__struct_fields__, *SAMPLING_FIELDS, *_IGNORED}
+_KNOWN_NESTED_FIELDS = {
+    "thinking": (*_ThinkingConfig.__struct_fields__, "budget_tokens"),
+    "tool_choice": _ToolChoiceField.__struct_fields__,
+    "output_config": _OutputConfig.__struct_fields__,
+}
 
 
-def read_body(fields: Json, screen: FieldValidator) -> MessagesBody:
-    screen.check(fields, _KNOWN, _LACKING, instead=NAMES | {"max_completion_tokens": "max_tokens"})
-    body = convert(fields, MessagesBody)
-    for name, known in (
-        ("thinking", {*_Thinking.__struct_fields__, "budget_tokens"}),
-        ("tool_choice", set(_ToolChoice.__struct_fields__)),
-        ("output_config", set(_Output.__struct_fields__)),
-    ):
-        screen.check(fields.get(name), known, {"task_budget": ()}, within=name)
-    for tool in body.tools:
-        if "input_schema" in tool:  # any other gets a better error later
-            lacking = {"allowed_callers": (["direct"],)}
-            screen.check(tool, _TOOL_FIELDS | _INERT_IN_TOOLS, lacking, within="tools[]")
+def parse_messages_request(
+    fields: Json, validator: FieldValidator, settings: ApiSettings
+) -> tuple[MessagesBody, GenerationRequest]:
+    body = _read_body(fields, validator)
+    tools = _read_tools(body)
+    parallel_calls = not body.tool_choice.disable_parallel_tool_use
+    return body, build_generation_request(
+        body,
+        sources=[_build_chat(body, tools, settings)],
+        sampling=read_sampling(fields, max_tokens=body.max_tokens),
+        stop=body.stop_sequences,
+        structured_outputs=build_structured_outputs(
+            body,
+            _read_format(body),
+            tools,
+            _read_tool_choice(body.tool_choice),
+            parallel_calls=parallel_calls,
+            strict_level=settings.tool_strict_level,
+        ),
+        field_names=FIELD_NAMES,
+        parallel_tool_calls=parallel_calls,
+        # Anthropic requires max_tokens, so clients send a large one whatever their prompt's length.
+        clamp_max_tokens=True,
+    )
+
+
+def parse_count_tokens_request(
+    fields: Json, validator: FieldValidator, settings: ApiSettings
+) -> tuple[MessagesBody, Chat]:
+    body = _read_body(fields, validator)
+    return body, _build_chat(body, _read_tools(body), settings)
+
+
+def _read_body(fields: Json, validator: FieldValidator) -> MessagesBody:
+    validator.check(fields, _KNOWN_FIELDS, _UNSUPPORTED, replacements=_REPLACEMENTS)
+    body = convert_fields(fields, MessagesBody)
+    for name, known in _KNOWN_NESTED_FIELDS.items():
+        validator.check(fields.get(name), known, {"task_budget": ()}, within=name)
+    for n, tool in enumerate(body.tools):
+        if "input_schema" in tool:  # `_read_tool` has a better error for any other tool
+            validator.check(tool, _KNOWN_TOOL_FIELDS, _UNSUPPORTED_IN_TOOLS, within=f"tools[{n}]")
     return body
 
 
-def to_chat(body: MessagesBody, fields: Json) -> Json:
-    turns = ChatBuilder()
-    _read_system(turns, body.system, "system")
+def _build_chat(body: MessagesBody, tools: list[FunctionTool], settings: ApiSettings) -> Chat:
+    builder = ChatBuilder()
+    _add_system_content(builder, body.system, "system")
     for n, message in enumerate(body.messages):
-        _READERS[message.role](turns, message.content, f"messages[{n}].content")
-    last = turns.messages[-1] if turns.messages else {}
+        _CONTENT_READERS[message.role](builder, message.content, f"messages[{n}].content")
+    messages = builder.finish("messages")
+    continues = messages[-1]["role"] == "assistant"  # Anthropic calls this prefilling
+    if continues and messages[-1].get("tool_calls"):
+        path = f"messages[{len(body.messages) - 1}]"
+        raise InvalidRequest(
+            f"{path} cannot be continued, because it has a tool_use block. Follow it with a user "
+            "message that has the tool_result.",
+            path,
+        )
     thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-    shape = body.output_config.format or body.output_format
-    chat = {
-        "messages": turns.messages,
-        "continue_final_message": last.get("role") == "assistant",
-        "tools": [_tool(tool, f"tools[{n}]") for n, tool in enumerate(body.tools)],
-        "tool_choice": _tool_choice(body.tool_choice),
-        "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
-        "stop": body.stop_sequences,
-        "reasoning_effort": body.output_config.effort,
-        "chat_template_kwargs": thinking | body.chat_template_kwargs,
-        "response_format": shape and {"type": shape.type, "json_schema": {"schema": shape.schema}},
-    }
-    return picked(fields, _AS_IN_CHAT) | without_nulls(chat)
+    return Chat(
+        messages=messages,
+        tools=[tool.definition for tool in tools],
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+        template_kwargs=build_template_kwargs(
+            thinking | body.chat_template_kwargs, settings, body.output_config.effort
+        ),
+    )
 
 
-def _read_system(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
-    if texts := list(filter(None, (_BILLING.sub("", text) for text in _texts(content, where)))):
-        turns.say("system", texts)
+def _add_system_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
+    texts = [_BILLING_HEADER.sub("", text) for text in read_content(content, path, _RESULT_BLOCKS)]
+    if any(texts):
+        builder.add_message("system", list(filter(None, texts)))
 
 
-def _read_user(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
-    """A template wants results right after their calls, so any text comes after them."""
+def _add_user_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
+    """Add the tool results first and the text last: templates expect results right after calls."""
     texts = []
-    for n, block in enumerate(_blocks(content)):
+    for n, block in enumerate(_list_blocks(content)):
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                first, *rest = _texts(block.get("content") or "", f"{where}[{n}].content")
-                turns.result(
-                    call_id, [f"Error: {first}" if block.get("is_error") else first, *rest]
-                )
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
+                given = block.get("content") or ""
+                result = read_content(given, f"{path}[{n}].content", _RESULT_BLOCKS)
+                if block.get("is_error"):
+                    result[0] = f"Error: {result[0]}"
+                builder.add_tool_result(call_id, result)
             case _:
-                raise unsupported(
-                    block, f"{where}[{n}]", _TEXT | {"tool_result": "a tool_use_id"}, ONLY_TEXT
-                )
+                other_types = {"tool_result": "a tool_use_id"}
+                texts.append(read_content_part(block, f"{path}[{n}]", _TEXT_BLOCKS, other_types))
     if texts or not content:
-        turns.say("user", texts)
+        builder.add_message("user", texts)
 
 
-def _read_assistant(turns: ChatBuilder, content: str | list[Json], where: str) -> None:
-    for n, block in enumerate(_blocks(content)):
+def _add_assistant_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
+    for n, block in enumerate(_list_blocks(content)):
         match block:
-            case {"type": "text", "text": str(text)}:
-                turns.say("assistant", [text])
             case {"type": "thinking", "thinking": str(text)}:
-                turns.think(text)
+                builder.add_reasoning(text)
             case {"type": "redacted_thinking"}:
                 pass  # only the model that wrote it can read it
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
-                turns.call(call_id, name, given)
+                builder.add_tool_call(call_id, name, given)
             case _:
-                takes = _TEXT | {"thinking": "thinking", "tool_use": "an id, a name and an input"}
-                raise unsupported(block, f"{where}[{n}]", takes)
+                text = read_content_part(block, f"{path}[{n}]", _TEXT_BLOCKS, _ASSISTANT_BLOCKS)
+                builder.add_message("assistant", [text])
 
 
-_READERS = {"system": _read_system, "user": _read_user, "assistant": _read_assistant}
+_CONTENT_READERS = {
+    "system": _add_system_content,
+    "user": _add_user_content,
+    "assistant": _add_assistant_content,
+}
 
 
-def _blocks(content: str | list[Json]) -> list[Json]:
+def _list_blocks(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _texts(content: object, where: str) -> list[str]:
-    if not isinstance(content, str | list):
-        raise InvalidRequest(f"{where} must be a string or a list of text blocks.", where)
-    texts = []
-    for n, block in enumerate(_blocks(content)):
-        match block:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "tool_reference", "tool_name": str(name)}:  # every tool is loaded anyway
-                texts.append(name)
-            case _:
-                raise unsupported(block, f"{where}[{n}]", _TEXT, ONLY_TEXT)
-    return texts
+def _read_tools(body: MessagesBody) -> list[FunctionTool]:
+    """Return the tools that the model gets to see, which is none with a `tool_choice` of none."""
+    tools = [_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(body.tools)]
+    if body.tool_choice.type == "none":
+        return []
+    check_tools(tools)
+    return tools
 
 
-def _tool(tool: Json, where: str) -> Json:
-    match tool := {"type": "custom"} | without_nulls(tool):
+def _read_tool(given: Json, path: str) -> FunctionTool:
+    tool = {"type": "custom"} | drop_nulls(given)
+    match tool:
         case {"type": "custom", "name": str(name), "input_schema": dict(schema)}:
-            description = tool.get("description")
-            if examples := tool.get("input_examples"):
+            description, examples = tool.get("description"), tool.get("input_examples")
+            if examples:
                 listed = json.dumps(examples, ensure_ascii=False)
                 description = f"{description or ''}\nExamples of its input: {listed}".lstrip()
-            return function_tool(name, description, schema, tool.get("strict"))
-    raise unsupported(tool, where, {"custom": "a name and an input_schema"}, NO_SUCH_TOOL)
+            definition = build_tool_definition(name, description, schema, tool.get("strict"))
+            return FunctionTool(name, definition, path, f"{path}.input_schema")
+    raise build_type_error(tool, path, {"custom": "a name and an input_schema"}, HOSTED_TOOL_HINT)
 
 
-def _tool_choice(choice: _ToolChoice) -> str | Json:
-    if choice.type != "tool":
-        return "required" if choice.type == "any" else choice.type or "auto"
-    if choice.name is None:
+def _read_tool_choice(given: _ToolChoiceField) -> ToolChoice:
+    if given.type == "any":
+        return ToolChoice("required")
+    if given.type != "tool":
+        return ToolChoice(given.type or "auto")
+    if given.name is None:
         raise InvalidRequest("A tool_choice of type tool needs a name.", "tool_choice")
-    return {"type": "function", "function": {"name": choice.name}}
+    return ToolChoice("named", (given.name,))
+
+
+def _read_format(body: MessagesBody) -> OutputFormat | None:
+    given = body.output_config.format or body.output_format
+    if given is None:
+        return None
+    path = "output_config.format" if body.output_config.format else "output_format"
+    return read_output_format(given.type, given.schema, path)

@@ -1,15 +1,15 @@
-"""From deltas to a Message and its events, and from errors to Anthropic's."""
+"""Renders deltas as a Message or as its stream of events, and errors in Anthropic's format."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from dyn_cli.core.errors import DynError, PromptTooLong
-from dyn_cli.frontend.http.errors import error_status
-from dyn_cli.frontend.http.sse import EVENTS, typed_event
+from dyn_cli.frontend.http.errors import get_error_status
+from dyn_cli.frontend.http.sse import SSE, encode_typed_event
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
-from dyn_cli.frontend.protocols.common.content_blocks import ContentBlock, ContentBlocks, Step
-from dyn_cli.frontend.protocols.common.fields import Json
+from dyn_cli.frontend.protocols.common.content_blocks import BlockEvent, ContentBlock, ContentBlocks
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
+from dyn_cli.frontend.validation import Json
 from dyn_cli.processing.parsers.values import load_json
 
 _ERROR_TYPES = {
@@ -20,105 +20,117 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_DELTAS = {
+# The type of each kind of block's deltas, and the key that holds their text.
+_DELTA_TYPES = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 _PIECES_PER_PING = 32
-_SIGNATURE = "unsigned"  # clients drop thinking that has none
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has no signature
 
 
-def show_error(error: DynError) -> tuple[int, Json]:
-    status, message = error_status(error), str(error)
-    if isinstance(error, PromptTooLong):  # Claude Code compacts on these words, by these numbers
+def render_anthropic_error(error: DynError) -> tuple[int, Json]:
+    status, message = get_error_status(error), str(error)
+    if isinstance(error, PromptTooLong):
+        # Claude Code compacts its history when it sees these words, and reads these numbers.
         excess = f"{error.prompt_tokens} tokens > {error.context_length - 1} maximum"
         message = f"prompt is too long: {excess}. {message}"
-    cause = {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}
-    return status, {"type": "error", "error": cause}
+    details = {"type": _ERROR_TYPES.get(status, "api_error"), "message": message}
+    return status, {"type": "error", "error": details}
 
 
 class MessageWriter:
-    def __init__(
-        self, body: MessagesBody, fields: Json, request_id: str, generation: Generation
-    ) -> None:
-        self.stream_type = EVENTS.content_type if fields.get("stream") else None
+    """The `ResponseWriter` for the Messages API."""
+
+    def __init__(self, body: MessagesBody, generation: Generation) -> None:
+        self.stream_content_type = SSE.content_type if body.stream else None
         self._generation = generation
         self._stop_sequences = body.stop_sequences
-        request = generation.request(0)
+        request = generation.get_request(0)
         room = generation.model.context_length - len(request.token_ids)
-        fills_context = request.sampling.max_tokens == room and fields.get("max_tokens") != room
-        self._reasons: dict[str | None, str] = {
+        is_clamped = request.sampling.max_tokens == room and body.max_tokens != room
+        self._stop_reasons: dict[str | None, str] = {
             "tool_calls": "tool_use",
-            "length": "model_context_window_exceeded" if fills_context else "max_tokens",
+            "length": "model_context_window_exceeded" if is_clamped else "max_tokens",
         }
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
-        self._blocks = ContentBlocks(partial(generation.call_id, 0))
-        self._index = -1  # of the block that is being streamed
+        self._content = ContentBlocks(partial(generation.get_call_id, 0))
+        # Invalid calls are left out, so a block's index in the stream is not `ContentBlock.index`.
+        self._streamed_index = -1
         self._envelope = {
-            "id": f"msg_{request_id}",
+            "id": f"msg_{generation.context.id}",
             "type": "message",
             "role": "assistant",
             "model": generation.model_name,
         }
 
-    def whole(self, deltas: Sequence[ChoiceDelta]) -> Json:
+    def body(self, deltas: Sequence[ChoiceDelta]) -> Json:
         for part in deltas:
-            list(self._blocks.take(part.delta))
-        content = [self._content(block) for block in self._blocks.all if not block.is_broken_call]
-        return self._envelope | {"content": content, **self._ending(), "usage": self._usage()}
+            list(self._content.add(part.delta))
+        content = [self._render_block(b) for b in self._content.blocks if not b.is_invalid_call]
+        usage = self._render_usage()
+        return self._envelope | {"content": content, **self._render_stop(), "usage": usage}
 
-    def opening(self) -> bytes:
+    def stream_start(self) -> bytes:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = self._usage() | {"output_tokens": 0}
-        return typed_event("message_start", {"message": self._envelope | empty | {"usage": usage}})
+        message = self._envelope | empty | {"usage": self._render_usage() | {"output_tokens": 0}}
+        return encode_typed_event("message_start", {"message": message})
 
-    def events(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        return b"".join([self._event(s) for part in deltas for s in self._blocks.take(part.delta)])
+    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
+        add = self._content.add
+        return b"".join([self._encode_event(event) for part in deltas for event in add(part.delta)])
 
-    def closing(self) -> bytes:
-        ending = typed_event("message_delta", {"delta": self._ending(), "usage": self._usage()})
-        return ending + typed_event("message_stop", {})
+    def stream_end(self) -> bytes:
+        fields: Json = {"delta": self._render_stop(), "usage": self._render_usage()}
+        return encode_typed_event("message_delta", fields) + encode_typed_event("message_stop", {})
 
-    def failure(self, error: DynError) -> bytes:
-        return typed_event("error", show_error(error)[1])
+    def stream_error(self, error: DynError) -> bytes:
+        return encode_typed_event("error", render_anthropic_error(error)[1])
 
-    def _event(self, step: Step) -> bytes:
-        action, block = step
+    def _encode_event(self, event: BlockEvent) -> bytes:
+        action, block = event
         if block.kind == "call":
-            return self._call_events(step)
-        thinks = block.kind == "reasoning"
+            return self._encode_call_event(event)
+        is_thinking = block.kind == "reasoning"
         if action == "open":
-            return self._start(self._content(block) | ({"signature": ""} if thinks else {}))
+            unsigned = {"signature": ""} if is_thinking else {}
+            return self._encode_start(self._render_block(block) | unsigned)
+        if action == "close" and is_thinking:
+            signature = self._encode_delta("signature_delta", "signature", _SIGNATURE)
+            return signature + self._encode_stop()
         if action == "close":
-            signed = self._delta("signature_delta", "signature", _SIGNATURE) if thinks else b""
-            return signed + self._stop()
-        if thinks and self._hides_thinking:
+            return self._encode_stop()
+        if is_thinking and self._hides_thinking:
             return b""
-        return self._delta(*_DELTAS[block.kind], block.pieces[-1])
+        return self._encode_delta(*_DELTA_TYPES[block.kind], block.pieces[-1])
 
-    def _call_events(self, step: Step) -> bytes:
-        """A call waits for its end: clients raise at bad JSON, and none can be taken back."""
-        action, block = step
-        if action == "grow" and not len(block.pieces) % _PIECES_PER_PING:
-            return typed_event("ping", {})
-        if action != "close" or block.is_broken_call:
+    def _encode_call_event(self, event: BlockEvent) -> bytes:
+        """Send a call only once it is complete, and pings until then.
+
+        Anthropic's clients raise an exception on invalid JSON, and a block cannot be taken back.
+        """
+        action, block = event
+        if action == "append" and len(block.pieces) % _PIECES_PER_PING == 0:
+            return encode_typed_event("ping", {})
+        if action != "close" or block.is_invalid_call:
             return b""
-        start = self._start(self._content(block) | {"input": {}})
-        return start + self._delta(*_DELTAS["call"], block.text) + self._stop()
+        start = self._encode_start(self._render_block(block) | {"input": {}})
+        return start + self._encode_delta(*_DELTA_TYPES["call"], block.text) + self._encode_stop()
 
-    def _start(self, content: Json) -> bytes:
-        self._index += 1
-        return typed_event("content_block_start", {"index": self._index, "content_block": content})
+    def _encode_start(self, content_block: Json) -> bytes:
+        self._streamed_index += 1
+        fields = {"index": self._streamed_index, "content_block": content_block}
+        return encode_typed_event("content_block_start", fields)
 
-    def _delta(self, kind: str, key: str, text: str) -> bytes:
-        delta = {"type": kind, key: text}
-        return typed_event("content_block_delta", {"index": self._index, "delta": delta})
+    def _encode_delta(self, delta_type: str, key: str, text: str) -> bytes:
+        fields = {"index": self._streamed_index, "delta": {"type": delta_type, key: text}}
+        return encode_typed_event("content_block_delta", fields)
 
-    def _stop(self) -> bytes:
-        return typed_event("content_block_stop", {"index": self._index})
+    def _encode_stop(self) -> bytes:
+        return encode_typed_event("content_block_stop", {"index": self._streamed_index})
 
-    def _content(self, block: ContentBlock) -> Json:
+    def _render_block(self, block: ContentBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
@@ -127,13 +139,14 @@ class MessageWriter:
         call = {"type": "tool_use", "id": block.call_id, "name": block.name}
         return call | {"input": load_json(block.text)}
 
-    def _ending(self) -> Json:
-        last = self._blocks.last
+    def _render_stop(self) -> Json:
+        last = self._content.last_delta
         if last.finish == "stop" and last.stop_string in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-        return {"stop_reason": self._reasons.get(last.finish, "end_turn"), "stop_sequence": None}
+        reason = self._stop_reasons.get(last.finish, "end_turn")
+        return {"stop_reason": reason, "stop_sequence": None}
 
-    def _usage(self) -> Json:
+    def _render_usage(self) -> Json:
         usage = self._generation.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

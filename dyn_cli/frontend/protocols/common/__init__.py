@@ -1,1 +1,1 @@
-"""Request parsing and response building that several APIs share."""
+"""Request parsing and response writing that several APIs share."""

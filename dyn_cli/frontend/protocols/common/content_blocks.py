@@ -1,87 +1,135 @@
-"""One answer as a row of blocks, which is how Responses and Anthropic's Messages show it."""
+"""Groups a sequence's deltas into the content blocks of the Responses and Messages APIs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dyn_cli.core.request import Delta
+from dyn_cli.core.request import Delta, ToolCallDelta
 from dyn_cli.processing.parsers.reader import MalformedOutput
 from dyn_cli.processing.parsers.values import load_json
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True)
 class ContentBlock:
+    """A run of reasoning, a run of text, or one tool call."""
+
     index: int
-    kind: Kind
+    kind: BlockKind
     name: str = ""
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)
-    cut_off: bool = False
+    is_incomplete: bool = False
+    """Whether the block was cut off, or is a call with invalid arguments. Set when it closes."""
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """The block's text so far. For a call, that is the JSON of its arguments."""
         return "".join(self.pieces)
 
     @property
-    def is_broken_call(self) -> bool:
-        """Once it is closed. The model's own markup then follows as text."""
+    def is_invalid_call(self) -> bool:
+        """Whether this is a call whose arguments so far are not a JSON object.
+
+        dyn's parser follows a malformed call with the model's own markup, as text.
+        """
         try:
             return self.kind == "call" and not isinstance(load_json(self.text), dict)
         except MalformedOutput:
             return True
 
 
-class Step(NamedTuple):
-    action: Literal["open", "grow", "close"]
+class BlockEvent(NamedTuple):
+    """One change to a block. After `append`, the new text is `block.pieces[-1]`."""
+
+    action: Literal["open", "append", "close"]
     block: ContentBlock
 
 
 class ContentBlocks:
-    def __init__(self, call_id: Callable[[int], str]) -> None:
-        self.all: list[ContentBlock] = []
-        self.last = Delta([])
+    """Builds one sequence's blocks, and reports each change as a `BlockEvent`.
+
+    A block closes when the next one opens. The exception is a call whose arguments are not valid
+    JSON yet: more of them may still arrive, so it closes when the sequence finishes.
+    """
+
+    def __init__(self, get_call_id: Callable[[int], str]) -> None:
+        self.blocks: list[ContentBlock] = []
+        self.last_delta = Delta([])
         self.reasoning_tokens = 0
-        """Up to the last delta that had reasoning."""
-        self._tokens = 0
-        self._call_id = call_id
+        """The tokens generated up to the end of the last engine step that had reasoning."""
+        self._num_tokens = 0
+        self._step_has_reasoning = False
+        self._get_call_id = get_call_id
         self._calls: dict[int, ContentBlock] = {}
+        self._unfinished_calls: list[ContentBlock] = []
 
-    def take(self, delta: Delta) -> Iterator[Step]:
-        """A block has changed by the time of its step, and no further."""
-        self.last = delta
-        self._tokens += len(delta.token_ids)
+    def add(self, delta: Delta) -> Iterator[BlockEvent]:
+        """Apply a delta lazily: at each event, the blocks have changed up to that event only.
+
+        A plug-in's delta may mix text and calls, and does not record their order. The rest of a
+        call that has begun must come first, and new calls are taken to come last.
+        """
+        self.last_delta = delta
+        self._num_tokens += len(delta.token_ids)
+        if delta.reasoning or self._step_has_reasoning:
+            # When a step is split into several deltas, only its last one has the token ids.
+            self.reasoning_tokens, self._step_has_reasoning = self._num_tokens, not delta.token_ids
+        new_calls = delta.tool_calls
+        if new_calls:
+            new_calls = [call for call in new_calls if call.index not in self._calls]
+            for call in delta.tool_calls:
+                if call.index in self._calls:
+                    yield from self._add_call(call)
         if delta.reasoning:
-            self.reasoning_tokens = self._tokens
-            yield from self._write("reasoning", delta.reasoning)
+            yield from self._add_text("reasoning", delta.reasoning)
         if delta.content:
-            yield from self._write("text", delta.content)
-        for call in delta.tool_calls:
-            if call.index not in self._calls:
-                block = ContentBlock(
-                    len(self.all), "call", call.name or "", self._call_id(call.index)
-                )
-                self._calls[call.index] = block
-                yield from self._open(block)
-            if call.arguments:
-                self._calls[call.index].pieces.append(call.arguments)
-                yield Step("grow", self._calls[call.index])
+            yield from self._add_text("text", delta.content)
+        for call in new_calls:
+            yield from self._add_call(call)
         if delta.finish:
-            if not self.all:  # clients index the first
-                yield from self._open(ContentBlock(0, "text"))
-            self.all[-1].cut_off = delta.finish == "length"
-            yield Step("close", self.all[-1])
+            yield from self._finish(is_cut_off=delta.finish == "length")
 
-    def _write(self, kind: Kind, text: str) -> Iterator[Step]:
-        if not self.all or self.all[-1].kind != kind:
-            yield from self._open(ContentBlock(len(self.all), kind))
-        self.all[-1].pieces.append(text)
-        yield Step("grow", self.all[-1])
+    def mark_interrupted(self) -> None:
+        """Mark the blocks that are still open as incomplete, because the sequence has failed."""
+        for block in (*self._unfinished_calls, *self.blocks[-1:]):
+            block.is_incomplete = True
 
-    def _open(self, block: ContentBlock) -> Iterator[Step]:
-        if self.all:
-            yield Step("close", self.all[-1])
-        self.all.append(block)
-        yield Step("open", block)
+    def _add_text(self, kind: BlockKind, text: str) -> Iterator[BlockEvent]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(ContentBlock(len(self.blocks), kind))
+        self.blocks[-1].pieces.append(text)
+        yield BlockEvent("append", self.blocks[-1])
+
+    def _add_call(self, call: ToolCallDelta) -> Iterator[BlockEvent]:
+        block = self._calls.get(call.index)
+        if block is None:
+            call_id = self._get_call_id(call.index)
+            block = ContentBlock(len(self.blocks), "call", call.name or "", call_id)
+            self._calls[call.index] = block
+            yield from self._open(block)
+        if call.arguments:
+            block.pieces.append(call.arguments)
+            yield BlockEvent("append", block)
+
+    def _open(self, block: ContentBlock) -> Iterator[BlockEvent]:
+        if self.blocks:
+            previous = self.blocks[-1]
+            if previous.is_invalid_call:
+                self._unfinished_calls.append(previous)
+            else:
+                yield BlockEvent("close", previous)
+        self.blocks.append(block)
+        yield BlockEvent("open", block)
+
+    def _finish(self, *, is_cut_off: bool) -> Iterator[BlockEvent]:
+        if not self.blocks:  # clients index the first block without checking that there is one
+            yield from self._open(ContentBlock(0, "text"))
+        last = self.blocks[-1]
+        last.is_incomplete = is_cut_off
+        # Messages cannot start a call inside another block, so open text must close first.
+        calls = self._unfinished_calls
+        for block in (*calls, last) if last.kind == "call" else (last, *calls):
+            block.is_incomplete |= block.is_invalid_call
+            yield BlockEvent("close", block)

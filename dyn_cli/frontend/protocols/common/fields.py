@@ -1,79 +1,75 @@
-"""Checks a client's JSON against a record, and screens the fields that the record lacks."""
+"""Decides what happens to request fields that an API's body type does not have."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.validation import drop_nulls
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Json = dict[str, Any]
-Lacking = Mapping[str, tuple[object, ...]]
-"""Features that a route lacks, each with the values that ask for nothing."""
+UnsupportedFields = Mapping[str, tuple[object, ...]]
+"""Fields for features that dyn lacks, each with the neutral values that are accepted anyway."""
 
-_MAX_NOTED_FIELDS = 256
-_NOTHING: Mapping[str, Any] = {}
+OPENAI_IGNORED_FIELDS = {
+    *("user", "metadata", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+}
+"""Labels and hints in OpenAI's APIs, which by definition do not change the output."""
+
+_MAX_LOGGED_FIELDS = 256
+_MAX_PATH_CHARS = 64
+_EMPTY: Mapping[str, Any] = {}
+_LIST_INDEX = re.compile(r"\[\d+\]")
 
 
 class FieldValidator:
-    """Clients' frameworks add fields of their own, so refusing those would break such clients."""
+    """Rejects unsupported fields, and logs each unknown field once.
+
+    Client frameworks add fields of their own, so unknown fields are rejected only if `strict`.
+    """
 
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
-        self._noted: set[str] = set()
+        self._logged: set[str] = set()
 
     def check(
         self,
         fields: object,
         known: Collection[str],
-        lacking: Lacking = _NOTHING,
+        unsupported: UnsupportedFields = _EMPTY,
         *,
         within: str = "",
-        instead: Mapping[str, str] = _NOTHING,
+        replacements: Mapping[str, str] = _EMPTY,
     ) -> None:
-        """`instead` has fields of other routes, each with what does its job on this one."""
-        if not isinstance(fields, dict):  # it is unset, or `convert` will refuse it
-            return
-        for name in without_nulls(fields).keys() - known:
-            path = f"{within}.{name}" if within else name
-            if name in instead:
-                raise InvalidRequest(f"{path} is not a field here. Use {instead[name]}.", path)
-            if name not in lacking:
-                self._unknown(path[:64])
-            elif not any(_same(fields[name], idle) for idle in lacking[name]):
-                raise InvalidRequest(f"{path} is not supported. Leave it out.", path)
+        """Check the keys of the JSON object `fields`, whose path in the request is `within`.
 
-    def _unknown(self, name: str) -> None:
+        `replacements` maps fields that belong to other APIs to their equivalent in this one.
+        """
+        if not isinstance(fields, dict):  # it is unset, or `convert_fields` will reject it
+            return
+        for name in drop_nulls(fields).keys() - known:
+            path = f"{within}.{name}" if within else name
+            if name in replacements:
+                raise InvalidRequest(f"{path} is not a field here. Use {replacements[name]}.", path)
+            if name not in unsupported:
+                self._report_unknown(path[:_MAX_PATH_CHARS])
+            elif not any(_is_same_json(fields[name], neutral) for neutral in unsupported[name]):
+                raise InvalidRequest(f"{path} is not supported. Remove it from the request.", path)
+
+    def _report_unknown(self, path: str) -> None:
         if self._strict:
             raise InvalidRequest(
-                f"The field {name!r} is unknown, and dyn runs with --dyn-strict-fields.", name
+                f"The field {path!r} is unknown, and dyn runs with --dyn-strict-fields.", path
             )
-        if name not in self._noted and len(self._noted) < _MAX_NOTED_FIELDS:
-            self._noted.add(name)
-            log.warning("A request has the unknown field %r, which has no effect.", name)
+        path = _LIST_INDEX.sub("[]", path)  # log a field once, not once for each list item
+        if path not in self._logged and len(self._logged) < _MAX_LOGGED_FIELDS:
+            self._logged.add(path)
+            log.warning("A request has the unknown field %r, which has no effect.", path)
 
 
-def _same(value: object, idle: object) -> bool:
-    return value == idle and isinstance(value, bool) == isinstance(idle, bool)
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def picked(fields: Json, names: Collection[str]) -> Json:
-    return {name: value for name, value in fields.items() if name in names}
-
-
-def convert(value: Any, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at ")
-        param = place.rpartition("$")[2].strip(".`") or None
-        problem = problem.replace("`", "").replace("Object missing", "The request lacks the")
-        raise InvalidRequest(f"{param}: {problem}." if param else f"{problem}.", param) from error
+def _is_same_json(value: object, other: object) -> bool:
+    """Compare as JSON does, where `false` is not 0 and `true` is not 1."""
+    return value == other and isinstance(value, bool) == isinstance(other, bool)

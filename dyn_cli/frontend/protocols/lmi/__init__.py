@@ -1,1 +1,1 @@
-"""The schema of DJL's LMI containers, which SageMaker endpoints speak."""
+"""The API of DJL's Large Model Inference (LMI) containers, which SageMaker endpoints use."""

@@ -1,22 +1,43 @@
-"""From the body of an LMI request to that of a completion."""
+"""Parses an LMI request, whose body has `inputs` and `parameters`.
 
+Parsing has two stages, because LMI reports a malformed payload (424) differently from an invalid
+parameter (400).
+"""
+
+# ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
+
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
+from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.frontend.protocols.common.fields import (
-    FieldValidator,
-    Json,
-    Lacking,
-    convert,
-    picked,
-    without_nulls,
+from dyn_cli.core.grammar import RegexConstraint
+from dyn_cli.core.processing import Text
+from dyn_cli.core.request import TopLogprobs
+from dyn_cli.frontend.protocols.common.constraints import (
+    OutputFormat,
+    build_json_constraint,
+    build_structured_outputs,
 )
-from dyn_cli.frontend.protocols.openai.request import EXTRAS
+from dyn_cli.frontend.protocols.common.fields import FieldValidator, UnsupportedFields
+from dyn_cli.frontend.protocols.common.request import (
+    SAMPLING_FIELDS,
+    CommonFields,
+    build_generation_request,
+    read_sampling,
+)
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_nulls
 
-_RENAMED = {
+# LMI's defaults, which override those in the model's generation config.
+_DEFAULT_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
+_DEFAULT_MAX_TOKENS = 30
+_MAX_SEED_DIGITS = 19
+
+# LMI's and TGI's names for parameters, each with dyn's name, which is accepted too.
+_ALIASES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "min_length": "min_tokens",
@@ -24,16 +45,11 @@ _RENAMED = {
     "ignore_eos_token": "ignore_eos",
     "adapter_id": "model",
 }
-_OUTSIDE = {name: f"{name} beside inputs" for name in ("stream", "model", "adapters")}
-
-_AS_IN_COMPLETIONS = EXTRAS - {"chat_template_kwargs"}
-_AS_IN_COMPLETIONS |= {"max_tokens", "stop", "n", "include_stop_str_in_output"}
-_LACKING: Lacking = {
+_UNSUPPORTED: UnsupportedFields = {
     "num_beams": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "early_stopping": (False,),
-    "best_of": (1,),
     "bad_sequences": ([],),
     "bad_words": ([],),
     "truncate": (),
@@ -42,12 +58,11 @@ _LACKING: Lacking = {
     "watermark": (False,),
     "spaces_between_special_tokens": (True,),
 }
-# LMI's own, which know nothing of the model's.
-_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
-DEFAULT_MAX_TOKENS = 30
 
 
-class Payload(Struct, kw_only=True):
+class LmiPayload(Struct, kw_only=True):
+    """The top level of the body."""
+
     inputs: str | Annotated[list[str], Meta(min_length=1)]
     parameters: Json = {}
     stream: bool | None = None
@@ -56,84 +71,149 @@ class Payload(Struct, kw_only=True):
     dyn: Json = {}
 
 
-class _Grammar(Struct):
+class _TgiGrammar(Struct):
+    """TGI's `grammar` parameter."""
+
     type: Literal["json", "json_schema", "regex"]
     value: Any
 
 
-class Parameters(Struct, kw_only=True):
+class _LmiParameters(CommonFields, kw_only=True):
+    """The body's `parameters`, after `_ALIASES` have been replaced."""
+
+    max_tokens: int | None = None
+    n: Annotated[int, Meta(ge=1)] = 1
+    stop: str | list[str] = []
+    include_stop_str_in_output: bool = False
     do_sample: bool | None = None
     details: bool | None = None
     decoder_input_details: bool = False
     return_full_text: bool = False
-    top_n_tokens: int = 0
-    logprobs: int = 0
-    prompt_logprobs: int | None = None
-    grammar: _Grammar | None = None
-
-    @property
-    def alternatives(self) -> int:
-        return self.top_n_tokens or self.logprobs
-
-    @property
-    def prompt_alternatives(self) -> int | None:
-        if self.prompt_logprobs is None and self.decoder_input_details:
-            return 0
-        return self.prompt_logprobs
+    top_n_tokens: TopLogprobs = 0
+    logprobs: TopLogprobs = 0
+    prompt_logprobs: TopLogprobs | None = None
+    grammar: _TgiGrammar | None = None
 
 
-_KNOWN = {*Parameters.__struct_fields__, *_RENAMED, *_AS_IN_COMPLETIONS}
-_INSIDE = {name: f"parameters.{name}" for name in _KNOWN}
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LmiResponseOptions:
+    """The form of the response, as the request and the server's settings decide it."""
+
+    inputs: str | list[str]
+    stream: bool
+    details: bool
+    prefill_details: bool
+    """Whether the details list the prompt's tokens."""
+    return_full_text: bool
+    tgi_compat: bool
 
 
-def read_payload(fields: Json, screen: FieldValidator) -> Payload:
-    screen.check(fields, Payload.__struct_fields__, instead=_INSIDE)
-    payload = convert(fields, Payload)
-    return replace(payload, parameters=without_nulls(payload.parameters))
+_KNOWN_PARAMETERS = {*_LmiParameters.__struct_fields__, *SAMPLING_FIELDS, *_ALIASES} - {"model"}
+_TOP_LEVEL_REPLACEMENTS = {name: f"parameters.{name}" for name in _KNOWN_PARAMETERS}
+_PARAMETER_REPLACEMENTS = {
+    **{name: f"{name} beside inputs" for name in ("stream", "model", "adapters")},
+    "response_format": "grammar",
+}
 
 
-def names_as_sent(payload: Payload) -> dict[str, str]:
-    """Of a completion's fields."""
-    spellings = _RENAMED | {"top_n_tokens": "logprobs", "grammar": "structured_outputs"}
-    names = {ours: theirs for theirs, ours in spellings.items() if theirs in payload.parameters}
-    return names | {"prompt": "inputs"}
+def read_payload(fields: Json, validator: FieldValidator) -> LmiPayload:
+    validator.check(fields, LmiPayload.__struct_fields__, replacements=_TOP_LEVEL_REPLACEMENTS)
+    return convert_fields(fields, LmiPayload)
 
 
-def read_parameters(payload: Payload, screen: FieldValidator) -> Parameters:
-    given = payload.parameters
-    lacking = {**_LACKING, "best_of": (1, given.get("n", 1))}
-    screen.check(given, _KNOWN, lacking, instead=_OUTSIDE | {"response_format": "grammar"})
-    parameters = convert(given, Parameters)
-    asks_for_details = parameters.alternatives or parameters.prompt_alternatives is not None
-    if asks_for_details and parameters.details is False:
+def parse_lmi_request(
+    payload: LmiPayload, validator: FieldValidator, settings: ApiSettings
+) -> tuple[LmiResponseOptions, GenerationRequest]:
+    given, names = _resolve_aliases(drop_nulls(payload.parameters), validator)
+    adapter = payload.adapters if isinstance(payload.adapters, str) else "".join(payload.adapters)
+    top_level = {"model": adapter or payload.model, "dyn": payload.dyn}
+    parameters = convert_fields(top_level | given, _LmiParameters, names)
+
+    top_logprobs = parameters.top_n_tokens or parameters.logprobs
+    names["top_logprobs"] = names["logprobs"] = (
+        "top_n_tokens" if parameters.top_n_tokens else "logprobs"
+    )
+    prompt_logprobs = parameters.prompt_logprobs
+    if prompt_logprobs is None and parameters.decoder_input_details:
+        prompt_logprobs, names["prompt_logprobs"] = 0, "decoder_input_details"
+
+    needs_details = bool(top_logprobs) or prompt_logprobs is not None
+    if needs_details and parameters.details is False:
         raise InvalidRequest("Logprobs come in the details, so those cannot be off.", "details")
-    return parameters
+    default_details = settings.tgi_compat or needs_details
+    options = LmiResponseOptions(
+        inputs=payload.inputs,
+        stream=settings.lmi_formatter != "json" if payload.stream is None else payload.stream,
+        details=default_details if parameters.details is None else parameters.details,
+        prefill_details=prompt_logprobs is not None,
+        return_full_text=parameters.return_full_text,
+        tgi_compat=settings.tgi_compat,
+    )
+    _check_can_stream(options, parameters.n, names)
+
+    inputs = [payload.inputs] if isinstance(payload.inputs, str) else payload.inputs
+    return options, build_generation_request(
+        parameters,
+        sources=[Text(text) for text in inputs],
+        sampling=read_sampling(
+            _apply_sampling_defaults(given, parameters.do_sample),
+            max_tokens=parameters.max_tokens,
+            logprobs=top_logprobs or None,
+            prompt_logprobs=prompt_logprobs,
+        ),
+        stop=parameters.stop,
+        structured_outputs=build_structured_outputs(parameters, _read_grammar(parameters.grammar)),
+        field_names=names,
+        n=parameters.n,
+        include_stop_str_in_output=parameters.include_stop_str_in_output,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+    )
 
 
-def to_completions(payload: Payload, parameters: Parameters, *, streams: bool) -> Json:
-    given = payload.parameters
-    fields = picked(given, _AS_IN_COMPLETIONS)
-    for theirs, ours in _RENAMED.items():
-        if theirs in given and fields.setdefault(ours, given[theirs]) != given[theirs]:
-            raise InvalidRequest(f"{theirs} is also given under another name. Keep one.", theirs)
-    samples = "temperature" in given if parameters.do_sample is None else parameters.do_sample
-    if not samples:
-        fields["temperature"] = 0
-    if isinstance(seed := fields.get("seed"), str) and seed.isdecimal() and len(seed) < 20:
-        fields["seed"] = int(seed)
-    if grammar := parameters.grammar:
-        fields["structured_outputs"] = {grammar.type.removesuffix("_schema"): grammar.value}
-    if streams and (isinstance(payload.inputs, list) or fields.get("n", 1) != 1):
+def _resolve_aliases(given: Json, validator: FieldValidator) -> tuple[Json, FieldNames]:
+    """Check the parameters' names. Return the parameters under dyn's names, and the client's."""
+    unsupported = {**_UNSUPPORTED, "best_of": (1, given.get("n", 1))}
+    validator.check(given, _KNOWN_PARAMETERS, unsupported, replacements=_PARAMETER_REPLACEMENTS)
+    resolved, names = dict(given), FieldNames(prompt="inputs")
+    for alias, name in _ALIASES.items():
+        if alias not in given:
+            continue
+        if resolved.setdefault(name, given[alias]) != given[alias]:
+            raise InvalidRequest(
+                f"{alias} and {names[name]} are the same parameter, and differ. Keep one.", alias
+            )
+        names[name] = alias
+    return resolved, names
+
+
+def _apply_sampling_defaults(given: Json, do_sample: bool | None) -> Json:
+    """Add LMI's defaults. Decoding is greedy unless `do_sample` or a temperature is given."""
+    sampling = _DEFAULT_SAMPLING | given
+    if not ("temperature" in given if do_sample is None else do_sample):
+        sampling["temperature"] = 0
+    seed = given.get("seed")
+    if isinstance(seed, str) and seed.isdecimal() and len(seed) <= _MAX_SEED_DIGITS:
+        sampling["seed"] = int(seed)
+    return sampling
+
+
+def _check_can_stream(options: LmiResponseOptions, n: int, names: FieldNames) -> None:
+    if options.stream and (isinstance(options.inputs, list) or n != 1):
         raise InvalidRequest(
             "A stream takes one string as inputs, and an n of 1. Send stream: false.", "stream"
         )
-    if streams and parameters.prompt_alternatives is not None:
-        raise InvalidRequest("decoder_input_details cannot be streamed.", "stream")
-    adapter = payload.adapters if isinstance(payload.adapters, str) else "".join(payload.adapters)
-    outer = {
-        "prompt": payload.inputs,
-        "model": adapter or payload.model,
-        "prompt_logprobs": parameters.prompt_alternatives,
-        "dyn": payload.dyn or None,
-    }
-    return _DEFAULTS | without_nulls(outer) | fields
+    if options.stream and options.prefill_details:
+        raise InvalidRequest(
+            f"{names['prompt_logprobs']} cannot be streamed. Send stream: false.", "stream"
+        )
+
+
+def _read_grammar(grammar: _TgiGrammar | None) -> OutputFormat | None:
+    if grammar is None or grammar.value is None:
+        return None
+    if grammar.type == "regex":
+        pattern = convert_fields(grammar.value, str, within="grammar.value")
+        return OutputFormat("grammar", RegexConstraint(pattern))
+    if not isinstance(grammar.value, dict | bool | str):
+        raise InvalidRequest("grammar.value must be a JSON schema.", "grammar.value")
+    return OutputFormat("grammar", build_json_constraint(grammar.value, "grammar.value"))

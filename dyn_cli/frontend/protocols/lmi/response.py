@@ -1,175 +1,173 @@
-"""From deltas to LMI's bodies and lines, or to TGI's."""
+"""Renders deltas and errors in LMI's format, or in TGI's with `--dyn-tgi-compat`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from dyn_cli.core.errors import DynError, EngineError, InvalidRequest
 from dyn_cli.core.request import Delta, Logprob
-from dyn_cli.frontend.http.errors import error_status
-from dyn_cli.frontend.http.sse import Framing
-from dyn_cli.frontend.protocols.common.fields import Json
-from dyn_cli.frontend.protocols.lmi.request import Parameters
-from dyn_cli.frontend.protocols.openai.logprobs import text_of_token
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, by_choice
+from dyn_cli.frontend.http.errors import get_error_status
+from dyn_cli.frontend.http.sse import StreamFraming
+from dyn_cli.frontend.protocols.common.logprobs import decode_token
+from dyn_cli.frontend.protocols.lmi.request import LmiResponseOptions
+from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, group_by_choice
+from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 
-_MALFORMED = 424
-_FAILED = {"finish_reason": "error", "generated_tokens": None, "inputs": None}
+_MALFORMED_PAYLOAD_STATUS = 424
+_ERROR_DETAILS = {"finish_reason": "error", "generated_tokens": None, "inputs": None}
 
 
-def show_payload_error(error: DynError) -> tuple[int, Json]:
-    status = _MALFORMED if isinstance(error, InvalidRequest) else error_status(error)
+def render_payload_error(error: DynError) -> tuple[int, Json]:
+    """Render an error that comes before the parameters are read."""
+    is_malformed = isinstance(error, InvalidRequest)
+    status = _MALFORMED_PAYLOAD_STATUS if is_malformed else get_error_status(error)
     return status, {"error": str(error), "code": status}
 
 
-def show_generation_error(error: DynError) -> tuple[int, Json]:
-    status = error_status(error)
+def render_generation_error(error: DynError) -> tuple[int, Json]:
+    """Render an invalid parameter or a failed generation, which LMI shows as an empty result."""
+    status = get_error_status(error)
     body: Json = {"error": str(error), "code": status}
     if isinstance(error, InvalidRequest | EngineError):
-        body |= {"generated_text": "", "details": _FAILED | {"tokens": None}}
+        body |= {"generated_text": "", "details": _ERROR_DETAILS | {"tokens": None}}
     return status, body
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Form:
-    """What the request and the server's settings make of an answer."""
-
-    inputs: str | list[str]
-    parameters: Parameters
-    framing: Framing | None
-    """None unless it is streamed."""
-    tgi: bool
-
-    @property
-    def details(self) -> bool:
-        asked = self.parameters
-        implied = self.tgi or asked.prompt_alternatives is not None or bool(asked.alternatives)
-        return implied if asked.details is None else asked.details
-
-
 class LmiWriter:
-    def __init__(self, form: Form, generation: Generation) -> None:
-        self.stream_type = form.framing.content_type if form.framing else None
-        self._form = form
+    """The `ResponseWriter` for requests with `inputs`. A stream has one line for each token."""
+
+    def __init__(
+        self, options: LmiResponseOptions, framing: StreamFraming, generation: Generation
+    ) -> None:
+        self.stream_content_type = framing.content_type if options.stream else None
+        self._options = options
+        self._framing = framing
         self._generation = generation
-        self._inputs = [form.inputs] if isinstance(form.inputs, str) else form.inputs
+        self._inputs = [options.inputs] if isinstance(options.inputs, str) else options.inputs
         self._streamed: list[Delta] = []
-        self._unfinished = [b""] * generation.choices
+        self._partial_characters = [b""] * generation.num_choices
 
-    def whole(self, deltas: Sequence[ChoiceDelta]) -> Json | list[Json]:
-        choices = by_choice(deltas, self._generation.choices)
+    def body(self, deltas: Sequence[ChoiceDelta]) -> Json | list[Json]:
+        choices = group_by_choice(deltas, self._generation.num_choices)
         n = len(choices) // len(self._inputs)
-        bodies = [
-            self._body(text, choices[k * n : (k + 1) * n]) for k, text in enumerate(self._inputs)
+        results = [
+            self._render_result(prompt, choices[k * n : (k + 1) * n])
+            for k, prompt in enumerate(self._inputs)
         ]
-        return bodies if self._form.tgi or isinstance(self._form.inputs, list) else bodies[0]
+        is_list = self._options.tgi_compat or isinstance(self._options.inputs, list)
+        return results if is_list else results[0]
 
-    def opening(self) -> bytes:
+    def stream_start(self) -> bytes:
         return b""
 
-    def events(self, deltas: Sequence[ChoiceDelta]) -> bytes:
+    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
         lines: list[Json] = []
         for part in deltas:
             self._streamed.append(part.delta)
-            tokens = list(self._tokens(part))
-            if part.delta.finish and not tokens:  # an engine may end without a last token
-                tokens = [self._token(-1, part.delta.content, -1, special=True)]
+            tokens = list(self._render_tokens(part))
+            if part.delta.finish and not tokens:  # an engine may finish without a last token
+                tokens = [self._render_token(-1, part.delta.content, -1, special=True)]
             lines += [{"token": token} for token in tokens]
             if part.delta.finish:
-                lines[-1] |= self._ending(self._inputs[0], self._streamed)
-        unfinished = {"generated_text": None, "details": None} if self._form.tgi else {}
-        return b"".join([self._line(unfinished | line) for line in lines])
+                lines[-1] |= self._render_ending(self._inputs[0], self._streamed)
+        defaults = {"generated_text": None, "details": None} if self._options.tgi_compat else {}
+        return b"".join([self._framing.encode(defaults | line) for line in lines])
 
-    def closing(self) -> bytes:
+    def stream_end(self) -> bytes:
         return b""
 
-    def failure(self, error: DynError) -> bytes:
-        line = {"token": self._token(-1, "", -1, special=True), "generated_text": ""}
-        return self._line(line | {"details": _FAILED} | show_payload_error(error)[1])
+    def stream_error(self, error: DynError) -> bytes:
+        token = self._render_token(-1, "", -1, special=True)
+        line = {"token": token, "generated_text": "", "details": _ERROR_DETAILS}
+        return self._framing.encode(line | render_payload_error(error)[1])
 
-    def _line(self, line: Json) -> bytes:
-        assert self._form.framing
-        return self._form.framing.frame(line)
+    def _render_result(self, prompt: str, choices: list[list[ChoiceDelta]]) -> Json:
+        """Render one prompt's first choice. Further choices go into `best_of_sequences`."""
+        result = self._render_ending(prompt, [part.delta for part in choices[0]])
+        if not self._options.details and len(choices) == 1:
+            return result
+        details, *others = [self._render_sequence(prompt, parts) for parts in choices]
+        del details["generated_text"]
+        details["inputs"] = prompt
+        if others:
+            details["best_of_sequences"] = others
+        if self._options.prefill_details:
+            details["prefill"] = self._render_prefill(choices[0][0])
+        return result | {"details": details}
 
-    def _body(self, inputs: str, choices: list[list[ChoiceDelta]]) -> Json:
-        body = self._ending(inputs, [part.delta for part in choices[0]])
-        if not self._form.details and len(choices) == 1:
-            return body
-        first, *others = [self._sequence(inputs, parts) for parts in choices]
-        del first["generated_text"]
-        body["details"] = (
-            first | {"inputs": inputs} | ({"best_of_sequences": others} if others else {})
-        )
-        if self._form.parameters.prompt_alternatives is not None:
-            body["details"]["prefill"] = self._prefill(choices[0][0])
-        return body
-
-    def _sequence(self, inputs: str, parts: list[ChoiceDelta]) -> Json:
+    def _render_sequence(self, prompt: str, parts: list[ChoiceDelta]) -> Json:
         deltas = [part.delta for part in parts]
-        tokens = [token for part in parts for token in self._tokens(part)]
-        return {"generated_text": self._text(inputs, deltas), **_summary(deltas), "tokens": tokens}
+        tokens = [token for part in parts for token in self._render_tokens(part)]
+        text = self._join_text(prompt, deltas)
+        return {"generated_text": text, **_summarize(deltas), "tokens": tokens}
 
-    def _ending(self, inputs: str, deltas: list[Delta]) -> Json:
-        ending: Json = {"generated_text": self._text(inputs, deltas)}
-        if self._form.details:
-            ending["details"] = _summary(deltas) | {"inputs": inputs}
+    def _render_ending(self, prompt: str, deltas: list[Delta]) -> Json:
+        ending: Json = {"generated_text": self._join_text(prompt, deltas)}
+        if self._options.details:
+            ending["details"] = _summarize(deltas) | {"inputs": prompt}
         return ending
 
-    def _text(self, inputs: str, deltas: list[Delta]) -> str:
-        before = inputs if self._form.parameters.return_full_text else ""
-        return before + "".join(delta.content for delta in deltas)
+    def _join_text(self, prompt: str, deltas: list[Delta]) -> str:
+        prefix = prompt if self._options.return_full_text else ""
+        return prefix + "".join(delta.content for delta in deltas)
 
-    def _tokens(self, part: ChoiceDelta) -> Iterator[Json]:
-        """Their texts add up to the answer's, so a stop string is in none of them."""
-        choice, delta, scores = part.choice, part.delta, part.scores
-        stops, rest = self._generation.request(choice).sampling.stop_token_ids, delta.content
+    def _render_tokens(self, part: ChoiceDelta) -> Iterator[Json]:
+        """Divide a delta's text among its tokens, so that none of them shows a stop string."""
+        choice, delta, logprobs = part.choice, part.delta, part.logprobs
+        stop_token_ids = self._generation.get_request(choice).sampling.stop_token_ids
+        rest = delta.content
         for n, token_id in enumerate(delta.token_ids):
-            size = self._characters(choice, scores.spellings[token_id]) if scores else 0
+            size = self._count_characters(choice, logprobs.spellings[token_id]) if logprobs else 0
             if n == len(delta.token_ids) - 1:
                 size = len(rest)
             text, rest = rest[:size], rest[size:]
-            entry = scores.tokens[n] if scores else None
-            special = token_id in stops and not text
-            token = self._token(token_id, text, entry.logprob if entry else None, special=special)
-            yield token | (self._top(entry, scores) if entry and scores else {})
+            special = token_id in stop_token_ids and not text
+            if logprobs:
+                entry = logprobs.tokens[n]
+                token = self._render_token(token_id, text, entry.logprob, special=special)
+                yield token | self._render_top_tokens(entry, logprobs)
+            else:
+                yield self._render_token(token_id, text, None, special=special)
 
-    def _characters(self, choice: int, spelling: bytes) -> int:
-        """As in the detokenizer, text that ends inside a character waits for the next token."""
-        self._unfinished[choice] += spelling
-        text = self._unfinished[choice].decode(errors="replace")
+    def _count_characters(self, choice: int, token_bytes: bytes) -> int:
+        """Return how many characters a token completes.
+
+        As in the detokenizer, text that ends inside a character waits for the next token.
+        """
+        self._partial_characters[choice] += token_bytes
+        text = self._partial_characters[choice].decode(errors="replace")
         if text.endswith("\N{REPLACEMENT CHARACTER}"):
             return 0
-        self._unfinished[choice] = b""
+        self._partial_characters[choice] = b""
         return len(text)
 
-    def _prefill(self, first: ChoiceDelta) -> list[Json]:
-        scores, token_id = first.scores, self._generation.request(first.choice).token_ids[0]
-        assert scores
-        return [
-            self._token(token_id, text_of_token(scores, token_id), None),
-            *(
-                self._spelled(e.token_id, e.logprob, scores) | self._top(e, scores)
-                for e in scores.prompt
-            ),
-        ]
+    def _render_prefill(self, first: ChoiceDelta) -> list[Json]:
+        logprobs, first_id = first.logprobs, self._generation.get_request(first.choice).token_ids[0]
+        assert logprobs
+        tokens = [self._render_decoded_token(first_id, None, logprobs)]
+        for entry in logprobs.prompt:
+            token = self._render_decoded_token(entry.token_id, entry.logprob, logprobs)
+            tokens.append(token | self._render_top_tokens(entry, logprobs))
+        return tokens
 
-    def _top(self, entry: Logprob, scores: OutputLogprobs) -> Json:
-        top = [self._spelled(*pair, scores) for pair in entry.top]
+    def _render_top_tokens(self, entry: Logprob, logprobs: OutputLogprobs) -> Json:
+        top = [self._render_decoded_token(*pair, logprobs) for pair in entry.top]
         return {"top_tokens": top} if top else {}
 
-    def _spelled(self, token_id: int, logprob: float, scores: OutputLogprobs) -> Json:
-        return self._token(token_id, text_of_token(scores, token_id), logprob)
+    def _render_decoded_token(
+        self, token_id: int, logprob: float | None, logprobs: OutputLogprobs
+    ) -> Json:
+        return self._render_token(token_id, decode_token(logprobs, token_id), logprob)
 
-    def _token(
+    def _render_token(
         self, token_id: int, text: str, logprob: float | None, *, special: bool = False
     ) -> Json:
         token: Json = {"id": token_id, "text": text}
-        if self._form.tgi:
+        if self._options.tgi_compat:
             return token | {"logprob": logprob, "special": special}
         return token | {"log_prob": logprob} | ({"special_token": True} if special else {})
 
 
-def _summary(deltas: list[Delta]) -> Json:
+def _summarize(deltas: list[Delta]) -> Json:
     last = deltas[-1]
     reason = "stop_sequence" if last.stop_string else "eos_token"
     return {

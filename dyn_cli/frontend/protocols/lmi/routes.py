@@ -1,67 +1,57 @@
-"""The handler of /invocations."""
+"""The handler of /invocations and /predictions/{name}."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
-from dyn_cli.config.http import ApiSettings
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.http.errors import as_sent, openai_error
-from dyn_cli.frontend.http.sse import EVENTS, JSON_LINES, Framing
-from dyn_cli.frontend.protocols.common.fields import Json, convert
-from dyn_cli.frontend.protocols.lmi import request
-from dyn_cli.frontend.protocols.lmi.response import Form, LmiWriter, show_generation_error
-from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody, to_completion
+from dyn_cli.frontend.http.errors import render_openai_error
+from dyn_cli.frontend.http.sse import JSON_LINES, SSE
+from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.lmi.request import parse_lmi_request, read_payload
+from dyn_cli.frontend.protocols.lmi.response import LmiWriter, render_generation_error
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
-from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.validation import Json
 
 
-@dataclass(frozen=True, slots=True)
 class LmiRoutes:
-    answering: GenerationService
-    openai: OpenAIRoutes
-    settings: ApiSettings
+    """Serves LMI's own bodies, and passes those with `messages` or `prompt` to OpenAI's routes."""
 
-    async def invoke(self, exchange: HttpContext) -> None:
-        fields = await exchange.json()
-        if name := exchange.path_params.get("name"):
-            fields["model"] = name
+    def __init__(self, api: ApiHandler) -> None:
+        self._api = api
+        self._openai = OpenAIRoutes(api)
+        default = SSE if api.settings.tgi_compat else JSON_LINES
+        framings = {"sse": SSE, "jsonlines": JSON_LINES}
+        self._framing = framings.get(api.settings.lmi_formatter, default)
+
+    async def invoke(self, http: HttpContext) -> None:
+        fields = await http.read_json()
+        if http.path_params.get("name"):
+            fields["model"] = http.path_params["name"]
         if "inputs" in fields or not fields.keys() & {"prompt", "messages"}:
-            await self._generate(exchange, fields)
+            await self._respond_to_inputs(http, fields)
+            return
+        http.render_error = render_openai_error
+        if "prompt" in fields:
+            await self._openai.respond_to_prompt(http, fields, self._framing)
         else:
-            exchange.show_error = openai_error
-            kind = TextBody if "prompt" in fields else ChatBody
-            await self.openai.complete(exchange, fields, kind, self._framing)
+            await self._openai.respond_to_chat(http, fields, self._framing)
 
-    @property
-    def _framing(self) -> Framing:
-        default = EVENTS if self.settings.tgi_compat else JSON_LINES
-        return {"sse": EVENTS, "jsonlines": JSON_LINES}.get(self.settings.lmi_formatter, default)
-
-    async def _generate(self, exchange: HttpContext, fields: Json) -> None:
-        payload = request.read_payload(fields, self.answering.screen)
-        exchange.show_error = show_generation_error
-        parameters = request.read_parameters(payload, self.answering.screen)
-        streams = (
-            self.settings.lmi_formatter != "json" if payload.stream is None else payload.stream
+    async def _respond_to_inputs(self, http: HttpContext, fields: Json) -> None:
+        api = self._api
+        payload = read_payload(fields, api.validator)
+        http.render_error = render_generation_error
+        options, request = await http.run_blocking(
+            parse_lmi_request, payload, api.validator, api.settings
         )
-        form = Form(
-            inputs=payload.inputs,
-            parameters=parameters,
-            framing=self._framing if streams else None,
-            tgi=self.settings.tgi_compat,
-        )
-        text = request.to_completions(payload, parameters, streams=streams)
-        with as_sent(request.names_as_sent(payload)):
-            await self._answer(exchange, text, form)
+        if options.stream or options.details or request.n > 1:  # such responses list their tokens
+            request = self._add_logprobs_if_supported(request)
+        await api.generate(http, request, partial(LmiWriter, options, self._framing))
 
-    async def _answer(self, exchange: HttpContext, text: Json, form: Form) -> None:
-        body, alternatives = convert(text, TextBody), form.parameters.alternatives
-        engines = self.answering.fleet.find(body.model).engines
-        can_score = not any("logprobs" in engine.refusals for engine in engines)
-        if alternatives or (can_score and (form.framing or form.details or body.n > 1)):
-            body = convert(text | {"logprobs": alternatives}, TextBody)
-        completion = await exchange.digest(to_completion, body, text, self.settings)
-        completion = replace(completion, default_max_tokens=request.DEFAULT_MAX_TOKENS)
-        await self.answering.answer(exchange, completion, partial(LmiWriter, form))
+    def _add_logprobs_if_supported(self, request: GenerationRequest) -> GenerationRequest:
+        """Ask for each token's logprob. An engine that has none gives tokens with a null."""
+        engines = self._api.service.registry.find(request.model).engines
+        if request.sampling["logprobs"] or any("logprobs" in e.refusals for e in engines):
+            return request
+        return replace(request, sampling={**request.sampling, "logprobs": 0})

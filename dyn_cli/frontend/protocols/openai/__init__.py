@@ -1,1 +1,1 @@
-"""The OpenAI dialect, with the extra fields and routes that vLLM has."""
+"""OpenAI's chat completions and completions, with the extra fields and routes of vLLM."""

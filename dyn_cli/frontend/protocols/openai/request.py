@@ -1,34 +1,54 @@
-"""From the bodies of OpenAI requests to the internal request."""
+"""Parses the bodies of /v1/chat/completions and /v1/completions."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+# ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
+
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Decoding, Sampling, TokenId, TopLogprobs
-from dyn_cli.frontend.protocols.common.fields import (
-    FieldValidator,
-    Json,
-    Lacking,
-    convert,
-    without_nulls,
+from dyn_cli.core.request import TokenId, TopLogprobs
+from dyn_cli.frontend.protocols.common.chat import (
+    FunctionTool,
+    build_template_kwargs,
+    build_text_parts,
+    build_tool_call,
+    check_tools,
+    read_content,
 )
-from dyn_cli.frontend.protocols.openai.conversation import check_portable, read_messages, read_tools
-from dyn_cli.frontend.protocols.openai.structured import (
-    ShapeFields,
+from dyn_cli.frontend.protocols.common.constraints import (
+    FormatType,
+    OutputFormat,
     ToolChoice,
-    read_tool_choice,
-    structured_outputs,
+    build_structured_outputs,
+    read_output_format,
 )
-from dyn_cli.frontend.serving.request import GenerationRequest, Pin
+from dyn_cli.frontend.protocols.common.fields import (
+    OPENAI_IGNORED_FIELDS,
+    FieldValidator,
+    UnsupportedFields,
+)
+from dyn_cli.frontend.protocols.common.request import (
+    SAMPLING_FIELDS,
+    CommonFields,
+    build_generation_request,
+    read_sampling,
+)
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.validation import (
+    FieldNames,
+    Json,
+    check_integer_sizes,
+    convert_fields,
+    drop_nulls,
+)
 
-_COMPLETION_MAX_TOKENS = 16  # OpenAI's documented default for /v1/completions
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's documented default for /v1/completions
 
-LACKING: Lacking = {
+# Both routes use this table, so it includes the fields that only the other route supports.
+_UNSUPPORTED: UnsupportedFields = {
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
@@ -46,220 +66,339 @@ LACKING: Lacking = {
     "bad_words": ([],),
     "continue_final_message": (False,),
     "spaces_between_special_tokens": (True,),
-    "return_tokens_as_token_ids": (False,),
     **dict.fromkeys(
-        """guided_whitespace_pattern moderation
-        structural_tag allowed_token_ids truncate_prompt_tokens chat_template documents audio
-        prediction web_search_options prompt_embeds logits_processors kv_transfer_params
-        mm_processor_kwargs vllm_xargs thinking_token_budget repetition_detection""".split(),  # noqa: SIM905
+        (
+            *("guided_whitespace_pattern", "moderation", "structural_tag", "allowed_token_ids"),
+            *("truncate_prompt_tokens", "chat_template", "documents", "audio", "prediction"),
+            *("web_search_options", "prompt_embeds", "logits_processors", "kv_transfer_params"),
+            *("mm_processor_kwargs", "vllm_xargs", "thinking_token_budget", "repetition_detection"),
+        ),
         (),
     ),
 }
-# Labels and hints that by their definition do not change the answer.
-INERT = {
-    *("user", "metadata", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-}
-_OF_OTHER_ROUTES = {
+_REPLACEMENTS = {
     "max_output_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "stop_sequences": "stop",
     "parameters": "fields at the top level",
 }
-_SAMPLING = frozenset(Sampling.__struct_fields__) - {"logprobs"}  # each route has its own way
-_SHAPES = frozenset(ShapeFields.__struct_fields__)
-EXTRAS = _SAMPLING - {"max_tokens", "prompt_logprobs"} | _SHAPES - {"response_format"}
-EXTRAS |= {"stop_in_reasoning", "skip_special_tokens", "cache_salt", "dyn", "chat_template_kwargs"}
-"""What the other dialects take too, under the same names."""
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = {"text": "text", "refusal": "refusal"}
+_STRING_KEYS = ("reasoning", "reasoning_content", "tool_call_id", "refusal")
+_UNSUPPORTED_KEYS = ("function_call", "audio")
 
 
 class _StreamOptions(Struct):
+    """The `stream_options` field. `continuous_usage_stats` is vLLM's addition."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class _Pinned(Struct):
-    dyn: Pin
+class _JsonSchemaFormat(Struct):
+    """The `json_schema` of a `response_format`, whose name and description do not matter."""
+
+    schema: Json | bool
 
 
-class Body(Struct, kw_only=True):
-    """The fields that both routes have, apart from sampling."""
+class _ResponseFormat(Struct):
+    """The `response_format` field."""
 
-    model: str | None = None
+    type: FormatType
+    json_schema: _JsonSchemaFormat | None = None
+    schema: Json | None = None
+    """llama.cpp's way to give a schema, with the type `json_object`."""
+
+
+class OpenAIBody(CommonFields, kw_only=True):
+    """The fields that chat completions and completions have in common."""
+
+    max_tokens: int | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1)] = 1
     stop: str | list[str] = []
     include_stop_str_in_output: bool = False
-    stop_in_reasoning: bool | None = None
-    skip_special_tokens: bool = True
+    response_format: _ResponseFormat | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     prompt_logprobs: TopLogprobs | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
-    dyn: dict[str, Any] = {}
 
 
-class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
-    tools: list[dict[str, Any]] = []
-    tool_choice: str | dict[str, Any] = "auto"
+class ChatBody(OpenAIBody, kw_only=True):
+    """The body of /v1/chat/completions."""
+
+    messages: Annotated[list[Json], Meta(min_length=1)]
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
     verbosity: str | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
-    def alternatives(self) -> int | None:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """The number of top logprobs for each token, or None if the client wants no logprobs."""
         return self.top_logprobs if self.logprobs else None
 
-    def shape(self, fields: ShapeFields, settings: ApiSettings) -> StructuredOutputs | None:
-        """Call `chat` first, which checks the tools."""
-        tools = [] if self.tool_choice == "none" else self.tools
-        choice = read_tool_choice(self.tool_choice, tools)
-        return structured_outputs(
-            fields,
-            tools,
-            choice,
-            parallel=self.parallel_tool_calls,
-            strict_level=settings.tool_strict_level,
-        )
 
-    def chat(self, settings: ApiSettings) -> Chat:
-        if self.chat_template is not None and not settings.trust_request_chat_template:
-            raise InvalidRequest(
-                "chat_template is not supported, unless the server is started with "
-                "--trust-request-chat-template.",
-                "chat_template",
-            )
-        if self.add_generation_prompt and self.continue_final_message:
-            raise InvalidRequest(
-                "continue_final_message and add_generation_prompt cannot both be true.",
-                "continue_final_message",
-            )
-        if self.continue_final_message and self.messages[-1].get("tool_calls"):
-            raise InvalidRequest(
-                "A message with tool calls cannot be continued.", "continue_final_message"
-            )
-        for name in self.chat_template_kwargs.keys() & {
-            "messages",
-            "tools",
-            "add_generation_prompt",
-        }:
-            raise InvalidRequest(
-                f"Send {name} as a field of the request, and not in chat_template_kwargs.",
-                "chat_template_kwargs",
-            )
-        hints: dict[str, object] = {"verbosity": self.verbosity} if self.verbosity else {}
-        if level := self.reasoning_effort:  # templates know one switch or the other
-            level = (settings.reasoning_effort_map or {}).get(level, level)
-            hints |= {"reasoning_effort": level, "enable_thinking": level != "none"}
-        for name in ("messages", "tools", "chat_template_kwargs"):
-            check_portable(getattr(self, name), name)
-        return Chat(
-            messages=read_messages(self.messages),
-            tools=[] if self.tool_choice == "none" else read_tools(self.tools),
-            add_generation_prompt=(
-                self.add_generation_prompt is not False and not self.continue_final_message
-            ),
-            continue_final_message=self.continue_final_message,
-            add_special_tokens=self.add_special_tokens,
-            template_kwargs=hints | self.chat_template_kwargs,
-            template=self.chat_template,
-        )
+class CompletionBody(OpenAIBody, kw_only=True):
+    """The body of /v1/completions."""
 
-
-class TextBody(Body, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
     logprobs: TopLogprobs | bool = False
     echo: bool = False
-    max_tokens: int | None = None
 
     @property
-    def only_scores(self) -> bool:
-        """Engines cannot generate nothing, so they generate one token, which is dropped."""
-        return self.echo and self.max_tokens == 0 and not self.max_completion_tokens
-
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
+        """The number of top logprobs for each token, or None if the client wants no logprobs."""
         return None if self.logprobs is False else int(self.logprobs)
 
-    def shape(self, fields: ShapeFields, settings: ApiSettings) -> StructuredOutputs | None:
-        return structured_outputs(fields, [], ToolChoice("none"), parallel=False)
-
-    def sources(self) -> list[Text | Prompt]:
-        items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        if token_ids := [item for item in items if isinstance(item, int)]:
-            if len(token_ids) < len(items):
-                raise InvalidRequest("prompt mixes token ids with whole prompts.", "prompt")
-            return [Prompt(token_ids)]
-        return [
-            Prompt(item) if isinstance(item, list) else Text(str(item), self.add_special_tokens)
-            for item in items
-        ]
+    @property
+    def is_echo_only(self) -> bool:
+        """Whether the client wants only the prompt back, usually to score it."""
+        return self.echo and self.max_tokens == 0 and not self.max_completion_tokens
 
 
-AnyBody = TypeVar("AnyBody", bound=ChatBody | TextBody)
-_KNOWN: dict[type[Body], set[str]] = {
-    kind: {*kind.__struct_fields__, *_SAMPLING, *_SHAPES, *INERT} for kind in (ChatBody, TextBody)
+_Body = TypeVar("_Body", ChatBody, CompletionBody)
+_KNOWN_FIELDS: dict[type[OpenAIBody], set[str]] = {
+    kind: {*kind.__struct_fields__, *SAMPLING_FIELDS, *OPENAI_IGNORED_FIELDS}
+    for kind in (ChatBody, CompletionBody)
 }
+_KNOWN_STREAM_OPTIONS = (*_StreamOptions.__struct_fields__, "include_obfuscation")
 
 
-def read_body(fields: Json, kind: type[AnyBody], screen: FieldValidator) -> AnyBody:
-    screen.check(fields, _KNOWN[kind], LACKING, instead=_OF_OTHER_ROUTES)
-    options = (*_StreamOptions.__struct_fields__, "include_obfuscation")
-    screen.check(fields.get("stream_options"), options, within="stream_options")
-    return convert(fields, kind)
-
-
-def _for_echo(body: TextBody) -> Json:
-    if body.prompt_logprobs is not None and body.prompt_logprobs != body.alternatives():
-        raise InvalidRequest("With echo, logprobs covers the prompt too.", "prompt_logprobs")
-    return {"prompt_logprobs": body.alternatives()} | (
-        {"max_tokens": 1} if body.only_scores else {}
+def parse_chat_request(
+    fields: Json, validator: FieldValidator, settings: ApiSettings
+) -> tuple[ChatBody, GenerationRequest]:
+    body = _read_body(fields, ChatBody, validator)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    tools = _read_tools(body)
+    return body, build_generation_request(
+        body,
+        sources=[_build_chat(body, tools, settings)],
+        sampling=_read_sampling(body, fields),
+        stop=body.stop,
+        structured_outputs=build_structured_outputs(
+            body,
+            _read_response_format(body.response_format),
+            tools,
+            _read_tool_choice(body.tool_choice),
+            parallel_calls=body.parallel_tool_calls,
+            strict_level=settings.tool_strict_level,
+        ),
+        field_names=FieldNames(prompt="messages", max_tokens=_get_max_tokens_name(body)),
+        n=body.n,
+        include_stop_str_in_output=body.include_stop_str_in_output,
+        parallel_tool_calls=body.parallel_tool_calls,
     )
 
 
-def to_completion(
-    body: ChatBody | TextBody, fields: Mapping[str, Any], settings: ApiSettings
-) -> GenerationRequest:
-    sampling = {name: fields[name] for name in fields.keys() & _SAMPLING}
-    if sampling.get("top_k") == -1:
-        sampling["top_k"] = 0
-    if sampling.get("seed") == -1:  # which vLLM and llama.cpp take as none
-        del sampling["seed"]
-    sampling["logprobs"] = body.alternatives()
+def parse_completion_request(
+    fields: Json, validator: FieldValidator, settings: ApiSettings
+) -> tuple[CompletionBody, GenerationRequest]:
+    body = _read_body(fields, CompletionBody, validator)
+    sampling = _read_sampling(body, fields)
+    names = FieldNames(top_logprobs="logprobs", max_tokens=_get_max_tokens_name(body))
+    if body.echo:
+        if body.prompt_logprobs not in (None, body.num_top_logprobs):
+            raise InvalidRequest(
+                "With echo, logprobs covers the prompt too. Remove prompt_logprobs.",
+                "prompt_logprobs",
+            )
+        sampling["prompt_logprobs"], names["prompt_logprobs"] = body.num_top_logprobs, "echo"
+    if body.is_echo_only:
+        sampling["max_tokens"] = 1  # engines cannot generate nothing, so the writer drops a token
+    return body, build_generation_request(
+        body,
+        sources=_read_prompts(body),
+        sampling=sampling,
+        stop=body.stop,
+        structured_outputs=build_structured_outputs(
+            body, _read_response_format(body.response_format)
+        ),
+        field_names=names,
+        n=body.n,
+        include_stop_str_in_output=body.include_stop_str_in_output,
+        default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
+    )
+
+
+def parse_tokenize_request(
+    fields: Json, validator: FieldValidator, settings: ApiSettings
+) -> tuple[OpenAIBody, Chat | Text]:
+    """Parse the body of /tokenize, which is a chat completion's or has one text prompt."""
+    if "messages" in fields:
+        chat_body = _read_body(fields, ChatBody, validator)
+        return chat_body, _build_chat(chat_body, _read_tools(chat_body), settings)
+    if not isinstance(fields.get("prompt"), str):
+        raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
+    body = _read_body(fields, CompletionBody, validator)
+    return body, Text(fields["prompt"], body.add_special_tokens)
+
+
+def _read_body(fields: Json, kind: type[_Body], validator: FieldValidator) -> _Body:
+    validator.check(fields, _KNOWN_FIELDS[kind], _UNSUPPORTED, replacements=_REPLACEMENTS)
+    validator.check(fields.get("stream_options"), _KNOWN_STREAM_OPTIONS, within="stream_options")
+    return convert_fields(fields, kind)
+
+
+def _read_sampling(body: ChatBody | CompletionBody, fields: Json) -> Json:
     if body.stream and body.prompt_logprobs is not None:
         raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
-    if body.max_completion_tokens:
-        sampling["max_tokens"] = body.max_completion_tokens
-    if isinstance(body, TextBody) and body.echo:
-        sampling |= _for_echo(body)
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    dyn = without_nulls(body.dyn)
-    return GenerationRequest(
-        model=body.model,
-        sources=[body.chat(settings)] if isinstance(body, ChatBody) else body.sources(),
-        structured_outputs=body.shape(convert(fields, ShapeFields), settings),
-        n=body.n,
-        sampling=sampling,
-        default_max_tokens=None if isinstance(body, ChatBody) else _COMPLETION_MAX_TOKENS,
-        decoding=Decoding(
-            stop=tuple(stops),
-            include_stop_str_in_output=body.include_stop_str_in_output,
-            skip_special_tokens=body.skip_special_tokens,
-        ),
-        stop_in_reasoning=body.stop_in_reasoning,
-        parallel_tool_calls=not isinstance(body, ChatBody) or body.parallel_tool_calls,
-        cache_salt=body.cache_salt,
-        pin=convert({"dyn": dyn}, _Pinned).dyn,
-        backend_options={name: dyn[name] for name in dyn.keys() - set(Pin.__struct_fields__)},
+    return read_sampling(
+        fields,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=body.num_top_logprobs,
+        prompt_logprobs=body.prompt_logprobs,
     )
+
+
+def _get_max_tokens_name(body: OpenAIBody) -> str:
+    return "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+
+
+def _read_response_format(given: _ResponseFormat | None) -> OutputFormat | None:
+    if given is None:
+        return None
+    if given.type == "json_schema" and given.json_schema is None:
+        raise InvalidRequest("response_format lacks its json_schema.", "response_format")
+    schema = given.json_schema.schema if given.json_schema else given.schema
+    return read_output_format(given.type, schema, "response_format")
+
+
+def _read_prompts(body: CompletionBody) -> list[Text | Prompt]:
+    """Read `prompt`: a text, a list of token ids, or a list of texts and lists of token ids."""
+    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    token_ids = [item for item in items if isinstance(item, int)]
+    if not token_ids:
+        return [
+            Prompt(item) if isinstance(item, list) else Text(str(item), body.add_special_tokens)
+            for item in items
+        ]
+    if len(token_ids) < len(items):
+        raise InvalidRequest("prompt mixes token ids with whole prompts.", "prompt")
+    return [Prompt(token_ids)]
+
+
+def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings) -> Chat:
+    if body.chat_template is not None and not settings.trust_request_chat_template:
+        raise InvalidRequest(
+            "chat_template is not supported, unless the server is started with "
+            "--trust-request-chat-template.",
+            "chat_template",
+        )
+    continues = body.continue_final_message
+    if continues and body.add_generation_prompt:
+        raise InvalidRequest(
+            "continue_final_message and add_generation_prompt cannot both be true.",
+            "continue_final_message",
+        )
+    if continues and body.messages[-1].get("tool_calls"):
+        raise InvalidRequest(
+            "continue_final_message cannot continue a message that has tool calls.",
+            "continue_final_message",
+        )
+    return Chat(
+        messages=[_read_message(given, f"messages[{n}]") for n, given in enumerate(body.messages)],
+        tools=[tool.definition for tool in tools],
+        add_generation_prompt=body.add_generation_prompt is not False and not continues,
+        continue_final_message=continues,
+        add_special_tokens=body.add_special_tokens,
+        template_kwargs=build_template_kwargs(
+            body.chat_template_kwargs, settings, body.reasoning_effort, body.verbosity
+        ),
+        template=body.chat_template,
+    )
+
+
+def _read_message(given: Json, path: str) -> Json:
+    """Return a message as `Chat` promises it. Unknown keys are kept, for templates to use."""
+    message = drop_nulls(given)
+    role = message.get("role")
+    if role not in _ROLES:
+        raise InvalidRequest(f"{path}.role must be one of {', '.join(_ROLES)}.", f"{path}.role")
+    for key, value in message.items():
+        if key in _UNSUPPORTED_KEYS:
+            raise InvalidRequest(f"{path}.{key} is not supported.", f"{path}.{key}")
+        if key in _STRING_KEYS and not isinstance(value, str):
+            raise InvalidRequest(f"{path}.{key} must be a string.", f"{path}.{key}")
+        if key not in ("role", "content", "tool_calls"):  # those three are rebuilt from strings
+            check_integer_sizes(value, f"{path}.{key}")
+
+    default = message.get("refusal", "") if role == "assistant" else None
+    content = message.setdefault("content", default)
+    if not isinstance(content, str):
+        message["content"] = build_text_parts(read_content(content, f"{path}.content", _TEXT_PARTS))
+    reasoning = message.pop("reasoning", None)
+    if reasoning:
+        message["reasoning_content"] = message.get("reasoning_content") or reasoning
+    calls = message.pop("tool_calls", None)
+    if calls:
+        if role != "assistant" or not isinstance(calls, list):
+            raise InvalidRequest(
+                f"{path}.tool_calls must be a list, in a message whose role is assistant.", path
+            )
+        message["tool_calls"] = [_read_tool_call(call, n, path) for n, call in enumerate(calls)]
+    return message
+
+
+def _read_tool_call(call: object, index: int, message_path: str) -> Json:
+    match call:
+        case {"function": {"name": str(name)} as function, **rest}:
+            call_id = str(rest.get("id") or f"call_{index}")
+            return build_tool_call(call_id, name, function.get("arguments"))
+    path = f"{message_path}.tool_calls[{index}]"
+    raise InvalidRequest(f"{path} must have a function with a name.", path)
+
+
+def _read_tools(body: ChatBody) -> list[FunctionTool]:
+    """Return the tools that the model gets to see, which is none with `tool_choice: none`."""
+    if body.tool_choice == "none":
+        return []
+    tools = [_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(body.tools)]
+    check_tools(tools)
+    return tools
+
+
+def _read_tool(tool: Json, path: str) -> FunctionTool:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return FunctionTool(name, tool, path, f"{path}.function.parameters")
+    syntax = '{"type": "function", "function": {"name": "..."}}'
+    raise InvalidRequest(f"{path} must look like {syntax}.", path)
+
+
+def _read_tool_choice(given: str | Json) -> ToolChoice:
+    match given:
+        case "none" | "auto" | "required":
+            return ToolChoice(given)
+        case {"type": "function", "function": {"name": str(name)}}:
+            return ToolChoice("named", (name,))
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed},
+        }:
+            return ToolChoice(mode, tuple(map(_read_allowed_tool, allowed, range(len(allowed)))))
+    raise InvalidRequest(
+        "tool_choice must be none, auto, required, allowed_tools, or "
+        '{"type": "function", "function": {"name": "..."}}.',
+        "tool_choice",
+    )
+
+
+def _read_allowed_tool(tool: object, index: int) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    path = f"tool_choice.allowed_tools.tools[{index}]"
+    raise InvalidRequest(f"{path} must have a function with a name.", path)

@@ -1,4 +1,4 @@
-"""From deltas to the bodies and events of OpenAI's chat and completions."""
+"""Renders deltas as the bodies and chunks of chat completions and completions."""
 
 import hashlib
 import time
@@ -11,192 +11,219 @@ from dyn_cli import __version__
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta, ToolCallDelta, join_calls, join_deltas
-from dyn_cli.frontend.http.errors import openai_error
-from dyn_cli.frontend.http.sse import Framing
+from dyn_cli.frontend.http.errors import render_openai_error
+from dyn_cli.frontend.http.sse import StreamFraming
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.protocols.common.fields import Json
-from dyn_cli.frontend.protocols.openai import logprobs
-from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, by_choice
+from dyn_cli.frontend.protocols.common.logprobs import (
+    join_logprobs,
+    render_chat_logprobs,
+    render_completion_logprobs,
+    render_echo_logprobs,
+    render_prompt_logprobs,
+)
+from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
+from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, group_by_choice
+from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 
-# Nearly every event of a stream is one of these.
-_CHAT_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%b}}'
-_COMPLETION_TEXT = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}'
+# Nearly every chunk has only text, and is formatted as bytes without building a dict.
+_CHAT_TEXT_CHOICE = b'{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%b}}'
+_COMPLETION_TEXT_CHOICE = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}'
 
 
 class CompletionWriter:
+    """The `ResponseWriter` for both chat completions and completions."""
+
     def __init__(
         self,
         settings: ApiSettings,
-        body: ChatBody | TextBody,
-        request_id: str,
-        framing: Framing,
-        echoes: Sequence[str],
+        body: ChatBody | CompletionBody,
+        framing: StreamFraming,
+        echoed_prompts: Sequence[str],
         generation: Generation,
     ) -> None:
-        """`echoes` has the text of each prompt, if the answers are to begin with it."""
-        self.stream_type = framing.content_type if body.stream else None
-        self._framing = framing
-        self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
-        self._only_scores = isinstance(body, TextBody) and body.only_scores
+        """`echoed_prompts` has the text of each prompt if the request has `echo`."""
+        self.stream_content_type = framing.content_type if body.stream else None
         self._body = body
+        self._framing = framing
         self._generation = generation
-        self._chat = isinstance(body, ChatBody)
-        choice = body.tool_choice if isinstance(body, ChatBody) else None
-        is_named = isinstance(choice, dict) and "function" in choice
-        self._after_calls = "stop" if is_named else "tool_calls"  # as OpenAI has it
-        self._shows_logprobs = body.alternatives() is not None
-        self._text_offsets = [0] * generation.choices
-        options = body.stream_options
-        forced = settings.enable_force_include_usage
-        by_default = forced or settings.stream_response_default_include_usage
-        self._final_usage = by_default or bool(options and options.include_usage)
-        self._running_usage = forced or bool(options and options.continuous_usage_stats)
+        self._is_chat = isinstance(body, ChatBody)
         self._role = settings.response_role
+        self._unsent_echoes = dict(enumerate(t for t in echoed_prompts for _ in range(body.n)))
+        self._is_echo_only = isinstance(body, CompletionBody) and body.is_echo_only
+        # OpenAI finishes with `stop` if `tool_choice` names the function.
+        tool_choice = body.tool_choice if isinstance(body, ChatBody) else None
+        is_named = isinstance(tool_choice, dict) and "function" in tool_choice
+        self._finish_after_calls = "stop" if is_named else "tool_calls"
+
+        self._has_logprobs = body.num_top_logprobs is not None
+        self._has_token_details = body.return_token_ids or self._has_logprobs
+        self._text_offsets = [0] * generation.num_choices
         as_ids = body.return_tokens_as_token_ids
         self._tokens_as_ids = settings.return_tokens_as_token_ids if as_ids is None else as_ids
-        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._envelope = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}",
-            "object": chat_object if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": generation.model_name,
-        }
-        if settings.fingerprint_mode != "none":
-            self._envelope["system_fingerprint"] = _fingerprint(settings, generation.model)
-        # Encoded once, and left open for each event's own fields.
-        self._head = framing.before + encode(self._envelope)[:-1] + b',"choices":['
-        self._shows_tokens = body.return_token_ids or self._shows_logprobs
-        self._text_event = None
-        if not (self._running_usage or echoes):
-            choice_form = _CHAT_TEXT if self._chat else _COMPLETION_TEXT
-            self._text_event = self._head.replace(b"%", b"%%") + choice_form + b"]}" + framing.after
 
-    def whole(self, deltas: Iterable[ChoiceDelta]) -> Json:
-        body: Json = self._envelope | {"choices": [], "usage": self._usage()}
-        for n, parts in enumerate(by_choice(deltas, self._generation.choices)):
-            scores = logprobs.join_scores(part.scores for part in parts)
-            choice = self._choice(n, join_deltas([p.delta for p in parts]), scores, "message")
-            if scores and self._body.prompt_logprobs is not None:
-                (body if self._chat else choice)["prompt_logprobs"] = logprobs.for_prompt(scores)
+        options, is_forced = body.stream_options, settings.enable_force_include_usage
+        by_default = is_forced or settings.stream_response_default_include_usage
+        self._has_final_usage = by_default or bool(options and options.include_usage)
+        self._has_continuous_usage = is_forced or bool(options and options.continuous_usage_stats)
+
+        self._envelope = _build_envelope(settings, body, generation)
+        # The envelope is encoded once, and left open for each chunk's own fields.
+        self._chunk_prefix = framing.prefix + encode(self._envelope)[:-1] + b',"choices":['
+        self._text_chunk_format = None
+        if not (self._has_continuous_usage or echoed_prompts):
+            choice_format = _CHAT_TEXT_CHOICE if self._is_chat else _COMPLETION_TEXT_CHOICE
+            escaped_prefix = self._chunk_prefix.replace(b"%", b"%%")
+            self._text_chunk_format = escaped_prefix + choice_format + b"]}" + framing.suffix
+
+    def body(self, deltas: Iterable[ChoiceDelta]) -> Json:
+        body: Json = self._envelope | {"choices": [], "usage": self._render_usage()}
+        for index, parts in enumerate(group_by_choice(deltas, self._generation.num_choices)):
+            logprobs = join_logprobs(part.logprobs for part in parts)
+            choice = self._render_choice(index, join_deltas([p.delta for p in parts]), logprobs)
+            if logprobs and self._body.prompt_logprobs is not None:
+                holder = body if self._is_chat else choice  # as in vLLM
+                holder["prompt_logprobs"] = render_prompt_logprobs(logprobs)
             body["choices"].append(choice)
         return body
 
-    def opening(self) -> bytes:
-        if not self._chat:
+    def stream_start(self) -> bytes:
+        if not self._is_chat:
             return b""
         opening = {"delta": {"role": self._role, "content": ""}, "finish_reason": None}
         return b"".join(
-            self._event({"index": n, "logprobs": None} | opening)
-            for n in range(self._generation.choices)
+            self._encode_chunk({"index": index, "logprobs": None} | opening)
+            for index in range(self._generation.num_choices)
         )
 
-    def events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        events = b""
+    def stream_deltas(self, deltas: Iterable[ChoiceDelta]) -> bytes:
+        chunks = b""
         for part in deltas:
             delta = part.delta
-            if delta.reasoning or delta.tool_calls or delta.finish or self._shows_tokens:
-                events += self._event(self._choice(part.choice, delta, part.scores, "delta"))
+            if delta.reasoning or delta.tool_calls or delta.finish or self._has_token_details:
+                chunks += self._encode_chunk(self._render_choice(part.choice, delta, part.logprobs))
             elif not delta.content:
-                pass
-            elif self._text_event:
-                events += self._text_event % (part.choice, encode(delta.content))
+                pass  # the worker is holding these tokens' text back
+            elif self._text_chunk_format:
+                chunks += self._text_chunk_format % (part.choice, encode(delta.content))
             else:
-                events += self._event(self._choice(part.choice, delta, None, "delta"))
-        return events
+                chunks += self._encode_chunk(self._render_choice(part.choice, delta, None))
+        return chunks
 
-    def closing(self) -> bytes:
-        usage = self._event_with_usage(b"") if self._final_usage else b""
+    def stream_end(self) -> bytes:
+        usage = self._encode_chunk_with_usage(b"") if self._has_final_usage else b""
         return usage + self._framing.done
 
-    def failure(self, error: DynError) -> bytes:
-        return self._framing.frame(openai_error(error)[1]) + self._framing.done
+    def stream_error(self, error: DynError) -> bytes:
+        return self._framing.encode(render_openai_error(error)[1]) + self._framing.done
 
-    def _choice(self, index: int, delta: Delta, scores: OutputLogprobs | None, key: str) -> Json:
-        if index in self._echoes:
-            return self._echoing(index, delta, scores)
-        finish = self._after_calls if delta.finish == "tool_calls" else delta.finish
+    def _render_choice(self, index: int, delta: Delta, logprobs: OutputLogprobs | None) -> Json:
+        if index in self._unsent_echoes:
+            return self._render_choice_with_echo(index, delta, logprobs)
+        finish = self._finish_after_calls if delta.finish == "tool_calls" else delta.finish
         choice: Json = {"index": index, "logprobs": None, "finish_reason": finish}
-        if not self._chat:
+        if not self._is_chat:
             choice["text"] = delta.content
-        elif key == "delta":
-            choice[key] = self._message(index, delta)
+        elif self._body.stream:
+            choice["delta"] = self._render_delta(index, delta)
         else:
-            choice[key] = {"role": self._role, "content": None, "refusal": None}
-            choice[key] |= self._message(index, delta)
-            for call in choice[key].get("tool_calls", ()):
-                del call["index"]
+            choice["message"] = self._render_message(index, delta)
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
-        if scores and self._shows_logprobs:
-            choice["logprobs"] = self._logprobs(index, scores)
+        if logprobs and self._has_logprobs:
+            choice["logprobs"] = self._render_logprobs(index, logprobs)
         return choice
 
-    def _echoing(self, index: int, delta: Delta, scores: OutputLogprobs | None) -> Json:
-        if self._only_scores:
-            delta, scores = Delta([], finish="length"), scores and replace(scores, tokens=[])
-        echoed = replace(delta, content=self._echoes.pop(index) + delta.content)
-        choice = self._choice(index, echoed, None, "")
-        if scores and self._shows_logprobs:
-            first = self._generation.request(index).token_ids[0]
-            choice["logprobs"], self._text_offsets[index] = logprobs.with_prompt(
-                scores, first, as_ids=self._tokens_as_ids
+    def _render_choice_with_echo(
+        self, index: int, delta: Delta, logprobs: OutputLogprobs | None
+    ) -> Json:
+        if self._is_echo_only:  # drop the one token that the engine had to generate
+            delta, logprobs = Delta([], finish="length"), logprobs and replace(logprobs, tokens=[])
+        echoed = replace(delta, content=self._unsent_echoes.pop(index) + delta.content)
+        choice = self._render_choice(index, echoed, None)
+        if logprobs and self._has_logprobs:
+            first_token_id = self._generation.get_request(index).token_ids[0]
+            choice["logprobs"], self._text_offsets[index] = render_echo_logprobs(
+                logprobs, first_token_id, as_ids=self._tokens_as_ids
             )
         return choice
 
-    def _logprobs(self, choice: int, scores: OutputLogprobs) -> Json:
-        if self._chat:
-            return logprobs.for_chat(scores, as_ids=self._tokens_as_ids)
-        offsets = self._text_offsets
-        shown, offsets[choice] = logprobs.for_completion(
-            scores, offsets[choice], as_ids=self._tokens_as_ids
+    def _render_logprobs(self, index: int, logprobs: OutputLogprobs) -> Json:
+        if self._is_chat:
+            return render_chat_logprobs(logprobs, as_ids=self._tokens_as_ids)
+        rendered, self._text_offsets[index] = render_completion_logprobs(
+            logprobs, self._text_offsets[index], as_ids=self._tokens_as_ids
         )
-        return shown
+        return rendered
 
-    def _message(self, choice: int, delta: Delta) -> Json:
-        if not (delta.reasoning or delta.tool_calls):
-            return {"content": delta.content}
-        message: Json = {"content": delta.content} if delta.content else {}
-        if delta.reasoning:  # clients know one name or the other
-            message["reasoning_content"] = message["reasoning"] = delta.reasoning
-        if delta.tool_calls:
-            message["tool_calls"] = [
-                self._call(choice, call) for call in join_calls(delta.tool_calls)
-            ]
+    def _render_message(self, index: int, delta: Delta) -> Json:
+        message: Json = {"role": self._role, "content": None, "refusal": None}
+        message |= self._render_delta(index, delta)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         return message
 
-    def _call(self, choice: int, call: ToolCallDelta) -> Json:
+    def _render_delta(self, index: int, delta: Delta) -> Json:
+        if not (delta.reasoning or delta.tool_calls):
+            return {"content": delta.content}
+        rendered: Json = {"content": delta.content} if delta.content else {}
+        if delta.reasoning:  # some clients read the first of these keys, and some the second
+            rendered["reasoning_content"] = rendered["reasoning"] = delta.reasoning
+        if delta.tool_calls:
+            calls = join_calls(delta.tool_calls)
+            rendered["tool_calls"] = [self._render_call(index, call) for call in calls]
+        return rendered
+
+    def _render_call(self, index: int, call: ToolCallDelta) -> Json:
         if call.name is None:
             return {"index": call.index, "function": {"arguments": call.arguments}}
         return {
             "index": call.index,
-            "id": self._generation.call_id(choice, call.index),
+            "id": self._generation.get_call_id(index, call.index),
             "type": "function",
             "function": {"name": call.name, "arguments": call.arguments},
         }
 
-    def _event(self, choice: Json) -> bytes:
-        if self._running_usage:
-            return self._event_with_usage(encode(choice))
-        return b"%b%b]}%b" % (self._head, encode(choice), self._framing.after)
-
-    def _event_with_usage(self, choice: bytes) -> bytes:
-        usage = encode(self._usage())
-        return b'%b%b],"usage":%b}%b' % (self._head, choice, usage, self._framing.after)
-
-    def _usage(self) -> Json:
+    def _render_usage(self) -> Json:
         usage = self._generation.usage
-        generated = 0 if self._only_scores else usage.completion_tokens
+        completion_tokens = 0 if self._is_echo_only else usage.completion_tokens
         return {
             "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": usage.prompt_tokens + generated,
+            "completion_tokens": completion_tokens,
+            "total_tokens": usage.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
+    def _encode_chunk(self, choice: Json) -> bytes:
+        if self._has_continuous_usage:
+            return self._encode_chunk_with_usage(encode(choice))
+        return b"%b%b]}%b" % (self._chunk_prefix, encode(choice), self._framing.suffix)
 
-def _fingerprint(settings: ApiSettings, model: ServedModel) -> str:
+    def _encode_chunk_with_usage(self, choice: bytes) -> bytes:
+        usage = encode(self._render_usage())
+        return b'%b%b],"usage":%b}%b' % (self._chunk_prefix, choice, usage, self._framing.suffix)
+
+
+def _build_envelope(
+    settings: ApiSettings, body: ChatBody | CompletionBody, generation: Generation
+) -> Json:
+    """Return the fields that a response's body, or each of its chunks, begins with."""
+    if isinstance(body, ChatBody):
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+    else:
+        prefix, kind = "cmpl", "text_completion"
+    envelope = {
+        "id": f"{prefix}-{generation.context.id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": generation.model_name,
+    }
+    if settings.fingerprint_mode != "none":
+        envelope["system_fingerprint"] = _compute_fingerprint(settings, generation.model)
+    return envelope
+
+
+def _compute_fingerprint(settings: ApiSettings, model: ServedModel) -> str:
     """Return a `system_fingerprint`, which changes with the model or an engine's release."""
     if settings.fingerprint_value:
         return settings.fingerprint_value

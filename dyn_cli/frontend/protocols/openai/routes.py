@@ -1,111 +1,111 @@
-"""The handlers of OpenAI's chat, completions and models, and of vLLM's two for tokens."""
+"""The handlers of OpenAI's completion and model routes, and of vLLM's tokenizer routes."""
 
 import asyncio
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 
-from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import TokenId
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.http.errors import as_sent
-from dyn_cli.frontend.http.sse import EVENTS, Framing
+from dyn_cli.frontend.http.sse import SSE, StreamFraming
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.protocols.common.fields import Json, convert
-from dyn_cli.frontend.protocols.openai.request import ChatBody, TextBody, read_body, to_completion
+from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.openai.request import (
+    parse_chat_request,
+    parse_completion_request,
+    parse_tokenize_request,
+)
 from dyn_cli.frontend.protocols.openai.response import CompletionWriter
 from dyn_cli.frontend.serving.limits import check_counts
-from dyn_cli.frontend.serving.request import check_vocabulary
-from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.validation import FieldNames, Json, convert_fields
 from dyn_cli.processing.model_files import read_tokenizer_config
 
 
-class _Detokenize(Struct):
+class _DetokenizeBody(Struct):
+    """The body of /detokenize."""
+
     tokens: list[TokenId]
     model: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
 class OpenAIRoutes:
-    def __init__(self, answering: GenerationService) -> None:
-        self._answering = answering
-        self._fleet = answering.fleet
-        self._screen = answering.screen
-        self._settings = answering.settings
+    """The handlers of /v1/chat/completions, /v1/completions, /v1/models and the tokenizer."""
 
-    async def models(self, exchange: HttpContext) -> None:
-        data = [_entry(model, name) for model in self._fleet.servable() for name in model.names]
-        paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
-        await exchange.respond({"object": "list", "data": data, **paging})
+    api: ApiHandler
 
-    async def model(self, exchange: HttpContext) -> None:
-        model = self._fleet.find(name := exchange.path_params["name"])
-        await exchange.respond(_entry(model, name or model.card.name))
+    async def create_chat_completion(self, http: HttpContext) -> None:
+        await self.respond_to_chat(http, await http.read_json(), SSE)
 
-    async def chat(self, exchange: HttpContext) -> None:
-        await self.complete(exchange, await exchange.json(), ChatBody, EVENTS)
+    async def create_completion(self, http: HttpContext) -> None:
+        await self.respond_to_prompt(http, await http.read_json(), SSE)
 
-    async def completions(self, exchange: HttpContext) -> None:
-        await self.complete(exchange, await exchange.json(), TextBody, EVENTS)
-
-    async def complete(
-        self, exchange: HttpContext, fields: Json, kind: type[ChatBody | TextBody], framing: Framing
+    async def respond_to_chat(
+        self, http: HttpContext, fields: Json, framing: StreamFraming
     ) -> None:
-        body = await exchange.digest(read_body, fields, kind, self._screen)
-        completion, echoes = await exchange.digest(to_completion, body, fields, self._settings), []
-        if isinstance(body, TextBody) and body.echo:
-            check_counts(completion, exchange.limits)
-            model = self._fleet.find(body.model)
-            echoes = [await self._text_of(source, model) for source in body.sources()]
-        writer = partial(CompletionWriter, self._settings, body, exchange.id, framing, echoes)
-        with as_sent({"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}):
-            await self._answering.answer(exchange, completion, writer)
+        body, request = await self.api.parse(http, parse_chat_request, fields)
+        make_writer = partial(CompletionWriter, self.api.settings, body, framing, ())
+        await self.api.generate(http, request, make_writer)
 
-    async def tokenize(self, exchange: HttpContext) -> None:
-        fields = await exchange.json()
-        source: Chat | Text
-        if "messages" in fields:
-            source = await exchange.digest(
-                read_body(fields, ChatBody, self._screen).chat, self._settings
-            )
-        elif isinstance(fields.get("prompt"), str):
-            body = read_body(fields, TextBody, self._screen)
-            source = Text(fields["prompt"], body.add_special_tokens)
-        else:
-            raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
-        model = self._fleet.find(fields.get("model"))
-        tokens = await self._answering.tokenize(exchange, model, source)
-        await exchange.respond(
+    async def respond_to_prompt(
+        self, http: HttpContext, fields: Json, framing: StreamFraming
+    ) -> None:
+        body, request = await self.api.parse(http, parse_completion_request, fields)
+        echoed = await self._decode_prompts(request) if body.echo else []
+        make_writer = partial(CompletionWriter, self.api.settings, body, framing, echoed)
+        await self.api.generate(http, request, make_writer)
+
+    async def list_models(self, http: HttpContext) -> None:
+        models = self.api.service.registry.list_servable()
+        data = [_describe_model(model, name) for model in models for name in model.names]
+        paging = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        await http.respond({"object": "list", "data": data, **paging})
+
+    async def get_model(self, http: HttpContext) -> None:
+        name = http.path_params["name"]
+        model = self.api.service.registry.find(name)
+        await http.respond(_describe_model(model, name or model.card.name))
+
+    async def tokenize(self, http: HttpContext) -> None:
+        body, source = await self.api.parse(http, parse_tokenize_request, await http.read_json())
+        model = self.api.service.registry.find(body.model)
+        names = FieldNames(prompt="messages" if isinstance(source, Chat) else "prompt")
+        tokens = await self.api.service.tokenize(model, source, http.body_bytes, names)
+        await http.respond(
             {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens}
         )
 
-    async def detokenize(self, exchange: HttpContext) -> None:
-        body = convert(await exchange.json(), _Detokenize)
-        prompt = await self._decode(body.tokens, self._fleet.find(body.model), "tokens")
-        await exchange.respond({"prompt": prompt})
+    async def detokenize(self, http: HttpContext) -> None:
+        body, service = convert_fields(await http.read_json(), _DetokenizeBody), self.api.service
+        text = await service.detokenize(service.registry.find(body.model), body.tokens, "tokens")
+        await http.respond({"prompt": text})
 
-    async def tokenizer_info(self, exchange: HttpContext) -> None:
-        card = self._fleet.find(None).card
-        info = await asyncio.to_thread(read_tokenizer_config, Path(card.tokenizer_dir))
-        info = {"tokenizer_class": "unknown"} | info | card.special_tokens
-        await exchange.respond(info | {"chat_template": card.chat_templates.get("default")})
+    async def get_tokenizer_info(self, http: HttpContext) -> None:
+        card = self.api.service.registry.find(None).card
+        config = await asyncio.to_thread(read_tokenizer_config, Path(card.tokenizer_dir))
+        info = {"tokenizer_class": "unknown"} | config | card.special_tokens
+        await http.respond(info | {"chat_template": card.chat_templates.get("default")})
 
-    async def _text_of(self, source: Text | Prompt, model: ServedModel) -> str:
-        if isinstance(source, Text):
-            return source.text
-        return await self._decode(source.token_ids, model, "prompt")
+    async def _decode_prompts(self, request: GenerationRequest) -> list[str]:
+        """Return the text of each prompt, for `echo`."""
+        service = self.api.service
+        check_counts(request, service.limits)  # before any work that grows with the prompts
+        model, texts = service.registry.find(request.model), []
+        for source in request.sources:
+            if isinstance(source, Prompt):
+                texts.append(await service.detokenize(model, source.token_ids, "prompt"))
+            else:
+                assert isinstance(source, Text)
+                texts.append(source.text)
+        return texts
 
-    async def _decode(self, token_ids: list[int], model: ServedModel, param: str) -> str:
-        limit = self._answering.token_limit(model)
-        if len(token_ids) > limit:
-            raise InvalidRequest(f"Send up to {limit} tokens at a time.", param)
-        check_vocabulary(token_ids, model, param)
-        return await model.preprocessing.decode(token_ids)
 
-
-def _entry(model: ServedModel, name: str) -> Json:
+def _describe_model(model: ServedModel, name: str) -> Json:
     return {
         "id": name,
         "object": "model",
@@ -113,7 +113,7 @@ def _entry(model: ServedModel, name: str) -> Json:
         "owned_by": "dyn",
         "max_model_len": model.context_length,
         "parent": None if name in model.card.names else model.card.name,
-        # Anthropic's clients ask the same route.
+        # Anthropic's clients use the same route, and expect the fields below.
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(model.created, UTC),

@@ -1,1 +1,1 @@
-"""OpenAI's Responses, without state."""
+"""OpenAI's Responses API, without stored state."""

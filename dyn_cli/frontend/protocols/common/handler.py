@@ -1,0 +1,123 @@
+"""Connects an API to the serving layer: runs a parsed request, and writes its HTTP response."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from dyn_cli.config.http import ApiSettings
+from dyn_cli.core.errors import DynError
+from dyn_cli.core.tasks import wait_first
+from dyn_cli.frontend.http.context import HttpContext
+from dyn_cli.frontend.http.sse import SSE, SSE_KEEP_ALIVE
+from dyn_cli.frontend.protocols.common.fields import FieldValidator
+from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
+from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.frontend.validation import Json
+
+Parsed = TypeVar("Parsed")
+
+
+class ResponseWriter(Protocol):
+    """Renders one generation in one API's format, either as a `body` or as a stream."""
+
+    @property
+    def stream_content_type(self) -> str | None:
+        """The content type of the stream, or None if the response is not streamed."""
+
+    def body(self, deltas: Sequence[ChoiceDelta]) -> object:
+        """Return the JSON of a response that is not streamed, given all of its deltas."""
+
+    def stream_start(self) -> bytes: ...
+
+    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
+        """Return the events for the next deltas. This runs for every token, so keep it short."""
+
+    def stream_end(self) -> bytes: ...
+
+    def stream_error(self, error: DynError) -> bytes:
+        """Return the bytes that end a failed stream, in place of `stream_end`."""
+
+
+class ApiHandler:
+    """The two steps of every API's handlers: `parse` the body, then `generate` the response."""
+
+    def __init__(self, service: GenerationService, settings: ApiSettings) -> None:
+        self.service = service
+        self.settings = settings
+        self.validator = FieldValidator(strict=settings.strict_fields)
+
+    async def parse(
+        self,
+        http: HttpContext,
+        parser: Callable[[Json, FieldValidator, ApiSettings], Parsed],
+        fields: Json,
+    ) -> Parsed:
+        """Call one of the APIs' `parse_*` functions, on a thread if the body is large."""
+        return await http.run_blocking(parser, fields, self.validator, self.settings)
+
+    async def generate(
+        self,
+        http: HttpContext,
+        request: GenerationRequest,
+        make_writer: Callable[[Generation], ResponseWriter],
+    ) -> None:
+        """Run `request` and write its response. A client that disconnects aborts it."""
+        with await self.service.generate(request, build_request_context(http)) as generation:
+            try:
+                http.watch_disconnect(generation.fail)
+                writer = make_writer(generation)
+                content_type = writer.stream_content_type
+                if content_type is None:
+                    deltas = await generation.wait()
+                    _set_routing_headers(http, generation)
+                    await http.respond(writer.body(deltas))
+                else:
+                    await self._stream(http, generation, writer, content_type)
+            except Exception:
+                _set_routing_headers(http, generation)
+                raise
+
+    async def _stream(
+        self, http: HttpContext, generation: Generation, writer: ResponseWriter, content_type: str
+    ) -> None:
+        def begin() -> bytes:
+            # The headers wait for the first output, so that an engine's rejection is still a 4xx.
+            _set_routing_headers(http, generation)
+            http.begin_stream(content_type, writer.stream_error)
+            return writer.stream_start()
+
+        def write(deltas: Sequence[ChoiceDelta]) -> None:
+            if http.status is None:
+                http.write_nowait(begin() + writer.stream_deltas(deltas))
+                return
+            events = writer.stream_deltas(deltas)
+            if events:
+                http.write_nowait(events)
+
+        async def keep_alive(interval_s: float) -> None:
+            while True:
+                num_writes = http.num_writes
+                await asyncio.sleep(interval_s)
+                if http.num_writes == num_writes:
+                    http.write_nowait((begin() if http.status is None else b"") + SSE_KEEP_ALIVE)
+
+        interval_s = self.settings.sse_keep_alive_interval
+        if interval_s and content_type == SSE.content_type:
+            # The generation has ended after this, so the call below only fetches its last deltas.
+            await wait_first(generation.stream(write), keep_alive(interval_s))
+        last_deltas = await generation.stream(write)
+        start = begin() if http.status is None else b""
+        await http.finish(start + writer.stream_deltas(last_deltas) + writer.stream_end())
+
+
+def build_request_context(http: HttpContext) -> RequestContext:
+    return RequestContext(http.request_id, http.body_bytes, http.arrived_at)
+
+
+def _set_routing_headers(http: HttpContext, generation: Generation) -> None:
+    route, headers = generation.route, http.response_headers
+    if route:
+        headers["x-dyn-worker"] = route.target.worker
+        headers["x-dyn-dp-rank"] = str(route.target.dp_rank)
+        headers["x-dyn-expected-cached-tokens"] = str(route.cached_tokens)

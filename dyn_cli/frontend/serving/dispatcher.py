@@ -1,0 +1,238 @@
+"""Gets a sequence onto a worker: queueing, routing, reserving load and counting retries.
+
+The dispatcher never looks at a sequence's outputs. `SequenceState` handles those.
+"""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from dyn_cli.config.limits import FaultToleranceSettings
+from dyn_cli.core.blocks import BlockHash, root_hash
+from dyn_cli.core.errors import (
+    DynError,
+    EngineError,
+    InvalidRequest,
+    RequestError,
+    ServiceUnavailable,
+)
+from dyn_cli.core.request import Request
+from dyn_cli.core.routing import LoadReservation, RouteTarget
+from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
+from dyn_cli.frontend.serving.admission import WaitQueue
+from dyn_cli.frontend.serving.poison import CrashHistory, PoisonRequestDetector
+from dyn_cli.frontend.serving.request import RoutingPin
+from dyn_cli.router.router import RouteCandidate
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class WorkerAttempt:
+    """One run of a sequence on one worker."""
+
+    worker: WorkerClient
+    stream_id: int
+    reservation: LoadReservation
+    shares_prefill: bool
+    """Whether another choice of the same prompt is charged for the prefill on this rank."""
+    counters: RankCounters
+    sent_at: float
+    num_outputs: int = 0
+
+
+class Dispatchable(Protocol):
+    """Work that the dispatcher can place on a worker. The dispatcher sets `route` and `attempt`."""
+
+    request: Request
+    pin: RoutingPin
+    crash_history: CrashHistory
+    route: RouteCandidate | None
+    """The router's latest decision."""
+    attempt: WorkerAttempt | None
+    """None while the work waits, and after it has ended."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens that the next worker has to prefill or find in its cache."""
+
+    def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
+        """Send the work to `worker` and return the stream's id, or raise a `RequestError`."""
+
+    def fail(self, error: DynError) -> None: ...
+
+
+class RequestDispatcher:
+    """Places one model's sequences on its workers, at first and again after a worker is lost."""
+
+    def __init__(self, model: ServedModel, settings: FaultToleranceSettings) -> None:
+        self.model = model
+        self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
+        self.poison_detector = PoisonRequestDetector(settings.max_tries, self._dispatch_waiting)
+        self.migrations = Counter(crash=0, drain=0)
+        self._max_attempts = settings.max_tries
+
+    def dispatch(self, work: Dispatchable, shared_route: RouteCandidate | None = None) -> None:
+        """Start `work` on the best worker, or make it wait, or fail it if no worker ever will do.
+
+        `shared_route` is the route of another choice of the same prompt, which `work` follows so
+        that the prompt is prefilled once.
+        """
+        if self.poison_detector.must_wait(work.crash_history):
+            self.waiting.add(work)
+            return
+        try:
+            route = shared_route or self._choose_route(work)
+            if route:
+                self.waiting.discard(work)
+                self._start_attempt(work, route, shares_prefill=shared_route is not None)
+            else:
+                self.waiting.add(work)
+        except RequestError as error:
+            work.fail(error)
+
+    def confirm_prefill(self, work: Dispatchable, cached_tokens: int) -> None:
+        """Record an attempt's first output, and check the router's prediction of its cache hit."""
+        attempt, route = work.attempt, work.route
+        assert attempt
+        assert route
+        attempt.reservation.prefilled()
+        attempt.counters.requests += 1
+        attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
+        if attempt.shares_prefill:
+            return
+        attempt.counters.prompt_tokens += route.prompt_tokens
+        if self.model.router.confirm(route, cached_tokens):
+            log.warning(
+                "%s rank %d does not hold what the router expects in its prefix cache, so routing "
+                "is less effective. The cache may be too small for the rank's queue, or its KV "
+                "events may be wrong; run `dyn verify`.",
+                *route.target,
+            )
+
+    def release(self, work: Dispatchable, *, finished: bool = False) -> None:
+        """End the wait or the attempt, aborting it unless `finished`. A repeat does nothing."""
+        self.waiting.discard(work)
+        attempt, work.attempt = work.attempt, None
+        if attempt:
+            attempt.reservation.release()
+            attempt.worker.close_stream(attempt.stream_id, finished=finished)
+            self.poison_detector.end_isolation(work.crash_history)
+
+    def has_ready_target(self, work: Dispatchable) -> bool:
+        try:
+            return bool(filter_targets(self.model, work.pin, work.request.adapter))
+        except RequestError:
+            return False
+
+    def record_crash(
+        self, work: Dispatchable, attempt: WorkerAttempt, total_outputs: int
+    ) -> RequestError | None:
+        """Count a crash against `work`. Return the error to fail it with, or None to retry."""
+        verdict = self.poison_detector.record_crash(
+            work.crash_history, work.request, attempt.worker.id, attempt.num_outputs, total_outputs
+        )
+        if verdict == "retry":
+            return None
+        cause = (
+            f"{attempt.worker.id} was lost while it served this request, which has used all of its "
+            f"attempts (--dyn-max-tries is {self._max_attempts})."
+        )
+        if verdict == "poison":
+            return EngineError(f"{cause} The request seems to crash engines. See the server's log.")
+        return ServiceUnavailable(f"{cause} Retry the request.")
+
+    def migrate(self, work: Dispatchable, cause: Literal["crash", "drain"]) -> None:
+        """Dispatch `work` again, after it was released from a worker that crashed or drains."""
+        self.migrations[cause] += 1
+        self.dispatch(work)
+
+    def reschedule(self) -> None:
+        """Retry the sequences that wait or are on draining workers, after the workers changed."""
+        self._dispatch_waiting()
+        for worker in self.model.workers.values():
+            worker.migrate_all()
+
+    def stop_waiting(self, reason: str) -> None:
+        """Fail every sequence that has to wait, now or later, because no worker will come back."""
+        self.waiting.close(reason)
+        self._dispatch_waiting()
+
+    def _dispatch_waiting(self) -> None:
+        for work in self.waiting:
+            self.dispatch(work)
+
+    def _choose_route(self, work: Dispatchable) -> RouteCandidate | None:
+        targets = filter_targets(self.model, work.pin, work.request.adapter)
+        if not targets:
+            return None
+        return self.model.router.choose(targets, work.token_ids, compute_root_hash(work.request))
+
+    def _start_attempt(
+        self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
+    ) -> None:
+        model, target = self.model, route.target
+        worker = model.workers[target.worker]
+        work.route = route
+        prefill_tokens = 0 if shares_prefill else route.prefill_tokens
+        stream_id = work.open_stream(worker, target.dp_rank, prefill_tokens)
+        pinned = _is_restricted(model, work.pin, work.request.adapter)
+        reservation = model.router.reserve(route, pinned=pinned, shares_prefill=shares_prefill)
+        counters = worker.rank_counters[target.dp_rank]
+        work.attempt = WorkerAttempt(
+            worker, stream_id, reservation, shares_prefill, counters, time.monotonic()
+        )
+        self.poison_detector.isolate_if_suspect(work.crash_history, worker.id)
+
+
+def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> list[RouteTarget]:
+    """Return the ready ranks that may take a request with this pin and LoRA adapter.
+
+    The list is empty while the suitable workers are down. Raises if none of them will come back.
+    """
+    if model.is_abandoned:
+        raise ServiceUnavailable(
+            f"{model.card.name} is no longer served: its last worker has left."
+        )
+    if pin.worker is not None and pin.worker not in model.workers:
+        raise InvalidRequest(
+            f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
+            "dyn.worker",
+        )
+    workers = [worker for worker in model.usable_workers if pin.worker in (None, worker.id)]
+    if not workers:
+        raise ServiceUnavailable(
+            f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status."
+        )
+    if adapter is not None:
+        workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
+        if not workers:
+            raise ServiceUnavailable(
+                f"No worker that could take this request has the LoRA adapter {adapter}."
+            )
+    targets = [target for w in workers if w.state == "ready" for target in w.targets]
+    if pin.dp_rank is None:
+        return targets
+    num_ranks = max(w.engine.dp_size for w in workers if w.engine)
+    if not 0 <= pin.dp_rank < num_ranks:
+        raise InvalidRequest(f"dyn.dp_rank must be from 0 to {num_ranks - 1}.", "dyn.dp_rank")
+    return [target for target in targets if target.dp_rank == pin.dp_rank]
+
+
+def compute_root_hash(request: Request) -> BlockHash:
+    """Return the hash that the request's block hashes start from, which decides what it reuses."""
+    if request.sampling.prompt_logprobs is not None:
+        # Engines bypass the prefix cache for prompt logprobs, so nothing may match.
+        return root_hash(secrets.token_hex(16))
+    return root_hash(request.cache_salt, request.adapter)
+
+
+def _is_restricted(model: ServedModel, pin: RoutingPin, adapter: str | None) -> bool:
+    """Return whether the pin or the adapter rules out any of the model's ready ranks."""
+    if pin.worker is None and pin.dp_rank is None and adapter is None:
+        return False
+    return len(filter_targets(model, pin, adapter)) < len(filter_targets(model, RoutingPin(), None))

@@ -1,0 +1,247 @@
+"""Turns a `GenerationRequest` into one tokenized and validated `Request` for each sequence."""
+
+import hashlib
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from dyn_cli.core.errors import InvalidRequest, PromptTooLong
+from dyn_cli.core.features import uses_feature
+from dyn_cli.core.grammar import StructuredOutputs
+from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
+from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.serving.limits import encode_with_limit
+from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.validation import FieldNames, convert_fields
+from dyn_cli.processing.chat.normalize import extract_text
+
+# vLLM takes 128, the model's own included, and a whole vocabulary of them crashes SGLang.
+_MAX_STOP_TOKEN_IDS = 100
+_MAX_LOGPROBS_PER_REQUEST = 2**19  # each takes about 500 bytes while the response is built
+_TYPICAL_OUTPUT_TOKENS = 1024
+
+
+async def build_sequences(
+    request: GenerationRequest, model: ServedModel, context: RequestContext
+) -> list[list[Request]]:
+    """Return the `n` sequences of each prompt, or raise if the model cannot serve the request."""
+    names, constraint = request.field_names, request.structured_outputs
+    backend_options = _encode_backend_options(request, model)
+    adapter = None if request.model in model.card.names else request.model or None
+    # Hash the salt: engines accept different characters, and some put it into file names.
+    salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
+    if constraint:
+        _check_stop_conditions(request, constraint)
+    groups: list[list[Request]] = []
+    num_logprobs = 0
+    for source in request.sources:
+        if isinstance(source, Chat) and source.tools:
+            _check_can_parse_calls(model, constraint)
+        prompt = await _tokenize(source, model, context.body_bytes, salt)
+        sampling = _build_sampling(request, model, prompt)
+        if isinstance(source, Prompt) or not model.preprocessor.fits_vocabulary(model.vocab_size):
+            check_token_ids(prompt.token_ids, model, names["prompt"])
+        first_choice, is_alone = len(groups) * request.n, request.num_sequences == 1
+        first = Request(
+            id=context.id if is_alone else f"{context.id}-{first_choice}",
+            token_ids=prompt.token_ids,
+            sampling=sampling,
+            decoding=_build_decoding(request, model, prompt),
+            chat=_build_chat_context(source, model, prompt) if isinstance(source, Chat) else None,
+            cache_salt=salt,
+            adapter=adapter,
+            backend_options=backend_options,
+            structured_outputs=constraint,
+        )
+        _check_engines_support(first, model, names)
+        num_logprobs += request.n * _estimate_logprobs(first)
+        if num_logprobs > _MAX_LOGPROBS_PER_REQUEST:
+            raise InvalidRequest(
+                f"This request asks for over {_MAX_LOGPROBS_PER_REQUEST} logprobs. Ask for fewer "
+                "top logprobs, or split the request.",
+                names["logprobs" if sampling.prompt_logprobs is None else "prompt_logprobs"],
+            )
+        group = [first]
+        for n in range(1, request.n):
+            choice_id = f"{context.id}-{first_choice + n}"
+            group.append(replace(first, id=choice_id, sampling=sampling.reseeded(n)))
+        groups.append(group)
+    return groups
+
+
+def check_token_ids(token_ids: Collection[int], model: ServedModel, param: str) -> None:
+    """Reject ids beyond the model's vocabulary, which would crash some engines."""
+    if not token_ids:
+        return
+    highest, vocab_size = max(token_ids), model.vocab_size
+    if highest >= vocab_size:
+        raise InvalidRequest(
+            f"{param} has the token id {highest}, and this model's ids end at {vocab_size - 1}.",
+            param,
+        )
+
+
+async def _tokenize(
+    source: Chat | Text | Prompt, model: ServedModel, body_bytes: int, salt: str | None
+) -> Prompt:
+    truncates = model.spec.allow_auto_truncate
+    if not isinstance(source, Prompt):
+        max_tokens = sys.maxsize if truncates else model.context_length
+        source = await encode_with_limit(model, source, max_tokens, body_bytes, salt)
+    if truncates:  # like SGLang, keep the prompt's beginning
+        return replace(source, token_ids=source.token_ids[: model.max_prompt_tokens])
+    return source
+
+
+def _build_sampling(request: GenerationRequest, model: ServedModel, prompt: Prompt) -> Sampling:
+    """Validate the client's sampling fields on top of the model's defaults."""
+    card, names = model.card, request.field_names
+    given = {**request.sampling, **prompt.sampling}
+    max_tokens = _resolve_max_tokens(given, request, model, len(prompt.token_ids))
+    fields = {**card.default_sampling, **given, "max_tokens": max_tokens}
+    sampling = convert_fields(fields, Sampling, names)
+    if sampling.min_tokens > max_tokens:
+        raise InvalidRequest(
+            f"{names['min_tokens']} is {sampling.min_tokens}, but the response can have at most "
+            f"{max_tokens} tokens.",
+            names["min_tokens"],
+        )
+    if len(sampling.stop_token_ids) > _MAX_STOP_TOKEN_IDS:
+        raise InvalidRequest(
+            f"stop_token_ids takes up to {_MAX_STOP_TOKEN_IDS} ids.", "stop_token_ids"
+        )
+    check_token_ids(sampling.logit_bias, model, "logit_bias")
+    check_token_ids(sampling.stop_token_ids, model, "stop_token_ids")
+    if sampling.logprobs:
+        _check_top_logprobs(sampling.logprobs, model, names["top_logprobs"])
+    if sampling.prompt_logprobs:
+        _check_top_logprobs(sampling.prompt_logprobs, model, names["prompt_logprobs"])
+    eos_ids = () if sampling.ignore_eos else card.eos_token_ids + prompt.eos_token_ids
+    vocab_size = model.vocab_size
+    valid_eos_ids = [token_id for token_id in eos_ids if token_id < vocab_size]
+    stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *valid_eos_ids)))
+    return replace(sampling, stop_token_ids=stop_token_ids)
+
+
+def _resolve_max_tokens(
+    given: Mapping[str, Any], request: GenerationRequest, model: ServedModel, prompt_tokens: int
+) -> int:
+    context_length, card, names = model.context_length, model.card, request.field_names
+    room = context_length - prompt_tokens
+    if not prompt_tokens:
+        raise InvalidRequest("The prompt is empty.", names["prompt"])
+    if room < 1:
+        raise PromptTooLong(prompt_tokens, context_length)
+    if "max_tokens" not in given:
+        default = card.default_sampling.get("max_tokens") or request.default_max_tokens
+        return min(default or room, room)
+    asked = convert_fields({"max_tokens": given["max_tokens"]}, Sampling, names).max_tokens
+    asked = min(asked, card.max_tokens_cap or asked)
+    if asked > room and not (request.clamp_max_tokens or model.spec.allow_auto_truncate):
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and {names['max_tokens']} is {asked}, but this "
+            f"model's maximum context length is {context_length} tokens. Ask for at most {room}.",
+            names["max_tokens"],
+        )
+    return min(asked, room)
+
+
+def _build_decoding(request: GenerationRequest, model: ServedModel, prompt: Prompt) -> Decoding:
+    asked = request.stop_in_reasoning
+    return replace(
+        request.decoding,
+        stop=tuple(filter(None, (*request.decoding.stop, *prompt.stop))),
+        stop_in_reasoning=model.spec.stop_in_reasoning if asked is None else asked,
+    )
+
+
+def _build_chat_context(chat: Chat, model: ServedModel, prompt: Prompt) -> ChatContext:
+    continues = extract_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
+    return ChatContext(
+        tools=chat.tools,
+        template_kwargs=model.card.template_kwargs | chat.template_kwargs,
+        continues=continues,
+        reasoning_open=prompt.reasoning_open,
+    )
+
+
+def _encode_backend_options(request: GenerationRequest, model: ServedModel) -> bytes | None:
+    """Return the options for the model's backend as JSON, and reject those for any other."""
+    encoded = None
+    for name, options in request.backend_options.items():
+        for engine in model.engines:
+            if engine.backend != name or not engine.takes_backend_options:
+                raise InvalidRequest(
+                    f"dyn.{name} has no meaning on the {engine.backend} backend. To pin a "
+                    "request, use dyn.worker and dyn.dp_rank.",
+                    f"dyn.{name}",
+                )
+        encoded = msgspec.json.encode(options)
+    return encoded
+
+
+def _check_top_logprobs(count: int, model: ServedModel, param: str) -> None:
+    if 0 <= model.card.max_logprobs < count:
+        raise InvalidRequest(
+            f"{param} is {count}, and this server allows up to {model.card.max_logprobs}. Ask "
+            "for fewer, or raise --max-logprobs.",
+            param,
+        )
+    if count > model.vocab_size:
+        raise InvalidRequest(
+            f"{param} is {count}, and the model has only {model.vocab_size} tokens.", param
+        )
+
+
+def _estimate_logprobs(sequence: Request) -> int:
+    """Estimate how many logprobs a sequence returns. `max_tokens` is often the whole context."""
+    sampling, total = sequence.sampling, 0
+    if sampling.prompt_logprobs is not None:
+        total += (sampling.prompt_logprobs + 1) * len(sequence.token_ids)
+    if sampling.logprobs is not None:
+        total += (sampling.logprobs + 1) * min(sampling.max_tokens, _TYPICAL_OUTPUT_TOKENS)
+    return total
+
+
+def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNames) -> None:
+    """Reject a feature that any of the model's engines lacks, since a sequence may migrate."""
+    for engine in model.engines:
+        for feature, note in engine.refusals.items():
+            if not uses_feature(sequence, feature):
+                continue
+            param = names[feature]
+            if feature == "structured_outputs" and sequence.structured_outputs:
+                param = sequence.structured_outputs.param
+            what = feature if param == feature else f"{feature}, which {param} asks for"
+            fix = note or "Remove it from the request."
+            raise InvalidRequest(
+                f"The {engine.backend} backend does not support {what}. {fix}", param
+            )
+
+
+def _check_stop_conditions(request: GenerationRequest, constraint: StructuredOutputs) -> None:
+    """Reject fields that could end a constrained sequence anywhere but where its grammar ends."""
+    given = {**request.sampling, "stop": any(request.decoding.stop)}
+    for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
+        if given.get(name):
+            param = request.field_names[name]
+            raise InvalidRequest(
+                f"{param} cannot be combined with the structured output that {constraint.param} "
+                f"asks for: the response could end in the wrong place. Remove {param}.",
+                param,
+            )
+
+
+def _check_can_parse_calls(model: ServedModel, constraint: StructuredOutputs | None) -> None:
+    """Reject tools if the model's calls cannot be parsed. A forced call needs no parser."""
+    is_forced = constraint and constraint.calls and constraint.calls.required
+    if not (is_forced or model.card.tool_parser or model.spec.postprocessor.code == "user"):
+        raise InvalidRequest(
+            f"{model.card.name} is served without a tool-call parser, so it cannot use tools. "
+            "Start dyn with --tool-call-parser, or with a --chat-template that has tool calls.",
+            "tools",
+        )

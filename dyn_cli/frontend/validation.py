@@ -1,0 +1,78 @@
+"""Checks a client's JSON, with errors that name the client's own fields."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from dyn_cli.core.errors import InvalidRequest, RequestError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_CONTAINERS = frozenset([dict, list])
+
+
+class FieldNames(dict[str, str]):
+    """Maps dyn's name for a request field to the name that the client used.
+
+    dyn's names are those of OpenAI's chat completions, plus `prompt`. A name that has no entry
+    maps to itself.
+    """
+
+    def __missing__(self, name: str) -> str:
+        return name
+
+    def rename_param(self, error: BaseException) -> None:
+        """Fix the `param` of an error from a preprocessor or worker, which knows no API."""
+        if isinstance(error, RequestError) and error.param:
+            error.param = self[error.param]
+
+
+_SAME_NAMES = FieldNames()
+
+
+def convert_fields(
+    value: Any, kind: type[T], names: FieldNames = _SAME_NAMES, *, within: str = ""
+) -> T:
+    """Convert JSON to `kind`, or raise an `InvalidRequest` that names the invalid field.
+
+    `within` is the path of `value` in the request body, if `value` is not the whole body.
+    """
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        # msgspec reports the path only in its text: "Expected `int` - at `$.stop[0]`".
+        problem, _, location = str(error).partition(" - at ")
+        path = location.rpartition("$")[2].strip(".`")
+        field, bracket, rest = path.partition("[")
+        param = ".".join(filter(None, (within, names[field] + bracket + rest))) or None
+        problem = problem.replace("`", "").replace("Object missing", "The request lacks the")
+        raise InvalidRequest(f"{param}: {problem}." if param else f"{problem}.", param) from error
+
+
+def drop_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def exceeds_depth(container: object, max_depth: int) -> bool:
+    """Return whether a list or dict is nested more than `max_depth` levels deep."""
+    level: list[Any] = [container]
+    for _ in range(max_depth):
+        groups = (c.values() if type(c) is dict else c for c in level)
+        # `isdisjoint` runs in C, so a long list of token ids never reaches the Python loop below.
+        nesting = (items for items in groups if not _CONTAINERS.isdisjoint(map(type, items)))
+        level = [item for items in nesting for item in items if type(item) in _CONTAINERS]
+        if not level:
+            return False
+    return True
+
+
+def check_integer_sizes(value: object, path: str) -> None:
+    """Reject integers over 64 bits, which JSON allows and msgpack cannot send to a worker."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            check_integer_sizes(item, path)
+    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise InvalidRequest(
+            f"{path} has an integer of more than 64 bits. Send it as a string.", path
+        )
