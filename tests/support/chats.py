@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
-from dyn_cli.frontend.protocols.openai.request import ChatBody
+from dyn_cli.frontend.protocols.common.fields import FieldValidator
+from dyn_cli.frontend.protocols.openai.request import parse_tokenize_request
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
-# Hermes' format, with a thinking block that `enable_thinking: false` closes in the prompt.
+# Hermes' tool-call format, with a thinking block that `enable_thinking: false` closes at once.
 TOOL_TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 {% for tool in tools %}{{ tool | tojson }}
@@ -25,7 +26,7 @@ TOOL_TEMPLATE = """\
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
-# The small model never thinks unasked, so this prompt can open the block for it.
+# The test model never reasons by itself, so with `ponder` this template opens the block for it.
 PONDERING_TEMPLATE = TOOL_TEMPLATE + "{% if ponder %}<think>{% endif %}"
 
 
@@ -56,7 +57,7 @@ def hermes(name, /, **arguments):
 
 
 def script(reply, **options):
-    """The request field that dictates a sim worker's reply."""
+    """Return the request field that dictates a `sim` worker's reply."""
     return {"dyn": {"sim": {"reply": reply, **options}}}
 
 
@@ -65,7 +66,7 @@ def calls_of(delta):
 
 
 class Parsing:
-    """dyn's postprocessor on the test model's real tokens."""
+    """Runs dyn's postprocessor on the test model's real tokens."""
 
     def __init__(self, card, tools=None, reasoning=None):
         self.tokenizer = load_tokenizer(card)
@@ -83,9 +84,10 @@ class Parsing:
             decoding=Decoding(**decoding),
             chat=ChatContext(tools=list(tools)),
         )
-        answer = self._postprocessor.begin(request)
+        stream = self._postprocessor.begin(request)
         for n, chunk in enumerate(chunks, 1):
-            yield (delta := answer.push(chunk, finish if n == len(chunks) else None))
+            delta = stream.push(chunk, finish if n == len(chunks) else None)
+            yield delta
             if delta.finish:
                 return
 
@@ -93,7 +95,7 @@ class Parsing:
         return list(self.deltas([[n] for n in self.ids(text)] or [[]], **options))
 
     def __call__(self, text, **options):
-        """The answer to one chunk, having checked that single tokens give the same."""
+        """Parse `text` as one chunk, and check that parsing it token by token gives the same."""
         whole = join_deltas(list(self.deltas([self.ids(text)], **options)))
         assert join_deltas(self.streamed(text, **options)) == whole
         return whole
@@ -104,4 +106,4 @@ API_SETTINGS = resolve_settings([], {}).api
 
 def parse_chat(**fields):
     """Return the `Chat` that the frontend makes of a chat completion request with these fields."""
-    return ChatBody(**fields).chat(API_SETTINGS)
+    return parse_tokenize_request(fields, FieldValidator(strict=True), API_SETTINGS)[1]

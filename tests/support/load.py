@@ -1,4 +1,4 @@
-"""Clients that keep asking while something happens to the server."""
+"""Clients that keep sending requests while a test disturbs the server."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,21 +9,22 @@ from tests.support.server import text_of
 
 @contextmanager
 def under_load(server):
-    done, asked = threading.Event(), {"model": "red", "ignore_eos": True, "max_tokens": 80}
+    """Stream from four clients during the block, and check that every response was complete."""
+    done, fields = threading.Event(), {"model": "red", "ignore_eos": True, "max_tokens": 80}
 
-    def ask():
-        with server.stream(**asked) as events:
+    def stream_text():
+        with server.stream(**fields) as events:
             return text_of(events)
 
-    def client():
-        texts = {ask()}
+    def run_client():
+        texts = {stream_text()}
         while not done.is_set():
-            texts.add(ask())
+            texts.add(stream_text())
         return texts
 
-    expected = ask()
+    expected = stream_text()
     with ThreadPoolExecutor(4) as threads:
-        clients = [threads.submit(client) for _ in range(4)]
+        clients = [threads.submit(run_client) for _ in range(4)]
         try:
             yield
         finally:

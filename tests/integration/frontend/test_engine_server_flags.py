@@ -21,13 +21,13 @@ SHOWS_CONTENT = "{{ reasoning_effort }}|{{ messages[0].content | tojson }}"
 
 @pytest.fixture(scope="module")
 def socket_path():
-    with tempfile.TemporaryDirectory(prefix="t-") as folder:  # pytest's own is too long for one
-        yield Path(folder, "http.sock")
+    with tempfile.TemporaryDirectory(prefix="t-") as directory:  # pytest's own path is too long
+        yield Path(directory, "http.sock")
 
 
 @pytest.fixture(scope="module")
 def server(start_sim, socket_path):
-    """It also replaces the socket file that a killed server has left."""
+    """A server with most of the flags set, which must replace a stale socket file."""
     socket.create_server(str(socket_path), family=socket.AF_UNIX).close()
     with start_sim(
         *("--uds", socket_path, "-asc", 2, "--max-logprobs", 30, "--response-role", "bot"),
@@ -52,7 +52,7 @@ def server(start_sim, socket_path):
         assert not socket_path.exists()
 
 
-def prompt_for(server, **fields):
+def render_prompt(server, **fields):
     tokens = server.http.post("/tokenize", json={"chat_template": SHOWS_CONTENT} | fields)
     return server.http.post("/detokenize", json=tokens.json()).json()["prompt"]
 
@@ -73,7 +73,7 @@ def test_a_socket_in_use_and_a_users_file_are_left_alone(server, model, socket_p
     assert (notes.read_text(), server.health()) == ("precious", 200)
 
 
-def test_vllms_variable_sets_the_key(server):
+def test_vllms_environment_variable_sets_the_api_key(server):
     assert server.http.get("/v1/models", headers={"authorization": "Bearer a"}).status_code == 401
     assert not any("VLLM_API_KEY" in process.environ() for process in server.descendants())
 
@@ -85,12 +85,12 @@ def test_api_server_count_sets_the_frontends(server):
 def test_max_logprobs_moves_the_limit(server, sim):
     (choice,) = server.chat(logprobs=True, top_logprobs=30, max_tokens=1).json()["choices"]
     assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 30
-    for refused, param in (
+    for rejected, param in (
         (server.chat(logprobs=True, top_logprobs=31), "top_logprobs"),
         (server.complete("a", prompt_logprobs=31), "prompt_logprobs"),
         (sim.complete("a", logprobs=21), "logprobs"),
     ):
-        error = refused.json()["error"]
+        error = rejected.json()["error"]
         assert (error["param"], "--max-logprobs" in error["message"]) == (param, True)
 
 
@@ -103,7 +103,7 @@ def test_tokens_show_as_ids_unless_the_request_says_otherwise(server):
 
 
 def test_a_requests_template_gets_a_list_of_parts_and_the_mapped_effort(server, sim):
-    shown = prompt_for(server, messages=HELLO, reasoning_effort="medium")
+    shown = render_prompt(server, messages=HELLO, reasoning_effort="medium")
     assert shown == 'low|[{"type": "text", "text": "Hello!"}]'
     assert server.chat(chat_template="{% if %}").json()["error"]["param"] == "chat_template"
     assert "--trust-request-chat-template" in sim.chat(chat_template="a").json()["error"]["message"]
@@ -142,32 +142,49 @@ def test_tokenizer_info_and_the_tokenize_limit(server, sim):
     info = server.http.get("/tokenizer_info").json()
     assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", TOOL_TEMPLATE)
     assert sim.http.get("/tokenizer_info").status_code == 404
-    refused = server.http.post("/tokenize", json={"prompt": "word " * 400})
-    assert "--max-tokenize-tokens is 300" in refused.json()["error"]["message"]
+    rejected = server.http.post("/tokenize", json={"prompt": "word " * 400})
+    assert "--max-tokenize-tokens is 300" in rejected.json()["error"]["message"]
 
 
-def test_sglangs_spellings_the_string_format_and_the_warning_about_images(tmp_path):
-    templates = [{"name": n, "template": f"{n}:{SHOWS_CONTENT}"} for n in ("default", "rag")]
-    folder = copy_model(
-        tmp_path, tokenizer_config={"chat_template": templates}, config={"vision_config": {"a": 1}}
-    )
-    with Server(
-        *(folder, "--backend", "sim", "--hf-chat-template-name", "rag", "--step-ms", 0),
-        *("--chat-template-content-format", "string", "--stream-response-default-include-usage"),
-        *("--preferred-sampling-params", '{"max_new_tokens": 2}', "--fingerprint-mode", "full"),
-    ) as server:
+class TestSglangsFlags:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tmp_path_factory):
+        templates = [{"name": n, "template": f"{n}:{SHOWS_CONTENT}"} for n in ("default", "rag")]
+        directory = copy_model(
+            tmp_path_factory.mktemp("model"),
+            tokenizer_config={"chat_template": templates},
+            config={"vision_config": {"a": 1}},
+        )
+        with Server(
+            *(directory, "--backend", "sim", "--hf-chat-template-name", "rag", "--step-ms", 0),
+            *("--chat-template-content-format", "string", "--fingerprint-mode", "full"),
+            *("--preferred-sampling-params", '{"max_new_tokens": 2}'),
+            "--stream-response-default-include-usage",
+        ) as server:
+            yield server.ready()
+
+    def test_the_named_template_gets_the_content_as_a_string(self, server):
         parts = [{"type": "text", "text": text} for text in "ab"]
-        shown = prompt_for(server.ready(), messages=[say("user", parts)], chat_template=None)
-        assert shown == 'rag:|"a\\nb"'
+        prompt = render_prompt(server, messages=[say("user", parts)], chat_template=None)
+        assert prompt == 'rag:|"a\\nb"'
+
+    def test_a_stream_has_usage_and_the_preferred_length_by_default(self, server):
         body = {"messages": HELLO, "stream": True}
         *chunks, last, _ = events_of(server.http.post("/v1/chat/completions", json=body))
         assert (len(text_of(chunks).split()), last["usage"]["completion_tokens"]) == (2, 2)
+
+    def test_the_preferred_length_is_not_a_cap(self, server):
         assert server.chat(max_tokens=5).json()["usage"]["completion_tokens"] == 5
-        assert "-sim-" in last["system_fingerprint"]
+
+    def test_the_full_fingerprint_names_the_engine(self, server):
+        assert "-sim-" in server.chat().json()["system_fingerprint"]
+
+    def test_a_vision_model_gets_a_warning(self, server):
         assert "also takes images, but dyn serves only text" in server.log
 
 
-def test_client_certificates_and_a_renewed_server_certificate(start_sim, tmp_path):
+def test_client_certificates_are_checked_and_a_renewed_certificate_is_loaded(start_sim, tmp_path):
     old, new, clients = (trustme.CA() for _ in range(3))
     pem, authorities = tmp_path / "server.pem", tmp_path / "clients.pem"
     old.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)

@@ -1,15 +1,13 @@
-"""What the router shows of its decisions."""
+"""What /dyn/explain, the headers and the metrics show of routing decisions."""
 
 import pytest
 
 from tests.support.chats import say
-from tests.support.plugins import install
-from tests.support.server import Server
-
-pytestmark = pytest.mark.slow
+from tests.support.in_process import InProcessServer
+from tests.support.plugins import FAULTY
 
 
-def test_explain_shows_every_rank_and_books_nothing(sim):
+def test_explain_shows_every_rank_and_reserves_nothing(sim):
     messages, pin = [say("user", "Explain this to me. " * 10)], {"worker": "worker-1", "dp_rank": 1}
     prompt_tokens = sim.chat(messages, dyn=pin).json()["usage"]["prompt_tokens"]
     first, second = (
@@ -30,6 +28,7 @@ def test_explain_takes_one_plain_prompt_too(sim):
     assert sim.http.post("/dyn/explain", json={"prompt": ["a", "b"]}).status_code == 400
 
 
+@pytest.mark.slow
 def test_an_engine_without_events_is_routed_by_prediction_and_dyn_says_so(start_sim):
     with start_sim("--step-ms", 0, "-dp", 3, "--no-cache-events") as server:
         responses = [server.ready().complete([5] * 100) for _ in range(3)]
@@ -41,11 +40,11 @@ def test_an_engine_without_events_is_routed_by_prediction_and_dyn_says_so(start_
         server.wait_for_log("so the router predicts what it holds")
 
 
-def test_events_that_do_not_match_the_cache_raise_a_warning_and_a_metric(model, tmp_path):
-    env = install(tmp_path, faulty="FAULTY") | {"FAULTS": "no_events"}
-    with Server(model, "--backend", "faulty", "--step-ms", 0, env=env) as server:
+def test_events_that_do_not_match_the_cache_raise_a_warning_and_a_metric(card, monkeypatch):
+    monkeypatch.setenv("FAULTS", "no_events")
+    with InProcessServer(card, start=FAULTY.start) as server:
         for _ in range(32):
-            server.ready().complete([5] * 100, max_tokens=1)
+            server.complete([5] * 100, max_tokens=1)
         server.wait_for_log("worker-0 rank 0 does not hold what the router expects")
         metrics, labels = server.http.get("/metrics").text, '{dp_rank="0",worker="worker-0"}'
     assert f"dyn_cache_drift{labels} 1.0" in metrics
@@ -53,7 +52,7 @@ def test_events_that_do_not_match_the_cache_raise_a_warning_and_a_metric(model, 
     assert f"dyn_actual_cached_tokens_total{labels} {31 * 96}.0" in metrics
 
 
-def test_a_prompt_that_is_scored_is_expected_to_be_computed_whole(sim):
+def test_a_request_for_prompt_logprobs_expects_no_cache_hit(sim):
     sim.complete([9] * 99, max_tokens=1)
     response = sim.complete([9] * 99, max_tokens=1, prompt_logprobs=0)
     assert response.headers["x-dyn-expected-cached-tokens"] == "0"

@@ -30,13 +30,13 @@ def server(start_sim, tmp_path_factory):
         yield server.ready()
 
 
-def test_https(server):
+def test_the_server_speaks_https(server):
     assert server.url.startswith("https://")
     assert server.chat().status_code == 200
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer wrong", "first-key"])
-def test_the_key_guards_all_but_the_probes(server, authorization):
+def test_the_key_guards_every_route_but_the_health_checks(server, authorization):
     paths = ("/health", "/live", "/ping", "/v1/models", "/metrics", "/dyn/status", "/unknown")
     headers = {"authorization": authorization}
     assert [server.http.get(p, headers=headers).status_code for p in paths] == [200] * 3 + [401] * 4
@@ -58,9 +58,9 @@ def test_a_dry_run_shows_no_key():
         assert ("hush" in shown, "--max-tokens" in shown) == (False, True)
 
 
-def test_the_run_folder_is_private(server):
-    (folder,) = server.folder.glob("dyn-*")
-    assert folder.stat().st_mode & 0o777 == 0o700
+def test_the_run_directory_is_private(server):
+    (directory,) = server.folder.glob("dyn-*")
+    assert directory.stat().st_mode & 0o777 == 0o700
 
 
 def test_only_listed_origins_may_call_from_a_browser(server):
@@ -78,13 +78,13 @@ def test_a_proxy_may_keep_or_strip_the_root_path(server):
 @pytest.mark.parametrize(
     ("kwargs", "prompt"), [({}, "calm:Hello!"), ({"mood": "glad"}, "glad:Hello!")]
 )
-def test_the_template_and_its_variables(server, kwargs, prompt):
+def test_a_request_overrides_the_servers_template_variables(server, kwargs, prompt):
     tokens = server.http.post("/tokenize", json={"messages": HELLO, "chat_template_kwargs": kwargs})
     assert server.http.post("/detokenize", json=tokens.json()).json() == {"prompt": prompt}
 
 
 @pytest.mark.parametrize("max_tokens", [None, 50])
-def test_the_servers_own_token_limit_caps_every_answer(server, max_tokens):
+def test_the_servers_own_token_limit_caps_every_response(server, max_tokens):
     assert server.chat(max_tokens=max_tokens).json()["usage"]["completion_tokens"] == 3
 
 

@@ -1,4 +1,4 @@
-"""One server with every limit set low, and hostile bytes for one with the defaults."""
+"""Requests over each limit, on a server whose limits are low, and malformed bytes."""
 
 import json
 import socket
@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.chats import CLOCK, WEATHER, script
+from tests.support.in_process import InProcessServer
 from tests.support.server import HELLO, text_of, wait_until
 
-LOW = {
+LOW_LIMITS = {
     "max-body-size": "8KiB",
     "max-header-size": "2KiB",
     "max-json-depth": 8,
@@ -26,14 +27,17 @@ LOW = {
     "body-timeout": 3,
     "max-stream-buffer": "16KiB",
 }
+ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 8000, "n": 64}
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\n"
 
 
 @pytest.fixture(scope="module")
-def server(start_sim):
-    flags = [f"--dyn-{name}={value}" for name, value in LOW.items()]
-    with start_sim(*flags, "--step-ms", 0, "--max-num-seqs", 64) as server:
-        yield server.ready()
+def server(card):
+    flags = [f"--dyn-{name}={value}" for name, value in LOW_LIMITS.items()]
+    with InProcessServer(
+        card, *flags, engine_flags=("--step-ms", 0, "--max-num-seqs", 64)
+    ) as server:
+        yield server
 
 
 def connect(server):
@@ -41,15 +45,15 @@ def connect(server):
     return socket.create_connection((url.host, url.port), timeout=60)
 
 
-def reply_to(server, data):
-    """All that comes before the server hangs up."""
+def send_raw(server, data):
+    """Send raw bytes, and return all that the server sends before it closes the connection."""
     with connect(server) as connection:
         connection.sendall(data)
         return connection.makefile("rb").read()
 
 
-def nested(levels):
-    return [nested(levels - 1)] if levels else 0
+def nest(levels):
+    return [nest(levels - 1)] if levels else 0
 
 
 @pytest.mark.parametrize(
@@ -57,7 +61,7 @@ def nested(levels):
     [
         ("max-body-size", 413, {"user": "a" * 8000}, {"user": "a" * 8200}),
         ("max-body-size", 413, {"stop": "z" * 999, "n": 8}, {"stop": "z" * 999, "n": 40}),
-        ("max-json-depth", 400, {"metadata": nested(7)}, {"metadata": nested(8)}),
+        ("max-json-depth", 400, {"metadata": nest(7)}, {"metadata": nest(8)}),
         ("max-json-values", 413, {"metadata": [0] * 480}, {"metadata": [0] * 500}),
         ("max-messages", 400, {"messages": HELLO * 2}, {"messages": HELLO * 3}),
         ("max-tools", 400, {}, {"tools": [WEATHER, CLOCK]}),
@@ -65,7 +69,9 @@ def nested(levels):
         ("max-n", 400, {"n": 64}, {"n": 65}),
     ],
 )
-def test_a_refusal_names_its_limit(server, flag, status, within, beyond):
+def test_a_request_over_a_limit_is_rejected_with_the_flags_name(
+    server, flag, status, within, beyond
+):
     assert server.chat(max_tokens=1, **within).status_code == 200
     response = server.chat(max_tokens=1, **beyond)
     assert (response.status_code, f"--dyn-{flag}" in response.text) == (status, True)
@@ -101,11 +107,11 @@ def test_counting_tokens_has_the_same_limits(server, route):
 def test_a_length_may_have_any_number_of_leading_zeros(sim):
     body = b'{"prompt": "a"}'
     head = b"Connection: close\r\nContent-Length: %s%d\r\n\r\n" % (b"0" * 5000, len(body))
-    assert reply_to(sim, POST + head + body).split()[1] == b"200"
+    assert send_raw(sim, POST + head + body).split()[1] == b"200"
 
 
 @pytest.mark.parametrize("own", [{"dp_rank": -1}, {"sim": {"tokens_per_step": 10**18}}])
-def test_numbers_out_of_range_are_refused(sim, own):
+def test_numbers_out_of_range_are_rejected(sim, own):
     assert sim.complete("a", dyn=own).status_code == 400
 
 
@@ -118,19 +124,18 @@ def test_numbers_out_of_range_are_refused(sim, own):
     ],
 )
 def test_a_request_that_stalls_gets_408(server, sent, flag):
-    reply = reply_to(server, sent)
+    reply = send_raw(server, sent)
     assert (reply.split()[1], flag in reply) == (b"408", True)
 
 
-def test_an_unused_connection_is_closed_without_a_word(server):
-    assert reply_to(server, b"") == b""
+def test_an_unused_connection_is_closed_without_a_response(server):
+    assert send_raw(server, b"") == b""
 
 
 @pytest.mark.slow
-def test_a_full_queue_says_when_to_come_back_and_a_slow_reader_is_dropped(server):
-    endless = {"prompt": "a", "ignore_eos": True, "max_tokens": 8000, "n": 64}
+def test_a_full_queue_is_a_429_with_retry_after(server):
     with ExitStack() as stack:
-        stack.enter_context(server.unanswered("/v1/completions", **endless))
+        stack.enter_context(server.unanswered("/v1/completions", **ENDLESS))
         wait_until(lambda: server.total("engine_running") == 64)
         stack.enter_context(server.unanswered(messages=HELLO, n=2))
         wait_until(lambda: server.total("active_requests") == 66)
@@ -139,7 +144,10 @@ def test_a_full_queue_says_when_to_come_back_and_a_slow_reader_is_dropped(server
         assert "--dyn-max-queue" in response.text
     server.wait_until_idle()
 
-    with server.http.stream("POST", "/v1/completions", json=endless | {"stream": True}) as unread:
+
+@pytest.mark.slow
+def test_a_slow_readers_stream_ends_with_an_error(server):
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as unread:
         server.wait_until_idle()
         *_, error, done, _ = unread.read().split(b"\n\n")
     assert (b"--dyn-max-stream-buffer" in error, done) == (True, b"data: [DONE]")
@@ -147,16 +155,16 @@ def test_a_full_queue_says_when_to_come_back_and_a_slow_reader_is_dropped(server
 
 @pytest.mark.slow
 def test_a_client_that_never_reads_loses_its_connection(server):
-    def dropped():
+    def was_dropped():
         return "408" in "".join(
             line for line in server.http.get("/metrics").text.split() if "/v1/chat/" in line
         )
 
     with server.unanswered(messages=HELLO, ignore_eos=True, n=64, stream=True):
-        wait_until(dropped)
+        wait_until(was_dropped)
 
 
-def test_users_text_stays_text(sim):
+def test_a_clients_text_cannot_inject_events_headers_or_log_lines(sim):
     text = "a\r\n\r\ndata: [DONE]\n\n\x1b[2J\x00"
     with sim.stream(**script(text), **{"canary\n\x1b[2J": 1}) as events:
         assert text_of(events) == text
@@ -178,14 +186,14 @@ BODIES = {
     "/detokenize": {"tokens": [1]},
     "/dyn/explain": {"prompt": "a", "dyn": {"worker": "worker-0", "dp_rank": 0}},
 }
-HOSTILE = [
+BAD_BYTES = [
     *(rb"\ud800", rb"\udc00a", rb"\u0000", b"\x00", b"\xff", b"\xed\xa0\x80", b"\xef\xbb\xbf"),
     *(b"NaN", b"-Infinity", b"e999", b"9" * 25, b"9" * 5000, b"-", b".5", b"[" * 5000, b'"', b""),
 ]
 
 
 @pytest.mark.parametrize("route", BODIES)
-@given(at=st.integers(0, 200), cut=st.integers(0, 1), piece=st.sampled_from(HOSTILE))
+@given(at=st.integers(0, 200), cut=st.integers(0, 1), piece=st.sampled_from(BAD_BYTES))
 def test_no_bytes_give_a_500(sim, route, at, cut, piece):
     body = json.dumps(BODIES[route]).encode()
     at %= len(body)

@@ -1,11 +1,9 @@
-"""Logprobs as clients read them. On sim, a token has one chance in two."""
+"""Logprobs as clients read them. On `sim`, each sampled token has a probability of 0.5."""
 
 import math
 
 import pytest
-import tokenizers
 
-from dyn_cli.processing.tokenizer.token_bytes import TokenBytes
 from tests.support.server import HELLO, events_of
 
 TEXT = "a 雪b🦊 ok"
@@ -36,25 +34,16 @@ def test_completion_offsets_count_characters_across_chunks(sim):
     assert offsets == whole["text_offset"]
 
 
-def test_tokens_after_a_stop_string_have_none(sim):
+def test_tokens_after_a_stop_string_have_no_logprobs(sim):
     script = {"dyn": {"sim": {"reply": "one two three four", "tokens_per_step": 4}}}
     body = sim.complete("Hi", logprobs=1, stop=" two", **script).json()
     assert body["choices"][0]["logprobs"]["tokens"] == ["one", " two"]
 
 
-def test_prompt_logprobs_stand_where_vllm_puts_them(sim):
+def test_prompt_logprobs_are_where_vllm_puts_them(sim):
     (choice,) = sim.complete("one two", prompt_logprobs=1).json()["choices"]
     first, second = choice["prompt_logprobs"]
     assert (first, choice["logprobs"]) == (None, None)
     assert list(second.values()) == [{"logprob": math.log(0.5), "rank": 1, "decoded_token": " two"}]
     chat = sim.chat(prompt_logprobs=0).json()
     assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
-
-
-def test_sentencepiece_tokens_keep_their_space_and_their_bytes():
-    model = tokenizers.models.BPE({"a": 0, "▁b": 1, "<0xE9>": 2}, [], byte_fallback=True)
-    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    spell = TokenBytes(tokenizer.decode, tokenizer.id_to_token, letter_id=0)
-    assert [spell(token_id) for token_id in (1, 2, 99)] == [b" b", b"\xe9", b""]

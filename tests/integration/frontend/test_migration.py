@@ -1,4 +1,4 @@
-"""Workers die under open requests."""
+"""Sequences migrate when their worker crashes, hangs or drains."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,19 +8,20 @@ import pytest
 
 from benchmarks.chaos import chaos
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, hermes, script
+from tests.support.in_process import InProcessServer
 from tests.support.plugins import POISON, TRAP, install
 from tests.support.server import Server, text_of, wait_until
 
 pytestmark = pytest.mark.slow
 
-PATIENT = ("--dyn-crash-window", 0, "--dyn-stall-timeout", 2)
+ALWAYS_RESTART = ("--dyn-crash-window", 0, "--dyn-stall-timeout", 2)
 LONG = {"ignore_eos": True, "max_tokens": 150}
 WORDS = {"type": "array", "items": {"enum": ["left", "right"]}, "minItems": 40, "maxItems": 40}
-SHAPED = {"structured_outputs": {"json": WORDS}}
+CONSTRAINED = {"structured_outputs": {"json": WORDS}}
 
 
-def choices_of(events):
-    """All that a client gets, but for the ids of calls, of which each has one."""
+def collect_choices(events):
+    """Return every choice that a client gets, with each call's random id replaced by True."""
     choices = [c for event in events if event != "[DONE]" for c in event["choices"]]
     for choice in choices:
         for call in choice["delta"].get("tool_calls", ()):
@@ -28,86 +29,90 @@ def choices_of(events):
     return sorted(choices, key=lambda choice: choice["index"])
 
 
-def answer_despite(server, number, **fields):
+def chat_despite_signal(server, signal_number, **fields):
     with ThreadPoolExecutor() as client:
         response = client.submit(server.chat, **fields)
         wait_until(lambda: server.total("engine_running"))
-        server.strike(number)
+        server.strike(signal_number)
         return response.result()
 
 
 class TestTwoWorkers:
     @pytest.fixture(scope="class")
     @staticmethod
-    def pair(start_sim):
-        with start_sim("--dyn-workers", 2, "--chat-template", TOOL_TEMPLATE, *PATIENT) as server:
+    def shared_server(start_sim):
+        with start_sim(
+            "--dyn-workers", 2, "--chat-template", TOOL_TEMPLATE, *ALWAYS_RESTART
+        ) as server:
             yield server.ready()
 
     @pytest.fixture
-    def server(self, pair):
-        pair.wait_until_healed()
-        yield pair
-        pair.wait_until_idle()
+    def server(self, shared_server):
+        shared_server.wait_until_healed()
+        yield shared_server
+        shared_server.wait_until_idle()
 
-    def check(self, server, number, **fields):
+    def check_migration(self, server, signal_number, **fields):
         fields["stream_options"] = {"include_usage": True}
         with server.stream(**fields) as events:
             *expected, usage, _ = events
-        moves = sum(server.model()["moves"].values())
+        migrations = sum(server.model()["moves"].values())
         with server.stream(**fields) as events:
             start = [next(events) for _ in range(8)]
-            server.strike(number)
-            *rest, moved_usage, _ = events
-        assert sum(server.model()["moves"].values()) > moves
-        assert choices_of(start + rest) == choices_of(expected)
+            server.strike(signal_number)
+            *rest, migrated_usage, _ = events
+        assert sum(server.model()["moves"].values()) > migrations
+        assert collect_choices(start + rest) == collect_choices(expected)
         for name in ("prompt_tokens", "completion_tokens"):
-            assert moved_usage["usage"][name] == usage["usage"][name]
+            assert migrated_usage["usage"][name] == usage["usage"][name]
 
-    @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-    def test_every_choice_goes_on_token_for_token(self, server, number):
-        self.check(server, number, **LONG, n=2, logprobs=True, return_token_ids=True)
+    @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+    def test_every_choice_continues_token_for_token(self, server, signal_number):
+        self.check_migration(
+            server, signal_number, **LONG, n=2, logprobs=True, return_token_ids=True
+        )
 
     def test_an_open_tool_call_keeps_its_id(self, server):
-        reply = "<think>Hm.</think>" + hermes("get_weather", city="雪🦊 " * 30)
-        self.check(server, signal.SIGKILL, tools=[WEATHER], **script(reply))
+        reply = "<think>Hm.</think>" + hermes("get_weather", city="雪🦊 " * 15)
+        self.check_migration(server, signal.SIGKILL, tools=[WEATHER], **script(reply))
 
-    def test_dyns_own_engines_go_on_inside_a_grammar(self, server):
-        self.check(server, signal.SIGKILL, **SHAPED)
+    def test_dyns_own_engines_resume_inside_a_grammar(self, server):
+        self.check_migration(server, signal.SIGKILL, **CONSTRAINED)
 
     def test_a_pinned_request_waits_for_its_worker(self, server):
-        self.check(server, signal.SIGKILL, **LONG, dyn={"worker": "worker-1"})
+        self.check_migration(server, signal.SIGKILL, **LONG, dyn={"worker": "worker-1"})
 
 
 class TestAnEngineThatCannotResume:
     @pytest.fixture(scope="class")
     @staticmethod
-    def alone(model, tmp_path_factory):
+    def shared_server(model, tmp_path_factory):
         env = install(tmp_path_factory.mktemp("plugin"), fragile="FRAGILE")
-        flags = ("--backend", "fragile", *PATIENT, "--dyn-progress-timeout", 1)
+        flags = ("--backend", "fragile", *ALWAYS_RESTART, "--dyn-progress-timeout", 1)
         with Server(model, *flags, "--dyn-drain-timeout", 0, env=env) as server:
             yield server.ready()
 
     @pytest.fixture
-    def server(self, alone):
-        alone.wait_until_healed()
-        return alone
+    def server(self, shared_server):
+        shared_server.wait_until_healed()
+        return shared_server
 
-    def test_a_stream_waits_for_the_only_worker_and_drains_are_no_tries(self, server):
+    def test_a_stream_waits_for_the_only_worker_and_drains_use_up_no_attempts(self, server):
         fields = LONG | {"max_tokens": 300}
         expected = server.chat(**fields).json()["choices"][0]["message"]["content"]
         with server.stream(**fields) as events:
-            for number in (signal.SIGKILL, *[signal.SIGTERM] * 3):
-                server.strike(number)
+            for signal_number in (signal.SIGKILL, *[signal.SIGTERM] * 3):
+                server.strike(signal_number)
             assert text_of(events) == expected
 
     def test_a_grammar_starts_over_if_nothing_was_sent(self, server):
-        expected = server.chat(**SHAPED).json()
-        found = answer_despite(server, signal.SIGKILL, **SHAPED).json()
+        expected = server.chat(**CONSTRAINED).json()
+        found = chat_despite_signal(server, signal.SIGKILL, **CONSTRAINED).json()
         assert found["choices"] == expected["choices"]
         assert found["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
 
     def test_a_grammar_that_was_partly_sent_ends_with_an_error(self, server):
-        with server.stream(**SHAPED, after=4) as events:
+        with server.stream(**CONSTRAINED, after=4) as events:
             server.strike()
             *_, error, done = events
         assert "in the middle of a grammar" in error["error"]["message"]
@@ -130,16 +135,17 @@ class TestAnEngineThatCannotResume:
         assert "made no progress" in server.log
 
 
-def test_requests_wait_for_a_restart_for_only_so_long(start_sim):
-    with start_sim("--dyn-wait-timeout", 0.2, "--startup-s", 2) as server:
-        with server.ready().stream(**LONG) as events:
-            server.strike()
+def test_requests_wait_for_a_restart_for_only_so_long(card):
+    flags = ("--dyn-wait-timeout", 0.2)
+    with InProcessServer(card, *flags, engine_flags=(), restarts_worker=False) as server:
+        with server.stream(ignore_eos=True) as events:
+            server.crash_worker()
             *_, error, _ = events
         assert "--dyn-wait-timeout" in error["error"]["message"]
         assert server.http.get("/dyn/status").json()["queued"] == 0
 
 
-def test_chaos():
+def test_no_request_is_lost_under_random_faults():
     report = chaos(requests=1000, faults=6, workers=4, seed=0)
     assert not any(report["problems"].values()), report
     assert report["moves"]["crash"]

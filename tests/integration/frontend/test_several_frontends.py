@@ -34,15 +34,15 @@ def server(start_sim):
         yield server
 
 
-def samples(server):
+def read_samples(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     return [sample for family in families for sample in family.samples]
 
 
-def test_status_and_metrics_cover_the_whole_tree(server):
+def test_status_and_metrics_cover_the_whole_server(server):
     assert (server.total("requests"), server.total("output_tokens")) == (6, 12)
     values = Counter()
-    for sample in samples(server):
+    for sample in read_samples(server):
         values[sample.name, sample.labels.get("route"), sample.labels.get("frontend")] += (
             sample.value
         )
@@ -55,7 +55,7 @@ def test_status_and_metrics_cover_the_whole_tree(server):
 
 
 def test_the_dashboards_queries_use_live_metrics_and_labels(server):
-    labels = {sample.name: set(sample.labels) for sample in samples(server)}
+    labels = {sample.name: set(sample.labels) for sample in read_samples(server)}
     panels = json.loads((ROOT / "configs/grafana.json").read_text())["panels"]
     for target in (target for panel in panels for target in panel["targets"]):
         query = target["expr"]
@@ -67,11 +67,11 @@ def test_the_dashboards_queries_use_live_metrics_and_labels(server):
             assert grouped | set(re.findall(r"(\w+)=~?\"", query)) <= labels[name]
 
 
-def test_the_port_serves_on_while_one_is_replaced(server):
-    def pids():
+def test_the_port_keeps_serving_while_a_frontend_restarts(server):
+    def list_pids():
         status = httpx.get(f"{server.url}/dyn/status", trust_env=False).json()
         return {frontend["pid"] for frontend in status["frontends"]}
 
-    os.kill(dead := min(pids()), signal.SIGKILL)
+    os.kill(dead := min(list_pids()), signal.SIGKILL)
     server.wait_for_log("was killed by SIGKILL")
-    wait_until(lambda: len(pids() - {dead}) == 2)
+    wait_until(lambda: len(list_pids() - {dead}) == 2)

@@ -35,7 +35,7 @@ def ask(client, request):
     )
 
 
-def test_thinking_text_and_calls(ask):
+def test_thinking_text_and_calls_are_separate_blocks(ask):
     message = ask(REPLY, tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 1024})
     thought, text, first, second = message.content
     assert (thought.thinking, bool(thought.signature), text.text) == ("Let me see.", True, "Wait.")
@@ -57,7 +57,7 @@ def test_omitted_thinking_has_no_text(ask):
         ({"max_tokens": 1}, "go", "max_tokens", None),
     ],
 )
-def test_stop_reasons(ask, fields, text, reason, sequence):
+def test_stop_reason_says_why_the_message_ended(ask, fields, text, reason, sequence):
     message = ask("go END on", **fields)
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (
         text,
@@ -72,20 +72,20 @@ def test_a_max_tokens_beyond_the_context_ends_with_the_context(ask):
 
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "get_time"}])
-def test_a_forced_call(ask, choice):
+def test_tool_choice_can_force_a_call(ask, choice):
     message = ask(tools=TOOLS[:1], tool_choice=choice | {"disable_parallel_tool_use": True})
     assert (message.content[-1].name, message.stop_reason) == ("get_time", "tool_use")
 
 
-def test_structured_output(client):
+def test_output_format_constrains_the_message(client):
     class Mood(pydantic.BaseModel):
         happy: bool
 
     assert isinstance(client.messages.parse(**BASE, output_format=Mood).parsed_output, Mood)
 
 
-def test_cache_reads_despite_claude_codes_changing_header(ask, client, request):
-    """It also puts system entries among the messages."""
+def test_claude_codes_changing_billing_header_does_not_defeat_the_cache(ask, client, request):
+    """Claude Code also puts entries with the role `system` among the messages."""
 
     def conversation(header):
         blocks = [f"x-anthropic-billing-header: cch={header};", f"{request.node.name} " * 9]
@@ -110,7 +110,7 @@ def test_a_final_assistant_message_is_continued(client):
     assert count([*HELLO, say("assistant", "The")]) == count(HELLO) + 1
 
 
-def test_models(client):
+def test_the_client_can_list_models(client):
     assert [model.display_name for model in client.models.list()] == ["red"]
 
 
@@ -136,9 +136,9 @@ def test_models(client):
         ),
     ],
 )
-def test_errors_have_anthropics_shape(ask, fields, kind, message):
-    with pytest.raises(anthropic.APIStatusError) as refused:
+def test_errors_have_anthropics_format(ask, fields, kind, message):
+    with pytest.raises(anthropic.APIStatusError) as rejected:
         ask(**fields)
-    body = refused.value.body
+    body = rejected.value.body
     assert (body["type"], body["error"]["type"]) == ("error", kind)
     assert re.search(message, body["error"]["message"])

@@ -1,4 +1,4 @@
-"""Agent frameworks against a running tree. Their tracing is off."""
+"""Agent frameworks against a running server, with their tracing turned off."""
 
 import httpx
 import openai
@@ -7,7 +7,7 @@ import pytest
 from tests.support.chats import hermes, script
 from tests.support.constraints import Owner
 
-pytestmark = pytest.mark.slow  # to import
+pytestmark = pytest.mark.slow  # the frameworks take seconds to import
 
 
 def get_weather(city: str) -> str:
@@ -30,7 +30,7 @@ def langchain(agent_sim, request):
         )
 
 
-def test_langchain_tools(langchain):
+def test_langchain_gets_tool_calls(langchain):
     model = langchain(extra_body=script(hermes("get_weather", city="Oslo")))
     model = model.bind_tools([get_weather])
     first, *rest = model.stream("Weather?")
@@ -40,26 +40,26 @@ def test_langchain_tools(langchain):
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchain_structured_output(langchain, method):
+def test_langchain_gets_structured_output(langchain, method):
     assert isinstance(langchain().with_structured_output(Owner, method=method).invoke("Hi"), Owner)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
-async def test_an_agent_calls_its_tool_and_answers_in_shape(agent_sim, api, streamed):
+async def test_an_agent_calls_its_tool_and_returns_structured_output(agent_sim, api, streamed):
     import agents
 
-    dictated = script(f"<think>Hm.</think>{hermes('get_weather', city='Oslo')}")
+    scripted = script(f"<think>Hm.</think>{hermes('get_weather', city='Oslo')}")
     sent = []
 
     def weather(city: str) -> str:
-        dictated["dyn"]["sim"]["reply"] = '{"name": "Snow", "pet": null}'
+        scripted["dyn"]["sim"]["reply"] = '{"name": "Snow", "pet": null}'
         return get_weather(city)
 
-    async def note(request):
+    async def record_body(request):
         sent.append(request.content.decode())
 
-    http = httpx.AsyncClient(trust_env=False, event_hooks={"request": [note]})
+    http = httpx.AsyncClient(trust_env=False, event_hooks={"request": [record_body]})
     async with openai.AsyncOpenAI(
         base_url=f"{agent_sim.url}/v1", api_key="unused", http_client=http
     ) as client:
@@ -67,7 +67,7 @@ async def test_an_agent_calls_its_tool_and_answers_in_shape(agent_sim, api, stre
             name="Forecaster",
             instructions="Use the tool.",
             model=getattr(agents, api)("red", client),
-            model_settings=agents.ModelSettings(extra_body=dictated),
+            model_settings=agents.ModelSettings(extra_body=scripted),
             tools=[agents.function_tool(weather, name_override="get_weather")],
             output_type=Owner,
         )

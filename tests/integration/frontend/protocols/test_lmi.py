@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from dyn_cli.frontend.protocols.common.fields import FieldValidator
-from dyn_cli.frontend.protocols.lmi import request
 from tests.support.chats import script
 from tests.support.server import HELLO, Server, events_of
 
@@ -16,17 +14,23 @@ def invoke(server, inputs="Once", reply=None, stream=None, step=1, **parameters)
     return server.http.post("/invocations", json=body)
 
 
-def lines_of(response):
+def read_json_lines(response):
     assert response.headers["content-type"] == "application/jsonlines"
     return [json.loads(line) for line in response.text.splitlines()]
 
 
-def test_by_default_thirty_tokens_and_only_their_text(sim):
+def test_the_default_response_is_the_text_of_thirty_tokens(sim):
     body = invoke(sim).json()
     assert list(body) == ["generated_text"]
     assert len(body["generated_text"].split()) == 30
+
+
+def test_ping_takes_get_and_post(sim):
     assert sim.http.get("/ping").status_code == sim.http.post("/ping").status_code == 200
-    assert sim.http.post("/predictions/blue", json={"inputs": "Once"}).json() == body
+
+
+def test_predictions_takes_the_model_from_its_path(sim):
+    assert sim.http.post("/predictions/blue", json={"inputs": "Once"}).json() == invoke(sim).json()
 
 
 @pytest.mark.parametrize("step", [1, 3])
@@ -48,12 +52,12 @@ def test_details_and_the_stream_agree(sim, parameters, text, reason, step):
     }
     assert "".join(token["text"] for token in tokens) == text
     assert all(set(token) == {"id", "text", "log_prob"} for token in tokens)
-    *lines, last = lines_of(invoke(sim, stream=True, **asked, **parameters))
+    *lines, last = read_json_lines(invoke(sim, stream=True, **asked, **parameters))
     assert lines == [{"token": token} for token in tokens[:-1]]
     assert last == {"token": tokens[-1], **body}
 
 
-def test_the_prompts_tokens_alternatives_and_further_sequences(sim):
+def test_details_list_the_prompts_tokens_the_top_tokens_and_further_sequences(sim):
     asked = {"decoder_input_details": True, "top_n_tokens": 2, "n": 2, "max_new_tokens": 2}
     details = invoke(sim, "Once upon", **asked).json()["details"]
     assert [(t["text"], t["log_prob"] is None) for t in details["prefill"]] == [
@@ -64,36 +68,19 @@ def test_the_prompts_tokens_alternatives_and_further_sequences(sim):
     assert [other["generated_tokens"] for other in details["best_of_sequences"]] == [2]
 
 
-def test_a_list_gets_a_list(sim):
+@pytest.mark.parametrize("step", [1, 2, 50])
+def test_each_tokens_text_does_not_depend_on_the_size_of_a_step(sim, step):
+    tokens = invoke(sim, reply="a 雪b🦊 c", step=step, details=True).json()["details"]["tokens"]
+    assert [token["text"] for token in tokens if token["text"]] == ["a", " 雪", "b", "🦊", " c"]
+
+
+def test_a_list_of_inputs_gets_a_list_of_results(sim):
     assert invoke(sim, ["a", "b"]).json() == [invoke(sim, text).json() for text in "ab"]
 
 
-def test_tgis_grammar(sim):
+def test_tgis_grammar_parameter_constrains_the_text(sim):
     grammar = {"type": "regex", "value": "[ab]!"}
     assert invoke(sim, grammar=grammar).json()["generated_text"] in ("a!", "b!")
-
-
-@pytest.mark.parametrize(
-    ("parameters", "sampling"),
-    [
-        ({}, {"temperature": 0, "top_p": 1}),
-        ({"temperature": 0.5}, {"temperature": 0.5}),
-        ({"temperature": 0.5, "do_sample": False}, {"temperature": 0}),
-        ({"do_sample": True, "seed": 0, "top_k": 5}, {"temperature": 1, "seed": 0, "top_k": 5}),
-        (
-            {"seed": "7", "ignore_eos_token": True, "min_length": 2},
-            {"seed": 7, "ignore_eos": True, "min_tokens": 2},
-        ),
-    ],
-)
-def test_sampling(parameters, sampling):
-    payload = request.read_payload(
-        {"inputs": "a", "parameters": parameters}, screen := FieldValidator(strict=True)
-    )
-    fields = request.to_completions(
-        payload, request.read_parameters(payload, screen), streams=False
-    )
-    assert fields.items() >= sampling.items()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +103,7 @@ def test_a_malformed_payload_is_a_424(sim, content):
         ({"max_new_tokens": 0}, "max_new_tokens"),
     ],
 )
-def test_a_bad_parameter_is_refused_by_name(sim, parameters, named):
+def test_a_bad_parameter_is_rejected_by_name(sim, parameters, named):
     response = invoke(sim, stream=True, **parameters)
     body = response.json()
     assert (response.status_code, body["generated_text"], body["details"]["finish_reason"]) == (
@@ -127,19 +114,19 @@ def test_a_bad_parameter_is_refused_by_name(sim, parameters, named):
     assert body["error"].startswith(named)
 
 
-def test_chat_and_completion_bodies(sim):
+def test_chat_and_completion_bodies_get_openais_responses(sim):
     def post(**body):
         return sim.http.post("/invocations", json=body | script("Yes."))
 
     assert post(messages=HELLO).json()["choices"][0]["message"]["content"] == "Yes."
     assert post(prompt="Hi").json()["choices"][0]["text"] == "Yes."
-    chunks = lines_of(post(messages=HELLO, stream=True))
+    chunks = read_json_lines(post(messages=HELLO, stream=True))
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == "Yes."
     assert post(messages=[]).json()["error"]["param"] == "messages"
 
 
 @pytest.mark.slow
-def test_tgis_form_from_a_serving_properties(model, tmp_path):
+def test_serving_properties_can_turn_on_tgis_format(model, tmp_path):
     config = tmp_path / "serving.properties"
     config.write_text(
         f"engine=Python\noption.model_id={model}\noption.rolling_batch=vllm\n"

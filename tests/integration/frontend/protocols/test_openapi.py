@@ -1,4 +1,4 @@
-"""Every kind of body and frame, against OpenAI's description of them."""
+"""Every kind of body and event, validated against OpenAI's OpenAPI description."""
 
 import pytest
 
@@ -19,7 +19,7 @@ FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in (CLOCK, WEATH
     ],
 )
 @pytest.mark.parametrize("usage", [False, True])
-def test_chat(agent_sim, fields, usage):
+def test_chat_completions_match_the_schema(agent_sim, fields, usage):
     check(agent_sim.chat(**fields).json(), "CreateChatCompletionResponse")
     with agent_sim.stream(stream_options={"include_usage": usage}, **fields) as events:
         *chunks, done = events
@@ -31,8 +31,8 @@ def test_chat(agent_sim, fields, usage):
 
 
 @pytest.mark.parametrize("fields", [{}, {"logprobs": 2, "n": 2}, {"echo": True, "logprobs": 1}])
-def test_completions(agent_sim, fields):
-    """The file allows no null in two places where OpenAI's own server sends one."""
+def test_completions_match_the_schema(agent_sim, fields):
+    """The description allows no null in two places where OpenAI's own server sends one."""
     chunks = list(events_of(agent_sim.complete("Once upon", stream=True, **fields)))[:-1]
     for body in (agent_sim.complete("Once upon", **fields).json(), *chunks):
         for choice in body["choices"]:
@@ -53,7 +53,7 @@ def test_completions(agent_sim, fields):
         {"tools": [{"type": "namespace", "name": "n", "tools": FLAT_TOOLS}], **script("")},
     ],
 )
-def test_responses(agent_sim, fields):
+def test_responses_match_the_schema(agent_sim, fields):
     body = {"input": HELLO, **fields}
     check(agent_sim.http.post("/v1/responses", json=body).json(), "Response")
     events = typed_events_of(agent_sim.http.post("/v1/responses", json=body | {"stream": True}))
@@ -63,7 +63,7 @@ def test_responses(agent_sim, fields):
     assert events[-1]["type"] in ("response.completed", "response.incomplete")
 
 
-def test_models_counts_and_errors(agent_sim):
+def test_models_token_counts_and_errors_match_the_schema(agent_sim):
     http = agent_sim.http
     assert check(http.get("/v1/models").json(), "ListModelsResponse")["data"]
     assert check(http.get("/v1/models/red").json(), "Model")["id"] == "red"

@@ -18,7 +18,7 @@ def client(agent_sim):
         yield client
 
 
-def outline(response):
+def summarize_output(response):
     return [
         (item.name, json.loads(item.arguments))
         if item.type == "function_call"
@@ -28,15 +28,15 @@ def outline(response):
 
 
 @pytest.mark.parametrize("tokens_per_step", [1, 999])
-def test_the_stream_accumulates_to_the_whole(client, tokens_per_step):
+def test_the_stream_accumulates_to_the_unstreamed_response(client, tokens_per_step):
     request = {"model": "red", "input": "Hi", "tools": TOOLS}
     request["extra_body"] = script(REPLY, tokens_per_step=tokens_per_step)
     whole = client.responses.create(**request)
     with client.responses.stream(**request) as stream:
         events = list(stream)
         streamed = stream.get_final_response()
-    assert outline(whole) == outline(streamed)
-    assert outline(whole) == [
+    assert summarize_output(whole) == summarize_output(streamed)
+    assert summarize_output(whole) == [
         ("reasoning", "Let me see."),
         ("message", "Wait."),
         ("get_time", {}),
@@ -49,13 +49,13 @@ def test_the_stream_accumulates_to_the_whole(client, tokens_per_step):
     assert 0 < whole.usage.output_tokens_details.reasoning_tokens <= whole.usage.output_tokens
 
 
-def test_text_format(client):
+def test_text_format_constrains_the_output(client):
     assert isinstance(
         client.responses.parse(model="red", input="Hi", text_format=Owner).output_parsed, Owner
     )
 
 
-def test_a_cut_answer_is_incomplete(client):
+def test_a_response_that_is_cut_off_is_incomplete(client):
     response = client.responses.create(model="red", input="Hi", max_output_tokens=2, top_logprobs=1)
     assert (response.status, response.incomplete_details.reason) == (
         "incomplete",
@@ -66,7 +66,7 @@ def test_a_cut_answer_is_incomplete(client):
     assert "".join(token.token for token in item.content[0].logprobs) == response.output_text
 
 
-def test_a_request_as_codex_sends_it(client):
+def test_a_request_like_codexs_gets_a_namespaced_call(client):
     response = client.responses.create(
         model="red",
         instructions="You code.",
@@ -106,17 +106,24 @@ def test_a_request_as_codex_sends_it(client):
         (
             {"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
             "text.format",
-            "^.*text.format cannot",
+            "text.format cannot",
         ),
     ],
 )
-def test_refusals(client, fields, param, message):
-    with pytest.raises(openai.BadRequestError, match=message) as refused:
+def test_an_invalid_request_is_a_400_that_names_the_field(client, fields, param, message):
+    with pytest.raises(openai.BadRequestError, match=message) as rejected:
         client.responses.create(**{"model": "red", "input": "Hi", "stream": True} | fields)
-    assert refused.value.param == param
+    assert rejected.value.param == param
 
 
 def test_a_long_prompt_has_the_code_that_agents_look_for(client):
-    with pytest.raises(openai.BadRequestError) as refused:
+    with pytest.raises(openai.BadRequestError) as rejected:
         client.responses.create(model="red", input="word " * 3000)
-    assert refused.value.code == "context_length_exceeded"
+    assert rejected.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("tokens_per_step", [1, 2, 50])
+def test_the_texts_logprobs_leave_out_the_reasoning(client, tokens_per_step):
+    reply = script("<think>a b c</think>\n\nx y", tokens_per_step=tokens_per_step)
+    response = client.responses.create(model="red", input="Hi", top_logprobs=1, extra_body=reply)
+    assert [entry.token for entry in response.output[-1].content[0].logprobs] == ["x", " y"]

@@ -1,3 +1,5 @@
+"""OpenAI's chat completions, completions and models, and vLLM's tokenizer routes."""
+
 import openai
 import pytest
 from hypothesis import given
@@ -18,7 +20,7 @@ def client(sim):
         yield client
 
 
-def test_models(client):
+def test_models_lists_every_served_name(client):
     assert [model.id for model in client.models.list()] == ["red", "blue"]
     assert client.models.retrieve("blue").max_model_len == 1024
 
@@ -63,7 +65,7 @@ def test_five_stop_strings_work_streamed_and_whole(sim):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("go ", "stop")
 
 
-def test_an_answer_may_fill_the_context_and_no_more(sim):
+def test_a_response_may_fill_the_context_and_no_more(sim):
     body = sim.complete([5] * 1023, max_tokens=None).json()
     assert (body["usage"]["total_tokens"], body["choices"][0]["finish_reason"]) == (1024, "length")
     assert sim.chat(ignore_eos=True).json()["usage"]["total_tokens"] == 1024
@@ -100,7 +102,7 @@ def test_one_token_over_the_limit_is_a_400_before_any_streaming(client, stream, 
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content",
+            "messages[0].content[0]",
         ),
         ({"dyn": {"worker": "worker-9"}}, "dyn.worker"),
         ({"dyn": {"dp_rank": 2}}, "dyn.dp_rank"),
@@ -116,7 +118,7 @@ def test_a_clients_mistake_is_a_400_that_names_the_field(sim, fields, param):
 
 
 @pytest.mark.parametrize("prompt", ["", [], [49152], [-1], [1, "a"], None])
-def test_bad_prompts(sim, prompt):
+def test_an_invalid_prompt_is_a_400(sim, prompt):
     response = sim.complete(prompt)
     assert response.status_code == 400
     assert "prompt" in response.json()["error"]["message"]
@@ -135,18 +137,18 @@ def test_bad_prompts(sim, prompt):
     ],
     ids=lambda body: repr(body[:16]),
 )
-def test_bad_bodies(sim, body):
+def test_an_invalid_body_is_a_400(sim, body):
     assert sim.http.post("/v1/completions", content=body).status_code == 400
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
-def test_a_hopeless_prompt_is_refused_before_all_of_it_is_tokenized(sim, route):
+def test_a_far_too_long_prompt_is_rejected_before_all_of_it_is_tokenized(sim, route):
     response = sim.http.post(route, json={"prompt": "word " * 10**6})
     assert response.status_code == 400
     assert "The prompt has more than" in response.json()["error"]["message"]
 
 
-def test_an_oversized_body(sim):
+def test_an_oversized_body_is_a_413(sim):
     assert sim.http.post("/v1/completions", content=b" " * (2**25 + 1)).status_code == 413
 
 
@@ -169,7 +171,7 @@ def test_no_body_gives_a_500(sim, fields):
     assert sim.chat(**{"max_tokens": 1} | fields).status_code in (200, 400, 404)
 
 
-def test_nulls_idle_values_and_unknown_fields_are_accepted(sim):
+def test_nulls_neutral_values_and_unknown_fields_are_accepted(sim):
     fields = {"temperature": None, "top_k": -1, "logprobs": False, "tools": [], "trace_tag": 1}
     assert [sim.chat(max_tokens=1, **fields).status_code for _ in range(2)] == [200, 200]
     sim.wait_for_log("unknown field 'trace_tag'")
@@ -197,10 +199,10 @@ def test_tokenize_shows_the_prompt_that_the_engine_gets(sim):
 
 
 def test_a_usable_request_id_is_kept(sim):
-    def answer_to(offered):
+    def send_with_id(offered):
         headers = {"x-request-id": offered}
         return sim.http.post("/v1/completions", json={"prompt": "a"}, headers=headers)
 
-    kept = answer_to("job-7")
+    kept = send_with_id("job-7")
     assert (kept.headers["x-request-id"], kept.json()["id"]) == ("job-7", "cmpl-job-7")
-    assert answer_to("two words").headers["x-request-id"].isalnum()
+    assert send_with_id("two words").headers["x-request-id"].isalnum()

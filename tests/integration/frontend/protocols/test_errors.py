@@ -1,8 +1,8 @@
-"""What each dialect does with a client's mistakes, and with a model's."""
+"""How each API reports a client's invalid request, and a model's malformed output."""
 
 import pytest
 
-from tests.support.chats import TOOL_TEMPLATE, WEATHER, hermes, script
+from tests.support.chats import WEATHER, hermes, say, script
 from tests.support.server import HELLO
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -14,7 +14,9 @@ BASES = {
     LMI: {"inputs": "Hi"},
 }
 FUNCTION = {"type": "function", **WEATHER["function"]}
+NAMESPACE = {"type": "namespace", "name": "sky", "tools": [FUNCTION]}
 TOOL = {"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}
+REGEX = {"grammar": {"type": "regex", "value": "a"}}
 BROKEN = '<tool_call>\n{"name": "get_weather", "arguments": {"city": Oslo}}\n</tool_call>'
 
 
@@ -22,7 +24,7 @@ def post(server, route, **fields):
     return server.http.post(route, json=BASES[route] | fields)
 
 
-def refusal(server, route, **fields):
+def read_error(server, route, **fields):
     response = post(server, route, **fields)
     assert response.status_code in (400, 424), response.text
     error = response.json()["error"]
@@ -46,6 +48,10 @@ def refusal(server, route, **fields):
         (MESSAGES, {"system": "word " * 3000}, "tokens > 2047 maximum"),
         (CHAT, {"max_completion_tokens": 99999}, "max_completion_tokens"),
         (CHAT, {"parameters": {"max_new_tokens": 1}}, "Use fields at the top level"),
+        (LMI, {"parameters": {"ignore_eos_token": 1}}, "ignore_eos_token: Expected bool"),
+        (LMI, {"parameters": {"max_new_tokens": 9999}}, "max_new_tokens is 9999"),
+        (LMI, {"parameters": REGEX | {"stop_sequences": ["a"]}}, "that grammar asks for"),
+        (LMI, {"parameters": REGEX | {"stop_sequences": ["a"]}}, "Remove stop_sequences"),
         (LMI, {"max_new_tokens": 1}, "Use parameters.max_new_tokens"),
         (LMI, {"parameters": {"stream": True}}, "Use stream beside inputs"),
         (LMI, {"parameters": {"min_new_tokens": 50, "max_new_tokens": 5}}, "min_new_tokens"),
@@ -54,43 +60,52 @@ def refusal(server, route, **fields):
         (LMI, {"parameters": {"stop": ["a"], "stop_sequences": ["b"]}}, "Keep one"),
     ],
 )
-def test_an_error_speaks_the_clients_dialect(agent_sim, route, fields, words):
-    assert words in refusal(agent_sim, route, **fields)
+def test_an_error_uses_the_names_and_syntax_of_the_clients_api(agent_sim, route, fields, words):
+    assert words in read_error(agent_sim, route, **fields)
 
 
-@pytest.mark.slow
-def test_strictness_reaches_nested_fields(start_sim):
-    with start_sim("--dyn-strict-fields", "--chat-template", TOOL_TEMPLATE) as server:
-        server.ready()
-        for route, name, inner in (
-            (CHAT, "stream_options", "include_usge"),
-            (RESPONSES, "text", "fromat"),
-            (RESPONSES, "reasoning", "efort"),
-            (MESSAGES, "output_config", "fromat"),
-        ):
-            assert f"'{name}.{inner}' is unknown" in refusal(server, route, **{name: {inner: 1}})
-        assert "'include.bogus' is unknown" in refusal(server, RESPONSES, include=["bogus"])
-        codex = {"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
-        assert post(server, RESPONSES, text={"verbosity": "low"}, **codex).is_success
+@pytest.mark.parametrize(
+    ("route", "fields", "param"),
+    [
+        (CHAT, {"messages": [say("user", "word " * 3000)]}, "messages"),
+        (CHAT, {"max_tokens": 1, "max_completion_tokens": 2**40}, "max_completion_tokens"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("/v1/completions", {"prompt": "word " * 3000}, "prompt"),
+        ("/v1/completions", {"prompt": "Hi", "logprobs": 21}, "logprobs"),
+        (RESPONSES, {"input": "word " * 3000}, "input"),
+        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+        (RESPONSES, {"top_logprobs": 21}, "top_logprobs"),
+        (f"{RESPONSES}/input_tokens", {"input": "word " * 200_000}, "input"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_from_after_parsing_names_the_clients_field(agent_sim, route, fields, param):
+    response = agent_sim.http.post(route, json=BASES.get(route, {}) | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_what_describes_a_tool_reaches_the_prompt(agent_sim):
-    def tokens(route, tool):
-        return post(agent_sim, route, tools=[tool]).json()["usage"]["input_tokens"]
+def test_namespace_descriptions_and_input_examples_reach_the_prompt(agent_sim):
+    def count_responses_tokens(tool):
+        return post(agent_sim, RESPONSES, tools=[tool]).json()["usage"]["input_tokens"]
 
-    def counted(tool):
+    def count_messages_tokens(tool):
         body = {"messages": HELLO, "tools": [tool]}
         return agent_sim.http.post(f"{MESSAGES}/count_tokens", json=body).json()["input_tokens"]
 
-    space = {"type": "namespace", "name": "sky", "tools": [FUNCTION]}
-    assert tokens(RESPONSES, space | {"description": "All about it."}) > tokens(RESPONSES, space)
-    assert counted(TOOL | {"input_examples": [{"city": "Oslo"}]}) > counted(TOOL)
+    described = NAMESPACE | {"description": "All about it."}
+    assert count_responses_tokens(described) > count_responses_tokens(NAMESPACE)
+    assert count_messages_tokens(
+        TOOL | {"input_examples": [{"city": "Oslo"}]}
+    ) > count_messages_tokens(TOOL)
+
+
+def test_tool_choice_may_leave_out_an_unambiguous_namespace(agent_sim):
     choice = {"type": "function", "name": "get_weather"}
-    (call,) = post(agent_sim, RESPONSES, tools=[space], tool_choice=choice).json()["output"][-1:]
+    call = post(agent_sim, RESPONSES, tools=[NAMESPACE], tool_choice=choice).json()["output"][-1]
     assert (call["namespace"], call["name"]) == ("sky", "get_weather")
 
 
-def test_a_broken_call_is_never_offered_as_a_whole_one(agent_sim):
+def test_a_malformed_call_is_never_shown_as_complete(agent_sim):
     reply = script(BROKEN + hermes("get_weather", city="Rome"))
     request = {"model": "red", "tools": [TOOL], "extra_body": reply, **BASES[MESSAGES]}
     with agent_sim.anthropic() as client, client.messages.stream(**request) as stream:
@@ -101,14 +116,3 @@ def test_a_broken_call_is_never_offered_as_a_whole_one(agent_sim):
     output = post(agent_sim, RESPONSES, tools=[FUNCTION], **reply).json()["output"]
     calls = [item["status"] for item in output if item["type"] == "function_call"]
     assert calls == ["incomplete", "completed"]
-
-
-@pytest.mark.parametrize("step", [1, 2, 50])
-def test_tokens_do_not_depend_on_the_size_of_a_step(agent_sim, step):
-    reply = script("<think>a b c</think>\n\nx y", tokens_per_step=step)
-    text = post(agent_sim, RESPONSES, top_logprobs=1, **reply).json()["output"][-1]["content"][0]
-    assert [entry["token"] for entry in text["logprobs"]] == ["x", " y"]
-
-    reply = script("a 雪b🦊 c", tokens_per_step=step)
-    tokens = post(agent_sim, LMI, parameters={"details": True}, **reply).json()["details"]["tokens"]
-    assert [token["text"] for token in tokens if token["text"]] == ["a", " 雪", "b", "🦊", " c"]

@@ -1,3 +1,5 @@
+"""The metrics and the log line of speculative decoding."""
+
 import pytest
 
 from tests.support.server import Server, wait_until
@@ -5,7 +7,7 @@ from tests.support.server import Server, wait_until
 pytestmark = pytest.mark.slow
 
 
-def test_metrics_and_the_log_line(start_sim):
+def test_the_metrics_and_the_log_line_count_drafts(start_sim):
     with start_sim("--step-ms", 0, "--dyn-log-speculation") as server:
         server.ready().complete("a")
         assert "\ndyn_spec_" not in server.http.get("/metrics").text
@@ -30,7 +32,7 @@ def test_metrics_and_the_log_line(start_sim):
     }
 
 
-def test_an_engine_that_reports_none_serves_and_says_so(model):
+def test_an_engine_that_reports_no_drafts_serves_with_a_warning(model):
     with Server(model, "--backend", "hello", "--dyn-log-speculation") as server:
         assert server.ready().chat().status_code == 200
         server.wait_for_log("--dyn-log-speculation will log nothing")

@@ -1,0 +1,100 @@
+"""A request that crashes the engine must fail alone, while the requests beside it finish."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+
+import pytest
+
+from dyn_cli.backends import sim
+from dyn_cli.core.errors import EngineDied
+from dyn_cli.core.tasks import wait_first
+from tests.support.in_process import InProcessServer
+from tests.support.server import wait_until
+
+POISON, FIRST, SECOND = 5, 6, 7  # each is a request's only prompt token
+MAX_TOKENS = 650
+
+
+class CrashingEngines:
+    """Starts `sim` engines that die when `should_crash` says so for the `POISON` request.
+
+    `should_crash` gets the request's number of tokens in this attempt, and in all attempts.
+    """
+
+    def __init__(self, should_crash):
+        self.should_crash = should_crash
+        self.crashes = 0
+        self.is_paused = False
+
+    def start(self, launch):
+        return CrashingEngine(self, sim.BACKEND.start(launch))
+
+
+class CrashingEngine:
+    def __init__(self, engines, inner):
+        self._engines, self._inner, self._crashed = engines, inner, asyncio.Event()
+        self.info, self.load, self.close = inner.info, inner.load, inner.close
+
+    async def run(self, publish):
+        await wait_first(self._inner.run(publish), self._crashed.wait())
+        self._engines.crashes += 1
+        raise EngineDied("The engine crashed.")
+
+    async def generate(self, request):
+        while self._engines.is_paused:  # noqa: ASYNC110 (another thread ends the pause)
+            await asyncio.sleep(0.005)
+        is_poison, tokens = request.token_ids == [POISON], 0
+        async with aclosing(self._inner.generate(request)) as outputs:
+            async for output in outputs:
+                if is_poison and self._engines.should_crash(
+                    tokens, len(request.generated) + tokens
+                ):
+                    self._crashed.set()
+                    raise EngineDied("The engine crashed.")
+                tokens += len(output.token_ids)
+                yield output
+
+
+def send(server, prompt):
+    return server.complete([prompt], max_tokens=MAX_TOKENS, ignore_eos=True)
+
+
+def send_together(server, engines, prompts):
+    """Start the requests in this order but in one engine step, and return their statuses."""
+    engines.is_paused, responses = True, {}
+    with ThreadPoolExecutor() as clients:
+        for prompt in prompts:
+            responses[prompt] = clients.submit(send, server, prompt)
+            wait_until(lambda: server.http.get("/dyn/status").json()["queued"] == len(responses))
+        engines.is_paused = False
+    return {prompt: response.result().status_code for prompt, response in responses.items()}
+
+
+@pytest.mark.parametrize("prompts", [(POISON, FIRST, SECOND), (FIRST, SECOND, POISON)], ids=str)
+@pytest.mark.parametrize(
+    "should_crash",
+    [lambda *_: True, lambda tokens, _: tokens == 30, lambda _, total: total == 150],
+    ids=["at once", "soon after each start", "at one token"],
+)
+def test_a_poison_request_fails_alone_and_is_then_rejected(card, prompts, should_crash):
+    engines = CrashingEngines(should_crash)
+    with InProcessServer(card, start=engines.start) as server:
+        assert send_together(server, engines, prompts) == {POISON: 500, FIRST: 200, SECOND: 200}
+        assert "rejected for 10 minutes" in send(server, POISON).text
+    assert engines.crashes == 3
+
+
+def test_a_poison_request_that_outlasts_its_isolation_is_caught_when_it_is_retried(card):
+    engines = CrashingEngines(lambda tokens, _: tokens == 200)
+    with InProcessServer(card, start=engines.start) as server:
+        assert send_together(server, engines, (POISON, FIRST)) == {POISON: 503, FIRST: 503}
+        assert send_together(server, engines, (POISON, FIRST)) == {POISON: 500, FIRST: 200}
+    assert engines.crashes == 4
+
+
+def test_with_fewer_than_three_attempts_no_request_is_blamed(card):
+    engines = CrashingEngines(lambda *_: True)
+    with InProcessServer(card, "--dyn-max-tries", 2, start=engines.start) as server:
+        assert [send(server, POISON).status_code for _ in range(2)] == [503, 503]
+    assert engines.crashes == 4

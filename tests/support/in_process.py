@@ -1,0 +1,170 @@
+"""A real frontend and a real worker in the test's own process, which saves starting `dyn`."""
+
+import asyncio
+import itertools
+import logging
+import socket
+import tempfile
+import threading
+from contextlib import asynccontextmanager, suppress
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from unittest.mock import patch
+
+import httpx
+
+from dyn_cli.backends import sim
+from dyn_cli.config.resolution import resolve_settings
+from dyn_cli.core.backend import EngineLaunch
+from dyn_cli.core.errors import EngineDied
+from dyn_cli.core.processing import ProcessorChoice
+from dyn_cli.core.tasks import TaskSet, wait_first
+from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.frontend.main import Frontend
+from dyn_cli.ipc.channel import encode_frame
+from dyn_cli.ipc.control import Drain, ModelSpec, StartAccepting, WorkerUpdate
+from dyn_cli.ipc.parent import ParentConnection
+from dyn_cli.processing.postprocessor import default_postprocessor
+from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
+from dyn_cli.worker.logprobs import LazyTokenBytes
+from dyn_cli.worker.runner import RequestRunner
+from dyn_cli.worker.server import LinkServer
+from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
+from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from tests.support.server import Server, wait_until
+
+NO_DELAYS = ("--step-ms", 0)
+
+
+def build_model_spec(card):
+    own = ProcessorChoice("dyn", "it is a test")
+    return ModelSpec(
+        card=card, preprocessor=own, postprocessor=own, helpers=None, stop_in_reasoning=False
+    )
+
+
+def start_engine(card, *flags, start=sim.BACKEND.start):
+    return start(EngineLaunch(list(map(str, flags)), card, Path(), lambda _: None))
+
+
+@asynccontextmanager
+async def listening_worker(card, address, engine, postprocessor):
+    """Yield the `LinkServer` of `worker-0`. It has no grammars, and the caller must `run` it."""
+    postprocessor, token_bytes = PostprocessorHandle(postprocessor), LazyTokenBytes(card)
+    grammars = GrammarCache(card, engine.info, 10, TaskSet())
+    structured_outputs = StructuredOutputManager(card, postprocessor, token_bytes, grammars)
+    runner = RequestRunner(
+        EngineHandle(engine),
+        postprocessor,
+        structured_outputs,
+        token_bytes,
+        SpeculationTally(logs=False),
+    )
+    server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))
+    async with server.listening(address):
+        yield server
+
+
+class InProcessServer(Server):
+    """A frontend and one `sim` worker on a thread, with the client methods of `Server`.
+
+    This class stands in for the launcher: it restarts the worker whenever its engine dies, unless
+    `restarts_worker` is false. `flags` are the frontend's. `start` can wrap the engine.
+    """
+
+    def __init__(
+        self,
+        card,
+        *flags,
+        engine_flags=NO_DELAYS,
+        start=sim.BACKEND.start,
+        postprocessor=None,
+        restarts_worker=True,
+    ):
+        self._card = card
+        self._settings = resolve_settings(list(map(str, flags)), {})
+        self._start_engine = lambda: start_engine(card, *engine_flags, start=start)
+        self._postprocessor = postprocessor or default_postprocessor(card)
+        self._restarts_worker = restarts_worker
+        self._directory = tempfile.TemporaryDirectory(prefix="t-")
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._launcher_end, self._frontend_end = socket.socketpair()
+        self._records = BufferingHandler(capacity=2**30)
+        # The real function would change how this whole process collects garbage.
+        self._no_freezing = patch("dyn_cli.frontend.models.manager.freeze_startup_memory")
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def __enter__(self):
+        logging.getLogger("dyn_cli").addHandler(self._records)
+        self._no_freezing.start()
+        self._send(build_model_spec(self._card))
+        self._thread.start()
+        wait_until(lambda: self.health() == 200)
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self._send(Drain())
+        self._thread.join(60)
+        self._no_freezing.stop()
+        logging.getLogger("dyn_cli").removeHandler(self._records)
+        for resource in (self._launcher_end, self._frontend_end, self._listener):
+            resource.close()
+        self._directory.cleanup()
+        assert not self._thread.is_alive()
+
+    @property
+    def log(self):
+        return "\n".join(record.getMessage() for record in self._records.buffer)
+
+    def crash_worker(self):
+        self._loop.call_soon_threadsafe(self._must_crash.set)
+
+    def _send(self, command):
+        self._launcher_end.sendall(encode_frame(command))
+
+    async def _run(self):
+        self._loop, self._must_crash = asyncio.get_running_loop(), asyncio.Event()
+        settings = self._settings
+        job = FrontendJob(
+            listener_fd=self._listener.dup().detach(),
+            address=f"{self._directory.name}/frontend",
+            siblings=[],
+            http=settings.http,
+            api=settings.api,
+            links=None,
+            router=settings.router,
+            token_cache_size=settings.token_cache_size,
+            fault_tolerance=settings.fault_tolerance,
+            limits=settings.limits,
+        )
+        frontend = Frontend(job, ParentConnection(self._frontend_end))
+        await wait_first(frontend.run(), self._supervise_worker())
+
+    async def _supervise_worker(self):
+        for restarts in itertools.count():
+            engine, address = self._start_engine(), f"{self._directory.name}/link-{restarts}"
+            async with listening_worker(self._card, address, engine, self._postprocessor) as worker:
+                self._announce("listening", address, engine, restarts)
+                self._send(StartAccepting())
+                with suppress(EngineDied):
+                    await wait_first(worker.run(1, 60), self._must_crash.wait())
+            self._must_crash.clear()
+            self._announce("dead", address, engine, restarts)
+            if not self._restarts_worker:
+                await asyncio.Event().wait()
+
+    def _announce(self, state, address, engine, restarts):
+        update = WorkerUpdate(
+            id="worker-0",
+            model=self._card.name,
+            pool="default",
+            address=address,
+            state=state,
+            restarts=restarts,
+            engine=engine.info,
+        )
+        self._send(update)
