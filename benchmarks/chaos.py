@@ -93,7 +93,7 @@ async def send_with_faults(
         for number, body in remaining:
             if number in fault_before:
                 await asyncio.wait_for(inject_fault(), REQUEST_TIMEOUT_S)
-            response = await http.ask("/v1/chat/completions", body)
+            response = await http.post("/v1/chat/completions", body)
             prompt_tokens = response.usage.prompt_tokens if response.usage else 0
             outcomes[number] = StreamOutcome(
                 response.error, response.text, prompt_tokens, response.output_tokens

@@ -50,7 +50,7 @@ async def time_first_tokens_ms(url: str, *, reconnect: bool) -> list[float]:
     times = []
     with closing(StreamingClient(ServerAddress(url), 60)) as http:
         for _ in range(50):
-            response = await http.ask("/v1/chat/completions", body)
+            response = await http.post("/v1/chat/completions", body)
             times.append(1000 * (response.token_times[0] - response.sent_at))
             if reconnect:
                 http.close()

@@ -61,7 +61,7 @@ async def measure_longest_pause_ms(
         disturb()
 
     with closing(StreamingClient(ServerAddress(server.url), 60)) as http:
-        requests = (http.ask("/v1/chat/completions", body) for _ in range(streams))
+        requests = (http.post("/v1/chat/completions", body) for _ in range(streams))
         _, *responses = await asyncio.gather(asyncio.to_thread(disturb_once_all_run), *requests)
     assert [response.output_tokens for response in responses] == [OUTPUT_TOKENS] * streams
     return 1000 * max(b - a for response in responses for a, b in pairwise(response.token_times))

@@ -54,7 +54,7 @@ _CORRUPT_INDEX_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
 class DiskStore:
-    """One process's handle on the directory. Only `path` may be called from several threads."""
+    """One process's handle on the directory. Only `get_path` is safe from several threads."""
 
     def __init__(self, directory: str | Path) -> None:
         self.root = Path(directory, ROOT)
