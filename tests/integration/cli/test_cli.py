@@ -132,3 +132,8 @@ def test_a_terminal_gets_the_live_display_and_then_its_cursor_back(model):
     assert process.returncode == 0
     assert "✓" in screen.decode()
     assert screen.rindex(b"\x1b[?25h") > screen.rindex(b"\x1b[?25l")
+
+
+@pytest.mark.parametrize(("backend", "status"), [("sim", 0), ("nope", 1)])
+def test_doctors_exit_status_says_whether_it_found_a_problem(model, backend, status):
+    assert invoke_dyn("doctor", model, "--backend", backend, "--port", 0).returncode == status

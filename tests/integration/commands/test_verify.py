@@ -10,7 +10,9 @@ from tests.support.verify import verify
 pytestmark = pytest.mark.slow
 
 # The long context keeps a response running for long enough to test an abort.
-QUICK_SIM = ("--step-ms", 1, "--max-model-len", 16384)
+FAST_SIM = ("--step-ms", 1, "--max-model-len", 16384)
+# xgrammar imports torch, which takes longer than all of the checks together.
+NO_XGRAMMAR = ("--dyn-grammar-backend", "llguidance")
 
 
 @pytest.fixture
@@ -22,14 +24,16 @@ def plugins(tmp_path, monkeypatch):
 
 
 def test_sim_passes_behind_an_api_key(model):
-    results = verify(model, "sim", *QUICK_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
+    results = verify(model, "sim", *FAST_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
     assert results.keys() == {"pass", "inert", "skipped"}
     assert results["skipped"] == {"lora", "speculation_metrics"}
 
 
 def test_a_short_context_and_a_token_cap_fail_no_check(model):
     cap = ("--override-generation-config", '{"max_new_tokens": 20}')
-    assert "FAIL" not in verify(model, "sim", "--step-ms", 1, "--max-model-len", 64, *cap)
+    assert "FAIL" not in verify(
+        model, "sim", "--step-ms", 1, "--max-model-len", 64, *cap, *NO_XGRAMMAR
+    )
 
 
 def test_the_example_backend_passes_each_check_or_rejects_its_field(model):
@@ -53,7 +57,12 @@ def test_a_broken_backend_fails_just_the_checks_of_its_faults(
 ):
     monkeypatch.setattr(caching, "CACHE_EVENT_TIMEOUT_S", 2)  # each failing check waits this long
     env = plugins | {"FAULTS": faults}
-    assert verify(model, "faulty", *QUICK_SIM, "-dp", 2, env=env)["FAIL"] == caught_by
+    assert (
+        verify(
+            model, "faulty", *FAST_SIM, *NO_XGRAMMAR, "-dp", 2, "--dyn-drain-timeout", 0, env=env
+        )["FAIL"]
+        == caught_by
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,11 +71,11 @@ def test_a_broken_backend_fails_just_the_checks_of_its_faults(
 def test_wrong_tokens_are_caught(model, plugins, monkeypatch, fault, caught_by):
     monkeypatch.setattr(command, "CHECKS", [caught_by])
     env = plugins | {"FAULTS": fault}
-    assert caught_by in verify(model, "faulty", *QUICK_SIM, env=env)["FAIL"]
+    assert caught_by in verify(model, "faulty", *FAST_SIM, env=env)["FAIL"]
 
 
 def test_a_field_that_is_claimed_and_has_no_effect_is_caught(model, plugins):
-    failed = verify(model, "boastful", *QUICK_SIM, env=plugins)["FAIL"]
+    failed = verify(model, "boastful", *FAST_SIM, *NO_XGRAMMAR, env=plugins)["FAIL"]
     penalties = {f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")}
     assert failed == {"temperature", "seed", "logit_bias", *penalties}
 
