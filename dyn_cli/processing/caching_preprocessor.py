@@ -1,37 +1,52 @@
-"""dyn's preprocessor as the frontend runs it: with every shortcut that the model allows."""
+"""dyn's preprocessor as the frontend runs it, with a token cache and a faster tokenizer.
+
+Only the frontend may import this module: it needs cachetools, which a worker may not have.
+"""
 
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
-from dyn_cli.processing.tokenizer.fast import Encode, fast_encoder
+from dyn_cli.processing.tokenizer.fast import Encoder, load_fast_encoder
 from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, get_tokenizer_path
-from dyn_cli.processing.tokenizer.segments import SegmentCache, cut_points
+from dyn_cli.processing.tokenizer.segments import SegmentCache, find_boundary_tokens
 
 
 class CachingPreprocessor:
+    """Gives the same token ids as `TemplatePreprocessor`, for less CPU time. It is thread-safe."""
+
     def __init__(self, card: ModelCard, cache_bytes: int) -> None:
-        self._file = get_tokenizer_path(card)
-        self._plain = plain = TemplatePreprocessor(card)
-        self._encode: Encode = plain.encode_text
-        self._added = list(plain.tokenizer.get_added_tokens_decoder().values())
-        self._adds_tokens = plain.encode_text("a", True) != plain.encode_text("a", False)
-        templates = "\0".join([*card.chat_templates.values(), *card.special_tokens.values()])
-        self.cache = SegmentCache(cut_points(self._added, templates), cache_bytes)
+        self._tokenizer_path = get_tokenizer_path(card)
+        self._base = base = TemplatePreprocessor(card)
+        self._encode: Encoder = base.encode_text
+        self._added_tokens = list(base.tokenizer.get_added_tokens_decoder().values())
+        self._adds_special_tokens = base.encode_text("a", True) != base.encode_text("a", False)
+        template_text = "\0".join([*card.chat_templates.values(), *card.special_tokens.values()])
+        self.cache = SegmentCache(
+            find_boundary_tokens(self._added_tokens, template_text), cache_bytes
+        )
+        self.decode = base.decode
         self.is_fast = HAS_TOKENIZERS_V1
-        self.decode = plain.decode
+        """Whether tokenizers 1.x or fastokens does the encoding, rather than tokenizers 0.x."""
         self.highest_id: int | None = None
+        """The highest token id that `encode` can return. It is None until `speed_up` has run."""
 
     def speed_up(self) -> None:
-        """It takes a while, and requests need not wait for it."""
-        highest_id = max(self._plain.tokenizer.get_vocab().values())
-        self.highest_id = max(highest_id, *self._plain.encode_text("a", True), 0)
-        if not self.is_fast:
-            added = (token.content for token in self._added)
-            if fast := fast_encoder(self._file, self._plain.encode_text, added):
-                self._encode, self.is_fast = fast, True
+        """Switch to fastokens if that helps and is safe, and compute `highest_id`.
+
+        This is slow, so run it on a thread. `encode` works in the meantime.
+        """
+        highest_in_vocabulary = max(self._base.tokenizer.get_vocab().values())
+        self.highest_id = max(highest_in_vocabulary, *self._base.encode_text("a", True), 0)
+        if self.is_fast:
+            return
+        added = (token.content for token in self._added_tokens)
+        fast_encoder = load_fast_encoder(self._tokenizer_path, self._base.encode_text, added)
+        if fast_encoder:
+            self._encode, self.is_fast = fast_encoder, True
 
     def encode(self, source: Chat | Text, cache_salt: str | None = None) -> Prompt:
-        text = self._plain.render(source)
-        if isinstance(source, Text) or (source.add_special_tokens and self._adds_tokens):
+        text = self._base.render(source)
+        # Plain text has no messages to reuse, and special tokens must be added to the whole prompt.
+        if isinstance(source, Text) or (source.add_special_tokens and self._adds_special_tokens):
             return Prompt(self._encode(text, source.add_special_tokens))
         return Prompt(self.cache.encode(text, cache_salt, lambda part: self._encode(part, False)))

@@ -1,4 +1,4 @@
-"""Reads a model's small files into a model card."""
+"""Reads a model's configs, tokenizer files and chat templates into a `ModelCard`."""
 
 import hashlib
 import json
@@ -13,9 +13,16 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.paths import expand_user_path
 from dyn_cli.core.request import Sampling
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
-_MISTRAL_EOS_TOKEN_ID = 2  # `</s>`, in every version of Mistral's tokenizers
-_SAMPLING_KEYS = {
+_CONTEXT_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "n_ctx",
+)
+_MISTRAL_EOS_TOKEN_ID = 2  # This is `</s>` in every version of Mistral's tokenizers.
+# The keys of generation_config.json that dyn reads, each with its field in `Sampling`.
+_SAMPLING_FIELDS_BY_KEY = {
     "temperature": "temperature",
     "top_p": "top_p",
     "top_k": "top_k",
@@ -25,6 +32,19 @@ _SAMPLING_KEYS = {
     "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
 }
+
+
+class _AddedTokenEntry(msgspec.Struct):
+    """An entry of `added_tokens` in tokenizer.json."""
+
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    """The one part of tokenizer.json that is needed here. Decoding skips the large vocabulary."""
+
+    added_tokens: list[_AddedTokenEntry] = []
 
 
 def read_model_card(
@@ -38,20 +58,27 @@ def read_model_card(
     generation_overrides: Mapping[str, Any] | None = None,
     preferred_sampling: Mapping[str, Any] | None = None,
 ) -> ModelCard:
-    """`chat_template` is a source. `generation_config` is `auto`, `vllm` (none) or a folder."""
+    """Build a model's card from its files and the user's flags, or raise `ConfigError`.
+
+    `chat_template` is Jinja source that replaces the model's templates. `generation_config` says
+    where the default sampling comes from: `auto` is the model's generation_config.json, `vllm` or
+    `trtllm` is nowhere, and anything else is a directory with such a file. `preferred_sampling`
+    overrides the model's file, and the user's file and `generation_overrides` override that.
+    """
     config = read_config(model_dir)
     tokenizer_file = tokenizer_dir / "tokenizer.json"
     tokenizer_data = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     config |= config.get("text_config") or {}
     generation = _read_json(model_dir / "generation_config.json")
     tokenizer_config = read_tokenizer_config(tokenizer_dir)
-    special_tokens = _special_tokens(
+    special_tokens = _collect_special_tokens(
         _read_json(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
     )
-    chosen = _chosen_generation_config(generation_config, generation_overrides or {})
-    preferred = dict(preferred_sampling or {})  # unlike `chosen`, its max_new_tokens is no cap
+    overrides = _read_user_generation_config(generation_config, generation_overrides or {})
+    preferred = dict(preferred_sampling or {})
     _check_sampling_keys("--preferred-sampling-params", preferred)
-    sampling = _sampling((generation if generation_config == "auto" else {}) | preferred | chosen)
+    model_defaults = generation if generation_config == "auto" else {}
+    sampling = _convert_sampling(model_defaults | preferred | overrides)
     return ModelCard(
         names=tuple(names),
         model_dir=str(model_dir),
@@ -61,23 +88,25 @@ def read_model_card(
         chat_templates=(
             {"default": chat_template}
             if chat_template
-            else _chat_templates(tokenizer_dir, tokenizer_config)
+            else _read_chat_templates(tokenizer_dir, tokenizer_config)
         ),
         has_custom_template=bool(chat_template),
         template_kwargs=dict(template_kwargs or {}),
         special_tokens=special_tokens,
         eos_token_ids=(
-            _eos_token_ids(config | generation, tokenizer_data, special_tokens)
-            or _fallback_eos_token_ids(tokenizer_dir, tokenizer_config, special_tokens)
+            _find_eos_token_ids(config | generation, tokenizer_data, special_tokens)
+            or _find_fallback_eos_token_ids(tokenizer_dir, tokenizer_config, special_tokens)
         ),
-        context_length=next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None),
+        context_length=next((config[key] for key in _CONTEXT_LENGTH_KEYS if config.get(key)), None),
         default_sampling=sampling,
-        max_tokens_cap=sampling.get("max_tokens") if "max_new_tokens" in chosen else None,
+        # As an override, max_new_tokens also caps requests. Anywhere else it is only a default.
+        max_tokens_cap=sampling.get("max_tokens") if "max_new_tokens" in overrides else None,
     )
 
 
 def read_config(model_dir: Path) -> dict[str, Any]:
-    for name in ("config.json", "params.json"):  # the second is Mistral's
+    """Return the model's config.json, or params.json for a model in Mistral's own format."""
+    for name in ("config.json", "params.json"):
         if (model_dir / name).is_file():
             return _read_json(model_dir / name)
     raise ConfigError(
@@ -90,19 +119,22 @@ def read_tokenizer_config(tokenizer_dir: Path) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """A missing file is an empty one."""
+    """Return the JSON object in a file, or {} if the file does not exist."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{path} cannot be read: {error}. Mend it or fetch it again.") from error
+        raise ConfigError(
+            f"{path} cannot be read: {error}. Fix the file, or download it again."
+        ) from error
     if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold a JSON object.")
     return value
 
 
-def _special_tokens(*configs: Mapping[str, Any]) -> dict[str, str]:
+def _collect_special_tokens(*configs: Mapping[str, Any]) -> dict[str, str]:
+    """Return the text of `bos_token`, `eos_token` and the like. Later configs override earlier."""
     tokens = {}
     for config in configs:
         for name, token in config.items():
@@ -112,15 +144,16 @@ def _special_tokens(*configs: Mapping[str, Any]) -> dict[str, str]:
     return tokens
 
 
-def _chat_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """Template files beat the older JSON keys, as in transformers."""
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").is_file():
+def _read_chat_templates(directory: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the templates by name. As in transformers, .jinja files override the JSON keys."""
+    files = {path.stem: path for path in directory.glob("additional_chat_templates/*.jinja")}
+    default = directory / "chat_template.jinja"
+    if default.is_file():
         files["default"] = default
     if files:
         return {name: path.read_text("utf-8", "replace") for name, path in files.items()}
     stored = tokenizer_config.get("chat_template")
-    match stored or _read_json(folder / "chat_template.json").get("chat_template"):
+    match stored or _read_json(directory / "chat_template.json").get("chat_template"):
         case str(source):
             return {"default": source}
         case list(entries):
@@ -128,7 +161,7 @@ def _chat_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[s
                 return {entry["name"]: entry["template"] for entry in entries}
             except (KeyError, TypeError) as error:
                 raise ConfigError(
-                    f"Each chat_template in {folder} must have a name and a template. Mend its "
+                    f"Each chat_template in {directory} must have a name and a template. Fix its "
                     "tokenizer_config.json, or pass --chat-template."
                 ) from error
         case dict(named):
@@ -136,32 +169,28 @@ def _chat_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[s
     return {}
 
 
-def _eos_token_ids(
+def _find_eos_token_ids(
     config: Mapping[str, Any], tokenizer_data: bytes, special_tokens: Mapping[str, str]
 ) -> tuple[int, ...]:
-    """The config's ids and the tokenizer's, which often ends a chat turn with another."""
+    """Return the config's end-of-sequence ids, and the tokenizer's.
 
-    class AddedToken(msgspec.Struct):
-        id: int
-        content: str
-
-    class TokenizerFile(msgspec.Struct):
-        added_tokens: list[AddedToken] = []
-
+    Both are needed, because a chat model often ends its turn with the tokenizer's `eos_token`
+    while its config names another.
+    """
     try:
-        added = msgspec.json.decode(tokenizer_data, type=TokenizerFile).added_tokens
+        added = msgspec.json.decode(tokenizer_data, type=_TokenizerFile).added_tokens
     except msgspec.DecodeError:
-        added = []  # the engine's preprocessor will take over, and it names its own
-    stated = config.get("eos_token_id")
-    ids = [stated] if isinstance(stated, int) else list(stated or ())
+        added = []  # The engine's preprocessor will be used instead, and supplies its own ids.
+    declared = config.get("eos_token_id")
+    ids = [declared] if isinstance(declared, int) else list(declared or ())
     ids += [token.id for token in added if token.content == special_tokens.get("eos_token")]
     return tuple(dict.fromkeys(ids))
 
 
-def _fallback_eos_token_ids(
+def _find_fallback_eos_token_ids(
     tokenizer_dir: Path, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
 ) -> tuple[int, ...]:
-    """Find the end token of a model that states it neither in a config nor in tokenizer.json."""
+    """Find the end-of-sequence id of a model that has none in its configs or tokenizer.json."""
     if find_mistral_tokenizer(tokenizer_dir):
         return (_MISTRAL_EOS_TOKEN_ID,)
     added = tokenizer_config.get("added_tokens_decoder") or {}
@@ -169,47 +198,53 @@ def _fallback_eos_token_ids(
     return tuple(int(n) for n, token in added.items() if eos and token.get("content") == eos)
 
 
-def find_mistral_tokenizer(folder: Path) -> Path | None:
-    """Return the tokenizer file in Mistral's own format, if the folder has one."""
-    files = [*folder.glob("tekken.json"), *sorted(folder.glob("tokenizer.model.v*"), reverse=True)]
+def find_mistral_tokenizer(directory: Path) -> Path | None:
+    """Return the tokenizer file in Mistral's own format, if the directory has one."""
+    files = [
+        *directory.glob("tekken.json"),
+        *sorted(directory.glob("tokenizer.model.v*"), reverse=True),
+    ]
     return next(iter(files), None)
 
 
-def _check_sampling_keys(flag: str, given: Mapping[str, Any]) -> None:
-    if unknown := given.keys() - _SAMPLING_KEYS:
+def _check_sampling_keys(flag: str, values: Mapping[str, Any]) -> None:
+    unknown = values.keys() - _SAMPLING_FIELDS_BY_KEY
+    if unknown:
         raise ConfigError(
-            f"{flag} cannot set {', '.join(sorted(unknown))}. It takes {', '.join(_SAMPLING_KEYS)}."
+            f"{flag} cannot set {', '.join(sorted(unknown))}. "
+            f"It accepts {', '.join(_SAMPLING_FIELDS_BY_KEY)}."
         )
 
 
-def _chosen_generation_config(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user's flags say, as opposed to the model's own file."""
+def _read_user_generation_config(source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings from `--generation-config DIR` and `--override-generation-config`."""
     _check_sampling_keys("--override-generation-config", overrides)
-    if source in ("auto", "vllm", "trtllm"):  # the engines name their neutral defaults
+    if source in ("auto", "vllm", "trtllm"):  # An engine's name means its neutral defaults.
         return dict(overrides)
     file = expand_user_path(source) / "generation_config.json"
     if not file.is_file():
         raise ConfigError(
-            f"--generation-config must be auto, vllm or a folder, and {file} does not exist."
+            f"--generation-config must be auto, vllm or a directory, and {file} does not exist."
         )
     return _read_json(file) | dict(overrides)
 
 
-def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+def _convert_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert generation_config.json's keys to validated fields of `Sampling`."""
     sampling = {
-        ours: generation[theirs]
-        for theirs, ours in _SAMPLING_KEYS.items()
-        if generation.get(theirs) is not None
+        field: generation[key]
+        for key, field in _SAMPLING_FIELDS_BY_KEY.items()
+        if generation.get(key) is not None
     }
-    if sampling.get("top_k") in (-1, "-1"):
+    if sampling.get("top_k") in (-1, "-1"):  # vLLM and SGLang use -1 for "unrestricted".
         sampling["top_k"] = 0
     try:
-        # Not strict, since YAML files often quote their numbers.
-        checked = msgspec.convert({"max_tokens": 1} | sampling, Sampling, strict=False)
+        # The conversion is not strict, because YAML files often quote their numbers.
+        validated = msgspec.convert({"max_tokens": 1} | sampling, Sampling, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(
             f"The default sampling is not valid: {error}. Correct it in "
             "--override-generation-config or --preferred-sampling-params, or drop the model's "
             "with --generation-config vllm."
         ) from error
-    return {name: getattr(checked, name) for name in sampling}
+    return {name: getattr(validated, name) for name in sampling}

@@ -1,7 +1,7 @@
-"""Conversations and model outputs on which two processors can be compared."""
+"""The test cases of `dyn check`, which compares dyn's pre- and postprocessor with an engine's."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
-from dyn_cli.processing.chat.capabilities import say
+from dyn_cli.processing.chat.capabilities import make_message
 from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 
@@ -35,133 +35,139 @@ _CALL = {
     "type": "function",
     "function": {"name": "get_weather", "arguments": '{"city": "Oslo", "days": 2}'},
 }
-_QUESTION = say("user", "What is the weather in Oslo?")
-_AWKWARD = "a 雪b🦊🦊 naïve café\n\tif x:\n        return 3.14  # it's 2024 , isn't it ?"
+_QUESTION = make_message("user", "What is the weather in Oslo?")
+_AWKWARD_TEXT = "a 雪b🦊🦊 naïve café\n\tif x:\n        return 3.14  # it's 2024 , isn't it ?"
 
 
 class ModelOutput(Struct, frozen=True, tag="Reply"):
-    """What a model might write, as the tokens that both postprocessors get."""
+    """Text that a model might generate for a request, as the tokens that a postprocessor gets."""
 
     request: Request
     token_ids: list[int]
 
 
 class ParityCase(Struct, frozen=True):
+    """One named input: a `Chat` or `Text` to preprocess, or a `ModelOutput` to postprocess."""
+
     name: str
     given: Chat | Text | ModelOutput
 
 
 def build_prompt_cases(card: ModelCard) -> list[ParityCase]:
-    return [ParityCase(name, source) for name, source in _prompts(card)]
+    """Return the cases for preprocessors, leaving out features that the model does not have."""
+    return [ParityCase(name, source) for name, source in _iter_prompts(card)]
 
 
-def build_output_cases(card: ModelCard, tokenizing: Preprocessor) -> list[ParityCase]:
-    return [ParityCase(name, reply) for name, reply in _replies(card, tokenizing)]
+def build_output_cases(card: ModelCard, preprocessor: Preprocessor) -> list[ParityCase]:
+    """Return the cases for postprocessors. `preprocessor` tokenizes them, once for both sides."""
+    return [ParityCase(name, output) for name, output in _iter_outputs(card, preprocessor)]
 
 
-def run_parity_case(trial: ParityCase, pre: Preprocessor, post: Postprocessor) -> dict[str, Any]:
-    """What a client or the model would get. Two outcomes agree if they are equal."""
+def run_parity_case(
+    case: ParityCase, preprocessor: Preprocessor, postprocessor: Postprocessor
+) -> dict[str, Any]:
+    """Return the case's outcome as JSON: what the model or the client would get, or the error."""
     try:
-        if isinstance(trial.given, ModelOutput):
-            return _parse(trial.given, post)
-        token_ids = pre.encode(trial.given).token_ids
-        return {"text": pre.decode(token_ids), "token_ids": list(token_ids)}
+        if isinstance(case.given, ModelOutput):
+            return _postprocess(case.given, postprocessor)
+        token_ids = preprocessor.encode(case.given).token_ids
+        return {"text": preprocessor.decode(token_ids), "token_ids": list(token_ids)}
     except InvalidRequest as error:
         return {"refused": str(error)}
-    except Exception as error:  # a crash is a finding too
+    except Exception as error:  # A crash is a result to report, like any other.
         return {"crashed": f"{type(error).__name__}: {error}"}
 
 
-def _prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
+def _iter_prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
     yield "plain text", Text("Once upon a time")
-    yield "awkward text", Text(_AWKWARD)
+    yield "awkward text", Text(_AWKWARD_TEXT)
     if not card.chat_templates:
         return
-    system, answer = say("system", "Be brief."), say("assistant", "Cold.")
+    system, reply = make_message("system", "Be brief."), make_message("assistant", "Cold.")
+    awkward = make_message("user", _AWKWARD_TEXT)
     parts = [{"type": "text", "text": "alpha"}, {"type": "text", "text": "beta"}]
     yield "one turn", Chat(messages=[_QUESTION])
     yield "system message", Chat(messages=[system, _QUESTION])
-    yield "several turns", Chat(messages=[system, _QUESTION, answer, say("user", _AWKWARD)])
-    yield "text parts", Chat(messages=[say("user", parts)])
+    yield "several turns", Chat(messages=[system, _QUESTION, reply, awkward])
+    yield "text parts", Chat(messages=[make_message("user", parts)])
     continued = Chat(
-        messages=[_QUESTION, answer], add_generation_prompt=False, continue_final_message=True
+        messages=[_QUESTION, reply], add_generation_prompt=False, continue_final_message=True
     )
     yield "continued message", continued
     if card.reasoning_parser:
         yield "thinking off", Chat(messages=[_QUESTION], template_kwargs={"enable_thinking": False})
-        thought = answer | {"reasoning_content": "It is winter."}
-        yield "earlier reasoning", Chat(messages=[_QUESTION, thought, _QUESTION])
+        reasoned_reply = reply | {"reasoning_content": "It is winter."}
+        yield "earlier reasoning", Chat(messages=[_QUESTION, reasoned_reply, _QUESTION])
     if card.tool_parser:
-        call = say("assistant", "", tool_calls=[_CALL])
-        result = say("tool", "Snow.", tool_call_id=_CALL["id"])
+        call = make_message("assistant", "", tool_calls=[_CALL])
+        result = make_message("tool", "Snow.", tool_call_id=_CALL["id"])
         yield "tools offered", Chat(messages=[_QUESTION], tools=[_TOOL])
         yield "tool result", Chat(messages=[_QUESTION, call, result], tools=[_TOOL])
 
 
-def _replies(card: ModelCard, pre: Preprocessor) -> Iterator[tuple[str, ModelOutput]]:
-    def reply(text: str, chat: Chat | None = None, stop: tuple[str, ...] = ()) -> ModelOutput:
-        context = None
+def _iter_outputs(card: ModelCard, preprocessor: Preprocessor) -> Iterator[tuple[str, ModelOutput]]:
+    reasoning_format = get_reasoning_format(card.reasoning_parser)
+
+    def make_output(text: str, chat: Chat | None = None, stop: tuple[str, ...] = ()) -> ModelOutput:
+        """Tokenize `text` as the output for a chat, after any reasoning, or for a completion."""
+        prompt_ids, context = preprocessor.encode(chat or Text("Hello")).token_ids, None
         if chat is not None:
             context = ChatContext(tools=chat.tools, template_kwargs=card.template_kwargs)
+            text = _write_reasoning(reasoning_format, preprocessor.decode(prompt_ids)) + text
         request = Request(
             id="check",
-            token_ids=pre.encode(chat or Text("Hello")).token_ids,
+            token_ids=prompt_ids,
             sampling=Sampling(max_tokens=4096),
             decoding=Decoding(stop=stop),
             chat=context,
         )
-        return ModelOutput(request, pre.encode(Text(text, add_special_tokens=False)).token_ids)
+        output = preprocessor.encode(Text(text, add_special_tokens=False))
+        return ModelOutput(request, output.token_ids)
 
-    yield "split characters", reply(_AWKWARD)
-    yield "stop string", reply("Go on. THE END. More.", stop=("THE END",))
-    with suppress(InvalidRequest):  # the model cannot chat, which the prompts have shown
-        plain, with_tools = Chat(messages=[_QUESTION]), Chat(messages=[_QUESTION], tools=[_TOOL])
-        think, final = _thinker(card, lambda chat: pre.decode(pre.encode(chat).token_ids))
-        yield "chat answer", reply(f"{think(plain)}{final}It is cold.", plain)
-        if fmt := get_tool_format(card.tool_parser):
-            yield "tool call", reply(think(with_tools) + fmt.example, with_tools)
-            digits = fmt.example.replace("Oslo", "007")
-            yield "string of digits", reply(think(with_tools) + digits, with_tools)
-            yield "no tool call", reply(f"{think(with_tools)}{final}No {{need}}.", with_tools)
-
-
-def _thinker(
-    card: ModelCard, prompt_of: Callable[[Chat], str]
-) -> tuple[Callable[[Chat], str], str]:
-    """How this model's replies begin, and what comes before their content."""
-    match get_reasoning_format(card.reasoning_parser):
-        case ThinkTagFormat() as block:
-
-            def think(chat: Chat) -> str:
-                prompt = prompt_of(chat).rstrip()
-                opening = "" if prompt.endswith(block.open) else f"{block.open}\n"
-                return "" if prompt.endswith(block.close) else f"{opening}Hm.\n{block.close}\n\n"
-
-            return think, ""
-        case HarmonyFormat() as channels:
-            thought = f"{channels.open}Hm.{channels.close}{channels.next_message}"
-            return lambda _: thought, f"{channels.final_channel}<|message|>"
-    return lambda _: "", ""
+    yield "split characters", make_output(_AWKWARD_TEXT)
+    yield "stop string", make_output("Go on. THE END. More.", stop=("THE END",))
+    content_header = ""
+    if isinstance(reasoning_format, HarmonyFormat):
+        content_header = reasoning_format.final_channel + reasoning_format.header_end
+    with suppress(InvalidRequest):  # The model cannot chat, which the prompt cases already report.
+        yield "chat answer", make_output(f"{content_header}It is cold.", Chat(messages=[_QUESTION]))
+        tool_format = get_tool_format(card.tool_parser)
+        if tool_format:
+            chat = Chat(messages=[_QUESTION], tools=[_TOOL])
+            yield "tool call", make_output(tool_format.example, chat)
+            yield "string of digits", make_output(tool_format.example.replace("Oslo", "007"), chat)
+            yield "no tool call", make_output(f"{content_header}No {{need}}.", chat)
 
 
-def _parse(reply: ModelOutput, post: Postprocessor) -> dict[str, Any]:
-    answer, deltas = post.begin(reply.request), []
-    for used, token_id in enumerate(reply.token_ids, 1):
-        deltas.append(answer.push([token_id], "stop" if used == len(reply.token_ids) else None))
+def _write_reasoning(reasoning_format: ThinkTagFormat | HarmonyFormat | None, prompt: str) -> str:
+    """Return the reasoning, with its markup, with which a model would follow this prompt."""
+    match reasoning_format:
+        case ThinkTagFormat() as tags if not prompt.rstrip().endswith(tags.close):
+            opening = "" if prompt.rstrip().endswith(tags.open) else f"{tags.open}\n"
+            return f"{opening}Hm.\n{tags.close}\n\n"
+        case HarmonyFormat() as harmony:
+            return f"{harmony.open}Hm.{harmony.close}{harmony.next_message}"
+    return ""
+
+
+def _postprocess(output: ModelOutput, postprocessor: Postprocessor) -> dict[str, Any]:
+    stream, deltas = postprocessor.begin(output.request), []
+    for used, token_id in enumerate(output.token_ids, 1):
+        deltas.append(stream.push([token_id], "stop" if used == len(output.token_ids) else None))
         if deltas[-1].finish:
             break
-    whole = join_deltas(deltas)
-    # Parsers differ in the space that they leave around markup, and in JSON's spacing.
+    joined = join_deltas(deltas)
+    # Ignore harmless differences: whitespace around markup, and the spacing within JSON.
     return {
-        "reasoning": whole.reasoning.strip(),
-        "content": whole.content.strip() if reply.request.chat else whole.content,
-        "tool_calls": [f"{call.name}({_canonical(call.arguments)})" for call in whole.tool_calls],
-        "finish_reason": whole.finish,
+        "reasoning": joined.reasoning.strip(),
+        "content": joined.content.strip() if output.request.chat else joined.content,
+        "tool_calls": [f"{c.name}({_normalize_json(c.arguments)})" for c in joined.tool_calls],
+        "finish_reason": joined.finish,
     }
 
 
-def _canonical(arguments: str) -> str:
+def _normalize_json(text: str) -> str:
     try:
-        return json.dumps(json.loads(arguments), ensure_ascii=False)
+        return json.dumps(json.loads(text), ensure_ascii=False)
     except ValueError:
-        return arguments
+        return text

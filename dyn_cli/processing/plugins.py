@@ -1,4 +1,4 @@
-"""Loads a user's own processor from `MODULE:FACTORY`."""
+"""Imports a user's Python code: a pre- or postprocessor, or a file of parsers for an engine."""
 
 import importlib.util
 import sys
@@ -12,12 +12,17 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.paths import expand_user_path
 
 
-def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
-    """MODULE is a module's name, also in the working directory, or the path of a Python file."""
+def load_plugin(flag: str, spec: str, card: ModelCard, *required_methods: str) -> Any:
+    """Build the processor that `flag` names as `MODULE:FACTORY`, or raise `ConfigError`.
+
+    MODULE is the path of a Python file, or the name of a module that is installed or is in the
+    working directory. FACTORY is called with the model card.
+    """
     module_name, _, factory_name = spec.rpartition(":")
     try:
-        module = _import(module_name)
-        if not callable(factory := getattr(module, factory_name, None)):
+        module = _import_module(module_name)
+        factory = getattr(module, factory_name, None)
+        if not callable(factory):
             raise ConfigError(f"{flag}: {module.__file__} has no function or class {factory_name}.")
         processor = factory(card)
     except ConfigError:
@@ -26,10 +31,11 @@ def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
         raise ConfigError(
             f"{flag} {spec}: {error}. Check the name, or install it for {sys.executable}."
         ) from error
-    except Exception as error:  # the user's code can fail in any way
+    except Exception as error:  # The user's code can fail in any way.
         traceback.print_exc()
         raise ConfigError(f"{flag} {spec} failed: {type(error).__name__}: {error}") from error
-    if missing := [name for name in methods if not callable(getattr(processor, name, None))]:
+    missing = [name for name in required_methods if not callable(getattr(processor, name, None))]
+    if missing:
         raise ConfigError(
             f"{flag} {spec} returned {type(processor).__name__}, which lacks "
             f"{' and '.join(missing)}(). See the protocols in dyn_cli.api."
@@ -40,8 +46,8 @@ def load_plugin(flag: str, spec: str, card: ModelCard, *methods: str) -> Any:
 def import_parser_plugin(flag: str, name: str) -> None:
     """Import a file or module that registers parsers with an engine."""
     try:
-        _import(name, "_dyn" + flag.replace("-", "_"))
-    except Exception as error:  # the user's code can fail in any way
+        _import_module(name, "_dyn" + flag.replace("-", "_"))
+    except Exception as error:  # The user's code can fail in any way.
         traceback.print_exc()
         raise ConfigError(
             f"{flag}: importing {name} with {sys.executable} failed: {type(error).__name__}: "
@@ -49,12 +55,16 @@ def import_parser_plugin(flag: str, name: str) -> None:
         ) from error
 
 
-def _import(name: str, module_name: str = "_dyn_plugin") -> ModuleType:
-    """Its folder goes last on the path, so that nothing there shadows the engine."""
+def _import_module(name: str, module_name: str = "_dyn_plugin") -> ModuleType:
+    """Import a module by name, or a Python file under `module_name`.
+
+    The code's directory goes last on `sys.path`, so that nothing in it can shadow the engine.
+    """
     if not name.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(name)
-    if not (file := expand_user_path(name).absolute()).is_file():
+    file = expand_user_path(name).absolute()
+    if not file.is_file():
         raise ConfigError(f"The processor's file {file} does not exist.")
     sys.path.append(str(file.parent))
     spec = importlib.util.spec_from_file_location(module_name, file)

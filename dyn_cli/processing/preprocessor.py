@@ -8,10 +8,16 @@ from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, load_tokeniz
 
 
 def default_preprocessor(card: ModelCard) -> Preprocessor:
+    """Return dyn's built-in preprocessor for a model. A plug-in can wrap it.
+
+    Raise `ConfigError` if the model has no usable tokenizer.json, or an invalid chat template.
+    """
     return TemplatePreprocessor(card)
 
 
 class TemplatePreprocessor:
+    """Renders a chat with the model's Jinja template, and tokenizes the text. It caches nothing."""
+
     def __init__(self, card: ModelCard) -> None:
         self.tokenizer = load_tokenizer(card)
         self._renderer = ChatRenderer(card, compile_template)
@@ -25,7 +31,7 @@ class TemplatePreprocessor:
     def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         if HAS_TOKENIZERS_V1:
             encoding = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        else:  # the batch call, unlike this version's `encode`, frees the GIL and skips the offsets
+        else:  # In 0.x, only the batch method releases the GIL and skips computing offsets.
             (encoding,) = self.tokenizer.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )

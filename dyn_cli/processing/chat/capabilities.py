@@ -1,6 +1,8 @@
-"""Learns, by rendering small conversations, which shape of messages a template takes.
+"""Finds out what a chat template supports, by rendering small test conversations.
 
-No one shape suits all templates, and several drop what they do not expect without a word.
+No single form of messages suits every template, and several templates silently drop what they do
+not expect. So each test conversation contains sentinel strings such as `PROBE_SYSTEM`, and passes
+only if they all appear in the rendered prompt.
 """
 
 import json
@@ -12,21 +14,22 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.processing.chat.normalize import (
     Message,
     TemplateCapabilities,
-    normalize,
+    normalize_messages,
     normalize_tools,
 )
 
 Tools = Sequence[dict[str, Any]]
-Render = Callable[[list[Message], Tools | None, bool], str]
-"""Takes messages, tools and whether to add the generation prompt. Raises `InvalidRequest`."""
+RenderMessages = Callable[[list[Message], Tools | None, bool], str]
+"""Renders messages and tools, with or without the generation prompt, or raises `InvalidRequest`."""
 
-CALL_NAME, CALL_ARGUMENTS = "probe_function", {"probe_key": "PROBE_VALUE"}
-QUESTION = "PROBE_QUESTION"
-TOOLS: Tools = [
+PROBE_QUESTION = "PROBE_QUESTION"
+PROBE_FUNCTION = "probe_function"
+PROBE_ARGUMENTS = {"probe_key": "PROBE_VALUE"}
+PROBE_TOOLS: Tools = [
     {
         "type": "function",
         "function": {
-            "name": CALL_NAME,
+            "name": PROBE_FUNCTION,
             "description": "PROBE_DESCRIPTION",
             "parameters": {
                 "type": "object",
@@ -38,131 +41,163 @@ TOOLS: Tools = [
 ]
 
 
-def say(role: str, content: object, **more: object) -> Message:
-    return {"role": role, "content": content, **more}
+def make_message(role: str, content: object, **fields: object) -> Message:
+    return {"role": role, "content": content, **fields}
 
 
-def tool_turn(calls: int = 1, **assistant: Any) -> list[Message]:
-    """A question, an assistant's calls, and their results."""
-    ids = [f"call_probe00000000{n}" for n in range(calls)]
-    tool_calls = [
+def make_tool_turn(values: Sequence[str] = ("PROBE_VALUE",), **assistant: Any) -> list[Message]:
+    """Return a question, an assistant's message with one call for each value, and the results."""
+    calls = [
         {
-            "id": call_id,
+            "id": f"call_probe00000000{n}",
             "type": "function",
-            "function": {
-                "name": CALL_NAME,
-                "arguments": json.dumps(CALL_ARGUMENTS).replace("VALUE", "VALUE" + "2" * n),
-            },
+            "function": {"name": PROBE_FUNCTION, "arguments": json.dumps({"probe_key": value})},
         }
-        for n, call_id in enumerate(ids)
+        for n, value in enumerate(values)
+    ]
+    results = [
+        make_message("tool", f"PROBE_RESULT{n}", tool_call_id=call["id"])
+        for n, call in enumerate(calls)
     ]
     return [
-        say("user", QUESTION),
-        say("assistant", "", tool_calls=tool_calls) | assistant,
-        *(say("tool", f"PROBE_RESULT{n}", tool_call_id=call_id) for n, call_id in enumerate(ids)),
+        make_message("user", PROBE_QUESTION),
+        make_message("assistant", "", tool_calls=calls) | assistant,
+        *results,
     ]
 
 
 @dataclass(slots=True)
-class Prober:
-    render: Render
-    shape: TemplateCapabilities
+class TemplateProber:
+    """Renders test conversations with one template, and collects the workarounds that it needs."""
 
-    def text(
-        self, messages: list[Message], tools: Tools = (), *, prompts: bool = True, **changes: Any
+    render_messages: RenderMessages
+    capabilities: TemplateCapabilities
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools = (),
+        *,
+        add_generation_prompt: bool = True,
+        **changes: Any,
     ) -> str:
-        """Empty if the template fails."""
-        shape = replace(self.shape, **changes)
+        """Render with `changes` applied to the capabilities. Return "" if the template fails."""
+        capabilities = replace(self.capabilities, **changes)
         try:
-            return self.render(normalize(messages, shape), normalize_tools(tools, shape), prompts)
+            return self.render_messages(
+                normalize_messages(messages, capabilities),
+                normalize_tools(tools, capabilities),
+                add_generation_prompt,
+            )
         except InvalidRequest:
             return ""
 
-    def settle(self, works: Callable[..., object], *candidates: dict[str, Any]) -> bool:
-        """Keeps the shape if it works, or else takes the first change with which it does."""
-        for changes in ({}, *candidates):
-            if works(**changes):
-                self.shape = replace(self.shape, **changes)
-                return True
-        return False
-
-    def shows(
-        self, messages: list[Message], *markers: str, tools: Tools = ()
+    def make_test(
+        self, messages: list[Message], *sentinels: str, tools: Tools = ()
     ) -> Callable[..., bool]:
-        def works(**changes: Any) -> bool:
-            text = self.text(messages, tools, **changes)
-            return bool(text) and all(marker in text for marker in markers)
+        """Return a test that passes if, given some changes, the prompt has all the sentinels."""
 
-        return works
+        def test(**changes: Any) -> bool:
+            text = self.render(messages, tools, **changes)
+            return bool(text) and all(sentinel in text for sentinel in sentinels)
 
+        return test
 
-def learn_shape(render: Render, source: str) -> TemplateCapabilities:
-    """Each change is made only where the template would fail or lose something without it."""
-    prober = Prober(render, TemplateCapabilities())
-    question = say("user", QUESTION)
-    system = say("system", "PROBE_SYSTEM")
-    prober.settle(prober.shows([question], QUESTION), {"tools_always_a_list": True})
-    prober.settle(prober.shows([system, question], "PROBE_SYSTEM"), {"system": "folded"})
-    late = [system, question, say("assistant", "Yes."), say("system", "PROBE_LATE"), question]
-    prober.settle(prober.shows(late, "PROBE_SYSTEM", "PROBE_LATE"), {"system": "first"})
-    prober.settle(prober.shows([system], "PROBE_SYSTEM"), {"system_needs_a_user": True})
-    answered = prober.shows([system, question, say("assistant", "Yes.")], "PROBE_SYSTEM")
-    prober.settle(answered, {"system_needs_a_user_last": True})
-    # A template that just prints any role it is given has not been trained on this one.
-    if "developer" in source:
-        shows = prober.shows([say("developer", "PROBE_SYSTEM"), question], "PROBE_SYSTEM")
-        prober.shape = replace(prober.shape, developer=shows(developer=True))
-    _learn_tool_turns(prober)
-    return replace(prober.shape, roles_with_parts=_roles_with_parts(prober))
+    def apply_first_fix(self, test: Callable[..., bool], *fixes: dict[str, Any]) -> None:
+        """If `test` fails, adopt the first change to the capabilities that makes it pass."""
+        for changes in ({}, *fixes):
+            if test(**changes):
+                self.capabilities = replace(self.capabilities, **changes)
+                return
 
 
-def losses(render: Render, shape: TemplateCapabilities) -> list[str]:
-    """What the template leaves out of a conversation with tools, however it is shaped."""
-    prober = Prober(render, shape)
-    turn = [say("system", "PROBE_SYSTEM"), *tool_turn(content="PROBE_REMARK")]
-    text = prober.text(turn, TOOLS)
-    markers = {
+def probe_capabilities(render_messages: RenderMessages, source: str) -> TemplateCapabilities:
+    """Probe a template, and enable only the workarounds without which it fails or loses text."""
+    prober = TemplateProber(render_messages, TemplateCapabilities())
+    renders_question = prober.make_test([make_message("user", PROBE_QUESTION)], PROBE_QUESTION)
+    prober.apply_first_fix(renders_question, {"needs_tools_list": True})
+    _probe_system_messages(prober, source)
+    _probe_tool_turns(prober)
+    return replace(prober.capabilities, roles_with_content_parts=_find_roles_with_parts(prober))
+
+
+def find_template_losses(
+    render_messages: RenderMessages, capabilities: TemplateCapabilities
+) -> list[str]:
+    """Describe what the template omits from a conversation with tools, despite all workarounds."""
+    messages = [make_message("system", "PROBE_SYSTEM"), *make_tool_turn(content="PROBE_REMARK")]
+    text = TemplateProber(render_messages, capabilities).render(messages, PROBE_TOOLS)
+    descriptions = {
         "PROBE_DESCRIPTION": "the tools' definitions",
         "PROBE_SYSTEM": "the system message after a tool's result",
         "PROBE_REMARK": "an assistant's text beside its tool calls",
     }
-    return [what for marker, what in markers.items() if text and marker not in text]
+    return [lost for sentinel, lost in descriptions.items() if text and sentinel not in text]
 
 
-def _learn_tool_turns(prober: Prober) -> None:
-    bare_tool = [{"type": "function", "function": {"name": CALL_NAME}}]
-    prober.settle(prober.shows([say("user", QUESTION)], tools=bare_tool), {"whole_tools": True})
+def _probe_system_messages(prober: TemplateProber, source: str) -> None:
+    system = make_message("system", "PROBE_SYSTEM")
+    late_system = make_message("system", "PROBE_LATE")
+    question = make_message("user", PROBE_QUESTION)
+    reply = make_message("assistant", "Yes.")
 
-    def shows_a_turn(**changes: Any) -> bool:
-        text = prober.text(tool_turn(), TOOLS, **changes)
-        return "PROBE_VALUE" in text and "PROBE_RESULT0" in text and '\\"PROBE_VALUE' not in text
+    test = prober.make_test([system, question], "PROBE_SYSTEM")
+    prober.apply_first_fix(test, {"system_position": "unsupported"})
+    messages = [system, question, reply, late_system, question]
+    test = prober.make_test(messages, "PROBE_SYSTEM", "PROBE_LATE")
+    prober.apply_first_fix(test, {"system_position": "first"})
+    test = prober.make_test([system], "PROBE_SYSTEM")
+    prober.apply_first_fix(test, {"system_needs_user": True})
+    test = prober.make_test([system, question, reply], "PROBE_SYSTEM")
+    prober.apply_first_fix(test, {"system_needs_final_user": True})
+    # Many templates print any role. Only one that names this role has a model trained on it.
+    if "developer" in source:
+        test = prober.make_test([system | {"role": "developer"}, question], "PROBE_SYSTEM")
+        if test(supports_developer_role=True):
+            prober.capabilities = replace(prober.capabilities, supports_developer_role=True)
+
+
+def _probe_tool_turns(prober: TemplateProber) -> None:
+    minimal_tools = [{"type": "function", "function": {"name": PROBE_FUNCTION}}]
+    test = prober.make_test([make_message("user", PROBE_QUESTION)], tools=minimal_tools)
+    prober.apply_first_fix(test, {"needs_complete_tools": True})
+
+    def renders_call_and_result(**changes: Any) -> bool:
+        text = prober.render(make_tool_turn(), PROBE_TOOLS, **changes)
+        is_encoded_twice = '\\"PROBE_VALUE' in text
+        return "PROBE_VALUE" in text and "PROBE_RESULT0" in text and not is_encoded_twice
 
     fixes: list[dict[str, Any]] = [
-        {"arguments_as_object": objects, **extra}
-        for extra in ({}, {"named_results": True}, {"short_call_ids": True})
-        for objects in (False, True)
+        {"needs_object_arguments": as_object, **other_fix}
+        for other_fix in ({}, {"needs_named_results": True}, {"needs_short_call_ids": True})
+        for as_object in (False, True)
     ]
-    prober.settle(shows_a_turn, *fixes, {"tool_turns_as_text": True})
-    parallel = prober.shows(tool_turn(calls=2), "PROBE_VALUE2", "PROBE_RESULT1", tools=TOOLS)
-    prober.settle(parallel, {"one_call_per_turn": True})
-    both = prober.shows(tool_turn(content="Remark.", reasoning_content="Thought."), tools=TOOLS)
-    prober.settle(both, {"remark_joins_reasoning": True})
+    prober.apply_first_fix(renders_call_and_result, *fixes, {"needs_tool_turns_as_text": True})
+
+    parallel_calls = make_tool_turn(["PROBE_VALUE", "PROBE_VALUE2"])
+    test = prober.make_test(parallel_calls, "PROBE_VALUE2", "PROBE_RESULT1", tools=PROBE_TOOLS)
+    prober.apply_first_fix(test, {"needs_one_call_per_turn": True})
+
+    content_and_reasoning = make_tool_turn(content="Remark.", reasoning_content="Thought.")
+    test = prober.make_test(content_and_reasoning, tools=PROBE_TOOLS)
+    prober.apply_first_fix(test, {"needs_content_in_reasoning": True})
 
 
-def _roles_with_parts(prober: Prober) -> frozenset[str]:
+def _find_roles_with_parts(prober: TemplateProber) -> frozenset[str]:
+    """Return the roles for which the template can render content that is a list of text parts."""
     parts = [{"type": "text", "text": "PROBE_ONE"}, {"type": "text", "text": "PROBE_TWO"}]
-    question = say("user", QUESTION)
-    *asked, result = tool_turn()
+    question = make_message("user", PROBE_QUESTION)
+    *before_result, result = make_tool_turn()
     conversations = {
-        "system": [say("system", parts), question],
-        "user": [say("user", parts)],
-        "assistant": [question, say("assistant", parts), question],
-        "tool": [*asked, result | {"content": parts}],
+        "system": [make_message("system", parts), question],
+        "user": [make_message("user", parts)],
+        "assistant": [question, make_message("assistant", parts), question],
+        "tool": [*before_result, result | {"content": parts}],
     }
 
-    def takes_parts(role: str) -> bool:
-        text = prober.text(conversations[role], roles_with_parts=frozenset([role]))
-        leaks = "'PROBE_ONE'" in text or '"PROBE_ONE"' in text
-        return "PROBE_ONE" in text and "PROBE_TWO" in text and not leaks
+    def renders_parts(role: str) -> bool:
+        text = prober.render(conversations[role], roles_with_content_parts=frozenset([role]))
+        prints_raw_list = "'PROBE_ONE'" in text or '"PROBE_ONE"' in text
+        return "PROBE_ONE" in text and "PROBE_TWO" in text and not prints_raw_list
 
-    return frozenset(filter(takes_parts, conversations))
+    return frozenset(filter(renders_parts, conversations))

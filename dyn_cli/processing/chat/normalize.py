@@ -1,4 +1,4 @@
-"""Brings checked OpenAI messages into the shape that one template takes."""
+"""Rewrites validated OpenAI messages into the form that a particular chat template accepts."""
 
 import hashlib
 import json
@@ -11,113 +11,134 @@ from dyn_cli.core.model_card import ContentFormat
 
 Message = dict[str, Any]
 
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_INSTRUCTING = ("system", "developer")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ on the name.
+_SYSTEM_ROLES = ("system", "developer")
+_SHORT_CALL_ID_LENGTH = 9
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TemplateCapabilities:
-    """The defaults leave a message as the client wrote it."""
+    """The features that a chat template supports, and the workarounds that it needs."""
 
-    system: Literal["anywhere", "first", "folded"] = "anywhere"
-    """Where system messages can stand. `folded` puts them into the first user message."""
-    system_needs_a_user: bool = False
-    system_needs_a_user_last: bool = False
-    """Mistral's puts it into the last message, and only if that is a user's."""
-    developer: bool = False
-    roles_with_parts: frozenset[str] = frozenset()
-    tools_always_a_list: bool = False
-    whole_tools: bool = False
-    arguments_as_object: bool = False
-    named_results: bool = False
-    short_call_ids: bool = False
-    one_call_per_turn: bool = False
-    remark_joins_reasoning: bool = False
-    tool_turns_as_text: bool = False
+    system_position: Literal["anywhere", "first", "unsupported"] = "anywhere"
+    """Where a system message can be. If `unsupported`, its text joins the first user message."""
+    system_needs_user: bool = False
+    """The template drops a system message if the conversation has no user message."""
+    system_needs_final_user: bool = False
+    """The template (Mistral's) drops a system message unless the last message is a user's."""
+    supports_developer_role: bool = False
+    roles_with_content_parts: frozenset[str] = frozenset()
+    """The roles whose content may be a list of parts. Other roles' parts are joined as a string."""
+    needs_tools_list: bool = False
+    """The template needs `tools` to be a list even if there are none."""
+    needs_complete_tools: bool = False
+    """Every tool must have a description and parameters."""
+    needs_object_arguments: bool = False
+    """A call's arguments must be an object, not a string of JSON."""
+    needs_named_results: bool = False
+    """A tool result must have the name of the function that was called."""
+    needs_short_call_ids: bool = False
+    """A call's id must be nine letters or digits, as Mistral's template demands."""
+    needs_one_call_per_turn: bool = False
+    needs_content_in_reasoning: bool = False
+    """A message with calls cannot have both content and reasoning, so the two are joined."""
+    needs_tool_turns_as_text: bool = False
+    """The template cannot render calls and results, so they are written into plain messages."""
 
 
-def normalize(messages: Sequence[Message], shape: TemplateCapabilities) -> list[Message]:
-    shaped = [_message(message, shape) for message in messages]
-    if shape.one_call_per_turn:
-        shaped = list(_one_call_per_turn(shaped))
-    if shape.named_results:
-        shaped = list(_named_results(shaped))
-    if shape.tool_turns_as_text:
-        shaped = _tool_turns_as_text(shaped)
-    users = [n for n, message in enumerate(shaped) if message["role"] == "user"]
-    if shape.system == "folded" or (shape.system_needs_a_user and not users):
-        return _fold_instructions(shaped, last=False)
-    if shape.system_needs_a_user_last and shaped[-1]["role"] != "user":
-        return _fold_instructions(shaped, last=True)
-    return _gather_instructions(shaped) if shape.system == "first" else shaped
+def normalize_messages(
+    messages: Sequence[Message], capabilities: TemplateCapabilities
+) -> list[Message]:
+    """Return the messages in a form that the template renders in full. The input is not changed."""
+    result = [_normalize_message(message, capabilities) for message in messages]
+    if capabilities.needs_one_call_per_turn:
+        result = list(_split_parallel_calls(result))
+    if capabilities.needs_named_results:
+        result = list(_name_tool_results(result))
+    if capabilities.needs_tool_turns_as_text:
+        result = _write_tool_turns_as_text(result)
+    lacks_user = capabilities.system_needs_user and all(m["role"] != "user" for m in result)
+    if capabilities.system_position == "unsupported" or lacks_user:
+        return _move_system_into_user_message(result, use_last=False)
+    if capabilities.system_needs_final_user and result[-1]["role"] != "user":
+        return _move_system_into_user_message(result, use_last=True)
+    return _merge_system_messages(result) if capabilities.system_position == "first" else result
 
 
 def normalize_tools(
-    tools: Sequence[dict[str, Any]], shape: TemplateCapabilities
+    tools: Sequence[dict[str, Any]], capabilities: TemplateCapabilities
 ) -> list[dict[str, Any]] | None:
-    """Keys stay in the client's order, which shows in the prompt."""
+    """Return the template's `tools` variable. Keys keep their order, which shows in the prompt."""
     if not tools:
-        return [] if shape.tools_always_a_list else None
-    if not shape.whole_tools:
+        return [] if capabilities.needs_tools_list else None
+    if not capabilities.needs_complete_tools:
         return list(tools)
-    blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return [tool | {"function": _with_defaults(tool["function"], blanks)} for tool in tools]
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": _fill_defaults(tool["function"], defaults)} for tool in tools]
 
 
 def apply_content_format(messages: list[Message], content_format: ContentFormat) -> list[Message]:
     """Apply `--chat-template-content-format`. As in vLLM, a tool result is always a string."""
 
-    def content_of(message: Message) -> str | list[dict[str, Any]]:
+    def convert_content(message: Message) -> str | list[dict[str, Any]]:
         content: str | list[dict[str, Any]] = message["content"]
         if content_format == "string" or message["role"] == "tool":
             return extract_text(content)
         if isinstance(content, list):
             return content
-        return (
-            [] if message.get("tool_calls") and not content else [{"type": "text", "text": content}]
-        )
+        if message.get("tool_calls") and not content:
+            return []
+        return [{"type": "text", "text": content}]
 
     if content_format == "auto":
         return messages
-    return [message | {"content": content_of(message)} for message in messages]
+    return [message | {"content": convert_content(message)} for message in messages]
 
 
 def extract_text(content: str | list[dict[str, Any]]) -> str:
+    """Return a message's content as one string. Parts are joined with newlines."""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    return given | {key: value for key, value in defaults.items() if given.get(key) is None}
+def _fill_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return values | {key: value for key, value in defaults.items() if values.get(key) is None}
 
 
-def _message(message: Message, shape: TemplateCapabilities) -> Message:
+def _normalize_message(message: Message, capabilities: TemplateCapabilities) -> Message:
     message = dict(message)
-    if message["role"] == "developer" and not shape.developer:
+    if message["role"] == "developer" and not capabilities.supports_developer_role:
         message["role"] = "system"
-    if message["role"] not in shape.roles_with_parts:
+    if message["role"] not in capabilities.roles_with_content_parts:
         message["content"] = extract_text(message["content"])
-    if calls := message.get("tool_calls"):
-        message["tool_calls"] = [_call(call, shape) for call in calls]
-    if shape.short_call_ids and "tool_call_id" in message:
-        message["tool_call_id"] = _short_id(message["tool_call_id"])
-    if reasoning := message.get("reasoning_content"):
-        if calls and shape.remark_joins_reasoning and message["content"]:
-            reasoning, message["content"] = f"{reasoning}\n{extract_text(message['content'])}", ""
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)  # templates disagree on its name
+    calls = message.get("tool_calls")
+    if calls:
+        message["tool_calls"] = [_normalize_call(call, capabilities) for call in calls]
+    if capabilities.needs_short_call_ids and "tool_call_id" in message:
+        message["tool_call_id"] = _shorten_call_id(message["tool_call_id"])
+    reasoning = message.get("reasoning_content")
+    if reasoning:
+        if calls and capabilities.needs_content_in_reasoning and message["content"]:
+            reasoning = f"{reasoning}\n{extract_text(message['content'])}"
+            message["content"] = ""
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     return message
 
 
-def _call(call: dict[str, Any], shape: TemplateCapabilities) -> dict[str, Any]:
-    if shape.short_call_ids:
-        call = call | {"id": _short_id(call["id"])}
-    if shape.arguments_as_object:
+def _normalize_call(call: dict[str, Any], capabilities: TemplateCapabilities) -> dict[str, Any]:
+    if capabilities.needs_short_call_ids:
+        call = call | {"id": _shorten_call_id(call["id"])}
+    if capabilities.needs_object_arguments:
         function = call["function"]
-        call = call | {"function": function | {"arguments": _as_object(function["arguments"])}}
+        arguments = _parse_arguments(function["arguments"])
+        call = call | {"function": function | {"arguments": arguments}}
     return call
 
 
-def _as_object(arguments: str) -> dict[str, Any]:
-    """A model's broken call stays in the history, and refusing it would end the conversation."""
+def _parse_arguments(arguments: str) -> dict[str, Any]:
+    """Parse a call's arguments. If they are not a JSON object, wrap the text in one.
+
+    A model's malformed call stays in the history, so rejecting it would fail every later turn.
+    """
     try:
         value = json.loads(arguments)
     except (ValueError, RecursionError):
@@ -125,106 +146,116 @@ def _as_object(arguments: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": arguments}
 
 
-def _short_id(call_id: str) -> str:
-    """Mistral's are nine letters and digits."""
-    end = call_id[-9:]
-    fits = len(end) == 9 and end.isascii() and end.isalnum()
-    return end if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+def _shorten_call_id(call_id: str) -> str:
+    """Return nine letters or digits: the end of the id if it qualifies, or else a hash."""
+    end = call_id[-_SHORT_CALL_ID_LENGTH:]
+    if len(end) == _SHORT_CALL_ID_LENGTH and end.isascii() and end.isalnum():
+        return end
+    return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_CALL_ID_LENGTH]
 
 
-def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
-    """Parallel calls become a series, each followed by its own result."""
-    later_calls: list[dict[str, Any]] = []
-    results: list[Message] = []
-    for message in [*messages, {"role": "end"}]:
-        if later_calls and message["role"] == "tool":
-            results.append(message)
+def _split_parallel_calls(messages: list[Message]) -> Iterator[Message]:
+    """Turn parallel calls into a series of single calls, each followed by its own result."""
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        position += 1
+        if not message.get("tool_calls"):
+            yield message
             continue
-        for call in later_calls:
-            if call is not later_calls[0]:
-                yield {"role": "assistant", "content": "", "tool_calls": [call]}
+        results = []
+        while position < len(messages) and messages[position]["role"] == "tool":
+            results.append(messages[position])
+            position += 1
+        for n, call in enumerate(message["tool_calls"]):
+            turn = message if n == 0 else {"role": "assistant", "content": ""}
+            yield turn | {"tool_calls": [call]}
             yield from (result for result in results if result.get("tool_call_id") == call["id"])
             results = [result for result in results if result.get("tool_call_id") != call["id"]]
-        yield from results
-        later_calls, results = message.get("tool_calls", []), []
-        if message["role"] != "end":
-            yield message | {"tool_calls": later_calls[:1]} if later_calls else message
+        yield from results  # These match no call.
 
 
-def _named_results(messages: list[Message]) -> Iterator[Message]:
+def _name_tool_results(messages: list[Message]) -> Iterator[Message]:
+    """Give each tool result the name of the function that its call named."""
     names: dict[str | None, str] = {}
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         name = names.get(message.get("tool_call_id")) if message["role"] == "tool" else None
-        yield _with_defaults(message, {"name": name}) if name else message
+        yield _fill_defaults(message, {"name": name}) if name else message
 
 
-def _tool_turns_as_text(messages: list[Message]) -> list[Message]:
-    """For templates that know nothing of tools. The markup is the one most models have seen."""
-    plain: list[Message] = []
-    after_result = False
+def _write_tool_turns_as_text(messages: list[Message]) -> list[Message]:
+    """Rewrite calls and results as plain messages in Hermes' markup, which most models know."""
+    rewritten: list[Message] = []
+    follows_result = False
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
             result = f"<tool_response>\n{extract_text(message['content'])}\n</tool_response>"
             message = {"role": "user", "content": result}
-        elif calls := message.get("tool_calls"):
-            lines = [extract_text(message["content"]), *(_call_text(c["function"]) for c in calls)]
+        elif message.get("tool_calls"):
+            calls = (_format_call(call["function"]) for call in message["tool_calls"])
+            lines = [extract_text(message["content"]), *calls]
             message = {"role": "assistant", "content": "\n".join(filter(None, lines))}
-        if after_result and message["role"] == "user":  # many templates insist on alternation
-            plain[-1]["content"] += "\n" + extract_text(message["content"])
+        if follows_result and message["role"] == "user":  # Many templates need roles to alternate.
+            rewritten[-1]["content"] += "\n" + extract_text(message["content"])
         else:
-            plain.append(message)
-        after_result = is_result
-    return plain
+            rewritten.append(message)
+        follows_result = is_result
+    return rewritten
 
 
-def _call_text(function: dict[str, Any]) -> str:
+def _format_call(function: dict[str, Any]) -> str:
     name = json.dumps(function["name"], ensure_ascii=False)
     return f'<tool_call>\n{{"name": {name}, "arguments": {function["arguments"]}}}\n</tool_call>'
 
 
-def _gather_instructions(messages: list[Message]) -> list[Message]:
-    """The leading ones become one. A later one stays in its place, as part of a user's turn.
+def _merge_system_messages(messages: list[Message]) -> list[Message]:
+    """Leave at most one system message, at the start.
 
-    Moving it to the front would change the prompt's start, and so lose the whole cached prefix.
+    Leading system messages are joined. A later one stays in place, as part of a user or tool turn.
+    Moving it to the front would change the start of the prompt, and so miss the whole prefix cache.
     """
-    leading = list(takewhile(_instructs, messages))
-    gathered = leading[:1]
+    leading = list(takewhile(_is_system, messages))
+    merged = leading[:1]
     for message in leading[1:]:
-        gathered[0] = _joined(gathered[0], message)
-    after_instruction = False
+        merged[0] = _join_messages(merged[0], message)
+    follows_system = False
     for message in messages[len(leading) :]:
-        before = gathered[-1]["role"] if gathered else None
-        if _instructs(message) and before not in ("user", "tool"):
-            gathered.append({"role": "user", "content": extract_text(message["content"])})
-        elif _instructs(message) or (after_instruction and before == message["role"] == "user"):
-            gathered[-1] = _joined(gathered[-1], message)
+        previous_role = merged[-1]["role"] if merged else None
+        is_system = _is_system(message)
+        if is_system and previous_role not in ("user", "tool"):
+            merged.append({"role": "user", "content": extract_text(message["content"])})
+        elif is_system or (follows_system and previous_role == message["role"] == "user"):
+            merged[-1] = _join_messages(merged[-1], message)
         else:
-            gathered.append(message)
-        after_instruction = _instructs(message)
-    return gathered
+            merged.append(message)
+        follows_system = is_system
+    return merged
 
 
-def _instructs(message: Message) -> bool:
-    return message["role"] in _INSTRUCTING
+def _move_system_into_user_message(messages: list[Message], *, use_last: bool) -> list[Message]:
+    """Prepend the system text to the last user message, or to the one that comes first.
 
-
-def _joined(first: Message, second: Message) -> Message:
-    return first | {
-        "content": f"{extract_text(first['content'])}\n\n{extract_text(second['content'])}"
-    }
-
-
-def _fold_instructions(messages: list[Message], *, last: bool) -> list[Message]:
-    """Into the last user message, or into a first one."""
-    first, *rest = _gather_instructions(messages)
-    if not _instructs(first):
+    If there is no such user message, the system text becomes one.
+    """
+    first, *rest = _merge_system_messages(messages)
+    if not _is_system(first):
         return [first, *rest]
     text = extract_text(first["content"])
-    users = [n for n, message in enumerate(rest if last else rest[:1]) if message["role"] == "user"]
+    candidates = rest if use_last else rest[:1]
+    users = [n for n, message in enumerate(candidates) if message["role"] == "user"]
     if not users:
         return [{"role": "user", "content": text}, *rest]
     user = rest[users[-1]]
     rest[users[-1]] = user | {"content": f"{text}\n\n{extract_text(user['content'])}"}
     return rest
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in _SYSTEM_ROLES
+
+
+def _join_messages(first: Message, second: Message) -> Message:
+    content = f"{extract_text(first['content'])}\n\n{extract_text(second['content'])}"
+    return first | {"content": content}

@@ -1,4 +1,4 @@
-"""A model's chat templates, each with the shape of messages that it takes."""
+"""Renders a chat request with the right one of a model's chat templates."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -9,81 +9,93 @@ from typing import Any
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat
-from dyn_cli.processing.chat.capabilities import Render, Tools, learn_shape
+from dyn_cli.processing.chat.capabilities import RenderMessages, Tools, probe_capabilities
 from dyn_cli.processing.chat.normalize import (
     Message,
     TemplateCapabilities,
     apply_content_format,
     extract_text,
-    normalize,
+    normalize_messages,
     normalize_tools,
 )
 
-Run = Callable[[Mapping[str, Any]], str]
-"""Runs one template on its variables. Raises `InvalidRequest`."""
+CompiledTemplate = Callable[[Mapping[str, Any]], str]
+"""Renders one template with the given variables, or raises `InvalidRequest`."""
 
-_CACHED_REQUEST_TEMPLATES = 16
+_MAX_CACHED_REQUEST_TEMPLATES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class ShapedTemplate:
+class ChatTemplate:
+    """A compiled chat template, with what probing it has shown."""
+
     source: str
-    run: Run
-    render: Render
-    shape: TemplateCapabilities
+    compiled: CompiledTemplate
+    render_messages: RenderMessages
+    """Renders normalized messages with the server's default template variables."""
+    capabilities: TemplateCapabilities
 
 
 class ChatRenderer:
-    def __init__(self, card: ModelCard, compile_template: Callable[[str], Run]) -> None:
-        self._card = card
+    """Turns a `Chat` into the text of a prompt."""
 
+    def __init__(
+        self, card: ModelCard, compile_template: Callable[[str], CompiledTemplate]
+    ) -> None:
+        """`compile_template` is dyn's Jinja compiler, or one that calls transformers."""
+        self._card = card
         self._compile_template = compile_template
-        self._load_request_template = lru_cache(_CACHED_REQUEST_TEMPLATES)(self._load)
-        default, for_tools = map(card.chat_templates.get, ("default", "tool_use"))
-        self.default = None if default is None else self._load(default)
-        self.for_tools = self.default if for_tools is None else self._load(for_tools)
+        self._load_request_template = lru_cache(_MAX_CACHED_REQUEST_TEMPLATES)(self._load)
+        default, tool_use = map(card.chat_templates.get, ("default", "tool_use"))
+        self.default_template = None if default is None else self._load(default)
+        self.tool_template = self.default_template if tool_use is None else self._load(tool_use)
+        """The template for requests with tools. Only a few models have a separate one."""
 
     def render(self, chat: Chat) -> str:
-        template = self.for_tools if chat.tools else self.default
+        template = self._choose_template(chat)
+        render = partial(self._render_messages, template.compiled, chat.template_kwargs)
+        messages = normalize_messages(chat.messages, template.capabilities)
+        tools = normalize_tools(chat.tools, template.capabilities)
+        if chat.continue_final_message:
+            return _render_for_continuation(messages, lambda marked: render(marked, tools, False))
+        return render(messages, tools, chat.add_generation_prompt)
+
+    def _choose_template(self, chat: Chat) -> ChatTemplate:
         if chat.template is not None:
             try:
-                template = self._load_request_template(chat.template)
+                return self._load_request_template(chat.template)
             except ConfigError as error:
                 raise InvalidRequest(
                     f"chat_template is invalid: {error}", "chat_template"
                 ) from error
+        template = self.tool_template if chat.tools else self.default_template
         if template is None:
             raise InvalidRequest(
                 f"{self._card.name} has no chat template. Use /v1/completions, or start dyn with "
                 "--chat-template.",
                 "messages",
             )
-        run = partial(self._run, template.run, chat.template_kwargs)
-        messages = normalize(chat.messages, template.shape)
-        tools = normalize_tools(chat.tools, template.shape)
-        if chat.continue_final_message:
-            return _left_open(messages, lambda marked: run(marked, tools, False))
-        return run(messages, tools, chat.add_generation_prompt)
+        return template
 
-    def _load(self, source: str) -> ShapedTemplate:
-        run = self._compile_template(source)
-        render = partial(self._run, run, {})
-        return ShapedTemplate(source, run, render, learn_shape(render, source))
+    def _load(self, source: str) -> ChatTemplate:
+        compiled = self._compile_template(source)
+        render = partial(self._render_messages, compiled, {})
+        return ChatTemplate(source, compiled, render, probe_capabilities(render, source))
 
-    def _run(
+    def _render_messages(
         self,
-        run: Run,
-        kwargs: Mapping[str, Any],
+        compiled: CompiledTemplate,
+        request_kwargs: Mapping[str, Any],
         messages: list[Message],
         tools: Tools | None,
         add_generation_prompt: bool,
     ) -> str:
-        return run(
+        return compiled(
             {
                 "documents": None,
                 **self._card.special_tokens,
                 **self._card.template_kwargs,
-                **kwargs,
+                **request_kwargs,
                 "messages": apply_content_format(messages, self._card.content_format),
                 "tools": tools,
                 "add_generation_prompt": add_generation_prompt,
@@ -91,15 +103,20 @@ class ChatRenderer:
         )
 
 
-def _left_open(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
-    """The prompt up to the end of the last message's text, found by a mark put there."""
-    mark, last = f"END{secrets.token_hex(8)}", messages[-1]
-    text = render([*messages[:-1], last | {"content": f"{extract_text(last['content'])}{mark} "}])
-    before, found, after = text.rpartition(mark)
+def _render_for_continuation(
+    messages: list[Message], render: Callable[[list[Message]], str]
+) -> str:
+    """Render the prompt only up to the end of the final message's text.
+
+    A random sentinel marks that end. Searching for the text itself could match the template's own.
+    """
+    sentinel, final = f"END{secrets.token_hex(8)}", messages[-1]
+    marked = final | {"content": f"{extract_text(final['content'])}{sentinel} "}
+    before, found, after = render([*messages[:-1], marked]).rpartition(sentinel)
     if not found:
         raise InvalidRequest(
             "The model's chat template leaves out the final message, so it cannot be continued.",
             "continue_final_message",
         )
-    # A template that trims the space after the mark would have trimmed the message too.
+    # A template that trims the space after the sentinel would have trimmed the message too.
     return before if after.startswith(" ") else before.rstrip()

@@ -1,4 +1,4 @@
-"""Chat templates, run in a sandbox with the helpers that transformers gives them."""
+"""Runs Jinja chat templates in a sandbox, with the same filters and functions as transformers."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -14,12 +14,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 
 
-class TemplateRefusal(InvalidRequest):
-    """The template works, and says that it does not take this conversation."""
+class TemplateRejection(InvalidRequest):
+    """The template called `raise_exception`: it works, but rejects this conversation."""
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's tokens for training. It renders as its body."""
+    """The `{% generation %}` tag, which marks tokens for training. It just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it this way)
 
@@ -29,11 +29,13 @@ class _GenerationTag(Extension):
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise TemplateRefusal(f"The model's chat template refuses this request: {message}", "messages")
+    raise TemplateRejection(
+        f"The model's chat template rejects this request: {message}", "messages"
+    )
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **style: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, and models were trained on neither."""
+    """Replace Jinja's `tojson`, which sorts keys and escapes HTML, unlike models' training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
 
@@ -46,6 +48,7 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
+    """Compile a template, or raise `ConfigError`. A failed render raises `InvalidRequest`."""
     try:
         template = _ENVIRONMENT.from_string(source)
     except jinja2.TemplateSyntaxError as error:
@@ -54,16 +57,16 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
             f"the chat template has an error on line {error.lineno}: {problem}"
         ) from error
 
-    def run(variables: Mapping[str, Any]) -> str:
+    def render(variables: Mapping[str, Any]) -> str:
         try:
             text = template.render(variables)
-            text.encode()  # an escape in a tool call's arguments can be half a character
-        except TemplateRefusal:
+            text.encode()  # Reject a lone surrogate, which an escape in JSON arguments can give.
+        except TemplateRejection:
             raise
-        except Exception as error:  # a template is a program, and can fail in any way
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequest(
                 f"The model's chat template cannot render this request: {error}", "messages"
             ) from error
         return text
 
-    return run
+    return render

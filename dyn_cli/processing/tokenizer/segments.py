@@ -1,23 +1,30 @@
-"""Remembers the ids of each message, so that a conversation's next turn costs only its news.
+"""Caches the token ids of each message, so that a conversation's turn tokenizes only its new text.
 
-A tokenizer finds its added tokens first, and then takes the text between them piece by piece. So a
-prompt can be cut before such a token without changing an id.
+A tokenizer first finds its added tokens, and then tokenizes the text between them piece by piece.
+So a prompt can be split before such a token, like `<|im_start|>`, without changing any id. The
+pieces are called segments.
+
+Only the frontend may import this module: it needs cachetools, which a worker may not have.
 """
 
 import hashlib
 import re
 import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Protocol
 
-_ENTRY_BYTES = 250  # the key, the array's header and their place in the dictionary
-_LEAST_BYTES = 4096  # short messages save little, so they should not fill it by the 100,000
+from cachetools import LRUCache
+
+_ENTRY_OVERHEAD_BYTES = 350  # The key, the array's header, and the cache's own bookkeeping.
+# Caching a short message saves little. Charge it this much, to limit the number of entries.
+_MIN_ENTRY_BYTES = 4096
 
 
 class AddedToken(Protocol):
+    """The attributes of `tokenizers.AddedToken` that decide where the token is matched."""
+
     @property
     def content(self) -> str: ...
     @property
@@ -30,63 +37,78 @@ class AddedToken(Protocol):
     def single_word(self) -> bool: ...
 
 
-def cut_points(added: Collection[AddedToken], templates: str) -> list[str]:
-    """The special tokens in `templates` that are matched wherever their text occurs."""
-    if any(token.single_word for token in added):  # those look at the character after them
+def find_boundary_tokens(added: Collection[AddedToken], template_text: str) -> list[str]:
+    """Return the special tokens in `template_text` before which a prompt can safely be split.
+
+    Those are the tokens that the tokenizer matches wherever their text occurs.
+    """
+    if any(token.single_word for token in added):  # Such a token looks at the character after it.
         return []
-    inner = {character for token in added for character in token.content[1:]}
-    greedy = [token.content for token in added if token.lstrip]
-    return [
-        text
-        for token in added
-        if token.special and not token.normalized and (text := token.content) and text in templates
-        # No other match may begin before it and run into it, or take the space before it.
-        if not (text[0] in inner or text[0].isspace())
-        if not any(other.startswith(text) for other in greedy)
-    ]
+    inner_characters = {character for token in added for character in token.content[1:]}
+    left_stripping = [token.content for token in added if token.lstrip]
+
+    def is_boundary(text: str) -> bool:
+        # No other token's match may begin before this text and run into it, and no match may
+        # consume the whitespace before it.
+        if text[0] in inner_characters or text[0].isspace():
+            return False
+        return not any(other.startswith(text) for other in left_stripping)
+
+    candidates = (token.content for token in added if token.special and not token.normalized)
+    return [text for text in candidates if text and text in template_text and is_boundary(text)]
 
 
 class SegmentCache:
-    """Any thread may call it."""
+    """A thread-safe LRU cache from a segment's text to its token ids, limited by memory."""
 
-    def __init__(self, cuts: Collection[str], max_bytes: int) -> None:
-        self._cuts = re.compile("|".join(map(re.escape, cuts)) or "(?!)")
-        self._max_bytes = max_bytes
-        self.bytes = 0
-        self._entries: OrderedDict[bytes, array[int]] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(self, boundary_tokens: Collection[str], max_bytes: int) -> None:
+        self._boundaries = re.compile("|".join(map(re.escape, boundary_tokens)) or "(?!)")
+        self._entries: LRUCache[bytes, array[int]] = LRUCache(max_bytes, getsizeof=_estimate_bytes)
+        self._lock = threading.Lock()  # Even a lookup modifies an `LRUCache`.
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self._entries.currsize)
 
     def encode(self, text: str, salt: str | None, encode: Callable[[str], list[int]]) -> list[int]:
-        """Salts are kept apart, or a quick answer would show what another tenant has sent."""
-        salted = hashlib.sha256(hashlib.sha256((salt or "").encode()).digest())
+        """Return the token ids of `text`, calling `encode` for each segment that is not cached.
+
+        Different salts share no entries. Otherwise, a fast response would reveal what another
+        tenant has sent.
+        """
+        keyed_segments = self._split(text, salt)
         token_ids: list[int] = []
-        for segment in self._segments(text):
-            (hasher := salted.copy()).update(segment.encode())
-            if (known := self._recall(key := hasher.digest())) is None:
-                self._remember(key, known := encode(segment))
-            token_ids += known
+        for key, segment in keyed_segments:
+            try:
+                with self._lock:
+                    packed = self._entries[key]  # `get` would cost two more Python calls.
+            except KeyError:
+                segment_ids = encode(segment)
+                self._store(key, segment_ids)
+                token_ids += segment_ids
+            else:
+                token_ids += packed.tolist()
         return token_ids
 
-    def _segments(self, text: str) -> Iterator[str]:
-        edges = [0, *(found.start() for found in self._cuts.finditer(text)), len(text)]
-        return (text[start:end] for start, end in pairwise(edges) if start < end)
+    def _split(self, text: str, salt: str | None) -> list[tuple[bytes, str]]:
+        """Return each segment with its cache key, which is a digest of the salt and the segment."""
+        salted = hashlib.sha256(hashlib.sha256((salt or "").encode()).digest())
+        edges = [0, *map(re.Match.start, self._boundaries.finditer(text)), len(text)]
+        keyed_segments = []
+        for start, end in pairwise(edges):
+            if start < end:
+                segment, hasher = text[start:end], salted.copy()
+                hasher.update(segment.encode())
+                keyed_segments.append((hasher.digest(), segment))
+        return keyed_segments
 
-    def _recall(self, key: bytes) -> list[int] | None:
-        with self._lock:
-            if (known := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(key)
-        return known.tolist()
-
-    def _remember(self, key: bytes, token_ids: list[int]) -> None:
-        (packed := array("I")).fromlist(token_ids)
-        with self._lock:
-            if key not in self._entries and _size(packed) <= self._max_bytes:
+    def _store(self, key: bytes, token_ids: list[int]) -> None:
+        packed = array("I")
+        packed.fromlist(token_ids)  # This is faster than passing the list to the constructor.
+        if _estimate_bytes(packed) <= self._entries.maxsize:
+            with self._lock:
                 self._entries[key] = packed
-                self.bytes += _size(packed)
-            while self.bytes > self._max_bytes:
-                self.bytes -= _size(self._entries.popitem(last=False)[1])
 
 
-def _size(packed: "array[int]") -> int:
-    return max(_LEAST_BYTES, _ENTRY_BYTES + packed.itemsize * len(packed))
+def _estimate_bytes(packed: "array[int]") -> int:
+    return max(_MIN_ENTRY_BYTES, _ENTRY_OVERHEAD_BYTES + packed.itemsize * len(packed))
