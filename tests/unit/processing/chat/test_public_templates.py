@@ -1,4 +1,4 @@
-"""Real models' templates, against transformers."""
+"""Real models' chat templates, rendered by dyn and compared with transformers."""
 
 import copy
 import functools
@@ -7,24 +7,15 @@ import json
 import pytest
 import transformers
 
-from dyn_cli.frontend.protocols.openai.request import ChatBody
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.model_support import inspect_model_support
-from tests.support.chats import (
-    API_SETTINGS,
-    CLOCK,
-    WEATHER,
-    Parsing,
-    call,
-    calls_of,
-    say,
-    tool,
-    typed,
-)
+from tests.support.chats import CLOCK, WEATHER, call, calls_of, parse_chat, say, tool, typed
 from tests.support.data import data_file, template
 from tests.support.models import card_of, model_dir
+from tests.support.parsing import get_harness
 
+# The tool-call and reasoning formats that dyn must detect in each template.
 FORMATS = {
     "deepseekv3": ("deepseek_v3", "qwen3"),
     "gemma3": (None, None),
@@ -41,24 +32,29 @@ WITH_TOOLS = [name for name, (tools, _) in FORMATS.items() if tools]
 every_template = pytest.mark.parametrize("name", FORMATS)
 every_tool_template = pytest.mark.parametrize("name", WITH_TOOLS)
 
-QUESTION, ANSWER = say("user", "Weather in Oslo? 雪"), say("assistant", "Cold.")
+QUESTION, REPLY = say("user", "Weather in Oslo? 雪"), say("assistant", "Cold.")
 ARGUMENTS = {"city": 'O"slo\n<é>', "days": 2}
-ASKED = say("assistant", "", tool_calls=[call("get_weather", json.dumps(ARGUMENTS))])
+TOOL_CALL = say("assistant", "", tool_calls=[call("get_weather", json.dumps(ARGUMENTS))])
 RESULT = say("tool", "Snow.", tool_call_id="abcDEF123")
 
 
 @functools.cache
-def card(name):
+def get_card(name):
     return card_of(model_dir(), chat_template=template(name))
 
 
 @functools.cache
-def renderer(name):
-    return ChatRenderer(card(name), compile_template)
+def get_support(name):
+    return inspect_model_support(get_card(name))
+
+
+@functools.cache
+def get_renderer(name):
+    return ChatRenderer(get_card(name), compile_template)
 
 
 def render(name, messages, **fields):
-    return renderer(name).render(ChatBody(messages=messages, **fields).chat(API_SETTINGS))
+    return get_renderer(name).render(parse_chat(messages=messages, **fields))
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +62,14 @@ def reference(model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     def apply(name, messages, tools=None, **options):
-        """With the messages in the shape that each template's makers document."""
+        """Render with transformers, with messages in the form that the model's makers document."""
         messages = copy.deepcopy(messages)
         for message in messages:
-            for made in message.get("tool_calls", ()):
+            for tool_call in message.get("tool_calls", ()):
                 if name not in ("deepseekv3", "qwen3"):
-                    made["function"]["arguments"] = json.loads(made["function"]["arguments"])
+                    tool_call["function"]["arguments"] = json.loads(
+                        tool_call["function"]["arguments"]
+                    )
             if name == "hermes2_pro_tool_use" and message["role"] == "tool":
                 message["name"] = "get_weather"
             if name == "gptoss" and "reasoning_content" in message:
@@ -86,7 +84,7 @@ def reference(model):
     return apply
 
 
-def test_every_template_of_the_data_is_listed():
+def test_every_template_in_the_test_data_is_covered():
     assert {path.stem for path in data_file("chat-templates").glob("*.jinja")} == FORMATS.keys()
 
 
@@ -95,8 +93,8 @@ def test_every_template_of_the_data_is_listed():
     "messages",
     [
         pytest.param([QUESTION], id="plain"),
-        pytest.param([say("system", "Be brief."), QUESTION, ANSWER, QUESTION], id="turns"),
-        pytest.param([QUESTION, ANSWER | {"reasoning_content": "Hm."}, QUESTION], id="reasoning"),
+        pytest.param([say("system", "Be brief."), QUESTION, REPLY, QUESTION], id="turns"),
+        pytest.param([QUESTION, REPLY | {"reasoning_content": "Hm."}, QUESTION], id="reasoning"),
     ],
 )
 @pytest.mark.parametrize("kwargs", [{}, {"enable_thinking": False, "reasoning_effort": "low"}])
@@ -110,9 +108,11 @@ def test_conversations_render_as_in_transformers(reference, name, messages, kwar
     "messages",
     [
         pytest.param([QUESTION], id="offered"),
-        pytest.param([QUESTION, ASKED, RESULT], id="result"),
-        pytest.param([QUESTION, ASKED | {"reasoning_content": "Hm."}, RESULT], id="reasoning"),
-        pytest.param([say("system", "Hi."), QUESTION, ASKED, RESULT, ANSWER, QUESTION], id="later"),
+        pytest.param([QUESTION, TOOL_CALL, RESULT], id="result"),
+        pytest.param([QUESTION, TOOL_CALL | {"reasoning_content": "Hm."}, RESULT], id="reasoning"),
+        pytest.param(
+            [say("system", "Hi."), QUESTION, TOOL_CALL, RESULT, REPLY, QUESTION], id="later"
+        ),
     ],
 )
 def test_tool_conversations_render_as_in_transformers(reference, name, messages):
@@ -121,28 +121,28 @@ def test_tool_conversations_render_as_in_transformers(reference, name, messages)
 
 @every_template
 def test_a_continued_message_renders_as_in_transformers(reference, name):
-    messages, flags = [QUESTION, ANSWER], {"continue_final_message": True}
+    messages, flags = [QUESTION, REPLY], {"continue_final_message": True}
     expected = reference(name, messages, add_generation_prompt=False, **flags)
     assert render(name, messages, **flags) == expected
 
 
 @every_template
 def test_formats_are_detected(name):
-    found = inspect_model_support(card(name))
-    assert (found.tool_parser, found.reasoning_parser) == FORMATS[name]
-    assert not found.template_problem
+    support = get_support(name)
+    assert (support.tool_parser, support.reasoning_parser) == FORMATS[name]
+    assert not support.template_problem
 
 
 @every_tool_template
 def test_the_detected_parser_reads_back_what_the_template_writes(reference, name):
-    written = reference(name, [QUESTION, ASKED], [WEATHER], add_generation_prompt=False)
+    written = reference(name, [QUESTION, TOOL_CALL], [WEATHER], add_generation_prompt=False)
     turn = written.partition(QUESTION["content"])[2]
-    if name == "llama3_1":  # a call has no marker, so it must begin the answer
+    if name == "llama3_1":  # A call has no marker, so it must begin the output.
         turn = turn[turn.index("{") :]
     if name == "gptoss":
         turn = turn[turn.index(" to=") :]
-    answer = Parsing(card(name), *FORMATS[name])(turn)
-    assert (calls_of(answer), answer.finish) == ([("get_weather", ARGUMENTS)], "tool_calls")
+    parsed = get_harness(*FORMATS[name]).parse(turn)
+    assert (calls_of(parsed), parsed.finish) == ([("get_weather", ARGUMENTS)], "tool_calls")
 
 
 @every_template
@@ -150,11 +150,11 @@ def test_the_detected_parser_reads_back_what_the_template_writes(reference, name
     "messages",
     [
         pytest.param([say("developer", "alpha"), say("user", "beta")], id="developer"),
-        pytest.param([say("user", "alpha"), ANSWER, say("system", "beta"), QUESTION], id="late"),
+        pytest.param([say("user", "alpha"), REPLY, say("system", "beta"), QUESTION], id="late"),
         pytest.param([say("system", "alpha"), say("system", "beta"), QUESTION], id="two systems"),
         pytest.param([say("system", "alpha"), say("developer", "beta"), QUESTION], id="both"),
-        pytest.param([QUESTION, ASKED, RESULT | {"content": "alpha beta"}], id="tool result"),
-        pytest.param([say("system", "alpha"), say("user", "beta"), ASKED, RESULT], id="agent"),
+        pytest.param([QUESTION, TOOL_CALL, RESULT | {"content": "alpha beta"}], id="tool result"),
+        pytest.param([say("system", "alpha"), say("user", "beta"), TOOL_CALL, RESULT], id="agent"),
         pytest.param([say("system", "alpha beta")], id="system alone"),
     ],
 )
@@ -171,7 +171,7 @@ def test_text_parts_appear_in_order_and_not_as_a_list(name, role):
         "system": [say("system", parts), QUESTION],
         "user": [say("user", parts)],
         "assistant": [QUESTION, say("assistant", parts), QUESTION],
-        "tool": [QUESTION, ASKED, RESULT | {"content": parts}],
+        "tool": [QUESTION, TOOL_CALL, RESULT | {"content": parts}],
     }[role]
     prompt = render(name, messages)
     assert prompt.index("alpha") < prompt.index("beta") <= prompt.index("alpha") + len("alpha\\n")
@@ -215,35 +215,35 @@ def test_a_tool_needs_no_description_or_parameters(name):
 )
 @pytest.mark.parametrize("as_object", [False, True])
 def test_arguments_are_encoded_once_and_keep_their_bytes_where_possible(name, written, as_object):
-    asked = say("assistant", None, tool_calls=[call("f", {"n": 1} if as_object else '{"n":1}')])
+    assistant = say("assistant", None, tool_calls=[call("f", {"n": 1} if as_object else '{"n":1}')])
     expected = written.replace('"n":1', '"n": 1') if as_object else written
-    assert expected in render(name, [QUESTION, asked, RESULT])
+    assert expected in render(name, [QUESTION, assistant, RESULT])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss"])
 def test_earlier_reasoning_is_kept_under_either_name(name):
     old, new = (
-        render(name, [QUESTION, ASKED | {key: "Ponder."}, RESULT])
+        render(name, [QUESTION, TOOL_CALL | {key: "Ponder."}, RESULT])
         for key in ("reasoning_content", "reasoning")
     )
     assert old == new
     assert "Ponder." in old
 
 
-def test_a_template_that_hides_the_tools_is_found_out():
-    assert inspect_model_support(card("deepseekv3")).template_losses == ["the tools' definitions"]
-    assert inspect_model_support(card("qwen3")).template_losses == []
+def test_a_template_that_omits_the_tools_is_reported():
+    assert get_support("deepseekv3").template_losses == ["the tools' definitions"]
+    assert get_support("qwen3").template_losses == []
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])
-def test_with_thinking_off_the_answer_is_not_reasoning(name):
-    parse = Parsing(card(name), *FORMATS[name])
+def test_with_thinking_off_the_output_is_not_reasoning(name):
+    harness = get_harness(*FORMATS[name])
     prompt = render(name, [QUESTION], chat_template_kwargs={"enable_thinking": False})
-    answer = parse("Cold.", prompt=prompt)
-    assert (answer.reasoning, answer.content) == ("", "Cold.")
+    parsed = harness.parse("Cold.", prompt=prompt)
+    assert (parsed.reasoning, parsed.content) == ("", "Cold.")
 
 
-def test_no_effort_turns_thinking_off():
+def test_a_reasoning_effort_of_none_turns_thinking_off():
     off = render("qwen3", [QUESTION], chat_template_kwargs={"enable_thinking": False})
     assert (
         render("qwen3", [QUESTION], reasoning_effort="none") == off != render("qwen3", [QUESTION])
@@ -251,8 +251,8 @@ def test_no_effort_turns_thinking_off():
 
 
 @pytest.mark.parametrize("name", ["deepseekv3", "qwen3_5_think"])
-def test_a_prompt_that_opens_the_thinking_block(name):
-    answer = Parsing(card(name), *FORMATS[name])(
+def test_the_output_starts_as_reasoning_if_the_prompt_opens_the_block(name):
+    parsed = get_harness(*FORMATS[name]).parse(
         "Hm.\n</think>\n\nCold.", prompt=render(name, [QUESTION])
     )
-    assert (answer.reasoning, answer.content) == ("Hm.", "Cold.")
+    assert (parsed.reasoning, parsed.content) == ("Hm.", "Cold.")

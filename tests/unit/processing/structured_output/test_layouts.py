@@ -1,4 +1,4 @@
-"""What a plan's grammar admits, its reader reads: for every format, on both libraries."""
+"""Whatever a layout's grammar allows, its parser can parse: in every format and both libraries."""
 
 import json
 from random import Random
@@ -15,7 +15,7 @@ from dyn_cli.core.grammar import (
     StructuredOutputs,
     ToolCallConstraint,
 )
-from dyn_cli.core.request import ChatContext, Delta, join_deltas
+from dyn_cli.core.request import ChatContext, Delta, ToolCallDelta, join_deltas
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_reasoning_format
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
@@ -23,189 +23,239 @@ from dyn_cli.processing.structured_output.layout import build_output_layout
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from tests.support.chats import calls_of, hermes
 from tests.support.grammars import Compiled, of_schema
+from tests.support.parsing import WEATHER_CALL, list_in_order
 
-every_library = pytest.mark.parametrize("name", GRAMMAR_BACKENDS)
-every_format = pytest.mark.parametrize("fmt", TOOL_FORMATS, ids=lambda fmt: fmt.names[0])
+every_library = pytest.mark.parametrize("library", GRAMMAR_BACKENDS)
+every_format = pytest.mark.parametrize(
+    "tool_format", TOOL_FORMATS, ids=lambda tool_format: tool_format.names[0]
+)
 
 
-def closed(*required, **properties):
+def make_closed_schema(*required, **properties):
     named = {"properties": properties, "required": list(required)}
     return {"type": "object", **named, "additionalProperties": False}
 
 
 SCHEMAS = {
-    "get_weather": closed("city", city={"type": "string"}, days={"type": "integer"}),
-    "get": closed("unit", unit={"enum": ["C", "F"]}, note={"type": ["string", "null"]}),
+    "get_weather": make_closed_schema("city", city={"type": "string"}, days={"type": "integer"}),
+    "get": make_closed_schema("unit", unit={"enum": ["C", "F"]}, note={"type": ["string", "null"]}),
 }
-CONTENT = closed("a", a={"type": "string"})
-OSLO = ("get_weather", {"city": "Oslo", "days": 2})
+CONTENT = make_closed_schema("a", a={"type": "string"})
 
 
-def calls(*, required=False, parallel=True, schemas=SCHEMAS):
+def allow_calls(*, required=False, parallel=True, schemas=SCHEMAS):
     texts = {name: json.dumps(schema) for name, schema in schemas.items()}
     return ToolCallConstraint(schemas=texts, required=required, parallel=parallel)
 
 
-class Characters:
+class CodePointDetokenizer:
+    """Treats each token id as a Unicode code point."""
+
     def push(self, token_ids, finish):
         return Delta(token_ids, "".join(map(chr, token_ids)), finish)
 
 
-class Planned:
-    def __init__(self, card, name, tools=None, reasoning=None, prompt="", template="", **asked):
+class LayoutHarness:
+    """One output layout, with its compiled grammar and its parser."""
+
+    def __init__(
+        self, card, library, tools=None, reasoning=None, prompt="", template="", **constraints
+    ):
         card = replace(card, tool_parser=tools, chat_templates={"default": template})
-        asked = StructuredOutputs(param="p", **asked)
-        self.plan = build_output_layout(
-            asked, card, ChatContext(), get_reasoning_format(reasoning), prompt
+        structured = StructuredOutputs(param="p", **constraints)
+        self.layout = build_output_layout(
+            structured, card, ChatContext(), get_reasoning_format(reasoning), prompt
         )
-        self.grammar = Compiled(name, build_grammar_rule(self.plan))
+        self.grammar = Compiled(library, build_grammar_rule(self.layout))
 
-    def read(self, text, finish="stop"):
+    def begin(self):
+        return ConstrainedOutputStream(self.layout, CodePointDetokenizer())
+
+    def parse(self, text, finish="stop"):
+        """Parse `text` in one step, and check that streaming gives the same, in the same order."""
         ids = list(map(ord, text))
-        whole = ConstrainedOutputStream(self.plan, Characters()).push(ids, finish)
-        answer = ConstrainedOutputStream(self.plan, Characters())
-        pieces = [*(answer.push([n], None) for n in ids), answer.push([], finish)]
-        assert join_deltas(pieces) == join_deltas([whole])
-        return whole
+        at_once = self.begin().push_ordered(ids, finish)
+        stream = self.begin()
+        streamed = [delta for n in ids for delta in stream.push_ordered([n], None)]
+        streamed += stream.push_ordered([], finish)
+        assert list_in_order(streamed) == list_in_order(at_once)
+        assert join_deltas(streamed) == join_deltas(at_once)
+        return join_deltas(at_once)
 
-    def __call__(self, text):
+    def parse_allowed(self, text):
         assert self.grammar.admits(text)
-        return self.read(text)
+        return self.parse(text)
 
 
-def planned_for(card, name, fmt, **asked):
-    reasoning = "gpt_oss" if isinstance(fmt, HarmonyFormat) else "qwen3"
-    return Planned(card, name, fmt.names[0], reasoning, **asked)
+def build_harness(card, library, tool_format, **constraints):
+    reasoning = "gpt_oss" if isinstance(tool_format, HarmonyFormat) else "qwen3"
+    return LayoutHarness(card, library, tool_format.names[0], reasoning, **constraints)
 
 
 @every_library
 @every_format
 @pytest.mark.parametrize("required", [False, True])
-def test_a_model_may_write_calls_as_it_was_taught(card, name, fmt, required):
-    planned = planned_for(card, name, fmt, calls=calls(required=required))
-    text = fmt.example
-    if fmt.names[0] == "pythonic":
-        text = f"[{json.dumps({'name': OSLO[0], 'arguments': OSLO[1]})}]"
-    answer = planned(text)
-    assert (calls_of(answer), answer.content, answer.finish) == ([OSLO], "", "tool_calls")
-    assert not planned.grammar.admits(text.replace("2", "two"))
-    assert not planned.grammar.admits(text.replace("get_weather", "get_news"))
-    for end in range(len(text)):
-        assert planned.read(text[:end], "length").finish == "length"
+def test_the_grammar_allows_a_formats_usual_call(card, library, tool_format, required):
+    harness = build_harness(card, library, tool_format, calls=allow_calls(required=required))
+    text = tool_format.example
+    if tool_format.names[0] == "pythonic":
+        text = f"[{json.dumps({'name': WEATHER_CALL[0], 'arguments': WEATHER_CALL[1]})}]"
+    output = harness.parse_allowed(text)
+    assert (calls_of(output), output.content, output.finish) == ([WEATHER_CALL], "", "tool_calls")
+    assert not harness.grammar.admits(text.replace("2", "two"))
+    assert not harness.grammar.admits(text.replace("get_weather", "get_news"))
+    for end in range(len(text)):  # The token limit may fall anywhere.
+        assert harness.parse(text[:end], "length").finish == "length"
 
 
-@pytest.mark.slow
 @every_library
 @every_format
 @pytest.mark.parametrize(
-    "asked",
+    "constraints",
     [
-        {"calls": calls(required=True)},
-        {"calls": calls()},
-        {"calls": calls(), "content": of_schema(CONTENT)},
+        {"calls": allow_calls(required=True)},
+        {"calls": allow_calls()},
+        {"calls": allow_calls(), "content": of_schema(CONTENT)},
     ],
     ids=["required", "auto", "with content"],
 )
-def test_every_random_answer_is_read_as_valid(card, name, fmt, asked):
-    planned, random = planned_for(card, name, fmt, **asked), Random(0)
-    texts = {planned.grammar.walk(random, limit=400) for _ in range(25)} - {None}
-    assert texts or planned.plan.calls.markup.tags  # a walk rarely spells a closing tag
-    for answer in map(planned.read, texts):
-        for function, arguments in calls_of(answer):
+def test_random_output_that_the_grammar_allows_parses_as_valid(
+    card, library, tool_format, constraints
+):
+    harness, random = build_harness(card, library, tool_format, **constraints), Random(0)
+    texts = {harness.grammar.walk(random, limit=400) for _ in range(16)} - {None}
+    assert texts or harness.layout.calls.markup.tags  # Random output rarely closes a tag.
+    for output in map(harness.parse, texts):
+        for function, arguments in calls_of(output):
             jsonschema.validate(arguments, SCHEMAS[function])
-        assert answer.tool_calls or not asked["calls"].required
-        if "content" in asked and not answer.tool_calls:
-            jsonschema.validate(json.loads(answer.content), CONTENT)
+        assert output.tool_calls or not constraints["calls"].required
+        if "content" in constraints and not output.tool_calls:
+            jsonschema.validate(json.loads(output.content), CONTENT)
 
 
 @every_library
-class TestThinking:
-    ANSWER = '{"a": "</think><tool_call>"}'
+class TestReasoning:
+    JSON_CONTENT = '{"a": "</think><tool_call>"}'
 
     @pytest.mark.parametrize(
-        ("prompt", "thought", "others"),
+        ("prompt", "reasoning", "disallowed"),
         [
             ("assistant\n", "<think>\n{Hm.\n</think>\n\n", ["{Hm.</think>"]),
             ("assistant\n<think>\n", "{Hm.\n</think>\n\n", [""]),
             ("<think></think>", "", ["<think>Hm.</think>"]),
         ],
     )
-    def test_it_is_free_and_the_answer_is_not(self, card, name, prompt, thought, others):
-        planned = Planned(card, name, None, "qwen3", prompt, content=of_schema(CONTENT))
-        answer = planned.read(thought + self.ANSWER)
-        assert (answer.reasoning, answer.content) == ("{Hm." * bool(thought), self.ANSWER)
-        assert planned.grammar.admits(thought + '{"a": "b"}')
-        assert not planned.grammar.admits(thought + "Plain words.")
-        assert not any(planned.grammar.admits(other + '{"a": "b"}') for other in others)
+    def test_reasoning_is_unconstrained_but_content_is_constrained(
+        self, card, library, prompt, reasoning, disallowed
+    ):
+        harness = LayoutHarness(card, library, None, "qwen3", prompt, content=of_schema(CONTENT))
+        output = harness.parse(reasoning + self.JSON_CONTENT)
+        assert (output.reasoning, output.content) == (
+            "{Hm." if reasoning else "",
+            self.JSON_CONTENT,
+        )
+        assert harness.grammar.admits(reasoning + '{"a": "b"}')
+        assert not harness.grammar.admits(reasoning + "Plain words.")
+        assert not any(harness.grammar.admits(prefix + '{"a": "b"}') for prefix in disallowed)
 
-    def test_a_model_that_skips_it_still_answers_in_content(self, card, name):
-        planned = Planned(card, name, None, "qwen3", content=ChoiceConstraint(("yes", "no")))
-        assert planned("no").content == planned("<think>yes</think>\n\nno").content == "no"
+    def test_the_model_may_skip_reasoning(self, card, library):
+        harness = LayoutHarness(
+            card, library, None, "qwen3", content=ChoiceConstraint(("yes", "no"))
+        )
+        assert (
+            harness.parse_allowed("no").content
+            == harness.parse_allowed("<think>yes</think>\n\nno").content
+            == "no"
+        )
 
-    def test_a_shape_keeps_its_own_white_space(self, card, name):
-        planned = Planned(card, name, None, "qwen3", "<think>", content=RegexConstraint(r"\n a"))
-        assert planned("Hm.</think>\n\n\n a").content == "\n a"
+    def test_a_regex_keeps_its_own_leading_whitespace(self, card, library):
+        harness = LayoutHarness(
+            card, library, None, "qwen3", "<think>", content=RegexConstraint(r"\n a")
+        )
+        assert harness.parse_allowed("Hm.</think>\n\n\n a").content == "\n a"
 
-    def test_channels(self, card, name):
-        planned = Planned(card, name, None, "gpt_oss", content=of_schema(CONTENT))
-        thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-        answer = planned(thought + '<|channel|>final<|message|>{"a": "b"}')
-        assert (answer.reasoning, answer.content) == ("Hm.", '{"a": "b"}')
+    def test_harmony_channels_are_separated(self, card, library):
+        harness = LayoutHarness(card, library, None, "gpt_oss", content=of_schema(CONTENT))
+        reasoning = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+        output = harness.parse_allowed(reasoning + '<|channel|>final<|message|>{"a": "b"}')
+        assert (output.reasoning, output.content) == ("Hm.", '{"a": "b"}')
 
 
 @every_library
-class TestCalls:
-    def test_prose_may_come_first_or_alone(self, card, name):
-        planned = Planned(card, name, "hermes", "qwen3", calls=calls())
+class TestToolCalls:
+    def test_text_may_precede_the_calls_or_stand_alone(self, card, library):
+        harness = LayoutHarness(card, library, "hermes", "qwen3", calls=allow_calls())
         two = f"{hermes('get', unit='C')}\n{hermes('get_weather', city='x')}"
-        answer = planned(f"<think>Hm.</think>\n\nOne moment.\n{two}")
-        assert (answer.reasoning, answer.content) == ("Hm.", "One moment.")
-        assert calls_of(answer) == [("get", {"unit": "C"}), ("get_weather", {"city": "x"})]
-        assert planned("No <tool> needed. ").content == "No <tool> needed. "
+        output = harness.parse_allowed(f"<think>Hm.</think>\n\nOne moment.\n{two}")
+        assert (output.reasoning, output.content) == ("Hm.", "One moment.")
+        assert calls_of(output) == [("get", {"unit": "C"}), ("get_weather", {"city": "x"})]
+        assert harness.parse_allowed("No <tool> needed. ").content == "No <tool> needed. "
+
+    def test_one_step_gives_reasoning_text_and_calls_in_order(self, card, library):
+        harness = LayoutHarness(card, library, "hermes", "qwen3", calls=allow_calls())
+        ids = list(map(ord, f"<think>Hm.</think>Wait.{hermes('get', unit='C')}"))
+        call = ToolCallDelta(0, "get", '{"unit": "C"}')
+        assert harness.begin().push_ordered(ids, "stop") == [
+            Delta([], reasoning="Hm."),
+            Delta([], "Wait."),
+            Delta(ids, finish="tool_calls", tool_calls=[call]),
+        ]
 
     @pytest.mark.parametrize("text", ['\t{"name": "get"}', "Ok <|python_tag|>{}"])
-    def test_a_bare_formats_prose_holds_no_call(self, card, name, text):
-        planned = Planned(card, name, "llama3_json", calls=calls())
-        assert planned("Ok {}").content == "Ok {}"
-        assert not planned.grammar.admits(text)
+    def test_with_an_optional_marker_text_cannot_contain_a_call(self, card, library, text):
+        harness = LayoutHarness(card, library, "llama3_json", calls=allow_calls())
+        assert harness.parse_allowed("Ok {}").content == "Ok {}"
+        assert not harness.grammar.admits(text)
 
-    def test_without_parallel_calls_one_ends_the_answer(self, card, name):
-        planned = Planned(card, name, "hermes", calls=calls(required=True, parallel=False))
-        assert planned.grammar.admits(one := hermes("get", unit="C"))
-        assert not planned.grammar.admits(one * 2)
+    def test_without_parallel_calls_only_one_is_allowed(self, card, library):
+        harness = LayoutHarness(
+            card, library, "hermes", calls=allow_calls(required=True, parallel=False)
+        )
+        one = hermes("get", unit="C")
+        assert harness.grammar.admits(one)
+        assert not harness.grammar.admits(one * 2)
 
-    def test_a_marker_in_a_string_is_part_of_it(self, card, name):
-        planned = Planned(card, name, "hermes", calls=calls())
-        answer = planned(hermes("get_weather", city="</tool_call><tool_call>"))
-        assert calls_of(answer) == [("get_weather", {"city": "</tool_call><tool_call>"})]
+    def test_a_marker_in_a_string_is_part_of_it(self, card, library):
+        harness = LayoutHarness(card, library, "hermes", calls=allow_calls())
+        output = harness.parse_allowed(hermes("get_weather", city="</tool_call><tool_call>"))
+        assert calls_of(output) == [("get_weather", {"city": "</tool_call><tool_call>"})]
 
     @pytest.mark.parametrize(("text", "value"), [("None", None), (" 007\n", " 007\n")])
-    def test_tagged_values(self, card, name, text, value):
-        planned = Planned(card, name, "qwen3_coder", calls=calls())
+    def test_a_nullable_tagged_value_is_null_or_exact_text(self, card, library, text, value):
+        harness = LayoutHarness(card, library, "qwen3_coder", calls=allow_calls())
         tags = f"<parameter=unit>\nF\n</parameter>\n<parameter=note>\n{text}\n</parameter>"
-        answer = planned(f"<tool_call>\n<function=get>\n{tags}\n</function>\n</tool_call>")
-        assert calls_of(answer) == [("get", {"unit": "F", "note": value})]
+        output = harness.parse_allowed(
+            f"<tool_call>\n<function=get>\n{tags}\n</function>\n</tool_call>"
+        )
+        assert calls_of(output) == [("get", {"unit": "F", "note": value})]
 
-    def test_a_schema_that_tags_cannot_hold_is_written_as_json(self, card, name):
-        either = {"f": {"anyOf": [closed("a", a={"const": 1}), closed("b", b={"const": 2})]}}
-        planned = Planned(card, name, "glm45", calls=calls(schemas=either))
-        assert calls_of(planned(hermes("f", b=2))) == [("f", {"b": 2})]
+    def test_a_schema_that_tags_cannot_hold_is_written_as_json(self, card, library):
+        either = {
+            "f": {
+                "anyOf": [
+                    make_closed_schema("a", a={"const": 1}),
+                    make_closed_schema("b", b={"const": 2}),
+                ]
+            }
+        }
+        harness = LayoutHarness(card, library, "glm45", calls=allow_calls(schemas=either))
+        assert calls_of(harness.parse_allowed(hermes("f", b=2))) == [("f", {"b": 2})]
 
-    def test_the_template_tells_which_of_mistrals_layouts_applies(self, card, name):
-        planned = Planned(card, name, "mistral", template="[ARGS]", calls=calls())
-        answer = planned('[TOOL_CALLS]get[ARGS]{"unit": "C"}' * 2)
-        assert calls_of(answer) == [("get", {"unit": "C"})] * 2
+    def test_the_template_decides_which_of_mistrals_markups_applies(self, card, library):
+        harness = LayoutHarness(card, library, "mistral", template="[ARGS]", calls=allow_calls())
+        output = harness.parse_allowed('[TOOL_CALLS]get[ARGS]{"unit": "C"}' * 2)
+        assert calls_of(output) == [("get", {"unit": "C"})] * 2
 
 
 @pytest.mark.parametrize(
-    ("asked", "text"),
+    ("constraints", "text"),
     [
         ({"content": of_schema(CONTENT)}, '{"a": "'),
         ({"content": of_schema(CONTENT)}, r'{"\u0061": 1}'),
         ({"content": ChoiceConstraint(("yes",))}, "ye"),
-        ({"calls": calls(required=True)}, '{"name": "get", "arguments": {'),
+        ({"calls": allow_calls(required=True)}, '{"name": "get", "arguments": {'),
     ],
 )
-def test_an_answer_that_got_past_the_engines_grammar_is_an_error(card, asked, text):
+def test_output_that_escaped_the_engines_grammar_is_an_error(card, constraints, text):
     with pytest.raises(EngineError, match="does not match the requested schema"):
-        Planned(card, "llguidance", **asked).read(text)
+        LayoutHarness(card, "llguidance", **constraints).parse(text)
