@@ -58,8 +58,6 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
         """Return the fields that `--json` prints."""
         return {name: getattr(self, name) for name in ("name", "url", "pid", "state", "log")}
 
-    facts = summarize  # TRANSITIONAL
-
 
 class LogLine(Struct, frozen=True, tag="Said"):
     """A message for the console, with the name of the process that it came from."""
@@ -75,8 +73,6 @@ class AdminResult(Struct, frozen=True, tag="Outcome"):
 
     server: ServerInfo = field(name="tree")
     failure: ErrorInfo | None = None
-
-    tree = property(lambda self: self.server)  # TRANSITIONAL
 
 
 AdminRequest = DescribeRequest | ScaleRequest | ReloadRequest | StopRequest

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from dyn_cli.config.options import POOL_OPTIONS
+from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.tasks import task_group
@@ -177,7 +177,7 @@ def _identify_pool(pool: PreparedPool) -> tuple[str, str, int]:
 
 def _check_reloadable(old: ServerSettings, new: ServerSettings) -> None:
     """Raise if anything differs other than the options of the pools."""
-    fixed = [name for name in old.resolved if name not in POOL_OPTIONS]
+    fixed = [name for name in old.resolved if OPTIONS[name].scope != "pool"]
     changed = [name for name in fixed if old.resolved[name].value != new.resolved[name].value]
     if changed or old.http != new.http:
         raise ConfigError(

@@ -13,8 +13,8 @@ from pathlib import Path
 from dyn_cli.config.http import UNIX_SCHEME, HttpSettings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.frontend.http.certificate import load_tls_context
+from dyn_cli.frontend.job import LISTEN_BACKLOG
 
-_BACKLOG = 4096
 _FIX_BY_ERRNO: dict[int | None, str] = {
     errno.EADDRINUSE: "Stop the program that uses it, or pass another --port (--port 0 picks one).",
     errno.EACCES: "Ports below 1024 need privileges. Pass a higher --port.",
@@ -33,7 +33,7 @@ def _listen_on_port(http: HttpSettings) -> socket.socket:
     try:
         candidates = socket.getaddrinfo(http.host.strip("[]"), http.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0])  # IPv4 first
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=LISTEN_BACKLOG)
     except (OSError, UnicodeError) as error:
         fix = _FIX_BY_ERRNO.get(
             getattr(error, "errno", None), "Pass an address of this machine as --host."
@@ -48,7 +48,7 @@ def _listen_on_path(path: Path) -> Iterator[socket.socket]:
     try:
         if path.is_socket() and _is_abandoned(path):  # a killed server leaves its socket file
             path.unlink()
-        listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
+        listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=LISTEN_BACKLOG)
     except OSError as error:
         fix = "Pass a short path in a directory that exists and that you can write to."
         if error.errno == errno.EADDRINUSE:

@@ -23,7 +23,8 @@ from dyn_cli.config.cluster import ServerRole
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.http import UNIX_SCHEME
 from dyn_cli.config.resolution import resolve_settings
-from dyn_cli.config.settings import DEFAULT, ServerSettings
+from dyn_cli.config.settings import ServerSettings
+from dyn_cli.config.sources import DEFAULT_ORIGIN
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import wait_first
@@ -53,13 +54,11 @@ def launch(
     environ: Mapping[str, str],
     role: ServerRole = "serve",
     exec_command: str | None = None,
-    guest: str | None = None,  # TRANSITIONAL
 ) -> int:
     """Run a server until it is asked to stop or `exec_command` ends, and return the exit status.
 
     A failure raises `DynError`, except with a JSON log, where it becomes the last log entry.
     """
-    exec_command = exec_command or guest  # TRANSITIONAL
     # As an environment variable, the free port overrides a config file that is meant for serving.
     defaults = {"DYN_HTTP_PORT": "0"} if exec_command else {}
     read_settings = partial(resolve_settings, args, defaults | dict(environ), role)
@@ -304,7 +303,8 @@ def _log_access_notices(
         console.info(f"Requests must carry the API key from {VLLM_API_KEY}.")
     if not (is_local(listener) or settings.http.api_keys):
         console.warning("Anyone who can reach this port can use the server. Consider --api-key.")
-    if settings.http.uds and {resolved["host"].origin, resolved["port"].origin} != {DEFAULT}:
+    has_address = any(resolved[name].origin != DEFAULT_ORIGIN for name in ("host", "port"))
+    if settings.http.uds and has_address:
         console.info("--host and --port have no effect, because --uds is set.")
 
 

@@ -43,7 +43,7 @@ class ProcessManager:
         self._console = console
         self._as_grandchildren = as_grandchildren
         import_path = [str(run_dir.import_path), *filter(None, [environ.get("PYTHONPATH")])]
-        secrets = {option.variable for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
+        secrets = {option.env_var for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
         self._names: dict[asyncio.Task[ChildProcess], str] = {}

@@ -203,8 +203,6 @@ class ChildProcess:
         lines = "".join(f"\n  | {line}" for line in self._tail)
         return f" Its last lines:{lines}" if lines else ""
 
-    gone, cause, last_lines = wait, describe_exit, format_last_lines  # TRANSITIONAL
-
     async def _wait_for_pong(self, timeout_s: float) -> bool:
         # Count missed checks, not elapsed time: if this process is suspended, healthy children
         # must not time out. A check at which the child is busy counts for less.

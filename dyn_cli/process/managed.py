@@ -38,7 +38,6 @@ class ManagedProcess:
         fds: Sequence[int] = (),
         cores: Sequence[int] = (),
         cleanup_paths: Sequence[Path] = (),
-        leftovers: Sequence[Path] = (),  # TRANSITIONAL
         attached: bool = False,
         as_grandchild: bool = False,
     ) -> Self:
@@ -48,7 +47,6 @@ class ManagedProcess:
         `attached` command shares this process's terminal and standard streams, so it has no
         `lines`. With `as_grandchild`, the reaper survives a kill of this process's direct children.
         """
-        cleanup_paths = cleanup_paths or leftovers  # TRANSITIONAL
         # With asyncio's own pipes, waiting for the exit would also wait for the output to close.
         lifeline_end, lifeline = os.pipe()
         output, output_end = os.pipe()

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from dyn_cli.commands.diagnostics.check_report import CaseComparison, ParityReport
-from dyn_cli.config import command_line
-from dyn_cli.config.options import CHECK_OPTIONS
+from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import ProcessorSettings, ServerSettings
+from dyn_cli.config.sources import COMMAND_LINE_ORIGIN
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.ipc.control import ParityResults, StartupPhase
 from dyn_cli.launcher.admin.run_dir import open_run_dir
@@ -59,8 +59,8 @@ def check(settings: ServerSettings, environ: Mapping[str, str]) -> bool:
 
 def _reject_serving_flags(settings: ServerSettings) -> None:
     """Reject serving flags on the command line. A config file may have them, for `dyn serve`."""
-    typed = [name for name, s in settings.resolved.items() if s.origin == command_line.ORIGIN]
-    rejected = [f"--{name}" for name in typed if name not in CHECK_OPTIONS]
+    typed = [name for name, s in settings.resolved.items() if s.origin == COMMAND_LINE_ORIGIN]
+    rejected = [f"--{name}" for name in typed if "check" not in OPTIONS[name].commands]
     rejected += [flag.args[0] for flag in settings.pools[0].command_line_flags]
     if rejected:
         raise ConfigError(

@@ -28,10 +28,6 @@ class ServerRegistry:
 
     directory: Path
 
-    @property
-    def folder(self) -> Path:  # TRANSITIONAL
-        return self.directory
-
     @classmethod
     def open(cls, environ: Mapping[str, str]) -> Self:
         """Open `DYN_STATE_DIR`, or else the first default location that is writable.
@@ -67,8 +63,6 @@ class ServerRegistry:
 
     def get_log_path(self, name: str) -> Path:
         return self.directory / f"{name}.log"
-
-    running = list_running  # TRANSITIONAL
 
     @contextmanager
     def register(

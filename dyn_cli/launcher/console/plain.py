@@ -39,11 +39,6 @@ class Console:
         """Print a line that another console has forwarded."""
         self.log(LogMessage(line.text, line.level), line.source)
 
-    say = info  # TRANSITIONAL
-
-    def line(self, source: str, text: str) -> None:  # TRANSITIONAL
-        self.log(LogMessage(text), source)
-
     @contextmanager
     def forward_to(self, on_line: Callable[[LogLine], None]) -> Iterator[None]:
         """Also pass every line to `on_line` during the block."""

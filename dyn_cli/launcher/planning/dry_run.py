@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dyn_cli.config.options import COMMAND_LINE_ONLY, OPTIONS, POOL_OPTIONS, ROLE_OPTIONS
+from dyn_cli.config.options import OPTIONS, list_options
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.config.sources import OptionValue
 from dyn_cli.launcher.planning.pools import PoolPlan
@@ -63,14 +63,13 @@ def _build_pool_report(pool: PoolPlan, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[str, Any]:
-    accepted = ROLE_OPTIONS[settings.role] - set(COMMAND_LINE_ONLY)
-    names = [name for name in OPTIONS if name in accepted]
+    names = [option.name for option in list_options(settings.role) if not option.command_line_only]
     if not pools:  # dyn frontend
         empty: dict[str, Any] = {
             key: [] for key in ("engine_flags", "engine_args", "workers", "pools")
         }
         return {"settings": _describe_options(settings.resolved, names), **empty}
-    pool_options = [name for name in OPTIONS if name in POOL_OPTIONS]
+    pool_options = [name for name, option in OPTIONS.items() if option.scope == "pool"]
     workers = [
         {
             "id": f"worker-{number}",

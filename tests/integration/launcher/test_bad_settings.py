@@ -21,7 +21,7 @@ def get_error_message(*args, **options):
 
 def test_a_mistake_in_the_config_file_is_reported_with_its_line(tmp_path):
     (tmp_path / "c.yaml").write_text("backend: sim\n  port: 0\n")
-    assert "c.yaml:2: " in get_error_message("--config", "c.yaml", cwd=tmp_path)
+    assert "c.yaml:2: invalid YAML" in get_error_message("--config", "c.yaml", cwd=tmp_path)
 
 
 def test_a_mistake_that_the_engines_parser_finds_is_reported(model):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 from pathlib import Path
@@ -103,6 +102,6 @@ class TestDetached:
     def test_a_stale_record_stops_nothing_and_frees_its_name(self, detach, env):
         os.kill(json.loads(detach("--dyn-name", "a", "--json").stdout)["pid"], signal.SIGKILL)
         wait_until(lambda: not list_marked_processes(env["MARK"]))
-        assert re.search("No (server|tree) is running", run_dyn("stop", env=env).stderr)
+        assert "No server is running" in run_dyn("stop", env=env).stderr
         assert detach("--dyn-name", "a").returncode == 0
         assert run_dyn("stop", "--force", env=env).returncode == 0

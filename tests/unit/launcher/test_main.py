@@ -23,11 +23,11 @@ def launch_sim(model):
     ("args", "message"),
     [
         (["--dyn-routre", "kv"], "Did you mean --dyn-router?"),
-        (["--dyn-preprocessor", "a:b", "--dyn-backend-preprocessor"], "--dyn-backend-preprocessor"),
-        (["--config", "a", "--config", "b"], "--config"),
+        (["--dyn-preprocessor", "a:b", "--dyn-backend-preprocessor"], "Remove one of them"),
+        (["--config", "a", "--config", "b"], "given twice"),
         (["--uds", "/no/such/directory/s"], "No such file or directory"),
         (["--json"], "works only with --dry-run"),
-        (["--ssl-certfile", "missing.pem"], "missing.pem"),
+        (["--ssl-certfile", "missing.pem"], "Cannot load the certificate"),
         (["--dyn-ready-file", "/proc/ready"], "cannot write /proc/ready"),
     ],
 )

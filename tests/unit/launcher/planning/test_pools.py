@@ -26,7 +26,7 @@ def test_a_pools_keys_override_the_files_and_flags_override_both():
 @pytest.mark.parametrize(
     ("pools", "message"),
     [
-        ([{"port": 1}], "the whole (server|tree)"),
+        ([{"port": 1}], "applies to the whole server"),
         ([{"name": "a"}, {"name": "a"}], "two pools are named a"),
         ({"a": {}}, "must be a list"),
         ([{"workers": 2}], "dyn-workers"),

@@ -47,7 +47,7 @@ async def test_too_few_gpus_are_reported(model):
 
 
 async def test_a_directory_without_a_model_is_rejected(tmp_path):
-    assert "config.json" in await get_error_message(tmp_path, "--backend", "sim")
+    assert "has no config.json" in await get_error_message(tmp_path, "--backend", "sim")
     assert "is not a directory" in await get_error_message(tmp_path / "missing", "--backend", "sim")
 
 

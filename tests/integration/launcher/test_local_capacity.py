@@ -1,7 +1,6 @@
-"""`dyn doctor` on one machine. tests/cluster/test_ray.py runs it against a Ray cluster."""
+"""The checks of `dyn doctor` that apply only when the workers run on this machine."""
 
 import json
-import socket
 
 import pytest
 
@@ -13,7 +12,7 @@ from tests.support.server import environment
 def run_doctor(model, capsys):
     """Return a function that runs the command, and returns its verdict and findings by check."""
 
-    def run(*args, model=model, **env):
+    def run(*args, **env):
         is_ok = doctor(list(map(str, [model, "--port", 0, "--json", *args])), environment(**env))
         report = json.loads(capsys.readouterr().out)
         assert report["ok"] == is_ok
@@ -24,30 +23,6 @@ def run_doctor(model, capsys):
 
 def list_problems(findings):
     return {check: detail for check, (result, detail) in findings.items() if result == "problem"}
-
-
-def test_a_launch_that_would_work_has_no_problem(model, capsys):
-    assert doctor([str(model), "--backend", "sim", "--port", "0"], environment())
-    last_line = capsys.readouterr().out.splitlines()[-1]
-    assert last_line == "ok       launch        The sim backend accepts these arguments."
-
-
-def test_each_problem_comes_with_its_fix(run_doctor):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        is_ok, findings = run_doctor("--backend", "vllm", "--port", taken.getsockname()[1])
-    problems = list_problems(findings)
-    assert (is_ok, list(problems)) == (False, ["port", "launch"])
-    assert "--port 0" in problems["port"]
-    assert "pip install" in problems["launch"]
-
-
-def test_an_unknown_backend_is_a_problem(run_doctor):
-    assert list(list_problems(run_doctor("--backend", "nope")[1])) == ["settings"]
-
-
-def test_a_missing_model_is_a_problem(run_doctor, tmp_path):
-    _, findings = run_doctor("--backend", "sim", model=tmp_path / "missing")
-    assert list(list_problems(findings)) == ["model"]
 
 
 def test_a_busy_gpu_is_a_warning_and_too_few_are_a_problem(run_doctor, tmp_path):
