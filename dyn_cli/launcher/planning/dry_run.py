@@ -110,6 +110,3 @@ def _format_value(value: object) -> str:
     if isinstance(value, tuple | list):
         return " ".join(value)
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
-
-
-describe = format_dry_run  # TRANSITIONAL
