@@ -6,7 +6,7 @@ from msgspec.json import encode
 
 
 class StreamFraming(NamedTuple):
-    """How a stream separates its JSON objects."""
+    """The bytes that separate a stream's JSON objects."""
 
     content_type: str
     prefix: bytes

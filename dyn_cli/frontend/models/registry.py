@@ -102,7 +102,7 @@ class ModelRegistry:
             raise ServiceUnavailable("Every worker is restarting. Requests wait until one is back.")
 
     def find(self, name: str | None) -> ServedModel:
-        """Return the model or adapter's model with this name, or the default one for no name."""
+        """Return the model that has this name or LoRA adapter. No name gives the default model."""
         self.list_servable()
         models = [model for model in self.models if not model.is_abandoned]
         if not name:  # even while the default model is down: another must not respond in its place

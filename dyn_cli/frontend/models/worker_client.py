@@ -63,7 +63,7 @@ class StreamListener(Protocol):
     def on_output(self, output: SequenceOutput) -> None: ...
 
     def try_migrate(self) -> None:
-        """Move to another worker if that is possible, because this one is draining."""
+        """Migrate to another worker if that is possible, because this one is draining."""
 
     def on_worker_lost(self, *, crashed: bool) -> None:
         """Handle the end of the link. `crashed` is false if the worker was draining."""

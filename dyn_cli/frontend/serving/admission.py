@@ -1,4 +1,4 @@
-"""The two places where sequences wait: for their first token, and for a worker.
+"""The two queues in which sequences wait: for their first token, and for a worker.
 
 `AdmissionQueue` bounds how many sequences a frontend has accepted without any output yet. Those
 normally wait inside an engine. `WaitQueue` holds the ones that no worker can take at the moment.
@@ -51,7 +51,7 @@ class AdmissionTicket:
 
 
 class QueueEntry(Protocol):
-    """Anything that can wait in a `WaitQueue`."""
+    """A sequence that can wait in a `WaitQueue`."""
 
     def fail(self, error: DynError) -> None:
         """End with an error. The entry must remove itself from the queue."""

@@ -1,4 +1,4 @@
-"""Tells a request that crashes the engine (a poison request) from those that ran beside it.
+"""Detects poison requests, which crash the engine, without blaming the requests beside them.
 
 All requests on a worker lose it together, so they would all use up `--dyn-max-tries` together.
 Instead, requests start their last attempt one at a time. Each is watched for up to 64 outputs

@@ -14,7 +14,7 @@ from dyn_cli.router.router import RouteCandidate
 
 
 class EmittedOutput:
-    """Everything that a sequence has produced, kept so that another worker can continue it.
+    """A sequence's output so far, kept so that another worker can continue it.
 
     The `Delta` objects themselves are not kept: the garbage collector would scan them repeatedly.
     """

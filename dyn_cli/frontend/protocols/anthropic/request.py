@@ -23,7 +23,7 @@ from dyn_cli.frontend.protocols.common.chat import (
     read_content_part,
 )
 from dyn_cli.frontend.protocols.common.constraints import (
-    OutputFormat,
+    RequestedFormat,
     ToolChoice,
     build_structured_outputs,
     read_output_format,
@@ -285,7 +285,7 @@ def _read_tool_choice(given: _ToolChoiceField) -> ToolChoice:
     return ToolChoice("named", (given.name,))
 
 
-def _read_format(body: MessagesBody) -> OutputFormat | None:
+def _read_format(body: MessagesBody) -> RequestedFormat | None:
     given = body.output_config.format or body.output_format
     if given is None:
         return None

@@ -72,7 +72,7 @@ class ConstraintFields(Struct, kw_only=True):
     guided_decoding_backend: _BackendName | None = None
 
 
-class OutputFormat(NamedTuple):
+class RequestedFormat(NamedTuple):
     """A constraint on the response's text, and the client's field that asks for it."""
 
     path: str
@@ -93,14 +93,14 @@ class ToolChoice(NamedTuple):
 
 def read_output_format(
     format_type: FormatType, schema: JsonSchema | None, path: str
-) -> OutputFormat | None:
+) -> RequestedFormat | None:
     """Read OpenAI's `response_format`, or another API's equivalent. Plain text gives None."""
     if format_type == "text":
         if schema:
             raise InvalidRequest(f"{path} has a schema, so its type cannot be text.", path)
         return None
     constraint = build_json_constraint(_ANY_OBJECT if schema is None else schema, path)
-    return OutputFormat(path, constraint)
+    return RequestedFormat(path, constraint)
 
 
 def build_json_constraint(schema: JsonSchema, path: str) -> JsonConstraint:
@@ -119,7 +119,7 @@ def build_json_constraint(schema: JsonSchema, path: str) -> JsonConstraint:
 
 def build_structured_outputs(
     fields: ConstraintFields,
-    output_format: OutputFormat | None,
+    output_format: RequestedFormat | None,
     tools: Sequence[FunctionTool] = (),
     tool_choice: ToolChoice = ToolChoice("none"),  # noqa: B008 (it is immutable)
     *,
@@ -167,7 +167,7 @@ def _select_tools(tools: Sequence[FunctionTool], choice: ToolChoice) -> Sequence
     return [tool for tool in tools if tool.name in wanted]
 
 
-def _select_format(fields: ConstraintFields, own: OutputFormat | None) -> OutputFormat | None:
+def _select_format(fields: ConstraintFields, own: RequestedFormat | None) -> RequestedFormat | None:
     """Return the one format that the API's `own` field and vLLM's fields ask for."""
     formats = [own, *_read_vllm_formats(fields)] if own else list(_read_vllm_formats(fields))
     if not formats:
@@ -180,7 +180,7 @@ def _select_format(fields: ConstraintFields, own: OutputFormat | None) -> Output
     return formats[0]
 
 
-def _read_vllm_formats(fields: ConstraintFields) -> Iterator[OutputFormat]:
+def _read_vllm_formats(fields: ConstraintFields) -> Iterator[RequestedFormat]:
     options = fields.structured_outputs
     if options:
         for name in _UNSUPPORTED_OPTIONS:
@@ -189,14 +189,14 @@ def _read_vllm_formats(fields: ConstraintFields) -> Iterator[OutputFormat]:
                 raise InvalidRequest(f"{path} is not supported. Remove it from the request.", path)
         if options.json_object:
             path = "structured_outputs.json_object"
-            yield OutputFormat(path, build_json_constraint(_ANY_OBJECT, path))
+            yield RequestedFormat(path, build_json_constraint(_ANY_OBJECT, path))
     for kind in ("json", "regex", "choice", "grammar"):
         for path, value in (
             (f"structured_outputs.{kind}", getattr(options, kind, None)),
             (f"guided_{kind}", getattr(fields, f"guided_{kind}")),
         ):
             if value is not None:
-                yield OutputFormat(path, _build_constraint(kind, value, path))
+                yield RequestedFormat(path, _build_constraint(kind, value, path))
 
 
 def _build_constraint(kind: str, value: Any, path: str) -> Constraint:

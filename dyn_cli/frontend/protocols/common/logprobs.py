@@ -55,7 +55,7 @@ def render_completion_logprobs(
 def render_echo_logprobs(
     logprobs: OutputLogprobs, first_token_id: int, *, as_ids: bool
 ) -> tuple[Json, int]:
-    """Like `render_completion_logprobs`, but with the prompt's tokens in front."""
+    """Return the result of `render_completion_logprobs` with the prompt's tokens in front."""
     entries = [Logprob(first_token_id, 0), *logprobs.prompt, *logprobs.tokens]
     combined = OutputLogprobs(entries, [], logprobs.spellings)
     rendered, next_offset = render_completion_logprobs(combined, 0, as_ids=as_ids)

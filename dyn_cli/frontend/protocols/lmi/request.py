@@ -17,7 +17,7 @@ from dyn_cli.core.grammar import RegexConstraint
 from dyn_cli.core.processing import Text
 from dyn_cli.core.request import TopLogprobs
 from dyn_cli.frontend.protocols.common.constraints import (
-    OutputFormat,
+    RequestedFormat,
     build_json_constraint,
     build_structured_outputs,
 )
@@ -208,12 +208,12 @@ def _check_can_stream(options: LmiResponseOptions, n: int, names: FieldNames) ->
         )
 
 
-def _read_grammar(grammar: _TgiGrammar | None) -> OutputFormat | None:
+def _read_grammar(grammar: _TgiGrammar | None) -> RequestedFormat | None:
     if grammar is None or grammar.value is None:
         return None
     if grammar.type == "regex":
         pattern = convert_fields(grammar.value, str, within="grammar.value")
-        return OutputFormat("grammar", RegexConstraint(pattern))
+        return RequestedFormat("grammar", RegexConstraint(pattern))
     if not isinstance(grammar.value, dict | bool | str):
         raise InvalidRequest("grammar.value must be a JSON schema.", "grammar.value")
-    return OutputFormat("grammar", build_json_constraint(grammar.value, "grammar.value"))
+    return RequestedFormat("grammar", build_json_constraint(grammar.value, "grammar.value"))

@@ -50,7 +50,7 @@ class LmiRoutes:
         await api.generate(http, request, partial(LmiWriter, options, self._framing))
 
     def _add_logprobs_if_supported(self, request: GenerationRequest) -> GenerationRequest:
-        """Ask for each token's logprob. An engine that has none gives tokens with a null."""
+        """Ask for each token's logprob, unless an engine lacks them. Tokens then show null."""
         engines = self._api.service.registry.find(request.model).engines
         if request.sampling["logprobs"] or any("logprobs" in e.refusals for e in engines):
             return request

@@ -20,7 +20,7 @@ from dyn_cli.frontend.protocols.common.chat import (
 )
 from dyn_cli.frontend.protocols.common.constraints import (
     FormatType,
-    OutputFormat,
+    RequestedFormat,
     ToolChoice,
     build_structured_outputs,
     read_output_format,
@@ -267,7 +267,7 @@ def _get_max_tokens_name(body: OpenAIBody) -> str:
     return "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
 
 
-def _read_response_format(given: _ResponseFormat | None) -> OutputFormat | None:
+def _read_response_format(given: _ResponseFormat | None) -> RequestedFormat | None:
     if given is None:
         return None
     if given.type == "json_schema" and given.json_schema is None:

@@ -23,7 +23,7 @@ from dyn_cli.frontend.protocols.common.chat import (
 )
 from dyn_cli.frontend.protocols.common.constraints import (
     FormatType,
-    OutputFormat,
+    RequestedFormat,
     ToolChoice,
     build_structured_outputs,
     read_output_format,
@@ -330,7 +330,7 @@ def _resolve_function(given: object, path: str, functions: list[DeclaredFunction
     raise build_type_error(given, path, _FUNCTION_TYPE)
 
 
-def _read_text_format(given: Json | None) -> OutputFormat | None:
+def _read_text_format(given: Json | None) -> RequestedFormat | None:
     if given is None:
         return None
     path = "text.format"

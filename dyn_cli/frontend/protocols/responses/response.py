@@ -181,7 +181,7 @@ class _TextLogprobs:
         self._step: list[Delta] = []
 
     def add(self, part: ChoiceDelta) -> Iterator[BlockEvent]:
-        """Do as `ContentBlocks.add`, once the engine step's last delta has brought its tokens."""
+        """Pass a step's deltas to `ContentBlocks.add`, once the last has brought the tokens."""
         self._step.append(part.delta)
         if not (part.delta.token_ids or part.delta.finish):
             return

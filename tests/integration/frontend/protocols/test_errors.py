@@ -1,8 +1,12 @@
 """How each API reports a client's invalid request, and a model's malformed output."""
 
 import pytest
+from msgspec.structs import replace
 
+from dyn_cli.backends import sim
+from dyn_cli.core.errors import InvalidRequest
 from tests.support.chats import WEATHER, hermes, say, script
+from tests.support.in_process import InProcessServer
 from tests.support.server import HELLO
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -82,6 +86,39 @@ def test_an_error_uses_the_names_and_syntax_of_the_clients_api(agent_sim, route,
 def test_an_error_from_after_parsing_names_the_clients_field(agent_sim, route, fields, param):
     response = agent_sim.http.post(route, json=BASES.get(route, {}) | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+class RejectingEngine:
+    """An engine that lacks logprobs and grammars, and rejects every request's `max_tokens`."""
+
+    def __init__(self, launch):
+        inner = sim.BACKEND.start(launch)
+        self.run, self.load, self.close = inner.run, inner.load, inner.close
+        self.info = replace(inner.info, refusals={"logprobs": "", "structured_outputs": ""})
+
+    def generate(self, request):
+        raise InvalidRequest("The limit is too high.", "max_tokens")
+
+
+@pytest.fixture(scope="module")
+def rejecting_server(card):
+    with InProcessServer(card, start=RejectingEngine) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param"),
+    [
+        (CHAT, {"max_completion_tokens": 5}, "max_completion_tokens"),
+        (CHAT, {"logprobs": True}, "logprobs"),
+        (CHAT, {"guided_regex": "a"}, "guided_regex"),
+        (RESPONSES, {}, "max_output_tokens"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+        (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "text.format"),
+    ],
+)
+def test_an_engines_rejection_names_the_clients_field(rejecting_server, route, fields, param):
+    assert post(rejecting_server, route, **fields).json()["error"]["param"] == param
 
 
 def test_namespace_descriptions_and_input_examples_reach_the_prompt(agent_sim):
