@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Benchmark(NamedTuple):
+    """One row of the list of benchmarks."""
+
     module: str
     """A module of this package with `main(argv)`, which may return an exit status."""
     summary: str

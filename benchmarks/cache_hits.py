@@ -105,7 +105,7 @@ def print_outcomes(label: str, outcomes: list[RoutingOutcome]) -> None:
 
 def main(argv: list[str]) -> None:
     parser = build_parser("cache-hits", __doc__)
-    parser.add_argument("model", help="a model directory, of which only the tokenizer is used")
+    parser.add_argument("model", help="a model directory; its weights are not needed")
     parser.add_argument(
         "--dynamo-python", help="a Python interpreter that has ai-dynamo (default: only dyn runs)"
     )

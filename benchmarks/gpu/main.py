@@ -120,9 +120,8 @@ def main(argv: list[str]) -> int:
         except (CheckFailed, httpx.HTTPError) as error:
             problems.append(f"{name}: {error}")
             print(f"FAIL  {problems[-1]}", flush=True)
-    print(
-        "\nFailed checks and missed targets:" if problems else "\nNothing failed.",
-        *problems,
-        sep="\n  ",
-    )
-    return 1 if problems else 0
+    if problems:
+        print("\nFailed checks and missed targets:", *problems, sep="\n  ")
+        return 1
+    print("\nNothing failed.")
+    return 0

@@ -47,7 +47,8 @@ class BlockPool:
 
         If there is no room, change nothing and return None.
         """
-        if num_new_blocks + sum(block in self._evictable for block in cached) > self.free_blocks:
+        num_evictable_hits = sum(block in self._evictable for block in cached)
+        if num_new_blocks + num_evictable_hits > self.free_blocks:
             return None
         for block in cached:
             self._evictable.pop(block, None)

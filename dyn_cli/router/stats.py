@@ -1,8 +1,7 @@
-"""What the router knows about each target apart from its cached blocks.
+"""Statistics of each target: its load, its share of recent traffic, and its cache drift.
 
-That is the target's load, its share of recent traffic, and how well the router predicts its cache
-hits. The router has no clock, so "recent" means the last 64 routing decisions per target. This
-window adapts to the request rate by itself, and makes a replayed trace reproducible.
+The router has no clock, so "recent" means the last 64 routing decisions per target. This window
+adapts to the request rate by itself, and makes a replayed trace reproducible.
 """
 
 from collections import deque

@@ -39,7 +39,7 @@ class BlockTransfer(Struct, frozen=True):
 
 
 class TransferPlan(Struct, frozen=True):
-    """What every rank does around one step of the engine, in the order of the fields."""
+    """Every rank's work around one step of the engine, in the order of the fields."""
 
     settle: list[int] = []
     """The numbers of earlier saves that read from device blocks which this step overwrites."""

@@ -113,7 +113,7 @@ class OffloadScheduler:
         """Return how many tokens after the engine's own `computed_tokens` can be loaded.
 
         None means "ask again later": blocks are still being read from disk, or host slots may soon
-        become free. With `waits`, the call blocks for the reads instead, and never returns None.
+        become free. With `waits`, the call blocks for the reads, and does not wait for slots.
         `reusable_tokens` limits the match, by default to all but the last token.
 
         The engine may call this any number of times, and must call it again after a preemption.

@@ -59,7 +59,7 @@ def store(tmp_path):
 
 
 def test_a_block_file_in_the_documented_version_1_format_is_read(store):
-    """What users have stored must open in every later release, so this test may never change."""
+    """Users' stored blocks must open in every later release, so this test may never change."""
     about = {"engine": "sim", "block_size": 16, "ranks": ["hashes"]}
     text = b'{"block_size":16,"engine":"sim","ranks":["hashes"]}'
     space = hashlib.sha256(text).digest()[:16]

@@ -74,7 +74,7 @@ def test_pages_of_one_token_merge_into_blocks_that_are_removed_with_their_last_p
 
 
 def test_a_block_with_two_engine_hashes_is_removed_with_the_last():
-    """With EAGLE or MTP, prompts that differ only after a block give it two engine hashes."""
+    """EAGLE and MTP give a block two engine hashes if two prompts differ only after it."""
     translator = HashTranslator(2, min_block_size=2)
     translator.store([10], None, [1, 2])
     translator.store([20], None, [1, 2])
