@@ -65,7 +65,8 @@ def stop(
 ) -> None:
     """Stop a server once its running requests have finished.
 
-    The command returns when the server has exited.
+    Requests get up to the server's --dyn-drain-timeout. The command returns when the server has
+    exited.
     """
     from dyn_cli.commands.manage.control import stop_server
 

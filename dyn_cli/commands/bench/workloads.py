@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from dyn_cli.commands.replay.trace import Trace, read_trace
+from dyn_cli.commands.replay.trace import RequestTrace, read_trace
 from dyn_cli.core.errors import ConfigError
 
 # Each of these is one token in common vocabularies, so a length in words is a length in tokens.
@@ -73,7 +73,7 @@ class SyntheticWorkload:
 class TraceWorkload:
     """The requests of a recorded trace, with random text in place of its hash ids."""
 
-    trace: Trace
+    trace: RequestTrace
     speed: float | None
     """The value of `--speed`, or None to keep the trace's own times."""
 

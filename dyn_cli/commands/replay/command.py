@@ -22,7 +22,7 @@ from dyn_cli.commands.replay.results import (
     summarize_simulation,
 )
 from dyn_cli.commands.replay.simulation import ClusterSimulation, SimulatedCluster
-from dyn_cli.commands.replay.trace import Trace, read_trace
+from dyn_cli.commands.replay.trace import RequestTrace, read_trace
 from dyn_cli.commands.reporting import check_chart_path
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.launcher.console.plain import write_line
@@ -103,7 +103,9 @@ def _map_in_processes(
         ) from error
 
 
-def _simulate(trace: Trace, cluster: SimulatedCluster, speed: float, policy: str) -> PolicyResult:
+def _simulate(
+    trace: RequestTrace, cluster: SimulatedCluster, speed: float, policy: str
+) -> PolicyResult:
     stats = ClusterSimulation(cluster, policy).run(trace, speed)
     return summarize_simulation(policy, stats, len(cluster.targets))
 

@@ -23,7 +23,7 @@ from dyn_cli.backends.batching.scheduler import (
 )
 from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.commands.replay.baseline import DYNAMO_PREFILL_WEIGHTS, DynamoRouter
-from dyn_cli.commands.replay.trace import Trace
+from dyn_cli.commands.replay.trace import RequestTrace
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.routing import LoadReservation, RouteTarget
@@ -118,7 +118,7 @@ class ClusterSimulation:
         self._serial_numbers = count()
         self._now_s = 0.0
 
-    def run(self, trace: Trace, speed: float) -> SimulationStats:
+    def run(self, trace: RequestTrace, speed: float) -> SimulationStats:
         """Submit each request at its time, divided by `speed`, and run until all have finished."""
         first_ms = trace.requests[0].timestamp
         for request in trace.requests:

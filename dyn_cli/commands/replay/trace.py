@@ -33,7 +33,7 @@ class TraceRequest(msgspec.Struct, frozen=True):
         return self.input_length + self.max_tokens <= context_length
 
 
-class Trace(msgspec.Struct, frozen=True):
+class RequestTrace(msgspec.Struct, frozen=True):
     """The requests of a trace, in order of arrival.
 
     Hash ids are renumbered from 1, so that each id identifies a block and all the blocks before it.
@@ -68,7 +68,7 @@ class Trace(msgspec.Struct, frozen=True):
         return hit_tokens / (prompt_tokens or 1)
 
 
-def read_trace(path: Path, block_size: int, limit: int | None = None) -> Trace:
+def read_trace(path: Path, block_size: int, limit: int | None = None) -> RequestTrace:
     """Read a trace whose lines may be in any order, and keep its earliest `limit` requests."""
     try:
         data = path.read_bytes()
@@ -84,7 +84,7 @@ def read_trace(path: Path, block_size: int, limit: int | None = None) -> Trace:
     if not requests:
         raise ConfigError(f"The trace {path} has no requests.")
     requests.sort(key=lambda request: request.timestamp)
-    return Trace(_renumber_hash_ids(requests[:limit], block_size), block_size)
+    return RequestTrace(_renumber_hash_ids(requests[:limit], block_size), block_size)
 
 
 def _parse_line(line: bytes, origin: str, block_size: int) -> TraceRequest:
