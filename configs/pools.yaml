@@ -1,5 +1,8 @@
-# vLLM and SGLang, each from its own virtual environment, behind one port and one name.
-# Keys at the top hold for every pool.
+# vLLM and SGLang, each in its own virtual environment, serving one model name on one port:
+#
+#   dyn serve --config configs/pools.yaml
+#
+# Top-level keys apply to every pool.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 served-model-name: smol
 

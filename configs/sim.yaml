@@ -1,4 +1,4 @@
-# A fleet without weights, for testing clients in CI:
+# Simulated workers that load no weights, for testing clients in CI:
 #
 #   dyn serve --config configs/sim.yaml --dyn-ready-file ready.json
 #
@@ -7,12 +7,12 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 backend: sim
 served-model-name: sim
 
-# A free port. The ready file gets the URL.
+# Listen on any free port. dyn writes the URL to the ready file.
 port: 0
 
 dyn-workers: 2
 data-parallel-size: 2
 
-# No waiting between tokens, and short answers.
+# Generate without any delay, and keep responses short.
 step-ms: 0
 reply-tokens: 32

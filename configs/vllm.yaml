@@ -2,16 +2,16 @@
 #
 #   dyn serve --config configs/vllm.yaml
 #
-# Keys are long flag names. Flags and DYN_* variables beat this file.
+# Keys are long flag names. Flags and DYN_* environment variables override this file.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 backend: vllm
 
-# Each worker gets its own GPUs, so this file needs two. With one, add --dyn-workers 1.
+# Each worker gets its own GPUs, so this file needs two GPUs. With one GPU, add --dyn-workers 1.
 dyn-workers: 2
 dyn-router: kv
 # If vLLM is installed in another environment:
 # dyn-python: ~/venvs/vllm
 
-# Every other key is vLLM's own, as in a `vllm serve --config` file.
+# The remaining keys are vLLM's own flags, as in a `vllm serve --config` file.
 max-model-len: 2048
 enable-prefix-caching: true

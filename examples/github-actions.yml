@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/, and set the repository variable DYN_GIT_URL to dyn's git URL.
+# Copy this file to .github/workflows/, and set the repository variable DYN_GIT_URL to dyn's git URL.
 name: tests
 on: [push, pull_request]
 
@@ -15,5 +15,5 @@ jobs:
           path: ~/.cache/huggingface
           key: smollm2-135m
       - run: pip install "git+${{ vars.DYN_GIT_URL }}" openai pytest
-      # OpenAI's and Anthropic's clients find the server by themselves.
+      # dyn run sets the environment variables that the OpenAI and Anthropic SDKs read.
       - run: dyn run --backend sim --exec pytest

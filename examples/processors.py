@@ -1,4 +1,4 @@
-"""A preprocessor and a postprocessor of your own, each wrapped around dyn's.
+"""An example preprocessor and postprocessor. Each wraps dyn's default one.
 
 dyn serve --dyn-preprocessor examples/processors.py:HouseRules \\
           --dyn-postprocessor examples/processors.py:Shouting
@@ -10,7 +10,7 @@ from dyn_cli import api
 
 
 class HouseRules:
-    """Begins every chat with a system message, and ends answers at their first blank line."""
+    """A preprocessor that adds a system message, and stops the output at its first blank line."""
 
     def __init__(self, card: api.ModelCard) -> None:
         self._default = api.default_preprocessor(card)
@@ -29,7 +29,7 @@ class HouseRules:
 
 
 class Shouting:
-    """Answers in capitals."""
+    """A postprocessor that converts the generated text to capitals."""
 
     def __init__(self, card: api.ModelCard) -> None:
         self._default = api.default_postprocessor(card)
@@ -39,6 +39,8 @@ class Shouting:
 
 
 class ShoutedAnswer:
+    """The postprocessing state of one sequence."""
+
     def __init__(self, answer: api.Answer) -> None:
         self._answer = answer
 

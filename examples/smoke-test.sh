@@ -1,7 +1,8 @@
 #!/bin/sh
-# A client's tests against dyn, with no GPU. Further arguments go to `dyn run`.
+# Tests a client against a simulated dyn server, with no GPU. Arguments are passed to `dyn run`.
 set -eu
 
+# The script starts a server, which then runs the script again with --inside.
 if [ "${1:-}" != --inside ]; then
   exec dyn run "$@" --backend sim --exec "sh '$0' --inside"
 fi

@@ -1,4 +1,5 @@
-# Frontends and workers that find each other through an etcd at etcd:2379. First:
+# Frontends and workers that find each other through an etcd at etcd:2379.
+# Create their secrets first:
 #   kubectl create secret generic dyn --from-literal=link-secret=$(openssl rand -hex 32) \
 #     --from-literal=api-key=$(openssl rand -hex 16)
 apiVersion: apps/v1
@@ -14,7 +15,7 @@ spec:
       labels: {app: dyn-frontend}
     spec:
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 60 # the pause below, the drain, and the exit
+      terminationGracePeriodSeconds: 60 # covers the preStop sleep, the drain and the exit
       containers:
         - name: dyn
           image: dyn-frontend
@@ -34,9 +35,9 @@ spec:
           livenessProbe:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
-            failureThreshold: 9 # the launcher replaces a frozen frontend sooner
+            failureThreshold: 9 # gives the launcher time to restart a frozen frontend
           lifecycle:
-            preStop: # until the Service has stopped sending here
+            preStop: # waits until the Service stops sending requests to this pod
               exec:
                 command: [sleep, "5"]
           resources:
@@ -57,9 +58,9 @@ metadata:
   name: dyn-worker
 spec:
   replicas: 3
-  progressDeadlineSeconds: 1860 # above --dyn-startup-timeout
+  progressDeadlineSeconds: 1860 # longer than --dyn-startup-timeout
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # needs no spare GPU
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # so a rollout needs no spare GPU
   selector:
     matchLabels: {app: dyn-worker}
   template:
@@ -87,7 +88,7 @@ spec:
                 secretKeyRef: {name: dyn, key: link-secret}
           ports:
             - {name: link, containerPort: 7000}
-          # No liveness probe: the launcher restarts its workers, and exits when it cannot.
+          # There is no liveness probe: the launcher restarts its workers, and exits if it cannot.
           readinessProbe:
             exec:
               command: [dyn, status]
@@ -101,5 +102,5 @@ spec:
       volumes:
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
-        - name: cache # a claim here saves each new pod the download
+        - name: cache # use a PersistentVolumeClaim so that new pods skip the model download
           emptyDir: {}
