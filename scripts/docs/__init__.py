@@ -1,0 +1,1 @@
+"""Generators for the reference pages in docs/. Run them with `python -m scripts.docs`."""
