@@ -44,8 +44,8 @@ class ManagedProcess:
         """Start `command`, passing it the descriptors in `fds` and pinning it to `cores`.
 
         The reaper deletes `cleanup_paths` if this process dies without killing the command. An
-        `attached` command shares this process's terminal and standard streams, so it has no
-        `lines`. With `as_grandchild`, the reaper survives a kill of this process's direct children.
+        `attached` command shares this process's terminal and standard streams, so its output
+        cannot be read. With `as_grandchild`, the reaper survives a kill of this process's children.
         """
         # With asyncio's own pipes, waiting for the exit would also wait for the output to close.
         lifeline_end, lifeline = os.pipe()
