@@ -94,7 +94,7 @@ def list_command_line():
         for flag in re.findall(r"^  (--[\w-]+)(?: [A-Z]\S*)?(?:  |$)", full_help, re.M):
             yield f"flag {name} {flag}"
     for option in OPTIONS.values():
-        yield f"environment {option.variable}"
+        yield f"environment {option.env_var}"
         for key in (option.name, *option.aliases):
             yield f"key {key}"
 

@@ -183,7 +183,7 @@ class Server:
         return [worker["state"] for worker in self.workers()]
 
     def strike(self, number=signal.SIGKILL):
-        """Wait until a worker has a request, send it a signal, and return its status from before."""
+        """Wait until a worker has a request, signal it, and return its status from before."""
 
         def busy():
             workers = (w for w in self.workers() if w["state"] == "ready")
