@@ -12,8 +12,6 @@ from dyn_cli.config.options import OPTIONS, Option, find_option
 from dyn_cli.config.sources import COMMAND_LINE_ORIGIN, EngineFlag, SettingsSource, flag_name
 from dyn_cli.core.errors import ConfigError
 
-ORIGIN = COMMAND_LINE_ORIGIN
-
 _SHORT_FLAGS = ("asc",)  # any other flag with a single dash is the engine's
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")  # matches neither "-1" nor "- some text"
 

@@ -10,11 +10,9 @@ from typing import Any
 from dyn_cli.config.cluster import ClusterSettings, ServerRole
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
-from dyn_cli.config.sources import DEFAULT_ORIGIN, EngineFlag, OptionValue
+from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.model_card import ContentFormat
-
-DEFAULT = DEFAULT_ORIGIN
 
 
 @dataclass(frozen=True, slots=True)

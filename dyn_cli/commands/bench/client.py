@@ -57,8 +57,6 @@ class StreamingClient:
         response.finish()
         return response
 
-    ask = post  # TRANSITIONAL
-
     def close(self) -> None:
         """Close the idle connections. The next request opens a new one."""
         while self._idle:

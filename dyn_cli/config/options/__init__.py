@@ -11,14 +11,10 @@ from dyn_cli.config.options.table import DEFAULT_MODEL, GENERAL_GROUP, HELP_GROU
 from dyn_cli.core.errors import ConfigError
 
 __all__ = [
-    "CHECK_OPTIONS",
-    "COMMAND_LINE_ONLY",
     "DEFAULT_MODEL",
     "GENERAL_GROUP",
     "HELP_GROUPS",
     "OPTIONS",
-    "POOL_OPTIONS",
-    "ROLE_OPTIONS",
     "CommandName",
     "Option",
     "find_option",
@@ -57,13 +53,3 @@ def find_option(name: str, origin: str) -> Option | None:
         fix = f"Did you mean --{near[0]}?" if near else "`dyn serve --help-all` lists the options."
         raise ConfigError(f"{origin}: --{name} is not an option of dyn. {fix}")
     return None
-
-
-# Until their last users have moved to `Option.scope` and `Option.commands`:
-POOL_OPTIONS = {name for name, option in OPTIONS.items() if option.scope == "pool"}
-COMMAND_LINE_ONLY = [name for name, option in OPTIONS.items() if option.command_line_only]
-CHECK_OPTIONS = {option.name for option in list_options("check")}
-ROLE_OPTIONS = {
-    role: {name for name, option in OPTIONS.items() if role in option.commands}
-    for role in ("serve", "frontend", "worker")
-}

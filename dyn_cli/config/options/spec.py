@@ -53,7 +53,7 @@ class Option:
         name = f"http-{self.name}" if self.name in ("host", "port") else self.name
         return "DYN_" + name.removeprefix("dyn-").upper().replace("-", "_")
 
-    variable = env_var
+    variable = env_var  # TRANSITIONAL
 
     @property
     def default_text(self) -> str | None:

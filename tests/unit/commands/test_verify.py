@@ -1,5 +1,7 @@
 """The conformance client and checks, against canned responses."""
 
+import json
+
 import httpx
 
 from dyn_cli.commands.verify.checks import run_check
@@ -12,10 +14,24 @@ STATUS = {
 }
 
 
-def client_that_receives(**response):
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, **response))
-    http = httpx.AsyncClient(transport=transport, base_url="http://server")
+def connect_to(handler):
+    http = httpx.AsyncClient(transport=httpx.MockTransport(handler), base_url="http://server")
     return ConformanceClient(http, STATUS, Features())
+
+
+def client_that_receives(**response):
+    return connect_to(lambda _: httpx.Response(200, **response))
+
+
+async def test_a_model_that_ends_its_response_early_passes_the_stop_token_check():
+    def complete(request):
+        body, eos_id = json.loads(request.content), 2
+        stop_ids = body.get("stop_token_ids", []) + ([] if body["ignore_eos"] else [eos_id])
+        length = min(stop_ids, default=body["max_tokens"] - 1) + 1  # the model counts from 0
+        choice = {"token_ids": [*range(length)], "finish_reason": "stop" if stop_ids else "length"}
+        return httpx.Response(200, json={"choices": [choice]})
+
+    assert (await run_check("stop_token_ids", connect_to(complete))).result == "pass"
 
 
 async def test_a_stream_may_hold_keep_alive_comments_and_unicode_line_separators():

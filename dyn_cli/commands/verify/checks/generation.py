@@ -81,10 +81,12 @@ async def check_include_stop_str_in_output(client: ConformanceClient) -> None:
 
 async def check_stop_token_ids(client: ConformanceClient) -> None:
     """Check that a stop token ends the response, with and without `ignore_eos`."""
-    output = (await client.complete()).token_ids
-    stop_id = output[len(output) // 2]
-    expected = output[: output.index(stop_id) + 1], "stop"
     for ignore_eos in {False, client.accepts("ignore_eos")}:
+        # Each value needs its own reference, because an end-of-sequence token may come first.
+        output = (await client.complete(ignore_eos=ignore_eos)).token_ids
+        expect(output, "the response has no tokens")
+        stop_id = output[len(output) // 2]
+        expected = output[: output.index(stop_id) + 1], "stop"
         response = await client.complete(stop_token_ids=[stop_id], ignore_eos=ignore_eos)
         actual = response.token_ids, response.finish_reason
         expect_equal(actual, expected, "tokens and finish_reason")
