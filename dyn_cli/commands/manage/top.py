@@ -65,9 +65,6 @@ def render_status(
     )
 
 
-draw = render_status  # TRANSITIONAL
-
-
 def _fetch_status(address: ServerAddress) -> ServerStatus:
     try:
         return msgspec.convert(address.fetch_json("/dyn/status"), ServerStatus)

@@ -53,8 +53,6 @@ class Option:
         name = f"http-{self.name}" if self.name in ("host", "port") else self.name
         return "DYN_" + name.removeprefix("dyn-").upper().replace("-", "_")
 
-    variable = env_var  # TRANSITIONAL
-
     @property
     def default_text(self) -> str | None:
         """The default as a user would type it, or None if the option is unset or off by default."""
