@@ -183,7 +183,10 @@ def test_an_unwritable_disk_directory_fails_the_launch(start_sim, tmp_path):
         (("--dyn-kv-host-size", "900TiB"), "memory that is available"),
         (("--dyn-kv-host-size", "100B"), "one block takes 1 KiB"),
         (("--dyn-kv-host-size", "1G", "--no-enable-prefix-caching"), "turns reuse off"),
-        (("--dyn-kv-host-size", "1G", "--backend", "hello"), "has no KV tiers"),
+        (
+            ("--dyn-kv-host-size", "1G", "--backend", "hello"),
+            "does not support KV cache offloading",
+        ),
     ],
     ids=["more than the machine has", "less than a block", "no prefix cache", "plug-in backend"],
 )
