@@ -6,7 +6,6 @@ call and beginning a sentence, the step becomes one delta for each kind.
 """
 
 from abc import ABC, abstractmethod
-from types import SimpleNamespace
 from typing import Literal
 
 from dyn_cli.core.request import Delta, FinishReason, ToolCallDelta, join_deltas
@@ -46,8 +45,6 @@ class DeltaBuilder:
         self._completed: list[Delta] = []  # The current step's deltas before its latest change.
         # The argument pieces of every call in the sequence, for the check at its end.
         self._arguments: list[list[str]] = []
-        self.content = SimpleNamespace(append=self.add_content)  # TRANSITION
-        self.reasoning = SimpleNamespace(append=self.add_reasoning)  # TRANSITION
 
     def add_content(self, text: str) -> None:
         if text:
@@ -98,11 +95,6 @@ class DeltaBuilder:
             return [last]
         completed, self._completed = self._completed, []
         return [*completed, last]
-
-    def take(  # TRANSITION
-        self, token_ids: list[int], finish: FinishReason | None, stop_string: str | None = None
-    ) -> Delta:
-        return join_deltas(self.take_deltas(token_ids, finish, stop_string))
 
     def _change_kind(self, kind: _OutputKind) -> None:
         if self._text or self._call_pieces:

@@ -76,3 +76,19 @@ def test_a_template_without_system_messages_gets_them_in_the_first_user_turn(car
 def test_a_continued_message_may_repeat_the_templates_own_words(card):
     fields = {"continue_final_message": True, "add_generation_prompt": False}
     assert render(card, [*HI, say("assistant", "im_end")], **fields).endswith("assistant\nim_end")
+
+
+def test_a_template_that_only_asks_for_hermes_calls_gets_that_parser(card):
+    instructions = '{% if tools %}Write <tool_call>{"name": ..., "arguments": ...}{% endif %}'
+    source = instructions + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert inspect_model_support(with_template(card, source)).tool_parser == "hermes"
+    assert inspect_model_support(card).tool_parser is None
+
+
+def test_the_developer_role_becomes_system_if_the_template_rejects_it(card):
+    source = (
+        "{% for m in messages %}"
+        "{{ raise_exception('No.') if m.role == 'developer' else m.role }} {{ m.content }};"
+        "{% endfor %}"
+    )
+    assert render(with_template(card, source), [say("developer", "A"), *HI]) == "system A;user Hi;"

@@ -241,6 +241,10 @@ class TestToolCalls:
         harness = LayoutHarness(card, library, "glm45", calls=allow_calls(schemas=either))
         assert calls_of(harness.parse_allowed(hermes("f", b=2))) == [("f", {"b": 2})]
 
+    def test_a_tool_that_is_not_strict_takes_any_json_object(self, card, library):
+        harness = LayoutHarness(card, library, "hermes", calls=replace(allow_calls(), lax=("get",)))
+        assert calls_of(harness.parse_allowed(hermes("get", unit=1))) == [("get", {"unit": 1})]
+
     def test_the_template_decides_which_of_mistrals_markups_applies(self, card, library):
         harness = LayoutHarness(card, library, "mistral", template="[ARGS]", calls=allow_calls())
         output = harness.parse_allowed('[TOOL_CALLS]get[ARGS]{"unit": "C"}' * 2)
