@@ -104,7 +104,7 @@ async def send_with_faults(
     return [outcomes[number] for number in range(len(bodies))], signals_sent
 
 
-def chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, Any]:
+def run_chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, Any]:
     """Send the same requests without faults and with them, and return the report."""
     random = Random(seed)
     bodies = build_bodies(requests, random)
@@ -146,6 +146,6 @@ def main(argv: list[str]) -> int:
         parser.add_argument(
             f"--{name}", type=int, default=default, help=f"{meaning} (default: {default})"
         )
-    report = chaos(**vars(parser.parse_args(argv)))
+    report = run_chaos(**vars(parser.parse_args(argv)))
     print(msgspec.json.format(msgspec.json.encode(report)).decode())
     return 1 if any(report["problems"].values()) else 0

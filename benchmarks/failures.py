@@ -70,10 +70,13 @@ async def measure_longest_pause_ms(
 def measure_pause() -> None:
     with start_server("--dyn-crash-window", 0) as server:
         server.ready()
-        for name, disturb in (("no fault", lambda: None), ("kill -9 of a worker", server.strike)):
+        for name, disturb in (
+            ("no fault", lambda: None),
+            ("kill -9 of a worker", server.signal_busy_worker),
+        ):
             pauses = []
             for _ in range(2 * ROUNDS):
-                server.wait_until_healed()
+                server.wait_until_all_ready()
                 pauses.append(uvloop.run(measure_longest_pause_ms(server, 64, disturb)))
             print_median(f"longest pause in 64 streams, with {name}", pauses, "ms")
 

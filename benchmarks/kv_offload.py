@@ -28,7 +28,13 @@ from benchmarks.support.loads import measure_tokens_per_s
 from tests.support.engines import VLLM
 from tests.support.models import model_dir
 from tests.support.server import Server, wait_until
-from tests.support.tiers import ask, disk_flags, overlap, prompt_of, wait_for_count
+from tests.support.tiers import (
+    complete_greedily,
+    disk_flags,
+    explain_overlap,
+    make_prompt,
+    wait_for_tier_stat,
+)
 
 PREFIX_TOKENS = 1500
 QUESTION_TOKENS = 3
@@ -55,7 +61,7 @@ def time_first_token_s(
     """Time a prompt of `prefix` and a short question, of which `cached_tokens` must be cached."""
     started = time.perf_counter()
     prompt = prefix + [question_token] * QUESTION_TOKENS
-    assert ask(server, prompt, max_tokens=1)[1] == cached_tokens
+    assert complete_greedily(server, prompt, max_tokens=1)[1] == cached_tokens
     return time.perf_counter() - started
 
 
@@ -84,13 +90,13 @@ def run_load_round(server: Server, number: int, disk_dir: Path) -> dict[str, flo
     second is in host memory.
     """
     stats_before, ratios, computed_s = read_host_stats(server), {}, []
-    prefixes = [prompt_of(3 * number + n, PREFIX_TOKENS) for n in range(3)]
+    prefixes = [make_prompt(3 * number + n, PREFIX_TOKENS) for n in range(3)]
     for prefixes_so_far, prefix in enumerate(prefixes, 3 * number + 1):
         computed_s.append(time_first_token_s(server, prefix, 1, cached_tokens=0))
-        wait_for_count(server, "disk", "saved_blocks", prefixes_so_far * PREFIX_BLOCKS)
+        wait_for_tier_stat(server, "disk", "saved_blocks", prefixes_so_far * PREFIX_BLOCKS)
     drop_from_page_cache(disk_dir)
     for tier, prefix in (("host", prefixes[1]), ("disk", prefixes[0])):
-        assert overlap(server, prefix)[tier] >= (PREFIX_BLOCKS - 2) * BLOCK_SIZE
+        assert explain_overlap(server, prefix)[tier] >= (PREFIX_BLOCKS - 2) * BLOCK_SIZE
         loaded_s = time_first_token_s(server, prefix, 2, cached_tokens=PREFIX_BLOCKS * BLOCK_SIZE)
         ratios[f"time to first token, computed / loaded from {tier}"] = min(computed_s) / loaded_s
 

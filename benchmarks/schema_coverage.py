@@ -9,7 +9,7 @@ import os
 from benchmarks.support.console import build_parser
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from tests.support.data import data_file
-from tests.support.grammars import Compiled, of_schema
+from tests.support.grammars import CompiledGrammar, make_json_constraint
 
 
 def format_share(results: list[bool]) -> str:
@@ -25,7 +25,10 @@ def main(argv: list[str]) -> None:
     # A group is one schema, with instances that are valid under it and instances that are not.
     groups = [group for file in files for group in json.loads(file.read_bytes())]
     grammars_by_backend = {
-        backend: [Compiled.if_accepted(backend, of_schema(group["schema"])) for group in groups]
+        backend: [
+            CompiledGrammar.if_accepted(backend, make_json_constraint(group["schema"]))
+            for group in groups
+        ]
         for backend in GRAMMAR_BACKENDS
     }
     pairs = zip(*grammars_by_backend.values(), strict=True)

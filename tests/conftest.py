@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 
 from tests.support.chats import TOOL_TEMPLATE
-from tests.support.models import card_of, model_dir
+from tests.support.models import model_dir, read_card
 from tests.support.server import Server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -45,7 +45,7 @@ def model():
 
 @pytest.fixture(scope="session")
 def card(model):
-    return card_of(model)
+    return read_card(model)
 
 
 @pytest.fixture(scope="session")

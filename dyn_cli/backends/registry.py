@@ -8,14 +8,14 @@ from dyn_cli.core.backend import API_VERSION, Backend
 from dyn_cli.core.errors import ConfigError
 
 ENTRY_POINT_GROUP = "dyn.backends"
-FASTER_THAN_DEFAULT = ("vllm", "sglang", "trtllm")
+PREFERRED_BACKENDS = ("vllm", "sglang", "trtllm")
 """Without `--backend`, dyn uses the first of these that is installed and can run on the host."""
-DEFAULT = "transformers"
+FALLBACK_BACKEND = "transformers"
 """The backend that dyn falls back to when it can use none of those."""
-BUILT_IN = (*FASTER_THAN_DEFAULT, DEFAULT, "sim")
+BUILT_IN = (*PREFERRED_BACKENDS, FALLBACK_BACKEND, "sim")
 
 
-def backend_names() -> list[str]:
+def list_backend_names() -> list[str]:
     """Return the names of the built-in backends, followed by those of the installed plug-ins."""
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
 
@@ -56,7 +56,7 @@ def _find_entry_point(name: str) -> EntryPoint:
             )
     if name == "pytorch":  # from a pasted trtllm-serve command
         raise ConfigError("--backend: for TensorRT-LLM's PyTorch backend, pass --backend trtllm.")
-    names = backend_names()
+    names = list_backend_names()
     similar = difflib.get_close_matches(name, names, 1, cutoff=0.7)
     fix = f"Did you mean {similar[0]}?" if similar else f"Choose one of {', '.join(names)}."
     raise ConfigError(

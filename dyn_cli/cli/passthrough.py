@@ -45,9 +45,9 @@ class PassthroughCommand(TyperCommand):
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         candidates: dict[str, str | None] = {}
         if ctx.args[-1:] == ["--backend"]:
-            from dyn_cli.backends.registry import backend_names
+            from dyn_cli.backends.registry import list_backend_names
 
-            candidates = dict.fromkeys(backend_names())
+            candidates = dict.fromkeys(list_backend_names())
         elif incomplete.startswith("-"):
             options = [*self.extra_options, *list_options(self.command_name)]
             candidates = {f"--{option.name}": option.help for option in options}
@@ -157,12 +157,15 @@ def _print_engine_flags(args: list[str]) -> None:
     backend, _ = pop_flag_value(args, "backend")
     if not backend:
         return
-    from dyn_cli.commands.diagnostics.engine_help import engine_help
+    from dyn_cli.commands.diagnostics.engine_help import format_engine_help
     from dyn_cli.core.errors import DynError
 
     python = pop_flag_value(args, "dyn-python")[0] or os.environ.get("DYN_PYTHON")
     try:
-        text = engine_help(backend.lower(), python, os.environ) or "  This backend lists no flags."
+        text = (
+            format_engine_help(backend.lower(), python, os.environ)
+            or "  This backend lists no flags."
+        )
     except DynError as error:
         text = f"  {error}"
     print(f"\nFlags of {backend}:\n{text}")

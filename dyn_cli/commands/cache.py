@@ -10,7 +10,7 @@ from typing import Any
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.disk import block_file
-from dyn_cli.kvcache.disk.store import DISK_ERRORS, ROOT, DiskStore
+from dyn_cli.kvcache.disk.store import DISK_ERRORS, ROOT_DIR_NAME, DiskStore
 
 _READER_THREADS = 4
 
@@ -19,9 +19,9 @@ def run_cache(directory: Path, *, verify: bool, clear: bool, as_json: bool) -> b
     """Print a report on the cache in `directory`. Return False if damaged blocks were found."""
     if verify and clear:
         raise ConfigError("--verify cannot be combined with --clear. Pass one of them.")
-    if directory.name == ROOT:  # the cache's own subdirectory, which the report prints
+    if directory.name == ROOT_DIR_NAME:  # the cache's own subdirectory, which the report prints
         directory = directory.parent
-    if not (directory / ROOT).exists():
+    if not (directory / ROOT_DIR_NAME).exists():
         raise ConfigError(
             f"{directory} holds no KV cache. Pass the directory that --dyn-kv-disk-dir was given."
         )
@@ -43,7 +43,7 @@ def _verify_blocks(store: DiskStore) -> dict[str, int]:
     """Read every block, remove the damaged ones, and return the counts for the report."""
     names = store.reconcile()
     with ThreadPoolExecutor(_READER_THREADS) as threads:
-        results = list(threads.map(block_file.is_sound, map(store.path, names)))
+        results = list(threads.map(block_file.is_valid, map(store.get_path, names)))
     # The store checks these again under its lock, since a server may have just rewritten one.
     suspects = [name for name, is_valid in zip(names, results, strict=True) if not is_valid]
     damaged = sum(map(store.discard_if_damaged, suspects))
@@ -51,7 +51,7 @@ def _verify_blocks(store: DiskStore) -> dict[str, int]:
 
 
 def _clear_blocks(store: DiskStore) -> dict[str, int]:
-    blocks = sum(usage.blocks for usage in store.usage())
+    blocks = sum(usage.blocks for usage in store.list_spaces())
     store.clear()
     return {"cleared_blocks": blocks}
 
@@ -59,8 +59,8 @@ def _clear_blocks(store: DiskStore) -> dict[str, int]:
 def _build_report(store: DiskStore, counts: dict[str, int]) -> dict[str, Any]:
     """Return the `--json` report. A space holds the blocks of one model and KV cache layout."""
     spaces: list[dict[str, Any]] = [
-        usage._asdict() | {"space": usage.space.hex(), "about": store.about(usage.space)}
-        for usage in sorted(store.usage(), key=lambda usage: -usage.last_used)
+        usage._asdict() | {"space": usage.space.hex(), "about": store.read_about(usage.space)}
+        for usage in sorted(store.list_spaces(), key=lambda usage: -usage.last_used)
     ]
     totals = {name: sum(space[name] for space in spaces) for name in ("blocks", "bytes")}
     return {"folder": str(store.root), **totals, **counts, "spaces": spaces}

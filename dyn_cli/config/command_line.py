@@ -9,7 +9,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dyn_cli.config.options import OPTIONS, Option, find_option
-from dyn_cli.config.sources import COMMAND_LINE_ORIGIN, EngineFlag, SettingsSource, flag_name
+from dyn_cli.config.sources import (
+    COMMAND_LINE_ORIGIN,
+    EngineFlag,
+    SettingsSource,
+    normalize_flag_name,
+)
 from dyn_cli.core.errors import ConfigError
 
 _SHORT_FLAGS = ("asc",)  # any other flag with a single dash is the engine's
@@ -35,7 +40,7 @@ def pop_flag_value(args: Sequence[str], name: str) -> tuple[str | None, list[str
     others: list[str] = []
     remaining = iter(args)
     for arg in remaining:
-        if arg.startswith("--") and flag_name(arg) == name:
+        if arg.startswith("--") and normalize_flag_name(arg) == name:
             found.append(arg.partition("=")[2] if "=" in arg else next(remaining, ""))
         else:
             others.append(arg)
@@ -48,7 +53,7 @@ def remove_secrets(args: Sequence[str]) -> list[str]:
     """Return `args` without secret options, for a command line that other users can read."""
     kept: list[str] = []
     for group in _group_by_flag(args):
-        option = OPTIONS.get(flag_name(group[0])) if group[0].startswith("--") else None
+        option = OPTIONS.get(normalize_flag_name(group[0])) if group[0].startswith("--") else None
         if not (option and option.secret):
             kept += group
         elif "=" in group[0]:  # the secret is attached, so any further word is positional

@@ -36,7 +36,7 @@ class EngineFlag:
 
     @property
     def name(self) -> str:
-        return flag_name(self.args[0])
+        return normalize_flag_name(self.args[0])
 
     @property
     def values(self) -> tuple[str, ...]:
@@ -72,7 +72,7 @@ class SettingsSource:
         self.options[option.name] = OptionValue(value, origin)
 
 
-def flag_name(arg: str) -> str:
+def normalize_flag_name(arg: str) -> str:
     """Return a flag's normalized name: `max-model-len` for `--max_model_len=8`.
 
     The keys of a dotted flag keep their spelling, because they are JSON keys.

@@ -15,7 +15,7 @@ from dyn_cli.config.options import Option, find_option
 from dyn_cli.config.sources import (
     EngineFlag,
     SettingsSource,
-    flag_name,
+    normalize_flag_name,
     parse_value,
     read_text_file,
 )
@@ -118,7 +118,7 @@ def _list_entries(path: str, mapping: yaml.Node | None) -> list[_YamlEntry]:
     own_origins: dict[str, str] = {}
     for key, value in mapping.value:
         origin = _format_origin(path, key)
-        flag = flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
+        flag = normalize_flag_name(key.value.strip()) if isinstance(key, yaml.ScalarNode) else ""
         if not _KEY.fullmatch(flag) or "=" in key.value:
             raise ConfigError(f"{origin}: a key must be a flag's name, such as max-model-len.")
         if flag in _OPTIONS_UNSET_BY_FALSE and (not value.value or _parse_bool(value) is False):

@@ -27,7 +27,7 @@ class OffloadConfig(Struct, frozen=True, kw_only=True):
     """Everything that determines a block's bytes, apart from its tokens and the ranks' KV layouts.
     """
 
-    def among(self, sharers: int) -> "OffloadConfig":
+    def divide_among(self, sharers: int) -> "OffloadConfig":
         """Return these settings with the host tier's bytes divided among `sharers`.
 
         A capacity in blocks stays as it is, because it already applies to each rank.

@@ -41,7 +41,7 @@ class LoadReservation:
         load.prefill_tokens += prefill_tokens
         load.context_tokens += context_tokens
 
-    def prefilled(self) -> None:
+    def finish_prefill(self) -> None:
         """Remove the sequence's prefill from the load. Calling this again has no effect."""
         self._load.prefill_tokens -= self.prefill_tokens
         self.prefill_tokens = 0
@@ -51,7 +51,7 @@ class LoadReservation:
         on_release = self._on_release
         if on_release:
             self._on_release = None
-            self.prefilled()
+            self.finish_prefill()
             self._load.requests -= 1
             self._load.context_tokens -= self._context_tokens
             on_release()

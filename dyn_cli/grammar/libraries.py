@@ -20,8 +20,8 @@ from dyn_cli.core.grammar import (
     iter_constraints,
 )
 from dyn_cli.grammar.protocol import (
-    EVERY_LIBRARY,
-    MAX_JSON_SPACE,
+    MAX_JSON_WHITESPACE,
+    REJECTED_BY_ALL_LIBRARIES,
     GrammarLibrary,
     GrammarMatcher,
     GrammarVocabulary,
@@ -47,7 +47,7 @@ def find_allowed_backends(setting: str) -> tuple[GrammarBackend, ...]:
 
 
 def load_library(
-    name: GrammarBackend, vocabulary: GrammarVocabulary, max_whitespace: int = MAX_JSON_SPACE
+    name: GrammarBackend, vocabulary: GrammarVocabulary, max_whitespace: int = MAX_JSON_WHITESPACE
 ) -> GrammarLibrary:
     """Import a library and set it up for a vocabulary, which can take seconds."""
     library_class = pkgutil.resolve_name(_LIBRARY_CLASSES[name])
@@ -82,7 +82,8 @@ def compile_grammar(
     for part in dict.fromkeys([*iter_constraints(rule), rule]):  # the whole rule comes last
         if isinstance(part, EbnfConstraint) and part.is_lark and "%json" in part.source:
             raise InvalidRequest(
-                "schema keywords inside a Lark grammar's %json could be ignored", EVERY_LIBRARY
+                "schema keywords inside a Lark grammar's %json could be ignored",
+                REJECTED_BY_ALL_LIBRARIES,
             )
         where = f"in {part.label}, " if isinstance(part, JsonConstraint) and part.label else ""
         try:

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from dyn_cli.core.grammar import GrammarRule
 
-EVERY_LIBRARY = "every library"
+REJECTED_BY_ALL_LIBRARIES = "every library"
 """The `param` of an `InvalidRequest` that every library would raise, so no other need be tried."""
 MAX_CACHED_GRAMMARS = 64
-MAX_JSON_SPACE = 16
+MAX_JSON_WHITESPACE = 16
 """The longest run of whitespace in JSON. With no limit, a confused model may write nothing else."""
 
 

@@ -16,7 +16,7 @@ from msgspec import Meta
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import JsonConstraint
-from dyn_cli.grammar.protocol import EVERY_LIBRARY
+from dyn_cli.grammar.protocol import REJECTED_BY_ALL_LIBRARIES
 
 SchemaNode = dict[str, Any]
 Schema = SchemaNode | bool
@@ -77,7 +77,7 @@ def normalize_schema(constraint: JsonConstraint) -> SchemaNode:
         for node in iter_nodes(root):
             _convert_one_of(node, root)
     except InvalidRequest as error:
-        raise InvalidRequest(str(error), EVERY_LIBRARY) from error
+        raise InvalidRequest(str(error), REJECTED_BY_ALL_LIBRARIES) from error
     return root
 
 

@@ -28,7 +28,7 @@ class BlockPool:
         self._events: list[CacheEvent] = []
 
     @property
-    def free_blocks(self) -> int:
+    def num_free_blocks(self) -> int:
         """The number of blocks that are empty or evictable."""
         return len(self._empty) + len(self._evictable)
 
@@ -48,7 +48,7 @@ class BlockPool:
         If there is no room, change nothing and return None.
         """
         num_evictable_hits = sum(block in self._evictable for block in cached)
-        if num_new_blocks + num_evictable_hits > self.free_blocks:
+        if num_new_blocks + num_evictable_hits > self.num_free_blocks:
             return None
         for block in cached:
             self._evictable.pop(block, None)
@@ -57,7 +57,7 @@ class BlockPool:
             self._ref_counts[block] += 1
         return blocks
 
-    def remember(self, block: int, block_hash: BlockHash) -> None:
+    def cache_block(self, block: int, block_hash: BlockHash) -> None:
         """Make a full, computed block reusable, unless another block with this hash already is."""
         if block_hash not in self._block_by_hash:
             self._block_by_hash[block_hash] = block

@@ -232,7 +232,7 @@ class ChildProcess:
         self._tail.extend(line for line in lines if line and not _STACK_FRAME.search(line))
 
     async def _read_output(self, on_log: Callable[[LogMessage], None]) -> None:
-        async for line in self._process.lines():
+        async for line in self._process.read_lines():
             message = LogMessage(line)
             self._add_to_tail(message)
             on_log(message)

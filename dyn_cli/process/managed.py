@@ -72,7 +72,7 @@ class ManagedProcess:
             os.close(output_end)
         return cls(reaper, lifeline, output)
 
-    async def lines(self) -> AsyncIterator[str]:
+    async def read_lines(self) -> AsyncIterator[str]:
         """Yield the lines of stdout and stderr.
 
         The caller must iterate over this exactly once. Otherwise the command blocks on a full pipe.

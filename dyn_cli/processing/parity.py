@@ -50,7 +50,7 @@ class ParityCase(Struct, frozen=True):
     """One named input: a `Chat` or `Text` to preprocess, or a `ModelOutput` to postprocess."""
 
     name: str
-    given: Chat | Text | ModelOutput
+    source: Chat | Text | ModelOutput
 
 
 def build_prompt_cases(card: ModelCard) -> list[ParityCase]:
@@ -68,9 +68,9 @@ def run_parity_case(
 ) -> dict[str, Any]:
     """Return the case's outcome as JSON: what the model or the client would get, or the error."""
     try:
-        if isinstance(case.given, ModelOutput):
-            return _postprocess(case.given, postprocessor)
-        token_ids = preprocessor.encode(case.given).token_ids
+        if isinstance(case.source, ModelOutput):
+            return _postprocess(case.source, postprocessor)
+        token_ids = preprocessor.encode(case.source).token_ids
         return {"text": preprocessor.decode(token_ids), "token_ids": list(token_ids)}
     except InvalidRequest as error:
         return {"refused": str(error)}

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
+from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format, iter_markup
 from dyn_cli.processing.parsers.output_parser import OutputParser, build_output_parser
-from dyn_cli.processing.parsers.parts import OutputStream
 from dyn_cli.processing.parsers.reasoning import ThinkTagFormat
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTextCache
 from dyn_cli.processing.tokenizer.loading import load_tokenizer, read_decoder_type

@@ -15,12 +15,12 @@ from typing import Literal, NamedTuple
 from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, hash_prompt
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.router.prediction import ApproximateIndex, InflightPrefixes
-from dyn_cli.router.prefix_index import MatchDepths, PrefixIndex, TargetSet, depth_of, iter_slots
+from dyn_cli.router.prefix_index import MatchDepths, PrefixIndex, TargetSet, get_depth, iter_slots
 
 BlockSource = Literal[CacheTier, "open"]
 """A cache tier, or `open` for the prompts of requests in flight. /dyn/explain shows these names."""
 
-PRICES: dict[BlockSource, float] = {"device": 0, "open": 0, "host": 0.1, "disk": 0.2}
+SOURCE_COSTS: dict[BlockSource, float] = {"device": 0, "open": 0, "host": 0.1, "disk": 0.2}
 """What a token from each source costs, as a share of computing it. The cheapest comes first."""
 
 
@@ -38,7 +38,7 @@ class PrefixMatch:
     def count_matched_tokens(self, slot: int) -> dict[BlockSource, int]:
         """Return how many leading tokens of the prompt each source has on one target."""
         return {
-            source: self.block_size * depth_of(slot, depths)
+            source: self.block_size * get_depth(slot, depths)
             for source, depths in self.depths.items()
         }
 
@@ -99,7 +99,7 @@ class KvIndexer:
         that matches nothing, and split off the targets that each source takes deeper.
         """
         groups = [_MatchGroup((1 << self._num_slots) - 1, 0, num_tokens)]
-        for source, token_cost in PRICES.items():
+        for source, token_cost in SOURCE_COSTS.items():
             for targets, depth in depths.get(source, ()):
                 saving = self._block_size * (1 - token_cost)
                 groups = [part for group in groups for part in group.split(targets, depth, saving)]

@@ -39,7 +39,7 @@ class RoutingPolicy(NamedTuple):
 
 def compute_kv_cost(prefill_tokens: float, target: TargetStats, average: RecentAverages) -> float:
     """Return the cost that this module's docstring describes."""
-    own, others = target.load, target.others
+    own, others = target.load, target.other_load
     cost = (
         _PREFILL_WEIGHT * prefill_tokens
         + (own.prefill_tokens + others.prefill_tokens)
@@ -58,7 +58,7 @@ def compute_kv_cost(prefill_tokens: float, target: TargetStats, average: RecentA
 
 
 def _count_requests(_tokens: float, target: TargetStats, _average: RecentAverages) -> float:
-    return target.load.requests + target.others.requests
+    return target.load.requests + target.other_load.requests
 
 
 def _score_equally(_tokens: float, _target: TargetStats, _average: RecentAverages) -> float:

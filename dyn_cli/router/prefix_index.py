@@ -173,7 +173,7 @@ def compute_depths(owners: Iterable[TargetSet]) -> MatchDepths:
     return depths
 
 
-def depth_of(slot: int, depths: MatchDepths) -> int:
+def get_depth(slot: int, depths: MatchDepths) -> int:
     """Return the number of leading blocks that the target in `slot` matches."""
     return next((depth for targets, depth in reversed(depths) if targets >> slot & 1), 0)
 

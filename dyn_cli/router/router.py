@@ -32,7 +32,7 @@ class RouteCandidate:
 
     target: RouteTarget
     prompt_tokens: int
-    reach: Mapping[BlockSource, int]
+    matched_tokens: Mapping[BlockSource, int]
     """How many leading tokens of the prompt each source has. A tier includes the faster tiers."""
     cost: float
     hashes: Sequence[BlockHash] = field(repr=False)
@@ -40,7 +40,7 @@ class RouteCandidate:
 
     @property
     def cached_tokens(self) -> int:
-        return max(self.reach.values())
+        return max(self.matched_tokens.values())
 
     @property
     def prefill_tokens(self) -> int:
@@ -162,19 +162,19 @@ class KvRouter:
         # The other frontends see the same caches and load, so they probably make the same choice.
         # Assume so until the worker's next heartbeat, or they would all overload one target.
         if state.other_frontends:
-            stats.others.requests += state.other_frontends
-            stats.others.prefill_tokens += state.other_frontends * prefill_tokens
-            stats.others.context_tokens += state.other_frontends * prompt_tokens
+            stats.other_load.requests += state.other_frontends
+            stats.other_load.prefill_tokens += state.other_frontends * prefill_tokens
+            stats.other_load.context_tokens += state.other_frontends * prompt_tokens
         remove_prompt = state.cache.add_inflight_prompt(candidate.hashes)
         state.update_free_tokens()
         return LoadReservation(stats.load, prefill_tokens, prompt_tokens, remove_prompt)
 
-    def confirm(self, candidate: RouteCandidate, cached_tokens: int) -> bool:
+    def record_cached_tokens(self, candidate: RouteCandidate, cached_tokens: int) -> bool:
         """Compare the cached tokens that the engine reported with the candidate's prediction.
 
         Return True if the target's cache has just started to drift from the router's index.
         """
-        state, matched = self._states[candidate.target], candidate.reach
+        state, matched = self._states[candidate.target], candidate.matched_tokens
         # An in-flight prompt may not be computed yet, or may match beyond its last sampled block.
         at_least = max((n for source, n in matched.items() if source != "open"), default=0)
         inflight = matched["open"] + matched["open"] // SAMPLE_SPACING
@@ -221,13 +221,13 @@ class KvRouter:
         state.cache.apply(events)
         state.update_free_tokens()
 
-    def report_others(self, target: RouteTarget, load: TargetLoad, frontends: int) -> None:
+    def update_other_load(self, target: RouteTarget, load: TargetLoad, frontends: int) -> None:
         """Set the number of other frontends that use a target, and their total load on it.
 
         The worker counts both, and sends them with each heartbeat.
         """
         state = self._states[target]
-        state.stats.others, state.other_frontends = load, frontends
+        state.stats.other_load, state.other_frontends = load, frontends
 
     # Monitoring
 
@@ -237,6 +237,6 @@ class KvRouter:
     def get_drift(self, target: RouteTarget) -> DriftDetector:
         return self._states[target].drift
 
-    def cached_blocks(self, target: RouteTarget, tier: CacheTier = "device") -> int:
+    def count_cached_blocks(self, target: RouteTarget, tier: CacheTier = "device") -> int:
         """Return how many blocks the index has for a target in one tier."""
         return self._states[target].cache.count_blocks(tier)

@@ -28,7 +28,7 @@ class TargetStats:
     """The part of the device cache that holds no block yet."""
     load: TargetLoad = field(default_factory=TargetLoad)
     """The load that this frontend has reserved."""
-    others: TargetLoad = field(default_factory=TargetLoad)
+    other_load: TargetLoad = field(default_factory=TargetLoad)
     """The other frontends' load as last reported, plus an estimate of what they sent since."""
     recent_requests: int = 0
     recent_prefill_tokens: int = 0
@@ -103,7 +103,7 @@ class DriftDetector:
 
     predicted_tokens: int = 0
     actual_tokens: int = 0
-    drifting: bool = False
+    is_drifting: bool = False
     _window_requests: int = 0
     _window_prompt_tokens: int = 0
     _window_error_tokens: int = 0
@@ -120,8 +120,8 @@ class DriftDetector:
         self._window_error_tokens += max(plausible.start - actual, actual - plausible.stop, 0)
         if self._window_requests < _DRIFT_WINDOW_REQUESTS:
             return False
-        was_drifting = self.drifting
+        was_drifting = self.is_drifting
         tolerated_tokens = _DRIFT_TOLERATED_SHARE * self._window_prompt_tokens
-        self.drifting = self._window_error_tokens > tolerated_tokens
+        self.is_drifting = self._window_error_tokens > tolerated_tokens
         self._window_requests = self._window_prompt_tokens = self._window_error_tokens = 0
-        return self.drifting and not was_drifting
+        return self.is_drifting and not was_drifting

@@ -18,7 +18,7 @@ from dyn_cli.core.engine import Engine, EngineInfo
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.processing import Answer, Postprocessor
 from dyn_cli.core.request import Delta, FinishReason, Request
-from dyn_cli.processing.parsers.parts import OutputStream
+from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.worker.kv_offload import TieredEngine, listen_for_tier_reports
 from dyn_cli.worker.plugins import ValidatingEngine, ValidatingOutputStream
 

@@ -29,7 +29,7 @@ class ParityJob(Struct, frozen=True, kw_only=True):
 
     backend: str
     card: ModelCard
-    trials: list[ParityCase]
+    cases: list[ParityCase]
 
 
 class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):

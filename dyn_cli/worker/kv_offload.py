@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from dyn_cli.backends.common.kv_offload import (
-    check_identity,
-    offload_error,
+    build_offload_error,
+    check_cache_identity,
     read_recorded_config_error,
 )
 from dyn_cli.core.blocks import AllBlocksCleared, CacheEvent, CacheTier
@@ -25,7 +25,7 @@ from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.kvcache.events.mirror import CacheMirror
-from dyn_cli.kvcache.events.publisher import REPORTS
+from dyn_cli.kvcache.events.publisher import REPORT_SOCKET_NAME
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ def listen_for_tier_reports(offload: OffloadConfig) -> Iterator[socket.socket]:
     If the start fails because a rank rejected the offload settings, raise that rank's error, since
     the engine's own error would hide the cause. After a good start, the socket stays open.
     """
-    listener = socket.create_server(offload.path(REPORTS), family=socket.AF_UNIX, backlog=1024)
+    listener = socket.create_server(
+        offload.path(REPORT_SOCKET_NAME), family=socket.AF_UNIX, backlog=1024
+    )
     try:
         yield listener
     except Exception as error:
@@ -55,7 +57,7 @@ class TieredEngine:
 
     def __init__(self, engine: Engine, offload: OffloadConfig, listener: socket.socket) -> None:
         if not engine.info.prefix_caching:
-            raise offload_error("the engine's prefix cache is off")
+            raise build_offload_error("the engine's prefix cache is off")
         self._engine = engine
         self._offload = offload
         self._listener = listener
@@ -73,7 +75,7 @@ class TieredEngine:
 
         The first report lists the blocks already on disk, so the router knows them from the start.
         """
-        check_identity(self._offload)
+        check_cache_identity(self._offload)
         with self._listener:
             self._listener.setblocking(False)
             for _ in range(len(self._mirrors) if has_reporters else 0):

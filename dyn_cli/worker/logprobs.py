@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-from dyn_cli.backends.common.vocabulary import load_plain_tokenizer
+from dyn_cli.backends.common.grammars import load_plain_tokenizer
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Logprob, Request

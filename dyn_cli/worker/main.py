@@ -26,7 +26,7 @@ from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.processors import load_postprocessor
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
-from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 
@@ -108,7 +108,7 @@ async def _serve(
         postprocessor=postprocessor,
         structured_outputs=StructuredOutputManager(job.card, postprocessor, token_bytes, grammars),
         token_bytes=token_bytes,
-        speculation=SpeculationTally(logs=job.log_speculation),
+        speculation=SpeculationStats(logs=job.log_speculation),
         log_outputs=job.log_outputs,
         log_deltas=job.log_deltas,
     )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import MigrationFailed
 from dyn_cli.core.request import Delta, FinishReason, Request, ToolCallDelta, join_deltas
-from dyn_cli.processing.parsers.parts import OutputStream
+from dyn_cli.processing.parsers.deltas import OutputStream
 
 _REPLAY_DIFFERS = "the new worker decodes its tokens differently"
 

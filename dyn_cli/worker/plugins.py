@@ -16,7 +16,7 @@ from dyn_cli.core.errors import ConfigError, EngineError
 from dyn_cli.core.features import ENGINE_FIELDS
 from dyn_cli.core.processing import Answer, Prompt
 from dyn_cli.core.request import Delta, EngineOutput, FinishReason, Request, Sampling
-from dyn_cli.processing.parsers.parts import OutputStream
+from dyn_cli.processing.parsers.deltas import OutputStream
 
 T = TypeVar("T")
 

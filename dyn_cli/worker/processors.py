@@ -33,9 +33,9 @@ def load_postprocessor(
 
 def load_engine_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
     """Load the backend's own preprocessor, or the one built on transformers if it has none."""
-    return (backend.preprocessor or transformers_processing.preprocessor)(card)
+    return (backend.preprocessor or transformers_processing.create_preprocessor)(card)
 
 
 def load_engine_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
     """Load the backend's own postprocessor, or the one built on transformers if it has none."""
-    return (backend.postprocessor or transformers_processing.postprocessor)(card)
+    return (backend.postprocessor or transformers_processing.create_postprocessor)(card)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Delta, EngineOutput, FinishReason, Request, Sampling, join_deltas
 from dyn_cli.ipc.link import GenerateRequest, SequenceOutput
-from dyn_cli.processing.parsers.parts import OutputStream
+from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
 from dyn_cli.worker.logprobs import LazyTokenBytes, build_output_logprobs
 from dyn_cli.worker.migration import ResumedOutputStream, build_resumed_request
-from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 from dyn_cli.worker.watchdog import EngineWatchdog
 
@@ -28,7 +28,7 @@ class RequestRunner:
     postprocessor: PostprocessorHandle
     structured_outputs: StructuredOutputManager
     token_bytes: LazyTokenBytes
-    speculation: SpeculationTally
+    speculation: SpeculationStats
     watchdogs: defaultdict[int, EngineWatchdog] = field(
         default_factory=lambda: defaultdict(EngineWatchdog)
     )

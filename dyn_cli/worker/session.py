@@ -74,7 +74,7 @@ class LinkSession:
 
         def emit(output: SequenceOutput) -> None:
             if reservation.prefill_tokens:
-                reservation.prefilled()
+                reservation.finish_prefill()
             self._queue_output(output)
 
         try:

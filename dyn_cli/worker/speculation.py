@@ -11,7 +11,7 @@ from dyn_cli.core.request import Request, Speculation
 log = logging.getLogger(__name__)
 
 
-class SpeculationTally:
+class SpeculationStats:
     """Adds up the draft and acceptance counts that an engine reports for each request."""
 
     def __init__(self, *, logs: bool) -> None:

@@ -16,7 +16,7 @@ from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.etcd.client import EtcdClient
 from tests.support.load import under_load
 from tests.support.network import BRIDGE_ADDRESS, create_bridge, require, simulate_host
-from tests.support.server import Server, free_port, is_running, run_dyn, text_of, wait_until
+from tests.support.server import Server, free_port, is_running, join_text, run_dyn, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -190,7 +190,7 @@ def test_a_stream_over_tls_waits_for_the_last_workers_successor(start_secure):
         worker.process.kill()
         wait_until(lambda: frontend.states() == ["dead"])
         start_secure("worker")
-        assert len(text_of(events).split()) == 400
+        assert len(join_text(events).split()) == 400
     wait_for_workers([frontend], 1)
 
 

@@ -160,7 +160,7 @@ def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, n
             gone = list_workers_on(lost)
             kill_process_tree(lost)
             wait_until(lambda: sum(worker["restarts"] for worker in server.workers()))
-            server.wait_until_healed()
+            server.wait_until_all_ready()
         assert not any(map(is_running, gone))
         assert sorted(len(list_workers_on(node)) for node in nodes) == [0, 2]
         assert server.stop() == 0

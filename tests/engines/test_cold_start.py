@@ -12,7 +12,7 @@ from tests.support.engines import SGLANG, VLLM, kill_engine_core
 from tests.support.lora import build_lora_flags, make_adapter
 from tests.support.models import model_dir, model_without_tokenizer_json
 from tests.support.server import is_running
-from tests.support.tiers import disk_flags, wait_for_count
+from tests.support.tiers import disk_flags, wait_for_tier_stat
 
 pytestmark = pytest.mark.engine
 
@@ -65,7 +65,7 @@ def test_the_lora_adapter_changes_the_response(server):
 
 def test_the_engines_subprocess_saves_blocks_to_disk(server):
     server.complete(list(range(1000, 1040)), max_tokens=2)
-    wait_for_count(server, "disk", "saved_blocks", 1)
+    wait_for_tier_stat(server, "disk", "saved_blocks", 1)
 
 
 def test_no_process_listens_beyond_loopback(server):

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.server import Server, wait_until
-from tests.support.tiers import ask, disk_flags
+from tests.support.tiers import complete_greedily, disk_flags
 from tests.support.tiny_models import make_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,7 @@ def test_blocks_survive_moving_the_model_but_not_other_weights_or_another_dtype(
     def count_cached_tokens(model, *flags):
         flags = ("--backend", "transformers", *flags, *disk_flags(tmp_path))
         with Server(model, "--served-model-name", "same", *flags) as server:
-            _, cached_tokens = ask(server.ready(), list(range(3, 36)))
+            _, cached_tokens = complete_greedily(server.ready(), list(range(3, 36)))
             wait_until(lambda: server.total("disk_blocks") == 2)
             return cached_tokens
 

@@ -5,13 +5,19 @@ import pytest
 from tests.support.engines import SGLANG, VLLM
 from tests.support.lora import build_lora_flags, make_adapter
 from tests.support.server import Server, wait_until
-from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
+from tests.support.tiers import (
+    complete_greedily,
+    disk_flags,
+    explain_overlap,
+    make_prompt,
+    sum_tier_stat,
+)
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model
 
 pytestmark = pytest.mark.engine
 
 CACHED = 160  # five blocks of 32 tokens
-PROMPTS = [prompt_of(n, CACHED + 5) for n in range(5)]
+PROMPTS = [make_prompt(n, CACHED + 5) for n in range(5)]
 HOST_TIER = ("--dyn-kv-host-size", "560KiB")  # 17 blocks of 32 KiB
 SMALL_CACHE = {
     "transformers": ("--block-size", 32, "--num-blocks", 8, "--max-num-batched-tokens", 100),
@@ -41,26 +47,26 @@ def test_prefixes_are_loaded_from_host_and_disk_and_after_a_restart(backend, tmp
     with serve(backend, model, *flags) as server:
         server.ready()
         for n, prompt in enumerate(PROMPTS):
-            assert ask(server, prompt) == (expected[n], 0)
+            assert complete_greedily(server, prompt) == (expected[n], 0)
             wait_until(lambda: server.total("disk_blocks") == 5 * (n + 1))  # noqa: B023
 
-        wait_until(lambda: overlap(server, PROMPTS[2])["host"] == CACHED)
-        assert ask(server, PROMPTS[2]) == (expected[2], CACHED)
-        wait_until(lambda: counted(server, "host", "loaded_blocks") == 5)
-        assert counted(server, "disk", "loaded_blocks") == 0
+        wait_until(lambda: explain_overlap(server, PROMPTS[2])["host"] == CACHED)
+        assert complete_greedily(server, PROMPTS[2]) == (expected[2], CACHED)
+        wait_until(lambda: sum_tier_stat(server, "host", "loaded_blocks") == 5)
+        assert sum_tier_stat(server, "disk", "loaded_blocks") == 0
 
-        assert overlap(server, PROMPTS[0])["disk"] == CACHED
-        assert ask(server, PROMPTS[0]) == (expected[0], CACHED)
-        wait_until(lambda: counted(server, "disk", "loaded_blocks") == 5)
+        assert explain_overlap(server, PROMPTS[0])["disk"] == CACHED
+        assert complete_greedily(server, PROMPTS[0]) == (expected[0], CACHED)
+        wait_until(lambda: sum_tier_stat(server, "disk", "loaded_blocks") == 5)
 
-        assert ask(server, PROMPTS[1], cache_salt="other") == (expected[1], 0)
+        assert complete_greedily(server, PROMPTS[1], cache_salt="other") == (expected[1], 0)
         wait_until(lambda: server.total("disk_blocks") == 30)
         assert server.stop() == 0
     with serve(backend, model, *flags) as server:
-        assert overlap(server.ready(), PROMPTS[1], cache_salt="other")["disk"] == CACHED
-        assert ask(server, PROMPTS[1], cache_salt="other") == (expected[1], CACHED)
-        assert ask(server, PROMPTS[3]) == (expected[3], CACHED)
-        assert ask(server, PROMPTS[4], prompt_logprobs=0) == (expected[4], 0)
+        assert explain_overlap(server.ready(), PROMPTS[1], cache_salt="other")["disk"] == CACHED
+        assert complete_greedily(server, PROMPTS[1], cache_salt="other") == (expected[1], CACHED)
+        assert complete_greedily(server, PROMPTS[3]) == (expected[3], CACHED)
+        assert complete_greedily(server, PROMPTS[4], prompt_logprobs=0) == (expected[4], 0)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import yaml
 from tests.support.chats import say
 from tests.support.engines import SGLANG, VLLM
 from tests.support.models import model_dir
-from tests.support.server import Server, text_of
+from tests.support.server import Server, join_text
 
 pytestmark = pytest.mark.engine
 
@@ -54,8 +54,8 @@ def test_each_engine_exports_its_own_metrics(server):
 def test_a_stream_migrates_to_the_other_engine(server, texts):
     with server.stream(QUESTION, **FIELDS) as events:
         start = [next(events) for _ in range(10)]
-        killed = server.strike()
-        assert text_of([*start, *events]) == texts[0]
+        killed = server.signal_busy_worker()
+        assert join_text([*start, *events]) == texts[0]
     assert server.model()["moves"]["crash"] == 1
     (survivor,) = (worker for worker in server.workers() if worker["id"] != killed["id"])
     assert [rank["requests"] for rank in survivor["ranks"]] == [2]

@@ -12,11 +12,17 @@ import torch
 from tests.support.chats import WEATHER, say
 from tests.support.constraints import (
     check_every_end_token_ends_a_grammar,
-    check_white_space_is_bounded,
+    check_whitespace_is_limited,
 )
 from tests.support.engines import PREVIOUS_SGLANG, PREVIOUS_VLLM, ROOT, SGLANG, VLLM
 from tests.support.server import HELLO, wait_until
-from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
+from tests.support.tiers import (
+    complete_greedily,
+    disk_flags,
+    explain_overlap,
+    make_prompt,
+    sum_tier_stat,
+)
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model, set_end_tokens
 
 pytestmark = pytest.mark.engine
@@ -27,7 +33,7 @@ PROCESSOR_FLAGS = (
     *("--chat-template", "{% for m in messages %}{{ m.content | tojson }}{% endfor %}"),
     *("--chat-template-content-format", "openai"),
 )
-PROMPTS = [prompt_of(n, 165) for n in range(6)]
+PROMPTS = [make_prompt(n, 165) for n in range(6)]
 
 
 class ReleaseTests:
@@ -43,10 +49,10 @@ class ReleaseTests:
 
     def test_an_evicted_prompt_is_loaded_again(self, server, launch):
         for n, prompt in enumerate(PROMPTS, 1):
-            assert ask(server, prompt) == (greedy(launch.model, prompt, 6), 0)
-            wait_until(lambda: counted(server, "disk", "saved_blocks") >= 5 * n)  # noqa: B023
-        wait_until(lambda: overlap(server, PROMPTS[-1])["device"] == 160)
-        assert ask(server, PROMPTS[0]) == (greedy(launch.model, PROMPTS[0], 6), 160)
+            assert complete_greedily(server, prompt) == (greedy(launch.model, prompt, 6), 0)
+            wait_until(lambda: sum_tier_stat(server, "disk", "saved_blocks") >= 5 * n)  # noqa: B023
+        wait_until(lambda: explain_overlap(server, PROMPTS[-1])["device"] == 160)
+        assert complete_greedily(server, PROMPTS[0]) == (greedy(launch.model, PROMPTS[0], 6), 160)
 
     def test_the_chat_template_gets_content_as_parts(self, server):
         tokens = server.http.post("/tokenize", json={"messages": HELLO}).json()
@@ -54,7 +60,7 @@ class ReleaseTests:
         assert json.loads(rendered) == [{"type": "text", "text": "Hello!"}]
 
     def test_the_engines_flag_limits_json_whitespace(self, server, launch):
-        check_white_space_is_bounded(server, launch.grammar_backend, longest=launch.max_whitespace)
+        check_whitespace_is_limited(server, launch.grammar_backend, longest=launch.max_whitespace)
 
     def test_every_end_token_ends_a_grammar(self, server, launch):
         check_every_end_token_ends_a_grammar(server, launch.grammar_backend, [0, 2])
@@ -92,7 +98,7 @@ class TestVllm(ReleaseTests):
     def test_a_finished_request_is_not_logged_as_aborted(self, server):
         log_length = len(server.log)
         for _ in range(3):  # the later requests give the first one's log lines time to arrive
-            ask(server, [5, 6, 7])
+            complete_greedily(server, [5, 6, 7])
         assert "aborted" not in server.log[log_length:].lower()
 
     def test_raw_logits_equal_those_of_transformers(self, server, launch):
@@ -151,12 +157,12 @@ class TestSglang(ReleaseTests):
 
     def test_a_sequence_can_fill_the_reported_context(self, server):
         context_length = server.workers()[0]["engine"]["context_length"]
-        token_ids, _ = ask(server, prompt_of(9, context_length - 9), 9)
+        token_ids, _ = complete_greedily(server, make_prompt(9, context_length - 9), 9)
         assert len(token_ids) == 9
 
     def test_a_long_prompt_is_truncated_to_what_sglang_accepts(self, server):
         context_length = server.workers()[0]["engine"]["context_length"]
-        response = server.complete(prompt_of(8, 700), max_tokens=1)
+        response = server.complete(make_prompt(8, 700), max_tokens=1)
         assert response.is_success, response.text
         assert context_length - 7 <= response.json()["usage"]["prompt_tokens"] < context_length
 

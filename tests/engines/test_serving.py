@@ -15,14 +15,14 @@ from tests.support.chats import PONDERING_TEMPLATE, WEATHER, say
 from tests.support.constraints import (
     NEEDS_LLGUIDANCE,
     THINKING_OFF,
-    check_shapes,
-    check_thinking,
-    check_white_space_is_bounded,
+    check_constraint_kinds,
+    check_reasoning_is_unconstrained,
+    check_whitespace_is_limited,
     json_schema,
 )
 from tests.support.engines import ROOT, SGLANG, VLLM, kill_engine_core
 from tests.support.models import MODEL, model_dir
-from tests.support.server import HELLO, Server, environment, text_of, wait_until
+from tests.support.server import HELLO, Server, environment, join_text, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -183,13 +183,13 @@ class ServingTests:
         check_follow_ups_find_their_prefix(server)
 
     def test_a_grammar_leaves_the_reasoning_unconstrained(self, server):
-        check_thinking(server, self.grammar_backend)
+        check_reasoning_is_unconstrained(server, self.grammar_backend)
 
     def test_every_kind_of_constraint_is_enforced(self, server):
-        check_shapes(server, self.grammar_backend)
+        check_constraint_kinds(server, self.grammar_backend)
 
     def test_json_whitespace_is_limited(self, server):
-        check_white_space_is_bounded(server, self.grammar_backend)
+        check_whitespace_is_limited(server, self.grammar_backend)
 
     def test_a_schema_that_needs_llguidance_is_enforced_or_rejected(self, server):
         body = server.chat(**THINKING_OFF, **json_schema(NEEDS_LLGUIDANCE)).json()
@@ -241,7 +241,7 @@ class TestVllmExampleConfig(ServingTests):
 
     @pytest.mark.parametrize("stream", [True, False])
     def test_a_client_that_disconnects_aborts_its_request_in_the_engine(self, server, stream):
-        with server.unanswered(messages=HELLO, ignore_eos=True, stream=stream):
+        with server.unread_request(messages=HELLO, ignore_eos=True, stream=stream):
             wait_until(lambda: server.total("engine_running"))
         server.wait_until_idle()
 
@@ -262,10 +262,10 @@ class TestVllmExampleConfig(ServingTests):
             kill_engine_core(first_worker)
             *_, error, _ = constrained_events
             start += [next(events) for _ in range(20)]
-            server.strike()
+            server.signal_busy_worker()
             *rest, usage, _ = events
         assert "in the middle of a grammar" in error["error"]["message"]
-        assert text_of(start + rest) == expected["choices"][0]["message"]["content"]
+        assert join_text(start + rest) == expected["choices"][0]["message"]["content"]
         assert usage["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
         assert server.model()["moves"]["crash"] == 2
 

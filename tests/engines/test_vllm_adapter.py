@@ -11,7 +11,7 @@ from dyn_cli.config.options import is_dyn_option
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from tests.support.chats import TOOL_TEMPLATE, WEATHER
 from tests.support.engines import PREVIOUS_VLLM, ROOT, VLLM
-from tests.support.models import card_of, model_dir
+from tests.support.models import model_dir, read_card
 from tests.support.server import environment
 from tests.support.tiny_models import make_layout
 
@@ -88,7 +88,7 @@ def test_the_probe_reports_the_chosen_gpus_and_their_memory(flags, devices, frac
 
 
 def parse_with_plugins(model, plugins, text):
-    card = card_of(model, chat_template=TOOL_TEMPLATE)
+    card = read_card(model, chat_template=TOOL_TEMPLATE)
     card = replace(
         card, tool_parser="in_brackets", reasoning_parser="until_filename", parser_plugins=plugins
     )

@@ -10,13 +10,19 @@ import pytest
 from tests.support.constraints import (
     PERSON,
     check_every_end_token_ends_a_grammar,
-    check_white_space_is_bounded,
-    forced,
+    check_whitespace_is_limited,
+    force_tool,
     json_schema,
 )
 from tests.support.engines import ROOT, VLLM
 from tests.support.server import HELLO, wait_until
-from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of
+from tests.support.tiers import (
+    complete_greedily,
+    disk_flags,
+    explain_overlap,
+    make_prompt,
+    sum_tier_stat,
+)
 from tests.support.tiny_models import greedy, make_layout, make_mistral_format, set_end_tokens
 
 pytestmark = pytest.mark.engine
@@ -39,30 +45,30 @@ def count_cached_tokens(server, prompt):
 
 def wait_for_events(server, salt):
     """Wait for the KV events of all earlier requests, which arrive before those of a new prompt."""
-    prompt = prompt_of(999, 66)
-    ask(server, prompt, 1, cache_salt=salt)
-    wait_until(lambda: overlap(server, prompt, cache_salt=salt)["device"])
+    prompt = make_prompt(999, 66)
+    complete_greedily(server, prompt, 1, cache_salt=salt)
+    wait_until(lambda: explain_overlap(server, prompt, cache_salt=salt)["device"])
 
 
 @pytest.mark.parametrize("layout", ["window", "mamba"])
 def test_without_full_attention_the_router_predicts_what_vllm_reuses(tmp_path, layout):
-    model, prompt = make_layout(tmp_path, layout), prompt_of(0, 330)
+    model, prompt = make_layout(tmp_path, layout), make_prompt(0, 330)
     with serve(tmp_path, *SMALL_CACHE, "--enable-prefix-caching") as server:
         assert server.workers()[0]["engine"]["cache_knowledge"] == "predicted"
-        assert ask(server, prompt) == (greedy(model, prompt, 6), 0)
+        assert complete_greedily(server, prompt) == (greedy(model, prompt, 6), 0)
         assert count_cached_tokens(server, prompt) == (320, 320)
-        assert count_cached_tokens(server, prompt + prompt_of(1, 70)) == (320, 320)
-        assert count_cached_tokens(server, prompt_of(2, 330)) == (0, 0)
+        assert count_cached_tokens(server, prompt + make_prompt(1, 70)) == (320, 320)
+        assert count_cached_tokens(server, make_prompt(2, 330)) == (0, 0)
         assert "cannot be placed" not in server.log
 
 
 @pytest.mark.parametrize("layout", ["full and window", "full and mamba"])
 def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path, layout):
-    model, system = make_layout(tmp_path, layout), prompt_of(0, 200)
-    first, second, third = (system + prompt_of(n, 130) for n in (1, 2, 3))
+    model, system = make_layout(tmp_path, layout), make_prompt(0, 200)
+    first, second, third = (system + make_prompt(n, 130) for n in (1, 2, 3))
     set_end_tokens(tmp_path, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
     with serve(tmp_path, *SMALL_CACHE, "--enable-prefix-caching") as server:
-        output, _ = ask(server, first, 40)
+        output, _ = complete_greedily(server, first, 40)
         assert output[:6] == greedy(model, first, 6)
         counts = []
         for n, prompt in enumerate([first, first + output + [5] * 9, second, third]):
@@ -74,16 +80,18 @@ def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path,
         for n in range(
             10, 60
         ):  # these prompts evict the first prompt's blocks, and not all at once
-            ask(server, prompt_of(n, 330), 1)
+            complete_greedily(server, make_prompt(n, 330), 1)
             if n % 5 == 0:
                 wait_for_events(server, f"after {n}")
-                expected, reused = count_cached_tokens(server, prompt_of(max(10, n - n // 3), 330))
+                expected, reused = count_cached_tokens(
+                    server, make_prompt(max(10, n - n // 3), 330)
+                )
                 assert expected == reused
         assert "cannot be placed" not in server.log
 
         for backend in ("llguidance", "xgrammar"):
             check_every_end_token_ends_a_grammar(server, backend, [0, 2])
-            check_white_space_is_bounded(server, backend)
+            check_whitespace_is_limited(server, backend)
 
 
 @pytest.mark.parametrize("layout", ["window", "full and window"])
@@ -91,28 +99,28 @@ def test_sliding_window_models_load_offloaded_blocks(tmp_path, layout):
     directory = tmp_path / "model"
     model = make_layout(directory, layout)
     set_end_tokens(directory, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
-    prompts = [prompt_of(n, 200) for n in range(12)]
+    prompts = [make_prompt(n, 200) for n in range(12)]
     expected = [greedy(model, prompt, 40) for prompt in prompts]
     flags = ("--num-gpu-blocks-override", 20, "--max-num-batched-tokens", 100)
     tiers = ("--dyn-kv-host-blocks", 48, *disk_flags(tmp_path / "kv"))
     with serve(directory, *flags, *tiers) as server:
         for prompt, output in zip(prompts, expected, strict=True):
-            assert ask(server, prompt, 40) == (output, 0)
-        wait_until(lambda: overlap(server, prompts[0])["disk"] == 192)
-        assert ask(server, prompts[0], 40) == (expected[0], 192)
+            assert complete_greedily(server, prompt, 40) == (output, 0)
+        wait_until(lambda: explain_overlap(server, prompts[0])["disk"] == 192)
+        assert complete_greedily(server, prompts[0], 40) == (expected[0], 192)
 
         # More than vLLM's cache holds, so loads run beside other requests and their preemptions.
         with ThreadPoolExecutor(len(prompts)) as threads:
-            again = list(threads.map(lambda prompt: ask(server, prompt, 40), prompts))
+            again = list(threads.map(lambda prompt: complete_greedily(server, prompt, 40), prompts))
         assert [output for output, _ in again] == expected
         assert sum(cached for _, cached in again) >= 192 * len(prompts) // 2
 
         for prompt in prompts:  # clients that disconnect while their blocks are being loaded
             with server.unoutputed("/v1/completions", prompt=prompt, max_tokens=200):
                 pass
-        assert [ask(server, prompt, 40)[0] for prompt in prompts] == expected
+        assert [complete_greedily(server, prompt, 40)[0] for prompt in prompts] == expected
         server.wait_until_idle()
-        assert counted(server, "host", "errors") == 0
+        assert sum_tier_stat(server, "host", "errors") == 0
         check_every_end_token_ends_a_grammar(server, "llguidance", [0, 2])
 
 
@@ -135,7 +143,7 @@ def test_mistrals_own_format_gets_structured_output(tmp_path, packaged, name, vo
         jsonschema.validate(json.loads(choice["message"]["content"]), PERSON)
 
         tools = [{"type": "function", "function": {"name": "add", "parameters": PERSON}}]
-        called = server.chat(HELLO, **fields, tools=tools, tool_choice=forced("add"))
+        called = server.chat(HELLO, **fields, tools=tools, tool_choice=force_tool("add"))
         (call,) = called.json()["choices"][0]["message"]["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), PERSON)
 

@@ -42,11 +42,11 @@ def json_schema(schema):
     }
 
 
-def forced(name):
+def force_tool(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def check_shapes(server, backend):
+def check_constraint_kinds(server, backend):
     """Check each kind of constraint at temperature 1, batched with an unconstrained request."""
     sampling = {"temperature": 1, "seed": 1, "max_tokens": 150}
     named = {"structured_outputs": {"backend": backend}, **THINKING_OFF}
@@ -78,12 +78,12 @@ def check_shapes(server, backend):
         parsed = client.chat.completions.parse(response_format=Owner, **common)
         assert isinstance(parsed.choices[0].message.parsed, Owner)
         tools = [openai.pydantic_function_tool(Pet)]
-        called = client.chat.completions.parse(tools=tools, tool_choice=forced("Pet"), **common)
+        called = client.chat.completions.parse(tools=tools, tool_choice=force_tool("Pet"), **common)
         (call,) = called.choices[0].message.tool_calls
         assert isinstance(call.function.parsed_arguments, Pet)
 
 
-def check_white_space_is_bounded(server, backend, longest=16):
+def check_whitespace_is_limited(server, backend, longest=16):
     """A model that would write only spaces and newlines must still finish its JSON."""
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     constraint = {"json": schema | {"additionalProperties": False}, "backend": backend}
@@ -111,7 +111,7 @@ def check_every_end_token_ends_a_grammar(server, backend, end_token_ids):
         assert len(choice["token_ids"]) <= 6
 
 
-def check_thinking(server, backend):
+def check_reasoning_is_unconstrained(server, backend):
     """Check that a constraint applies to the content, and not to the reasoning before it.
 
     The server needs `PONDERING_TEMPLATE`, which opens a reasoning block when `ponder` is set. The

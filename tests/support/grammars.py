@@ -57,11 +57,11 @@ def _unpack_mask(mask):
     return allowed, [n for n in allowed if n in _PREFERRED_TOKENS]
 
 
-def of_schema(schema):
+def make_json_constraint(schema):
     return JsonConstraint(json.dumps(schema))
 
 
-class Compiled:
+class CompiledGrammar:
     """A rule compiled by one library. Raises `InvalidRequest` if a worker would reject the rule."""
 
     def __init__(self, name, rule):

@@ -29,7 +29,7 @@ from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
 from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
-from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 from tests.support.server import Server, wait_until
@@ -59,7 +59,7 @@ async def listening_worker(card, address, engine, postprocessor):
         postprocessor,
         structured_outputs,
         token_bytes,
-        SpeculationTally(logs=False),
+        SpeculationStats(logs=False),
     )
     server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))
     async with server.listening(address):

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.support.server import text_of
+from tests.support.server import join_text
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def under_load(server):
 
     def stream_text():
         with server.stream(**fields) as events:
-            return text_of(events)
+            return join_text(events)
 
     def run_client():
         texts = {stream_text()}

@@ -33,7 +33,7 @@ def copy_model(folder, **changes):
     return folder
 
 
-def card_of(folder, **options):
+def read_card(folder, **options):
     return read_model_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)
 
 

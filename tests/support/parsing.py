@@ -9,7 +9,7 @@ from dyn_cli.processing.parsers.formats import get_tool_format
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from tests.support.chats import CLOCK, WEATHER, calls_of, hermes
-from tests.support.models import card_of, model_dir
+from tests.support.models import model_dir, read_card
 
 WEATHER_CALL = ("get_weather", {"city": "Oslo", "days": 2})
 TIME_CALL = ("get_time", {})
@@ -87,7 +87,7 @@ class ParserHarness:
 
 @functools.cache
 def _get_card():
-    return card_of(model_dir())
+    return read_card(model_dir())
 
 
 @functools.cache

@@ -16,11 +16,11 @@ from dyn_cli.core.features import FEATURES
 from dyn_cli.core.tasks import wait_first
 
 MALFORMED_OUTPUT_PROMPT = [13]  # `FaultyEngine` responds with an invalid finish reason
-POISON = [666]  # crashes `FragileEngine`
-TRAP = [667]  # hangs `FragileEngine`
+CRASH_PROMPT = [666]  # crashes `FragileEngine`
+HANG_PROMPT = [667]  # hangs `FragileEngine`
 
 
-def install(directory, **entry_points):
+def install_plugins(directory, **entry_points):
     """Write package metadata for these plug-ins, and return the environment that finds them.
 
     Each keyword is a backend's name, and its value is the name of a `Backend` in this module.
@@ -91,9 +91,9 @@ class FragileEngine:
 
     def generate(self, request):
         assert not request.generated
-        if request.token_ids == POISON:
+        if request.token_ids == CRASH_PROMPT:
             os._exit(1)
-        if request.token_ids == TRAP:
+        if request.token_ids == HANG_PROMPT:
             self._hung.set()
         return self._sim.generate(request)
 

@@ -67,14 +67,14 @@ def is_running(process):
         return False
 
 
-def events_of(response):
+def read_events(response):
     """Yield the JSON of each server-sent event, and "[DONE]" as a string."""
     for line in filter(None, response.iter_lines()):
         assert line.startswith("data: ")
         yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
 
 
-def typed_events_of(response):
+def read_typed_events(response):
     """Return the JSON of each server-sent event, checking that the event's name is its type."""
     assert response.status_code == 200, response.text
     events = []
@@ -182,7 +182,7 @@ class Server:
     def states(self):
         return [worker["state"] for worker in self.workers()]
 
-    def strike(self, number=signal.SIGKILL):
+    def signal_busy_worker(self, number=signal.SIGKILL):
         """Wait until a worker has a request, signal it, and return its status from before."""
 
         def busy():
@@ -193,7 +193,7 @@ class Server:
         wait_until(lambda: worker["pid"] not in [w["pid"] for w in self.workers() if w["ranks"]])
         return worker
 
-    def wait_until_healed(self):
+    def wait_until_all_ready(self):
         wait_until(lambda: set(self.states()) == {"ready"}, 500)
 
     def total(self, field):
@@ -215,12 +215,12 @@ class Server:
         body = {"messages": messages, "stream": True, **fields}
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             assert response.status_code == 200, response.read()
-            events = events_of(response)
+            events = read_events(response)
             assert len(list(itertools.islice(events, after))) == after
             yield events
 
     @contextlib.contextmanager
-    def unanswered(self, route="/v1/chat/completions", **fields):
+    def unread_request(self, route="/v1/chat/completions", **fields):
         """Send a request without reading the response, and disconnect when the block ends."""
         body, url = json.dumps(fields).encode(), httpx.URL(self.url)
         head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -229,7 +229,7 @@ class Server:
             yield
 
 
-def text_of(events):
+def join_text(events):
     return "".join(
         choice["delta"].get("content") or ""
         for event in events

@@ -5,12 +5,12 @@ from random import Random
 from tests.support.server import wait_until
 
 
-def prompt_of(seed, num_tokens):
+def make_prompt(seed, num_tokens):
     """Return random token ids. Prompts with different seeds share no prefix."""
     return Random(seed).choices(range(1000, 20000), k=num_tokens)
 
 
-def ask(server, prompt, max_tokens=6, **fields):
+def complete_greedily(server, prompt, max_tokens=6, **fields):
     """Complete a prompt greedily. Return the output's token ids and the prompt's cached tokens."""
     fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | fields
     response = server.complete(prompt, max_tokens=max_tokens, **fields)
@@ -19,20 +19,20 @@ def ask(server, prompt, max_tokens=6, **fields):
     return body["choices"][0]["token_ids"], body["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def overlap(server, prompt, **fields):
+def explain_overlap(server, prompt, **fields):
     """Return the tokens of a prompt that the router expects the first rank to have, by source."""
     response = server.http.post("/dyn/explain", json={"prompt": prompt, **fields})
     return response.json()["ranks"][0]["overlap_tokens"]
 
 
-def counted(server, tier, name):
+def sum_tier_stat(server, tier, name):
     """Return the sum over all ranks of one field of a tier's `TierStats`."""
     ranks = [rank for worker in server.workers() for rank in worker["ranks"]]
     return sum(rank["tiers"].get(tier, {}).get(name, 0) for rank in ranks)
 
 
-def wait_for_count(server, tier, name, at_least):
-    wait_until(lambda: counted(server, tier, name) >= at_least)
+def wait_for_tier_stat(server, tier, name, at_least):
+    wait_until(lambda: sum_tier_stat(server, tier, name) >= at_least)
 
 
 def disk_flags(directory, size="1GiB"):

@@ -11,7 +11,7 @@ from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
 from dyn_cli.backends.batching.scheduler import (
     BatchScheduler,
     SampledToken,
-    ScheduledRequest,
+    ScheduledSequence,
     SchedulerConfig,
     TokenChunk,
 )
@@ -30,10 +30,10 @@ ChunkResult = SampledToken | EngineError | None
 class ModelRunner(Protocol):
     """Computes the steps that the schedulers choose. All ranks of a worker share one runner."""
 
-    async def add_sequence(self, seq: ScheduledRequest) -> None:
+    async def add_sequence(self, seq: ScheduledSequence) -> None:
         """Set up a sequence's state before it is queued. May raise `InvalidRequest`."""
 
-    def remove_sequence(self, seq: ScheduledRequest) -> None:
+    def remove_sequence(self, seq: ScheduledSequence) -> None:
         """Drop the state of a finished or aborted sequence. Called between steps."""
 
     async def step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
@@ -56,7 +56,7 @@ class _RankState:
     scheduler: BatchScheduler
     connector: BatchOffloadConnector | None = None
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
-    closed: list[ScheduledRequest] = field(default_factory=list)
+    closed: list[ScheduledSequence] = field(default_factory=list)
     """Sequences whose `generate` call has ended, to be removed before the next step.
 
     They cannot be removed at once, because the current step may still be writing to their blocks.
@@ -83,11 +83,11 @@ class BatchingEngine:
             ]
         else:
             self._ranks = [_RankState(BatchScheduler(config)) for _ in range(info.dp_size)]
-        self._queues: dict[ScheduledRequest, _OutputQueue] = {}
+        self._queues: dict[ScheduledSequence, _OutputQueue] = {}
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         rank = self._ranks[request.dp_rank]
-        seq = ScheduledRequest(request, request.token_ids + request.generated)
+        seq = ScheduledSequence(request, request.token_ids + request.generated)
         await self._runner.add_sequence(seq)
         queue = self._queues[seq] = _OutputQueue()
         create_future = asyncio.get_running_loop().create_future

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from dyn_cli.backends.batching.scheduler import ScheduledRequest, TokenChunk
+from dyn_cli.backends.batching.scheduler import ScheduledSequence, TokenChunk
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.transfer_worker import DeviceCache, TransferWorker
@@ -27,12 +27,12 @@ class BatchOffloadConnector:
                 open_offload_scheduler(offload, block_size=block_size, dp_rank=dp_rank)
             )
             self._stack = stack.pop_all()
-        self._num_reported_blocks: dict[ScheduledRequest, int] = {}
+        self._num_reported_blocks: dict[ScheduledSequence, int] = {}
         """How many of each sequence's blocks the offload scheduler has been told about."""
-        self._loads: dict[ScheduledRequest, asyncio.Future[bool]] = {}
+        self._loads: dict[ScheduledSequence, asyncio.Future[bool]] = {}
 
     def count_loadable_tokens(
-        self, seq: ScheduledRequest, computed_tokens: int, reusable_tokens: int
+        self, seq: ScheduledSequence, computed_tokens: int, reusable_tokens: int
     ) -> int | None:
         """Look up a sequence that is about to be admitted. This is the `OffloadLookup`."""
         self._num_reported_blocks[seq] = 0
@@ -45,7 +45,7 @@ class BatchOffloadConnector:
             reusable_tokens=reusable_tokens,
         )
 
-    def take_finished_loads(self) -> list[tuple[ScheduledRequest, bool]]:
+    def take_finished_loads(self) -> list[tuple[ScheduledSequence, bool]]:
         """Return each sequence whose load has ended, and whether the load succeeded."""
         finished = [seq for seq, load in self._loads.items() if load.done()]
         return [(seq, self._loads.pop(seq).result()) for seq in finished]
@@ -54,7 +54,7 @@ class BatchOffloadConnector:
     async def wrap_step(
         self,
         chunks: Sequence[TokenChunk],
-        loading: Mapping[ScheduledRequest, int],
+        loading: Mapping[ScheduledSequence, int],
         on_loaded: Callable[[], None],
     ) -> AsyncIterator[None]:
         """Start the new loads in `loading` before a step, and save its new blocks after it."""
@@ -78,7 +78,7 @@ class BatchOffloadConnector:
         yield
         self._worker.save(plan)
 
-    def remove_sequence(self, seq: ScheduledRequest) -> None:
+    def remove_sequence(self, seq: ScheduledSequence) -> None:
         self._num_reported_blocks.pop(seq, None)
         self._scheduler.finish(seq)
 

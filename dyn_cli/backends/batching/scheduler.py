@@ -31,7 +31,7 @@ class SchedulerConfig:
 
 
 @dataclass(eq=False, slots=True)
-class ScheduledRequest:
+class ScheduledSequence:
     """The scheduler's state for one sequence. Instances compare and hash by identity."""
 
     request: Request
@@ -79,7 +79,7 @@ class ScheduledRequest:
 class TokenChunk(Struct, frozen=True, gc=False):
     """The tokens `start:end` of a sequence, to be computed in one step."""
 
-    seq: ScheduledRequest
+    seq: ScheduledSequence
     start: int
     end: int
 
@@ -106,7 +106,7 @@ class SampledToken(Struct, frozen=True, gc=False):
     """The sequence's speculative decoding counts so far."""
 
 
-OffloadLookup = Callable[[ScheduledRequest, int, int], int | None]
+OffloadLookup = Callable[[ScheduledSequence, int, int], int | None]
 """Returns how many more tokens the host and disk tiers can load into a sequence's blocks.
 
 The arguments are the sequence, the number of its tokens found in the device cache, and the most
@@ -127,15 +127,15 @@ class BatchScheduler:
         self.config = config
         self._lookup_offloaded = lookup_offloaded
         self.pool = BlockPool(config.num_blocks)
-        self.waiting: deque[ScheduledRequest] = deque()
-        self.running: list[ScheduledRequest] = []
-        self.loading: dict[ScheduledRequest, int] = {}
+        self.waiting: deque[ScheduledSequence] = deque()
+        self.running: list[ScheduledSequence] = []
+        self.loading: dict[ScheduledSequence, int] = {}
         """Sequences that hold blocks and wait for offloaded KV, with the tokens being loaded."""
 
-    def add(self, seq: ScheduledRequest) -> None:
+    def add(self, seq: ScheduledSequence) -> None:
         insort_right(self.waiting, seq, key=_get_priority)
 
-    def remove(self, seq: ScheduledRequest) -> None:
+    def remove(self, seq: ScheduledSequence) -> None:
         """Remove a sequence and release its blocks. Does nothing if it was already removed.
 
         Call this only between steps, and never for a sequence in `loading`.
@@ -146,7 +146,7 @@ class BatchScheduler:
         elif seq in self.waiting:
             self.waiting.remove(seq)
 
-    def finish_load(self, seq: ScheduledRequest, *, succeeded: bool) -> None:
+    def finish_load(self, seq: ScheduledSequence, *, succeeded: bool) -> None:
         """Let a sequence run once its load has ended. After a failure it computes those tokens."""
         loaded_tokens = self.loading.pop(seq)
         if succeeded:
@@ -217,7 +217,7 @@ class BatchScheduler:
         return False
 
     def _admit(
-        self, seq: ScheduledRequest, cached_blocks: Sequence[int], tokens_to_load: int
+        self, seq: ScheduledSequence, cached_blocks: Sequence[int], tokens_to_load: int
     ) -> bool:
         """Allocate all the blocks of a waiting sequence. Return False if too few are free."""
         num_new_blocks = self._count_blocks_needed(seq) - len(cached_blocks)
@@ -233,12 +233,12 @@ class BatchScheduler:
             self._mark_running(seq)
         return True
 
-    def _mark_running(self, seq: ScheduledRequest) -> None:
+    def _mark_running(self, seq: ScheduledSequence) -> None:
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.num_computed_tokens
         self.running.append(seq)
 
-    def _grow(self, seq: ScheduledRequest) -> bool:
+    def _grow(self, seq: ScheduledSequence) -> bool:
         """Allocate blocks for a running sequence's new tokens, preempting others if necessary.
 
         Return False if the sequence itself was preempted.
@@ -253,7 +253,7 @@ class BatchScheduler:
         seq.block_ids += block_ids
         return True
 
-    def _append_tokens(self, seq: ScheduledRequest, sampled: SampledToken) -> FinishReason | None:
+    def _append_tokens(self, seq: ScheduledSequence, sampled: SampledToken) -> FinishReason | None:
         """Append sampled tokens up to the first that ends the sequence, and return why it ended."""
         sampling = seq.request.sampling
         for num_generated, token_id in enumerate(sampled.token_ids, seq.num_generated + 1):
@@ -264,19 +264,19 @@ class BatchScheduler:
                 return "length"
         return "stop" if sampled.is_last else None
 
-    def _cache_full_blocks(self, seq: ScheduledRequest, start: int, end: int) -> None:
+    def _cache_full_blocks(self, seq: ScheduledSequence, start: int, end: int) -> None:
         """Add the blocks that the tokens `start:end` filled to the prefix cache."""
         block_size = self.config.block_size
         hashes = seq.hash_full_blocks(block_size)
         for index in range(start // block_size, end // block_size):
-            self.pool.remember(seq.block_ids[index], hashes[index])
+            self.pool.cache_block(seq.block_ids[index], hashes[index])
 
-    def _release_blocks(self, seq: ScheduledRequest) -> None:
+    def _release_blocks(self, seq: ScheduledSequence) -> None:
         self.pool.release(seq.block_ids)
         seq.block_ids = []
         seq.num_computed_tokens = 0
 
-    def _count_blocks_needed(self, seq: ScheduledRequest) -> int:
+    def _count_blocks_needed(self, seq: ScheduledSequence) -> int:
         return cdiv(len(seq.token_ids), self.config.block_size)
 
 
@@ -285,5 +285,5 @@ def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def _get_priority(seq: ScheduledRequest) -> int:
+def _get_priority(seq: ScheduledSequence) -> int:
     return seq.request.sampling.priority

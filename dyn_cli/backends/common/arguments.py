@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from dyn_cli.config.options import OPTIONS, is_dyn_option
-from dyn_cli.core.backend import Backend, Refused
+from dyn_cli.core.backend import Backend, Needless, Refused
 from dyn_cli.core.errors import ConfigError
 
 _MAX_CHOICES_IN_HELP = 12
@@ -158,3 +158,23 @@ def _parse_number(text: str) -> float:
         return float(text[:-1]) * scale if scale else float(text)
     except ValueError:
         return math.nan
+
+
+# Reasons for rejecting a flag of an engine's own server, shared by the adapters' `server_flags`
+# tables. The user reads each one after "dyn does not support --FLAG."
+NOT_SUPPORTED_YET = "Leave it out: dyn lacks that feature so far."
+SINGLE_HOST_ONLY = "Each worker runs a whole engine on this host. Add workers with --dyn-workers."
+NO_SUCH_ROUTE = "It configures an HTTP route that dyn does not serve."
+DYN_ASSIGNS_GPUS = "dyn assigns GPUs to each worker. Choose them with --dyn-gpus."
+DYN_NEEDS_KV_EVENTS = (
+    "Leave it out: the engine has only one KV event publisher, and dyn's router needs it."
+)
+NO_MIDDLEWARE = (
+    "dyn writes tokens straight to the socket, which bypasses ASGI middleware. Use a proxy."
+)
+NO_DISAGGREGATION = "dyn cannot yet run prefill, decode or encoding on separate workers."
+
+
+def assign_to_flags(rule: Needless | Refused, names: str) -> dict[str, Needless | Refused]:
+    """Return `server_flags` entries that give one rule to each of the space-separated `names`."""
+    return dict.fromkeys(names.split(), rule)

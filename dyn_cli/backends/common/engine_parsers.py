@@ -9,16 +9,16 @@ from dyn_cli.backends.common.transformers_processing import get_special_tokens
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Request, ToolCallDelta
+from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format
 from dyn_cli.processing.parsers.output_parser import OutputParser
-from dyn_cli.processing.parsers.parts import DeltaBuilder
 from dyn_cli.processing.parsers.reader import TextSink
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS, ParsedOutputStream
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer
 
-SplitReasoning = Callable[[str | None], tuple[str | None, str | None]]
+ReasoningSplitter = Callable[[str | None], tuple[str | None, str | None]]
 """Splits the next piece of output into reasoning and other text. None marks the end of output."""
-FindCalls = Callable[[str | None], tuple[str | None, Iterable[ToolCallDelta]]]
+ToolCallExtractor = Callable[[str | None], tuple[str | None, Iterable[ToolCallDelta]]]
 """Splits the next piece of output into content and tool calls. None marks the end of output.
 
 A delta with a name begins a new call, and one without a name continues the latest call.
@@ -62,8 +62,8 @@ class EnginePostprocessor:
     def __init__(
         self,
         tokenizer: Any,
-        reasoning: Callable[[ChatContext, str], SplitReasoning] | None,
-        calls: Callable[[ChatContext], FindCalls] | None,
+        reasoning: Callable[[ChatContext, str], ReasoningSplitter] | None,
+        calls: Callable[[ChatContext], ToolCallExtractor] | None,
         reasoning_markers: Callable[[], tuple[str, str] | None] = lambda: None,
     ) -> None:
         """Take a transformers tokenizer, and factories that create each sequence's parsers.
@@ -98,7 +98,9 @@ class EnginePostprocessor:
 class _ReasoningStage:
     """Adapts an engine's reasoning parser to a stage of `OutputParser`."""
 
-    def __init__(self, split: SplitReasoning, builder: DeltaBuilder, next_stage: TextSink) -> None:
+    def __init__(
+        self, split: ReasoningSplitter, builder: DeltaBuilder, next_stage: TextSink
+    ) -> None:
         self._split = split
         self._builder = builder
         self._next_stage = next_stage
@@ -116,7 +118,9 @@ class _ReasoningStage:
 class _ToolCallStage:
     """Adapts an engine's tool-call parser to a stage of `OutputParser`."""
 
-    def __init__(self, extract: FindCalls, builder: DeltaBuilder, next_stage: TextSink) -> None:
+    def __init__(
+        self, extract: ToolCallExtractor, builder: DeltaBuilder, next_stage: TextSink
+    ) -> None:
         self._extract = extract
         self._builder = builder
         self._next_stage = next_stage

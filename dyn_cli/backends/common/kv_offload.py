@@ -20,7 +20,7 @@ _CONFIG_ERROR_FILE = "config-error"
 _DIGESTS_FILE = "digests"
 
 
-def offload_error(cause: str) -> ConfigError:
+def build_offload_error(cause: str) -> ConfigError:
     """Build the error for a model or an engine setting that rules out KV offload."""
     return ConfigError(
         f"dyn cannot offload this KV cache: {cause}. Change that, or leave out the --dyn-kv-* "
@@ -31,7 +31,7 @@ def offload_error(cause: str) -> ConfigError:
 def check_prefix_caching(args: argparse.Namespace) -> None:
     """Reject `--no-enable-prefix-caching`. None is allowed: it leaves the choice to the engine."""
     if args.enable_prefix_caching is False:
-        raise offload_error(
+        raise build_offload_error(
             "offload reuses cached prefixes, and --no-enable-prefix-caching turns reuse off"
         )
 
@@ -42,7 +42,7 @@ def check_block_size(block_size: int, flag: str) -> None:
     The router indexes smaller blocks in groups, whose hashes would not match the offloaded blocks.
     """
     if block_size < MIN_BLOCK_SIZE:
-        raise offload_error(f"{flag} is below {MIN_BLOCK_SIZE}")
+        raise build_offload_error(f"{flag} is below {MIN_BLOCK_SIZE}")
 
 
 def with_cache_identity(
@@ -76,7 +76,7 @@ def with_cache_identity(
             files[name] = expand_user_path(value)
     for name, path in (adapters or {}).items():
         if not expand_user_path(path).exists():
-            raise offload_error(
+            raise build_offload_error(
                 f"the adapter {name} is not a local directory, so its contents could change"
             )
         files[f"adapter {name}"] = expand_user_path(path)
@@ -88,7 +88,7 @@ def with_cache_identity(
     return replace(offload, model=launch.card.name, identity=identity)
 
 
-def check_identity(offload: OffloadConfig) -> None:
+def check_cache_identity(offload: OffloadConfig) -> None:
     """Raise `ConfigError` if a file changed since `with_cache_identity` computed its digest.
 
     Call this once the engine has loaded, so that new weights never save blocks under an old digest.

@@ -13,11 +13,11 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Prompt, Text
 
 
-def preprocessor(card: ModelCard) -> Preprocessor:
+def create_preprocessor(card: ModelCard) -> Preprocessor:
     return TransformersPreprocessor(card)
 
 
-def postprocessor(card: ModelCard) -> Postprocessor:
+def create_postprocessor(card: ModelCard) -> Postprocessor:
     """Create a postprocessor that decodes with transformers, and parses with dyn's own parsers."""
     from dyn_cli.processing.postprocessor import ParsingPostprocessor
 

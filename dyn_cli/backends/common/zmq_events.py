@@ -157,7 +157,7 @@ class KvEventSubscriber:
         if event.type == "BlockRemoved":
             removed = self._translator.remove(hashes, tier)
             if checkpoints:
-                checkpoints.forget_chain(removed.hashes)
+                checkpoints.forget_parents(removed.hashes)
             yield removed
             return
         if tier != "device":
@@ -172,7 +172,7 @@ class KvEventSubscriber:
         if stored:
             if checkpoints:
                 parent_hash = None if parent is None else self._translator.block_of(parent)
-                checkpoints.learn_chain(parent_hash, stored.hashes)
+                checkpoints.record_parents(parent_hash, stored.hashes)
             yield stored
         elif not self._warned_of_unknown_blocks:
             self._warned_of_unknown_blocks = True
@@ -187,7 +187,7 @@ class KvEventSubscriber:
         if checkpoints is None:
             return
         for event in events:
-            if event.group_idx is None or not checkpoints.follows(event.group_idx):
+            if event.group_idx is None or not checkpoints.tracks_group(event.group_idx):
                 continue
             for engine_hash in event.block_hashes:
                 if event.type == "BlockRemoved":

@@ -5,11 +5,11 @@ dyn replaces that server, so each of its flags is one of dyn's own options, or i
 list is complete.
 """
 
-from dyn_cli.backends.common.server_flags import (
+from dyn_cli.backends.common.arguments import (
+    DYN_NEEDS_KV_EVENTS,
     NO_DISAGGREGATION,
     NO_SUCH_ROUTE,
-    ONE_HOST,
-    OWN_EVENTS,
+    SINGLE_HOST_ONLY,
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
@@ -50,12 +50,12 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "load-balance-method": Needless("dyn's router picks the data-parallel rank. See --dyn-router."),
     "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
     "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
-    "nnodes": Refused(ONE_HOST, harmless=("1",)),
-    "node-rank": Refused(ONE_HOST, harmless=("0",)),
-    "use-ray": Refused(ONE_HOST),
+    "nnodes": Refused(SINGLE_HOST_ONLY, harmless=("1",)),
+    "node-rank": Refused(SINGLE_HOST_ONLY, harmless=("0",)),
+    "use-ray": Refused(SINGLE_HOST_ONLY),
     "disaggregation-mode": Refused(NO_DISAGGREGATION, harmless=("null",)),
     **assign_to_flags(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
-    "kv-events-config": Refused(OWN_EVENTS),
+    "kv-events-config": Refused(DYN_NEEDS_KV_EVENTS),
     "constrained-json-whitespace-pattern": Refused(
         "dyn builds JSON grammars itself. Use --constrained-json-max-whitespace-cnt instead."
     ),

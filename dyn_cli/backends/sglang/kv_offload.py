@@ -11,9 +11,9 @@ import msgspec
 import sglang
 
 from dyn_cli.backends.common.kv_offload import (
+    build_offload_error,
     check_block_size,
     non_default_args,
-    offload_error,
     with_cache_identity,
 )
 from dyn_cli.backends.sglang.arguments import count_gpus, list_adapters, parse_engine_args
@@ -47,9 +47,9 @@ def add_hicache(args: argparse.Namespace, launch: EngineLaunch) -> None:
     settings = non_default_args(args, parse_engine_args([]), _NOT_IN_CACHE_KEY)
     for name in (*_SET_BY_DYN, *_OTHER_CONNECTORS):
         if name in settings:
-            raise offload_error(f"--{name.replace('_', '-')} sets up SGLang's own offloading")
+            raise build_offload_error(f"--{name.replace('_', '-')} sets up SGLang's own offloading")
     if args.disable_radix_cache:
-        raise offload_error("--disable-radix-cache turns prefix caching off")
+        raise build_offload_error("--disable-radix-cache turns prefix caching off")
     if launch.offload.host.blocks:
         raise ConfigError(
             "--dyn-kv-host-blocks: SGLang sizes its host tier in bytes. Use --dyn-kv-host-size."

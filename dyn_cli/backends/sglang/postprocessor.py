@@ -9,8 +9,8 @@ from sglang.srt.parser.reasoning_parser import ReasoningParser
 
 from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
-    FindCalls,
-    SplitReasoning,
+    ReasoningSplitter,
+    ToolCallExtractor,
     resolve_parser_names,
 )
 from dyn_cli.core.errors import ConfigError, InvalidRequest
@@ -51,7 +51,7 @@ def _get_reasoning_markers(name: str | None, tokenizer: Any) -> tuple[str, str] 
 
 def _start_reasoning_parser(
     name: str, tokenizer: Any, chat: ChatContext, prompt_end: str
-) -> SplitReasoning:
+) -> ReasoningSplitter:
     """Return a function that separates one response's reasoning from the rest of its text."""
     build = partial(
         ReasoningParser,
@@ -75,7 +75,7 @@ def _start_reasoning_parser(
     )
 
 
-def _start_tool_parser(name: str, tokenizer: Any, chat: ChatContext) -> FindCalls:
+def _start_tool_parser(name: str, tokenizer: Any, chat: ChatContext) -> ToolCallExtractor:
     """Return a function that separates one response's tool calls from its content."""
     try:
         tools = [Tool.model_validate(tool) for tool in chat.tools]

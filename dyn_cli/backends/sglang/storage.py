@@ -16,7 +16,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_parallel
 
-from dyn_cli.backends.common.kv_offload import offload_error, record_config_error
+from dyn_cli.backends.common.kv_offload import build_offload_error, record_config_error
 from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.ipc.parent import configure_logging
@@ -70,7 +70,9 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         with record_config_error(self._offload):
             if host_pool_name != PoolName.KV:
-                raise offload_error(f"the disk tier cannot hold SGLang's {host_pool_name} pool")
+                raise build_offload_error(
+                    f"the disk tier cannot hold SGLang's {host_pool_name} pool"
+                )
 
     def exists(self, key: str) -> bool:
         return _to_disk_key(key) in self._disk and not self._disk.is_stalled
@@ -103,7 +105,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
     ) -> list[bool]:
         page_metadata = (extra_info.extra_info or {}).get("kv_event_metadata") or {}
         parent = _to_disk_key(extra_info.prefix_keys[-1]) if extra_info.prefix_keys else NO_HASH
-        label, results = self._disk.label(parent), []
+        label, results = self._disk.get_router_hash(parent), []
         for batch in _split_batches(len(keys)):
             writes: list[Future[bool]] = []
             for n in batch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dyn_cli.backends.batching.scheduler import ScheduledRequest, SchedulerConfig, TokenChunk, cdiv
+from dyn_cli.backends.batching.scheduler import ScheduledSequence, SchedulerConfig, TokenChunk, cdiv
 from dyn_cli.core.blocks import DIGEST_BYTES
 from dyn_cli.kvcache.offload.transfer_worker import PendingCopy
 
@@ -58,7 +58,7 @@ class SimKvCache:
             for index in range(chunk.start // self._block_size)
         )
 
-    def _build_block(self, seq: ScheduledRequest, index: int) -> bytes:
+    def _build_block(self, seq: ScheduledSequence, index: int) -> bytes:
         return seq.hash_full_blocks(self._block_size)[index] * (self.block_bytes // DIGEST_BYTES)
 
     def _view_slot(self, slot: int) -> memoryview:

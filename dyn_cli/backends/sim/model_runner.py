@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from dyn_cli.backends.batching.engine import ChunkResult
-from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledRequest, TokenChunk
+from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
 from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_scripted_reply
 from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.timing import SimTiming
@@ -85,9 +85,9 @@ class SimModelRunner:
         self._timing = timing
         self._reply_tokens = reply_tokens
         self._kv_caches = kv_caches
-        self._replies: dict[ScheduledRequest, _ReplyState] = {}
+        self._replies: dict[ScheduledSequence, _ReplyState] = {}
 
-    async def add_sequence(self, seq: ScheduledRequest) -> None:
+    async def add_sequence(self, seq: ScheduledSequence) -> None:
         request = seq.request
         reply = self._plan_reply(request)
         if request.grammar:
@@ -102,7 +102,7 @@ class SimModelRunner:
             await asyncio.to_thread(self._resume_reply, request, reply)
         self._replies[seq] = reply
 
-    def remove_sequence(self, seq: ScheduledRequest) -> None:
+    def remove_sequence(self, seq: ScheduledSequence) -> None:
         del self._replies[seq]
 
     async def step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
@@ -155,7 +155,7 @@ class SimModelRunner:
                 return EngineError("The KV cache returned blocks that belong to another prompt.")
         return self._sample(seq) if chunk.needs_sampling else None
 
-    def _sample(self, seq: ScheduledRequest) -> SampledToken | EngineError:
+    def _sample(self, seq: ScheduledSequence) -> SampledToken | EngineError:
         reply, sampling, start = self._replies[seq], seq.request.sampling, seq.num_generated
         end = min(start + reply.tokens_per_step, reply.length, sampling.max_tokens)
         if reply.scripted_token_ids is not None:

@@ -9,9 +9,9 @@ from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
 from dyn_cli.backends.batching.scheduler import cdiv
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
 from dyn_cli.backends.common.transformers_processing import load_auto_tokenizer
-from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
 from dyn_cli.backends.sim.arguments import DEFAULT_CACHE_TOKENS, parse_args
 from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.model_runner import SimModelRunner, SimTokenizer
@@ -55,7 +55,9 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine:
         check_prefix_caching(args)
         # sim has no weights, so the model's config identifies its blocks on disk.
         model_config = Path(launch.card.model_dir, "config.json")
-        offload = with_cache_identity(launch, "sim", {}, weights=model_config).among(info.dp_size)
+        offload = with_cache_identity(launch, "sim", {}, weights=model_config).divide_among(
+            info.dp_size
+        )
         kv_caches = [SimKvCache(config) for _ in range(info.dp_size)]
         connectors = [
             BatchOffloadConnector(offload, kv_cache, config.block_size, dp_rank)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dyn_cli.backends.batching.engine import ChunkResult
-from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledRequest, TokenChunk
+from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import InputBatch
 from dyn_cli.backends.transformers.kv_cache import PagedKvCache
@@ -37,9 +37,9 @@ class TorchModelRunner:
         self._block_size = block_size
         self._torch_thread = torch_thread
         self._grammars = grammars
-        self._matchers: dict[ScheduledRequest, GrammarMatcher] = {}
+        self._matchers: dict[ScheduledSequence, GrammarMatcher] = {}
 
-    async def add_sequence(self, seq: ScheduledRequest) -> None:
+    async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.grammar is None:
             return
         matcher = await self._grammars.create_matcher(seq.request.grammar)
@@ -48,7 +48,7 @@ class TorchModelRunner:
             raise MigrationFailed("the new worker's grammar rejects the tokens generated so far")
         self._matchers[seq] = matcher
 
-    def remove_sequence(self, seq: ScheduledRequest) -> None:
+    def remove_sequence(self, seq: ScheduledSequence) -> None:
         self._matchers.pop(seq, None)
 
     async def step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
@@ -84,7 +84,7 @@ class TorchModelRunner:
         logprob = compute_logprob(logits, token_id, sampling.logprobs)
         return SampledToken([token_id], logprobs=[logprob])
 
-    def _sample(self, logits: Tensor, seq: ScheduledRequest) -> int:
+    def _sample(self, logits: Tensor, seq: ScheduledSequence) -> int:
         """Sample a token, among those that the sequence's grammar allows if it has one."""
         matcher = self._matchers.get(seq)
         if matcher is None:
@@ -102,7 +102,7 @@ def profile_kv_cache(model: Any) -> PagedKvCache:
     """
     kv_cache = PagedKvCache(num_slots=1)
     request = Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1))
-    seq = ScheduledRequest(request, token_ids=[0], block_ids=[0])
+    seq = ScheduledSequence(request, token_ids=[0], block_ids=[0])
     try:
         _compute_logits(model, [TokenChunk(seq, 0, 1)], kv_cache, block_size=1)
     except UnsupportedAttention as error:

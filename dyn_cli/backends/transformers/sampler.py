@@ -5,14 +5,14 @@ from random import Random
 import torch
 from torch import Tensor
 
-from dyn_cli.backends.batching.scheduler import ScheduledRequest
+from dyn_cli.backends.batching.scheduler import ScheduledSequence
 from dyn_cli.core.request import Logprob, Sampling
 
 _MIN_TEMPERATURE = 1e-5  # sampling is greedy below this
 _BIT_VALUES = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8)
 
 
-def sample(logits: Tensor, seq: ScheduledRequest) -> int:
+def sample(logits: Tensor, seq: ScheduledSequence) -> int:
     """Return the sequence's next token. Changes `logits`, a float32 row, in place."""
     sampling = seq.request.sampling
     _apply_bias_and_penalties(logits, seq)
@@ -43,7 +43,7 @@ def compute_logprob(logits: Tensor, token_id: int, num_top: int) -> Logprob:
     return Logprob(token_id, float(logprobs[token_id]), top)
 
 
-def _apply_bias_and_penalties(logits: Tensor, seq: ScheduledRequest) -> None:
+def _apply_bias_and_penalties(logits: Tensor, seq: ScheduledSequence) -> None:
     """Apply the settings that can change the most likely token, and so affect greedy sampling."""
     sampling, num_generated = seq.request.sampling, seq.num_generated
 

@@ -12,8 +12,8 @@ from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
 from dyn_cli.backends.batching.scheduler import cdiv
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
-from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
 from dyn_cli.backends.transformers.arguments import parse_launch_args
 from dyn_cli.backends.transformers.loading import get_context_limit, load_hf_config, load_model
 from dyn_cli.backends.transformers.model_runner import TorchModelRunner, profile_kv_cache

@@ -120,7 +120,9 @@ class DynConnectorWorker(_api.KvCacheConnectorWorker):  # type: ignore[misc, nam
         self, finished_gen_req_ids: list[int], started_loading_req_ids: list[int]
     ) -> tuple[list[int], list[int]]:
         if finished_gen_req_ids:
-            self._saving |= dict.fromkeys(finished_gen_req_ids, self._transfers.saves_so_far())
+            self._saving |= dict.fromkeys(
+                finished_gen_req_ids, self._transfers.watch_pending_saves()
+            )
         saved = [request_id for request_id, saves in self._saving.items() if saves.done()]
         for request_id in saved:
             del self._saving[request_id]

@@ -4,11 +4,11 @@ dyn replaces that server, so each of its flags and YAML keys is one of dyn's own
 listed in `SERVER_FLAGS` as unnecessary (`Needless`) or unsupported (`Refused`).
 """
 
-from dyn_cli.backends.common.server_flags import (
+from dyn_cli.backends.common.arguments import (
     NO_MIDDLEWARE,
     NO_SUCH_ROUTE,
-    NOT_YET,
-    ONE_HOST,
+    NOT_SUPPORTED_YET,
+    SINGLE_HOST_ONLY,
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
@@ -37,9 +37,9 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "report-addr": Refused("Use --dyn-ready-file instead."),
     "middleware": Refused(NO_MIDDLEWARE),
     "max-beam-width": Refused("dyn does not support beam search.", harmless=("1",)),
-    "orchestrator-type": Refused(ONE_HOST, harmless=("rpc",)),
+    "orchestrator-type": Refused(SINGLE_HOST_ONLY, harmless=("rpc",)),
     "lora-config": Refused(NO_ADAPTERS),
-    "agent-percentage": Refused(NOT_YET, harmless=("0", "0.0")),
+    "agent-percentage": Refused(NOT_SUPPORTED_YET, harmless=("0", "0.0")),
     **assign_to_flags(Refused(NO_SUCH_ROUTE), "grpc grpc-protocol internal-request-auth-key"),
     **assign_to_flags(
         Refused(_ONLY_TEXT),
@@ -47,7 +47,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         encode-only""",
     ),
     **assign_to_flags(
-        Refused(NOT_YET),
+        Refused(NOT_SUPPORTED_YET),
         """allow-request-chat-template agent-types server-role metadata-server-config-file
         disagg-cluster-uri disagg-cluster cache-transceiver-config""",
     ),

@@ -8,7 +8,11 @@ import msgspec
 import tensorrt_llm
 from tensorrt_llm.llmapi.llm_args import KvCacheConnectorConfig
 
-from dyn_cli.backends.common.kv_offload import check_block_size, offload_error, with_cache_identity
+from dyn_cli.backends.common.kv_offload import (
+    build_offload_error,
+    check_block_size,
+    with_cache_identity,
+)
 from dyn_cli.backends.trtllm.release import UPGRADE
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
@@ -87,6 +91,6 @@ def _reject_conflicts(options: Mapping[str, Any], cache: Mapping[str, Any]) -> N
     }
     for setting, is_set in conflicts.items():
         if is_set:
-            raise offload_error(f"dyn's connector does not work with {setting}")
+            raise build_offload_error(f"dyn's connector does not work with {setting}")
     if cache.get("tokens_per_block"):
         check_block_size(cache["tokens_per_block"], "kv_cache_config.tokens_per_block")

@@ -10,8 +10,8 @@ from tensorrt_llm.serve.tool_parser.tool_parser_factory import ToolParserFactory
 
 from dyn_cli.backends.common.engine_parsers import (
     EnginePostprocessor,
-    FindCalls,
-    SplitReasoning,
+    ReasoningSplitter,
+    ToolCallExtractor,
     resolve_parser_names,
 )
 from dyn_cli.backends.trtllm.tokenizer import load_tokenizer
@@ -49,7 +49,7 @@ def _get_reasoning_markers(name: str | None) -> tuple[str, str] | None:
     return markers if all(markers) else None
 
 
-def _start_reasoning_parser(name: str, chat: ChatContext, prompt_end: str) -> SplitReasoning:
+def _start_reasoning_parser(name: str, chat: ChatContext, prompt_end: str) -> ReasoningSplitter:
     """Return a function that separates one response's reasoning from the rest of its text."""
     create = partial(_create_reasoning_parser, name)
     parser, is_open = create(chat.template_kwargs), chat.reasoning_open
@@ -84,7 +84,7 @@ def _flush_reasoning(parser: Any) -> tuple[str | None, str | None]:
     return (held, None) if getattr(parser, "in_reasoning", False) else (None, held)
 
 
-def _start_tool_parser(name: str, chat: ChatContext) -> FindCalls:
+def _start_tool_parser(name: str, chat: ChatContext) -> ToolCallExtractor:
     """Return a function that separates one response's tool calls from its content."""
     try:
         tools = [ChatCompletionToolsParam.model_validate(tool) for tool in chat.tools]

@@ -12,7 +12,11 @@ from typing import Any
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 from tensorrt_llm.llmapi.llm_utils import update_llm_args_with_extra_dict
 
-from dyn_cli.backends.common.server_flags import ONE_HOST, OWN_EVENTS, OWN_GPUS
+from dyn_cli.backends.common.arguments import (
+    DYN_ASSIGNS_GPUS,
+    DYN_NEEDS_KV_EVENTS,
+    SINGLE_HOST_ONLY,
+)
 from dyn_cli.backends.trtllm.arguments import (
     TrtllmArguments,
     build_options_parser,
@@ -25,8 +29,8 @@ from dyn_cli.core.errors import ConfigError
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _UNSUPPORTED_KEYS = {
-    ("kv_cache_config", "kv_events_config"): OWN_EVENTS,
-    ("env_overrides", "CUDA_VISIBLE_DEVICES"): OWN_GPUS,
+    ("kv_cache_config", "kv_events_config"): DYN_NEEDS_KV_EVENTS,
+    ("env_overrides", "CUDA_VISIBLE_DEVICES"): DYN_ASSIGNS_GPUS,
 }
 
 
@@ -44,7 +48,9 @@ def read_settings(args: Sequence[str]) -> tuple[TrtllmArguments, list[str]]:
         if _get_section(options, section).get(key) is not None:
             raise ConfigError(f"dyn does not support {section}.{key}. {fix}")
     if _get_section(options, "kv_cache_config").get("event_buffer_max_size") == 0:
-        raise ConfigError(f"kv_cache_config.event_buffer_max_size cannot be 0. {OWN_EVENTS}")
+        raise ConfigError(
+            f"kv_cache_config.event_buffer_max_size cannot be 0. {DYN_NEEDS_KV_EVENTS}"
+        )
     return replace(arguments, options=options), notices
 
 
@@ -58,7 +64,9 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     options = arguments.options
     gpus = prod(_get_size(options, name, 1) for name in _PARALLEL_SIZES)
     if _get_size(options, "gpus_per_node", gpus) < gpus:
-        raise ConfigError(f"gpus_per_node is below the {gpus} GPUs of one engine. {ONE_HOST}")
+        raise ConfigError(
+            f"gpus_per_node is below the {gpus} GPUs of one engine. {SINGLE_HOST_ONLY}"
+        )
     for directory in arguments.module_dirs:
         if not directory.is_dir():
             raise ConfigError(f"--custom_module_dirs: {directory} is not a directory.")

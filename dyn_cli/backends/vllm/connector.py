@@ -20,7 +20,11 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from dyn_cli.backends.common.kv_offload import check_block_size, offload_error, record_config_error
+from dyn_cli.backends.common.kv_offload import (
+    build_offload_error,
+    check_block_size,
+    record_config_error,
+)
 from dyn_cli.backends.vllm.kv_offload import unsupported_layers_error
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.ipc.parent import configure_logging
@@ -160,7 +164,7 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
         with record_config_error(self._offload):
             for name, plane in zip(names, planes, strict=True):
                 if plane[0].nbytes != specs[name].page_size_bytes:
-                    raise offload_error("its pages hold data outside the layers' KV tensors")
+                    raise build_offload_error("its pages hold data outside the layers' KV tensors")
             batch_copy = swap_blocks_batch if planes[0].is_cuda else None
             cache = TensorCache(planes, _describe_kv_layout(self._vllm_config, names), batch_copy)
         rank = self._parallel.rank % self._parallel.world_size
@@ -210,7 +214,7 @@ def _get_only_group(config: Any) -> Any:
         raise unsupported_layers_error()
     if config.needs_kv_cache_zeroing:
         # vLLM would zero a reused block before the connector could wait for that block's save.
-        raise offload_error("its layers differ in precision")
+        raise build_offload_error("its layers differ in precision")
     return groups[0]
 
 

@@ -5,12 +5,12 @@ dyn replaces that server, so each of its flags is one of dyn's own options, or i
 list is complete.
 """
 
-from dyn_cli.backends.common.server_flags import (
+from dyn_cli.backends.common.arguments import (
+    DYN_NEEDS_KV_EVENTS,
     NO_DISAGGREGATION,
     NO_MIDDLEWARE,
     NO_SUCH_ROUTE,
-    ONE_HOST,
-    OWN_EVENTS,
+    SINGLE_HOST_ONLY,
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
@@ -61,17 +61,17 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
     ),
     "log-error-stack": Needless("dyn always logs the stack trace of an unexpected error."),
-    "nnodes": Refused(ONE_HOST, harmless=("1",)),
-    "node-rank": Refused(ONE_HOST, harmless=("0",)),
+    "nnodes": Refused(SINGLE_HOST_ONLY, harmless=("1",)),
+    "node-rank": Refused(SINGLE_HOST_ONLY, harmless=("0",)),
     **assign_to_flags(
-        Refused(ONE_HOST),
+        Refused(SINGLE_HOST_ONLY),
         """headless headless-client-handshake-address data-parallel-rank data-parallel-start-rank
         data-parallel-size-local data-parallel-hybrid-lb data-parallel-external-lb
         data-parallel-multi-port-external-lb data-parallel-supervisor-port enable-elastic-ep
         dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
         dp-supervisor-probe-failure-threshold""",
     ),
-    "kv-events-config": Refused(OWN_EVENTS),
+    "kv-events-config": Refused(DYN_NEEDS_KV_EVENTS),
     "middleware": Refused(NO_MIDDLEWARE),
     **assign_to_flags(
         Refused(NO_DISAGGREGATION),

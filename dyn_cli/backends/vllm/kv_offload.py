@@ -7,9 +7,9 @@ import vllm
 from vllm.config import KVTransferConfig
 
 from dyn_cli.backends.common.kv_offload import (
+    build_offload_error,
     check_prefix_caching,
     non_default_args,
-    offload_error,
     with_cache_identity,
 )
 from dyn_cli.backends.vllm.arguments import parse_engine_args
@@ -35,7 +35,9 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
     for name in ("kv_transfer_config", "kv_offloading_size"):
         if getattr(args, name, None) is not None:
             flag = name.replace("_", "-")
-            raise offload_error(f"--{flag} sets up another KV connector, and vLLM allows only one")
+            raise build_offload_error(
+                f"--{flag} sets up another KV connector, and vLLM allows only one"
+            )
     check_prefix_caching(args)
     offload = with_cache_identity(
         launch,
@@ -48,13 +50,15 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
         # may no longer match the digest in the cache key.
         args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, len(args.lora_modules))
         if args.max_cpu_loras < len(args.lora_modules):
-            raise offload_error("--max-cpu-loras is below the number of LoRA adapters")
+            raise build_offload_error("--max-cpu-loras is below the number of LoRA adapters")
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="DynConnector",
         kv_connector_module_path="dyn_cli.backends.vllm.connector",
         kv_role="kv_both",
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config=msgspec.to_builtins(offload.among(args.data_parallel_size)),
+        kv_connector_extra_config=msgspec.to_builtins(
+            offload.divide_among(args.data_parallel_size)
+        ),
     )
 
 

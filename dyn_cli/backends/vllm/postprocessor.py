@@ -16,7 +16,7 @@ from dyn_cli.backends.vllm.model_config import build_model_config, describe_erro
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
-from dyn_cli.processing.parsers.parts import DeltaBuilder, OutputStream
+from dyn_cli.processing.parsers.deltas import DeltaBuilder, OutputStream
 from dyn_cli.processing.parsers.stop_strings import StopStringScanner
 from dyn_cli.processing.plugins import import_parser_plugin
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from dyn_cli.backends.registry import backend_names, load_backend
+from dyn_cli.backends.registry import list_backend_names, load_backend
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import COMMON_FIELDS, FEATURES
 from dyn_cli.launcher.planning.interpreter import Interpreter
@@ -18,7 +18,7 @@ _FEATURE_LABELS = {"honoured": "supported", "inert": "ignored", "lacks": "unsupp
 def list_backends(python: str | None, *, as_json: bool) -> str:
     """Return the report for the interpreter `python`, as text or as JSON."""
     interpreter = Interpreter.find(python)
-    entries = [_describe_backend(name, interpreter) for name in backend_names()]
+    entries = [_describe_backend(name, interpreter) for name in list_backend_names()]
     if as_json:
         return json.dumps(entries, indent=2)
     head = [

@@ -84,7 +84,7 @@ async def _compare(pool: PoolPlan, console: Console, environ: Mapping[str, str])
             if builtin_results:
                 console.show_phase(name, StartupPhase("running its own processors"))
                 cases = [case for case, _ in builtin_results]
-                job = ParityJob(backend=name, card=processors.card, trials=cases)
+                job = ParityJob(backend=name, card=processors.card, cases=cases)
                 engine_results = await processes.run_job(
                     name, "dyn_cli.worker.subprocesses.parity", job, ParityResults, python.path
                 )

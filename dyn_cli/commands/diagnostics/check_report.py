@@ -25,7 +25,7 @@ class CaseComparison:
 
     @property
     def processor_name(self) -> str:
-        return "postprocessor" if isinstance(self.case.given, ModelOutput) else "preprocessor"
+        return "postprocessor" if isinstance(self.case.source, ModelOutput) else "preprocessor"
 
     @property
     def agrees(self) -> bool:

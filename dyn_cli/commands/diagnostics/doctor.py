@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from dyn_cli.backends.registry import backend_names, load_backend
+from dyn_cli.backends.registry import list_backend_names, load_backend
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import DynError
@@ -103,7 +103,7 @@ def _check_engines(pools: Sequence[PoolPlan]) -> Iterator[Finding]:
         try:
             python = Interpreter.find(given)
             yield Finding("interpreter", "ok", python.path)
-            for name in backend_names():
+            for name in list_backend_names():
                 yield from _check_engine(name, python)
         except DynError as error:
             yield Finding("interpreter", "problem", str(error))

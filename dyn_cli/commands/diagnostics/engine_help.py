@@ -12,7 +12,7 @@ from dyn_cli.launcher.process_manager import PROBE_MODULE, open_process_manager
 from dyn_cli.worker.jobs import ProbeJob
 
 
-def engine_help(backend: str, python: str | None, environ: Mapping[str, str]) -> str:
+def format_engine_help(backend: str, python: str | None, environ: Mapping[str, str]) -> str:
     """Return the help of the engine's argument parser, which runs in a child process."""
     interpreter = Interpreter.find(python)
     interpreter.require(load_backend(backend))

@@ -14,7 +14,7 @@ from random import Random
 
 from dyn_cli.core.blocks import BlockHash, CacheEvent, hash_blocks, root_hash
 from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
-from dyn_cli.router.prefix_index import PrefixIndex, depth_of
+from dyn_cli.router.prefix_index import PrefixIndex, get_depth
 
 DYNAMO_PREFILL_WEIGHTS = {"dynamo": 1, "dynamo-tuned": 10}
 """The weight for each `--policy`. 1 is Dynamo's default."""
@@ -53,7 +53,7 @@ class DynamoRouter:
         owners = self._index.overlap(hashes).get("device", [])
 
         def count_uncached_tokens(state: _DynamoTarget) -> int:
-            return len(token_ids) - depth_of(state.slot, owners) * block_size
+            return len(token_ids) - get_depth(state.slot, owners) * block_size
 
         def compute_cost(target: RouteTarget) -> tuple[float, float]:
             state = self._states[target]

@@ -17,7 +17,7 @@ from typing import Protocol
 from dyn_cli.backends.batching.scheduler import (
     BatchScheduler,
     SampledToken,
-    ScheduledRequest,
+    ScheduledSequence,
     SchedulerConfig,
     TokenChunk,
 )
@@ -112,7 +112,7 @@ class ClusterSimulation:
         self._router = _build_router(policy, cluster, Random(seed))
         self._schedulers = {t: BatchScheduler(cluster.scheduler_config) for t in cluster.targets}
         self._busy_targets: set[RouteTarget] = set()
-        self._running: dict[ScheduledRequest, _SimulatedRequest] = {}
+        self._running: dict[ScheduledSequence, _SimulatedRequest] = {}
         # A heap of (time, serial number, action). The number keeps simultaneous events in order.
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial_numbers = count()
@@ -143,7 +143,7 @@ class ClusterSimulation:
     def _submit(self, token_ids: list[int], max_tokens: int) -> None:
         target, reservation = self._router.route(token_ids)
         request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
-        seq = ScheduledRequest(request, list(token_ids))
+        seq = ScheduledSequence(request, list(token_ids))
         self._running[seq] = _SimulatedRequest(reservation, self._now_s)
         self._schedulers[target].add(seq)
         self._stats.requests_by_target[target] += 1
@@ -170,12 +170,12 @@ class ClusterSimulation:
         self._stats.busy_s += step_s - timing.step_ms / 1000
         self._call_later(step_s, partial(self._step, target, chunks))
 
-    def _record_token(self, seq: ScheduledRequest, *, is_last: bool) -> None:
+    def _record_token(self, seq: ScheduledSequence, *, is_last: bool) -> None:
         request, stats = self._running[seq], self._stats
         latency_s = self._now_s - request.last_event_s
         request.last_event_s = self._now_s
         if seq.num_generated == 1:
-            request.reservation.prefilled()
+            request.reservation.finish_prefill()
             stats.first_token_s.append(latency_s)
             stats.prompt_tokens += len(seq.request.token_ids)
             stats.cached_tokens += seq.cached_tokens or 0

@@ -39,7 +39,7 @@ class ServerUnderTest:
 
     async def read_output(self) -> None:
         """Show the server's startup log as it is written, and keep later lines in `log_tail`."""
-        async for line in self._process.lines():
+        async for line in self._process.read_lines():
             if self._pid is not None:
                 self.log_tail.append(line)
             elif line.startswith(_LOG_LINE_PREFIXES):

@@ -228,7 +228,7 @@ class WorkerClient:
                 case Heartbeat(load, others, num_frontends):
                     self.engine_load = load
                     for target, reserved in zip(self.targets, others, strict=True):
-                        self._router.report_others(target, reserved, num_frontends)
+                        self._router.update_other_load(target, reserved, num_frontends)
                 case EngineMetrics(families):
                     self._metrics = families
                     self._metrics_arrived.set()

@@ -9,7 +9,7 @@ from dyn_cli.frontend.serving.limits import check_counts
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.frontend.validation import Json
-from dyn_cli.router.indexer import PRICES
+from dyn_cli.router.indexer import SOURCE_COSTS
 from dyn_cli.router.router import KvRouter, RouteCandidate
 
 
@@ -46,7 +46,7 @@ def _describe_candidate(router: KvRouter, candidate: RouteCandidate) -> Json:
         "cost": round(candidate.cost, 1),
         "cached_tokens": candidate.cached_tokens,
         "overlap_tokens": _split_overlap_by_source(candidate),
-        "load": asdict(stats.load + stats.others),
+        "load": asdict(stats.load + stats.other_load),
         "free_tokens": stats.free_tokens,
         "recent_requests": stats.recent_requests,
         "recent_prefill_tokens": stats.recent_prefill_tokens,
@@ -57,7 +57,7 @@ def _split_overlap_by_source(candidate: RouteCandidate) -> dict[str, int]:
     """Return the tokens that each cache source adds to the faster ones. They sum to the hit."""
     overlap: dict[str, int] = {}
     covered = 0
-    for source in PRICES:
-        overlap[source] = max(0, candidate.reach.get(source, 0) - covered)
+    for source in SOURCE_COSTS:
+        overlap[source] = max(0, candidate.matched_tokens.get(source, 0) - covered)
         covered += overlap[source]
     return overlap

@@ -100,13 +100,13 @@ class RequestDispatcher:
         attempt, route = work.attempt, work.route
         assert attempt
         assert route
-        attempt.reservation.prefilled()
+        attempt.reservation.finish_prefill()
         attempt.counters.requests += 1
         attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
         if attempt.shares_prefill:
             return
         attempt.counters.prompt_tokens += route.prompt_tokens
-        if self.model.router.confirm(route, cached_tokens):
+        if self.model.router.record_cached_tokens(route, cached_tokens):
             log.warning(
                 "%s rank %d does not hold what the router expects in its prefix cache, so routing "
                 "is less effective. The cache may be too small for the rank's queue, or its KV "

@@ -65,7 +65,7 @@ def read_header(path: Path) -> BlockHeader:
     return header
 
 
-def is_sound(path: Path) -> bool:
+def is_valid(path: Path) -> bool:
     """Read a whole block file, and return whether it exists and is undamaged."""
     try:
         read_payload(path, [memoryview(bytearray(read_header(path).payload_bytes))])

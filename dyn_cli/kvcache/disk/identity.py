@@ -15,8 +15,8 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from dyn_cli.kvcache.disk.access import lock_directory, make_private, write_file
-from dyn_cli.kvcache.disk.store import ROOT
+from dyn_cli.kvcache.disk.filesystem import lock_directory, make_private, write_file
+from dyn_cli.kvcache.disk.store import ROOT_DIR_NAME
 
 # Files that cannot change a block's bytes. The tokenizer is one: blocks are keyed by token ids.
 _IGNORED_FILES = (
@@ -38,7 +38,7 @@ def compute_weights_digest(weights: Path, disk_dir: str) -> str:
     Sizes and modification times would not be enough, since tools that copy weights often keep both.
     Each file's hash is cached under `disk_dir`, so it is read again only after it changes.
     """
-    root = Path(disk_dir, ROOT)
+    root = Path(disk_dir, ROOT_DIR_NAME)
     cache_dir = root / "digests"
     make_private(root)
     make_private(cache_dir)

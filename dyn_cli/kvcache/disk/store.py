@@ -25,13 +25,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dyn_cli.kvcache.disk import block_file
-from dyn_cli.kvcache.disk.access import (
+from dyn_cli.kvcache.disk.block_file import BlockHeader, DamagedBlock
+from dyn_cli.kvcache.disk.filesystem import (
     LOCK_POLL_INTERVAL_S,
     lock_directory,
     make_private,
     write_file,
 )
-from dyn_cli.kvcache.disk.block_file import BlockHeader, DamagedBlock
 from dyn_cli.kvcache.disk.index import (
     BlockId,
     DiskIndex,
@@ -40,11 +40,11 @@ from dyn_cli.kvcache.disk.index import (
     compute_footprint,
 )
 
-ROOT = "dyn-kv-v1"
+ROOT_DIR_NAME = "dyn-kv-v1"
 """The subdirectory of `--dyn-kv-disk-dir` that holds all of dyn's files."""
 DISK_ERRORS = (OSError, sqlite3.Error)
 """The exceptions that a `DiskStore` raises when the disk fails or its lock is not released."""
-FULL = (errno.ENOSPC, errno.EDQUOT)
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 _ABOUT_FILE = "about.json"
 _BLOCK_PATH = re.compile(r"([0-9a-f]{32})/([0-9a-f]{32})\.kv")
@@ -57,7 +57,7 @@ class DiskStore:
     """One process's handle on the directory. Only `get_path` is safe from several threads."""
 
     def __init__(self, directory: str | Path) -> None:
-        self.root = Path(directory, ROOT)
+        self.root = Path(directory, ROOT_DIR_NAME)
         self._draft = self.root / "draft"
         self._index_path = self.root / "index.sqlite"
         self._index: DiskIndex | None = None
@@ -68,7 +68,7 @@ class DiskStore:
             self._index.close()
         self._index = None
 
-    def path(self, block_id: BlockId) -> Path:
+    def get_path(self, block_id: BlockId) -> Path:
         space, key = block_id
         return self.root / space.hex() / f"{key.hex()}.kv"
 
@@ -98,7 +98,7 @@ class DiskStore:
                 index.add(header, time.time())
             try:
                 self._create_space(header.space, about)
-                self._write_atomically(self.path(block_id), [head, *payload])
+                self._write_atomically(self.get_path(block_id), [head, *payload])
             except OSError:
                 index.remove(block_id)
                 self._draft.unlink(missing_ok=True)
@@ -112,7 +112,7 @@ class DiskStore:
                 return write_within(index, limit_bytes)
             except OSError as error:
                 # If the disk fills up before the limit is reached, still replace old blocks.
-                if error.errno in FULL and write_within(index, index.used_bytes):
+                if error.errno in DISK_FULL_ERRNOS and write_within(index, index.used_bytes):
                     return True
                 raise
 
@@ -128,7 +128,7 @@ class DiskStore:
         Readers hold no lock, so the block may merely have been in the middle of being written.
         """
         with self._lock_index() as index:
-            is_damaged = not block_file.is_sound(self.path(block_id))
+            is_damaged = not block_file.is_valid(self.get_path(block_id))
             if is_damaged:
                 self._remove_block(index, block_id)
         return is_damaged
@@ -143,7 +143,7 @@ class DiskStore:
 
     # Inspection and maintenance
 
-    def probe(self) -> None:
+    def check_writable(self) -> None:
         """Raise one of `DISK_ERRORS` unless a block can be written here."""
         with self._lock_index():
             try:
@@ -151,16 +151,16 @@ class DiskStore:
             finally:
                 self._draft.unlink(missing_ok=True)
 
-    def total_bytes(self) -> int:
+    def count_used_bytes(self) -> int:
         """Return the footprint of all blocks, whichever process wrote them."""
         with self._lock_index() as index:
             return index.used_bytes
 
-    def usage(self) -> list[SpaceUsage]:
+    def list_spaces(self) -> list[SpaceUsage]:
         with self._lock_index() as index:
             return index.list_spaces()
 
-    def about(self, space: bytes) -> object:
+    def read_about(self, space: bytes) -> object:
         """Return the contents of a space's `about.json`, or None if it cannot be read."""
         with suppress(OSError, ValueError):
             return json.loads((self.root / space.hex() / _ABOUT_FILE).read_bytes())
@@ -217,7 +217,7 @@ class DiskStore:
 
     def _remove_block(self, index: DiskIndex, block_id: BlockId) -> None:
         # Delete the file first, so that a crash here leaves no file without a row.
-        self.path(block_id).unlink(missing_ok=True)
+        self.get_path(block_id).unlink(missing_ok=True)
         index.remove(block_id)
 
     def _create_space(self, space: bytes, about: Mapping[str, object]) -> None:
@@ -238,7 +238,7 @@ class DiskStore:
 
     def _read_headers(self, block_ids: Iterable[BlockId]) -> Iterator[tuple[BlockHeader, float]]:
         """Yield each file's header and modification time, and delete the files that have none."""
-        for path in map(self.path, block_ids):
+        for path in map(self.get_path, block_ids):
             try:
                 yield block_file.read_header(path), path.stat().st_mtime
             except (DamagedBlock, OSError):

@@ -92,7 +92,7 @@ class DiskTier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._router_hashes
 
-    def label(self, key: bytes) -> bytes:
+    def get_router_hash(self, key: bytes) -> bytes:
         """Return a block's router hash, or `NO_HASH` if the block or its hash is unknown."""
         return self._router_hashes.get(key, NO_HASH)
 
@@ -160,9 +160,9 @@ class DiskTier:
     # The reader threads
 
     def _read_block(self, key: bytes, payload: Sequence[memoryview]) -> bool:
-        started, router_hash = time.monotonic(), self.label(key)
+        started, router_hash = time.monotonic(), self.get_router_hash(key)
         try:
-            block_file.read_payload(self._store.path((self._space, key)), payload)
+            block_file.read_payload(self._store.get_path((self._space, key)), payload)
         except (DamagedBlock, OSError) as error:
             # Hide the block at once. The writer thread then either deletes or restores it.
             self._apply_changes({key: None})
@@ -224,7 +224,7 @@ class DiskTier:
             self._store.touch([(self._space, key) for key in touched_keys])
 
     def _warn_if_over_limit(self) -> None:
-        stored_bytes = self._store.total_bytes()
+        stored_bytes = self._store.count_used_bytes()
         if stored_bytes > self._limit_bytes:
             log.warning(
                 "The disk cache in %s holds %s, but this server's limit is %s, so its first write "

@@ -111,17 +111,17 @@ class CheckpointTracker:
         self._checkpoints: set[BlockHash] = set()
         self._maybe_changed: set[BlockHash] = set()
 
-    def follows(self, group: int | None) -> bool:
+    def tracks_group(self, group: int | None) -> bool:
         return group in self._groups
 
-    def learn_chain(self, parent: BlockHash | None, hashes: list[BlockHash]) -> None:
+    def record_parents(self, parent: BlockHash | None, hashes: list[BlockHash]) -> None:
         """Record the order of consecutive blocks that the full-attention group has stored.
 
         The other groups' events cannot give this order, because they skip blocks without saying so.
         """
         self._parents.update(zip(hashes, [parent, *hashes], strict=False))
 
-    def forget_chain(self, hashes: Iterable[BlockHash]) -> None:
+    def forget_parents(self, hashes: Iterable[BlockHash]) -> None:
         """Forget the order of blocks that the full-attention group has evicted."""
         for block_hash in hashes:
             self._parents.pop(block_hash, None)

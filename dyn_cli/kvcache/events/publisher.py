@@ -16,7 +16,7 @@ from dyn_cli.core.blocks import CacheEvent, CacheTier
 from dyn_cli.core.kv_offload import OffloadConfig, TierReport, TierStats
 from dyn_cli.ipc.channel import encode_frame
 
-REPORTS = "reports"
+REPORT_SOCKET_NAME = "reports"
 """The name of the worker's socket, for `OffloadConfig.path`."""
 
 
@@ -24,7 +24,7 @@ class TierEventPublisher:
     """Publishes for one data-parallel rank. Any thread may call it, and no call waits for I/O."""
 
     def __init__(self, config: OffloadConfig, dp_rank: int) -> None:
-        self._address = config.path(REPORTS)
+        self._address = config.path(REPORT_SOCKET_NAME)
         self._dp_rank = dp_rank
         self._changed = threading.Condition()
         self._events: list[CacheEvent] = []

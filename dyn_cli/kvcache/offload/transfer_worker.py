@@ -120,7 +120,7 @@ class TransferWorker:
                 self._finish_copy, save.number, copy
             )
 
-    def saves_so_far(self) -> Future[None]:
+    def watch_pending_saves(self) -> Future[None]:
         """Return a future that completes once every save that was started so far has ended."""
         return self._copy_thread.submit(lambda: None)
 

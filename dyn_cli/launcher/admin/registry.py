@@ -16,7 +16,7 @@ from typing import Self
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import expand_user_path
-from dyn_cli.kvcache.disk.access import lock_directory, make_private
+from dyn_cli.kvcache.disk.filesystem import lock_directory, make_private
 
 _RECORD_SUFFIX = ".tree"  # never change this: releases of dyn must find each other's servers
 _LOCK_TIMEOUT_S = 10

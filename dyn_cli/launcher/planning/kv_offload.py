@@ -10,7 +10,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.sizes import format_size
 from dyn_cli.ipc.control import LogMessage
-from dyn_cli.kvcache.disk.store import DISK_ERRORS, FULL, DiskStore
+from dyn_cli.kvcache.disk.store import DISK_ERRORS, DISK_FULL_ERRNOS, DiskStore
 from dyn_cli.kvcache.offload.host_memory import read_available_memory
 
 _MIN_FREE_BYTES = 2**20
@@ -42,7 +42,7 @@ def build_offload_config(tiers: KvOffloadSettings, parts: int, scratch_dir: Path
     """Return the tiers of one worker, which gets one of `parts` equal parts of the host tier."""
     return OffloadConfig(
         scratch_dir=str(scratch_dir), host=tiers.host, disk=tiers.disk, disk_dir=tiers.disk_dir
-    ).among(parts)
+    ).divide_among(parts)
 
 
 def _check_disk(directory: str, limit_bytes: int) -> str | None:
@@ -52,8 +52,8 @@ def _check_disk(directory: str, limit_bytes: int) -> str | None:
     """
     try:
         with closing(DiskStore(directory)) as store:
-            stored_bytes = store.total_bytes()
-            store.probe()
+            stored_bytes = store.count_used_bytes()
+            store.check_writable()
     except TimeoutError:
         return f"Another process has locked {directory}. The disk tier will wait for the lock."
     except DISK_ERRORS as error:
@@ -71,6 +71,6 @@ def _check_disk(directory: str, limit_bytes: int) -> str | None:
 
 def _is_disk_full(directory: str, error: Exception) -> bool:
     if isinstance(error, OSError):
-        return error.errno in FULL
+        return error.errno in DISK_FULL_ERRNOS
     # SQLite's errors do not always name a full disk as their cause.
     return shutil.disk_usage(directory).free < _MIN_FREE_BYTES

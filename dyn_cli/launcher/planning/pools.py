@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dyn_cli.backends.registry import DEFAULT, FASTER_THAN_DEFAULT, load_backend
+from dyn_cli.backends.registry import FALLBACK_BACKEND, PREFERRED_BACKENDS, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
 from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
@@ -124,7 +124,7 @@ def _choose_backend(
     python: Interpreter, machine: Machine, environ: Mapping[str, str]
 ) -> tuple[str, str]:
     """Return the name of the fastest backend that can run here, and the reason for the choice."""
-    backends = {next(iter(b.requires)): b for b in map(load_backend, FASTER_THAN_DEFAULT)}
+    backends = {next(iter(b.requires)): b for b in map(load_backend, PREFERRED_BACKENDS)}
     reason = "it is the default and no other engine is installed"
     for module, version in python.find_versions(backends).items():
         backend = backends[module]
@@ -134,4 +134,4 @@ def _choose_backend(
             return backend.name, f"{module} {version} is installed"
         else:
             reason = f"the installed {module} needs a GPU and none is visible"
-    return DEFAULT, reason
+    return FALLBACK_BACKEND, reason

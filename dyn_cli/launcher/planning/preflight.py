@@ -17,8 +17,11 @@ from dyn_cli.launcher.planning.compatibility import check_pools_compatible
 from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.pools import PoolPlan, PreparedPool
 from dyn_cli.launcher.planning.processors import choose_processors
-from dyn_cli.processing.model_kind import check_generates_text, describe_unserved_abilities
-from dyn_cli.processing.model_support import inspect_model_support
+from dyn_cli.processing.model_support import (
+    check_generates_text,
+    describe_unserved_abilities,
+    inspect_model_support,
+)
 
 RegisterModel = Callable[[ModelSpec], Awaitable[None]]
 

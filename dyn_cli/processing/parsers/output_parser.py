@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from dyn_cli.core.request import ChatContext, Decoding, Delta, FinishReason
-from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.reader import Scan, TextReader, TextSink
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.stop_strings import StopStringScanner

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dyn_cli.core.request import ChatContext
+from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.json_calls import stream_arguments
-from dyn_cli.processing.parsers.parts import DeltaBuilder
 from dyn_cli.processing.parsers.reader import (
     MalformedOutput,
     Scan,

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dyn_cli.processing.parsers.parts import DeltaBuilder
+from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.reader import (
     MalformedOutput,
     Scan,

@@ -12,8 +12,8 @@ from dyn_cli.core.errors import EngineError
 from dyn_cli.core.grammar import ChoiceConstraint, JsonConstraint
 from dyn_cli.core.processing import Answer
 from dyn_cli.core.request import Delta, FinishReason
+from dyn_cli.processing.parsers.deltas import DeltaBuilder, OutputStream
 from dyn_cli.processing.parsers.json_calls import stream_value
-from dyn_cli.processing.parsers.parts import DeltaBuilder, OutputStream
 from dyn_cli.processing.parsers.reader import MalformedOutput, Scan, TextReader, TrimmingSink
 from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
 from dyn_cli.processing.parsers.values import dump_json

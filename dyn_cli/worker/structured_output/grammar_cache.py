@@ -13,7 +13,7 @@ from dyn_cli.core.errors import ErrorInfo, InvalidRequest, RequestError
 from dyn_cli.core.grammar import Grammar, GrammarBackend, GrammarRule, StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import TaskSet
-from dyn_cli.grammar.protocol import EVERY_LIBRARY, MAX_JSON_SPACE
+from dyn_cli.grammar.protocol import MAX_JSON_WHITESPACE, REJECTED_BY_ALL_LIBRARIES
 from dyn_cli.worker.jobs import GrammarCompilerJob
 from dyn_cli.worker.structured_output.compiler_pool import GrammarCompilerPool, GrammarTimeout
 
@@ -37,7 +37,7 @@ class GrammarCache:
             GrammarCompilerJob,
             card=card,
             vocab_size=info.vocab_size,
-            max_json_whitespace=MAX_JSON_SPACE if whitespace is None else whitespace,
+            max_json_whitespace=MAX_JSON_WHITESPACE if whitespace is None else whitespace,
         )
         self._pools = {
             library: GrammarCompilerPool(build_job(backend=library), timeout_s, tasks)
@@ -63,7 +63,7 @@ class GrammarCache:
                 return Grammar(library, result)
             if not isinstance(result, InvalidRequest):
                 raise ErrorInfo.of(result).error()  # Raise a copy: other requests share `result`.
-            if result.param == EVERY_LIBRARY:
+            if result.param == REJECTED_BY_ALL_LIBRARIES:
                 raise InvalidRequest(f"{param} cannot be enforced: {result}.", param)
             libraries_by_reason.setdefault(str(result), []).append(library)
         reasons = " ".join(

@@ -8,8 +8,8 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Decoding, Request
+from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.processing.parsers.formats import get_reasoning_format
-from dyn_cli.processing.parsers.parts import OutputStream
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream

@@ -8,7 +8,7 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.core.errors import ErrorInfo, InvalidRequest
 from dyn_cli.core.grammar import GrammarRule
 from dyn_cli.grammar.libraries import compile_grammar, load_library

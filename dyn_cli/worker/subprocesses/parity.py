@@ -12,7 +12,7 @@ def main(job: ParityJob, parent: ParentConnection) -> None:
     backend = load_backend(job.backend)
     preprocessor = load_engine_preprocessor(backend, job.card)
     postprocessor = load_engine_postprocessor(backend, job.card)
-    outcomes = [run_parity_case(case, preprocessor, postprocessor) for case in job.trials]
+    outcomes = [run_parity_case(case, preprocessor, postprocessor) for case in job.cases]
     parent.report(ParityResults(outcomes))
 
 

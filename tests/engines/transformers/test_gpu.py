@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.server import Server, wait_until
-from tests.support.tiers import ask, counted, disk_flags, prompt_of
+from tests.support.tiers import complete_greedily, disk_flags, make_prompt, sum_tier_stat
 from tests.support.tiny_models import greedy, make_tiny_model
 
 pytestmark = [
@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("DYN_TEST_GPUS"), reason="set DYN_TEST_GPUS=0"),
 ]
 
-PROMPTS = [prompt_of(n, 165) for n in range(24)]
+PROMPTS = [make_prompt(n, 165) for n in range(24)]
 
 
 @pytest.fixture(scope="module")
@@ -34,15 +34,17 @@ def test_kv_offload_under_load_changes_no_output(tiny, tmp_path):
 
     def ask_all():
         with ThreadPoolExecutor(6) as clients:
-            responses = list(clients.map(lambda prompt: ask(server, prompt, 20), PROMPTS))
+            responses = list(
+                clients.map(lambda prompt: complete_greedily(server, prompt, 20), PROMPTS)
+            )
         assert [tokens for tokens, _ in responses] == expected
         return sum(cached for _, cached in responses)
 
     with serve(directory, *flags) as server:
         server.ready()
         assert ask_all() == 0
-        wait_until(lambda: ask_all() and counted(server, "disk", "loaded_blocks"))
-        assert counted(server, "host", "loaded_blocks")
+        wait_until(lambda: ask_all() and sum_tier_stat(server, "disk", "loaded_blocks"))
+        assert sum_tier_stat(server, "host", "loaded_blocks")
         assert server.stop() == 0
     with serve(directory, *flags) as server:
         server.ready()
@@ -55,7 +57,9 @@ def test_sampling_and_grammars_work_in_half_precision(tiny, dtype):
     fields |= {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "logit_bias": {"7": 1}}
     with serve(tiny[0], "--dtype", dtype) as server:
         server.ready()
-        first, again, other = (ask(server, [5, 6], seed=n, **fields)[0] for n in (1, 1, 2))
+        first, again, other = (
+            complete_greedily(server, [5, 6], seed=n, **fields)[0] for n in (1, 1, 2)
+        )
         assert first == again != other
         response = server.complete("Pick:", structured_outputs={"choice": ["left", "right"]})
         assert response.json()["choices"][0]["text"] in ("left", "right")

@@ -7,7 +7,7 @@ import transformers
 
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from tests.support.chats import PONDERING_TEMPLATE
-from tests.support.constraints import check_shapes, check_thinking
+from tests.support.constraints import check_constraint_kinds, check_reasoning_is_unconstrained
 from tests.support.engines import ROOT
 from tests.support.models import model_dir
 from tests.support.server import HELLO, Server, wait_until
@@ -63,16 +63,16 @@ def test_a_repeated_prompt_is_cached_and_the_router_knows_it(server):
 
 
 def test_a_client_that_disconnects_aborts_its_request(server):
-    with server.unanswered(messages=HELLO, ignore_eos=True):
+    with server.unread_request(messages=HELLO, ignore_eos=True):
         wait_until(lambda: server.total("engine_running"))
     server.wait_until_idle()
 
 
 @pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
 def test_every_finished_response_matches_its_constraint(server, backend):
-    check_shapes(server, backend)
+    check_constraint_kinds(server, backend)
 
 
 @pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
 def test_reasoning_is_not_constrained(server, backend):
-    check_thinking(server, backend)
+    check_reasoning_is_unconstrained(server, backend)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.models import copy_model
-from tests.support.plugins import MALFORMED_OUTPUT_PROMPT, install
+from tests.support.plugins import MALFORMED_OUTPUT_PROMPT, install_plugins
 from tests.support.server import Server, run_dyn, wait_until
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def dated_server(model, tmp_path_factory):
-    env = install(tmp_path_factory.mktemp("plugin"), dated="DATED")
+    env = install_plugins(tmp_path_factory.mktemp("plugin"), dated="DATED")
     with Server(model, "--backend", "dated", "--step-ms", 0, env=env) as server:
         yield server.ready()
 
@@ -31,7 +31,7 @@ def test_the_example_backend_gets_the_router_the_api_and_both_processor_flags(mo
 
 
 def test_a_plugin_that_cannot_be_used_fails_the_launch(tmp_path):
-    result = run_dyn("serve", "--backend", "future", env=install(tmp_path, future="FUTURE"))
+    result = run_dyn("serve", "--backend", "future", env=install_plugins(tmp_path, future="FUTURE"))
     assert result.returncode == 2
     assert "is written for version 2 of dyn's API" in result.stderr
 
@@ -44,7 +44,7 @@ def test_a_sampling_default_that_the_backend_does_not_support_fails_the_launch(t
 
 
 def test_invalid_engine_info_fails_the_launch_and_names_the_field(model, tmp_path):
-    env = install(tmp_path, faulty="FAULTY") | {"FAULTS": "no_blocks"}
+    env = install_plugins(tmp_path, faulty="FAULTY") | {"FAULTS": "no_blocks"}
     result = run_dyn("serve", model, "--backend", "faulty", "--port", 0, env=env)
     assert result.returncode == 2
     assert "$.block_size" in result.stderr
@@ -64,7 +64,7 @@ def test_an_untested_engine_version_is_a_warning_at_startup(dated_server):
 def test_a_lora_adapter_is_listed_and_routed_only_to_the_worker_that_has_it(model, tmp_path):
     flags = ("--backend", "adapted", "--step-ms", 0, "--served-model-name", "base")
     flags += ("--dyn-workers", 2, "--dyn-max-restarts", 0)
-    with Server(model, *flags, env=install(tmp_path, adapted="ADAPTED")) as server:
+    with Server(model, *flags, env=install_plugins(tmp_path, adapted="ADAPTED")) as server:
         listed = server.ready().http.get("/v1/models").json()["data"]
         assert [(m["id"], m["parent"]) for m in listed] == [("base", None), ("pirate", "base")]
         for _ in range(3):
@@ -79,7 +79,7 @@ def test_a_lora_adapter_is_listed_and_routed_only_to_the_worker_that_has_it(mode
 
 
 def test_dyn_backends_lists_built_in_backends_and_plugins_as_json(tmp_path):
-    result = run_dyn("backends", "--json", env=install(tmp_path, future="FUTURE"))
+    result = run_dyn("backends", "--json", env=install_plugins(tmp_path, future="FUTURE"))
     found = {backend["name"]: backend for backend in json.loads(result.stdout)}
     assert list(found) == ["vllm", "sglang", "trtllm", "transformers", "sim", "future", "hello"]
     assert found["transformers"]["version"].startswith("5.")
@@ -89,7 +89,7 @@ def test_dyn_backends_lists_built_in_backends_and_plugins_as_json(tmp_path):
 
 
 def test_dyn_backends_shows_which_backends_are_missing_or_broken(tmp_path):
-    text = run_dyn("backends", env=install(tmp_path, future="FUTURE")).stdout
+    text = run_dyn("backends", env=install_plugins(tmp_path, future="FUTURE")).stdout
     assert "vllm: not installed" in text
     assert "future: broken" in text
     assert sys.executable in text

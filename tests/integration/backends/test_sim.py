@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.server import text_of
+from tests.support.server import join_text
 
 
 def test_the_default_reply_is_64_words(sim):
@@ -34,4 +34,4 @@ def test_a_token_depends_only_on_the_tokens_before_it(sim):
 @pytest.mark.parametrize("tokens_per_step", [1, 3])
 def test_a_scripted_reply_is_streamed_exactly(sim, reply, tokens_per_step):
     with sim.stream(dyn={"sim": {"reply": reply, "tokens_per_step": tokens_per_step}}) as events:
-        assert text_of(events) == reply
+        assert join_text(events) == reply

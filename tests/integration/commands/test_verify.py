@@ -3,7 +3,7 @@ import pytest
 from dyn_cli.commands.verify import command
 from dyn_cli.commands.verify.checks import caching
 from tests.support.cli import invoke_dyn
-from tests.support.plugins import install
+from tests.support.plugins import install_plugins
 from tests.support.server import run_dyn
 from tests.support.verify import verify
 
@@ -18,7 +18,7 @@ NO_XGRAMMAR = ("--dyn-grammar-backend", "llguidance")
 @pytest.fixture
 def plugins(tmp_path, monkeypatch):
     """The environment in which both `dyn verify` and its server find the test backends."""
-    env = install(tmp_path, faulty="FAULTY", boastful="BOASTFUL")
+    env = install_plugins(tmp_path, faulty="FAULTY", boastful="BOASTFUL")
     monkeypatch.syspath_prepend(tmp_path)
     return env
 

@@ -12,7 +12,7 @@ import trustme
 
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, say
 from tests.support.models import copy_model
-from tests.support.server import HELLO, Server, events_of, run_dyn, text_of, wait_until
+from tests.support.server import HELLO, Server, join_text, read_events, run_dyn, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -171,8 +171,8 @@ class TestSglangsFlags:
 
     def test_a_stream_has_usage_and_the_preferred_length_by_default(self, server):
         body = {"messages": HELLO, "stream": True}
-        *chunks, last, _ = events_of(server.http.post("/v1/chat/completions", json=body))
-        assert (len(text_of(chunks).split()), last["usage"]["completion_tokens"]) == (2, 2)
+        *chunks, last, _ = read_events(server.http.post("/v1/chat/completions", json=body))
+        assert (len(join_text(chunks).split()), last["usage"]["completion_tokens"]) == (2, 2)
 
     def test_the_preferred_length_is_not_a_cap(self, server):
         assert server.chat(max_tokens=5).json()["usage"]["completion_tokens"] == 5

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.chats import CLOCK, WEATHER, script
 from tests.support.in_process import InProcessServer
-from tests.support.server import HELLO, text_of, wait_until
+from tests.support.server import HELLO, join_text, wait_until
 
 LOW_LIMITS = {
     "max-body-size": "8KiB",
@@ -135,9 +135,9 @@ def test_an_unused_connection_is_closed_without_a_response(server):
 @pytest.mark.slow
 def test_a_full_queue_is_a_429_with_retry_after(server):
     with ExitStack() as stack:
-        stack.enter_context(server.unanswered("/v1/completions", **ENDLESS))
+        stack.enter_context(server.unread_request("/v1/completions", **ENDLESS))
         wait_until(lambda: server.total("engine_running") == 64)
-        stack.enter_context(server.unanswered(messages=HELLO, n=2))
+        stack.enter_context(server.unread_request(messages=HELLO, n=2))
         wait_until(lambda: server.total("active_requests") == 66)
         response = server.chat()
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
@@ -160,14 +160,14 @@ def test_a_client_that_never_reads_loses_its_connection(server):
             line for line in server.http.get("/metrics").text.split() if "/v1/chat/" in line
         )
 
-    with server.unanswered(messages=HELLO, ignore_eos=True, n=64, stream=True):
+    with server.unread_request(messages=HELLO, ignore_eos=True, n=64, stream=True):
         wait_until(was_dropped)
 
 
 def test_a_clients_text_cannot_inject_events_headers_or_log_lines(sim):
     text = "a\r\n\r\ndata: [DONE]\n\n\x1b[2J\x00"
     with sim.stream(**script(text), **{"canary\n\x1b[2J": 1}) as events:
-        assert text_of(events) == text
+        assert join_text(events) == text
     response = sim.http.get("/canary%0d%0aset-cookie:1", headers={"x-request-id": "a b"})
     assert (response.status_code, "set-cookie" in response.headers) == (404, False)
     assert response.headers["x-request-id"] != "a b"

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.support.server import HELLO, events_of
+from tests.support.server import HELLO, read_events
 
 TEXT = "a 雪b🦊 ok"
 SCRIPT = {"dyn": {"sim": {"reply": TEXT, "tokens_per_step": 2}}}
@@ -29,7 +29,7 @@ def test_completion_offsets_count_characters_across_chunks(sim):
     whole = sim.complete("Hi", logprobs=0, **SCRIPT).json()["choices"][0]["logprobs"]
     assert (whole["tokens"][-1], whole["text_offset"][-1]) == (" ok", TEXT.index(" ok"))
     assert whole["top_logprobs"][0] == {"a": math.log(0.5)}
-    *events, _ = events_of(sim.complete("Hi", logprobs=0, stream=True, **SCRIPT))
+    *events, _ = read_events(sim.complete("Hi", logprobs=0, stream=True, **SCRIPT))
     offsets = [n for event in events for n in event["choices"][0]["logprobs"]["text_offset"]]
     assert offsets == whole["text_offset"]
 

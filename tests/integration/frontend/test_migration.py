@@ -6,11 +6,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.chaos import chaos
+from benchmarks.chaos import run_chaos
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, hermes, script
 from tests.support.in_process import InProcessServer
-from tests.support.plugins import POISON, TRAP, install
-from tests.support.server import Server, text_of, wait_until
+from tests.support.plugins import CRASH_PROMPT, HANG_PROMPT, install_plugins
+from tests.support.server import Server, join_text, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def chat_despite_signal(server, signal_number, **fields):
     with ThreadPoolExecutor() as client:
         response = client.submit(server.chat, **fields)
         wait_until(lambda: server.total("engine_running"))
-        server.strike(signal_number)
+        server.signal_busy_worker(signal_number)
         return response.result()
 
 
@@ -48,7 +48,7 @@ class TestTwoWorkers:
 
     @pytest.fixture
     def server(self, shared_server):
-        shared_server.wait_until_healed()
+        shared_server.wait_until_all_ready()
         yield shared_server
         shared_server.wait_until_idle()
 
@@ -59,7 +59,7 @@ class TestTwoWorkers:
         migrations = sum(server.model()["moves"].values())
         with server.stream(**fields) as events:
             start = [next(events) for _ in range(8)]
-            server.strike(signal_number)
+            server.signal_busy_worker(signal_number)
             *rest, migrated_usage, _ = events
         assert sum(server.model()["moves"].values()) > migrations
         assert collect_choices(start + rest) == collect_choices(expected)
@@ -87,14 +87,14 @@ class TestAnEngineThatCannotResume:
     @pytest.fixture(scope="class")
     @staticmethod
     def shared_server(model, tmp_path_factory):
-        env = install(tmp_path_factory.mktemp("plugin"), fragile="FRAGILE")
+        env = install_plugins(tmp_path_factory.mktemp("plugin"), fragile="FRAGILE")
         flags = ("--backend", "fragile", *ALWAYS_RESTART, "--dyn-progress-timeout", 1)
         with Server(model, *flags, "--dyn-drain-timeout", 0, env=env) as server:
             yield server.ready()
 
     @pytest.fixture
     def server(self, shared_server):
-        shared_server.wait_until_healed()
+        shared_server.wait_until_all_ready()
         return shared_server
 
     def test_a_stream_waits_for_the_only_worker_and_drains_use_up_no_attempts(self, server):
@@ -102,8 +102,8 @@ class TestAnEngineThatCannotResume:
         expected = server.chat(**fields).json()["choices"][0]["message"]["content"]
         with server.stream(**fields) as events:
             for signal_number in (signal.SIGKILL, *[signal.SIGTERM] * 3):
-                server.strike(signal_number)
-            assert text_of(events) == expected
+                server.signal_busy_worker(signal_number)
+            assert join_text(events) == expected
 
     def test_a_grammar_starts_over_if_nothing_was_sent(self, server):
         expected = server.chat(**CONSTRAINED).json()
@@ -113,7 +113,7 @@ class TestAnEngineThatCannotResume:
 
     def test_a_grammar_that_was_partly_sent_ends_with_an_error(self, server):
         with server.stream(**CONSTRAINED, after=4) as events:
-            server.strike()
+            server.signal_busy_worker()
             *_, error, done = events
         assert "in the middle of a grammar" in error["error"]["message"]
         assert done == "[DONE]"
@@ -123,15 +123,15 @@ class TestAnEngineThatCannotResume:
         with ExitStack() as stack:
             others = [stack.enter_context(server.stream(**LONG)) for _ in range(3)]
             for _ in range(2):
-                assert server.complete(POISON).status_code == 500
-            assert [len(text_of(events).split()) for events in others] == [150] * 3
+                assert server.complete(CRASH_PROMPT).status_code == 500
+            assert [len(join_text(events).split()) for events in others] == [150] * 3
         assert server.workers()[0]["restarts"] == restarts + 3
 
     def test_an_engine_without_progress_is_replaced(self, server):
         with server.stream(**LONG) as events:
-            with server.unanswered("/v1/completions", prompt=TRAP):
+            with server.unread_request("/v1/completions", prompt=HANG_PROMPT):
                 wait_until(lambda: server.total("active_requests") == 2)
-            assert len(text_of(events).split()) == 150
+            assert len(join_text(events).split()) == 150
         assert "made no progress" in server.log
 
 
@@ -146,6 +146,6 @@ def test_requests_wait_for_a_restart_for_only_so_long(card):
 
 
 def test_no_request_is_lost_under_random_faults():
-    report = chaos(requests=1000, faults=6, workers=4, seed=0)
+    report = run_chaos(requests=1000, faults=6, workers=4, seed=0)
     assert not any(report["problems"].values()), report
     assert report["moves"]["crash"]

@@ -84,7 +84,7 @@ class TestAClientThatDisconnects:
     @staticmethod
     def send(server, prompt_tokens, stream):
         fields = {"max_tokens": 8192 - prompt_tokens, "ignore_eos": True, "stream": stream}
-        return server.unanswered("/v1/completions", prompt=[5] * prompt_tokens, **fields)
+        return server.unread_request("/v1/completions", prompt=[5] * prompt_tokens, **fields)
 
     @pytest.mark.parametrize("stream", [True, False])
     @pytest.mark.parametrize(

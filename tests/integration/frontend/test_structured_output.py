@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.chats import CLOCK, TOOL_TEMPLATE, WEATHER, hermes, script, tool
-from tests.support.constraints import NEEDS_LLGUIDANCE, PERSON, forced, json_schema
+from tests.support.constraints import NEEDS_LLGUIDANCE, PERSON, force_tool, json_schema
 from tests.support.server import HELLO, run_dyn, wait_until
 
 NEEDS_XGRAMMAR = {"type": "object", "propertyNames": {"enum": ["a"]}, "minProperties": 1}
@@ -91,7 +91,7 @@ def test_a_response_that_is_cut_off_ends_with_length(server):
 
 
 @pytest.mark.parametrize(
-    ("tool_choice", "finish"), [(forced("get_weather"), "stop"), ("required", "tool_calls")]
+    ("tool_choice", "finish"), [(force_tool("get_weather"), "stop"), ("required", "tool_calls")]
 )
 def test_a_forced_calls_arguments_are_just_the_object(server, tool_choice, finish):
     reply = script(hermes("get_weather", city="Oslo"))
@@ -102,7 +102,7 @@ def test_a_forced_calls_arguments_are_just_the_object(server, tool_choice, finis
 
 
 def test_a_call_can_be_forced_on_a_model_with_no_format(sim):
-    choice = read_choice(sim.chat(tools=[CLOCK, STRICT], tool_choice=forced("greet")))
+    choice = read_choice(sim.chat(tools=[CLOCK, STRICT], tool_choice=force_tool("greet")))
     (call,) = choice["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), PERSON)
 
@@ -224,7 +224,7 @@ def nest_schema(depth):
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos cannot be combined"),
         ({"guided_regex": "a", "tools": [CLOCK]}, "could also match a tool call"),
         ({"tool_choice": "required"}, "there are no tools"),
-        ({"tools": [CLOCK], "tool_choice": forced("gone")}, "'gone', which is not in tools"),
+        ({"tools": [CLOCK], "tool_choice": force_tool("gone")}, "'gone', which is not in tools"),
         ({"tools": [CLOCK, CLOCK]}, "Two tools"),
     ],
 )

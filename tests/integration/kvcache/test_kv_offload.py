@@ -8,7 +8,14 @@ from itertools import count
 import pytest
 
 from tests.support.server import run_dyn, wait_until
-from tests.support.tiers import ask, counted, disk_flags, overlap, prompt_of, wait_for_count
+from tests.support.tiers import (
+    complete_greedily,
+    disk_flags,
+    explain_overlap,
+    make_prompt,
+    sum_tier_stat,
+    wait_for_tier_stat,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -19,15 +26,15 @@ _seeds = count()
 
 def make_new_prompts(number):
     """Return prompts that no test has sent yet, each of ten full blocks and one more token."""
-    return [prompt_of(next(_seeds), 161) for _ in range(number)]
+    return [make_prompt(next(_seeds), 161) for _ in range(number)]
 
 
 def compute_and_save(server, prompts, tier, **fields):
     """Send uncached prompts one by one, waiting until each is in `tier`. Return the prompts."""
     for prompt in prompts:
-        saved_before = counted(server, tier, "saved_blocks")
-        assert ask(server, prompt, **fields)[1] == 0
-        wait_for_count(server, tier, "saved_blocks", saved_before + 10)
+        saved_before = sum_tier_stat(server, tier, "saved_blocks")
+        assert complete_greedily(server, prompt, **fields)[1] == 0
+        wait_for_tier_stat(server, tier, "saved_blocks", saved_before + 10)
     return prompts
 
 
@@ -55,21 +62,21 @@ def server(start_sim, disk_dir):
 
 
 def test_evicted_prefixes_are_loaded_from_host_memory_and_from_disk(server):
-    host_loads = counted(server, "host", "loaded_blocks")
+    host_loads = sum_tier_stat(server, "host", "loaded_blocks")
     on_disk, in_host, _ = compute_and_save(server, make_new_prompts(3), "disk")
-    assert overlap(server, on_disk) == {"device": 0, "open": 0, "host": 0, "disk": 160}
-    assert overlap(server, in_host) == {"device": 16, "open": 0, "host": 144, "disk": 0}
-    assert ask(server, in_host)[1] == ask(server, on_disk)[1] == 160
-    wait_for_count(server, "host", "loaded_blocks", host_loads + 19)
+    assert explain_overlap(server, on_disk) == {"device": 0, "open": 0, "host": 0, "disk": 160}
+    assert explain_overlap(server, in_host) == {"device": 16, "open": 0, "host": 144, "disk": 0}
+    assert complete_greedily(server, in_host)[1] == complete_greedily(server, on_disk)[1] == 160
+    wait_for_tier_stat(server, "host", "loaded_blocks", host_loads + 19)
 
 
 def test_metrics_count_what_the_disk_saves_and_loads(server):
     names = ("dyn_tier_saved_blocks_total", "dyn_tier_loaded_bytes_total")
     saved_blocks, loaded_bytes = (read_disk_metric(server, name) for name in names)
-    host_loads = counted(server, "host", "loaded_blocks")
+    host_loads = sum_tier_stat(server, "host", "loaded_blocks")
     on_disk, *_ = compute_and_save(server, make_new_prompts(3), "disk")
-    ask(server, on_disk)
-    wait_for_count(server, "host", "loaded_blocks", host_loads + 10)
+    complete_greedily(server, on_disk)
+    wait_for_tier_stat(server, "host", "loaded_blocks", host_loads + 10)
     after = [read_disk_metric(server, name) for name in names]
     assert after == [saved_blocks + 30, loaded_bytes + 10 * 1024]
 
@@ -81,18 +88,18 @@ def test_a_request_with_another_cache_salt_loads_nothing(server):
 
 def test_a_request_for_prompt_logprobs_loads_nothing(server):
     in_host, _ = compute_and_save(server, make_new_prompts(2), "disk")
-    assert ask(server, in_host, prompt_logprobs=0)[1] == 0
+    assert complete_greedily(server, in_host, prompt_logprobs=0)[1] == 0
 
 
 def test_a_failing_disk_is_reported_and_fails_no_request(server, disk_dir):
-    errors = counted(server, "disk", "errors")
+    errors = sum_tier_stat(server, "disk", "errors")
     obstacle = disk_dir / "dyn-kv-v1/draft"
     obstacle.mkdir()
     try:
         evicted, *_ = compute_and_save(server, make_new_prompts(3), "host")
-        assert overlap(server, evicted)["disk"] == 0
-        assert ask(server, evicted)[1] == 0
-        wait_for_count(server, "disk", "errors", errors + 4)  # the first block of each request
+        assert explain_overlap(server, evicted)["disk"] == 0
+        assert complete_greedily(server, evicted)[1] == 0
+        wait_for_tier_stat(server, "disk", "errors", errors + 4)  # the first block of each request
         server.wait_for_log(f"The disk cache in {disk_dir} failed")
     finally:
         obstacle.rmdir()
@@ -124,8 +131,8 @@ def test_the_disk_cache_survives_a_killed_server(start_sim, tmp_path):
     with start_sim(*flags) as killed:  # leaving the block sends SIGKILL
         (prompt,) = compute_and_save(killed.ready(), make_new_prompts(1), "disk")
     with start_sim(*flags) as restarted:
-        assert overlap(restarted.ready(), prompt)["disk"] == 160
-        assert ask(restarted, prompt)[1] == 160
+        assert explain_overlap(restarted.ready(), prompt)["disk"] == 160
+        assert complete_greedily(restarted, prompt)[1] == 160
         assert restarted.stop() == 0
 
 
@@ -134,9 +141,9 @@ def test_one_worker_loads_from_disk_what_another_saved(start_sim, tmp_path):
     with start_sim(*flags, *disk_flags(tmp_path)) as server:
         (prompt,) = make_new_prompts(1)
         compute_and_save(server.ready(), [prompt], "disk", dyn={"worker": "worker-0"})
-        wait_until(lambda: counted(server, "host", "capacity_blocks") == 400)  # of 1 KiB each
+        wait_until(lambda: sum_tier_stat(server, "host", "capacity_blocks") == 400)  # of 1 KiB each
         wait_until(lambda: server.total("disk_blocks") == 4 * 10)
-        assert ask(server, prompt, dyn={"worker": "worker-1", "dp_rank": 1})[1] == 160
+        assert complete_greedily(server, prompt, dyn={"worker": "worker-1", "dp_rank": 1})[1] == 160
 
 
 def test_the_router_picks_the_worker_whose_host_memory_has_the_prefix(start_sim):
@@ -157,7 +164,7 @@ def test_concurrent_requests_through_a_tiny_host_tier_keep_their_output(start_si
     prompts = make_new_prompts(20)
 
     def generate(prompt):
-        return ask(server, prompt, max_tokens=60)[0]
+        return complete_greedily(server, prompt, max_tokens=60)[0]
 
     with (
         start_sim(*flags, "--dyn-kv-host-blocks", 14, *disk_flags(tmp_path)) as server,
@@ -166,8 +173,8 @@ def test_concurrent_requests_through_a_tiny_host_tier_keep_their_output(start_si
         server.ready()
         first, second, third = (list(threads.map(generate, prompts)) for _ in range(3))
         assert first == second == third
-        wait_for_count(server, "disk", "loaded_blocks", 10)
-        assert counted(server, "disk", "errors") == 0
+        wait_for_tier_stat(server, "disk", "loaded_blocks", 10)
+        assert sum_tier_stat(server, "disk", "errors") == 0
 
 
 def test_an_unwritable_disk_directory_fails_the_launch(start_sim, tmp_path):

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.server import HELLO, free_port, is_running, text_of, wait_until
+from tests.support.server import HELLO, free_port, is_running, join_text, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ class TestStopping:
                     assert server.chat().status_code == 503
                     assert not server.ready_file.exists()
                     *tokens, done = events
-                assert (len(text_of(tokens).split()), done) == (95, "[DONE]")
+                assert (len(join_text(tokens).split()), done) == (95, "[DONE]")
             assert server.exit_status() == 0
             assert list_leftover_files(server) == set()
 
@@ -263,7 +263,7 @@ class TestStallTimeout:
             "--step-ms",
             600_000,
         )
-        with start_sim(*flags) as server, server.ready().unanswered(messages=HELLO):
+        with start_sim(*flags) as server, server.ready().unread_request(messages=HELLO):
             (subprocess,) = psutil.Process(server.workers()[0]["pid"]).children()
             subprocess.suspend()
             server.wait_for_log(f"its engine's process {subprocess.pid} is stopped. Restarting it.")

@@ -98,7 +98,7 @@ class TestFallback:
     def test_a_frozen_helper_holds_up_nothing_else_and_a_dead_one_is_replaced(self, server):
         helper = psutil.Process(*server.model()["helper_pids"])
         helper.suspend()
-        with server.unanswered(messages=HELLO):
+        with server.unread_request(messages=HELLO):
             assert server.complete([1, 2, 3]).status_code == 200
             helper.kill()
             assert server.chat().status_code == 200

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support.load import under_load
-from tests.support.server import Server, text_of
+from tests.support.server import Server, join_text
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ def test_pools_serve_by_name_and_requests_migrate_between_those_of_one_model(con
         assert server.chat(model="blue").headers["x-dyn-worker"] == "worker-2"
         assert "a, b, pool-2" in server.command("scale", 2).stderr
         with under_load(server):
-            server.strike()
+            server.signal_busy_worker()
         configure(pools=[*pools[:2], {"served-model-name": "green"}])
         assert server.command("reload").returncode == 0
         statuses = [server.chat(model=name).status_code for name in ("red", "green", "blue")]
@@ -95,7 +95,7 @@ def test_a_reload_reorders_shortens_and_removes_under_open_streams(configure):
             pools = [green, red | {"max-model-len": 3000, "step-ms": 0}]
             configure(pools=pools, dyn_drain_timeout=0.1, step_ms=50)
             assert server.command("reload").returncode == 0
-            assert 2900 < len(text_of(shortened).split()) < 3000
+            assert 2900 < len(join_text(shortened).split()) < 3000
             assert "blue is no longer served" in list(cut)[-2]["error"]["message"]
         assert server.chat(max_tokens=1).json()["model"] == "green"
         assert sorted(worker["model"] for worker in server.workers()) == ["green", "red"]

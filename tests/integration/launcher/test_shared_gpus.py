@@ -41,7 +41,7 @@ def test_two_models_and_two_workers_share_a_gpu_and_start_in_turn(model, tmp_pat
 
         psutil.Process(workers[0]["pid"]).kill()
         wait_until(lambda: any(worker["restarts"] for worker in server.workers()))
-        server.wait_until_healed()
+        server.wait_until_all_ready()
         assert server.command("reload").returncode == 0
         seen = [
             psutil.Process(w["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for w in server.workers()

@@ -7,7 +7,7 @@ from dyn_cli.backends import sim
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.planning.interpreter import Installation
-from tests.support.plugins import DATED, install
+from tests.support.plugins import DATED, install_plugins
 
 
 @pytest.mark.parametrize(
@@ -19,14 +19,14 @@ from tests.support.plugins import DATED, install
     ],
 )
 def test_an_unusable_plugin_is_rejected(tmp_path, monkeypatch, target, message):
-    install(tmp_path, future=target)
+    install_plugins(tmp_path, future=target)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ConfigError, match=message):
         load_backend("future")
 
 
 def test_two_plugins_with_the_same_name_are_rejected(tmp_path, monkeypatch):
-    install(tmp_path, hello="FAULTY")  # the example backend is installed too
+    install_plugins(tmp_path, hello="FAULTY")  # the example backend is installed too
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ConfigError, match="are registered as the hello backend"):
         load_backend("hello")

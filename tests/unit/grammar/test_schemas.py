@@ -18,7 +18,7 @@ from dyn_cli.core.grammar import (
     SequenceRule,
 )
 from tests.support.data import data_file
-from tests.support.grammars import Compiled, of_schema
+from tests.support.grammars import CompiledGrammar, make_json_constraint
 
 for_every_library = pytest.mark.parametrize("library", GRAMMAR_BACKENDS)
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -81,7 +81,7 @@ def test_no_invalid_case_of_the_json_schema_test_suite_is_allowed(library):
     accepted = 0
     for group in (group for file in files for group in json.loads(file.read_bytes())):
         schema = group["schema"]
-        grammar = Compiled.if_accepted(library, of_schema(schema))
+        grammar = CompiledGrammar.if_accepted(library, make_json_constraint(schema))
         if grammar:
             accepted += 1
             for case in group["tests"]:
@@ -96,7 +96,8 @@ def test_no_invalid_case_of_the_json_schema_test_suite_is_allowed(library):
 @for_every_library
 def test_random_outputs_of_tricky_schemas_are_valid(library):
     grammars = [
-        (Compiled.if_accepted(library, of_schema(schema)), schema) for schema in TRICKY_SCHEMAS
+        (CompiledGrammar.if_accepted(library, make_json_constraint(schema)), schema)
+        for schema in TRICKY_SCHEMAS
     ]
     assert sum(grammar is not None for grammar, _ in grammars) >= 8
     for grammar, schema in grammars:
@@ -123,7 +124,7 @@ def test_random_outputs_of_tricky_schemas_are_valid(library):
     ],
 )  # fmt: skip
 def test_the_schemas_that_generators_write_are_enforced(library, schema, valid, invalid):
-    grammar = Compiled(library, of_schema(schema))
+    grammar = CompiledGrammar(library, make_json_constraint(schema))
     for indent in (None, 2):
         assert grammar.admits(json.dumps(valid, ensure_ascii=False, indent=indent))
     assert not grammar.admits(json.dumps(invalid))
@@ -131,7 +132,9 @@ def test_the_schemas_that_generators_write_are_enforced(library, schema, valid, 
 
 @for_every_library
 def test_json_whitespace_is_limited(library):
-    grammar = Compiled(library, of_schema(object_schema(properties={"a": INTEGER})))
+    grammar = CompiledGrammar(
+        library, make_json_constraint(object_schema(properties={"a": INTEGER}))
+    )
     assert not grammar.admits('{"a":' + " " * 100 + "1}")
 
 
@@ -155,7 +158,7 @@ def test_json_whitespace_is_limited(library):
     ],
 )
 def test_regex_choice_ebnf_and_subschema_constraints_are_enforced(library, rule, valid, invalid):
-    grammar = Compiled(library, rule)
+    grammar = CompiledGrammar(library, rule)
     assert grammar.admits(valid)
     assert not grammar.admits(invalid)
 
@@ -164,18 +167,21 @@ def test_regex_choice_ebnf_and_subschema_constraints_are_enforced(library, rule,
 @pytest.mark.parametrize(
     ("rule", "reason"),
     [
-        (of_schema({"$ref": "http://127.0.0.1:9/s.json"}), "dyn fetches nothing"),
-        (of_schema({"$ref": "#/$defs/gone"}), "points at nothing"),
-        (of_schema({"items": {"$id": "x", "$ref": "#"}}), "inner .id"),
-        (of_schema({"properties": {"a": {"uniqueItems": True}}}), "uniqueItems, at #/properties/a"),
-        (of_schema({"oneOf": [INTEGER, {"minimum": 2}]}), "oneOf"),
-        (of_schema({"type": "text"}), "#/type is not valid"),
-        (of_schema([1]), "must be a schema"),
-        (of_schema(False), "admits no value"),
-        (of_schema({"$ref": "#"}), "."),
+        (make_json_constraint({"$ref": "http://127.0.0.1:9/s.json"}), "dyn fetches nothing"),
+        (make_json_constraint({"$ref": "#/$defs/gone"}), "points at nothing"),
+        (make_json_constraint({"items": {"$id": "x", "$ref": "#"}}), "inner .id"),
+        (
+            make_json_constraint({"properties": {"a": {"uniqueItems": True}}}),
+            "uniqueItems, at #/properties/a",
+        ),
+        (make_json_constraint({"oneOf": [INTEGER, {"minimum": 2}]}), "oneOf"),
+        (make_json_constraint({"type": "text"}), "#/type is not valid"),
+        (make_json_constraint([1]), "must be a schema"),
+        (make_json_constraint(False), "admits no value"),
+        (make_json_constraint({"$ref": "#"}), "."),
         (SequenceRule((LiteralRule("a"), JsonConstraint('{"$ref": "#"}', label="f"))), "^in f, "),
         (EbnfConstraint('start: %json {"type": "array"}'), "%json"),
-        (of_schema(STRING | {"pattern": "^[^]*$"}), "class"),
+        (make_json_constraint(STRING | {"pattern": "^[^]*$"}), "class"),
         (RegexConstraint("(a"), "."),
         (RegexConstraint("(?=a)b"), "look-around"),
         (EbnfConstraint("root ::= missing"), "missing"),
@@ -183,4 +189,4 @@ def test_regex_choice_ebnf_and_subschema_constraints_are_enforced(library, rule,
 )
 def test_a_rejected_constraint_gives_its_reason(library, rule, reason):
     with pytest.raises(InvalidRequest, match=reason):
-        Compiled(library, rule)
+        CompiledGrammar(library, rule)

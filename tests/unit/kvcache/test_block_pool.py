@@ -8,7 +8,7 @@ def cache_prompt(pool, tokens):
     hashes = hash_blocks(tokens, 1, root_hash())
     blocks = pool.acquire(len(tokens))
     for block, block_hash in zip(blocks, hashes, strict=True):
-        pool.remember(block, block_hash)
+        pool.cache_block(block, block_hash)
     pool.release(blocks)
     return hashes
 
@@ -25,7 +25,7 @@ def test_a_hit_is_not_evicted_to_make_room_for_its_own_sequence():
     pool = BlockPool(3)
     hit = pool.match(cache_prompt(pool, [1, 2]))
     assert pool.acquire(2, hit) is None
-    assert pool.free_blocks == 3
+    assert pool.num_free_blocks == 3
     assert pool.acquire(1, hit)[:2] == hit
 
 

@@ -18,7 +18,7 @@ async def spawn(script):
 
 async def test_a_kill_reaches_a_daemon_of_a_frozen_command():
     process = await spawn(f"echo $$; {DAEMON}; exec sleep 600")
-    async with aclosing(process.lines()) as lines:
+    async with aclosing(process.read_lines()) as lines:
         command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]
         command.suspend()
         process.kill()
@@ -29,7 +29,7 @@ async def test_a_kill_reaches_a_daemon_of_a_frozen_command():
 
 async def test_a_daemon_is_killed_when_its_command_ends():
     process = await spawn(f"echo $$; {DAEMON}; exec sleep 600")
-    async with aclosing(process.lines()) as lines:
+    async with aclosing(process.read_lines()) as lines:
         command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]
         command.send_signal(signal.SIGSEGV)
         assert describe_exit(await process.wait()) == "was killed by SIGSEGV"
@@ -39,5 +39,5 @@ async def test_a_daemon_is_killed_when_its_command_ends():
 @pytest.mark.parametrize("status", [0, 3])
 async def test_output_and_status_come_through(status):
     process = await spawn(rf"printf 'a\r\nb\rc\377\n' >&2; printf end; exit {status}")
-    assert [line async for line in process.lines()] == ["a", "b", "c\ufffd", "end"]
+    assert [line async for line in process.read_lines()] == ["a", "b", "c\ufffd", "end"]
     assert await process.wait() == status

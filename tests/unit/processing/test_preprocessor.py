@@ -2,7 +2,7 @@ from tokenizers import Tokenizer, processors
 
 from dyn_cli.api import Chat, Text, default_preprocessor
 from tests.support.chats import say
-from tests.support.models import card_of, copy_model
+from tests.support.models import copy_model, read_card
 
 BOS = 1
 
@@ -13,7 +13,7 @@ def test_a_chat_gets_one_bos_and_so_does_a_raw_prompt(tmp_path):
     tokenizer.post_processor = processors.TemplateProcessing("bos $A", None, [("bos", BOS)])
     tokenizer.enable_truncation(2)  # dyn must ignore this.
     tokenizer.save(file)
-    card = card_of(tmp_path, chat_template="{{ bos_token }}{{ messages[0].content }} you two")
+    card = read_card(tmp_path, chat_template="{{ bos_token }}{{ messages[0].content }} you two")
     encode = default_preprocessor(card).encode
     ids = encode(Chat(messages=[say("user", "Hi")])).token_ids
     assert ids == encode(Text("Hi you two")).token_ids

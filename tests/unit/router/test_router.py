@@ -84,7 +84,11 @@ class TestPrefixMatching:
         cache_prompt(router, TARGETS[0], PROMPT[:30])
         router.apply(TARGETS[0], [BlocksStored(hash_blocks(PROMPT, 10, root_hash())[3:5], "host")])
         mixed, device, host, disk = router.score_targets(TARGETS, PROMPT)
-        assert (mixed.reach["device"], mixed.cached_tokens, disk.cached_tokens) == (30, 50, 100)
+        assert (mixed.matched_tokens["device"], mixed.cached_tokens, disk.cached_tokens) == (
+            30,
+            50,
+            100,
+        )
         assert device.cost < host.cost < disk.cost < mixed.cost
 
     def test_a_target_that_is_added_again_is_unaffected_by_its_old_blocks_and_requests(self):
@@ -109,7 +113,7 @@ class TestPrefixMatching:
         router = make_router(blocks=15, knowledge="predicted")
         for prompt in (PROMPT, [7] * 101):
             route(router, prompt, TARGETS[:1])[1].release()
-        assert router.cached_blocks(TARGETS[0]) == 15
+        assert router.count_cached_blocks(TARGETS[0]) == 15
         assert router.choose(TARGETS[:1], PROMPT).cached_tokens == 50
         assert router.choose(TARGETS[:1], [7] * 101).cached_tokens == 100
 
@@ -145,7 +149,7 @@ class TestPrefixMatching:
                     router.drop(target)
                     router.add(target, 1, 0)
                 held |= {(target, tier): set() for tier in TIERS}
-            assert router.cached_blocks(target, tier) == len(held[target, tier])
+            assert router.count_cached_blocks(target, tier) == len(held[target, tier])
             for candidate in router.score_targets(TARGETS, prompt):
                 device, host, disk = (
                     count_leading_blocks(candidate.target, TIERS[:n], hashes) for n in (1, 2, 3)
@@ -185,9 +189,9 @@ class TestPolicy:
         for _, reservation in sent * 2:  # releasing twice is harmless
             reservation.release()
         assert all(router.get_stats(target).load == TargetLoad() for target in TARGETS)
-        assert [candidate.reach["open"] for candidate in router.score_targets(TARGETS, PROMPT)] == [
-            0
-        ] * 4
+        assert [
+            candidate.matched_tokens["open"] for candidate in router.score_targets(TARGETS, PROMPT)
+        ] == [0] * 4
 
     def test_a_small_burst_computes_its_new_prefix_once(self):
         router, prefix = make_router(), [7] * 4000
@@ -198,7 +202,7 @@ class TestPolicy:
         cache_prompt(router, TARGETS[0], PROMPT)
         _, reservation = route(router, [7] * 1000, TARGETS[:1])
         assert router.choose(TARGETS, PROMPT).target != TARGETS[0]
-        reservation.prefilled()
+        reservation.finish_prefill()
         assert router.choose(TARGETS, PROMPT).target == TARGETS[0]
 
     def test_a_new_prompt_goes_where_it_evicts_nothing(self):
@@ -213,7 +217,7 @@ class TestPolicy:
         for n in range(400):
             target, reservation = route(router, [*PROMPT, n])
             cache_prompt(router, target, PROMPT)
-            reservation.prefilled()
+            reservation.finish_prefill()
             decoding.append(reservation)
             if len(decoding) > 8:
                 decoding.popleft().release()
@@ -246,7 +250,7 @@ class TestPolicy:
                 router = make_router(seed=seed)
                 cache_prompt(router, TARGETS[0], PROMPT)
                 for target in TARGETS:
-                    router.report_others(target, TargetLoad(), other_frontends)
+                    router.update_other_load(target, TargetLoad(), other_frontends)
                 counts.update(route(router, [*PROMPT, *[n] * 20])[0] for n in range(4))
             return counts
 
@@ -259,7 +263,7 @@ class TestPolicy:
     def test_targets_that_other_frontends_have_loaded_are_avoided(self, policy):
         router = make_router(policy)
         for target in TARGETS[:3]:
-            router.report_others(target, TargetLoad(1, 100, 100), 1)
+            router.update_other_load(target, TargetLoad(1, 100, 100), 1)
         assert router.choose(TARGETS, PROMPT).target == TARGETS[3]
 
     @pytest.mark.parametrize("policy", ["kv", "round-robin", "least-loaded"])
@@ -282,8 +286,8 @@ def test_drift_is_reported_once_and_clears_when_predictions_hold_again(actual, w
     router = make_router()
     cache_prompt(router, TARGETS[0], PROMPT)
     candidate, drift = router.choose(TARGETS, PROMPT), router.get_drift(TARGETS[0])
-    assert sum(router.confirm(candidate, actual) for _ in range(96)) == warnings
+    assert sum(router.record_cached_tokens(candidate, actual) for _ in range(96)) == warnings
     assert (drift.predicted_tokens, drift.actual_tokens) == (9600, 96 * actual)
     for _ in range(32):
-        router.confirm(candidate, 100)
-    assert not drift.drifting
+        router.record_cached_tokens(candidate, 100)
+    assert not drift.is_drifting

@@ -17,7 +17,7 @@ from dyn_cli.core.request import (
     join_deltas,
 )
 from dyn_cli.processing.parsers import formats
-from dyn_cli.processing.parsers.parts import OutputStream
+from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from dyn_cli.worker.migration import ResumedOutputStream, build_resumed_request

@@ -21,7 +21,7 @@ from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.worker import runner
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
 from dyn_cli.worker.logprobs import LazyTokenBytes
-from dyn_cli.worker.speculation import SpeculationTally
+from dyn_cli.worker.speculation import SpeculationStats
 from tests.support.chats import CLOCK, hermes
 from tests.support.parsing import get_harness
 
@@ -58,7 +58,7 @@ def run_sequence(card):
             postprocessor=postprocessor,
             structured_outputs=None,
             token_bytes=LazyTokenBytes(card),
-            speculation=SpeculationTally(logs=False),
+            speculation=SpeculationStats(logs=False),
             log_outputs=logs,
             log_deltas=logs,
         )

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.chats import script
-from tests.support.server import events_of
+from tests.support.server import read_events
 
 PROMPT = "The 雪 is"
 
@@ -20,7 +20,7 @@ def test_the_prompt_comes_first_with_its_logprobs(sim):
     assert scores["text_offset"][-2:] == [len(PROMPT), len(f"{PROMPT} cold")]
 
     chunks = [
-        e["choices"][0] for e in list(events_of(sim.complete(PROMPT, stream=True, **fields)))[:-1]
+        e["choices"][0] for e in list(read_events(sim.complete(PROMPT, stream=True, **fields)))[:-1]
     ]
     assert "".join(chunk["text"] for chunk in chunks) == choice["text"]
     assert {name: [v for c in chunks for v in c["logprobs"][name]] for name in scores} == scores

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.chats import script
-from tests.support.server import HELLO, Server, events_of
+from tests.support.server import HELLO, Server, read_events
 
 
 def invoke(server, inputs="Once", reply=None, stream=None, step=1, **parameters):
@@ -134,7 +134,7 @@ def test_serving_properties_can_turn_on_tgis_format(model, tmp_path):
     )
     with Server("--config", config, "--backend", "sim", "--step-ms", 0) as server:
         (body,) = invoke(server.ready(), reply="a b").json()
-        first, last = events_of(invoke(server, reply="a b", stream=True))
+        first, last = read_events(invoke(server, reply="a b", stream=True))
     assert (body["generated_text"], body["details"]["generated_tokens"]) == ("a b", 2)
     assert set(first["token"]) == {"id", "text", "logprob", "special"}
     assert (first["generated_text"], last["generated_text"]) == (None, "a b")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dyn_cli.core.request import Sampling
 from dyn_cli.frontend.protocols.openai.request import ChatBody
 from tests.support.chats import script
-from tests.support.server import HELLO, text_of
+from tests.support.server import HELLO, join_text
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -60,7 +60,7 @@ def test_prompt_lists_and_n_give_one_choice_each(sim):
 def test_five_stop_strings_work_streamed_and_whole(sim):
     fields = {"stop": ["v", "w", "x", "y", "END"], **script("go END more")}
     with sim.stream(**fields) as events:
-        assert text_of(events) == "go "
+        assert join_text(events) == "go "
     (choice,) = sim.chat(**fields).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("go ", "stop")
 

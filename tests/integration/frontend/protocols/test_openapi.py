@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.chats import CLOCK, WEATHER, hermes, script
 from tests.support.openapi import check
-from tests.support.server import HELLO, events_of, typed_events_of
+from tests.support.server import HELLO, read_events, read_typed_events
 
 REPLY = f"<think>Hm.</think>Wait.{hermes('get_time')}{hermes('get_weather', city='雪')}"
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in (CLOCK, WEATHER)]
@@ -33,7 +33,7 @@ def test_chat_completions_match_the_schema(agent_sim, fields, usage):
 @pytest.mark.parametrize("fields", [{}, {"logprobs": 2, "n": 2}, {"echo": True, "logprobs": 1}])
 def test_completions_match_the_schema(agent_sim, fields):
     """The description allows no null in two places where OpenAI's own server sends one."""
-    chunks = list(events_of(agent_sim.complete("Once upon", stream=True, **fields)))[:-1]
+    chunks = list(read_events(agent_sim.complete("Once upon", stream=True, **fields)))[:-1]
     for body in (agent_sim.complete("Once upon", **fields).json(), *chunks):
         for choice in body["choices"]:
             choice["finish_reason"] = choice["finish_reason"] or "stop"  # before a stream's end
@@ -56,7 +56,7 @@ def test_completions_match_the_schema(agent_sim, fields):
 def test_responses_match_the_schema(agent_sim, fields):
     body = {"input": HELLO, **fields}
     check(agent_sim.http.post("/v1/responses", json=body).json(), "Response")
-    events = typed_events_of(agent_sim.http.post("/v1/responses", json=body | {"stream": True}))
+    events = read_typed_events(agent_sim.http.post("/v1/responses", json=body | {"stream": True}))
     for event in events:
         check(event, "ResponseStreamEvent")
     assert [event["sequence_number"] for event in events] == list(range(len(events)))

@@ -7,7 +7,7 @@ import pytest
 from dyn_cli.core.request import Delta, ToolCallDelta
 from tests.support.chats import WEATHER, hermes, script
 from tests.support.in_process import InProcessServer
-from tests.support.server import HELLO, typed_events_of
+from tests.support.server import HELLO, read_typed_events
 
 FUNCTION = WEATHER["function"]
 OSLO, ROME = {"city": "Oslo"}, {"city": "Rome"}
@@ -32,7 +32,7 @@ def read_responses_items(server, stream, **fields):
     response = server.http.post("/v1/responses", json=body | fields)
     if not stream:
         return response.json()["output"]
-    events = typed_events_of(response)
+    events = read_typed_events(response)
     return [event["item"] for event in events if event["type"] == "response.output_item.done"]
 
 

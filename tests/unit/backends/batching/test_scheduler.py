@@ -7,7 +7,7 @@ import pytest
 from dyn_cli.backends.batching.scheduler import (
     BatchScheduler,
     SampledToken,
-    ScheduledRequest,
+    ScheduledSequence,
     SchedulerConfig,
 )
 from dyn_cli.core.request import Request, Sampling
@@ -21,7 +21,7 @@ def make_scheduler(**changes):
 
 def add_sequence(scheduler, prompt, max_tokens=4, salt=None, **sampling):
     sampling = Sampling(max_tokens=max_tokens, **sampling)
-    seq = ScheduledRequest(
+    seq = ScheduledSequence(
         Request(id="r", token_ids=prompt, sampling=sampling, cache_salt=salt), list(prompt)
     )
     scheduler.add(seq)
@@ -101,7 +101,7 @@ def test_every_sequence_sees_its_own_kv_through_sharing_eviction_preemption_and_
         mirror.apply(scheduler.pool.take_events())
 
     assert all(seq.num_generated == seq.request.sampling.max_tokens for seq in set(seqs) - aborted)
-    assert scheduler.pool.free_blocks == 10
+    assert scheduler.pool.num_free_blocks == 10
     assert len(scheduler.pool.match(mirror.snapshot()[0].hashes)) == len(mirror) > 0
 
 

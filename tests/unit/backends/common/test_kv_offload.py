@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dyn_cli.backends.common.kv_offload import check_identity, with_cache_identity
+from dyn_cli.backends.common.kv_offload import check_cache_identity, with_cache_identity
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity
 
@@ -20,10 +20,10 @@ def test_a_file_that_a_setting_names_is_identified_by_its_contents(launch, tmp_p
     scales.write_text("1")
     settings = {"quantization_param_path": str(scales)}
     before = with_cache_identity(launch, "engine", settings, weights=scales)
-    check_identity(before)
+    check_cache_identity(before)
     scales.write_text("22")
     with pytest.raises(ConfigError, match="changed while it was being loaded"):
-        check_identity(before)
+        check_cache_identity(before)
     after = with_cache_identity(launch, "engine", settings, weights=scales)
     assert before.identity["quantization_param_path"] != after.identity["quantization_param_path"]
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from msgspec.structs import replace
 
-from dyn_cli.backends.common.vocabulary import build_grammar_vocabulary
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.sim import BACKEND
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import InvalidRequest, MigrationFailed
@@ -16,7 +16,7 @@ from dyn_cli.core.request import Request, Sampling
 from dyn_cli.grammar.libraries import compile_grammar, load_library
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from tests.support.constraints import PERSON
-from tests.support.grammars import of_schema
+from tests.support.grammars import make_json_constraint
 
 # The tests share one engine, whose asyncio objects belong to one event loop.
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -31,7 +31,9 @@ def engine(card, tmp_path_factory):
 @pytest.fixture(scope="module")
 def json_request(card, engine):
     vocabulary = build_grammar_vocabulary(card, engine.info.vocab_size)
-    source = compile_grammar(load_library("llguidance", vocabulary), of_schema(PERSON), vocabulary)
+    source = compile_grammar(
+        load_library("llguidance", vocabulary), make_json_constraint(PERSON), vocabulary
+    )
     sampling = Sampling(max_tokens=500, stop_token_ids=tuple(card.eos_token_ids))
     return Request(
         id="r", token_ids=[5, 6], sampling=sampling, grammar=Grammar("llguidance", source)

@@ -12,7 +12,7 @@ from dyn_cli.backends.transformers import BACKEND
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.request import Request, Sampling
-from tests.support.models import card_of
+from tests.support.models import read_card
 from tests.support.tiny_models import greedy, make_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ SMALL_BATCHES = ("--block-size", "4", "--max-num-batched-tokens", "16")
 @asynccontextmanager
 async def run_engine(directory, *args):
     launch = EngineLaunch(
-        ["--model", str(directory), *args], card_of(directory), directory, lambda _: None
+        ["--model", str(directory), *args], read_card(directory), directory, lambda _: None
     )
     engine = BACKEND.start(launch)
     task = asyncio.create_task(engine.run(lambda *_: None))

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from dyn_cli.backends.batching.scheduler import ScheduledRequest
+from dyn_cli.backends.batching.scheduler import ScheduledSequence
 from dyn_cli.backends.transformers.sampler import sample
 from dyn_cli.core.request import Request, Sampling
 
@@ -15,7 +15,7 @@ PROBABILITIES = [0.1, 0.5, 0.15, 0.25]
 def sample_token(prompt=(0,), generated=(), **sampling):
     request = Request(id="r", token_ids=list(prompt), sampling=Sampling(max_tokens=9, **sampling))
     return sample(
-        torch.tensor(PROBABILITIES).log(), ScheduledRequest(request, [*prompt, *generated])
+        torch.tensor(PROBABILITIES).log(), ScheduledSequence(request, [*prompt, *generated])
     )
 
 

@@ -11,7 +11,7 @@ from dyn_cli.core.request import ChatContext, Request, Sampling, join_deltas
 from dyn_cli.processing.preprocessor import default_preprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from tests.support.chats import CLOCK, TOOL_TEMPLATE, WEATHER, call, calls_of, hermes, say
-from tests.support.models import card_of
+from tests.support.models import read_card
 
 pytestmark = pytest.mark.slow  # they import transformers
 
@@ -34,13 +34,13 @@ HISTORY = [
     ids=["text", "parts", "calls", "continued"],
 )
 def test_the_preprocessor_agrees_with_dyns(model, source, template):
-    card = card_of(model, chat_template=template)
+    card = read_card(model, chat_template=template)
     processor = BACKEND.preprocessor(card).encode(source)
     assert processor.token_ids == default_preprocessor(card).encode(source).token_ids
 
 
 def test_tools_reach_the_template_and_bad_history_is_rejected(model):
-    processor = BACKEND.preprocessor(card_of(model, chat_template=TOOL_TEMPLATE))
+    processor = BACKEND.preprocessor(read_card(model, chat_template=TOOL_TEMPLATE))
     prompt = processor.encode(Chat(messages=HISTORY, tools=[CLOCK]))
     assert "Does get_time." in processor.decode(prompt.token_ids)
     with pytest.raises(InvalidRequest, match="TensorRT-LLM rejects this chat"):

@@ -7,7 +7,7 @@ from dyn_cli.backends.trtllm import BACKEND
 from dyn_cli.backends.trtllm.settings import read_settings
 from dyn_cli.config.engine_flags import remove_server_flags
 from dyn_cli.config.options import is_dyn_option
-from dyn_cli.config.sources import EngineFlag, flag_name
+from dyn_cli.config.sources import EngineFlag, normalize_flag_name
 from dyn_cli.core.errors import ConfigError
 
 
@@ -29,7 +29,9 @@ def options(*args):
     return read_settings(args)[0].options
 
 
-@pytest.mark.parametrize("flag", [flag for flag in FLAGS if not is_dyn_option(flag_name(flag))])
+@pytest.mark.parametrize(
+    "flag", [flag for flag in FLAGS if not is_dyn_option(normalize_flag_name(flag))]
+)
 def test_each_flag_of_the_engines_server_has_an_effect_a_notice_or_a_reason(
     flag, tmp_path, monkeypatch
 ):

@@ -65,10 +65,10 @@ async def test_a_late_frontend_learns_the_cache_and_the_other_frontends_load(car
         await until(lambda: count_cached_tokens(first) == 96)
         async with connected_client(card, address) as (_, late):
             assert count_cached_tokens(late) == 96
-            await until(lambda: late.get_stats(RANK).others == TargetLoad(1, 0, 100))
-            assert first.get_stats(RANK).others == TargetLoad()
+            await until(lambda: late.get_stats(RANK).other_load == TargetLoad(1, 0, 100))
+            assert first.get_stats(RANK).other_load == TargetLoad()
             client.close_stream(stream_id, finished=False)
-            await until(lambda: late.get_stats(RANK).others == TargetLoad())
+            await until(lambda: late.get_stats(RANK).other_load == TargetLoad())
 
 
 async def test_a_restarted_worker_has_an_empty_cache_and_its_new_block_size(card, address):

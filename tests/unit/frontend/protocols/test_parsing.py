@@ -12,7 +12,7 @@ from dyn_cli.processing.preprocessor import default_preprocessor
 from tests.support.chats import API_SETTINGS, CLOCK, WEATHER, call, say
 from tests.support.conversations import CHAT, MESSAGES, RESPONSES
 from tests.support.data import template
-from tests.support.models import card_of
+from tests.support.models import read_card
 from tests.support.server import HELLO
 
 
@@ -41,7 +41,7 @@ def assert_rejected(parse, fields, param, words):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "mistral_nemo", "glm4moe"])
 def test_one_conversation_has_the_same_prompt_in_every_api(model, name):
-    preprocessor = default_preprocessor(card_of(model, chat_template=template(name)))
+    preprocessor = default_preprocessor(read_card(model, chat_template=template(name)))
     requests = chat(**CHAT), responses(**RESPONSES), messages(**MESSAGES)
     first, *others = (preprocessor.encode(request.sources[0]).token_ids for request in requests)
     assert others == [first, first]
@@ -49,7 +49,7 @@ def test_one_conversation_has_the_same_prompt_in_every_api(model, name):
 
 
 def test_instructions_and_a_developer_item_become_one_leading_system_message(model):
-    preprocessor = default_preprocessor(card_of(model, chat_template=template("qwen3_5_think")))
+    preprocessor = default_preprocessor(read_card(model, chat_template=template("qwen3_5_think")))
     request = responses(instructions="One.", input=[say("developer", "Two."), *HELLO])
     text = preprocessor.decode(preprocessor.encode(request.sources[0]).token_ids)
     assert text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>\n<|im_start|>user")

@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from dyn_cli.kvcache.disk.access import WRITE_CHUNK_BYTES as CHUNK
-from dyn_cli.kvcache.disk.access import make_private, write_file
+from dyn_cli.kvcache.disk.filesystem import WRITE_CHUNK_BYTES as CHUNK
+from dyn_cli.kvcache.disk.filesystem import make_private, write_file
 
 
 def reject_direct_io(descriptor, command, flags, real_fcntl=fcntl.fcntl):

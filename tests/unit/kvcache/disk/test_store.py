@@ -17,8 +17,8 @@ import pytest
 
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk import store as store_module
-from dyn_cli.kvcache.disk.access import lock_directory, write_file
 from dyn_cli.kvcache.disk.block_file import NO_HASH, BlockHeader, DamagedBlock
+from dyn_cli.kvcache.disk.filesystem import lock_directory, write_file
 from dyn_cli.kvcache.disk.identity import compute_space_id
 from dyn_cli.kvcache.disk.index import compute_footprint
 from dyn_cli.kvcache.disk.store import DiskStore
@@ -48,7 +48,7 @@ def write_prompt(store, prompt, limit_blocks=100):
 def list_prefixes(store):
     """Return the prefixes that have a file, and check that the index has as many blocks."""
     keys = {bytes.fromhex(path.stem) for path in store.root.glob(f"{SPACE.hex()}/*.kv")}
-    assert sum(usage.blocks for usage in store.usage()) == len(keys)
+    assert sum(usage.blocks for usage in store.list_spaces()) == len(keys)
     return sorted(key.rstrip(b".").decode() for key in keys)
 
 
@@ -70,14 +70,14 @@ def test_a_block_file_in_the_documented_version_1_format_is_read(store):
 
     assert store.poll_changes(compute_space_id(about)).router_hashes == {b"k" * 16: b"l" * 16}
     parts = [memoryview(bytearray(size)) for size in (1, 2)]
-    block_file.read_payload(store.path((space, b"k" * 16)), parts)
+    block_file.read_payload(store.get_path((space, b"k" * 16)), parts)
     assert parts == [b"a", b"bc"]
 
 
 def test_any_change_to_a_block_file_is_detected(store):
     write_prompt(store, "ab")
-    path = store.path(make_id("a"))
-    good, another_block = path.read_bytes(), store.path(make_id("ab")).read_bytes()
+    path = store.get_path(make_id("a"))
+    good, another_block = path.read_bytes(), store.get_path(make_id("ab")).read_bytes()
     flipped = (good[:n] + bytes([good[n] ^ 1]) + good[n + 1 :] for n in range(len(good)))
     truncated = (good[:n] for n in range(len(good)))
     for bad in (*flipped, *truncated, good + b"\0", another_block):
@@ -133,7 +133,7 @@ def test_a_failed_write_leaves_nothing_behind(store, monkeypatch, number):
 
     write_prompt(store, "a")
     monkeypatch.setattr(store_module, "write_file", write_half_and_fail)
-    for attempt in (lambda: write_prompt(store, "ab"), store.probe):
+    for attempt in (lambda: write_prompt(store, "ab"), store.check_writable):
         with pytest.raises(OSError, match=os.strerror(number)):
             attempt()
     assert list_prefixes(store) == ["a"]
@@ -200,7 +200,7 @@ def test_reconcile_indexes_valid_files_that_have_no_row_and_deletes_damaged_ones
     write_prompt(store, "a")
     for path, contents in files.items():
         path.write_bytes(contents)
-    store.path(make_id("abc")).write_bytes(b"torn")
+    store.get_path(make_id("abc")).write_bytes(b"torn")
     store.reconcile()
     assert list_prefixes(store) == ["a", "ab"]
 
@@ -224,7 +224,7 @@ def test_evicting_and_clearing_delete_only_the_stores_own_files(store, tmp_path)
     user_files = [tmp_path / "a.kv", store.root / "notes", store.root / SPACE.hex() / "mine.txt"]
     for path in user_files:
         path.write_text("mine")
-    named_like_a_block = store.path(make_id("directory"))
+    named_like_a_block = store.get_path(make_id("directory"))
     named_like_a_block.mkdir()
     write_prompt(store, "x", limit_blocks=1)
     store.clear()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, hash_blocks, root_hash
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.events.mirror import CacheMirror
-from dyn_cli.router.prefix_index import PrefixIndex, depth_of
+from dyn_cli.router.prefix_index import PrefixIndex, get_depth
 
 NEEDED_BLOCKS = {1: 3, 2: 1}  # a sliding window and a Mamba state
 PROMPTS = [hash_blocks([0, 1, 2, 3, last, 5], 1, root_hash()) for last in (4, 9)]
@@ -39,7 +39,7 @@ def test_a_match_ends_at_the_last_block_where_every_group_can_resume(changes):
     index = PrefixIndex()
     index.needs_checkpoints = 0b101  # slot 1 has only full attention; slot 2 gets a snapshot
     for prompt in PROMPTS:
-        tracker.learn_chain(None, prompt)
+        tracker.record_parents(None, prompt)
         mirror.apply([BlocksStored(prompt)])
         for bit in (0b01, 0b10):
             index.apply(bit, BlocksStored(prompt))
@@ -59,4 +59,4 @@ def test_a_match_ends_at_the_last_block_where_every_group_can_resume(changes):
         index.apply(0b100, event)
     for prompt in PROMPTS:
         found, expected = index.overlap(prompt)["device"], find_longest_hit(prompt, held)
-        assert [depth_of(slot, found) for slot in range(3)] == [expected, 6, expected]
+        assert [get_depth(slot, found) for slot in range(3)] == [expected, 6, expected]

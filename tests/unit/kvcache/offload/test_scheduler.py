@@ -13,7 +13,7 @@ from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity, TierReport
 from dyn_cli.ipc.channel import receive_blocking
 from dyn_cli.kvcache.disk import block_file
 from dyn_cli.kvcache.disk import tier as disk_tier
-from dyn_cli.kvcache.events.publisher import REPORTS
+from dyn_cli.kvcache.events.publisher import REPORT_SOCKET_NAME
 from dyn_cli.kvcache.offload.startup import open_offload_scheduler
 from dyn_cli.kvcache.offload.transfer_worker import TransferWorker
 from tests.support.server import wait_until
@@ -114,7 +114,7 @@ def open_engine(host, disk_dir=None, disk=LARGE_DISK, **fields):
             disk_dir=disk_dir and str(disk_dir),
             **fields,
         )
-        listener = socket.create_server(config.path(REPORTS), family=socket.AF_UNIX)
+        listener = socket.create_server(config.path(REPORT_SOCKET_NAME), family=socket.AF_UNIX)
         stack.enter_context(listener)
         caches = [FakeDeviceCache(size) for size in BLOCK_BYTES_BY_RANK]
         transfer_workers = [
@@ -352,5 +352,5 @@ def test_random_requests_through_tiny_tiers_load_only_the_right_bytes(tmp_path, 
                 engine.scheduler.finish(n - 5)
             if n % 10 == 1:
                 for transfer_worker in engine.transfer_workers:
-                    transfer_worker.saves_so_far().result()
+                    transfer_worker.watch_pending_saves().result()
     assert loaded

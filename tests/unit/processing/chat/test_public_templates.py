@@ -12,7 +12,7 @@ from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.model_support import inspect_model_support
 from tests.support.chats import CLOCK, WEATHER, call, calls_of, parse_chat, say, tool, typed
 from tests.support.data import data_file, template
-from tests.support.models import card_of, model_dir
+from tests.support.models import model_dir, read_card
 from tests.support.parsing import get_harness
 
 # The tool-call and reasoning formats that dyn must detect in each template.
@@ -40,7 +40,7 @@ RESULT = say("tool", "Snow.", tool_call_id="abcDEF123")
 
 @functools.cache
 def get_card(name):
-    return card_of(model_dir(), chat_template=template(name))
+    return read_card(model_dir(), chat_template=template(name))
 
 
 @functools.cache

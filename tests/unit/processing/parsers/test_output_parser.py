@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from dyn_cli.core.request import ChatContext, Decoding, Delta, ToolCallDelta, join_deltas
+from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.formats import (
     REASONING_FORMATS,
     TOOL_FORMATS,
@@ -15,7 +16,6 @@ from dyn_cli.processing.parsers.formats import (
     iter_markup,
 )
 from dyn_cli.processing.parsers.output_parser import build_output_parser
-from dyn_cli.processing.parsers.parts import DeltaBuilder
 from tests.support.chats import CLOCK, WEATHER, hermes
 from tests.support.parsing import TWO_CALLS, get_harness, list_in_order
 

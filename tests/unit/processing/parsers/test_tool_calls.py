@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_tool_format
 from tests.support.chats import calls_of, hermes, tool
-from tests.support.models import card_of, copy_model
+from tests.support.models import copy_model, read_card
 from tests.support.parsing import (
     TIME_CALL,
     TWO_CALLS,
@@ -173,6 +173,6 @@ def test_special_tokens_are_skipped_unless_they_are_markers(tmp_path):
     tokenizer = Tokenizer.from_file(file)
     tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"])
     tokenizer.save(file)
-    harness = ParserHarness(card_of(tmp_path), "mistral", "mistral")
+    harness = ParserHarness(read_card(tmp_path), "mistral", "mistral")
     parsed = harness.parse("[THINK]Hm.[/THINK]<|im_start|>[TOOL_CALLS]get_time[ARGS]{}")
     assert summarize(parsed) == ("Hm.", "", [TIME_CALL], "tool_calls")

@@ -22,7 +22,7 @@ from dyn_cli.processing.structured_output.constrained_output import ConstrainedO
 from dyn_cli.processing.structured_output.layout import build_output_layout
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from tests.support.chats import calls_of, hermes
-from tests.support.grammars import Compiled, of_schema
+from tests.support.grammars import CompiledGrammar, make_json_constraint
 from tests.support.parsing import WEATHER_CALL, list_in_order
 
 every_library = pytest.mark.parametrize("library", GRAMMAR_BACKENDS)
@@ -66,7 +66,7 @@ class LayoutHarness:
         self.layout = build_output_layout(
             structured, card, ChatContext(), get_reasoning_format(reasoning), prompt
         )
-        self.grammar = Compiled(library, build_grammar_rule(self.layout))
+        self.grammar = CompiledGrammar(library, build_grammar_rule(self.layout))
 
     def begin(self):
         return ConstrainedOutputStream(self.layout, CodePointDetokenizer())
@@ -115,7 +115,7 @@ def test_the_grammar_allows_a_formats_usual_call(card, library, tool_format, req
     [
         {"calls": allow_calls(required=True)},
         {"calls": allow_calls()},
-        {"calls": allow_calls(), "content": of_schema(CONTENT)},
+        {"calls": allow_calls(), "content": make_json_constraint(CONTENT)},
     ],
     ids=["required", "auto", "with content"],
 )
@@ -148,7 +148,9 @@ class TestReasoning:
     def test_reasoning_is_unconstrained_but_content_is_constrained(
         self, card, library, prompt, reasoning, disallowed
     ):
-        harness = LayoutHarness(card, library, None, "qwen3", prompt, content=of_schema(CONTENT))
+        harness = LayoutHarness(
+            card, library, None, "qwen3", prompt, content=make_json_constraint(CONTENT)
+        )
         output = harness.parse(reasoning + self.JSON_CONTENT)
         assert (output.reasoning, output.content) == (
             "{Hm." if reasoning else "",
@@ -175,7 +177,9 @@ class TestReasoning:
         assert harness.parse_allowed("Hm.</think>\n\n\n a").content == "\n a"
 
     def test_harmony_channels_are_separated(self, card, library):
-        harness = LayoutHarness(card, library, None, "gpt_oss", content=of_schema(CONTENT))
+        harness = LayoutHarness(
+            card, library, None, "gpt_oss", content=make_json_constraint(CONTENT)
+        )
         reasoning = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         output = harness.parse_allowed(reasoning + '<|channel|>final<|message|>{"a": "b"}')
         assert (output.reasoning, output.content) == ("Hm.", '{"a": "b"}')
@@ -254,8 +258,8 @@ class TestToolCalls:
 @pytest.mark.parametrize(
     ("constraints", "text"),
     [
-        ({"content": of_schema(CONTENT)}, '{"a": "'),
-        ({"content": of_schema(CONTENT)}, r'{"\u0061": 1}'),
+        ({"content": make_json_constraint(CONTENT)}, '{"a": "'),
+        ({"content": make_json_constraint(CONTENT)}, r'{"\u0061": 1}'),
         ({"content": ChoiceConstraint(("yes",))}, "ye"),
         ({"calls": allow_calls(required=True)}, '{"name": "get", "arguments": {'),
     ],
