@@ -158,6 +158,7 @@ VLLM = RealEngine(
         "VLLM_TARGET_DEVICE": "cpu",
         "CUDA_VISIBLE_DEVICES": None,  # an empty one makes vLLM expect Triton
         "VLLM_NO_USAGE_STATS": "1",
+        "TORCHDYNAMO_DISABLE": "1",  # --enforce-eager leaves parts of the sampler compiled
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding reserves a core, and there may be only two
