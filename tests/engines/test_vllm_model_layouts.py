@@ -116,7 +116,7 @@ def test_sliding_window_models_load_offloaded_blocks(tmp_path, layout):
         assert sum(cached for _, cached in again) >= 192 * len(prompts) // 2
 
         for prompt in prompts:  # clients that disconnect while their blocks are being loaded
-            with server.unoutputed("/v1/completions", prompt=prompt, max_tokens=200):
+            with server.unanswered("/v1/completions", prompt=prompt, max_tokens=200):
                 pass
         assert [complete_greedily(server, prompt, 40)[0] for prompt in prompts] == expected
         server.wait_until_idle()

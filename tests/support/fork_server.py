@@ -129,8 +129,11 @@ def _take_over_from_proxy(request, fds, set_by_imports):
     for spare, number in zip(spares, request["fds"], strict=True):
         os.dup2(spare, number)
         os.close(spare)
-    os.environ.clear()
-    os.environ.update(set_by_imports | request["env"])
+    # Change only what differs. The engines' setproctitle needs the original environment's memory.
+    env = set_by_imports | request["env"]
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env.items() - os.environ.items())
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None  # read TMPDIR again
     os.chdir(request["cwd"])

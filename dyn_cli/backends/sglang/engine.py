@@ -16,12 +16,7 @@ from dyn_cli.backends.common.zmq_events import KvEventSubscriber
 from dyn_cli.backends.sglang import BACKEND
 from dyn_cli.backends.sglang.sampling import build_generate_kwargs, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import (
-    EngineDied,
-    InvalidRequest,
-    LaunchError,
-    RequestError,
-)
+from dyn_cli.core.errors import EngineDied, InvalidRequest, LaunchError, RequestError
 from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.request import EngineOutput, Request, Sampling
 from dyn_cli.core.tasks import wait_all, wait_first

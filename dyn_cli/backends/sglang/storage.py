@@ -41,6 +41,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         self.publishes_kv_events = config.pp_size == 1 and config.dcp_size == 1
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        """Open the disk tier, now that the layout of the host tier's pages is known."""
         config, parallel = self._config, get_parallel()
         self._pool = pool = mem_pool_host
         dp_rank = (parallel.dp_rank or 0) * parallel.attn_dp_size + parallel.attn_dp_rank
@@ -68,6 +69,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         self._publisher.start()
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        """Reject a model that has other pools beside its KV pool, such as Mamba state."""
         with record_config_error(self._offload):
             if host_pool_name != PoolName.KV:
                 raise build_offload_error(
@@ -78,6 +80,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
         return _to_disk_key(key) in self._disk and not self._disk.is_stalled
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        """Return how many of the leading pages are on disk, and mark them as recently used."""
         found = list(takewhile(self.exists, keys))
         if found:
             self._disk.touch(_to_disk_key(found[-1]))
@@ -86,6 +89,7 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_get_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
+        """Read pages from disk into the host tier, and return which reads succeeded."""
         results = []
         for batch in _split_batches(len(keys)):
             pages = {n: self._pool.get_dummy_flat_data_page() for n in batch}
@@ -94,25 +98,23 @@ class DynStorage(HiCacheStorage):  # type: ignore[misc]
             }
             for n, read in reads.items():
                 if read.result():
-                    self._pool.set_from_flat_data_page(
-                        self._get_host_index(host_indices, n), pages[n]
-                    )
+                    index = self._get_host_index(host_indices, n)
+                    self._pool.set_from_flat_data_page(index, pages[n])
                 results.append(read.result())
         return results
 
     def batch_set_v1(
         self, keys: list[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
+        """Write consecutive pages from the host tier to disk, and return which writes succeeded."""
         page_metadata = (extra_info.extra_info or {}).get("kv_event_metadata") or {}
         parent = _to_disk_key(extra_info.prefix_keys[-1]) if extra_info.prefix_keys else NO_HASH
         label, results = self._disk.get_router_hash(parent), []
         for batch in _split_batches(len(keys)):
             writes: list[Future[bool]] = []
             for n in batch:
-                key, label = (
-                    _to_disk_key(keys[n]),
-                    _compute_label(page_metadata.get(keys[n]), label),
-                )
+                key = _to_disk_key(keys[n])
+                label = _compute_label(page_metadata.get(keys[n]), label)
                 page = _as_bytes(self._pool.get_data_page(self._get_host_index(host_indices, n)))
                 # SGLang offers each page only once, so keep it even if its parent is missing.
                 writes.append(self._disk.write(key, parent, label, [page], needs_parent=False))

@@ -183,7 +183,6 @@ def _count_requests(step: Mapping[str, Any]) -> tuple[int, int]:
     """Count running and waiting requests. The ranks' shared queue is in the first rank's row."""
     batch = step.get("inflightBatchingStats") or {}
     if all(name in batch for name in (*_RUNNING_KEYS, *_WAITING_KEYS)):
-        return sum(batch[name] for name in _RUNNING_KEYS), sum(
-            batch[name] for name in _WAITING_KEYS
-        )
+        running = sum(batch[name] for name in _RUNNING_KEYS)
+        return running, sum(batch[name] for name in _WAITING_KEYS)
     return step.get("numActiveRequests", 0), step.get("numQueuedRequests", 0)

@@ -128,16 +128,16 @@ def _should_pass_to_engine(name: str, value: Any, rule: Refused | None) -> bool:
     return True
 
 
-def _check_fields(arguments: Mapping[str, Any]) -> None:
+def _check_fields(kwargs: Mapping[str, Any]) -> None:
     """Raise if the engine rejects the value of a single field.
 
     Checks that span several fields may need the model or a GPU, so they are left to the worker.
     """
     with suppress(RuntimeError, OSError, AssertionError):
         try:
-            TorchLlmArgs(**{**arguments, "model": "not-yet-known", "skip_tokenizer_init": True})
+            TorchLlmArgs(**{**kwargs, "model": "not-yet-known", "skip_tokenizer_init": True})
         except ValueError as error:
-            if any(item["loc"] and item["loc"][0] in arguments for item in _list_errors(error)):
+            if any(item["loc"] and item["loc"][0] in kwargs for item in _list_errors(error)):
                 raise to_config_error(error) from error
 
 

@@ -27,7 +27,8 @@ class VllmPostprocessor:
     def __init__(self, card: ModelCard) -> None:
         # dyn imports the plugins itself, because vLLM's loader only logs a failed import.
         # Both flags may name the same file, which is then imported once.
-        for plugin, flag in {plugin: flag for flag, plugin in card.parser_plugins.items()}.items():
+        flags_by_plugin = {plugin: flag for flag, plugin in card.parser_plugins.items()}
+        for plugin, flag in flags_by_plugin.items():
             import_parser_plugin(flag, plugin)
         tool_parser, reasoning_parser = resolve_parser_names(
             card,
@@ -128,6 +129,7 @@ class _VllmStreamParser:
         )
         self._parser.set_prompt_token_ids(self._prompt)
         self.body = self._parser.adjust_request(body)
+        """The chat request as the parser adjusted it, which may turn off `skip_special_tokens`."""
 
     def parse(
         self, text: str, token_ids: list[int], builder: DeltaBuilder, *, finished: bool

@@ -49,7 +49,7 @@ def test_bad_options_end_the_launch_before_any_worker(model, tmp_path):
 
 def test_the_engines_death_fails_the_launch(model, tmp_path):
     env = TRTLLM_ENV | {"TRTLLM_STAND_IN_CRASH_FILE": tmp_path / "crash"}
-    with Server(model, "--backend", "trtllm", env=env) as server:
+    with Server(model, "--backend", "trtllm", "--dyn-max-restarts", 0, env=env) as server:
         with server.ready().stream(after=2, ignore_eos=True, max_tokens=8000) as events:
             (tmp_path / "crash").touch()
             assert any("error" in event for event in list(events)[-2:])

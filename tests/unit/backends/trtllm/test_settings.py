@@ -119,7 +119,7 @@ def test_the_probe_leaves_checks_that_need_the_tokenizer_to_the_worker():
         ("kv_cache_config: 3", "must hold keys and values"),
         ("kv_cache_config: {kv_events_config: {a: 1}}", "router needs it"),
         ("kv_cache_config: {event_buffer_max_size: 0}", "router needs it"),
-        ("env_overrides: {CUDA_VISIBLE_DEVICES: '0'}", "dyn gives each worker its GPUs"),
+        ("env_overrides: {CUDA_VISIBLE_DEVICES: '0'}", "--dyn-gpus"),
         ("trust_remote_code: true", "Pass it as --trust-remote-code"),
         ("reasoning_parser: qwen3", "Pass it as --reasoning-parser"),
         ("backend: _autodeploy", "pytorch backend"),

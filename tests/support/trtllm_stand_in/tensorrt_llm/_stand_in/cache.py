@@ -36,7 +36,9 @@ class Cache:
         wanted, parent, matched = prompt[:-1], None, 0
         while children := self._children.get((parent, salt)):
             rest = wanted[matched : matched + self._size]
-            shared, parent = max((_shared(self._blocks[h].tokens, rest), h) for h in children)
+            shared, parent = max(
+                (_count_common_prefix(self._blocks[h].tokens, rest), h) for h in children
+            )
             if shared < self._size:
                 return matched + shared * self._config.enable_partial_reuse
             matched += shared
@@ -98,5 +100,5 @@ class Cache:
             self._queue.append(json.dumps(event | {"data": {"type": kind, **data}}))
 
 
-def _shared(ours, theirs):
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))))
+def _count_common_prefix(first, second):
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))

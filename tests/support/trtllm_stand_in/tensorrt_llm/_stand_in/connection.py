@@ -79,7 +79,7 @@ class Connection:
 
     def decode(self, sequence):
         request = self._requests[sequence]
-        request._tokens.append(sequence.answer[-1])
+        request._tokens.append(sequence.output_ids[-1])
         self._allocate(request)
         last = len(request._tokens) - 1
         self._step(request, last, last, last + 1)

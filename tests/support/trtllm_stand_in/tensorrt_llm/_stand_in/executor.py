@@ -82,7 +82,7 @@ class Executor:
     def _problem(self, prompt, params, dp_rank, salt):
         bias, vocab_size = params.embedding_bias, self._model.vocab_size
         problems = {
-            "the prompt leaves no room for an answer": len(prompt) >= self._max_seq_len,
+            "the prompt leaves no room for any output": len(prompt) >= self._max_seq_len,
             "a token id is out of range": not 0 <= min(prompt) <= max(prompt) < vocab_size,
             "embedding_bias must have one value for each token": bias is not None
             and bias.shape != (vocab_size,),
@@ -142,7 +142,7 @@ class Executor:
             prompt, response = sequence.prompt, sequence.unsent
             if sequence.result.request_id in self._cancelled:
                 response.finish_reason = "cancelled"
-            elif sequence.answer:
+            elif sequence.output_ids:
                 if self._connection:
                     self._connection.decode(sequence)
                 accepted.append(sequence.decode(draft_length))
@@ -159,7 +159,7 @@ class Executor:
                 batch.remove(sequence)
                 if self._connection:
                     self._connection.finish(sequence)
-                cache.store((prompt + sequence.answer)[:-1], sequence.salt)
+                cache.store((prompt + sequence.output_ids)[:-1], sequence.salt)
             if response.finish_reason or self._is_due(sequence):
                 sequence.send()
         drafts = {
@@ -177,6 +177,6 @@ class Executor:
 
     def _is_due(self, sequence):
         return sequence.result.request_id in self._streaming and (
-            len(sequence.answer) == 1
+            len(sequence.output_ids) == 1
             or len(sequence.unsent.token_ids) >= self._args.stream_interval
         )

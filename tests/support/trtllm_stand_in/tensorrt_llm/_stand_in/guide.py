@@ -7,8 +7,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 
 @cache
-def _tokenizer(folder, eos):
-    return LLTokenizer(Path(folder, "tokenizer.json").read_text(), eos_token=eos)
+def _tokenizer(directory, eos):
+    return LLTokenizer(Path(directory, "tokenizer.json").read_text(), eos_token=eos)
 
 
 class Guide:

@@ -26,7 +26,7 @@ class Sequence:
         self.salt = salt
         self.priority = priority
         self.dp_rank = dp_rank
-        self.answer = []
+        self.output_ids = []
         self.unsent = Response()
         self._model = model
         self._params = params
@@ -44,7 +44,7 @@ class Sequence:
         self._generate()
         if (alternatives := self._params.prompt_logprobs) is not None:
             # As in the real engine, reused tokens have no logits, which misaligns the others.
-            targets = [*self.prompt[1:], self.answer[0]]
+            targets = [*self.prompt[1:], self.output_ids[0]]
             self.unsent.prompt_logprobs = [
                 logprobs(self._model.logits(context), token_id, alternatives)
                 for context, token_id in zip(contexts[cached_tokens:], targets, strict=False)
@@ -70,7 +70,7 @@ class Sequence:
         params, response = self._params, self.unsent
         logits = self._model.logits(self._context)
         token_id = self._sampler.draw(self.guide.restrict(logits) if self.guide else logits)
-        self.answer.append(token_id)
+        self.output_ids.append(token_id)
         if self.guide:
             self.guide.accept(token_id)
         self._context = self._model.extend(self._context, token_id)
@@ -82,5 +82,5 @@ class Sequence:
         response.token_ids.append(token_id)
         if params.logprobs is not None:
             response.logprobs.append(logprobs(logits, token_id, params.logprobs))
-        if len(self.answer) >= self._max_tokens:
+        if len(self.output_ids) >= self._max_tokens:
             response.finish_reason = "length"

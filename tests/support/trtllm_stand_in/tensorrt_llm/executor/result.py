@@ -21,7 +21,7 @@ class CompletionOutput:
 class GenerationResult:
     """A result that each iteration updates and yields again. Leaving the loop aborts nothing.
 
-    The real one can be awaited, which waits for the whole answer. That is never what dyn wants.
+    The real result can be awaited, which waits for the whole output. dyn must never do that.
     """
 
     def __init__(self, request_id, cancel):
