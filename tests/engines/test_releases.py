@@ -45,7 +45,7 @@ class ReleaseTests:
 
     def test_the_release_is_one_that_dyn_supports(self, server, launch):
         assert server.workers()[0]["engine"]["version"].startswith(launch.version)
-        assert "`dyn verify`" not in server.log  # which the warning about a release recommends
+        assert "is made for version" not in server.log
 
     def test_an_evicted_prompt_is_loaded_again(self, server, launch):
         for n, prompt in enumerate(PROMPTS, 1):

@@ -277,7 +277,7 @@ class TestVllmProcessors(ServingTests):
     @staticmethod
     def server(from_transformers):
         flags = (*ENGINE_PROCESSORS, "--chat-template", TEMPLATE, "--max-model-len", 1024)
-        with VLLM.serve(model_dir(weights=True), *flags) as server:
+        with VLLM.serve(model_dir(weights=True), "--dyn-workers", 2, *flags) as server:
             yield server
 
 
@@ -323,5 +323,5 @@ class TestSglangProcessors(ServingTests):
     def server(from_transformers):
         flags = (*ENGINE_PROCESSORS, "--chat-template", TEMPLATE, "--context-length", 1024)
         flags += ("--dyn-grammar-backend", "xgrammar")
-        with SGLANG.serve(model_dir(weights=True), *flags) as server:
+        with SGLANG.serve(model_dir(weights=True), "--dyn-workers", 2, *flags) as server:
             yield server

@@ -33,7 +33,7 @@ def test_the_engines_environment_lacks_dyn():
         (["--lora-modules", "a=b"], "needs --enable-lora"),
         (["--served-model-name", "a", "--enable-lora", "--lora-modules", "a=b"], "named a"),
         (["--runner", "pooling"], "only text generation"),
-        (["--", "--tokenizer", "other"], "--tokenizer"),
+        (["--", "--tokenizer", "other"], "dyn must see --tokenizer too"),
         (["--no-disable-log-stats", "--max-model-len", "99999"], "max_position_embeddings=8192"),
     ],
 )

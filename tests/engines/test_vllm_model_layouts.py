@@ -62,12 +62,19 @@ def test_without_full_attention_the_router_predicts_what_vllm_reuses(tmp_path, l
         assert "cannot be placed" not in server.log
 
 
-@pytest.mark.parametrize("layout", ["full and window", "full and mamba"])
-def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path, layout):
-    model, system = make_layout(tmp_path, layout), make_prompt(0, 200)
-    first, second, third = (system + make_prompt(n, 130) for n in (1, 2, 3))
-    set_end_tokens(tmp_path, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
-    with serve(tmp_path, *SMALL_CACHE, "--enable-prefix-caching") as server:
+class TestHybridModels:
+    @pytest.fixture(scope="class", params=["full and window", "full and mamba"])
+    @staticmethod
+    def launch(request, tmp_path_factory):
+        directory = tmp_path_factory.mktemp("model")
+        model = make_layout(directory, request.param)
+        set_end_tokens(directory, in_configs=[0, 2], in_tokenizer="<|endoftext|>")
+        with serve(directory, *SMALL_CACHE, "--enable-prefix-caching") as server:
+            yield server, model
+
+    def test_the_router_counts_only_the_prefixes_that_vllm_can_resume(self, launch):
+        server, model = launch
+        first, second, third = (make_prompt(0, 200) + make_prompt(n, 130) for n in (1, 2, 3))
         output, _ = complete_greedily(server, first, 40)
         assert output[:6] == greedy(model, first, 6)
         counts = []
@@ -76,22 +83,29 @@ def test_on_a_hybrid_model_the_router_counts_only_what_vllm_can_resume(tmp_path,
             counts.append(count_cached_tokens(server, prompt))
         assert [expected for expected, _ in counts] == [reused for _, reused in counts]
         assert (counts[0], counts[2], counts[3]) == ((320, 320), (0, 0), (192, 192))
+        assert "cannot be placed" not in server.log
 
-        for n in range(
-            10, 60
-        ):  # these prompts evict the first prompt's blocks, and not all at once
+    def test_the_routers_count_stays_exact_while_prompts_are_evicted(self, launch):
+        server, _ = launch
+        # These prompts overflow the cache, so each evicts part of an earlier one.
+        for n in range(10, 60):
             complete_greedily(server, make_prompt(n, 330), 1)
             if n % 5 == 0:
                 wait_for_events(server, f"after {n}")
-                expected, reused = count_cached_tokens(
-                    server, make_prompt(max(10, n - n // 3), 330)
-                )
+                earlier_prompt = make_prompt(max(10, n - n // 3), 330)
+                expected, reused = count_cached_tokens(server, earlier_prompt)
                 assert expected == reused
         assert "cannot be placed" not in server.log
 
-        for backend in ("llguidance", "xgrammar"):
-            check_every_end_token_ends_a_grammar(server, backend, [0, 2])
-            check_whitespace_is_limited(server, backend)
+    @pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+    def test_every_end_token_ends_a_grammar(self, launch, backend):
+        server, _ = launch
+        check_every_end_token_ends_a_grammar(server, backend, [0, 2])
+
+    @pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+    def test_json_whitespace_is_limited(self, launch, backend):
+        server, _ = launch
+        check_whitespace_is_limited(server, backend)
 
 
 @pytest.mark.parametrize("layout", ["window", "full and window"])
@@ -116,7 +130,7 @@ def test_sliding_window_models_load_offloaded_blocks(tmp_path, layout):
         assert sum(cached for _, cached in again) >= 192 * len(prompts) // 2
 
         for prompt in prompts:  # clients that disconnect while their blocks are being loaded
-            with server.unanswered("/v1/completions", prompt=prompt, max_tokens=200):
+            with server.unread_request("/v1/completions", prompt=prompt, max_tokens=200):
                 pass
         assert [complete_greedily(server, prompt, 40)[0] for prompt in prompts] == expected
         server.wait_until_idle()
