@@ -37,6 +37,12 @@ from tests.support.server import Server, wait_until
 NO_DELAYS = ("--step-ms", 0)
 
 
+async def until(condition, timeout_s=60):
+    async with asyncio.timeout(timeout_s):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
 def build_model_spec(card):
     own = ProcessorChoice("dyn", "it is a test")
     return ModelSpec(

@@ -1,6 +1,7 @@
 """Applies the launcher's commands to the registry: loads models, and connects to their workers."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -81,7 +82,7 @@ class ModelManager:
             model = ServedModel(spec, preprocessor, KvRouter(POLICIES[self._job.router], Random()))
             self._registry.models.append(model)
             self._listener.on_model_added(model)
-        freeze_startup_memory()
+        _freeze_live_objects()
 
     async def drop_model(self, name: str) -> None:
         model = self._get_model(name)
@@ -159,6 +160,8 @@ class ModelManager:
         A model's last worker stays for `--dyn-wait-timeout`, so requests wait for a replacement.
         """
         await asyncio.wait([link.task])
+        if worker.is_listed:  # it has registered again, so etcd will report what became of it
+            return
         if self._links.get(worker.id) is link:
             worker.state, worker.pid = "dead", None
         await self._wait_for(
@@ -213,4 +216,14 @@ async def _load_fast_tokenizer(preprocessor: CachingPreprocessor) -> None:
     thread = ThreadPoolExecutor(1)
     await asyncio.wrap_future(thread.submit(preprocessor.speed_up))
     await asyncio.to_thread(thread.shutdown)
+    _freeze_live_objects()
+
+
+def _freeze_live_objects() -> None:
+    """Collect garbage before freezing, because frozen garbage is never freed.
+
+    Jinja's tracebacks are reference cycles. Those from probing a chat template refer to the new
+    preprocessor, and would keep it in memory after a reload has replaced it.
+    """
+    gc.collect()
     freeze_startup_memory()

@@ -1,6 +1,5 @@
 """Frontends' clients for one worker, all in this process."""
 
-import asyncio
 import tempfile
 from contextlib import asynccontextmanager
 from functools import partial
@@ -17,7 +16,7 @@ from dyn_cli.ipc.transport import connect
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import KvRouter
-from tests.support.in_process import listening_worker, start_engine
+from tests.support.in_process import listening_worker, start_engine, until
 
 RANK, PROMPT = RouteTarget("worker-0", 1), list(range(100, 200))
 REQUEST = Request(
@@ -47,12 +46,6 @@ async def connected_client(card, address):
         tasks.start(client.run(partial(connect, address, None), 60))
         await until(lambda: client.state == "ready")
         yield client, router
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
 
 
 def count_cached_tokens(router):
