@@ -21,7 +21,7 @@ _MIN_SECRET_LENGTH = 16
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EtcdSettings:
-    """How to reach and authenticate to the etcd cluster of `--dyn-discovery`."""
+    """The addresses and credentials of the etcd cluster of `--dyn-discovery`."""
 
     endpoints: Sequence[str]
     """The `http://` or `https://` URL of each etcd member."""
@@ -36,7 +36,7 @@ class EtcdSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterSettings:
-    """How frontends and workers on different machines connect. Either `etcd` or `ray` is set."""
+    """The settings of a server that spans several machines. Either `etcd` or `ray` is set."""
 
     links: LinkSettings
     etcd: EtcdSettings | None

@@ -11,7 +11,7 @@ UNIX_SCHEME = "unix://"
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
-    """Where the HTTP server listens, and its authentication, TLS and CORS."""
+    """The HTTP server's address, authentication, TLS and CORS."""
 
     host: str
     port: int
@@ -33,7 +33,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
 
 
 class ApiSettings(Struct, frozen=True, kw_only=True):
-    """How the APIs read requests and write responses."""
+    """The settings that change how the APIs read requests and write responses."""
 
     strict_fields: bool
     tgi_compat: bool

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class FaultToleranceSettings(Struct, frozen=True, kw_only=True):
-    """When a process counts as failed, and how often processes and requests are retried."""
+    """The timeouts after which a process counts as failed, and the limits on retries."""
 
     startup_timeout_s: float
     stall_timeout_s: float

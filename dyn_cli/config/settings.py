@@ -13,6 +13,7 @@ from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.model_card import ContentFormat
+from dyn_cli.ipc.transport import LinkSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class ProcessorSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessingSettings:
-    """How a pool turns requests into token ids, and token ids into responses."""
+    """The settings for turning requests into token ids, and token ids into responses."""
 
     pre: ProcessorSettings
     post: ProcessorSettings
@@ -125,6 +126,6 @@ class ServerSettings:
     """The value and the origin of every option, by name. Pool options are the first pool's."""
 
     @property
-    def ray(self) -> str | None:
-        """The address of the Ray cluster that runs the workers, if there is one."""
-        return self.cluster.ray if self.cluster else None
+    def links(self) -> LinkSettings | None:
+        """The settings for links between hosts, or None for a server on a single machine."""
+        return self.cluster.links if self.cluster else None

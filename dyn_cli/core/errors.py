@@ -130,14 +130,14 @@ class ErrorInfo(Struct, frozen=True):
     param: str | None = None
 
     @classmethod
-    def of(cls, error: DynError) -> Self:
+    def from_error(cls, error: DynError) -> Self:
         param = error.param if isinstance(error, RequestError) else None
         # Messages quote paths and arguments, which need not be valid Unicode.
         message = str(error).encode(errors="backslashreplace").decode()
         kinds = (kind for kind, error_type in _ERROR_TYPES.items() if isinstance(error, error_type))
         return cls(next(kinds, "LaunchError"), message, param)
 
-    def error(self) -> DynError:
+    def to_error(self) -> DynError:
         """Return the exception. A type that is not in `_ERROR_TYPES` becomes a `LaunchError`."""
         error_type = _ERROR_TYPES.get(self.kind, LaunchError)
         if issubclass(error_type, RequestError):

@@ -40,7 +40,8 @@ class Features:
     """
 
     def __post_init__(self) -> None:
-        if unknown := {*self.honoured, *self.inert, *self.notes} - {*FEATURES, *COMMON_FIELDS}:
+        unknown = {*self.honoured, *self.inert, *self.notes} - {*FEATURES, *COMMON_FIELDS}
+        if unknown:
             raise ValueError(
                 f"{', '.join(sorted(unknown))}: no such feature. Use {', '.join(FEATURES)}."
             )

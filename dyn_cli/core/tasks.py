@@ -25,9 +25,7 @@ async def wait_all(*waits: Awaitable[T]) -> list[T]:
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Open a `TaskGroup` that raises its first error unwrapped, so that callers can catch it by
-    type.
-    """
+    """Open a `TaskGroup` that raises its first error itself, instead of an `ExceptionGroup`."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -58,9 +56,7 @@ class TaskSet:
 
 @asynccontextmanager
 async def _run_as_tasks(waits: Iterable[Awaitable[T]]) -> AsyncIterator[list[asyncio.Future[T]]]:
-    """Run the awaitables as tasks during the block. Afterwards, cancel them and wait until they
-    end.
-    """
+    """Run the awaitables as tasks during the block, and then cancel and await them."""
     tasks: list[asyncio.Future[T]] = [asyncio.ensure_future(wait) for wait in waits]
     try:
         yield tasks

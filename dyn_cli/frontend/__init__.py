@@ -9,4 +9,6 @@ The frontend never imports an engine. Its parts are layers, and each imports onl
     serving     admits, tokenizes, routes and retries requests, without knowing about HTTP
     models      the served models, with their preprocessors and worker clients
     http        the HTTP server
+
+Any layer may import `job`, the frontend's settings, and `validation`, which checks clients' JSON.
 """

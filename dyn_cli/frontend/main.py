@@ -60,7 +60,9 @@ class Frontend:
     async def run(self) -> None:
         async with serve_snapshots(self._job.address, self._status.take_snapshot):
             serving = wait_all(self._serve_http(), self._drain_when_asked())
-            await wait_first(serving, self._parent.follow(self._on_command), self._apply_commands())
+            await wait_first(
+                serving, self._parent.receive_commands(self._on_command), self._apply_commands()
+            )
 
     def drain_for_restart(self) -> None:
         """Drain only this frontend, and leave new connections to the one that replaces it."""
@@ -107,7 +109,7 @@ class Frontend:
                         try:
                             await manager.load_model(spec)
                         except DynError as error:
-                            report(ModelLoaded(ErrorInfo.of(error)))
+                            report(ModelLoaded(ErrorInfo.from_error(error)))
                         else:
                             report(ModelLoaded())
                     case DropModel(name):

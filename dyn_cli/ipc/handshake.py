@@ -66,7 +66,7 @@ async def authenticate_to_server(
     writer.write(encode_frame(HandshakeProof(PROTOCOL_VERSION, ours, signature)))
     reply = await _receive(reader, writer, HandshakeProof | LinkRejected)
     if isinstance(reply, LinkRejected):
-        raise reply.error()
+        raise reply.to_error()
     if not hmac.compare_digest(reply.signature, _sign(secret, b"worker", theirs.nonce, ours)):
         raise LinkError(_WRONG_SECRET)
 

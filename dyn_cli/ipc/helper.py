@@ -1,6 +1,6 @@
 """The messages between a frontend and a preprocessor helper, one request at a time."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dyn_cli.core.errors import ErrorInfo
 from dyn_cli.core.model_card import ModelCard
@@ -12,10 +12,9 @@ class HelperJob(Struct, frozen=True, kw_only=True):
 
     backend: str
     card: ModelCard
-    stage: ProcessorChoice
+    preprocessor: ProcessorChoice = field(name="stage")
     must_chat: bool = False
-    """Whether the launch must fail if this preprocessor cannot render a chat, because dyn's cannot.
-    """
+    """Whether the helper must prove at its start that it can render a chat, as dyn's own cannot."""
 
 
 class DecodeRequest(Struct, frozen=True, tag="Decode"):

@@ -4,7 +4,7 @@ The worker opens with `WorkerHello`. Records may gain optional fields without a 
 version.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.engine import EngineInfo, RankLoad
@@ -21,20 +21,19 @@ PROTOCOL_VERSION = 1
 class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """The frontend's request to generate one sequence."""
 
-    stream: int
+    stream_id: int = field(name="stream")
     """The frontend's number for this sequence on this link."""
     request: Request
     prefill_tokens: int = 0
-    """The uncached tokens that the frontend reserved, which the worker reports to other frontends.
-    """
-    sent: Delta | None = None
+    """The prompt tokens that the router expects to miss the cache. Other frontends are told."""
+    emitted: Delta | None = field(default=None, name="sent")
     """The output that the frontend already has, if the sequence migrated from another worker."""
 
 
 class AbortRequest(Struct, frozen=True, tag="Abort"):
     """The frontend's request to stop generating a sequence."""
 
-    stream: int
+    stream_id: int = field(name="stream")
 
 
 class MetricsRequest(Struct, frozen=True, tag="AskMetrics"):
@@ -63,7 +62,7 @@ class LinkRejected(Struct, frozen=True, tag="Refusal"):
 
     reason: str
 
-    def error(self) -> LinkError:
+    def to_error(self) -> LinkError:
         return LinkError(f"the worker rejected the connection: {self.reason}")
 
 
@@ -84,23 +83,23 @@ class OutputLogprobs(Struct, frozen=True, array_like=True):
 
     tokens: list[Logprob]
     prompt: list[Logprob]
-    spellings: dict[int, bytes]
+    token_bytes: dict[int, bytes]
     """The bytes of every token that the logprobs name, and of the prompt's first token."""
 
 
 class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     """The next delta of one sequence, or the error that ends the sequence."""
 
-    stream: int
+    stream_id: int
     delta: Delta | None
     cached_tokens: int = 0
     failure: ErrorInfo | None = None
     """The error, which is sent in place of a delta."""
-    scores: OutputLogprobs | None = None
+    logprobs: OutputLogprobs | None = None
 
     @classmethod
-    def failed(cls, stream: int, error: RequestError) -> "SequenceOutput":
-        return cls(stream, None, failure=ErrorInfo.of(error))
+    def from_error(cls, stream_id: int, error: RequestError) -> "SequenceOutput":
+        return cls(stream_id, None, failure=ErrorInfo.from_error(error))
 
 
 class StepOutputs(Struct, frozen=True, tag="Outputs"):

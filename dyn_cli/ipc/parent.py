@@ -60,10 +60,10 @@ class ParentConnection:
                     self._is_sending = False
 
     def receive(self, kind: Any) -> Any:
-        """Block until the parent's next message arrives. Do not call this after `follow`."""
+        """Block until the parent's next message arrives. Not for use after `receive_commands`."""
         return receive_blocking(self._control, kind)
 
-    async def follow(self, on_command: Callable[[ControlCommand], None]) -> NoReturn:
+    async def receive_commands(self, on_command: Callable[[ControlCommand], None]) -> NoReturn:
         """Pass the launcher's commands to `on_command`, and reply to its liveness checks."""
         streams = await asyncio.open_unix_connection(sock=self._control.dup())
         channel: MessageChannel[ControlCommand, ChildReport] = MessageChannel(
@@ -80,8 +80,8 @@ class ParentConnection:
             await channel.close()
 
     def _send_frame(self, frame: bytes) -> None:
-        # `follow` makes the socket non-blocking for every copy of its descriptor, so `sendall`
-        # would give up halfway through a frame whenever the parent falls behind.
+        # `receive_commands` makes the socket non-blocking for every copy of its descriptor, so
+        # `sendall` would give up halfway through a frame whenever the parent falls behind.
         rest = memoryview(frame)
         with suppress(OSError):  # the parent is gone, so the reaper is about to kill this process
             while rest:
@@ -152,10 +152,12 @@ def run_child(job_type: type[Job], main: Callable[[Job, ParentConnection], None]
     try:
         main(parent.receive(job_type), parent)
     except DynError as error:
-        parent.report(ProcessFailed(ErrorInfo.of(error)))
+        parent.report(ProcessFailed(ErrorInfo.from_error(error)))
     except Exception as error:
         log.exception("The process crashed with an unexpected exception.")
-        parent.report(ProcessFailed(ErrorInfo.of(LaunchError(f"{type(error).__name__}: {error}"))))
+        parent.report(
+            ProcessFailed(ErrorInfo.from_error(LaunchError(f"{type(error).__name__}: {error}")))
+        )
     else:
         sys.exit(0)
     sys.exit(1)

@@ -9,4 +9,14 @@ No request passes through the launcher. Reading order:
     supervisor      restarts after a crash
     worker_group    one worker through all of its restarts
     frontend_group  the frontend processes
+
+Those modules rely on these packages:
+
+    planning        the checks and choices that come before any worker starts
+    executors       where workers run: on this machine, or on Ray
+    discovery       how frontends learn about workers: from this launcher, or through etcd
+    devices         the machine's GPUs and cores, and their division among workers
+    models          finding and downloading a model's files
+    admin           the launcher's side of `dyn status`, `scale`, `reload` and `stop`
+    console         the log
 """

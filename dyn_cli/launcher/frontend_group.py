@@ -73,7 +73,7 @@ class FrontendGroup:
             address=address,
             siblings=[other for other in self.addresses if other != address],
             http=settings.http,
-            links=settings.cluster.links if settings.cluster else None,
+            links=settings.links,
             api=settings.api,
             router=settings.router,
             token_cache_size=settings.token_cache_size,

@@ -1,6 +1,7 @@
 """`dyn serve`, `run`, `frontend` and `worker`, from the command line to the exit status.
 
-This is the only module of the launcher that branches on the command or on `--dyn-ray`.
+This module picks the kind of server and the executor, from the command and from `--dyn-ray`. The
+rest of the launcher works through the `ManagedServer` and `Executor` protocols.
 """
 
 import asyncio

@@ -13,15 +13,13 @@ from dyn_cli.config.options import OPTIONS
 from dyn_cli.core.tasks import task_group, wait_all
 from dyn_cli.launcher.admin.run_dir import RunDir
 from dyn_cli.launcher.console.plain import Console
-from dyn_cli.launcher.devices.allocator import Placement
+from dyn_cli.launcher.devices.allocator import UNRESTRICTED, Placement
 from dyn_cli.process.child import ChildProcess, ChildSpec
 
 Result = TypeVar("Result")
 
 WORKER_MODULE = "dyn_cli.worker"
 PROBE_MODULE = "dyn_cli.worker.subprocesses.probe"
-
-_UNRESTRICTED = Placement("")
 
 
 class ProcessManager:
@@ -56,7 +54,7 @@ class ProcessManager:
         job: object,
         *,
         python: str = sys.executable,
-        placement: Placement = _UNRESTRICTED,
+        placement: Placement = UNRESTRICTED,
         fds: Sequence[int] = (),
         echo: bool = True,
     ) -> ChildProcess:

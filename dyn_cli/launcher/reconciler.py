@@ -38,6 +38,7 @@ class Reconciler:
         self._supervisors: dict[WorkerReplica, asyncio.Task[None]] = {}
         """A task for each worker that has started successfully."""
         self._stopped: list[WorkerReplica] = []
+        """The workers that the current change has stopped, and that are not yet deregistered."""
         self._changed = asyncio.Condition()
         self._last_failure = ""
 
@@ -47,7 +48,7 @@ class Reconciler:
         Old workers are replaced one at a time. A new worker starts before the old one stops if the
         executor has room for both. This raises if a worker cannot start.
         """
-        missing, surplus = self._compare(desired)
+        missing, surplus = self._find_missing_and_surplus(desired)
         for worker in [old for old in surplus if old.is_parked and old.pool.gpus.groups]:
             surplus.remove(worker)
             await self._stop(worker)  # first, so that its replacement gets the same named GPUs
@@ -75,7 +76,7 @@ class Reconciler:
         await self._notify()
 
     async def raise_when_all_parked(self) -> None:
-        """Raise `LaunchError` once no worker is left and no change could still bring one."""
+        """Raise `LaunchError` once every worker is parked, unless a change is replacing some."""
         async with self._changed:
             await self._changed.wait_for(
                 lambda: not self._stopped and all(worker.is_parked for worker in self.workers)
@@ -88,7 +89,9 @@ class Reconciler:
             task.cancel()
         await asyncio.gather(*self._supervisors.values(), return_exceptions=True)
 
-    def _compare(self, desired: DesiredReplicas) -> tuple[list[PreparedPool], list[WorkerReplica]]:
+    def _find_missing_and_surplus(
+        self, desired: DesiredReplicas
+    ) -> tuple[list[PreparedPool], list[WorkerReplica]]:
         """Return a pool for each missing worker, and the workers that are parked or not wanted."""
         kept: Counter[PreparedPool] = Counter()
         surplus = []

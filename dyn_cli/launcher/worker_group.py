@@ -120,7 +120,7 @@ class WorkerReplica:
             backend=plan.backend.name,
             engine_args=plan.build_engine_args(card.model_dir, separate_tokenizer),
             model=self.pool.model,
-            links=settings.cluster.links if settings.cluster else None,
+            links=settings.links,
             scratch_dir=str(self._scratch_dir),
             fault_tolerance=self._fault_tolerance,
             log_speculation=plan.settings.log_speculation,

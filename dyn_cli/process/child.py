@@ -24,7 +24,7 @@ from dyn_cli.ipc.control import (
     ProcessStarted,
     StartupPhase,
 )
-from dyn_cli.process.managed import ManagedProcess, describe_exit, remove_control_characters
+from dyn_cli.process.managed import ManagedProcess, describe_exit_status, remove_control_characters
 from dyn_cli.process.stats import read_process_stats
 
 Expected = TypeVar("Expected")
@@ -162,7 +162,7 @@ class ChildProcess:
         """Ping the child, and kill it if it does not reply for `timeout_s`.
 
         A child that is using the CPU or the disk gets several times as long. Only a child that
-        runs `ParentConnection.follow` replies to pings.
+        runs `ParentConnection.receive_commands` replies to pings.
         """
         while True:
             self._has_pong = False
@@ -189,7 +189,7 @@ class ChildProcess:
         if self._kill_reason:
             return f"{self.name} {self._kill_reason}."
         status = self.status or 0
-        return f"{self.name} {describe_exit(status)}{when}{_EXIT_HINTS.get(status, '')}."
+        return f"{self.name} {describe_exit_status(status)}{when}{_EXIT_HINTS.get(status, '')}."
 
     def build_error(self, *, while_starting: bool = False) -> DynError:
         """Return the error to raise for a child that has ended."""
@@ -254,7 +254,7 @@ class ChildProcess:
                     case Pong():
                         self._has_pong = True
                     case ProcessFailed(failure):
-                        self._failure = failure.error()
+                        self._failure = failure.to_error()
                         self._process.kill()  # a broken engine can hang on its way out
                     case report:
                         self._reports.put_nowait(report)

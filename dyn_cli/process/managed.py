@@ -129,7 +129,7 @@ def remove_control_characters(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("", text)
 
 
-def describe_exit(status: int) -> str:
+def describe_exit_status(status: int) -> str:
     """Return a phrase for a status from `wait`, such as "was killed by SIGKILL"."""
     if status >= 0:
         return f"exited with status {status}"

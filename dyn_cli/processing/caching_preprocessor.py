@@ -28,9 +28,9 @@ class CachingPreprocessor:
         self.is_fast = HAS_TOKENIZERS_V1
         """Whether tokenizers 1.x or fastokens does the encoding, rather than tokenizers 0.x."""
         self.highest_id: int | None = None
-        """The highest token id that `encode` can return. It is None until `speed_up` has run."""
+        """The highest token id that `encode` can return, or None before `load_fast_tokenizer`."""
 
-    def speed_up(self) -> None:
+    def load_fast_tokenizer(self) -> None:
         """Switch to fastokens if that helps and is safe, and compute `highest_id`.
 
         This is slow, so run it on a thread. `encode` works in the meantime.

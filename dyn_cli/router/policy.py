@@ -30,7 +30,7 @@ CostFunction = Callable[[float, TargetStats, RecentAverages], float]
 
 
 class RoutingPolicy(NamedTuple):
-    """How to score targets, and how to break ties."""
+    """A rule for scoring targets and breaking ties."""
 
     cost: CostFunction
     random_ties: bool = False

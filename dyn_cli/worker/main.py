@@ -125,7 +125,7 @@ async def _serve(
     async with tasks, server.listening(job.links or f"{job.scratch_dir}/link") as address:
         await wait_first(
             server.run(timeouts.stall_timeout_s, timeouts.progress_timeout_s),
-            parent.follow(lambda _drain_command: drain_requested.set()),
+            parent.receive_commands(lambda _drain_command: drain_requested.set()),
             announce_and_drain(address),
         )
 

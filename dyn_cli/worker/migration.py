@@ -36,28 +36,30 @@ def build_resumed_request(request: Request, generated: list[int], engine: Engine
 
 
 class ResumedOutputStream(OutputStream):
-    """Replays the old worker's tokens through a new stream, and drops the output already sent.
+    """Replays the old worker's tokens through a new stream, and drops the output already emitted.
 
     The two workers' postprocessors may hold back different amounts of text. So the replay may yield
-    text that was never sent, or may catch up with the sent text only after some new tokens. Raises
-    `MigrationFailed` if the replay contradicts what was sent.
+    text that was never emitted, or may catch up with the emitted text only after some new tokens.
+    Raises `MigrationFailed` if the replay contradicts what was emitted.
     """
 
-    def __init__(self, stream: OutputStream, sent: Delta) -> None:
+    def __init__(self, stream: OutputStream, emitted: Delta) -> None:
         self._stream = stream
-        self._content = _SentText(sent.content)
-        self._reasoning = _SentText(sent.reasoning)
-        self._unmatched_names = {call.index: call.name for call in sent.tool_calls}
-        self._arguments: dict[int, _SentText] = defaultdict(_SentText)
-        self._arguments.update((call.index, _SentText(call.arguments)) for call in sent.tool_calls)
-        replayed = self._drop_sent(stream.push_ordered(sent.token_ids, None))
+        self._content = _EmittedText(emitted.content)
+        self._reasoning = _EmittedText(emitted.reasoning)
+        self._unmatched_names = {call.index: call.name for call in emitted.tool_calls}
+        self._arguments: dict[int, _EmittedText] = defaultdict(_EmittedText)
+        self._arguments.update(
+            (call.index, _EmittedText(call.arguments)) for call in emitted.tool_calls
+        )
+        replayed = self._drop_emitted(stream.push_ordered(emitted.token_ids, None))
         if replayed[-1].finish:
             raise MigrationFailed(_REPLAY_DIFFERS)
         # The frontend has already counted the replayed tokens, so only their unsent text remains.
         self._backlog = [replace(delta, token_ids=[]) for delta in replayed if _get_kinds(delta)]
 
     def push_ordered(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
-        deltas = self._drop_sent(self._stream.push_ordered(token_ids, finish))
+        deltas = self._drop_emitted(self._stream.push_ordered(token_ids, finish))
         if not self._backlog:
             return deltas
         backlog, self._backlog = self._backlog, []
@@ -65,9 +67,9 @@ class ResumedOutputStream(OutputStream):
             deltas[0] = join_deltas([backlog.pop(), deltas[0]])
         return backlog + deltas
 
-    def _drop_sent(self, deltas: list[Delta]) -> list[Delta]:
-        """Remove the sent output from one step's deltas. The last delta stays even if empty."""
-        *earlier, last = map(self._drop_sent_from_delta, deltas)
+    def _drop_emitted(self, deltas: list[Delta]) -> list[Delta]:
+        """Remove the emitted output from one step's deltas. The last delta stays even if empty."""
+        *earlier, last = map(self._drop_emitted_from_delta, deltas)
         if last.finish and not self._has_caught_up:
             raise MigrationFailed(_REPLAY_DIFFERS)
         return [*filter(_get_kinds, earlier), last]
@@ -77,21 +79,21 @@ class ResumedOutputStream(OutputStream):
         texts = (self._content, self._reasoning, *self._arguments.values())
         return not self._unmatched_names and not any(text.unmatched for text in texts)
 
-    def _drop_sent_from_delta(self, delta: Delta) -> Delta:
+    def _drop_emitted_from_delta(self, delta: Delta) -> Delta:
         return replace(
             delta,
-            content=self._content.drop_sent(delta.content),
-            reasoning=self._reasoning.drop_sent(delta.reasoning),
-            tool_calls=list(filter(None, map(self._drop_sent_from_call, delta.tool_calls))),
+            content=self._content.drop_emitted(delta.content),
+            reasoning=self._reasoning.drop_emitted(delta.reasoning),
+            tool_calls=list(filter(None, map(self._drop_emitted_from_call, delta.tool_calls))),
         )
 
-    def _drop_sent_from_call(self, call: ToolCallDelta) -> ToolCallDelta | None:
+    def _drop_emitted_from_call(self, call: ToolCallDelta) -> ToolCallDelta | None:
         name = call.name
         if name is not None and call.index in self._unmatched_names:
             if self._unmatched_names.pop(call.index) != name:
                 raise MigrationFailed(_REPLAY_DIFFERS)
             name = None
-        arguments = self._arguments[call.index].drop_sent(call.arguments)
+        arguments = self._arguments[call.index].drop_emitted(call.arguments)
         return ToolCallDelta(call.index, name, arguments) if arguments or name is not None else None
 
 
@@ -100,15 +102,15 @@ def _get_kinds(delta: Delta) -> set[str]:
     return {kind for kind in ("reasoning", "content", "tool_calls") if getattr(delta, kind)}
 
 
-class _SentText:
+class _EmittedText:
     """One text that the frontend has part of: the content, the reasoning or a call's arguments."""
 
-    def __init__(self, sent: str = "") -> None:
-        self.unmatched = sent
-        """The sent text that the new stream has not yet reproduced."""
+    def __init__(self, emitted: str = "") -> None:
+        self.unmatched = emitted
+        """The emitted text that the new stream has not yet reproduced."""
 
-    def drop_sent(self, text: str) -> str:
-        """Match the new stream's next text against the sent text, and return what is new."""
+    def drop_emitted(self, text: str) -> str:
+        """Match the new stream's next text against the emitted text, and return what is new."""
         overlap = min(len(text), len(self.unmatched))
         if text[:overlap] != self.unmatched[:overlap]:
             raise MigrationFailed(_REPLAY_DIFFERS)

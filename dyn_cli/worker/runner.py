@@ -46,11 +46,11 @@ class RequestRunner:
         request, stream = await self._prepare(message)
         # Use the original limits, because `generated` includes tokens from before a migration.
         sampling = message.request.sampling
-        generated = len(message.sent.token_ids) if message.sent else 0
+        generated = len(message.emitted.token_ids) if message.emitted else 0
         token_bytes = None
         if sampling.logprobs is not None or sampling.prompt_logprobs is not None:
             token_bytes = await self.token_bytes.load("logprobs")
-        stream_id, watchdog = message.stream, self.watchdogs[request.dp_rank]
+        stream_id, watchdog = message.stream_id, self.watchdogs[request.dp_rank]
         speculation, logprobs = None, None
         watchdog.add_request(request)
         try:
@@ -88,9 +88,9 @@ class RequestRunner:
             )
         else:
             stream = self.postprocessor.begin(request)
-        if message.sent:
-            request = build_resumed_request(request, message.sent.token_ids, self.engine.info)
-            stream = ResumedOutputStream(stream, message.sent)
+        if message.emitted:
+            request = build_resumed_request(request, message.emitted.token_ids, self.engine.info)
+            stream = ResumedOutputStream(stream, message.emitted)
         if self.log_outputs:
             stream = LoggingOutputStream(stream, request.id, log_deltas=self.log_deltas)
         return request, stream

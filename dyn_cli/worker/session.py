@@ -52,11 +52,11 @@ class LinkSession:
             async with task_group() as tasks:
                 while True:
                     match await self._link.receive():
-                        case GenerateRequest(stream) as message:
+                        case GenerateRequest(stream_id) as message:
                             task = tasks.create_task(self._run_sequence(message))
-                            self._tasks_by_stream[stream] = task
-                        case AbortRequest(stream) if stream in self._tasks_by_stream:
-                            self._tasks_by_stream.pop(stream).cancel()
+                            self._tasks_by_stream[stream_id] = task
+                        case AbortRequest(stream_id) if stream_id in self._tasks_by_stream:
+                            self._tasks_by_stream.pop(stream_id).cancel()
                         case MetricsRequest():
                             tasks.create_task(self._send_metrics())
                         case ModelFilesRequest():
@@ -67,7 +67,7 @@ class LinkSession:
             pass
 
     async def _run_sequence(self, message: GenerateRequest) -> None:
-        stream, request = message.stream, message.request
+        stream_id, request = message.stream_id, message.request
         reservation = LoadReservation(
             self.reserved_load[request.dp_rank], message.prefill_tokens, len(request.token_ids)
         )
@@ -82,14 +82,14 @@ class LinkSession:
         except EngineDied:
             pass  # The engine's `run` ends this worker, and the frontend migrates the sequence.
         except RequestError as error:
-            self._queue_output(SequenceOutput.failed(stream, error))
+            self._queue_output(SequenceOutput.from_error(stream_id, error))
         except Exception as error:  # One bad request must not end the link's other requests.
             log.exception("Request %s failed.", request.id)
-            summary = f"The worker failed with {type(error).__name__}. The server's log has more."
-            self._queue_output(SequenceOutput.failed(stream, EngineError(summary)))
+            summary = f"The worker failed with {type(error).__name__}. See the server's log."
+            self._queue_output(SequenceOutput.from_error(stream_id, EngineError(summary)))
         finally:
             reservation.release()
-            self._tasks_by_stream.pop(stream, None)
+            self._tasks_by_stream.pop(stream_id, None)
 
     async def _send_metrics(self) -> None:
         engine, families = self._runner.engine, []

@@ -31,5 +31,5 @@ def test_everything_public_is_recorded(surface):
     ],
 )
 def test_errors_travel_between_processes_under_their_first_names(kind, error_type):
-    assert errors.ErrorInfo.of(error_type("message")).kind == kind
-    assert type(errors.ErrorInfo(kind, "message").error()) is error_type
+    assert errors.ErrorInfo.from_error(error_type("message")).kind == kind
+    assert type(errors.ErrorInfo(kind, "message").to_error()) is error_type

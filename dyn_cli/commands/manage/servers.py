@@ -85,7 +85,7 @@ class RunningServer:
         except (OSError, LinkError) as error:
             raise ServerNotRunning(f"The server {self.name} has exited.") from error
         if reply.failure:
-            raise reply.failure.error()
+            raise reply.failure.to_error()
         info: ServerInfo = reply.server
         return info
 

@@ -17,7 +17,7 @@ from dyn_cli.core.tasks import task_group, wait_first
 from dyn_cli.launcher.console.plain import write_line
 from dyn_cli.launcher.deployment import UNCLEAN_EXIT
 from dyn_cli.launcher.supervisor import PARKED
-from dyn_cli.process.managed import ManagedProcess, describe_exit
+from dyn_cli.process.managed import ManagedProcess, describe_exit_status
 
 _POLL_INTERVAL_S = 0.05
 _EXIT_TIMEOUT_S = 120
@@ -75,7 +75,9 @@ class ServerUnderTest:
         if problems:
             return ConformanceResult("clean_exit", "FAIL", problems[0])
         if status:
-            return ConformanceResult("clean_exit", "FAIL", f"the server {describe_exit(status)}")
+            return ConformanceResult(
+                "clean_exit", "FAIL", f"the server {describe_exit_status(status)}"
+            )
         return ConformanceResult("clean_exit", "pass")
 
 

@@ -101,7 +101,9 @@ class ModelManager:
     async def update_worker(self, update: WorkerUpdate) -> None:
         """Add, reconnect, mark as down or remove the worker that `update` describes."""
         model = self._get_model(update.model)
-        if model is None or self._update_linked_worker(model, update):
+        if model is None:
+            return
+        if self._update_without_reconnecting(model, update):
             return
         await self._disconnect(update.id)
         if update.state == "removed" or update.state == "unlisted":
@@ -130,8 +132,8 @@ class ModelManager:
 
         await self._wait_for(are_all_ready, timeout_s)
 
-    def _update_linked_worker(self, model: ServedModel, update: WorkerUpdate) -> bool:
-        """Apply an update that leaves the worker's current link open. Return whether it was one."""
+    def _update_without_reconnecting(self, model: ServedModel, update: WorkerUpdate) -> bool:
+        """Apply `update` and return True, if it leaves the worker's current link open."""
         worker, link = model.workers.get(update.id), self._links.get(update.id)
         if not (worker and link):
             return False
@@ -196,7 +198,7 @@ class ModelManager:
         if spec.helpers is None:
             cache_size = self._job.token_cache_size
             preprocessor = await asyncio.to_thread(CachingPreprocessor, spec.card, cache_size)
-            self._tasks.create_task(_load_fast_tokenizer(preprocessor))
+            self._tasks.create_task(_load_fast_tokenizer_on_thread(preprocessor))
             return InProcessPreprocessor(preprocessor)
         pool = HelperPoolPreprocessor(spec.helpers)
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -211,10 +213,10 @@ class ModelManager:
             asyncio.get_running_loop().call_later(_HELPER_GRACE_S, task.cancel)
 
 
-async def _load_fast_tokenizer(preprocessor: CachingPreprocessor) -> None:
+async def _load_fast_tokenizer_on_thread(preprocessor: CachingPreprocessor) -> None:
     """Load fastokens on a thread that then ends: it keeps 8 MiB for each thread that used it."""
     thread = ThreadPoolExecutor(1)
-    await asyncio.wrap_future(thread.submit(preprocessor.speed_up))
+    await asyncio.wrap_future(thread.submit(preprocessor.load_fast_tokenizer))
     await asyncio.to_thread(thread.shutdown)
     _freeze_live_objects()
 

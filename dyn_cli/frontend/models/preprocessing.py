@@ -112,7 +112,7 @@ class HelperPoolPreprocessor:
             if reply is None:
                 continue
             if reply.failure:
-                raise reply.failure.error()
+                raise reply.failure.to_error()
             return reply
         raise EngineError("The preprocessor died on this request. See the server's log.")
 

@@ -132,7 +132,7 @@ class WorkerClient:
 
     def fail_streams(self, reason: str) -> None:
         for stream_id, listener in list(self._streams.items()):
-            listener.on_output(SequenceOutput.failed(stream_id, ServiceUnavailable(reason)))
+            listener.on_output(SequenceOutput.from_error(stream_id, ServiceUnavailable(reason)))
 
     def migrate_all(self) -> None:
         """Ask each open sequence to migrate, if this worker is draining."""
@@ -220,7 +220,7 @@ class WorkerClient:
                 case StepOutputs(outputs):
                     for output in outputs:
                         # A closed stream can still get outputs that were sent before its abort.
-                        listener = self._streams.get(output.stream)
+                        listener = self._streams.get(output.stream_id)
                         if listener:
                             listener.on_output(output)
                 case CacheUpdate(dp_rank, events):
@@ -233,7 +233,7 @@ class WorkerClient:
                     self._metrics = families
                     self._metrics_arrived.set()
                 case LinkRejected() as rejection:
-                    raise rejection.error()
+                    raise rejection.to_error()
                 case WorkerDraining():
                     self.state = "draining"
                     self.migrate_all()

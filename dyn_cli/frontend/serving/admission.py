@@ -1,7 +1,8 @@
-"""The two queues in which sequences wait: for their first token, and for a worker.
+"""The limit on sequences that wait for their first token, and the queue for a worker.
 
-`AdmissionQueue` bounds how many sequences a frontend has accepted without any output yet. Those
-normally wait inside an engine. `WaitQueue` holds the ones that no worker can take at the moment.
+`AdmissionQueue` holds no sequence itself. It only counts those that a frontend has accepted and
+that have no output yet, which normally wait inside an engine. `WaitQueue` does hold sequences: the
+ones that no worker can take at the moment.
 """
 
 import asyncio

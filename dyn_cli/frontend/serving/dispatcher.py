@@ -77,7 +77,7 @@ class RequestDispatcher:
         self._max_attempts = settings.max_tries
 
     def dispatch(self, work: Dispatchable, shared_route: RouteCandidate | None = None) -> None:
-        """Start `work` on the best worker, or make it wait, or fail it if no worker ever will do.
+        """Start `work` on the best worker, make it wait, or fail it if no worker can ever run it.
 
         `shared_route` is the route of another choice of the same prompt, which `work` follows so
         that the prompt is prefilled once.
@@ -124,6 +124,7 @@ class RequestDispatcher:
             self.poison_detector.end_isolation(work.crash_history)
 
     def has_ready_target(self, work: Dispatchable) -> bool:
+        """Return whether some worker could start `work` now."""
         try:
             return bool(filter_targets(self.model, work.pin, work.request.adapter))
         except RequestError:

@@ -65,10 +65,10 @@ class Generation:
         self._ticket = ticket
         self._on_finished = on_finished
         self._call_ids: dict[tuple[int, int], str] = {}
-        flattened = (each for group in prompts for each in group)
+        engine_requests = (engine_request for group in prompts for engine_request in group)
         self._sequences = [
-            SequenceState(self, dispatcher, choice, each, request.pin)
-            for choice, each in enumerate(flattened)
+            SequenceState(self, dispatcher, choice, engine_request, request.pin)
+            for choice, engine_request in enumerate(engine_requests)
         ]
         self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
@@ -100,7 +100,7 @@ class Generation:
         return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
-        route = None
+        route = None  # the choices of one prompt share the first one's route, and so its prefill
         try:
             for sequence in self._sequences:
                 is_first_of_prompt = sequence.choice % self._request.n == 0
@@ -136,6 +136,7 @@ class Generation:
         return await self.wait()
 
     def add_delta(self, sequence: SequenceState, delta: Delta, output: SequenceOutput) -> None:
+        """Count a sequence's next delta, and pass it to the sink if the response is streamed."""
         if self._ended.done():
             return
         choice, emitted = sequence.choice, sequence.emitted
@@ -144,7 +145,7 @@ class Generation:
         self._completion_tokens += len(delta.token_ids)
         if delta.tool_calls and not self._request.parallel_tool_calls:
             delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
-        self._unsent.append(ChoiceDelta(choice, delta, output.scores))
+        self._unsent.append(ChoiceDelta(choice, delta, output.logprobs))
         if delta.finish:
             self._num_unfinished -= 1
             if not self._num_unfinished:
@@ -169,6 +170,7 @@ class Generation:
             self._ended.set_result(None)
 
     def discard_deltas(self, sequence: SequenceState) -> bool:
+        """Drop the sequence's deltas and return True, unless the client already has some."""
         others = [part for part in self._unsent if part.choice != sequence.choice]
         if len(self._unsent) - len(others) < sequence.emitted.num_deltas:
             return False

@@ -56,7 +56,7 @@ async def encode_with_limit(
 ) -> Prompt:
     """Tokenize `source`, but raise `PromptTooLong` early if it is far over `max_tokens`.
 
-    Tokenizing a text at once takes over 100 times its size in memory, so a suspiciously large one
+    Tokenizing a text at once takes over 100 times its size in memory, so one that may be too long
     is first counted in chunks. The result may still exceed `max_tokens` by a small factor.
     """
     if isinstance(source, Chat) and source.template is not None and model.spec.helpers:
@@ -65,9 +65,9 @@ async def encode_with_limit(
             "another. Start the server with --chat-template instead.",
             "chat_template",
         )
-    is_suspicious = body_bytes > max(_CHUNK_CHARS, max_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
+    may_be_too_long = body_bytes > max(_CHUNK_CHARS, max_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
     # A user's preprocessor may shorten a long prompt on purpose.
-    if is_suspicious and model.spec.preprocessor.code != "user":
+    if may_be_too_long and model.spec.preprocessor.code != "user":
         text, num_tokens = "".join(_iter_texts(source)), 0
         for start in range(0, len(text), _CHUNK_CHARS):
             chunk = Text(text[start : start + _CHUNK_CHARS], add_special_tokens=False)

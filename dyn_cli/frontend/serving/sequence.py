@@ -111,7 +111,7 @@ class SequenceState:
         assert attempt
         if delta is None:
             assert output.failure
-            self._on_error(output.failure.error())
+            self._on_error(output.failure.to_error())
             return
         attempt.num_outputs += 1
         attempt.counters.output_tokens += len(delta.token_ids)

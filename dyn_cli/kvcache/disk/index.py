@@ -63,7 +63,7 @@ class IndexChanges(NamedTuple):
 
 
 class SpaceUsage(NamedTuple):
-    """How much one space holds. The field names are keys in the output of `dyn cache --json`."""
+    """The size of one space. The field names are keys in the output of `dyn cache --json`."""
 
     space: bytes
     blocks: int

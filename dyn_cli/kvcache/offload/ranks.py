@@ -47,7 +47,7 @@ class RankConnections:
         for sock in self._sockets:
             failure = receive_blocking(sock, ErrorInfo | None)
             if failure:
-                raise failure.error()
+                raise failure.to_error()
 
     def start_receiving(self, on_result: Callable[[TransferResult], None]) -> None:
         """Call `on_result` on a background thread whenever all ranks have ended a transfer."""

@@ -151,7 +151,7 @@ class TransferWorker:
             self._cache.attach(memoryview(mmap.mmap(descriptor, size, offset=allocation.offset)))
         except Exception as error:  # the scheduler needs a reply, whatever went wrong
             message = f"Cannot map or pin the KV cache's host memory: {error}."
-            return ErrorInfo.of(ConfigError(f"{message} Lower --dyn-kv-host-size."))
+            return ErrorInfo.from_error(ConfigError(f"{message} Lower --dyn-kv-host-size."))
         return None
 
     def _finish_copy(self, number: int, copy: PendingCopy, elapsed_s: float = 0) -> bool:

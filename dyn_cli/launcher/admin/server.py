@@ -87,7 +87,7 @@ class AdminServer:
                     if force:  # like a second Ctrl-C
                         self._request_stop()
         except DynError as error:
-            client.send(AdminResult(self._describe(), ErrorInfo.of(error)))
+            client.send(AdminResult(self._describe(), ErrorInfo.from_error(error)))
         else:
             client.send(AdminResult(self._describe()))
         finally:

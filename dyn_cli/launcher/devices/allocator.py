@@ -29,6 +29,10 @@ class Placement:
     request: GpuRequest = field(default_factory=lambda: GpuRequest("", 0))
 
 
+UNRESTRICTED = Placement("")
+"""The placement of a process that is confined to no particular GPUs or cores."""
+
+
 class DeviceAllocator:
     """The record of which GPUs and cores are in use, and the choice of them for a new worker.
 
@@ -147,7 +151,7 @@ class DeviceAllocator:
     def _place_on_cores(self, workers: int, leaving: Placement | None) -> Placement:
         """Split the cores evenly among `workers`, and pick the share that is least in use."""
         if workers <= 1:
-            return Placement("")
+            return UNRESTRICTED
         all_cores = self._machine.cores
         edges = (n * len(all_cores) // workers for n in range(workers + 1))
         shares = [all_cores[start : max(end, start + 1)] for start, end in pairwise(edges)]

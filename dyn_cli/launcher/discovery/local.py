@@ -81,7 +81,7 @@ class LocalDirectory:
                 await self._load_everywhere(previous)
             else:
                 self.remove_model(name)
-            raise failure.error()
+            raise failure.to_error()
         self._console.show_phase("frontend", StartupPhase("listening"), done=True)
 
     def remove_model(self, name: str) -> None:

@@ -13,6 +13,7 @@ from dyn_cli.launcher.planning.compatibility import list_shared_properties
 class EtcdPublisher:
     """A `WorkerDirectory` that registers the workers in etcd.
 
+    This class decides what each registration says, and `RegistrationPublisher` writes it to etcd.
     A worker stays registered while it restarts, so that frontends can hold requests for it.
     """
 

@@ -20,9 +20,9 @@ _ADDRESS = re.compile(r"(tcp|tls)://([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", re.AS
 
 
 class EtcdWatcher:
-    """A mirror of the workers in etcd, which it announces to this launcher's frontends.
+    """Announces the workers that a `RegistrationWatcher` sees in etcd to the local frontends.
 
-    A `dyn frontend` has no model files, so the watcher fetches each model from one of its workers.
+    A `dyn frontend` has no model files, so this class fetches each model from one of its workers.
     """
 
     def __init__(

@@ -25,9 +25,9 @@ async def fetch_model_from_worker(
     worker: WorkerUpdate, settings: ServerSettings, run_dir: Path
 ) -> ModelSpec:
     """Copy the worker's tokenizer files into `run_dir`, and return a spec that points to them."""
-    assert settings.cluster
+    assert settings.links
     async with asyncio.timeout(_FETCH_TIMEOUT_S):
-        received = await _request_model_files(worker.address, settings.cluster.links)
+        received = await _request_model_files(worker.address, settings.links)
     if received.model.card.name != worker.model:
         raise LinkError(f"the worker at its address serves {received.model.card.name!r}")
     return await asyncio.to_thread(_store_model, received, settings, run_dir)
@@ -44,7 +44,7 @@ async def _request_model_files(address: str, links: LinkSettings) -> ModelFiles:
             if isinstance(reply, ModelFiles):
                 return reply
             if isinstance(reply, LinkRejected):
-                raise reply.error()
+                raise reply.to_error()
     finally:
         await link.close()
 
@@ -71,7 +71,7 @@ def _store_model(received: ModelFiles, settings: ServerSettings, run_dir: Path) 
     if helpers:
         helpers = replace(
             helpers,
-            job=replace(helpers.job, card=card, stage=model.preprocessor),
+            job=replace(helpers.job, card=card, preprocessor=model.preprocessor),
             python=Interpreter.find(options["dyn-python"].value).path,
             count=options["dyn-preprocessor-helpers"].value,
         )

@@ -92,7 +92,10 @@ class Preflight:
                 bool(card.chat_templates) and preprocessor.reason == support.template_problem
             )
             job = HelperJob(
-                backend=backend.name, card=processors.card, stage=preprocessor, must_chat=must_chat
+                backend=backend.name,
+                card=processors.card,
+                preprocessor=preprocessor,
+                must_chat=must_chat,
             )
             helpers = HelperPoolSpec(
                 job=job,

@@ -12,7 +12,7 @@ from dyn_cli.launcher.frontend_group import FrontendGroup
 from dyn_cli.launcher.planning.pools import PoolPlan
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 
-_FINAL_ERRORS_S = 2
+_DRAIN_AFTER_FAILURE_S = 2  # long enough for the frontends to send open requests an error
 
 
 class StandaloneServer:
@@ -45,7 +45,7 @@ class StandaloneServer:
         try:
             await wait_first(self._frontends.supervise(), self.deployment.raise_when_all_parked())
         except LaunchError:
-            await self._frontends.drain(_FINAL_ERRORS_S)  # so that open requests get an error
+            await self._frontends.drain(_DRAIN_AFTER_FAILURE_S)
             raise
 
     async def drain(self) -> None:

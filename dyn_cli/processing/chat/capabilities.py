@@ -104,7 +104,7 @@ class TemplateProber:
         return test
 
     def apply_first_fix(self, test: Callable[..., bool], *fixes: dict[str, Any]) -> None:
-        """If `test` fails, adopt the first change to the capabilities that makes it pass."""
+        """Adopt the first change to the capabilities that makes `test` pass, if it fails now."""
         for changes in ({}, *fixes):
             if test(**changes):
                 self.capabilities = replace(self.capabilities, **changes)

@@ -71,7 +71,7 @@ class GrammarCompilerPool:
             child.kill()
         else:
             self._idle.append(child)
-        return reply.failure.error() if reply.failure else reply.text
+        return reply.failure.to_error() if reply.failure else reply.text
 
     async def _acquire_process(self) -> ChildProcess:
         """Return an idle process that is still alive, or start a new one."""

@@ -62,7 +62,8 @@ class GrammarCache:
             if isinstance(result, str):
                 return Grammar(library, result)
             if not isinstance(result, InvalidRequest):
-                raise ErrorInfo.of(result).error()  # Raise a copy: other requests share `result`.
+                # Raise a copy, because other requests share `result`.
+                raise ErrorInfo.from_error(result).to_error()
             if result.param == REJECTED_BY_ALL_LIBRARIES:
                 raise InvalidRequest(f"{param} cannot be enforced: {result}.", param)
             libraries_by_reason.setdefault(str(result), []).append(library)

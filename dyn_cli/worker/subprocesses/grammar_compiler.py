@@ -30,7 +30,7 @@ def main(job: GrammarCompilerJob, parent: ParentConnection) -> None:
         try:
             source = compile_grammar(library, rule, vocabulary)
         except InvalidRequest as error:
-            parent.report(HelperReply(failure=ErrorInfo.of(error)))
+            parent.report(HelperReply(failure=ErrorInfo.from_error(error)))
         else:
             parent.report(HelperReply(text=source))
 

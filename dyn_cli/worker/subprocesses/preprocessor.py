@@ -15,7 +15,7 @@ log = logging.getLogger("dyn_cli.helper")  # `__name__` is "__main__" here.
 
 
 def main(job: HelperJob, parent: ParentConnection) -> None:
-    preprocessor = load_preprocessor(job.stage, load_backend(job.backend), job.card)
+    preprocessor = load_preprocessor(job.preprocessor, load_backend(job.backend), job.card)
     if job.must_chat:
         _check_can_chat(preprocessor, job)
     parent.report(HelperReady())
@@ -33,7 +33,7 @@ def _check_can_chat(preprocessor: Preprocessor, job: HelperJob) -> None:
             fix += ", or remove --chat-template-content-format"
         raise ConfigError(
             "No preprocessor can render this model's chat template. dyn's cannot, because "
-            f"{job.stage.reason}. {str(error).rstrip('.')}. {fix}."
+            f"{job.preprocessor.reason}. {str(error).rstrip('.')}. {fix}."
         ) from error
 
 
@@ -45,11 +45,11 @@ def _handle_request(
             return HelperReply(text=validate_as(preprocessor.decode(request.token_ids), str))
         return HelperReply(prompt=validate_prompt(preprocessor.encode(request)))
     except InvalidRequest as error:
-        return HelperReply(failure=ErrorInfo.of(error))
+        return HelperReply(failure=ErrorInfo.from_error(error))
     except Exception as error:  # One bad request must not force a restart of this process.
         log.exception("The preprocessor failed.")
-        message = f"The preprocessor failed with {type(error).__name__}. The server's log has more."
-        return HelperReply(failure=ErrorInfo.of(EngineError(message)))
+        message = f"The preprocessor failed with {type(error).__name__}. See the server's log."
+        return HelperReply(failure=ErrorInfo.from_error(EngineError(message)))
 
 
 if __name__ == "__main__":

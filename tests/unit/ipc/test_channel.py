@@ -74,5 +74,5 @@ async def test_endless_nesting_is_a_link_error():
 
 @pytest.mark.parametrize("error", [ConfigError("a"), InvalidRequest("b", "top_k")])
 def test_an_error_keeps_its_type_between_processes(error):
-    copy = ErrorInfo.of(error).error()
+    copy = ErrorInfo.from_error(error).to_error()
     assert (type(copy), copy.args, vars(copy)) == (type(error), error.args, vars(error))

@@ -122,7 +122,7 @@ async def test_threads_and_signal_handlers_can_log_into_a_full_non_blocking_sock
             signal.setitimer(signal.ITIMER_REAL, 0.002)
 
         async def run():
-            following = asyncio.create_task(parent.follow(print))
+            following = asyncio.create_task(parent.receive_commands(print))
             while os.get_blocking(int(sys.argv[1])):
                 await asyncio.sleep(0)
             signal.signal(signal.SIGALRM, on_alarm)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 import psutil
 import pytest
 
-from dyn_cli.process.managed import ManagedProcess, describe_exit
+from dyn_cli.process.managed import ManagedProcess, describe_exit_status
 from tests.support.server import is_running
 
 # This starts a daemon, which has its own session, ignores SIGTERM, and is orphaned at once.
@@ -32,7 +32,7 @@ async def test_a_daemon_is_killed_when_its_command_ends():
     async with aclosing(process.read_lines()) as lines:
         command, daemon = [psutil.Process(int(await anext(lines))) for _ in range(2)]
         command.send_signal(signal.SIGSEGV)
-        assert describe_exit(await process.wait()) == "was killed by SIGSEGV"
+        assert describe_exit_status(await process.wait()) == "was killed by SIGSEGV"
     assert not is_running(daemon)
 
 

@@ -24,7 +24,7 @@ def plain(card):
 @pytest.fixture(scope="module")
 def caching(card):
     preprocessor = CachingPreprocessor(card, CACHE_BYTES)
-    preprocessor.speed_up()
+    preprocessor.load_fast_tokenizer()
     assert preprocessor.is_fast
     return preprocessor
 

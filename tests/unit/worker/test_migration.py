@@ -79,9 +79,9 @@ class LaggingStream(OutputStream):
 @given(st.integers(0, 5), st.integers(0, 5), st.integers(1, 9))
 def test_the_two_postprocessors_may_hold_back_different_amounts(first_lag, second_lag, cut):
     token_ids = Random(cut).choices(range(97, 123), k=10)
-    sent = LaggingStream(first_lag).push(token_ids[:cut], None)
-    rest = run_to_end(ResumedOutputStream(LaggingStream(second_lag), sent), token_ids[cut:])
-    assert join_steps([[sent], *rest]) == LaggingStream().push(token_ids, "stop")
+    emitted = LaggingStream(first_lag).push(token_ids[:cut], None)
+    rest = run_to_end(ResumedOutputStream(LaggingStream(second_lag), emitted), token_ids[cut:])
+    assert join_steps([[emitted], *rest]) == LaggingStream().push(token_ids, "stop")
 
 
 def test_unsent_text_of_the_replay_arrives_in_the_delta_that_has_the_next_token():
@@ -102,12 +102,12 @@ def test_unsent_output_of_the_replay_keeps_its_order_and_counts_no_token_again()
 
 
 @pytest.mark.parametrize(
-    "sent",
+    "emitted",
     [Delta([97], "b"), Delta([97], "abc"), Delta([97], "a", tool_calls=[ToolCallDelta(0, "f")])],
 )
-def test_a_replay_that_differs_is_an_error(sent):
+def test_a_replay_that_differs_is_an_error(emitted):
     with pytest.raises(MigrationFailed):
-        run_to_end(ResumedOutputStream(LaggingStream(), sent), [98])
+        run_to_end(ResumedOutputStream(LaggingStream(), emitted), [98])
 
 
 def test_an_engine_that_cannot_resume_gets_the_generated_tokens_as_prompt():

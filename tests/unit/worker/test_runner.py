@@ -51,7 +51,7 @@ class ScriptedEngine:
 def run_sequence(card):
     postprocessor = PostprocessorHandle(default_postprocessor(replace(card, tool_parser="hermes")))
 
-    async def run(steps, *, finish="stop", sent=None, logs=False, max_tokens=99, **sampling):
+    async def run(steps, *, finish="stop", emitted=None, logs=False, max_tokens=99, **sampling):
         """Return the outputs that the worker would send for these engine steps."""
         request_runner = runner.RequestRunner(
             engine=EngineHandle(ScriptedEngine(steps, finish)),
@@ -69,7 +69,7 @@ def run_sequence(card):
             chat=ChatContext(tools=[CLOCK]),
         )
         outputs = []
-        await request_runner.run(GenerateRequest(1, request, sent=sent), outputs.append)
+        await request_runner.run(GenerateRequest(1, request, emitted=emitted), outputs.append)
         return outputs
 
     return run
@@ -91,10 +91,10 @@ async def test_a_step_that_ends_a_call_and_begins_text_is_two_outputs(run_sequen
 
 async def test_a_split_step_reports_each_logprob_once(run_sequence, call_then_text):
     call, text, later = await run_sequence([call_then_text, [500]], logprobs=0, prompt_logprobs=0)
-    assert call.scores is None
-    assert [entry.token_id for entry in text.scores.tokens] == call_then_text
-    assert [entry.token_id for entry in text.scores.prompt] == PROMPT[1:]
-    assert (later.scores.tokens, later.scores.prompt) == ([Logprob(500, -1.0)], [])
+    assert call.logprobs is None
+    assert [entry.token_id for entry in text.logprobs.tokens] == call_then_text
+    assert [entry.token_id for entry in text.logprobs.prompt] == PROMPT[1:]
+    assert (later.logprobs.tokens, later.logprobs.prompt) == ([Logprob(500, -1.0)], [])
 
 
 async def test_a_split_step_counts_once_toward_max_tokens(run_sequence, call_then_text):
@@ -104,7 +104,7 @@ async def test_a_split_step_counts_once_toward_max_tokens(run_sequence, call_the
 
 async def test_tokens_from_before_a_migration_count_toward_max_tokens(run_sequence):
     first, *rest = get_harness().encode("one two three four")
-    (output,) = await run_sequence([rest], sent=Delta([first], "one"), max_tokens=3)
+    (output,) = await run_sequence([rest], emitted=Delta([first], "one"), max_tokens=3)
     assert output.delta == Delta(rest[:2], " two three", "length")
 
 

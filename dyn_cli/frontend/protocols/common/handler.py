@@ -104,9 +104,10 @@ class ApiHandler:
 
         interval_s = self.settings.sse_keep_alive_interval
         if interval_s and content_type == SSE.content_type:
-            # The generation has ended after this, so the call below only fetches its last deltas.
             await wait_first(generation.stream(write), keep_alive(interval_s))
-        last_deltas = await generation.stream(write)
+            last_deltas = await generation.wait()  # returns at once: the generation has ended
+        else:
+            last_deltas = await generation.stream(write)
         start = begin() if http.status is None else b""
         await http.finish(start + writer.stream_deltas(last_deltas) + writer.stream_end())
 

@@ -14,13 +14,15 @@ def join_logprobs(parts: Iterable[OutputLogprobs | None]) -> OutputLogprobs | No
     if not present:
         return None
     tokens = [entry for part in present for entry in part.tokens]
-    token_bytes = {token_id: data for part in present for token_id, data in part.spellings.items()}
+    token_bytes = {
+        token_id: data for part in present for token_id, data in part.token_bytes.items()
+    }
     return OutputLogprobs(tokens, present[0].prompt, token_bytes)
 
 
 def render_chat_logprobs(logprobs: OutputLogprobs, *, as_ids: bool = False) -> Json:
     def render_token(token_id: int, logprob: float) -> Json:
-        label, data = _label_token(logprobs, token_id, as_ids), logprobs.spellings[token_id]
+        label, data = _label_token(logprobs, token_id, as_ids), logprobs.token_bytes[token_id]
         return {"token": label, "logprob": logprob, "bytes": list(data)}
 
     content = [
@@ -36,7 +38,7 @@ def render_completion_logprobs(
 ) -> tuple[Json, int]:
     """Return a completion's `logprobs`, and the text offset of the token that follows them."""
     entries = logprobs.tokens
-    lengths = (_count_characters(logprobs.spellings[entry.token_id]) for entry in entries)
+    lengths = (_count_characters(logprobs.token_bytes[entry.token_id]) for entry in entries)
     *offsets, next_offset = accumulate(lengths, initial=text_offset)
     return {
         "tokens": [_label_token(logprobs, entry.token_id, as_ids) for entry in entries],
@@ -57,7 +59,7 @@ def render_echo_logprobs(
 ) -> tuple[Json, int]:
     """Return the result of `render_completion_logprobs` with the prompt's tokens in front."""
     entries = [Logprob(first_token_id, 0), *logprobs.prompt, *logprobs.tokens]
-    combined = OutputLogprobs(entries, [], logprobs.spellings)
+    combined = OutputLogprobs(entries, [], logprobs.token_bytes)
     rendered, next_offset = render_completion_logprobs(combined, 0, as_ids=as_ids)
     # The prompt's first token follows nothing, so it has no logprob.
     rendered["token_logprobs"][0] = rendered["top_logprobs"][0] = None
@@ -83,7 +85,7 @@ def render_prompt_logprobs(logprobs: OutputLogprobs) -> list[Json | None]:
 
 def decode_token(logprobs: OutputLogprobs, token_id: int) -> str:
     """Return a token's text. Partial characters are escaped, so that such tokens stay distinct."""
-    return logprobs.spellings[token_id].decode(errors="backslashreplace")
+    return logprobs.token_bytes[token_id].decode(errors="backslashreplace")
 
 
 def _collect_candidates(entry: Logprob) -> dict[int, float]:

@@ -116,7 +116,7 @@ class LmiWriter:
         stop_token_ids = self._generation.get_request(choice).sampling.stop_token_ids
         rest = delta.content
         for n, token_id in enumerate(delta.token_ids):
-            size = self._count_characters(choice, logprobs.spellings[token_id]) if logprobs else 0
+            size = self._count_characters(choice, logprobs.token_bytes[token_id]) if logprobs else 0
             if n == len(delta.token_ids) - 1:
                 size = len(rest)
             text, rest = rest[:size], rest[size:]

@@ -65,7 +65,9 @@ class RayWorkerActor:
             await self._run(msgspec.msgpack.decode(encoded_job, type=RayJob), node_address)
         except (DynError, msgspec.DecodeError) as error:
             kind = ConfigError if isinstance(error, ConfigError) else LaunchError
-            self._emit(ProcessFailed(ErrorInfo.of(kind(f"On the node {node_address}: {error}"))))
+            self._emit(
+                ProcessFailed(ErrorInfo.from_error(kind(f"On the node {node_address}: {error}")))
+            )
         else:
             self._emit(ActorFinished())
 

@@ -114,7 +114,7 @@ async def _relay(actor: Any, run_result: Any, parent: ParentConnection) -> None:
             for event in msgspec.msgpack.decode(encoded, type=list[ActorEvent]):
                 match event:
                     case ProcessFailed(failure):
-                        raise failure.error()
+                        raise failure.to_error()
                     case ActorFinished():
                         return
                     case report:
@@ -127,7 +127,7 @@ async def _relay(actor: Any, run_result: Any, parent: ParentConnection) -> None:
     await wait_first(
         forward_events(),
         raise_if_actor_crashes(),
-        parent.follow(lambda _drain: actor.drain.remote()),
+        parent.receive_commands(lambda _drain: actor.drain.remote()),
     )
 
 

@@ -9,7 +9,7 @@ from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.ipc.control import ProbeResult, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
-from dyn_cli.launcher.devices.allocator import Placement
+from dyn_cli.launcher.devices.allocator import UNRESTRICTED
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.executors.base import WorkerSlot, count_host_tier_parts
 from dyn_cli.launcher.executors.ray.job import RayJob
@@ -74,7 +74,7 @@ class RayExecutor:
     def reserve(
         self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None
     ) -> WorkerSlot:
-        slot = WorkerSlot(pool, Placement(""), count_host_tier_parts(desired, self._slots))
+        slot = WorkerSlot(pool, UNRESTRICTED, count_host_tier_parts(desired, self._slots))
         self._slots.append(slot)
         return slot
 
