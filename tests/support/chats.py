@@ -2,14 +2,9 @@
 
 import json
 
-from msgspec.structs import replace
-
 from dyn_cli.config.resolution import resolve_settings
-from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.openai.request import parse_tokenize_request
-from dyn_cli.processing.postprocessor import default_postprocessor
-from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 # Hermes' tool-call format, with a thinking block that `enable_thinking: false` closes at once.
 TOOL_TEMPLATE = """\
@@ -63,42 +58,6 @@ def script(reply, **options):
 
 def calls_of(delta):
     return [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]
-
-
-class Parsing:
-    """Runs dyn's postprocessor on the test model's real tokens."""
-
-    def __init__(self, card, tools=None, reasoning=None):
-        self.tokenizer = load_tokenizer(card)
-        card = replace(card, tool_parser=tools, reasoning_parser=reasoning)
-        self._postprocessor = default_postprocessor(card)
-
-    def ids(self, text):
-        return self.tokenizer.encode(text).ids
-
-    def deltas(self, chunks, *, prompt="Hi", tools=(WEATHER, CLOCK), finish="stop", **decoding):
-        request = Request(
-            id="r",
-            token_ids=self.ids(prompt),
-            sampling=Sampling(max_tokens=9999),
-            decoding=Decoding(**decoding),
-            chat=ChatContext(tools=list(tools)),
-        )
-        stream = self._postprocessor.begin(request)
-        for n, chunk in enumerate(chunks, 1):
-            delta = stream.push(chunk, finish if n == len(chunks) else None)
-            yield delta
-            if delta.finish:
-                return
-
-    def streamed(self, text, **options):
-        return list(self.deltas([[n] for n in self.ids(text)] or [[]], **options))
-
-    def __call__(self, text, **options):
-        """Parse `text` as one chunk, and check that parsing it token by token gives the same."""
-        whole = join_deltas(list(self.deltas([self.ids(text)], **options)))
-        assert join_deltas(self.streamed(text, **options)) == whole
-        return whole
 
 
 API_SETTINGS = resolve_settings([], {}).api

@@ -113,6 +113,10 @@ class Server:
             print(self.log)
         processes = self.descendants()
         self.http.close()
+        if "COVERAGE_PROCESS_CONFIG" in os.environ:  # a killed process saves no coverage data
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
         self.process.kill()
         self.process.wait()
         wait_until(lambda: not any(map(is_running, processes)))
