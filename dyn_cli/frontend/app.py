@@ -96,13 +96,14 @@ def _build_routes(
 
 
 async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
-    """Respond with 404, or with 405 if only the method is wrong, and list the known routes."""
+    """Respond with 404 and the known routes, or with 405 if only the method is wrong."""
     known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
     asked = f"{http.scope['method']} {http.scope['path'][:200]}"
-    _, body = render_openai_error(InvalidRequest(f"There is no route {asked}. dyn serves {known}."))
-    status = 404
+    status, fix = 404, f"dyn serves {known}"
     for route in routes:
         if route.matches(http.scope)[0] is Match.PARTIAL:
-            status = 405
-            http.response_headers["allow"] = ", ".join(sorted(route.methods or ()))
+            methods = sorted(route.methods or ())
+            status, fix = 405, f"Use {' or '.join(methods)} for this path"
+            http.response_headers["allow"] = ", ".join(methods)
+    _, body = render_openai_error(InvalidRequest(f"There is no route {asked}. {fix}."))
     await http.respond(body, status)

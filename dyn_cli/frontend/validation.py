@@ -47,7 +47,41 @@ def convert_fields(
         field, bracket, rest = path.partition("[")
         param = ".".join(filter(None, (within, names[field] + bracket + rest))) or None
         problem = problem.replace("`", "").replace("Object missing", "The request lacks the")
+        if problem.startswith(("Invalid enum value", "Expected object")):
+            problem += _describe_valid_values(kind, path)
         raise InvalidRequest(f"{param}: {problem}." if param else f"{problem}.", param) from error
+
+
+def _describe_valid_values(kind: type[Any], path: str) -> str:
+    """Return a clause that lists the choices or the fields of the value at `path` in `kind`."""
+    candidates = _unwrap_types(msgspec.inspect.type_info(kind))
+    for name in filter(None, (step.partition("[")[0] for step in path.split("."))):
+        candidates = [
+            inner
+            for struct in candidates
+            if isinstance(struct, msgspec.inspect.StructType)
+            for field in struct.fields
+            if field.encode_name == name
+            for inner in _unwrap_types(field.type)
+        ]
+    match candidates:
+        case [msgspec.inspect.LiteralType(values=values)]:
+            return f". Use one of {', '.join(map(repr, values))}"
+        case [msgspec.inspect.StructType(fields=fields)]:
+            return f". The object's fields are {', '.join(f.encode_name for f in fields)}"
+    return ""
+
+
+def _unwrap_types(info: msgspec.inspect.Type) -> list[msgspec.inspect.Type]:
+    """Return the types inside lists and unions, without None."""
+    match info:
+        case msgspec.inspect.UnionType(types=types):
+            return [inner for member in types for inner in _unwrap_types(member)]
+        case msgspec.inspect.ListType(item_type=item_type):
+            return _unwrap_types(item_type)
+        case msgspec.inspect.NoneType():
+            return []
+    return [info]
 
 
 def drop_nulls(fields: Json) -> Json:

@@ -227,8 +227,8 @@ class Launcher:
                     listener.close()  # once the frontends have exited too, connections are refused
                 timeout_s = context.settings.fault_tolerance.drain_timeout_s
                 console.info(
-                    f"Stopping. Open requests have {timeout_s:g} s to finish. Press Ctrl-C again "
-                    "to stop now."
+                    f"Stopping. Open requests have {timeout_s:g} s to finish. To stop now, press "
+                    "Ctrl-C or run `dyn stop --force`."
                 )
                 await wait_first(server.drain(), self._stop_requests.acquire())
         return self._exit_status

@@ -85,11 +85,13 @@ class TieredEngine:
                 self._channels.append(channel)
                 self._apply_report(await channel.receive())
         if self._stats[0]:
-            sizes = (f"{tier} {s.capacity_blocks} blocks" for tier, s in self._stats[0].items())
+            sizes = (
+                f"{s.capacity_blocks} in the {tier} tier" for tier, s in self._stats[0].items()
+            )
             log.info(
-                "KV tiers: %s, of %d tokens each; %d are stored already",
-                ", ".join(sizes),
+                "KV offloading has room for blocks of %d tokens: %s. %d blocks are already stored.",
                 self.info.block_size,
+                " and ".join(sizes),
                 len(self._mirrors[0]),
             )
 

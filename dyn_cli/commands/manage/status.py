@@ -23,7 +23,8 @@ _STATE_NOTES = {
     "healing": "a worker is down or restarting, and the log says why",
     "waiting": "the server cannot reach etcd, or has found no worker there",
     "changing": "a dyn scale or dyn reload is in progress",
-    "parked": "the worker crashed too often in a row, and is no longer restarted",
+    "parked": "the worker crashed too often in a row, and is no longer restarted. "
+    "Fix the cause, then run `dyn reload`",
 }
 
 

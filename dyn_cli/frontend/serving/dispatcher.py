@@ -207,7 +207,8 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
     workers = [worker for worker in model.usable_workers if pin.worker in (None, worker.id)]
     if not workers:
         raise ServiceUnavailable(
-            f"{pin.worker or 'Every worker'} is unable to serve. See /dyn/status."
+            f"{pin.worker or 'Every worker'} is unable to serve, because it has not started or "
+            "has crashed too often to be restarted. See /dyn/status and the server's log."
         )
     if adapter is not None:
         workers = [w for w in workers if w.engine and adapter in w.engine.adapters]

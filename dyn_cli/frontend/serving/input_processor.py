@@ -229,9 +229,11 @@ def _check_stop_conditions(request: GenerationRequest, constraint: StructuredOut
     for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
         if given.get(name):
             param = request.field_names[name]
+            forces_call = constraint.calls and constraint.calls.required
+            cause = "tool_choice" if forces_call else constraint.param
             raise InvalidRequest(
-                f"{param} cannot be combined with the structured output that {constraint.param} "
-                f"asks for: the response could end in the wrong place. Remove {param}.",
+                f"{param} cannot be combined with the structured output that {cause} asks for: "
+                f"the response could end in the wrong place. Remove {param}.",
                 param,
             )
 

@@ -70,9 +70,10 @@ class LocalExecutor:
         parts = [slot.host_tier_parts for slot in self._slots if slot.pool in desired]
         if parts and min(parts) < sum(desired.values()):
             raise ConfigError(
-                f"--dyn-kv-host-size is already divided among {min(parts)} workers, so a new one "
-                "would get no memory. Raise dyn-workers in the config file and run `dyn reload`, "
-                "which divides the memory again."
+                "The host memory of the KV cache tiers is already divided among the running "
+                "workers, so a new one would get none. Restart with a higher --dyn-workers, or "
+                "raise dyn-workers in the config file and run `dyn reload`. With "
+                "--dyn-kv-host-blocks, which applies to each worker, `dyn scale` works."
             )
 
     async def fetch_weights(self, pool: PreparedPool) -> None:

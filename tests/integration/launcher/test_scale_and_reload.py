@@ -59,7 +59,7 @@ def test_scaling_and_reloading_lose_no_request(configure):
 def test_without_room_for_a_spare_the_old_worker_stops_first_and_a_rollback_restores_it(configure):
     tier = {"dyn_kv_host_size": "1MiB"}
     with Server(*configure(**tier)) as server, under_load(server.ready()):
-        assert "--dyn-kv-host-size" in server.command("scale", 2).stderr
+        assert "is already divided" in server.command("scale", 2).stderr
         configure(**tier, num_blocks=1, max_model_len=99)
         result = server.command("reload")
         assert result.returncode == 2

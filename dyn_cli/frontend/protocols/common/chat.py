@@ -17,7 +17,7 @@ TextPartTypes = Mapping[str, str]
 
 TEXT_ONLY_HINT = "Images, audio and files are not supported; send text instead."
 HOSTED_TOOL_HINT = (
-    "Turn that tool off in the client, or offer it as a function that the client runs."
+    "dyn runs no tools itself, so turn off any that the client expects the server to run."
 )
 
 _RESERVED_TEMPLATE_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -45,7 +45,9 @@ def read_content_part(
             if isinstance(text, str):
                 return text
     expected = {name: f"a string in {key}" for name, key in part_types.items()}
-    raise build_type_error(part, path, expected | dict(other_types or {}), TEXT_ONLY_HINT)
+    # A part that has text is merely written in another API's syntax.
+    hint = "" if isinstance(part, dict) and "text" in part else TEXT_ONLY_HINT
+    raise build_type_error(part, path, expected | dict(other_types or {}), hint)
 
 
 def build_type_error(
@@ -59,7 +61,8 @@ def build_type_error(
     if isinstance(item_type, str) and item_type in expected:
         return InvalidRequest(f"{path}, of type {item_type}, needs {expected[item_type]}.", path)
     found = f"is of type {item_type!r}" if item_type else "has no type"
-    message = f"{path} {found}, and dyn takes only {', '.join(expected)} there. {hint}"
+    allowed = "; or ".join(f"{name!r}, with {fields}" for name, fields in expected.items())
+    message = f"{path} {found}. Its type must be {allowed}. {hint}"
     return InvalidRequest(message.rstrip(), path)
 
 

@@ -46,18 +46,19 @@ class FieldValidator:
     ) -> None:
         """Check the keys of the JSON object `fields`, whose path in the request is `within`.
 
-        `replacements` maps fields that belong to other APIs to their equivalent in this one.
+        `replacements` maps fields of other or older APIs to their equivalent in this one.
         """
         if not isinstance(fields, dict):  # it is unset, or `convert_fields` will reject it
             return
         for name in drop_nulls(fields).keys() - known:
             path = f"{within}.{name}" if within else name
+            if any(_is_same_json(fields[name], neutral) for neutral in unsupported.get(name, ())):
+                continue
             if name in replacements:
                 raise InvalidRequest(f"{path} is not a field here. Use {replacements[name]}.", path)
-            if name not in unsupported:
-                self._report_unknown(path[:_MAX_PATH_CHARS])
-            elif not any(_is_same_json(fields[name], neutral) for neutral in unsupported[name]):
+            if name in unsupported:
                 raise InvalidRequest(f"{path} is not supported. Remove it from the request.", path)
+            self._report_unknown(path[:_MAX_PATH_CHARS])
 
     def _report_unknown(self, path: str) -> None:
         if self._strict:

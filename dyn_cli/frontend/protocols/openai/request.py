@@ -81,6 +81,8 @@ _REPLACEMENTS = {
     "max_new_tokens": "max_tokens",
     "stop_sequences": "stop",
     "parameters": "fields at the top level",
+    "functions": "tools",
+    "function_call": "tool_choice",
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "refusal": "refusal"}
@@ -271,7 +273,10 @@ def _read_response_format(given: _ResponseFormat | None) -> RequestedFormat | No
     if given is None:
         return None
     if given.type == "json_schema" and given.json_schema is None:
-        raise InvalidRequest("response_format lacks its json_schema.", "response_format")
+        raise InvalidRequest(
+            'response_format lacks its json_schema. Add "json_schema": {"schema": {...}} to it.',
+            "response_format",
+        )
     schema = given.json_schema.schema if given.json_schema else given.schema
     return read_output_format(given.type, schema, "response_format")
 
