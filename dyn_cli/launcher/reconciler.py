@@ -12,7 +12,7 @@ from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.planning.pools import DesiredReplicas, PreparedPool
 from dyn_cli.launcher.supervisor import supervise
-from dyn_cli.launcher.worker_group import WorkerReplica
+from dyn_cli.launcher.worker_replica import WorkerReplica
 
 
 class Reconciler:

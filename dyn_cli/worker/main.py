@@ -122,7 +122,7 @@ async def _serve(
         await drain_requested.wait()
         await server.drain(timeouts.drain_timeout_s)
 
-    async with tasks, server.listening(job.links or f"{job.scratch_dir}/link") as address:
+    async with tasks, server.listen(job.links or f"{job.scratch_dir}/link") as address:
         await wait_first(
             server.run(timeouts.stall_timeout_s, timeouts.progress_timeout_s),
             parent.receive_commands(lambda _drain_command: drain_requested.set()),

@@ -46,7 +46,7 @@ class LinkServer:
         self._is_draining = False
 
     @asynccontextmanager
-    async def listening(self, endpoint: str | LinkSettings) -> AsyncIterator[str]:
+    async def listen(self, endpoint: str | LinkSettings) -> AsyncIterator[str]:
         """Listen on a Unix socket's path, or on TCP for other hosts, and yield the address."""
         if isinstance(endpoint, str):
             server, address = await asyncio.start_unix_server(self._accept, endpoint), endpoint

@@ -68,7 +68,7 @@ async def listening_worker(card, address, engine, postprocessor):
         SpeculationStats(logs=False),
     )
     server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))
-    async with server.listening(address):
+    async with server.listen(address):
         yield server
 
 

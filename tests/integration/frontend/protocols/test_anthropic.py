@@ -127,7 +127,7 @@ def test_the_client_can_list_models(client):
         (
             {"tools": [{"type": "web_search_20250305", "name": "w"}]},
             "invalid_request_error",
-            "Turn that tool off",
+            "dyn runs no tools itself",
         ),
         (
             {"tools": TOOLS, "tool_choice": {"type": "any"}, "stop_sequences": ["a"]},

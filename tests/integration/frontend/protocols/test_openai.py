@@ -183,11 +183,14 @@ def test_an_unknown_model_is_a_404_that_lists_the_known(client):
         client.chat.completions.create(model="green", messages=HELLO)
 
 
-@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/completions", 405)])
-def test_an_unknown_route_has_an_openai_error_too(sim, path, status):
+@pytest.mark.parametrize(
+    ("path", "status", "fix"),
+    [("/v1/embeddings", 404, "POST /v1/chat/completions"), ("/v1/completions", 405, "Use POST")],
+)
+def test_an_unknown_route_has_an_openai_error_too(sim, path, status, fix):
     response = sim.http.get(path)
     assert response.status_code == status
-    assert "POST /v1/chat/completions" in response.json()["error"]["message"]
+    assert fix in response.json()["error"]["message"]
 
 
 def test_tokenize_shows_the_prompt_that_the_engine_gets(sim):

@@ -93,7 +93,7 @@ def test_a_request_like_codexs_gets_a_namespaced_call(client):
     ("fields", "param", "message"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'.*Turn that tool off"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'.*dyn runs no tools itself"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]", "item_reference"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
