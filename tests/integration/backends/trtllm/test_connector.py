@@ -47,3 +47,4 @@ def test_ranks_of_unequal_size_reload_whole_and_partial_prefixes_also_after_a_re
             again = list(threads.map(lambda prompt: complete_greedily(server, prompt), PROMPTS))
         assert [tokens for tokens, _ in again] == outputs
         assert max(cached for _, cached in again) == 192
+        assert server.stop() == 0
