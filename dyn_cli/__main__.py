@@ -1,5 +1,6 @@
 """The entry point of `dyn`. It imports little, so that its signal handlers are installed early."""
 
+import io
 import signal
 import sys
 
@@ -10,6 +11,9 @@ def main() -> None:
         # replaces these handlers with its own.
         for signum in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signum, lambda *_: sys.exit(0))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Model names and responses can hold any character, which an ASCII locale cannot print.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     from dyn_cli.cli.main import run
 
     run()

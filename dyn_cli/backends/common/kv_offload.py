@@ -123,12 +123,12 @@ def record_config_error(offload: OffloadConfig) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        Path(offload.path(_CONFIG_ERROR_FILE)).write_text(str(error))
+        Path(offload.path(_CONFIG_ERROR_FILE)).write_text(str(error), "utf-8")
         raise
 
 
 def read_recorded_config_error(offload: OffloadConfig) -> ConfigError | None:
     """Return the error that `record_config_error` saved in another process, if there is one."""
     with suppress(FileNotFoundError):
-        return ConfigError(Path(offload.path(_CONFIG_ERROR_FILE)).read_text())
+        return ConfigError(Path(offload.path(_CONFIG_ERROR_FILE)).read_text("utf-8"))
     return None

@@ -12,7 +12,7 @@ from dyn_cli.config.options import OPTIONS
 from tests.support.cli import invoke_dyn
 from tests.support.engines import ROOT
 from tests.support.models import MODEL
-from tests.support.server import DYN, HELLO, Server, environment
+from tests.support.server import DYN, HELLO, Server, environment, run_dyn
 
 
 def test_help_imports_nothing_heavy():
@@ -84,6 +84,14 @@ def test_a_dry_run_shows_origins_and_engine_arguments():
     assert ["-tp", "2", "command", "line"] in rows
     assert rows[-1] == ["worker-1:", "vllm", "--model", MODEL, "-tp", "2"]
     assert f"No model was given, so dyn uses its default, {MODEL}" in result.stderr
+
+
+def test_output_is_utf8_in_an_ascii_locale(tmp_path):
+    config = tmp_path / "dyn.yaml"
+    config.write_text("backend: sim\nserved-model-name: Zoë\n", "utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    result = run_dyn("serve", "--config", config, "--dry-run", env=ascii_locale)
+    assert ["served-model-name", "Zoë"] in [line.split()[:2] for line in result.stdout.splitlines()]
 
 
 @pytest.mark.parametrize(
