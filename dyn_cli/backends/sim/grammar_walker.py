@@ -8,7 +8,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request
 from dyn_cli.grammar.libraries import accept_token, compute_token_mask
 from dyn_cli.grammar.protocol import GrammarMatcher, GrammarVocabulary
-from dyn_cli.processing.parsers.formats import get_reasoning_format
+from dyn_cli.processing.parsers.formats import resolve_reasoning_format
 from dyn_cli.processing.structured_output.markup import get_call_markup
 
 
@@ -42,7 +42,7 @@ class GrammarWalker:
         # The walker opens a reasoning block whenever the request allows one. Otherwise it could
         # open one by chance, and would not know that it has to close it.
         is_open = request.chat.reasoning_open if request.chat else None
-        reasoning_format = get_reasoning_format(card.reasoning_parser)
+        reasoning_format = resolve_reasoning_format(card)
         if is_open is not None and reasoning_format:
             self._queued_tokens = [] if is_open else encode(reasoning_format.open)
             self._reasoning_end = encode(reasoning_format.close)

@@ -7,6 +7,7 @@ Formats are looked up by the names that engines use for `--tool-call-parser` and
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.processing.parsers.json_calls import JsonObjectSyntax, NameThenJsonSyntax
 from dyn_cli.processing.parsers.python_calls import PythonCallSyntax
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
@@ -159,6 +160,11 @@ def get_tool_format(name: str | None) -> ToolFormat | HarmonyFormat | None:
 def get_reasoning_format(name: str | None) -> ThinkTagFormat | HarmonyFormat | None:
     """Return the reasoning format with this name, or None if dyn has no parser for it."""
     return _REASONING_BY_NAME.get((name or "").replace("-", "_"))
+
+
+def resolve_reasoning_format(card: ModelCard) -> ThinkTagFormat | HarmonyFormat | None:
+    """Return the model's reasoning format, or None if it has none that dyn can parse."""
+    return get_reasoning_format(card.reasoning_parser)
 
 
 def iter_markup(part: object) -> Iterator[str]:

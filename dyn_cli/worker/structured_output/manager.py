@@ -9,7 +9,7 @@ from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Decoding, Request
 from dyn_cli.processing.parsers.deltas import OutputStream
-from dyn_cli.processing.parsers.formats import get_reasoning_format
+from dyn_cli.processing.parsers.formats import resolve_reasoning_format
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
@@ -52,7 +52,7 @@ class StructuredOutputManager:
     def _get_reasoning_format(
         self, structured: StructuredOutputs
     ) -> ThinkTagFormat | HarmonyFormat:
-        known_format = get_reasoning_format(self.card.reasoning_parser)
+        known_format = resolve_reasoning_format(self.card)
         if known_format:
             return known_format
         markers = self.postprocessor.get_reasoning_markers()
