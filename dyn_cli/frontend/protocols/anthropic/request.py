@@ -3,7 +3,6 @@
 # ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
 
 import json
-import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -11,16 +10,14 @@ from msgspec import Meta, Struct, field
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat
+from dyn_cli.frontend.protocols.anthropic.conversation import InputMessage, read_conversation
 from dyn_cli.frontend.protocols.common.chat import (
     HOSTED_TOOL_HINT,
-    ChatBuilder,
     FunctionTool,
     build_template_kwargs,
     build_tool_definition,
     build_type_error,
     check_tools,
-    read_content,
-    read_content_part,
 )
 from dyn_cli.frontend.protocols.common.constraints import (
     RequestedFormat,
@@ -66,19 +63,6 @@ _KNOWN_TOOL_FIELDS = {
     *("type", "name", "description", "input_schema", "input_examples", "strict"),
     *("cache_control", "defer_loading", "eager_input_streaming"),  # these three are ignored
 }
-_TEXT_BLOCKS = {"text": "text"}
-# dyn puts every tool into the prompt, so a reference to one needs only its name.
-_RESULT_BLOCKS = _TEXT_BLOCKS | {"tool_reference": "tool_name"}
-_ASSISTANT_BLOCKS = {"thinking": "a string in thinking", "tool_use": "an id, a name and an input"}
-# Claude Code changes this line in every request, which would defeat the prefix cache.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-class _InputMessage(Struct):
-    """An entry of `messages`. Claude Code also sends the role `system` there."""
-
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
 
 
 class _ThinkingConfig(Struct):
@@ -113,7 +97,7 @@ class _OutputConfig(Struct):
 class MessagesBody(CommonFields, kw_only=True):
     """The body of /v1/messages."""
 
-    messages: Annotated[list[_InputMessage], Meta(min_length=1)]
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[Json] = []
     max_tokens: int | None = None
     stream: bool = False
@@ -179,11 +163,7 @@ def _read_body(fields: Json, validator: FieldValidator) -> MessagesBody:
 
 
 def _build_chat(body: MessagesBody, tools: list[FunctionTool], settings: ApiSettings) -> Chat:
-    builder = ChatBuilder()
-    _add_system_content(builder, body.system, "system")
-    for n, message in enumerate(body.messages):
-        _CONTENT_READERS[message.role](builder, message.content, f"messages[{n}].content")
-    messages = builder.finish("messages")
+    messages = read_conversation(body.system, body.messages)
     continues = messages[-1]["role"] == "assistant"  # Anthropic calls this prefilling
     if continues and messages[-1].get("tool_calls"):
         path = f"messages[{len(body.messages) - 1}]"
@@ -202,55 +182,6 @@ def _build_chat(body: MessagesBody, tools: list[FunctionTool], settings: ApiSett
             thinking | body.chat_template_kwargs, settings, body.output_config.effort
         ),
     )
-
-
-def _add_system_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
-    texts = [_BILLING_HEADER.sub("", text) for text in read_content(content, path, _RESULT_BLOCKS)]
-    if any(texts):
-        builder.add_message("system", list(filter(None, texts)))
-
-
-def _add_user_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
-    """Add the tool results first and the text last: templates expect results right after calls."""
-    texts = []
-    for n, block in enumerate(_list_blocks(content)):
-        match block:
-            case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                given = block.get("content") or ""
-                result = read_content(given, f"{path}[{n}].content", _RESULT_BLOCKS)
-                if block.get("is_error"):
-                    result[0] = f"Error: {result[0]}"
-                builder.add_tool_result(call_id, result)
-            case _:
-                other_types = {"tool_result": "a tool_use_id"}
-                texts.append(read_content_part(block, f"{path}[{n}]", _TEXT_BLOCKS, other_types))
-    if texts or not content:
-        builder.add_message("user", texts)
-
-
-def _add_assistant_content(builder: ChatBuilder, content: str | list[Json], path: str) -> None:
-    for n, block in enumerate(_list_blocks(content)):
-        match block:
-            case {"type": "thinking", "thinking": str(text)}:
-                builder.add_reasoning(text)
-            case {"type": "redacted_thinking"}:
-                pass  # only the model that wrote it can read it
-            case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
-                builder.add_tool_call(call_id, name, given)
-            case _:
-                text = read_content_part(block, f"{path}[{n}]", _TEXT_BLOCKS, _ASSISTANT_BLOCKS)
-                builder.add_message("assistant", [text])
-
-
-_CONTENT_READERS = {
-    "system": _add_system_content,
-    "user": _add_user_content,
-    "assistant": _add_assistant_content,
-}
-
-
-def _list_blocks(content: str | list[Json]) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _read_tools(body: MessagesBody) -> list[FunctionTool]:

@@ -6,16 +6,21 @@ A `path` parameter is the place in the client's own request that an error should
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.protocols.common.attachments import (
+    ATTACHMENT_KINDS,
+    build_omission_note,
+    read_attachment,
+)
 from dyn_cli.frontend.validation import Json, check_integer_sizes, drop_nulls
 
 TextPartTypes = Mapping[str, str]
 """The content part types that an API uses for text, each with the key that holds the text."""
 
-TEXT_ONLY_HINT = "Images, audio and files are not supported; send text instead."
 HOSTED_TOOL_HINT = (
     "dyn runs no tools itself, so turn off any that the client expects the server to run."
 )
@@ -23,31 +28,47 @@ HOSTED_TOOL_HINT = (
 _RESERVED_TEMPLATE_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
-def read_content(content: object, path: str, part_types: TextPartTypes) -> list[str]:
+def read_content(
+    content: object, path: str, part_types: TextPartTypes, *, in_history: bool = False
+) -> list[str]:
     """Return the texts of a message's content, which is a string or a list of content parts."""
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list):
         raise InvalidRequest(f"{path} must be a string or a list of text parts.", path)
-    return [read_content_part(part, f"{path}[{n}]", part_types) for n, part in enumerate(content)]
+    return [
+        read_content_part(part, f"{path}[{n}]", part_types, in_history=in_history)
+        for n, part in enumerate(content)
+    ]
 
 
 def read_content_part(
-    part: object, path: str, part_types: TextPartTypes, other_types: Mapping[str, str] | None = None
+    part: object,
+    path: str,
+    part_types: TextPartTypes,
+    other_types: Mapping[str, str] | None = None,
+    *,
+    in_history: bool = False,
 ) -> str:
     """Return the text of one content part. Every API reads its content parts through here.
 
-    `other_types` has further types that the caller handles, for `build_type_error`.
+    `other_types` has further types that the caller handles, for `build_type_error`. `in_history`
+    is true for every message but the one that `find_new_user_message` finds. In those messages, a
+    part that the model cannot read becomes a short note instead of an error.
     """
     match part:
         case {"type": str(part_type), **fields} if part_type in part_types:
             text = fields.get(part_types[part_type])
             if isinstance(text, str):
                 return text
+        case {"type": str(part_type)} if part_type in ATTACHMENT_KINDS:
+            return read_attachment(dict(part), path, in_history=in_history)
+        case {"type": str(part_type), **fields} if in_history:
+            if part_type not in (other_types or ()):
+                text = fields.get("text")
+                return text if isinstance(text, str) else build_omission_note(part_type)
     expected = {name: f"a string in {key}" for name, key in part_types.items()}
-    # A part that has text is merely written in another API's syntax.
-    hint = "" if isinstance(part, dict) and "text" in part else TEXT_ONLY_HINT
-    raise build_type_error(part, path, expected | dict(other_types or {}), hint)
+    raise build_type_error(part, path, expected | dict(other_types or {}))
 
 
 def build_type_error(
@@ -102,6 +123,11 @@ class ChatBuilder:
     def add_tool_result(self, call_id: str, texts: list[str]) -> None:
         content = _join_content(texts)
         self._messages.append({"role": "tool", "content": content, "tool_call_id": call_id})
+
+    def replace_history(self, summary: str) -> None:
+        """Replace all but the leading system messages with a summary of them."""
+        self._messages = list(takewhile(lambda m: m["role"] == "system", self._messages))
+        self.add_message("user", [summary])
 
     def finish(self, path: str) -> list[Json]:
         """Return the messages, of which there must be at least one."""

@@ -10,6 +10,7 @@ from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import TokenId, TopLogprobs
+from dyn_cli.frontend.protocols.common.attachments import build_omission_note, find_new_user_message
 from dyn_cli.frontend.protocols.common.chat import (
     FunctionTool,
     build_template_kwargs,
@@ -313,8 +314,13 @@ def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings
             "continue_final_message cannot continue a message that has tool calls.",
             "continue_final_message",
         )
+    roles = [given.get("role") for given in body.messages]
+    new_message = find_new_user_message(roles[:-1] if continues else roles)
     return Chat(
-        messages=[_read_message(given, f"messages[{n}]") for n, given in enumerate(body.messages)],
+        messages=[
+            _read_message(given, f"messages[{n}]", in_history=n != new_message)
+            for n, given in enumerate(body.messages)
+        ],
         tools=[tool.definition for tool in tools],
         add_generation_prompt=body.add_generation_prompt is not False and not continues,
         continue_final_message=continues,
@@ -326,10 +332,12 @@ def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings
     )
 
 
-def _read_message(given: Json, path: str) -> Json:
+def _read_message(given: Json, path: str, *, in_history: bool) -> Json:
     """Return a message as `Chat` promises it. Unknown keys are kept, for templates to use."""
     message = drop_nulls(given)
     role = message.get("role")
+    if role == "assistant" and message.pop("audio", None):  # the id of a spoken reply
+        message.setdefault("content", build_omission_note("audio"))
     if role not in _ROLES:
         raise InvalidRequest(f"{path}.role must be one of {', '.join(_ROLES)}.", f"{path}.role")
     for key, value in message.items():
@@ -343,7 +351,8 @@ def _read_message(given: Json, path: str) -> Json:
     default = message.get("refusal", "") if role == "assistant" else None
     content = message.setdefault("content", default)
     if not isinstance(content, str):
-        message["content"] = build_text_parts(read_content(content, f"{path}.content", _TEXT_PARTS))
+        texts = read_content(content, f"{path}.content", _TEXT_PARTS, in_history=in_history)
+        message["content"] = build_text_parts(texts)
     reasoning = message.pop("reasoning", None)
     if reasoning:
         message["reasoning_content"] = message.get("reasoning_content") or reasoning
@@ -362,6 +371,8 @@ def _read_tool_call(call: object, index: int, message_path: str) -> Json:
         case {"function": {"name": str(name)} as function, **rest}:
             call_id = str(rest.get("id") or f"call_{index}")
             return build_tool_call(call_id, name, function.get("arguments"))
+        case {"custom": {"name": str(name), "input": str(text)}, **rest}:
+            return build_tool_call(str(rest.get("id") or f"call_{index}"), name, {"input": text})
     path = f"{message_path}.tool_calls[{index}]"
     raise InvalidRequest(f"{path} must have a function with a name.", path)
 

@@ -232,7 +232,7 @@ def test_a_responses_error_names_the_clients_field(fields, param, words):
 
 TOOL = {"name": "f", "input_schema": {"type": "object"}}
 TOOL_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
-TOOL_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": IMAGE_AFTER_TEXT}
+TOOL_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text"}]}
 
 
 @pytest.mark.parametrize(
@@ -252,8 +252,8 @@ TOOL_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": IMAGE_AFTER
         ({"tool_choice": {"type": "tool"}}, "tool_choice", "of type tool needs a name"),
         (
             {"system": "Hi.", "messages": [say("user", [TOOL_RESULT])]},
-            "messages[0].content[0].content[1]",
-            "'image_url'",
+            "messages[0].content[0].content[0]",
+            "a string in text",
         ),
         (
             {"system": "Hi.", "messages": [*HELLO, say("assistant", [TOOL_USE])]},

@@ -1,0 +1,121 @@
+"""Turns the images, audio and files in a conversation into text, for a model that reads only text.
+
+A client sends its whole history with every request, so rejecting one picture in it would end the
+conversation for good. Only the message that the user has just written is rejected for one, because
+the user can still change that message, and would otherwise believe that the model saw the picture.
+"""
+
+import base64
+import codecs
+import email.message
+import mimetypes
+from collections.abc import Sequence
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.validation import Json
+
+ATTACHMENT_KINDS = {
+    **dict.fromkeys(("image", "image_url", "input_image", "image_embeds"), "image"),
+    "computer_screenshot": "image",
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
+    **dict.fromkeys(("file", "input_file", "document", "container_upload"), "file"),
+}
+"""The content part types of all the APIs that hold an attachment, and what each one holds."""
+
+_TEXT_SUBTYPES = ("json", "xml", "yaml", "toml", "javascript", "x-yaml", "x-sh")
+_MAX_LABEL_CHARS = 100
+
+
+def find_new_user_message(roles: Sequence[object]) -> int | None:
+    """Return the index of the message that the user has just written, if the chat ends with one.
+
+    `roles` has the role of each message, with `tool` for a tool result. User messages that follow a
+    tool result do not count: agents put a tool's picture there, if the result cannot hold it.
+    """
+    latest = None
+    for index in reversed(range(len(roles))):
+        if roles[index] == "tool":
+            return None
+        if roles[index] == "assistant":
+            break
+        if roles[index] == "user" and latest is None:
+            latest = index
+    return latest
+
+
+def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
+    """Return the text of a plain document, or a note in place of any other attachment.
+
+    Unless the part is `in_history`, an attachment without text raises `InvalidRequest` instead.
+    """
+    kind, name = ATTACHMENT_KINDS[part["type"]], _get_file_name(part)
+    text = _read_document(part, path, in_history=in_history) if kind == "file" else None
+    if text is not None:
+        context = part.get("context")
+        return "\n".join(filter(None, (name, isinstance(context, str) and context, text)))
+    if in_history:
+        return build_omission_note(f"{kind} {name}" if name else kind)
+    # Claude Code removes the image and carries on if it finds "Could not process image".
+    raise InvalidRequest(
+        f"Could not process {kind}: {path} is of type {part['type']!r}, and this model reads only "
+        "text. Remove it, or send its content as text.",
+        path,
+    )
+
+
+def build_omission_note(label: str) -> str:
+    """Return the text that tells the model what was left out of the conversation."""
+    return f"[Omitted: {label[:_MAX_LABEL_CHARS]}. This model reads only text.]"
+
+
+def _get_file_name(part: Json) -> str | None:
+    match part:
+        case {"title": str(name)} | {"filename": str(name)} | {"file": {"filename": str(name)}}:
+            return name
+    return None
+
+
+def _read_document(part: Json, path: str, *, in_history: bool) -> str | None:
+    """Return the text of a file that the request holds in full, or None if it has none."""
+    match part:
+        case {"source": {"type": "text", "data": str(text)} | {"content": str(text)}}:
+            return text
+        case {"source": {"type": "content", "content": list(blocks)}}:
+            return "\n".join(
+                _read_document_block(block, f"{path}.source.content[{n}]", in_history=in_history)
+                for n, block in enumerate(blocks)
+            )
+        case {"source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
+            return _decode_text(data, media_type)
+        case {"file_data": str(data)} | {"file": {"file_data": str(data)}}:
+            if data.startswith("data:"):
+                media_type, _, data = data.removeprefix("data:").partition(",")
+            else:
+                media_type = mimetypes.guess_type(_get_file_name(part) or "")[0] or ""
+            return _decode_text(data, media_type)
+    return None
+
+
+def _read_document_block(block: object, path: str, *, in_history: bool) -> str:
+    match block:
+        case {"text": str(text)}:
+            return text
+    return read_attachment({"type": "image"}, path, in_history=in_history)  # the only other type
+
+
+def _decode_text(base64_data: str, media_type: str) -> str | None:
+    """Return the text of a file, or None if the file is binary or damaged."""
+    header = email.message.Message()
+    header["content-type"] = media_type  # a missing type counts as text/plain
+    subtype = header.get_content_subtype().rpartition("+")[2]
+    if header.get_content_maintype() != "text" and subtype not in _TEXT_SUBTYPES:
+        return None
+    try:
+        data = base64.b64decode(base64_data)
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else header.get_content_charset("utf-8"))
+        text.encode()  # some codecs can produce lone surrogates, which no tokenizer takes
+    except (ValueError, LookupError):
+        return None
+    return None if "\0" in text else text.removeprefix("\ufeff")
