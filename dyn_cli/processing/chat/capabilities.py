@@ -6,11 +6,14 @@ only if they all appear in the rendered prompt.
 """
 
 import json
+import os.path
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.processing.chat.call_text import render_with_call_text
 from dyn_cli.processing.chat.normalize import (
     Message,
     TemplateCapabilities,
@@ -66,6 +69,33 @@ def make_tool_turn(values: Sequence[str] = ("PROBE_VALUE",), **assistant: Any) -
     ]
 
 
+def render_conversation(
+    render_messages: RenderMessages,
+    capabilities: TemplateCapabilities,
+    messages: list[Message],
+    tools: Tools,
+    add_generation_prompt: bool,
+) -> str:
+    """Render OpenAI messages with all the workarounds that `capabilities` asks for."""
+
+    def render(normalized: list[Message]) -> str:
+        if capabilities.needs_null_content:
+            normalized = [
+                message | {"content": message["content"] or None}
+                if "tool_calls" in message
+                else message
+                for message in normalized
+            ]
+        return render_messages(
+            normalized, normalize_tools(tools, capabilities), add_generation_prompt
+        )
+
+    messages = normalize_messages(messages, capabilities)
+    if capabilities.call_opener:
+        return render_with_call_text(messages, capabilities.call_opener, render)
+    return render(messages)
+
+
 @dataclass(slots=True)
 class TemplateProber:
     """Renders test conversations with one template, and collects the workarounds that it needs."""
@@ -84,10 +114,8 @@ class TemplateProber:
         """Render with `changes` applied to the capabilities. Return "" if the template fails."""
         capabilities = replace(self.capabilities, **changes)
         try:
-            return self.render_messages(
-                normalize_messages(messages, capabilities),
-                normalize_tools(tools, capabilities),
-                add_generation_prompt,
+            return render_conversation(
+                self.render_messages, capabilities, messages, tools, add_generation_prompt
             )
         except InvalidRequest:
             return ""
@@ -167,12 +195,14 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
         is_encoded_twice = '\\"PROBE_VALUE' in text
         return "PROBE_VALUE" in text and "PROBE_RESULT0" in text and not is_encoded_twice
 
+    other_fixes = ("needs_named_results", "needs_short_call_ids", "needs_null_content")
     fixes: list[dict[str, Any]] = [
         {"needs_object_arguments": as_object, **other_fix}
-        for other_fix in ({}, {"needs_named_results": True}, {"needs_short_call_ids": True})
+        for other_fix in ({}, *({name: True} for name in other_fixes))
         for as_object in (False, True)
     ]
     prober.apply_first_fix(renders_call_and_result, *fixes, {"needs_tool_turns_as_text": True})
+    _probe_call_ids(prober)
 
     parallel_calls = make_tool_turn(["PROBE_VALUE", "PROBE_VALUE2"])
     test = prober.make_test(parallel_calls, "PROBE_VALUE2", "PROBE_RESULT1", tools=PROBE_TOOLS)
@@ -181,6 +211,41 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
     content_and_reasoning = make_tool_turn(content="Remark.", reasoning_content="Thought.")
     test = prober.make_test(content_and_reasoning, tools=PROBE_TOOLS)
     prober.apply_first_fix(test, {"needs_content_in_reasoning": True})
+
+    content_and_call = make_tool_turn(content="PROBE_REMARK")
+    prober.apply_first_fix(
+        prober.make_test(content_and_call, "PROBE_REMARK", "PROBE_VALUE", tools=PROBE_TOOLS),
+        {"needs_call_text_as_reasoning": True},
+        {"call_opener": _find_call_opener(prober)},
+    )
+
+
+def _probe_call_ids(prober: TemplateProber) -> None:
+    """Find out whether the template needs ids that contain the function's name.
+
+    It does if a call's id is the only place for the name, or if it writes such an id for the call
+    but the client's id for the result.
+    """
+    turn = make_tool_turn()
+    text = prober.render(turn * 2, PROBE_TOOLS).partition(PROBE_QUESTION)[2]
+    if turn[-1]["tool_call_id"] not in text:
+        return
+    if PROBE_FUNCTION not in text or f"functions.{PROBE_FUNCTION}:1" in text:
+        prober.capabilities = replace(prober.capabilities, numbers_calls_within="conversation")
+    elif f"functions.{PROBE_FUNCTION}:0" in text:
+        prober.capabilities = replace(prober.capabilities, numbers_calls_within="message")
+
+
+def _find_call_opener(prober: TemplateProber) -> str:
+    """Return the markup between the start of a reply and a call's name or arguments."""
+    question, call, _result = make_tool_turn()
+    with_call, with_text = (
+        prober.render([question, reply], PROBE_TOOLS, add_generation_prompt=False)
+        for reply in (call, make_message("assistant", "PROBE_REMARK"))
+    )
+    shared = os.path.commonprefix([with_call, with_text])  # noqa: RUF071 (these are not paths)
+    shared = re.sub(r"<[^<>\s]*\Z", "", shared)  # The two may part ways inside a tag.
+    return re.split(rf'{PROBE_FUNCTION}|{{?"?probe_key', with_call.removeprefix(shared))[0]
 
 
 def _find_roles_with_parts(prober: TemplateProber) -> frozenset[str]:

@@ -39,9 +39,17 @@ class TemplateCapabilities:
     """A tool result must have the name of the function that was called."""
     needs_short_call_ids: bool = False
     """A call's id must be nine letters or digits, as Mistral's template demands."""
+    numbers_calls_within: Literal["conversation", "message"] | None = None
+    """If set, a call's id must be `functions.NAME:N`, where N counts the calls within this span."""
+    needs_null_content: bool = False
+    """The template writes a message's calls only if its content is null, and not if it is empty."""
+    call_opener: str | None = None
+    """The markup that begins a message's calls, if the template omits the text beside them."""
     needs_one_call_per_turn: bool = False
     needs_content_in_reasoning: bool = False
     """A message with calls cannot have both content and reasoning, so the two are joined."""
+    needs_call_text_as_reasoning: bool = False
+    """The template shows the reasoning of a message with calls, but never its content."""
     needs_tool_turns_as_text: bool = False
     """The template cannot render calls and results, so they are written into plain messages."""
 
@@ -51,6 +59,8 @@ def normalize_messages(
 ) -> list[Message]:
     """Return the messages in a form that the template renders in full. The input is not changed."""
     result = [_normalize_message(message, capabilities) for message in messages]
+    if capabilities.numbers_calls_within:
+        result = list(_number_calls(result, capabilities.numbers_calls_within == "message"))
     if capabilities.needs_one_call_per_turn:
         result = list(_split_parallel_calls(result))
     if capabilities.needs_named_results:
@@ -80,8 +90,10 @@ def normalize_tools(
 def apply_content_format(messages: list[Message], content_format: ContentFormat) -> list[Message]:
     """Apply `--chat-template-content-format`. As in vLLM, a tool result is always a string."""
 
-    def convert_content(message: Message) -> str | list[dict[str, Any]]:
-        content: str | list[dict[str, Any]] = message["content"]
+    def convert_content(message: Message) -> str | list[dict[str, Any]] | None:
+        content: str | list[dict[str, Any]] | None = message["content"]
+        if content is None:
+            return None
         if content_format == "string" or message["role"] == "tool":
             return extract_text(content)
         if isinstance(content, list):
@@ -116,10 +128,15 @@ def _normalize_message(message: Message, capabilities: TemplateCapabilities) -> 
     if capabilities.needs_short_call_ids and "tool_call_id" in message:
         message["tool_call_id"] = _shorten_call_id(message["tool_call_id"])
     reasoning = message.get("reasoning_content")
+    cannot_have_both = reasoning and capabilities.needs_content_in_reasoning
+    if (
+        calls
+        and message["content"]
+        and (cannot_have_both or capabilities.needs_call_text_as_reasoning)
+    ):
+        reasoning = "\n".join(filter(None, [reasoning, extract_text(message["content"])]))
+        message["content"] = ""
     if reasoning:
-        if calls and capabilities.needs_content_in_reasoning and message["content"]:
-            reasoning = f"{reasoning}\n{extract_text(message['content'])}"
-            message["content"] = ""
         message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     return message
 
@@ -152,6 +169,26 @@ def _shorten_call_id(call_id: str) -> str:
     if len(end) == _SHORT_CALL_ID_LENGTH and end.isascii() and end.isalnum():
         return end
     return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_CALL_ID_LENGTH]
+
+
+def _number_calls(messages: list[Message], restart_in_each_message: bool) -> Iterator[Message]:
+    """Give each call the id `functions.NAME:N`, and give its result the same."""
+    new_ids: dict[str | None, str] = {}
+    num_earlier = 0
+    for message in messages:
+        calls = message.get("tool_calls")
+        if calls:
+            numbered = [
+                call | {"id": f"functions.{call['function']['name']}:{n}"}
+                for n, call in enumerate(calls, 0 if restart_in_each_message else num_earlier)
+            ]
+            new_ids |= {old["id"]: new["id"] for old, new in zip(calls, numbered, strict=True)}
+            num_earlier += len(calls)
+            yield message | {"tool_calls": numbered}
+        elif message.get("tool_call_id") in new_ids:
+            yield message | {"tool_call_id": new_ids[message["tool_call_id"]]}
+        else:
+            yield message
 
 
 def _split_parallel_calls(messages: list[Message]) -> Iterator[Message]:

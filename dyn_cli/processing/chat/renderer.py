@@ -1,22 +1,30 @@
 """Renders a chat request with the right one of a model's chat templates."""
 
+import json
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from functools import lru_cache, partial
 from typing import Any
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat
-from dyn_cli.processing.chat.capabilities import RenderMessages, Tools, probe_capabilities
+from dyn_cli.processing.chat.capabilities import (
+    PROBE_QUESTION,
+    RenderMessages,
+    TemplateProber,
+    Tools,
+    make_message,
+    probe_capabilities,
+    render_conversation,
+)
 from dyn_cli.processing.chat.normalize import (
     Message,
     TemplateCapabilities,
     apply_content_format,
     extract_text,
-    normalize_messages,
-    normalize_tools,
 )
 
 CompiledTemplate = Callable[[Mapping[str, Any]], str]
@@ -53,12 +61,13 @@ class ChatRenderer:
 
     def render(self, chat: Chat) -> str:
         template = self._choose_template(chat)
-        render = partial(self._render_messages, template.compiled, chat.template_kwargs)
-        messages = normalize_messages(chat.messages, template.capabilities)
-        tools = normalize_tools(chat.tools, template.capabilities)
+        render_messages = partial(self._render_messages, template.compiled, chat.template_kwargs)
+        render = partial(render_conversation, render_messages, template.capabilities)
         if chat.continue_final_message:
-            return _render_for_continuation(messages, lambda marked: render(marked, tools, False))
-        return render(messages, tools, chat.add_generation_prompt)
+            return _render_for_continuation(
+                chat.messages, lambda marked: render(marked, chat.tools, False)
+            )
+        return render(chat.messages, chat.tools, chat.add_generation_prompt)
 
     def _choose_template(self, chat: Chat) -> ChatTemplate:
         if chat.template is not None:
@@ -79,6 +88,14 @@ class ChatRenderer:
 
     def _load(self, source: str) -> ChatTemplate:
         compiled = self._compile_template(source)
+        template = self._probe(source, compiled)
+        if not _renders_question(template):
+            with_variables = self._probe(source, partial(_add_older_variables, compiled))
+            if _renders_question(with_variables):
+                return with_variables
+        return template
+
+    def _probe(self, source: str, compiled: CompiledTemplate) -> ChatTemplate:
         render = partial(self._render_messages, compiled, {})
         return ChatTemplate(source, compiled, render, probe_capabilities(render, source))
 
@@ -101,6 +118,24 @@ class ChatRenderer:
                 "add_generation_prompt": add_generation_prompt,
             }
         )
+
+
+def _renders_question(template: ChatTemplate) -> bool:
+    prober = TemplateProber(template.render_messages, template.capabilities)
+    return PROBE_QUESTION in prober.render([make_message("user", PROBE_QUESTION)])
+
+
+def _add_older_variables(compiled: CompiledTemplate, variables: Mapping[str, Any]) -> str:
+    """Render a template from before transformers had `tools` and `strftime_now`.
+
+    The date has no time of day, which would make every request miss the prefix cache.
+    """
+    functions = [tool["function"] for tool in variables["tools"] or ()]
+    older = {
+        "functions": json.dumps(functions, ensure_ascii=False, indent=4),
+        "datetime": date.today().strftime("%b %d %Y"),
+    }
+    return compiled({**older, **variables})
 
 
 def _render_for_continuation(

@@ -1,17 +1,20 @@
 """Runs Jinja chat templates in a sandbox, with the same filters and functions as transformers."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Filter, Getattr, List, Node, Scope, Template
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
+
+_LIST_METHODS = frozenset(["append", "extend", "insert", "pop", "remove"])
 
 
 class TemplateRejection(InvalidRequest):
@@ -28,6 +31,28 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _LocalList(list[Any]):
+    """A list that a template has made itself, and may therefore modify, unlike the request's."""
+
+
+class _LocalListRewriter(NodeTransformer):
+    """Makes each list literal of a template a `_LocalList`."""
+
+    def visit_List(self, node: List) -> Node:
+        return Filter(
+            self.generic_visit(node), "local_list", [], [], None, None, lineno=node.lineno
+        )
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """transformers' sandbox, except that a template may modify its own lists."""
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, _LocalList) and attribute in _LIST_METHODS:
+            return getattr(obj, attribute)
+        return super().unsafe_undefined(obj, attribute)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateRejection(
         f"The model's chat template rejects this request: {message}", "messages"
@@ -36,12 +61,15 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **style: Any) -> str:
     """Replace Jinja's `tojson`, which sorts keys and escapes HTML, unlike models' training data."""
+    if isinstance(value, Iterator):  # Filters such as `map` are lazy in Jinja.
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+_ENVIRONMENT = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
 )
+_ENVIRONMENT.filters["local_list"] = _LocalList
 _ENVIRONMENT.filters["tojson"] = _tojson
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -50,7 +78,7 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
     """Compile a template, or raise `ConfigError`. A failed render raises `InvalidRequest`."""
     try:
-        template = _ENVIRONMENT.from_string(source)
+        template = _ENVIRONMENT.from_string(_parse(source))
     except jinja2.TemplateSyntaxError as error:
         problem = str(error.message).rstrip(".")
         raise ConfigError(
@@ -70,3 +98,10 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
         return text
 
     return render
+
+
+def _parse(source: str) -> Template:
+    tree = _ENVIRONMENT.parse(source)
+    if any(node.attr in _LIST_METHODS for node in tree.find_all(Getattr)):
+        _LocalListRewriter().visit(tree).set_environment(_ENVIRONMENT)
+    return tree
