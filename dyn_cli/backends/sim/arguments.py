@@ -9,6 +9,7 @@ from dyn_cli.backends.common.arguments import (
     make_integer_parser,
     parse_non_negative,
 )
+from dyn_cli.backends.sim.reply_script import load_reply_script
 from dyn_cli.backends.sim.timing import DEFAULT_PREFILL_TOKENS_PER_S, DEFAULT_STEP_MS
 from dyn_cli.core.backend import Probe
 
@@ -77,6 +78,13 @@ def build_parser() -> EngineArgumentParser:
         default=64,
         help="Length of a generated reply in tokens, unless the request sets `ignore_eos` or a "
         "higher `min_tokens`",
+    )
+    parser.add_argument(
+        "--reply-script",
+        type=load_reply_script,
+        metavar="FILE",
+        help="TOML or JSON file of rules that choose each reply by the text of its prompt, for "
+        "testing agents",
     )
     parser.add_argument(
         "--cache-events",

@@ -81,13 +81,13 @@ def _pick_set_bit(bits: int, seed: int) -> int:
     return start + (rest & -rest).bit_length() - 1
 
 
-def check_scripted_reply(matcher: GrammarMatcher, token_ids: list[int]) -> None:
-    """Raise `InvalidRequest` unless the tokens of `dyn.sim.reply` match the whole grammar."""
+def check_scripted_reply(matcher: GrammarMatcher, token_ids: list[int], origin: str) -> None:
+    """Raise `InvalidRequest` unless the tokens of the reply from `origin` match the grammar."""
 
     def build_error(reason: str) -> InvalidRequest:
         return InvalidRequest(
-            f"dyn.sim.reply does not match this request's structured output constraint: {reason}.",
-            "dyn.sim.reply",
+            f"{origin} does not match this request's structured output constraint: {reason}.",
+            origin if origin.startswith("dyn.") else None,
         )
 
     for number, token_id in enumerate(token_ids, 1):

@@ -12,7 +12,6 @@ import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import msgspec
 
@@ -20,6 +19,7 @@ from dyn_cli.backends.batching.engine import ChunkResult
 from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
 from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_scripted_reply
 from dyn_cli.backends.sim.kv_cache import SimKvCache
+from dyn_cli.backends.sim.reply_script import ReplyScript, TokensPerStep
 from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, MigrationFailed
 from dyn_cli.core.model_card import ModelCard
@@ -32,11 +32,13 @@ _pack_token = struct.Struct("I").pack  # the same bytes as one item of `array("I
 
 @dataclass(frozen=True, slots=True)
 class SimTokenizer:
-    """The two parts of the model's tokenizer that sim needs."""
+    """The parts of the model's tokenizer that sim needs."""
 
     vocab: Mapping[str, int]
     encode: Callable[[str], list[int]]
     """Encodes text without adding special tokens."""
+    decode: Callable[[list[int]], str]
+    """Decodes tokens, including the special ones."""
 
 
 class _SimRequestOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,7 +46,7 @@ class _SimRequestOptions(msgspec.Struct, forbid_unknown_fields=True):
 
     reply: str | None = None
     """The exact text to generate."""
-    tokens_per_step: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 1
+    tokens_per_step: TokensPerStep | None = None
     """A value above 1 simulates speculative decoding."""
 
 
@@ -53,7 +55,7 @@ class _ReplyState:
     """The runner's state for one sequence."""
 
     scripted_token_ids: list[int] | None
-    """The tokens of `dyn.sim.reply`, if the request sets it."""
+    """The tokens of the reply, if the request or the reply script dictates it."""
     length: int
     """The number of output tokens after which the reply ends."""
     tokens_per_step: int
@@ -75,21 +77,31 @@ class SimModelRunner:
         grammars: GrammarLibraries,
         timing: SimTiming,
         reply_tokens: int,
+        reply_script: ReplyScript | None,
         kv_caches: Sequence[SimKvCache],
     ) -> None:
         """`kv_caches` has one entry for each rank with KV offload, and is empty without it."""
         self._card = card
         self._encode = tokenizer.encode
+        self._decode = tokenizer.decode
         self._word_ids = _find_word_ids(tokenizer.vocab)
         self._grammars = grammars
         self._timing = timing
         self._reply_tokens = reply_tokens
+        self._reply_script = reply_script
         self._kv_caches = kv_caches
         self._replies: dict[ScheduledSequence, _ReplyState] = {}
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         request = seq.request
-        reply = self._plan_reply(request)
+        options, origin = _read_options(request), "dyn.sim.reply"
+        if self._reply_script and options.reply is None:
+            index = await asyncio.to_thread(self._choose_rule, self._reply_script, request)
+            if index is not None:
+                rule, origin = self._reply_script.rules[index], f"rules[{index}] of --reply-script"
+                tokens_per_step = options.tokens_per_step or rule.tokens_per_step
+                options = _SimRequestOptions(rule.reply, tokens_per_step)
+        reply = self._plan_reply(request, options)
         if request.grammar:
             matcher = await self._grammars.create_matcher(request.grammar)
             if reply.scripted_token_ids is None:
@@ -97,7 +109,9 @@ class SimModelRunner:
                     matcher, self._grammars.vocabulary, request, self._card, self._encode
                 )
             else:
-                await asyncio.to_thread(check_scripted_reply, matcher, reply.scripted_token_ids)
+                await asyncio.to_thread(
+                    check_scripted_reply, matcher, reply.scripted_token_ids, origin
+                )
         if request.generated and reply.scripted_token_ids is None:
             await asyncio.to_thread(self._resume_reply, request, reply)
         self._replies[seq] = reply
@@ -112,12 +126,13 @@ class SimModelRunner:
     def close(self) -> None:
         self._replies.clear()
 
-    def _plan_reply(self, request: Request) -> _ReplyState:
-        """Read the request's `dyn.sim` options, and decide how long its reply will be."""
-        try:
-            options = msgspec.json.decode(request.backend_options or b"{}", type=_SimRequestOptions)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest(f"dyn.sim: {error}", "dyn.sim") from error
+    def _choose_rule(self, script: ReplyScript, request: Request) -> int | None:
+        tools = request.chat.tools if request.chat else []
+        tool_names = {tool["function"]["name"] for tool in tools}
+        return script.choose_rule(self._decode(request.token_ids), tool_names)
+
+    def _plan_reply(self, request: Request, options: _SimRequestOptions) -> _ReplyState:
+        """Tokenize a scripted reply, and decide how long the reply will be."""
         scripted_token_ids = None
         if options.reply is not None:
             scripted_token_ids = self._encode(options.reply)
@@ -129,7 +144,7 @@ class SimModelRunner:
         # A sequence that migrated from another engine may already be longer than that.
         length = max(length, len(request.generated))
         checksum = _compute_checksum(request.token_ids)
-        return _ReplyState(scripted_token_ids, length, options.tokens_per_step, checksum)
+        return _ReplyState(scripted_token_ids, length, options.tokens_per_step or 1, checksum)
 
     def _resume_reply(self, request: Request, reply: _ReplyState) -> None:
         """Advance a migrated sequence's state past the tokens that it has already generated."""
@@ -198,6 +213,13 @@ class SimModelRunner:
             top = [(top_id, rank * _LOG_HALF) for rank, top_id in enumerate(ranked, 1)]
             logprobs.append(Logprob(token_id, _LOG_HALF, top))
         return logprobs
+
+
+def _read_options(request: Request) -> _SimRequestOptions:
+    try:
+        return msgspec.json.decode(request.backend_options or b"{}", type=_SimRequestOptions)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"dyn.sim: {error}", "dyn.sim") from error
 
 
 def _compute_checksum(token_ids: Sequence[int], previous: int = 0) -> int:

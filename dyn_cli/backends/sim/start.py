@@ -69,6 +69,7 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine:
         grammars=GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size)),
         timing=SimTiming.from_flags(args),
         reply_tokens=args.reply_tokens,
+        reply_script=args.reply_script,
         kv_caches=kv_caches,
     )
     return BatchingEngine(info, config, runner, connectors)
@@ -81,7 +82,9 @@ def _load_sim_tokenizer(card: ModelCard) -> SimTokenizer:
     except ConfigError:
         fallback = load_auto_tokenizer(card)
         encode = partial(fallback.encode, add_special_tokens=False)
-        return SimTokenizer(fallback.get_vocab(), encode)
+        return SimTokenizer(fallback.get_vocab(), encode, fallback.decode)
     return SimTokenizer(
-        tokenizer.get_vocab(), lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+        tokenizer.get_vocab(),
+        lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
+        partial(tokenizer.decode, skip_special_tokens=False),
     )
