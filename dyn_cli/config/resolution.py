@@ -225,6 +225,7 @@ def _build_pool_settings(
         chat_template=values["chat-template"],
         chat_template_name=values["hf-chat-template-name"],
         content_format=values["chat-template-content-format"],
+        allow_control_tokens=values["dyn-allow-control-tokens"],
         template_kwargs=values["default-chat-template-kwargs"],
         generation_config=values["generation-config"],
         generation_overrides=values["override-generation-config"],

@@ -70,6 +70,7 @@ class PoolSettings:
     chat_template: str | None
     chat_template_name: str | None
     content_format: ContentFormat
+    allow_control_tokens: bool
     template_kwargs: Mapping[str, Any] | None
     generation_config: str
     generation_overrides: Mapping[str, Any] | None

@@ -50,6 +50,8 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     """The name of the reasoning format, as the user gave it or as dyn detected it."""
     content_format: ContentFormat = "auto"
     """Whether the chat template gets each message's content as a string or as a list of parts."""
+    allow_control_tokens: bool = False
+    """Whether text from users and tools that spells a control token is encoded as that token."""
     max_logprobs: int = 20
     """The most top logprobs that a request may ask for. -1 allows the whole vocabulary."""
     parser_plugins: dict[str, str] = {}

@@ -45,8 +45,12 @@ class CachingPreprocessor:
             self._encode, self.is_fast = fast_encoder, True
 
     def encode(self, source: Chat | Text, cache_salt: str | None = None) -> Prompt:
-        text = self._base.render(source)
-        # Plain text has no messages to reuse, and special tokens must be added to the whole prompt.
-        if isinstance(source, Text) or (source.add_special_tokens and self._adds_special_tokens):
-            return Prompt(self._encode(text, source.add_special_tokens))
+        if isinstance(source, Text):  # Plain text has no messages to reuse.
+            return Prompt(self._encode(source.text, source.add_special_tokens))
+        return self._base.escaper.encode(source, lambda chat: self._encode_chat(chat, cache_salt))
+
+    def _encode_chat(self, chat: Chat, cache_salt: str | None) -> Prompt:
+        text = self._base.render(chat)
+        if chat.add_special_tokens and self._adds_special_tokens:
+            return Prompt(self._encode(text, True))  # They must be added to the whole prompt.
         return Prompt(self.cache.encode(text, cache_salt, lambda part: self._encode(part, False)))

@@ -2,6 +2,7 @@
 
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Preprocessor, Prompt, Text
+from dyn_cli.processing.chat.control_tokens import ControlTokenEscaper, find_control_tokens
 from dyn_cli.processing.chat.renderer import ChatRenderer
 from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, load_tokenizer
@@ -21,8 +22,18 @@ class TemplatePreprocessor:
     def __init__(self, card: ModelCard) -> None:
         self.tokenizer = load_tokenizer(card)
         self._renderer = ChatRenderer(card, compile_template)
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        self.escaper = ControlTokenEscaper(
+            find_control_tokens(card, {token.content: token.special for token in added}),
+            lambda text: self.encode_text(text, False),
+        )
 
     def encode(self, source: Chat | Text) -> Prompt:
+        if isinstance(source, Chat):
+            return self.escaper.encode(source, self._render_and_encode)
+        return self._render_and_encode(source)
+
+    def _render_and_encode(self, source: Chat | Text) -> Prompt:
         return Prompt(self.encode_text(self.render(source), source.add_special_tokens))
 
     def render(self, source: Chat | Text) -> str:

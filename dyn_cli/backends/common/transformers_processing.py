@@ -70,14 +70,21 @@ class TransformersPreprocessor:
     """
 
     def __init__(self, card: ModelCard) -> None:
+        from dyn_cli.backends.common.chat_encoder import build_escaper
         from dyn_cli.processing.chat.renderer import ChatRenderer
 
         self._tokenizer = load_auto_tokenizer(card)
+        self._escaper = build_escaper(card, self._tokenizer)
         self._renderer = ChatRenderer(card, lambda source: partial(self._apply_template, source))
         self._has_template = bool(card.chat_templates)
         self._template_kwargs = card.template_kwargs
 
     def encode(self, source: Chat | Text) -> Prompt:
+        if isinstance(source, Chat):
+            return self._escaper.encode(source, self._render_and_encode)
+        return self._render_and_encode(source)
+
+    def _render_and_encode(self, source: Chat | Text) -> Prompt:
         text = source.text if isinstance(source, Text) else self._render(source)
         token_ids = self._tokenizer.encode(text, add_special_tokens=source.add_special_tokens)
         eos = self._tokenizer.eos_token_id

@@ -12,6 +12,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.parser.template_manager import TemplateManager
 from sglang.srt.server_args import PortArgs, ServerArgs
 
+from dyn_cli.backends.common.chat_encoder import build_chat_encoder
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ContentFormat, ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
@@ -31,15 +32,19 @@ class SglangPreprocessor:
         self._content_format = card.content_format
         eos = self._tokenizer.eos_token_id
         self._eos_token_ids = () if eos is None else (eos,)
+        self._encode_chat = build_chat_encoder(card, self._tokenizer, self._encode_chat_as_given)
 
     def encode(self, source: Chat | Text) -> Prompt:
         if isinstance(source, Text):
             ids = self._tokenizer.encode(source.text, add_special_tokens=source.add_special_tokens)
             return Prompt(ids, eos_token_ids=self._eos_token_ids)
         _reject_unsupported_fields(source)
+        return self._encode_chat(source)
+
+    def _encode_chat_as_given(self, chat: Chat) -> Prompt:
         try:
             rendered, _ = self._handler._convert_to_internal_request(
-                _build_chat_request(source, self._content_format)
+                _build_chat_request(chat, self._content_format)
             )
         except (ValueError, TypeError) as error:
             raise InvalidRequest(f"SGLang rejects this chat: {error}", "messages") from error

@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMClientError
 from vllm.renderers import TokenizeParams, renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
+from dyn_cli.backends.common.chat_encoder import build_chat_encoder
 from dyn_cli.backends.vllm.model_config import build_model_config, describe_error
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
@@ -30,17 +31,21 @@ class VllmPreprocessor:
         self._tokenizer = renderer.get_tokenizer()
         self._loop = asyncio.new_event_loop()
         self._renderer = _build_online_renderer(model_config, renderer, card)
+        eos = self._tokenizer.eos_token_id
+        self._eos_token_ids = () if eos is None else (eos,)
+        self._encode_chat = build_chat_encoder(card, self._tokenizer, self._encode_chat_as_given)
 
     def encode(self, source: Chat | Text) -> Prompt:
-        eos = self._tokenizer.eos_token_id
-        eos_token_ids = () if eos is None else (eos,)
         if isinstance(source, Text):
             ids = self._tokenizer.encode(source.text, add_special_tokens=source.add_special_tokens)
-            return Prompt(ids, eos_token_ids=eos_token_ids)
+            return Prompt(ids, eos_token_ids=self._eos_token_ids)
+        return self._encode_chat(source)
+
+    def _encode_chat_as_given(self, chat: Chat) -> Prompt:
         try:
-            request = _build_chat_request(source)
+            request = _build_chat_request(chat)
             # The frontend checks the length, because it knows the running engine's context length.
-            unlimited = TokenizeParams(None, add_special_tokens=source.add_special_tokens)
+            unlimited = TokenizeParams(None, add_special_tokens=chat.add_special_tokens)
             rendering = self._renderer.render_chat(request, tok_params=unlimited)
             result = self._loop.run_until_complete(rendering)
         except (ValueError, TypeError, VLLMClientError) as error:
@@ -52,7 +57,7 @@ class VllmPreprocessor:
         _, (engine_input,) = result
         return Prompt(
             engine_input["prompt_token_ids"],
-            eos_token_ids=(*eos_token_ids, *(request.stop_token_ids or ())),
+            eos_token_ids=(*self._eos_token_ids, *(request.stop_token_ids or ())),
         )
 
     def decode(self, token_ids: list[int]) -> str:

@@ -71,6 +71,10 @@ _PROMPTS = (
     Option("default-chat-template-kwargs", "JSON", values.parse_json_object,
            scope="pool", commands=_SERVE | _WORKER | _CHECK,
            help="Variables for the chat template. A request's chat_template_kwargs override them."),
+    _switch("dyn-allow-control-tokens",
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="Encode text such as <|im_end|> in user messages, tool results and tool "
+                "definitions as the control token that it spells, instead of as plain characters."),
     Option("generation-config", "SOURCE", default="auto",
            scope="pool", commands=_SERVE | _WORKER,
            help="Where default sampling parameters come from: auto (the model's "

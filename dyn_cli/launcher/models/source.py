@@ -51,6 +51,7 @@ class ModelSource:
             tokenizer_mode=pool.tokenizer_mode,
             trust_remote_code=pool.trust_remote_code,
             content_format=pool.content_format,
+            allow_control_tokens=pool.allow_control_tokens,
             max_logprobs=pool.max_logprobs,
         )
 

@@ -20,6 +20,7 @@ from dyn_cli.processing.chat.normalize import (
     normalize_messages,
     normalize_tools,
 )
+from dyn_cli.processing.chat.tool_results import are_results_paired, pair_results
 
 Tools = Sequence[dict[str, Any]]
 RenderMessages = Callable[[list[Message], Tools | None, bool], str]
@@ -90,6 +91,8 @@ def render_conversation(
             normalized, normalize_tools(tools, capabilities), add_generation_prompt
         )
 
+    if capabilities.needs_every_result and not are_results_paired(messages):
+        messages = pair_results(messages)
     messages = normalize_messages(messages, capabilities)
     if capabilities.call_opener:
         return render_with_call_text(messages, capabilities.call_opener, render)
@@ -203,6 +206,7 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
     ]
     prober.apply_first_fix(renders_call_and_result, *fixes, {"needs_tool_turns_as_text": True})
     _probe_call_ids(prober)
+    _probe_missing_results(prober)
 
     parallel_calls = make_tool_turn(["PROBE_VALUE", "PROBE_VALUE2"])
     test = prober.make_test(parallel_calls, "PROBE_VALUE2", "PROBE_RESULT1", tools=PROBE_TOOLS)
@@ -212,7 +216,8 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
     test = prober.make_test(content_and_reasoning, tools=PROBE_TOOLS)
     prober.apply_first_fix(test, {"needs_content_in_reasoning": True})
 
-    content_and_call = make_tool_turn(content="PROBE_REMARK")
+    # Some templates keep this text only in a conversation's first message with calls.
+    content_and_call = [*make_tool_turn(["Other."]), *make_tool_turn(content="PROBE_REMARK")]
     prober.apply_first_fix(
         prober.make_test(content_and_call, "PROBE_REMARK", "PROBE_VALUE", tools=PROBE_TOOLS),
         {"needs_call_text_as_reasoning": True},
@@ -234,6 +239,23 @@ def _probe_call_ids(prober: TemplateProber) -> None:
         prober.capabilities = replace(prober.capabilities, numbers_calls_within="conversation")
     elif f"functions.{PROBE_FUNCTION}:0" in text:
         prober.capabilities = replace(prober.capabilities, numbers_calls_within="message")
+
+
+def _probe_missing_results(prober: TemplateProber) -> None:
+    question, call, _result = make_tool_turn()
+    function = {"name": "probe_unanswered", "arguments": "{}"}
+    unanswered = call | {
+        "tool_calls": [{"id": "unanswered", "type": "function", "function": function}]
+    }
+    messages = [question, unanswered, *make_tool_turn()]
+
+    def labels_result_rightly(**changes: Any) -> bool:
+        after_last_call = prober.render(messages, PROBE_TOOLS, **changes).partition("PROBE_VALUE")[
+            2
+        ]
+        return function["name"] not in after_last_call
+
+    prober.apply_first_fix(labels_result_rightly, {"needs_every_result": True})
 
 
 def _find_call_opener(prober: TemplateProber) -> str:

@@ -46,6 +46,8 @@ class TemplateCapabilities:
     call_opener: str | None = None
     """The markup that begins a message's calls, if the template omits the text beside them."""
     needs_one_call_per_turn: bool = False
+    needs_every_result: bool = False
+    """The template labels results by counting, so a call without a result shifts all later ones."""
     needs_content_in_reasoning: bool = False
     """A message with calls cannot have both content and reasoning, so the two are joined."""
     needs_call_text_as_reasoning: bool = False
@@ -66,13 +68,13 @@ def normalize_messages(
     if capabilities.needs_named_results:
         result = list(_name_tool_results(result))
     if capabilities.needs_tool_turns_as_text:
-        result = _write_tool_turns_as_text(result)
+        result = write_tool_turns_as_text(result)
     lacks_user = capabilities.system_needs_user and all(m["role"] != "user" for m in result)
     if capabilities.system_position == "unsupported" or lacks_user:
-        return _move_system_into_user_message(result, use_last=False)
+        return move_system_into_user_message(result, use_last=False)
     if capabilities.system_needs_final_user and result[-1]["role"] != "user":
-        return _move_system_into_user_message(result, use_last=True)
-    return _merge_system_messages(result) if capabilities.system_position == "first" else result
+        return move_system_into_user_message(result, use_last=True)
+    return merge_system_messages(result) if capabilities.system_position == "first" else result
 
 
 def normalize_tools(
@@ -221,7 +223,7 @@ def _name_tool_results(messages: list[Message]) -> Iterator[Message]:
         yield _fill_defaults(message, {"name": name}) if name else message
 
 
-def _write_tool_turns_as_text(messages: list[Message]) -> list[Message]:
+def write_tool_turns_as_text(messages: list[Message]) -> list[Message]:
     """Rewrite calls and results as plain messages in Hermes' markup, which most models know."""
     rewritten: list[Message] = []
     follows_result = False
@@ -247,37 +249,36 @@ def _format_call(function: dict[str, Any]) -> str:
     return f'<tool_call>\n{{"name": {name}, "arguments": {function["arguments"]}}}\n</tool_call>'
 
 
-def _merge_system_messages(messages: list[Message]) -> list[Message]:
+def merge_system_messages(messages: list[Message]) -> list[Message]:
     """Leave at most one system message, at the start.
 
     Leading system messages are joined. A later one stays in place, as part of a user or tool turn.
     Moving it to the front would change the start of the prompt, and so miss the whole prefix cache.
     """
-    leading = list(takewhile(_is_system, messages))
+    leading = list(takewhile(is_system, messages))
     merged = leading[:1]
     for message in leading[1:]:
         merged[0] = _join_messages(merged[0], message)
     follows_system = False
     for message in messages[len(leading) :]:
         previous_role = merged[-1]["role"] if merged else None
-        is_system = _is_system(message)
-        if is_system and previous_role not in ("user", "tool"):
+        if is_system(message) and previous_role not in ("user", "tool"):
             merged.append({"role": "user", "content": extract_text(message["content"])})
-        elif is_system or (follows_system and previous_role == message["role"] == "user"):
+        elif is_system(message) or (follows_system and previous_role == message["role"] == "user"):
             merged[-1] = _join_messages(merged[-1], message)
         else:
             merged.append(message)
-        follows_system = is_system
+        follows_system = is_system(message)
     return merged
 
 
-def _move_system_into_user_message(messages: list[Message], *, use_last: bool) -> list[Message]:
+def move_system_into_user_message(messages: list[Message], *, use_last: bool) -> list[Message]:
     """Prepend the system text to the last user message, or to the one that comes first.
 
     If there is no such user message, the system text becomes one.
     """
-    first, *rest = _merge_system_messages(messages)
-    if not _is_system(first):
+    first, *rest = merge_system_messages(messages)
+    if not is_system(first):
         return [first, *rest]
     text = extract_text(first["content"])
     candidates = rest if use_last else rest[:1]
@@ -289,7 +290,7 @@ def _move_system_into_user_message(messages: list[Message], *, use_last: bool) -
     return rest
 
 
-def _is_system(message: Message) -> bool:
+def is_system(message: Message) -> bool:
     return message["role"] in _SYSTEM_ROLES
 
 

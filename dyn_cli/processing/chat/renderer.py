@@ -8,6 +8,8 @@ from datetime import date
 from functools import lru_cache, partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat
@@ -20,6 +22,7 @@ from dyn_cli.processing.chat.capabilities import (
     probe_capabilities,
     render_conversation,
 )
+from dyn_cli.processing.chat.history import HistoryReshaper
 from dyn_cli.processing.chat.normalize import (
     Message,
     TemplateCapabilities,
@@ -31,6 +34,7 @@ CompiledTemplate = Callable[[Mapping[str, Any]], str]
 """Renders one template with the given variables, or raises `InvalidRequest`."""
 
 _MAX_CACHED_REQUEST_TEMPLATES = 16
+_MARKUP_COVER = f"COVER{secrets.token_hex(8)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,18 @@ class ChatRenderer:
         """The template for requests with tools. Only a few models have a separate one."""
 
     def render(self, chat: Chat) -> str:
-        template = self._choose_template(chat)
+        """Return the prompt's text, after reshaping any history that the template cannot take."""
+        reshaper = HistoryReshaper(partial(self._render_as_given, self._choose_template(chat)), str)
+        try:
+            return reshaper.render(chat)
+        except InvalidRequest:
+            # A template may reject the model's own markup in a reply that was never parsed.
+            messages = list(map(_hide_markup, chat.messages))
+            if messages == chat.messages:
+                raise
+        return reshaper.render(replace(chat, messages=messages)).replace(_MARKUP_COVER, "")
+
+    def _render_as_given(self, template: ChatTemplate, chat: Chat) -> str:
         render_messages = partial(self._render_messages, template.compiled, chat.template_kwargs)
         render = partial(render_conversation, render_messages, template.capabilities)
         if chat.continue_final_message:
@@ -118,6 +133,16 @@ class ChatRenderer:
                 "add_generation_prompt": add_generation_prompt,
             }
         )
+
+
+def _hide_markup(message: Message) -> Message:
+    """Put `_MARKUP_COVER` inside each tag of an assistant's text, so that no template finds it."""
+    if message["role"] != "assistant":
+        return message
+    texts = {key: extract_text(message.get(key, "")) for key in ("content", "reasoning_content")}
+    return message | {
+        key: text.replace("<", f"<{_MARKUP_COVER}") for key, text in texts.items() if "<" in text
+    }
 
 
 def _renders_question(template: ChatTemplate) -> bool:
