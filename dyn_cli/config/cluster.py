@@ -17,6 +17,8 @@ _HOST = r"(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?"
 _ETCD_URL = re.compile(rf"etcd(s?)://(?:([\w.-]+)@)?({_HOST}(?:,{_HOST})*)/([\w.-]+)/?", re.ASCII)
 _DEFAULT_ETCD_PORT = 2379
 _MIN_SECRET_LENGTH = 16
+# Launch lines often spell out an engine's defaults. These differ from dyn's.
+_ENGINE_DEFAULTS = {"sse-keep-alive-interval": 0}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +61,8 @@ def check_role(
         if setting.origin != COMMAND_LINE_ORIGIN:
             continue
         option = OPTIONS[name]
-        is_allowed_default = option.default_allowed_anywhere and setting.value == option.default
+        defaults = (option.default, _ENGINE_DEFAULTS.get(name, option.default))
+        is_allowed_default = option.default_allowed_anywhere and setting.value in defaults
         if role not in option.commands and not is_allowed_default:
             commands = " or ".join(f"dyn {r}" for r in get_args(ServerRole) if r in option.commands)
             raise ConfigError(f"--{name} has no meaning for dyn {role}. It is for {commands}.")

@@ -7,6 +7,7 @@ from dyn_cli.config.sources import OptionValue, parse_value
 from dyn_cli.core.errors import ConfigError
 
 VLLM_API_KEY = "VLLM_API_KEY"
+_KEEP_ALIVE_VARIABLES = ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "SGLANG_TIMEOUT_KEEP_ALIVE")
 
 
 def add_implied_options(given: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
@@ -33,6 +34,15 @@ def add_implied_options(given: Mapping[str, OptionValue]) -> dict[str, OptionVal
             )
         implied["generation-config"] = neutral
     return implied | dict(given)
+
+
+def read_keep_alive_timeout(environ: Mapping[str, str]) -> dict[str, OptionValue]:
+    """Return `--dyn-keep-alive-timeout` as vLLM's or SGLang's environment variable sets it."""
+    option = OPTIONS["dyn-keep-alive-timeout"]
+    for name in _KEEP_ALIVE_VARIABLES:
+        if environ.get(name):
+            return {option.name: OptionValue(parse_value(option, environ[name], name), name)}
+    return {}
 
 
 def read_vllm_api_key(environ: Mapping[str, str]) -> dict[str, OptionValue]:

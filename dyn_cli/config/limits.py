@@ -35,4 +35,5 @@ class RequestLimits(Struct, frozen=True, kw_only=True):
     max_n: int
     header_timeout_s: float
     body_timeout_s: float
+    keep_alive_timeout_s: float
     max_stream_buffer: int

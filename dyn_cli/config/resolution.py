@@ -14,7 +14,11 @@ from msgspec import Struct
 
 from dyn_cli.config.cluster import ServerRole, build_cluster_settings, check_role
 from dyn_cli.config.command_line import read_command_line
-from dyn_cli.config.engine_aliases import add_implied_options, read_vllm_api_key
+from dyn_cli.config.engine_aliases import (
+    add_implied_options,
+    read_keep_alive_timeout,
+    read_vllm_api_key,
+)
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.config.options import OPTIONS
@@ -138,6 +142,8 @@ def _merge_sources(
             resolved[name] = OptionValue(value, COMMAND_LINE_ORIGIN)
     if not (resolved["api-key"].value or resolved["dyn-api-key-file"].value):
         resolved |= read_vllm_api_key(environ)
+    if resolved["dyn-keep-alive-timeout"].origin == DEFAULT_ORIGIN:
+        resolved |= read_keep_alive_timeout(environ)
     return resolved
 
 

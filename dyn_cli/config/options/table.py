@@ -270,6 +270,11 @@ _LIMITS = (
            scope="server", commands=_SERVE | _FRONTEND,
            help="Give a client this many seconds to send a request's body, and disconnect a client "
                 "that stops reading its response for as long."),
+    Option("dyn-keep-alive-timeout", "SECONDS", SecondsAtLeast(0), 120,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Close a client's connection this many seconds after its last response. Keep this "
+                "above the idle timeout of any proxy. If unset, dyn uses the "
+                "VLLM_HTTP_TIMEOUT_KEEP_ALIVE or SGLANG_TIMEOUT_KEEP_ALIVE environment variable."),
     Option("dyn-max-stream-buffer", "SIZE", values.parse_buffer_size, 8 * 2**20,
            scope="server", commands=_SERVE | _FRONTEND,
            help="The maximum size of the output buffered for a client that reads a stream slowly, "
@@ -378,10 +383,10 @@ _API = (
     _switch("stream-response-default-include-usage",
            scope="server", commands=_SERVE | _FRONTEND, default_allowed_anywhere=True,
            help="End every streamed completion with a chunk that holds the token usage."),
-    Option("sse-keep-alive-interval", "SECONDS", SecondsAtLeast(0), 0,
+    Option("sse-keep-alive-interval", "SECONDS", SecondsAtLeast(0), 15,
            scope="server", commands=_SERVE | _FRONTEND, default_allowed_anywhere=True,
-           help="Send an SSE comment when a stream has been idle for this many seconds. 0 sends "
-                "none."),
+           help="Send an SSE comment or a ping when a stream has been silent for this many "
+                "seconds, so that proxies keep it open. 0 sends none."),
     Option("fingerprint-mode", "MODE", OneOf("none", "full", "hash", "custom"), "none",
            scope="server", commands=_SERVE | _FRONTEND, default_allowed_anywhere=True,
            help="The system_fingerprint of responses: none, hash (of the model and the engines' "

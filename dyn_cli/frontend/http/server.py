@@ -15,7 +15,6 @@ from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_con
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.job import LISTEN_BACKLOG
 
-_KEEP_ALIVE_S = 75  # longer than the 60 s of common load balancers, so that they close first
 _TICKS_PER_CHECK = 5  # uvicorn ticks every 0.1 s
 
 
@@ -33,7 +32,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=limits.keep_alive_timeout_s,  # type: ignore[arg-type]  # a float works
             timeout_graceful_shutdown=1,
         )
         config.load()

@@ -20,7 +20,12 @@ class StreamFraming(NamedTuple):
 
 SSE = StreamFraming("text/event-stream; charset=utf-8", b"data: ", b"\n\n", b"data: [DONE]\n\n")
 JSON_LINES = StreamFraming("application/jsonlines", b"", b"\n", b"")
-SSE_KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_BY_CONTENT_TYPE = {
+    SSE.content_type: b": keep-alive\n\n",
+    # JSON lines have no comments, and clients fail on an empty line. JSON may begin with spaces.
+    JSON_LINES.content_type: b" ",
+}
+"""The bytes that keep a silent stream's connection busy, and that clients ignore."""
 
 
 def encode_typed_event(event_type: str, fields: dict[str, object]) -> bytes:

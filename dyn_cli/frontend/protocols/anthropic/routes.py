@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dyn_cli.frontend.http.context import HttpContext
+from dyn_cli.frontend.http.sse import encode_typed_event
 from dyn_cli.frontend.protocols.anthropic.request import (
     FIELD_NAMES,
     parse_count_tokens_request,
@@ -11,6 +12,8 @@ from dyn_cli.frontend.protocols.anthropic.request import (
 )
 from dyn_cli.frontend.protocols.anthropic.response import MessageWriter
 from dyn_cli.frontend.protocols.common.handler import ApiHandler
+
+_PING = encode_typed_event("ping", {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +25,7 @@ class AnthropicRoutes:
     async def create_message(self, http: HttpContext) -> None:
         http.response_headers["request-id"] = http.request_id
         body, request = await self.api.parse(http, parse_messages_request, await http.read_json())
-        await self.api.generate(http, request, partial(MessageWriter, body))
+        await self.api.generate(http, request, partial(MessageWriter, body), ping=_PING)
 
     async def count_tokens(self, http: HttpContext) -> None:
         body, chat = await self.api.parse(http, parse_count_tokens_request, await http.read_json())

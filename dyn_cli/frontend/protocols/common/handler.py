@@ -1,14 +1,13 @@
 """Connects an API to the serving layer: runs a parsed request, and writes its HTTP response."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import DynError
-from dyn_cli.core.tasks import wait_first
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.http.sse import SSE, SSE_KEEP_ALIVE
+from dyn_cli.frontend.http.keep_alive import SilenceTimer
+from dyn_cli.frontend.http.sse import KEEP_ALIVE_BY_CONTENT_TYPE
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
@@ -61,8 +60,13 @@ class ApiHandler:
         http: HttpContext,
         request: GenerationRequest,
         make_writer: Callable[[Generation], ResponseWriter],
+        *,
+        ping: bytes = b"",
     ) -> None:
-        """Run `request` and write its response. A client that disconnects aborts it."""
+        """Run `request` and write its response. A client that disconnects aborts it.
+
+        `ping` is the API's own event for a silent stream, if it has one.
+        """
         with await self.service.generate(request, build_request_context(http)) as generation:
             try:
                 http.watch_disconnect(generation.fail)
@@ -73,16 +77,22 @@ class ApiHandler:
                     _set_routing_headers(http, generation)
                     await http.respond(writer.body(deltas))
                 else:
-                    await self._stream(http, generation, writer, content_type)
+                    await self._stream(http, generation, writer, content_type, ping)
             except Exception:
                 _set_routing_headers(http, generation)
                 raise
 
     async def _stream(
-        self, http: HttpContext, generation: Generation, writer: ResponseWriter, content_type: str
+        self,
+        http: HttpContext,
+        generation: Generation,
+        writer: ResponseWriter,
+        content_type: str,
+        ping: bytes,
     ) -> None:
         def begin() -> bytes:
-            # The headers wait for the first output, so that an engine's rejection is still a 4xx.
+            # The headers wait for the first output or keep-alive, so that a rejection that
+            # comes before then is still a 4xx.
             _set_routing_headers(http, generation)
             http.begin_stream(content_type, writer.stream_error)
             return writer.stream_start()
@@ -95,19 +105,20 @@ class ApiHandler:
             if events:
                 http.write_nowait(events)
 
-        async def keep_alive(interval_s: float) -> None:
-            while True:
-                num_writes = http.num_writes
-                await asyncio.sleep(interval_s)
-                if http.num_writes == num_writes:
-                    http.write_nowait((begin() if http.status is None else b"") + SSE_KEEP_ALIVE)
+        def write_keep_alive() -> None:
+            try:
+                http.write_nowait((begin() if http.status is None else b"") + keep_alive)
+            except Exception as error:  # it must fail this request, and not the timer
+                generation.fail(error)
 
+        keep_alive = ping or KEEP_ALIVE_BY_CONTENT_TYPE[content_type]
         interval_s = self.settings.sse_keep_alive_interval
-        if interval_s and content_type == SSE.content_type:
-            await wait_first(generation.stream(write), keep_alive(interval_s))
-            last_deltas = await generation.wait()  # returns at once: the generation has ended
-        else:
+        timer = SilenceTimer(http, interval_s, write_keep_alive) if interval_s else None
+        try:
             last_deltas = await generation.stream(write)
+        finally:
+            if timer:
+                timer.cancel()
         start = begin() if http.status is None else b""
         await http.finish(start + writer.stream_deltas(last_deltas) + writer.stream_end())
 
