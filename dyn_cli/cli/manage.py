@@ -157,4 +157,35 @@ def chat(
     run_chat(address, " ".join(question or ()), system, fields)
 
 
-COMMANDS = (status, wait, logs, stop, scale, reload, top, chat)
+def explain(
+    earlier: Annotated[
+        str, typer.Argument(metavar="EARLIER", help="A JSON file with the first request's body.")
+    ],
+    later: Annotated[
+        str, typer.Argument(metavar="LATER", help="A JSON file with the second request's body.")
+    ],
+    api: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The API of both bodies: chat, completions, responses, messages or invocations. "
+            "If unset, it is detected from their fields.",
+        ),
+    ] = None,
+    name: ServerNameOption = None,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show why a request misses an earlier one's prefix cache.
+
+    A running server renders both requests, and names the message or tool at which their prompts
+    part. It generates nothing.
+    """
+    from dyn_cli.commands.manage.explain import run_explain
+    from dyn_cli.commands.manage.servers import find_address
+
+    run_explain(find_address(url, name, api_key, os.environ), earlier, later, api, as_json=as_json)
+
+
+COMMANDS = (status, wait, logs, stop, scale, reload, top, chat, explain)

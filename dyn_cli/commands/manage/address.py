@@ -1,5 +1,6 @@
 """The address of an HTTP server, and the helpers that every command uses to talk to one."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -55,10 +56,12 @@ class ServerAddress:
             base_url=self.base_url, headers=self.headers, timeout=timeout_s, transport=transport
         )
 
-    def fetch_json(self, path: str) -> Any:
+    def fetch_json(self, path: str, body: object = None) -> Any:
+        """Return the response to a GET of `path`, or to a POST if there is a `body`."""
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         try:
             with self.open_client() as http:
-                response = http.get(path)
+                response = http.request(method, path, content=content)
             if response.is_success:
                 return response.json()
         except (httpx.HTTPError, ValueError) as error:

@@ -1,42 +1,102 @@
-"""The body of /dyn/explain, which shows how a request would be routed."""
+"""The body of /dyn/explain: how a request would be routed, and why it would miss the cache."""
 
+from functools import partial
+
+from msgspec import Struct
 from msgspec.structs import asdict
 
-from dyn_cli.core.errors import InvalidRequest, ServiceUnavailable
+from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
+from dyn_cli.core.request import Request
+from dyn_cli.frontend.http.context import HttpContext
+from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.monitoring.cache_miss import TokenizedBody, compare_requests
+from dyn_cli.frontend.monitoring.request_bodies import ApiName, detect_api, parse_body
+from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 from dyn_cli.frontend.serving.dispatcher import compute_root_hash, filter_targets
 from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
-from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
-from dyn_cli.frontend.serving.service import GenerationService
-from dyn_cli.frontend.validation import Json
+from dyn_cli.frontend.serving.request import RoutingPin
+from dyn_cli.frontend.validation import Json, convert_fields, drop_nulls
 from dyn_cli.router.indexer import SOURCE_COSTS
 from dyn_cli.router.router import KvRouter, RouteCandidate
 
 
-async def explain_routing(
-    service: GenerationService, request: GenerationRequest, context: RequestContext, policy: str
-) -> Json:
-    """Return the router's choice and every rank's score, without generating or reserving load."""
-    check_counts(request, service.limits)
-    if len(request.sources) > 1:
-        raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")
-    model = service.registry.find(request.model)
-    sequence = (await build_sequences(request, model, context))[0][0]
-    token_ids = sequence.token_ids
-    prompt = await model.preprocessor.decode(token_ids)
+class _BodyPair(Struct, forbid_unknown_fields=True):
+    """The body of a /dyn/explain request that compares two requests."""
 
-    targets = filter_targets(model, request.pin, sequence.adapter)
-    if not targets:
-        raise ServiceUnavailable("The workers that could take this request are restarting.")
-    router, root = model.router, compute_root_hash(sequence)
-    candidates = router.score_targets(targets, token_ids, root)
-    return {
-        "prompt": prompt,
-        "prompt_tokens": len(token_ids),
-        "router": policy,
-        "chosen": router.choose(targets, token_ids, root).target._asdict(),
-        "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
-    }
+    earlier: Json
+    later: Json
+    api: ApiName | None = None
+
+
+class RequestExplainer:
+    """Answers one /dyn/explain request, without generating anything or reserving any load."""
+
+    def __init__(self, api: ApiHandler, http: HttpContext, routing_policy: str) -> None:
+        self._api = api
+        self._http = http
+        self._routing_policy = routing_policy
+
+    async def explain(self, fields: Json) -> Json:
+        """Explain the request in `fields`, or compare the two under `earlier` and `later`."""
+        if not fields.keys() & {"earlier", "later"}:
+            return self._explain_routing(await self._tokenize(detect_api(fields) or "chat", fields))
+        pair = convert_fields(fields, _BodyPair)
+        earlier_api, later_api = detect_api(pair.earlier), detect_api(pair.later)
+        # A conversation's first request may have nothing yet that only one API has.
+        default: ApiName = "messages" if "messages" in (earlier_api, later_api) else "chat"
+        earlier_api, later_api = (
+            pair.api or earlier_api or default,
+            pair.api or later_api or default,
+        )
+        earlier = await self._tokenize_side("earlier", earlier_api, pair.earlier)
+        later = await self._tokenize_side("later", later_api, pair.later)
+        tokenize = partial(self._get_token_ids, later_api)
+        comparison = await compare_requests(self._http, earlier, later, tokenize)
+        return self._explain_routing(later) | {"comparison": comparison}
+
+    async def _tokenize_side(self, side: str, api_name: ApiName, body: Json) -> TokenizedBody:
+        try:
+            return await self._tokenize(api_name, drop_nulls(body))
+        except RequestError as error:
+            message = f"The {side} request, read as the {api_name} API, would fail: {error}"
+            raise InvalidRequest(message, ".".join(filter(None, [side, error.param]))) from error
+
+    async def _tokenize(self, api_name: ApiName, body: Json) -> TokenizedBody:
+        model, sequence, pin = await self._build_sequence(api_name, body)
+        text = await model.preprocessor.decode(sequence.token_ids)
+        return TokenizedBody(body, api_name, model, sequence, pin, text)
+
+    async def _get_token_ids(self, api_name: ApiName, body: Json) -> list[int]:
+        _, sequence, _ = await self._build_sequence(api_name, body)
+        return sequence.token_ids
+
+    async def _build_sequence(
+        self, api_name: ApiName, body: Json
+    ) -> tuple[ServedModel, Request, RoutingPin]:
+        request = await parse_body(self._api, self._http, api_name, body)
+        check_counts(request, self._api.service.limits)
+        if len(request.sources) > 1:
+            raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")
+        model = self._api.service.registry.find(request.model)
+        sequences = await build_sequences(request, model, build_request_context(self._http))
+        return model, sequences[0][0], request.pin
+
+    def _explain_routing(self, request: TokenizedBody) -> Json:
+        """Return the router's choice and every rank's score."""
+        sequence, router = request.sequence, request.model.router
+        targets = filter_targets(request.model, request.pin, sequence.adapter)
+        if not targets:
+            raise ServiceUnavailable("The workers that could take this request are restarting.")
+        token_ids, root = sequence.token_ids, compute_root_hash(sequence)
+        candidates = router.score_targets(targets, token_ids, root)
+        return {
+            "prompt": request.text,
+            "prompt_tokens": len(token_ids),
+            "router": self._routing_policy,
+            "chosen": router.choose(targets, token_ids, root).target._asdict(),
+            "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
+        }
 
 
 def _describe_candidate(router: KvRouter, candidate: RouteCandidate) -> Json:

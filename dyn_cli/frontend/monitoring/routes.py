@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.monitoring.explain import explain_routing
+from dyn_cli.frontend.monitoring.explain import RequestExplainer
 from dyn_cli.frontend.monitoring.status import StatusCollector
-from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
-from dyn_cli.frontend.protocols.openai.request import parse_chat_request, parse_completion_request
+from dyn_cli.frontend.protocols.common.handler import ApiHandler
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +31,5 @@ class MonitoringRoutes:
         await http.respond(await self.status.collect_status())
 
     async def explain(self, http: HttpContext) -> None:
-        """Show how the chat completion or completion request in the body would be routed."""
-        fields = await http.read_json()
-        if "prompt" in fields:
-            _, request = await self.api.parse(http, parse_completion_request, fields)
-        else:
-            _, request = await self.api.parse(http, parse_chat_request, fields)
-        context, policy = build_request_context(http), self.status.routing_policy
-        await http.respond(await explain_routing(self.api.service, request, context, policy))
+        explainer = RequestExplainer(self.api, http, self.status.routing_policy)
+        await http.respond(await explainer.explain(await http.read_json()))
