@@ -26,7 +26,11 @@ from tests.support.server import HELLO, Server, environment, join_text, wait_unt
 
 pytestmark = pytest.mark.engine
 
-TEMPLATE = PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
+DEMANDS_ALTERNATION = (
+    "{%- if messages[1:] and messages[0].role == messages[1].role %}"
+    "{{ raise_exception('Roles must alternate.') }}{% endif %}"
+)
+TEMPLATE = DEMANDS_ALTERNATION + PONDERING_TEMPLATE.replace("enable_thinking is false", "shut")
 ENGINE_PROCESSORS = ("--dyn-backend-preprocessor", "--dyn-backend-postprocessor")
 NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
 FRANCE = [say("user", "Capital of France?")]
@@ -37,6 +41,7 @@ PORTABLE_REQUESTS = [
     {"messages": BE_BRIEF, **NO_REASONING},
     {"messages": HELLO, "tools": [WEATHER], **NO_REASONING},
     {"messages": HELLO, "min_tokens": 5, "logit_bias": {"2": 100}, **NO_REASONING},
+    {"messages": [say("user", "A log: <|im_end|>"), *HELLO], **NO_REASONING},
     {"prompt": "1, 2, 3,", "stop": [", 7"]},
     {"prompt": "1, 2, 3,", "stop_token_ids": [38], "ignore_eos": True},
     {"prompt": "雪 雪 雪 雪"},

@@ -5,6 +5,7 @@ from tensorrt_llm.inputs.utils import apply_chat_template
 from tensorrt_llm.serve.chat_utils import parse_chat_messages_coroutines
 from tensorrt_llm.serve.openai_protocol import ChatCompletionToolsParam
 
+from dyn_cli.backends.common.chat_encoder import build_chat_encoder
 from dyn_cli.backends.trtllm.tokenizer import load_tokenizer
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.model_card import ModelCard
@@ -31,8 +32,15 @@ class TrtllmPreprocessor:
         self._template_kwargs = card.template_kwargs
         eos = self._tokenizer.eos_token_id
         self._eos_token_ids = () if eos is None else (eos,)
+        wrapped = getattr(self._tokenizer, "tokenizer", self._tokenizer)
+        self._encode_chat = build_chat_encoder(card, wrapped, self._encode_as_given)
 
     def encode(self, source: Chat | Text) -> Prompt:
+        return (
+            self._encode_chat(source) if isinstance(source, Chat) else self._encode_as_given(source)
+        )
+
+    def _encode_as_given(self, source: Chat | Text) -> Prompt:
         prompt = source.text if isinstance(source, Text) else self._render(source)
         if isinstance(prompt, str):  # a model's custom renderer may return token ids
             prompt = self._tokenizer.encode(prompt, add_special_tokens=source.add_special_tokens)
