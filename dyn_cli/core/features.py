@@ -13,6 +13,7 @@ NOT_GENERATIVE = "dyn serves only text generation so far, and has no route for t
 COMMON_FIELDS = (
     *("max_tokens", "n", "stop", "stop_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens"),
+    *("thinking_token_budget", "include_reasoning", "truncate_prompt_tokens"),
 )
 _NEUTRAL = Sampling(max_tokens=1)
 _SAMPLING_FIELDS = tuple(name for name in Sampling.__struct_fields__ if name not in COMMON_FIELDS)

@@ -14,6 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TopLogprobs = Count
+_BadWord = Annotated[str, Meta(max_length=1024)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -47,6 +48,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The same as `logprobs`, for the tokens of the prompt."""
     priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
     """The scheduling priority. Among waiting requests, the lowest value goes first."""
+    allowed_token_ids: Annotated[tuple[TokenId, ...], Meta(min_length=1)] | None = None
+    """The only tokens that may be generated, or None for all of them."""
+    bad_words: Annotated[tuple[_BadWord, ...], Meta(max_length=128)] = ()
+    """The words that may not be generated. `Request.bad_words_token_ids` has their tokens."""
 
     def reseeded(self, label: object) -> "Sampling":
         """Return a copy whose seed is derived from this seed and `label`.
@@ -120,6 +125,14 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     Only an engine with `EngineInfo.resumes` receives any. The engine continues as if it had sampled
     them itself: they count towards the length limits, the penalties and the grammar.
+    """
+    bad_words_token_ids: list[list[int]] = []
+    """The token sequences that the worker made of `Sampling.bad_words`.
+
+    The last token of a sequence is banned whenever the output ends with its other tokens.
+    """
+    thinking_token_budget: int | None = None
+    """The most tokens that the model may reason for. The worker enforces it, so engines ignore it.
     """
 
 

@@ -96,6 +96,8 @@ class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     failure: ErrorInfo | None = None
     """The error, which is sent in place of a delta."""
     logprobs: OutputLogprobs | None = None
+    reasoning_end: int = 0
+    """The number of generated tokens at which the delta's reasoning ends, or 0 for all so far."""
 
     @classmethod
     def from_error(cls, stream_id: int, error: RequestError) -> "SequenceOutput":

@@ -3,16 +3,11 @@
 The worker attaches each token's bytes, because the frontend has no cheap way to look them up.
 """
 
-import asyncio
 from collections.abc import Sequence
-from functools import partial
 
-from dyn_cli.backends.common.grammars import load_plain_tokenizer
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
-from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Logprob, Request
 from dyn_cli.ipc.link import OutputLogprobs
-from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from dyn_cli.processing.tokenizer.token_bytes import TokenBytes
 
 _MIN_LOGPROB = -9999.0  # JSON has no -inf, and this is the value that OpenAI uses in its place.
@@ -57,48 +52,3 @@ def _normalize(
         )
         for entry in entries
     ]
-
-
-class LazyTokenBytes:
-    """Loads the model's `TokenBytes` on a thread, when the first request needs it."""
-
-    def __init__(self, card: ModelCard) -> None:
-        self._card = card
-        self._lock = asyncio.Lock()
-        self._token_bytes: TokenBytes | None = None
-
-    async def load(self, param: str) -> TokenBytes:
-        """`param` is the request field to blame if the model has no loadable tokenizer."""
-        try:
-            async with self._lock:
-                if self._token_bytes is None:
-                    self._token_bytes = await asyncio.to_thread(_load_token_bytes, self._card)
-        except (ConfigError, ImportError) as error:
-            raise InvalidRequest(
-                f"{param} needs a tokenizer that dyn or transformers can load, and this model has "
-                "none.",
-                param,
-            ) from error
-        return self._token_bytes
-
-
-def _load_token_bytes(card: ModelCard) -> TokenBytes:
-    try:
-        tokenizer = load_tokenizer(card)
-    except ConfigError:
-        return _load_token_bytes_with_transformers(card)
-    return TokenBytes(
-        partial(tokenizer.decode, skip_special_tokens=False),
-        tokenizer.id_to_token,
-        letter_id=tokenizer.encode("a", add_special_tokens=False).ids[-1],
-    )
-
-
-def _load_token_bytes_with_transformers(card: ModelCard) -> TokenBytes:
-    tokenizer = load_plain_tokenizer(card)
-    size = len(tokenizer)
-    return TokenBytes(
-        partial(tokenizer.decode, skip_special_tokens=False),
-        lambda token_id: tokenizer.convert_ids_to_tokens(token_id) if token_id < size else None,
-        letter_id=tokenizer.encode("a", add_special_tokens=False)[-1],
-    )

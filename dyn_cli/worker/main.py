@@ -22,13 +22,13 @@ from dyn_cli.ipc.parent import ParentConnection
 from dyn_cli.process.tuning import freeze_startup_memory
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle, start_engine
 from dyn_cli.worker.jobs import WorkerJob
-from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.processors import load_postprocessor
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.vocabulary import LazyVocabulary
 
 log = logging.getLogger(__name__)
 
@@ -101,13 +101,14 @@ async def _serve(
     info: EngineInfo,
     postprocessor: PostprocessorHandle,
 ) -> None:
-    tasks, token_bytes = TaskSet(), LazyTokenBytes(job.card)
+    tasks, vocabulary = TaskSet(), LazyVocabulary(job.card)
     grammars = GrammarCache(job.card, info, job.grammar_timeout_s, tasks)
     runner = RequestRunner(
+        card=job.card,
         engine=engine,
         postprocessor=postprocessor,
-        structured_outputs=StructuredOutputManager(job.card, postprocessor, token_bytes, grammars),
-        token_bytes=token_bytes,
+        structured_outputs=StructuredOutputManager(job.card, postprocessor, vocabulary, grammars),
+        vocabulary=vocabulary,
         speculation=SpeculationStats(logs=job.log_speculation),
         log_outputs=job.log_outputs,
         log_deltas=job.log_deltas,

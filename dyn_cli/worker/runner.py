@@ -1,33 +1,39 @@
 """Drives one sequence through the engine and the postprocessor."""
 
-import logging
+import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from dyn_cli.core.errors import EngineError
-from dyn_cli.core.request import Delta, EngineOutput, FinishReason, Request, Sampling, join_deltas
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.request import EngineOutput, FinishReason, Request, Sampling
 from dyn_cli.ipc.link import GenerateRequest, SequenceOutput
 from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
-from dyn_cli.worker.logprobs import LazyTokenBytes, build_output_logprobs
+from dyn_cli.worker.logprobs import build_output_logprobs
 from dyn_cli.worker.migration import ResumedOutputStream, build_resumed_request
+from dyn_cli.worker.output_log import OutputLogger
+from dyn_cli.worker.reasoning.budget import ThinkingBudgetEnforcer
+from dyn_cli.worker.reasoning.counting import ReasoningCounter
 from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.vocabulary import LazyVocabulary
 from dyn_cli.worker.watchdog import EngineWatchdog
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class RequestRunner:
     """Runs the sequences of all of a worker's links. Each sequence is one call of `run`."""
 
+    card: ModelCard
     engine: EngineHandle
     postprocessor: PostprocessorHandle
     structured_outputs: StructuredOutputManager
-    token_bytes: LazyTokenBytes
+    vocabulary: LazyVocabulary
     speculation: SpeculationStats
     watchdogs: defaultdict[int, EngineWatchdog] = field(
         default_factory=lambda: defaultdict(EngineWatchdog)
@@ -44,21 +50,30 @@ class RequestRunner:
         emitted with no `await` in between, so that they travel in one frame.
         """
         request, stream = await self._prepare(message)
-        # Use the original limits, because `generated` includes tokens from before a migration.
+        # Use the original limits, because the engine's request may have others.
         sampling = message.request.sampling
-        generated = len(message.emitted.token_ids) if message.emitted else 0
-        token_bytes = None
+        emitted = message.emitted.token_ids if message.emitted else []
+        generated, token_bytes = len(emitted), None
         if sampling.logprobs is not None or sampling.prompt_logprobs is not None:
-            token_bytes = await self.token_bytes.load("logprobs")
+            token_bytes = (await self.vocabulary.load("logprobs")).token_bytes
+        if self.log_outputs:
+            emit = OutputLogger(emit, request.id, log_deltas=self.log_deltas).emit
+        if message.emitted:  # The frontend already has the prompt's logprobs.
+            request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))
         stream_id, watchdog = message.stream_id, self.watchdogs[request.dp_rank]
+        counter = ReasoningCounter(stream) if request.chat else None
         speculation, logprobs = None, None
-        watchdog.add_request(request)
+        watchdog.add_request(request, generated)
         try:
-            async with aclosing(self.engine.generate(request)) as outputs:
+            async with aclosing(self._generate(request, emitted)) as outputs:
                 async for output in outputs:
                     watchdog.has_progressed = True
                     token_ids, finish = _apply_stop_conditions(output, generated, sampling)
-                    deltas = stream.push_ordered(token_ids, finish)
+                    if len(token_ids) > 1 and counter and not counter.has_answer_begun:
+                        deltas, reasoning_end = counter.push(token_ids, finish)
+                        reasoning_end += generated
+                    else:
+                        deltas, reasoning_end = stream.push_ordered(token_ids, finish), 0
                     last = deltas.pop()
                     used = len(last.token_ids)
                     generated += used
@@ -67,10 +82,13 @@ class RequestRunner:
                         logprobs = build_output_logprobs(
                             request, output, used, token_bytes, is_first_step=logprobs is None
                         )
+                    cached = output.cached_tokens
                     if deltas:  # This is rare, and the test is cheaper than an empty loop.
                         for delta in deltas:
-                            emit(SequenceOutput(stream_id, delta, output.cached_tokens))
-                    emit(SequenceOutput(stream_id, last, output.cached_tokens, None, logprobs))
+                            emit(
+                                SequenceOutput(stream_id, delta, cached, None, None, reasoning_end)
+                            )
+                    emit(SequenceOutput(stream_id, last, cached, None, logprobs, reasoning_end))
                     if last.finish:
                         return
             raise EngineError("The engine ended the sequence without a finish reason.")
@@ -82,18 +100,30 @@ class RequestRunner:
     async def _prepare(self, message: GenerateRequest) -> tuple[Request, OutputStream]:
         """Return the request for the engine, and the stream that turns its tokens into deltas."""
         request = message.request
-        if request.structured_outputs:
-            request, stream = await self.structured_outputs.begin(
-                request, request.structured_outputs
+        if request.sampling.bad_words:
+            vocabulary = await self.vocabulary.load("bad_words")
+            banned = await asyncio.to_thread(
+                vocabulary.encode_bad_words, request.sampling.bad_words
             )
+            request = replace(request, bad_words_token_ids=banned)
+        if request.structured_outputs:
+            request, stream = await self.structured_outputs.begin(request)
         else:
             stream = self.postprocessor.begin(request)
         if message.emitted:
-            request = build_resumed_request(request, message.emitted.token_ids, self.engine.info)
             stream = ResumedOutputStream(stream, message.emitted)
-        if self.log_outputs:
-            stream = LoggingOutputStream(stream, request.id, log_deltas=self.log_deltas)
         return request, stream
+
+    def _generate(self, request: Request, emitted: list[int]) -> AsyncGenerator[EngineOutput, None]:
+        """Return the engine's outputs after `emitted`, the tokens from before a migration."""
+        if request.thinking_token_budget is not None:
+            enforcer = ThinkingBudgetEnforcer(
+                self.card, self.engine, self.postprocessor, self.structured_outputs, self.vocabulary
+            )
+            return enforcer.generate(request, emitted)
+        if emitted:
+            request = build_resumed_request(request, emitted, self.engine.info)
+        return self.engine.generate(request)
 
 
 def _apply_stop_conditions(
@@ -112,35 +142,3 @@ def _apply_stop_conditions(
         if length >= sampling.max_tokens:
             return output.token_ids[: length - generated], "length"
     return output.token_ids, output.finish
-
-
-class LoggingOutputStream(OutputStream):
-    """Logs a finished sequence's output, and optionally each delta, for `--enable-log-outputs`."""
-
-    def __init__(self, stream: OutputStream, request_id: str, *, log_deltas: bool) -> None:
-        self._stream = stream
-        self._request_id = request_id
-        self._log_deltas = log_deltas
-        self._history: list[Delta] = []
-
-    def push_ordered(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
-        deltas = self._stream.push_ordered(token_ids, finish)
-        self._history += deltas
-        for delta in deltas:
-            if self._log_deltas and (delta.content or delta.reasoning or delta.tool_calls):
-                log.info("output delta: request=%s %s", self._request_id, _format_delta(delta))
-            if delta.finish:
-                output = _format_delta(join_deltas(self._history))
-                log.info(
-                    "output: request=%s finish_reason=%s %s", self._request_id, delta.finish, output
-                )
-        return deltas
-
-
-def _format_delta(delta: Delta) -> str:
-    fields = [f"content={delta.content!r}"]
-    if delta.reasoning:
-        fields.append(f"reasoning={delta.reasoning!r}")
-    if delta.tool_calls:
-        fields.append(f"tool_calls={[(call.name, call.arguments) for call in delta.tool_calls]!r}")
-    return " ".join(fields)

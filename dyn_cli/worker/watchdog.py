@@ -22,8 +22,9 @@ class EngineWatchdog:
         """Set this when the rank returns an output or stores a KV block. Each check clears it."""
         self._prompt_lengths: dict[int, int] = {}  # By `id(request)`: request ids may repeat.
 
-    def add_request(self, request: Request) -> None:
-        self._prompt_lengths[id(request)] = len(request.token_ids) + len(request.generated)
+    def add_request(self, request: Request, generated: int = 0) -> None:
+        """`generated` counts the tokens from before a migration, which need a prefill too."""
+        self._prompt_lengths[id(request)] = len(request.token_ids) + generated
 
     def remove_request(self, request: Request) -> None:
         del self._prompt_lengths[id(request)]

@@ -22,6 +22,11 @@ from tests.support.constraints import (
 )
 from tests.support.engines import ROOT, SGLANG, VLLM, kill_engine_core
 from tests.support.models import MODEL, model_dir
+from tests.support.request_fields import (
+    check_banned_tokens,
+    check_stops_beside_a_grammar,
+    check_thinking_budget,
+)
 from tests.support.server import HELLO, Server, environment, join_text, wait_until
 
 pytestmark = pytest.mark.engine
@@ -56,6 +61,10 @@ VLLM_REQUESTS = [
     {"prompt": "def fibonacci(n):"},
     {"prompt": "1, 2, 3,", "stop": [", 7"]},
     {"prompt": "la la la", "repetition_penalty": 1.5, "frequency_penalty": 1},
+    {"messages": FRANCE, "truncate_prompt_tokens": 8},
+    {"prompt": "1, 2, 3, 4,", "truncate_prompt_tokens": 5, "truncation_side": "right"},
+    {"messages": FRANCE, "bad_words": ["Paris", "capital of"]},
+    {"prompt": "1, 2, 3,", "allowed_token_ids": [28, 36, 38, 216]},
 ]
 MAX_TOKENS = 15
 
@@ -193,6 +202,15 @@ class ServingTests:
     def test_every_kind_of_constraint_is_enforced(self, server):
         check_constraint_kinds(server, self.grammar_backend)
 
+    def test_an_answer_follows_a_thinking_budget(self, server):
+        check_thinking_budget(server, self.grammar_backend)
+
+    def test_banned_tokens_are_not_generated(self, server):
+        check_banned_tokens(server, bans_phrases=server.workers()[0]["engine"]["backend"] == "vllm")
+
+    def test_stop_conditions_work_beside_a_grammar(self, server):
+        check_stops_beside_a_grammar(server, self.grammar_backend)
+
     def test_json_whitespace_is_limited(self, server):
         check_whitespace_is_limited(server, self.grammar_backend)
 
@@ -236,8 +254,13 @@ class TestVllmExampleConfig(ServingTests):
 
     @pytest.mark.parametrize(
         ("field", "value"),
-        [("logit_bias", dict.fromkeys(range(1025), 1)), ("priority", 1)],
-        ids=["logit_bias", "priority"],
+        [
+            ("logit_bias", dict.fromkeys(range(1025), 1)),
+            ("allowed_token_ids", list(range(1025))),
+            ("bad_words", ["1" * 1000, "2" * 1000]),
+            ("priority", 1),
+        ],
+        ids=["logit_bias", "allowed_token_ids", "bad_words", "priority"],
     )
     def test_a_field_that_would_kill_the_engine_or_be_ignored_is_rejected(
         self, server, field, value

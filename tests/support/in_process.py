@@ -26,12 +26,12 @@ from dyn_cli.ipc.control import Drain, ModelSpec, StartAccepting, WorkerUpdate
 from dyn_cli.ipc.parent import ParentConnection
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
-from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.vocabulary import LazyVocabulary
 from tests.support.server import Server, wait_until
 
 NO_DELAYS = ("--step-ms", 0)
@@ -57,14 +57,15 @@ def start_engine(card, *flags, start=sim.BACKEND.start):
 @asynccontextmanager
 async def listening_worker(card, address, engine, postprocessor):
     """Yield the `LinkServer` of `worker-0`. It has no grammars, and the caller must `run` it."""
-    postprocessor, token_bytes = PostprocessorHandle(postprocessor), LazyTokenBytes(card)
+    postprocessor, vocabulary = PostprocessorHandle(postprocessor), LazyVocabulary(card)
     grammars = GrammarCache(card, engine.info, 10, TaskSet())
-    structured_outputs = StructuredOutputManager(card, postprocessor, token_bytes, grammars)
+    structured_outputs = StructuredOutputManager(card, postprocessor, vocabulary, grammars)
     runner = RequestRunner(
+        card,
         EngineHandle(engine),
         postprocessor,
         structured_outputs,
-        token_bytes,
+        vocabulary,
         SpeculationStats(logs=False),
     )
     server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))

@@ -59,3 +59,27 @@ def count_speculation(drafts, draft_length, accepted):
     )
     output = convert_output(Sampling(max_tokens=completion_tokens), [1], meta_info)
     return msgspec.to_builtins(output.speculation)
+
+
+def list_request_fields():
+    """Return the fields of each API's request class, with their defaults."""
+    from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+    from sglang.srt.entrypoints.openai.protocol import (
+        ChatCompletionRequest,
+        CompletionRequest,
+        ResponsesRequest,
+    )
+
+    kinds = {
+        "chat": ChatCompletionRequest,
+        "completions": CompletionRequest,
+        "responses": ResponsesRequest,
+        "messages": AnthropicMessagesRequest,
+    }
+    return {
+        api: {
+            name: None if field.is_required() or field.default_factory else field.default
+            for name, field in kind.model_fields.items()
+        }
+        for api, kind in kinds.items()
+    }

@@ -99,3 +99,25 @@ def list_prefill_batching_modes(args):
 def find_mistral_tokenizers():
     """Return the directory of the tokenizer files that `mistral_common` ships."""
     return f"{mistral_common.__path__[0]}/data"
+
+
+def list_request_fields():
+    """Return the fields of each API's request class, with their defaults."""
+    from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+    kinds = {
+        "chat": ChatCompletionRequest,
+        "completions": CompletionRequest,
+        "responses": ResponsesRequest,
+        "messages": AnthropicMessagesRequest,
+    }
+    return {
+        api: {
+            name: None if field.is_required() or field.default_factory else field.default
+            for name, field in kind.model_fields.items()
+        }
+        for api, kind in kinds.items()
+    }

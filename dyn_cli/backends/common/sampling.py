@@ -6,7 +6,18 @@ from typing import Any
 
 import msgspec
 
-from dyn_cli.core.request import Logprob, Sampling
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.request import Logprob, Request, Sampling
+
+LOGIT_BIAS_NOTES = {
+    "allowed_token_ids": (
+        "dyn passes the tokens as a `logit_bias`, and rejects them beside structured output."
+    ),
+    "bad_words": "dyn passes the words as a `logit_bias`, so each must be a single token.",
+}
+"""The feature notes of a backend that uses `build_logit_bias`."""
+# This outweighs any logit, and is small enough to keep the logits' precision in a 32-bit float.
+DECISIVE_BIAS = 512.0
 
 
 def rename_sampling_fields(sampling: Sampling, names: Mapping[str, str | None]) -> dict[str, Any]:
@@ -18,6 +29,29 @@ def rename_sampling_fields(sampling: Sampling, names: Mapping[str, str | None]) 
     """
     fields = msgspec.structs.asdict(sampling).items()
     return {engine_name: value for name, value in fields if (engine_name := names.get(name, name))}
+
+
+def build_logit_bias(request: Request, backend: str) -> dict[int, float]:
+    """Return a `logit_bias` that also enforces `allowed_token_ids` and `bad_words`.
+
+    This is for engines that have neither field. Raise `InvalidRequest` if a bias is not enough.
+    """
+    sampling, bias = request.sampling, request.sampling.logit_bias
+    if sampling.allowed_token_ids:
+        if request.grammar:  # Where the grammar allows none of these tokens, it would win.
+            raise InvalidRequest(
+                f"The {backend} backend cannot combine allowed_token_ids with structured output. "
+                "Remove one of them.",
+                "allowed_token_ids",
+            )
+        bias = {n: bias.get(n, 0) + DECISIVE_BIAS for n in sampling.allowed_token_ids}
+    if any(len(token_ids) > 1 for token_ids in request.bad_words_token_ids):
+        raise InvalidRequest(
+            f"The {backend} backend supports only bad_words that are a single token each. "
+            "/tokenize shows a word's tokens.",
+            "bad_words",
+        )
+    return bias | {token_id: -DECISIVE_BIAS for (token_id,) in request.bad_words_token_ids}
 
 
 def convert_logprobs(token_id: int, entries: Mapping[int, Any]) -> Logprob:

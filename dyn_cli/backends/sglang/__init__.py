@@ -4,6 +4,7 @@ The launcher imports this module and `flags`, so neither may import SGLang.
 """
 
 from dyn_cli.backends.common.lazy import lazy
+from dyn_cli.backends.common.sampling import LOGIT_BIAS_NOTES
 from dyn_cli.backends.sglang.flags import ALIASES, SERVER_FLAGS
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
@@ -22,6 +23,7 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES),
         notes={
+            **LOGIT_BIAS_NOTES,
             "seed": "Before SGLang 1.0, start dyn with `--enable-deterministic-inference`.",
             "min_p": "SGLang does not support `min_p` with speculative decoding.",
             "repetition_penalty": (

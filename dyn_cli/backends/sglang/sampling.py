@@ -6,7 +6,7 @@ from http import HTTPStatus
 from itertools import zip_longest
 from typing import Any
 
-from dyn_cli.backends.common.sampling import rename_sampling_fields
+from dyn_cli.backends.common.sampling import build_logit_bias, rename_sampling_fields
 from dyn_cli.core.errors import EngineError, InvalidRequest, RequestError, ServiceUnavailable
 from dyn_cli.core.request import EngineOutput, Logprob, Request, Sampling, Speculation
 
@@ -16,6 +16,7 @@ _RENAMED_FIELDS = {
     "seed": "sampling_seed",
     # These are arguments of `async_generate`, not sampling parameters.
     **dict.fromkeys(("logprobs", "prompt_logprobs", "priority")),
+    **dict.fromkeys(("allowed_token_ids", "bad_words")),  # These become part of `logit_bias`.
 }
 _MAX_REPETITION_PENALTY = 2
 _ERRORS_BY_ABORT_STATUS: dict[object, type[RequestError]] = {
@@ -38,10 +39,11 @@ def build_generate_kwargs(request: Request, priority_sign: int | None) -> dict[s
             f"{_MAX_REPETITION_PENALTY}.",
             "repetition_penalty",
         )
+    logit_bias = build_logit_bias(request, "sglang")
     params = rename_sampling_fields(sampling, _RENAMED_FIELDS) | {
         "top_k": sampling.top_k or -1,
         "stop_token_ids": list(sampling.stop_token_ids),
-        "logit_bias": {str(n): bias for n, bias in sampling.logit_bias.items()} or None,
+        "logit_bias": {str(n): bias for n, bias in logit_bias.items()} or None,
     }
     grammar = request.grammar
     if grammar:

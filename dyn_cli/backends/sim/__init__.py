@@ -11,6 +11,7 @@ from dyn_cli.core.features import ENGINE_FIELDS, Features
 _SUPPORTED_FEATURES = {
     *("min_tokens", "ignore_eos", "logprobs", "prompt_logprobs", "priority", "cache_salt"),
     *("cache_events", "dp_ranks", "speculation_metrics", "structured_outputs"),
+    *("allowed_token_ids", "bad_words"),
 }
 
 BACKEND = Backend(
@@ -20,6 +21,10 @@ BACKEND = Backend(
         honoured=_SUPPORTED_FEATURES,
         inert=set(ENGINE_FIELDS) - _SUPPORTED_FEATURES,
         notes={
+            **dict.fromkeys(
+                ("allowed_token_ids", "bad_words"),
+                "The field does not apply to a scripted reply or to structured output.",
+            ),
             "structured_outputs": "Structured output needs llguidance or xgrammar to be installed.",
             "speculation_metrics": (
                 "A request simulates speculative decoding by setting `dyn.sim.tokens_per_step` "

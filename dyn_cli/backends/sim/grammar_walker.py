@@ -25,7 +25,12 @@ class GrammarWalker:
         request: Request,
         card: ModelCard,
         encode: Callable[[str], list[int]],
+        reply_tokens: int,
     ) -> None:
+        """After `reply_tokens` tokens, the walker closes whatever is open."""
+        self._min_tokens = request.sampling.min_tokens
+        self._reply_tokens = max(reply_tokens, self._min_tokens)
+        self._stop_tokens = sum({1 << token_id for token_id in request.sampling.stop_token_ids})
         self._matcher = matcher
         self._vocabulary = vocabulary
         # The quotation mark precedes the other punctuation, which a string would accept forever.
@@ -47,16 +52,18 @@ class GrammarWalker:
             self._queued_tokens = [] if is_open else encode(reasoning_format.open)
             self._reasoning_end = encode(reasoning_format.close)
 
-    def choose_token(self, word_id: int, checksum: int, *, should_finish: bool) -> int:
-        """Return the next token, and advance the matcher past it.
+    def choose_token(self, word_id: int, checksum: int, position: int) -> int:
+        """Return the token for this position in the output.
 
-        The token is `word_id` if the grammar allows that, unless `should_finish` asks for tokens
-        that close whatever is open. `checksum` seeds the choice when no preferred token is allowed.
+        The token is `word_id` if the grammar allows that, unless it is time to close whatever is
+        open. `checksum` seeds the choice when no preferred token is allowed.
         """
         allowed = int.from_bytes(compute_token_mask(self._matcher, self._vocabulary), "little")
+        if position < self._min_tokens:
+            allowed = allowed & ~self._stop_tokens or allowed
         if self._queued_tokens:
             preferred = [self._queued_tokens.pop(0)]
-        elif not should_finish:
+        elif position < self._reply_tokens:
             preferred = [word_id, *self._closing_tokens]
         elif self._reasoning_end:
             preferred = [self._reasoning_end.pop(0)]
@@ -65,13 +72,20 @@ class GrammarWalker:
         token_id = next((token for token in preferred if allowed >> token & 1), None)
         if token_id is None:
             token_id = _pick_set_bit(allowed & self._single_characters or allowed, checksum)
+        return token_id
+
+    def forget_plans(self) -> None:
+        """Drop the markup that was still to be written, because the output took another turn."""
+        self._queued_tokens, self._reasoning_end = [], []
+
+    def accept(self, token_id: int) -> None:
+        """Advance past a token. Raise `EngineError` if the grammar does not allow it."""
         is_quote = token_id == self._quote_token
         self._consecutive_quotes = self._consecutive_quotes + 1 if is_quote else 0
         if self._consecutive_quotes == 3:
             # JSON never has three in a row, so this is a tool argument that only a tag can end.
             self._queued_tokens += self._argument_end_tag
         accept_token(self._matcher, token_id)
-        return token_id
 
 
 def _pick_set_bit(bits: int, seed: int) -> int:

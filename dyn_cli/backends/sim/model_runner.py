@@ -25,6 +25,7 @@ from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, Migrat
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
 from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.processing.parsers.formats import resolve_reasoning_format
 
 _LOG_HALF = math.log(0.5)
 _pack_token = struct.Struct("I").pack  # the same bytes as one item of `array("I")`
@@ -61,6 +62,8 @@ class _ReplyState:
     tokens_per_step: int
     checksum: int
     """The CRC-32 of the prompt and of the output so far, which determines the next token."""
+    word_ids: Sequence[int]
+    """The tokens that a generated reply is made of."""
     speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
     walker: GrammarWalker | None = None
     """Set for structured output without a scripted reply."""
@@ -106,7 +109,12 @@ class SimModelRunner:
             matcher = await self._grammars.create_matcher(request.grammar)
             if reply.scripted_token_ids is None:
                 reply.walker = GrammarWalker(
-                    matcher, self._grammars.vocabulary, request, self._card, self._encode
+                    matcher,
+                    self._grammars.vocabulary,
+                    request,
+                    self._card,
+                    self._encode,
+                    self._reply_tokens,
                 )
             else:
                 await asyncio.to_thread(
@@ -135,7 +143,7 @@ class SimModelRunner:
         """Tokenize a scripted reply, and decide how long the reply will be."""
         scripted_token_ids = None
         if options.reply is not None:
-            scripted_token_ids = self._encode(options.reply)
+            scripted_token_ids = self._encode_reply(options.reply, request.generated)
             length = len(scripted_token_ids)
         elif request.sampling.ignore_eos or request.grammar:
             length = request.sampling.max_tokens
@@ -144,17 +152,50 @@ class SimModelRunner:
         # A sequence that migrated from another engine may already be longer than that.
         length = max(length, len(request.generated))
         checksum = _compute_checksum(request.token_ids)
-        return _ReplyState(scripted_token_ids, length, options.tokens_per_step or 1, checksum)
+        word_ids = self._list_words(request)
+        return _ReplyState(
+            scripted_token_ids, length, options.tokens_per_step or 1, checksum, word_ids
+        )
+
+    def _encode_reply(self, reply: str, generated: list[int]) -> list[int]:
+        """Tokenize a scripted reply, without any reasoning that a thinking budget has cut off."""
+        token_ids = self._encode(reply)
+        reasoning_format = resolve_reasoning_format(self._card)
+        if token_ids[: len(generated)] == generated or not reasoning_format:
+            return token_ids
+        answer = reply.partition(reasoning_format.close)[2]
+        written = self._decode(generated).partition(reasoning_format.close)[2]
+        if written:  # The budget may have put other whitespace before the answer.
+            answer = answer.lstrip().removeprefix(written.lstrip())
+        return generated + self._encode(answer)
+
+    def _list_words(self, request: Request) -> Sequence[int]:
+        """Return the tokens to choose from, within `allowed_token_ids` and without `bad_words`."""
+        word_ids = request.sampling.allowed_token_ids or self._word_ids
+        banned = {token_ids[-1] for token_ids in request.bad_words_token_ids}
+        if banned:
+            word_ids = [token_id for token_id in word_ids if token_id not in banned]
+        if not word_ids:
+            raise InvalidRequest("bad_words bans all of allowed_token_ids.", "bad_words")
+        return word_ids
 
     def _resume_reply(self, request: Request, reply: _ReplyState) -> None:
         """Advance a migrated sequence's state past the tokens that it has already generated."""
         if reply.walker is None:
             reply.checksum = _compute_checksum(request.generated, reply.checksum)
             return
-        # The only way to restore a walker's state is to generate the same tokens again.
-        regenerated = self._generate_tokens(request, reply, range(len(request.generated)))
-        if regenerated != request.generated:
-            raise MigrationFailed("sim cannot continue structured output that another engine began")
+        # A walker's state depends on its own choices, so it has to make them again.
+        for position, token_id in enumerate(request.generated):
+            word_id = reply.word_ids[reply.checksum % len(reply.word_ids)]
+            if reply.walker.choose_token(word_id, reply.checksum, position) != token_id:
+                reply.walker.forget_plans()  # A thinking budget or another engine took over.
+            try:
+                reply.walker.accept(token_id)
+            except EngineError as error:
+                raise MigrationFailed(
+                    "the new worker's grammar rejects the tokens generated so far"
+                ) from error
+            reply.checksum = zlib.crc32(_pack_token(token_id), reply.checksum)
 
     def _compute_chunk(self, chunk: TokenChunk) -> ChunkResult:
         seq = chunk.seq
@@ -192,11 +233,10 @@ class SimModelRunner:
         """Generate the tokens at these output positions, and advance `reply` past them."""
         token_ids = []
         for position in positions:
-            token_id = self._word_ids[reply.checksum % len(self._word_ids)]
+            token_id = reply.word_ids[reply.checksum % len(reply.word_ids)]
             if reply.walker:
-                token_id = reply.walker.choose_token(
-                    token_id, reply.checksum, should_finish=position >= self._reply_tokens
-                )
+                token_id = reply.walker.choose_token(token_id, reply.checksum, position)
+                reply.walker.accept(token_id)
             token_ids.append(token_id)
             reply.checksum = zlib.crc32(_pack_token(token_id), reply.checksum)
             if reply.walker and token_id in request.sampling.stop_token_ids:

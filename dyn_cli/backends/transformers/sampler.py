@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dyn_cli.backends.batching.scheduler import ScheduledSequence
+from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Logprob, Sampling
 
 _MIN_TEMPERATURE = 1e-5  # sampling is greedy below this
@@ -16,6 +17,8 @@ def sample(logits: Tensor, seq: ScheduledSequence) -> int:
     """Return the sequence's next token. Changes `logits`, a float32 row, in place."""
     sampling = seq.request.sampling
     _apply_bias_and_penalties(logits, seq)
+    if sampling.allowed_token_ids or sampling.bad_words:
+        _mask_banned_tokens(logits, seq)
     if sampling.temperature < _MIN_TEMPERATURE:
         return int(logits.argmax())
     weights, token_ids = _filter_candidates((logits / sampling.temperature).softmax(-1), sampling)
@@ -62,6 +65,21 @@ def _apply_bias_and_penalties(logits: Tensor, seq: ScheduledSequence) -> None:
         counts = torch.bincount(to_tensor(seq.token_ids[-num_generated:]), minlength=len(logits))
         is_present = counts > 0
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * is_present
+
+
+def _mask_banned_tokens(logits: Tensor, seq: ScheduledSequence) -> None:
+    """Apply `allowed_token_ids` and `bad_words`, and raise `EngineError` if no token is left."""
+    request = seq.request
+    if request.sampling.allowed_token_ids:
+        is_banned = torch.ones_like(logits, dtype=torch.bool)
+        is_banned[list(request.sampling.allowed_token_ids)] = False
+        logits.masked_fill_(is_banned, -torch.inf)
+    for *prefix, last in request.bad_words_token_ids:
+        start = len(seq.token_ids) - len(prefix)
+        if start >= len(request.token_ids) and seq.token_ids[start:] == prefix:
+            logits[last] = -torch.inf
+    if logits.max() == -torch.inf:
+        raise EngineError("allowed_token_ids or bad_words leave no token to continue the response.")
 
 
 def _filter_candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:

@@ -4,6 +4,7 @@ The launcher imports this module and `flags`, so neither may import TensorRT-LLM
 """
 
 from dyn_cli.backends.common.lazy import lazy
+from dyn_cli.backends.common.sampling import LOGIT_BIAS_NOTES
 from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, SERVER_FLAGS
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
@@ -22,6 +23,7 @@ BACKEND = Backend(
     features=Features(
         honoured=set(FEATURES) - {"lora"},
         notes={
+            **LOGIT_BIAS_NOTES,
             "min_tokens": (
                 "Only the tokenizer's end token is suppressed. Other stop tokens may come earlier."
             ),

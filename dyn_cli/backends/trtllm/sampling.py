@@ -10,13 +10,19 @@ from tensorrt_llm.sampling_params import GuidedDecodingParams
 from tensorrt_llm.scheduling_params import SchedulingParams
 
 from dyn_cli.backends.common.grammars import add_end_tokens
-from dyn_cli.backends.common.sampling import convert_logprobs, rename_sampling_fields
+from dyn_cli.backends.common.sampling import (
+    DECISIVE_BIAS,
+    build_logit_bias,
+    convert_logprobs,
+    rename_sampling_fields,
+)
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Logprob, Request, Sampling, Speculation
 
 _RENAMED_FIELDS = {
     "logit_bias": "embedding_bias",
+    **dict.fromkeys(("allowed_token_ids", "bad_words")),  # these become part of the bias
     "stop_token_ids": None,  # dyn's worker watches for these
     "priority": None,  # an argument of `generate_async`, not a sampling parameter
 }
@@ -69,7 +75,7 @@ class RequestConverter:
             "top_k": sampling.top_k if sampling.top_k < self._vocab_size else 0,
             "min_tokens": sampling.min_tokens or None,
             "seed": _choose_seed(sampling),
-            "embedding_bias": self._build_bias(sampling),
+            "embedding_bias": self._build_bias(request),
             # Ask for at least one top logprob, because 0 turns logprobs off in some releases.
             "logprobs": None if sampling.logprobs is None else max(sampling.logprobs, 1),
             "prompt_logprobs": None
@@ -86,13 +92,17 @@ class RequestConverter:
             fields["ignore_eos"] = False  # the grammar matcher accepts no token after the end
         return SamplingParams(**fields)
 
-    def _build_bias(self, sampling: Sampling) -> Any:
-        if not sampling.logit_bias:
+    def _build_bias(self, request: Request) -> Any:
+        logit_bias = build_logit_bias(request, "trtllm")
+        if not logit_bias:
             return None
         bias = np.zeros(
             self._vocab_size, np.float32
         )  # much faster to turn into a tensor than a list
-        bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        bias[list(logit_bias)] = list(logit_bias.values())
+        if request.sampling.allowed_token_ids:
+            # Lower the other tokens instead, because the repetition penalty scales biased logits.
+            bias -= DECISIVE_BIAS
         return bias
 
 

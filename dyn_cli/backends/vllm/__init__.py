@@ -31,6 +31,7 @@ BACKEND = Backend(
         honoured=set(FEATURES),
         notes={
             "logit_bias": "A request can bias up to 1024 tokens.",
+            "allowed_token_ids": "A request can allow up to 1024 tokens.",
             "priority": "Start dyn with `--scheduling-policy priority`.",
             "lora": "Start dyn with `--enable-lora --lora-modules NAME=PATH`.",
         },

@@ -198,4 +198,6 @@ def _list_unsupported_fields(config: Any) -> dict[str, str]:
         unsupported["structured_outputs"] = (
             "vLLM cannot enforce a grammar with --skip-tokenizer-init or on a diffusion model."
         )
+    if config.model_config.skip_tokenizer_init:  # vLLM would accept the words and ignore them.
+        unsupported["bad_words"] = "vLLM cannot ban words with --skip-tokenizer-init."
     return unsupported

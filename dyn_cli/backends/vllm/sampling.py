@@ -13,20 +13,26 @@ from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 # dyn's sampling fields have vLLM's names. `priority` is an argument of `generate` instead.
 _RENAMED_FIELDS = {"priority": None}
-# vLLM's sampler has a buffer of this size, and a request that overflows it kills the engine.
-_MAX_LOGIT_BIASES = 1024
+# vLLM's sampler has buffers of this size, and a request that overflows one kills the engine.
+_MAX_TOKENS_IN_FIELD = 1024
 
 
 def build_sampling_params(request: Request) -> Any:
     sampling = request.sampling
-    if len(sampling.logit_bias) > _MAX_LOGIT_BIASES:
-        raise InvalidRequest(
-            f"The vllm backend supports at most {_MAX_LOGIT_BIASES} tokens in logit_bias.",
-            "logit_bias",
-        )
+    allowed_token_ids = list(dict.fromkeys(sampling.allowed_token_ids or ()))
+    for name, token_ids in (
+        ("logit_bias", sampling.logit_bias),
+        ("allowed_token_ids", allowed_token_ids),
+    ):
+        if len(token_ids) > _MAX_TOKENS_IN_FIELD:
+            raise InvalidRequest(
+                f"The vllm backend supports at most {_MAX_TOKENS_IN_FIELD} tokens in {name}.", name
+            )
     fields = rename_sampling_fields(sampling, _RENAMED_FIELDS)
     fields["stop_token_ids"] = list(sampling.stop_token_ids)
     fields["logit_bias"] = sampling.logit_bias or None
+    fields["allowed_token_ids"] = allowed_token_ids or None
+    fields["bad_words"] = list(sampling.bad_words)
     if request.grammar:
         fields["structured_outputs"] = _convert_grammar(request.grammar, sampling.stop_token_ids)
     return SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.DELTA)

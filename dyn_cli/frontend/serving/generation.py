@@ -38,6 +38,8 @@ class TokenUsage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
+    """The completion tokens up to the end of each choice's reasoning."""
 
 
 class Generation:
@@ -73,6 +75,7 @@ class Generation:
         self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
         self._completion_tokens = 0
+        self._reasoning_tokens = [0] * len(self._sequences)
         self._num_unfinished = len(self._sequences)
         self._unsent: list[ChoiceDelta] = []
         self._error: Exception | None = None
@@ -90,7 +93,8 @@ class Generation:
 
     @property
     def usage(self) -> TokenUsage:
-        return TokenUsage(self._prompt_tokens, sum(self._cached_tokens), self._completion_tokens)
+        cached, reasoning = sum(self._cached_tokens), sum(self._reasoning_tokens)
+        return TokenUsage(self._prompt_tokens, cached, self._completion_tokens, reasoning)
 
     def get_request(self, choice: int) -> Request:
         return self._sequences[choice].request
@@ -143,6 +147,10 @@ class Generation:
         if emitted.num_deltas == 1:
             self._on_first_output(choice, output.cached_tokens)
         self._completion_tokens += len(delta.token_ids)
+        if delta.reasoning:
+            self._reasoning_tokens[choice] = output.reasoning_end or len(emitted.token_ids)
+            if not self._request.include_reasoning:
+                delta.reasoning = ""
         if delta.tool_calls and not self._request.parallel_tool_calls:
             delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
         self._unsent.append(ChoiceDelta(choice, delta, output.logprobs))
@@ -176,6 +184,7 @@ class Generation:
             return False
         self._unsent = others
         self._completion_tokens -= len(sequence.emitted.token_ids)
+        self._reasoning_tokens[sequence.choice] = 0
         return True
 
     def _on_first_output(self, choice: int, cached_tokens: int) -> None:

@@ -16,6 +16,7 @@ from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.limits import encode_with_limit
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
 from dyn_cli.frontend.validation import FieldNames, convert_fields
 from dyn_cli.processing.chat.normalize import extract_text
 
@@ -23,6 +24,8 @@ from dyn_cli.processing.chat.normalize import extract_text
 _MAX_STOP_TOKEN_IDS = 100
 _MAX_LOGPROBS_PER_REQUEST = 2**19  # each takes about 500 bytes while the response is built
 _TYPICAL_OUTPUT_TOKENS = 1024
+# A prompt is tokenized whole before it is truncated, so its length needs a limit too.
+_MAX_TOKENS_TO_TRUNCATE = 2**18
 
 
 async def build_sequences(
@@ -31,17 +34,15 @@ async def build_sequences(
     """Return the `n` sequences of each prompt, or raise if the model cannot serve the request."""
     names, constraint = request.field_names, request.structured_outputs
     backend_options = _encode_backend_options(request, model)
-    adapter = None if request.model in model.card.names else request.model or None
+    adapter = _select_adapter(request, model)
     # Hash the salt: engines accept different characters, and some put it into file names.
     salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
-    if constraint:
-        _check_stop_conditions(request, constraint)
     groups: list[list[Request]] = []
     num_logprobs = 0
     for source in request.sources:
         if isinstance(source, Chat) and source.tools:
             _check_can_parse_calls(model, constraint)
-        prompt = await _tokenize(source, model, context.body_bytes, salt)
+        prompt = await _tokenize(source, request, model, context.body_bytes, salt)
         sampling = _build_sampling(request, model, prompt)
         if isinstance(source, Prompt) or not model.preprocessor.fits_vocabulary(model.vocab_size):
             check_token_ids(prompt.token_ids, model, names["prompt"])
@@ -56,6 +57,7 @@ async def build_sequences(
             adapter=adapter,
             backend_options=backend_options,
             structured_outputs=constraint,
+            thinking_token_budget=_resolve_thinking_budget(request, sampling),
         )
         _check_engines_support(first, model, names)
         num_logprobs += request.n * _estimate_logprobs(first)
@@ -85,16 +87,60 @@ def check_token_ids(token_ids: Collection[int], model: ServedModel, param: str) 
         )
 
 
+def _select_adapter(request: GenerationRequest, model: ServedModel) -> str | None:
+    """Return the LoRA adapter that the request names as its `model` or as its `lora_path`."""
+    named = None if request.model in model.card.names else request.model or None
+    if request.adapter is None:
+        return named
+    if request.adapter not in model.adapters:
+        loaded = ", ".join(model.adapters) or "none"
+        raise InvalidRequest(
+            f"lora_path is {request.adapter!r}, which is not the name of a loaded LoRA adapter. "
+            f"This model has {loaded}.",
+            "lora_path",
+        )
+    if named not in (None, request.adapter):
+        raise InvalidRequest("model and lora_path name different adapters. Keep one.", "lora_path")
+    return request.adapter
+
+
 async def _tokenize(
-    source: Chat | Text | Prompt, model: ServedModel, body_bytes: int, salt: str | None
+    source: Chat | Text | Prompt,
+    request: GenerationRequest,
+    model: ServedModel,
+    body_bytes: int,
+    salt: str | None,
 ) -> Prompt:
-    truncates = model.spec.allow_auto_truncate
-    if not isinstance(source, Prompt):
-        max_tokens = sys.maxsize if truncates else model.context_length
-        source = await encode_with_limit(model, source, max_tokens, body_bytes, salt)
+    truncates, truncation = model.spec.allow_auto_truncate, request.truncation
+    if isinstance(source, Prompt):
+        prompt = source
+    else:
+        limit = max(model.context_length, _MAX_TOKENS_TO_TRUNCATE if truncation else 0)
+        limit = sys.maxsize if truncates else limit
+        prompt = await encode_with_limit(model, source, limit, body_bytes, salt)
+    if truncation:
+        added = []
+        if not isinstance(source, Prompt) and source.add_special_tokens:
+            added = (await model.preprocessor.encode(Text(""), 0, salt)).token_ids
+        prompt = truncate_prompt(prompt, _resolve_truncation(truncation, request, model), added)
     if truncates:  # like SGLang, keep the prompt's beginning
-        return replace(source, token_ids=source.token_ids[: model.max_prompt_tokens])
-    return source
+        return replace(prompt, token_ids=prompt.token_ids[: model.max_prompt_tokens])
+    return prompt
+
+
+def _resolve_truncation(
+    truncation: PromptTruncation, request: GenerationRequest, model: ServedModel
+) -> PromptTruncation:
+    """Replace a length of -1 with the most tokens that leave room for `max_tokens`."""
+    param = request.field_names["truncate_prompt_tokens"]
+    if truncation.max_tokens == 0:
+        raise InvalidRequest(f"{param} is 0, which would leave an empty prompt.", param)
+    if truncation.max_tokens > 0:
+        return truncation
+    asked = request.sampling.get("max_tokens") or request.default_max_tokens or 1
+    # If no prompt leaves room, the check of `max_tokens` has the better error.
+    length = max(1, min(model.context_length - asked, model.max_prompt_tokens))
+    return replace(truncation, max_tokens=length)
 
 
 def _build_sampling(request: GenerationRequest, model: ServedModel, prompt: Prompt) -> Sampling:
@@ -116,15 +162,31 @@ def _build_sampling(request: GenerationRequest, model: ServedModel, prompt: Prom
         )
     check_token_ids(sampling.logit_bias, model, "logit_bias")
     check_token_ids(sampling.stop_token_ids, model, "stop_token_ids")
+    check_token_ids(sampling.allowed_token_ids or (), model, "allowed_token_ids")
     if sampling.logprobs:
         _check_top_logprobs(sampling.logprobs, model, names["top_logprobs"])
     if sampling.prompt_logprobs:
         _check_top_logprobs(sampling.prompt_logprobs, model, names["prompt_logprobs"])
-    eos_ids = () if sampling.ignore_eos else card.eos_token_ids + prompt.eos_token_ids
+    # Nothing can follow the end of a grammar, so an end-of-sequence token always ends that output.
+    ignores_eos = sampling.ignore_eos and not request.structured_outputs
+    eos_ids = () if ignores_eos else card.eos_token_ids + prompt.eos_token_ids
     vocab_size = model.vocab_size
     valid_eos_ids = [token_id for token_id in eos_ids if token_id < vocab_size]
     stop_token_ids = tuple(dict.fromkeys((*sampling.stop_token_ids, *valid_eos_ids)))
+    allowed = sampling.allowed_token_ids
+    if allowed and sampling.min_tokens and {*allowed} <= {*stop_token_ids}:
+        raise InvalidRequest(
+            f"allowed_token_ids has only tokens that end the response, which {names['min_tokens']} "
+            "rules out.",
+            "allowed_token_ids",
+        )
     return replace(sampling, stop_token_ids=stop_token_ids)
+
+
+def _resolve_thinking_budget(request: GenerationRequest, sampling: Sampling) -> int | None:
+    """Return the request's thinking budget, or None if `max_tokens` is reached first."""
+    budget = request.thinking_token_budget
+    return budget if budget is not None and budget < sampling.max_tokens else None
 
 
 def _resolve_max_tokens(
@@ -220,21 +282,6 @@ def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNa
             fix = note or "Remove it from the request."
             raise InvalidRequest(
                 f"The {engine.backend} backend does not support {what}. {fix}", param
-            )
-
-
-def _check_stop_conditions(request: GenerationRequest, constraint: StructuredOutputs) -> None:
-    """Reject fields that could end a constrained sequence anywhere but where its grammar ends."""
-    given = {**request.sampling, "stop": any(request.decoding.stop)}
-    for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
-        if given.get(name):
-            param = request.field_names[name]
-            forces_call = constraint.calls and constraint.calls.required
-            cause = "tool_choice" if forces_call else constraint.param
-            raise InvalidRequest(
-                f"{param} cannot be combined with the structured output that {cause} asks for: "
-                f"the response could end in the wrong place. Remove {param}.",
-                param,
             )
 
 

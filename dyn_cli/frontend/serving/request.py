@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding
+from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
 
 
@@ -23,8 +24,11 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """A client's request for `n` sequences from each of its prompts, independent of its API."""
 
     model: str | None
+    adapter: str | None = None
+    """The LoRA adapter, if the request names one in a field of its own and not as its model."""
     sources: Sequence[Chat | Text | Prompt]
     """The prompts, each as a conversation, as text or as token ids."""
+    truncation: PromptTruncation | None = None
     n: int = 1
     sampling: Mapping[str, Any] = {}
     """The `Sampling` fields that the client set, to be validated with the model's defaults."""
@@ -35,6 +39,9 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     decoding: Decoding = Decoding()
     stop_in_reasoning: bool | None = None
     """Whether stop strings match inside reasoning, or None for the server's setting."""
+    thinking_token_budget: int | None = None
+    include_reasoning: bool = True
+    """Whether the response has the model's reasoning. Usage counts it either way."""
     cache_salt: str | None = None
     structured_outputs: StructuredOutputs | None = None
     parallel_tool_calls: bool = True

@@ -177,12 +177,12 @@ class SequenceState:
         """Return whether another worker would continue exactly as the current one would have.
 
         An engine without `resumes` receives the generated tokens as part of the prompt, which
-        resets the state of a seeded sampler, of the penalties and of a grammar.
+        resets the state of a seeded sampler, of the penalties, of `bad_words` and of a grammar.
         """
         sampling = self.request.sampling
         is_seeded = sampling.seed is not None and sampling.temperature > 0
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty
-        if not (is_seeded or has_penalty or self.request.structured_outputs):
+        if not (is_seeded or has_penalty or sampling.bad_words or self.request.structured_outputs):
             return True
         return all(w.engine.resumes for w in self._dispatcher.model.workers.values() if w.engine)
 

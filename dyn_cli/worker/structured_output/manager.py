@@ -1,23 +1,27 @@
 """Prepares a request that has `structured_outputs`: its grammar, and the parser for its output."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.grammar import StructuredOutputs
+from dyn_cli.core.grammar import Grammar
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Decoding, Request
 from dyn_cli.processing.parsers.deltas import OutputStream
-from dyn_cli.processing.parsers.formats import resolve_reasoning_format
-from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
-from dyn_cli.processing.structured_output.layout import build_output_layout
+from dyn_cli.processing.structured_output.layout import OutputLayout, build_output_layout
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from dyn_cli.worker.handles import PostprocessorHandle
-from dyn_cli.worker.logprobs import LazyTokenBytes
+from dyn_cli.worker.reasoning.tracker import find_reasoning_format
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
+from dyn_cli.worker.structured_output.stopping import (
+    StoppableOutputStream,
+    allow_padding,
+    choose_padding,
+)
+from dyn_cli.worker.vocabulary import LazyVocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,41 +30,62 @@ class StructuredOutputManager:
 
     card: ModelCard
     postprocessor: PostprocessorHandle
-    token_bytes: LazyTokenBytes
+    vocabulary: LazyVocabulary
     grammars: GrammarCache
 
-    async def begin(
-        self, request: Request, structured: StructuredOutputs
-    ) -> tuple[Request, OutputStream]:
+    async def begin(self, request: Request) -> tuple[Request, OutputStream]:
         """Return the request with its compiled grammar, and the stream that parses its output."""
-        chat, reasoning_format, prompt_end = request.chat, None, b""
-        if chat and self.card.reasoning_parser:
-            reasoning_format = self._get_reasoning_format(structured)
-            token_bytes = await self.token_bytes.load(structured.param)
-            prompt_end = b"".join(map(token_bytes, request.token_ids[-PROMPT_END_TOKENS:]))
-        layout = build_output_layout(
-            structured, self.card, chat, reasoning_format, prompt_end.decode(errors="ignore")
-        )
-        grammar = await self.grammars.compile(build_grammar_rule(layout), structured)
+        layout, padding = await self.lay_out(request), await self._choose_padding(request)
+        grammar = await self._compile(layout, request, padding)
+        chat, sampling = request.chat, request.sampling
         if chat and layout.reasoning:
             chat = replace(chat, reasoning_open=layout.reasoning.is_open)
+        if sampling.ignore_eos:
+            # A matcher accepts nothing after an end-of-sequence token, so the model must avoid it.
+            sampling = replace(sampling, ignore_eos=False, min_tokens=sampling.max_tokens)
+        stream = self._create_stream(layout, request, padding)
+        return replace(request, chat=chat, sampling=sampling, grammar=grammar), stream
+
+    async def lay_out(self, request: Request) -> OutputLayout:
+        """Return the layout of the request's output, from its constraints and its prompt's end."""
+        structured, reasoning_format, prompt_end = request.structured_outputs, None, ""
+        assert structured
+        if request.chat:
+            reasoning_format = find_reasoning_format(
+                self.card, self.postprocessor, structured.param
+            )
+        if reasoning_format:
+            vocabulary = await self.vocabulary.load(structured.param)
+            prompt_end = vocabulary.decode(request.token_ids[-PROMPT_END_TOKENS:])
+        return build_output_layout(
+            structured, self.card, request.chat, reasoning_format, prompt_end
+        )
+
+    async def compile_answer(self, request: Request) -> Grammar:
+        """Return the grammar for only the part of the output that follows the reasoning."""
+        layout = dataclasses.replace(await self.lay_out(request), reasoning=None)
+        return await self._compile(layout, request, await self._choose_padding(request))
+
+    async def _compile(self, layout: OutputLayout, request: Request, padding: str) -> Grammar:
+        assert request.structured_outputs
+        rule = build_grammar_rule(layout)
+        if padding:
+            rule = allow_padding(rule, padding)
+        return await self.grammars.compile(rule, request.structured_outputs)
+
+    async def _choose_padding(self, request: Request) -> str:
+        """Return the character that may follow the grammar's end, or "" if none is needed."""
+        sampling = request.sampling
+        if not (sampling.min_tokens or sampling.ignore_eos):
+            return ""
+        param = "ignore_eos" if sampling.ignore_eos else "min_tokens"
+        return choose_padding(await self.vocabulary.load(param), param)
+
+    def _create_stream(self, layout: OutputLayout, request: Request, padding: str) -> OutputStream:
         # The layout does the parsing. Given a plain completion, the postprocessor only detokenizes.
         completion = replace(request, chat=None, decoding=Decoding(skip_special_tokens=False))
-        stream = ConstrainedOutputStream(layout, self.postprocessor.begin(completion))
-        return replace(request, chat=chat, grammar=grammar), stream
-
-    def _get_reasoning_format(
-        self, structured: StructuredOutputs
-    ) -> ThinkTagFormat | HarmonyFormat:
-        known_format = resolve_reasoning_format(self.card)
-        if known_format:
-            return known_format
-        markers = self.postprocessor.get_reasoning_markers()
-        if markers:
-            return ThinkTagFormat(names=(), open=markers[0], close=markers[1])
-        raise InvalidRequest(
-            f"{structured.param} cannot be enforced: dyn cannot tell where the reasoning ends for "
-            f"--reasoning-parser {self.card.reasoning_parser}. Start dyn with another reasoning "
-            "parser, or with none.",
-            structured.param,
-        )
+        detokenizer = self.postprocessor.begin(completion)
+        stop_token_ids = {*request.sampling.stop_token_ids} - {*self.card.eos_token_ids}
+        if request.decoding.stop or stop_token_ids or padding:
+            return StoppableOutputStream(layout, detokenizer, request, stop_token_ids, padding)
+        return ConstrainedOutputStream(layout, detokenizer)

@@ -10,6 +10,11 @@ from tests.support.chats import PONDERING_TEMPLATE
 from tests.support.constraints import check_constraint_kinds, check_reasoning_is_unconstrained
 from tests.support.engines import ROOT
 from tests.support.models import model_dir
+from tests.support.request_fields import (
+    check_banned_tokens,
+    check_stops_beside_a_grammar,
+    check_thinking_budget,
+)
 from tests.support.server import HELLO, Server, wait_until
 
 pytestmark = pytest.mark.engine
@@ -76,3 +81,17 @@ def test_every_finished_response_matches_its_constraint(server, backend):
 @pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
 def test_reasoning_is_not_constrained(server, backend):
     check_reasoning_is_unconstrained(server, backend)
+
+
+@pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
+def test_an_answer_follows_a_thinking_budget(server, backend):
+    check_thinking_budget(server, backend)
+
+
+def test_banned_tokens_are_not_generated(server):
+    check_banned_tokens(server, bans_phrases=True)
+
+
+@pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
+def test_stop_conditions_work_beside_a_grammar(server, backend):
+    check_stops_beside_a_grammar(server, backend)

@@ -220,8 +220,6 @@ def nest_schema(depth):
         ({"response_format": {"type": "json_schema"}}, "lacks its json_schema"),
         ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "not supported"),
         ({"structured_outputs": {"regex": "a", "backend": "outlines"}}, "outlines"),
-        ({"guided_regex": "a", "stop": "a"}, "stop cannot be combined"),
-        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos cannot be combined"),
         ({"guided_regex": "a", "tools": [CLOCK]}, "could also match a tool call"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [CLOCK], "tool_choice": force_tool("gone")}, "'gone', which is not in tools"),

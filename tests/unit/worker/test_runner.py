@@ -18,10 +18,10 @@ from dyn_cli.core.request import (
 )
 from dyn_cli.ipc.link import GenerateRequest
 from dyn_cli.processing.postprocessor import default_postprocessor
-from dyn_cli.worker import runner
+from dyn_cli.worker import output_log, runner
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
-from dyn_cli.worker.logprobs import LazyTokenBytes
 from dyn_cli.worker.speculation import SpeculationStats
+from dyn_cli.worker.vocabulary import LazyVocabulary
 from tests.support.chats import CLOCK, hermes
 from tests.support.parsing import get_harness
 
@@ -54,10 +54,11 @@ def run_sequence(card):
     async def run(steps, *, finish="stop", emitted=None, logs=False, max_tokens=99, **sampling):
         """Return the outputs that the worker would send for these engine steps."""
         request_runner = runner.RequestRunner(
+            card=card,
             engine=EngineHandle(ScriptedEngine(steps, finish)),
             postprocessor=postprocessor,
             structured_outputs=None,
-            token_bytes=LazyTokenBytes(card),
+            vocabulary=LazyVocabulary(card),
             speculation=SpeculationStats(logs=False),
             log_outputs=logs,
             log_deltas=logs,
@@ -122,7 +123,7 @@ async def test_the_output_log_has_each_delta_and_then_the_whole_output(
     run_sequence, call_then_text, caplog, monkeypatch
 ):
     # Other tests may have configured dyn's own loggers not to propagate to caplog.
-    monkeypatch.setattr(runner, "log", logging.getLogger(__name__))
+    monkeypatch.setattr(output_log, "log", logging.getLogger(__name__))
     with caplog.at_level(logging.INFO):
         await run_sequence([call_then_text], logs=True)
     calls = "tool_calls=[('get_time', '{}')]"

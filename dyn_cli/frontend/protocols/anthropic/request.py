@@ -29,6 +29,7 @@ from dyn_cli.frontend.protocols.common.fields import FieldValidator, Unsupported
 from dyn_cli.frontend.protocols.common.request import (
     SAMPLING_FIELDS,
     CommonFields,
+    ThinkingBudget,
     build_generation_request,
     read_sampling,
 )
@@ -38,6 +39,7 @@ from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_n
 FIELD_NAMES = FieldNames(
     stop="stop_sequences",
     prompt="messages",
+    thinking_token_budget="thinking.budget_tokens",
     continue_final_message="messages",
     reasoning_effort="output_config.effort",
 )
@@ -66,10 +68,11 @@ _KNOWN_TOOL_FIELDS = {
 
 
 class _ThinkingConfig(Struct):
-    """The `thinking` field. Its `budget_tokens` is accepted and ignored."""
+    """The `thinking` field."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] | None = None
+    budget_tokens: ThinkingBudget | None = None
 
 
 class _ToolChoiceField(Struct):
@@ -112,7 +115,7 @@ class MessagesBody(CommonFields, kw_only=True):
 
 _KNOWN_FIELDS = {*MessagesBody.__struct_fields__, *SAMPLING_FIELDS, *_IGNORED}
 _KNOWN_NESTED_FIELDS = {
-    "thinking": (*_ThinkingConfig.__struct_fields__, "budget_tokens"),
+    "thinking": _ThinkingConfig.__struct_fields__,
     "tool_choice": _ToolChoiceField.__struct_fields__,
     "output_config": _OutputConfig.__struct_fields__,
 }
@@ -137,6 +140,7 @@ def parse_messages_request(
             parallel_calls=parallel_calls,
             strict_level=settings.tool_strict_level,
         ),
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         field_names=FIELD_NAMES,
         parallel_tool_calls=parallel_calls,
         # Anthropic requires max_tokens, so clients send a large one whatever their prompt's length.

@@ -1,7 +1,7 @@
 """Builds a request's `StructuredOutputs` from its output format, its tools and its tool choice."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -169,7 +169,12 @@ def _select_tools(tools: Sequence[FunctionTool], choice: ToolChoice) -> Sequence
 
 def _select_format(fields: ConstraintFields, own: RequestedFormat | None) -> RequestedFormat | None:
     """Return the one format that the API's `own` field and vLLM's fields ask for."""
-    formats = [own, *_read_vllm_formats(fields)] if own else list(_read_vllm_formats(fields))
+    return select_one_format([own, *_read_vllm_formats(fields)])
+
+
+def select_one_format(given: Iterable[RequestedFormat | None]) -> RequestedFormat | None:
+    """Return the format that a request's fields agree on, or None if none of them is set."""
+    formats = list(filter(None, given))
     if not formats:
         return None
     if any(other.constraint != formats[0].constraint for other in formats):
@@ -196,7 +201,12 @@ def _read_vllm_formats(fields: ConstraintFields) -> Iterator[RequestedFormat]:
             (f"guided_{kind}", getattr(fields, f"guided_{kind}")),
         ):
             if value is not None:
-                yield RequestedFormat(path, _build_constraint(kind, value, path))
+                yield read_constraint(kind, value, path)
+
+
+def read_constraint(kind: str, value: Any, path: str) -> RequestedFormat:
+    """Read the field at `path`, which means the same as `kind` in vLLM's `structured_outputs`."""
+    return RequestedFormat(path, _build_constraint(kind, value, path))
 
 
 def _build_constraint(kind: str, value: Any, path: str) -> Constraint:

@@ -57,10 +57,6 @@ class ContentBlocks:
     def __init__(self, get_call_id: Callable[[int], str]) -> None:
         self.blocks: list[ContentBlock] = []
         self.last_delta = Delta([])
-        self.reasoning_tokens = 0
-        """The tokens generated up to the end of the last engine step that had reasoning."""
-        self._num_tokens = 0
-        self._step_has_reasoning = False
         self._get_call_id = get_call_id
         self._calls: dict[int, ContentBlock] = {}
         self._unfinished_calls: list[ContentBlock] = []
@@ -72,10 +68,6 @@ class ContentBlocks:
         call that has begun must come first, and new calls are taken to come last.
         """
         self.last_delta = delta
-        self._num_tokens += len(delta.token_ids)
-        if delta.reasoning or self._step_has_reasoning:
-            # When a step is split into several deltas, only its last one has the token ids.
-            self.reasoning_tokens, self._step_has_reasoning = self._num_tokens, not delta.token_ids
         new_calls = delta.tool_calls
         if new_calls:
             new_calls = [call for call in new_calls if call.index not in self._calls]

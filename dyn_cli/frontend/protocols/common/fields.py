@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.protocols.common import other_servers
 from dyn_cli.frontend.validation import drop_nulls
 
 log = logging.getLogger(__name__)
 
-UnsupportedFields = Mapping[str, tuple[object, ...]]
-"""Fields for features that dyn lacks, each with the neutral values that are accepted anyway."""
+UnsupportedFields = other_servers.UnsupportedFields
 
 OPENAI_IGNORED_FIELDS = {
     *("user", "metadata", "service_tier", "safety_identifier"),
@@ -46,11 +46,17 @@ class FieldValidator:
     ) -> None:
         """Check the keys of the JSON object `fields`, whose path in the request is `within`.
 
-        `replacements` maps fields of other or older APIs to their equivalent in this one.
+        `replacements` maps fields of other or older APIs to their equivalent in this one. At the
+        top level of a body, the tables of `other_servers` apply too.
         """
         if not isinstance(fields, dict):  # it is unset, or `convert_fields` will reject it
             return
-        for name in drop_nulls(fields).keys() - known:
+        others = drop_nulls(fields).keys() - known
+        if others and not within:
+            others -= other_servers.IGNORED_FIELDS
+            unsupported = {**other_servers.UNSUPPORTED_FIELDS, **unsupported}
+            replacements = {**other_servers.REPLACEMENTS, **replacements}
+        for name in others:
             path = f"{within}.{name}" if within else name
             if any(_is_same_json(fields[name], neutral) for neutral in unsupported.get(name, ())):
                 continue

@@ -12,10 +12,14 @@ from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding, Sampling
 from dyn_cli.frontend.protocols.common.constraints import ConstraintFields
 from dyn_cli.frontend.serving.request import GenerationRequest, RoutingPin
+from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_nulls
 
 SAMPLING_FIELDS = {*Sampling.__struct_fields__} - {"max_tokens", "logprobs", "prompt_logprobs"}
 """The sampling fields that have the same name and meaning in every API."""
+
+ThinkingBudget = Annotated[int, Meta(ge=-1, lt=2**63)]
+"""The most tokens that a model may reason for, or -1 for no limit."""
 
 _NO_PIN = RoutingPin()
 
@@ -26,6 +30,8 @@ class CommonFields(ConstraintFields, kw_only=True):
     model: str | None = None
     stop_in_reasoning: bool | None = None
     skip_special_tokens: bool = True
+    thinking_token_budget: ThinkingBudget | None = None
+    include_reasoning: bool = True
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     dyn: Json = {}
     """`worker` and `dp_rank` pin the request. Any other key has options for that backend."""
@@ -65,15 +71,24 @@ def build_generation_request(
     parallel_tool_calls: bool = True,
     default_max_tokens: int | None = None,
     clamp_max_tokens: bool = False,
+    thinking_budget: int | None = None,
+    truncation: PromptTruncation | None = None,
+    adapter: str | None = None,
 ) -> GenerationRequest:
-    """Combine the common fields of `body` with what its API has parsed from the others."""
+    """Combine the common fields of `body` with what its API has parsed from the others.
+
+    `thinking_budget` is from the API's own field. If vLLM's is set too, the lower one holds.
+    """
+    budgets = [n for n in (thinking_budget, body.thinking_token_budget) if n is not None and n >= 0]
     options = drop_nulls(body.dyn)
     pin = convert_fields(options, RoutingPin, within="dyn") if options else _NO_PIN
     for name in RoutingPin.__struct_fields__:
         options.pop(name, None)
     return GenerationRequest(
         model=body.model,
+        adapter=adapter,
         sources=sources,
+        truncation=truncation,
         n=n,
         sampling=sampling,
         default_max_tokens=default_max_tokens,
@@ -84,6 +99,8 @@ def build_generation_request(
             skip_special_tokens=body.skip_special_tokens,
         ),
         stop_in_reasoning=body.stop_in_reasoning,
+        thinking_token_budget=min(budgets) if budgets else None,
+        include_reasoning=body.include_reasoning,
         cache_salt=body.cache_salt,
         structured_outputs=structured_outputs,
         parallel_tool_calls=parallel_tool_calls,

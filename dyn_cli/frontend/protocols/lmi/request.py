@@ -29,6 +29,7 @@ from dyn_cli.frontend.protocols.common.request import (
     read_sampling,
 )
 from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_nulls
 
 # LMI's defaults, which override those in the model's generation config.
@@ -44,6 +45,7 @@ _ALIASES = {
     "stop_sequences": "stop",
     "ignore_eos_token": "ignore_eos",
     "adapter_id": "model",
+    "truncate": "truncate_prompt_tokens",
 }
 _UNSUPPORTED: UnsupportedFields = {
     "num_beams": (1,),
@@ -51,8 +53,6 @@ _UNSUPPORTED: UnsupportedFields = {
     "length_penalty": (1,),
     "early_stopping": (False,),
     "bad_sequences": ([],),
-    "bad_words": ([],),
-    "truncate": (),
     "typical_p": (1,),
     "no_repeat_ngram_size": (0,),
     "watermark": (False,),
@@ -93,6 +93,7 @@ class _LmiParameters(CommonFields, kw_only=True):
     logprobs: TopLogprobs = 0
     prompt_logprobs: TopLogprobs | None = None
     grammar: _TgiGrammar | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -152,6 +153,7 @@ def parse_lmi_request(
     _check_can_stream(options, parameters.n, names)
 
     inputs = [payload.inputs] if isinstance(payload.inputs, str) else payload.inputs
+    length = parameters.truncate_prompt_tokens
     return options, build_generation_request(
         parameters,
         sources=[Text(text) for text in inputs],
@@ -167,6 +169,7 @@ def parse_lmi_request(
         n=parameters.n,
         include_stop_str_in_output=parameters.include_stop_str_in_output,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
+        truncation=None if length is None else PromptTruncation(length),
     )
 
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -21,10 +21,13 @@ from dyn_cli.frontend.protocols.common.chat import (
 )
 from dyn_cli.frontend.protocols.common.constraints import (
     FormatType,
+    JsonSchema,
     RequestedFormat,
     ToolChoice,
     build_structured_outputs,
+    read_constraint,
     read_output_format,
+    select_one_format,
 )
 from dyn_cli.frontend.protocols.common.fields import (
     OPENAI_IGNORED_FIELDS,
@@ -37,7 +40,9 @@ from dyn_cli.frontend.protocols.common.request import (
     build_generation_request,
     read_sampling,
 )
+from dyn_cli.frontend.protocols.openai.aliases import resolve_aliases
 from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import (
     FieldNames,
     Json,
@@ -56,26 +61,12 @@ _UNSUPPORTED: UnsupportedFields = {
     "best_of": (1,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "return_token_strs": (False,),
-    "include_reasoning": (True,),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "store": (False,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "bad_words": ([],),
     "continue_final_message": (False,),
-    "spaces_between_special_tokens": (True,),
-    **dict.fromkeys(
-        (
-            *("guided_whitespace_pattern", "moderation", "structural_tag", "allowed_token_ids"),
-            *("truncate_prompt_tokens", "chat_template", "documents", "audio", "prediction"),
-            *("web_search_options", "prompt_embeds", "logits_processors", "kv_transfer_params"),
-            *("mm_processor_kwargs", "vllm_xargs", "thinking_token_budget", "repetition_detection"),
-        ),
-        (),
-    ),
+    **dict.fromkeys(("moderation", "audio", "prediction", "web_search_options"), ()),
 }
 _REPLACEMENTS = {
     "max_output_tokens": "max_tokens",
@@ -84,6 +75,12 @@ _REPLACEMENTS = {
     "parameters": "fields at the top level",
     "functions": "tools",
     "function_call": "tool_choice",
+}
+_CONSTRAINT_KINDS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+    "grammar": "grammar",
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "refusal": "refusal"}
@@ -127,6 +124,19 @@ class OpenAIBody(CommonFields, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     prompt_logprobs: TopLogprobs | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    # The rest are SGLang's and llama.cpp's fields.
+    lora_path: str = ""
+    json_schema: JsonSchema = ""
+    regex: str = ""
+    ebnf: str = ""
+    grammar: str = ""
+
+    @property
+    def truncation(self) -> PromptTruncation | None:
+        length = self.truncate_prompt_tokens
+        return None if length is None else PromptTruncation(length, self.truncation_side)
 
 
 class ChatBody(OpenAIBody, kw_only=True):
@@ -145,6 +155,9 @@ class ChatBody(OpenAIBody, kw_only=True):
     verbosity: str | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    # `resolve_aliases` takes the keys that dyn supports out of these two.
+    thinking: Json = {}
+    reasoning: Json = {}
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -176,13 +189,18 @@ _KNOWN_FIELDS: dict[type[OpenAIBody], set[str]] = {
     kind: {*kind.__struct_fields__, *SAMPLING_FIELDS, *OPENAI_IGNORED_FIELDS}
     for kind in (ChatBody, CompletionBody)
 }
-_KNOWN_STREAM_OPTIONS = (*_StreamOptions.__struct_fields__, "include_obfuscation")
+_KNOWN_NESTED_FIELDS = {
+    "stream_options": (*_StreamOptions.__struct_fields__, "include_obfuscation"),
+    "thinking": (),
+    "reasoning": ("summary",),
+}
 
 
 def parse_chat_request(
     fields: Json, validator: FieldValidator, settings: ApiSettings
 ) -> tuple[ChatBody, GenerationRequest]:
-    body = _read_body(fields, ChatBody, validator)
+    body, fields, names = _read_body(fields, ChatBody, validator)
+    names["prompt"] = "messages"
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     tools = _read_tools(body)
@@ -193,26 +211,33 @@ def parse_chat_request(
         stop=body.stop,
         structured_outputs=build_structured_outputs(
             body,
-            _read_response_format(body.response_format),
+            _read_output_format(body),
             tools,
             _read_tool_choice(body.tool_choice),
             parallel_calls=body.parallel_tool_calls,
             strict_level=settings.tool_strict_level,
         ),
-        field_names=FieldNames(prompt="messages", max_tokens=_get_max_tokens_name(body)),
+        field_names=names,
         n=body.n,
         include_stop_str_in_output=body.include_stop_str_in_output,
         parallel_tool_calls=body.parallel_tool_calls,
+        truncation=body.truncation,
+        adapter=body.lora_path or None,
     )
 
 
 def parse_completion_request(
     fields: Json, validator: FieldValidator, settings: ApiSettings
 ) -> tuple[CompletionBody, GenerationRequest]:
-    body = _read_body(fields, CompletionBody, validator)
+    body, fields, names = _read_body(fields, CompletionBody, validator)
     sampling = _read_sampling(body, fields)
-    names = FieldNames(top_logprobs="logprobs", max_tokens=_get_max_tokens_name(body))
+    names["top_logprobs"] = "logprobs"
     if body.echo:
+        if body.truncation:
+            raise InvalidRequest(
+                "truncate_prompt_tokens cannot be combined with echo. Remove one of them.",
+                "truncate_prompt_tokens",
+            )
         if body.prompt_logprobs not in (None, body.num_top_logprobs):
             raise InvalidRequest(
                 "With echo, logprobs covers the prompt too. Remove prompt_logprobs.",
@@ -226,13 +251,13 @@ def parse_completion_request(
         sources=_read_prompts(body),
         sampling=sampling,
         stop=body.stop,
-        structured_outputs=build_structured_outputs(
-            body, _read_response_format(body.response_format)
-        ),
+        structured_outputs=build_structured_outputs(body, _read_output_format(body)),
         field_names=names,
         n=body.n,
         include_stop_str_in_output=body.include_stop_str_in_output,
         default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
+        truncation=body.truncation,
+        adapter=body.lora_path or None,
     )
 
 
@@ -240,19 +265,32 @@ def parse_tokenize_request(
     fields: Json, validator: FieldValidator, settings: ApiSettings
 ) -> tuple[OpenAIBody, Chat | Text]:
     """Parse the body of /tokenize, which is a chat completion's or has one text prompt."""
+    if "truncate_prompt_tokens" in fields:
+        raise InvalidRequest(
+            "/tokenize returns every token. Remove truncate_prompt_tokens.",
+            "truncate_prompt_tokens",
+        )
     if "messages" in fields:
-        chat_body = _read_body(fields, ChatBody, validator)
+        chat_body, _, _ = _read_body(fields, ChatBody, validator)
         return chat_body, _build_chat(chat_body, _read_tools(chat_body), settings)
     if not isinstance(fields.get("prompt"), str):
         raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
-    body = _read_body(fields, CompletionBody, validator)
+    body, _, _ = _read_body(fields, CompletionBody, validator)
     return body, Text(fields["prompt"], body.add_special_tokens)
 
 
-def _read_body(fields: Json, kind: type[_Body], validator: FieldValidator) -> _Body:
+def _read_body(
+    fields: Json, kind: type[_Body], validator: FieldValidator
+) -> tuple[_Body, Json, FieldNames]:
+    """Return the body, its fields under dyn's names, and the client's names for them."""
+    fields, names = resolve_aliases(fields, _KNOWN_FIELDS[kind])
     validator.check(fields, _KNOWN_FIELDS[kind], _UNSUPPORTED, replacements=_REPLACEMENTS)
-    validator.check(fields.get("stream_options"), _KNOWN_STREAM_OPTIONS, within="stream_options")
-    return convert_fields(fields, kind)
+    for name, known in _KNOWN_NESTED_FIELDS.items():
+        validator.check(fields.get(name), known, within=name)
+    body = convert_fields(fields, kind, names)
+    if body.max_completion_tokens:
+        names["max_tokens"] = "max_completion_tokens"
+    return body, fields, names
 
 
 def _read_sampling(body: ChatBody | CompletionBody, fields: Json) -> Json:
@@ -266,8 +304,14 @@ def _read_sampling(body: ChatBody | CompletionBody, fields: Json) -> Json:
     )
 
 
-def _get_max_tokens_name(body: OpenAIBody) -> str:
-    return "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+def _read_output_format(body: OpenAIBody) -> RequestedFormat | None:
+    """Read `response_format`, and SGLang's and llama.cpp's fields for the same purpose."""
+    formats = [_read_response_format(body.response_format)]
+    for name, kind in _CONSTRAINT_KINDS.items():
+        value = getattr(body, name)
+        if value != "":
+            formats.append(read_constraint(kind, value, name))
+    return select_one_format(formats)
 
 
 def _read_response_format(given: _ResponseFormat | None) -> RequestedFormat | None:

@@ -56,8 +56,12 @@ class CompletionWriter:
         is_named = isinstance(tool_choice, dict) and "function" in tool_choice
         self._finish_after_calls = "stop" if is_named else "tool_calls"
 
-        self._has_logprobs = body.num_top_logprobs is not None
-        self._has_token_details = body.return_token_ids or self._has_logprobs
+        self._may_reason = self._is_chat and bool(generation.model.card.reasoning_parser)
+        # As in vLLM, hidden reasoning takes the tokens with it, since they would spell it out.
+        shows_tokens = body.include_reasoning or not self._may_reason
+        self._has_logprobs = shows_tokens and body.num_top_logprobs is not None
+        self._has_token_ids = shows_tokens and body.return_token_ids
+        self._has_token_details = self._has_token_ids or self._has_logprobs
         self._text_offsets = [0] * generation.num_choices
         as_ids = body.return_tokens_as_token_ids
         self._tokens_as_ids = settings.return_tokens_as_token_ids if as_ids is None else as_ids
@@ -128,7 +132,7 @@ class CompletionWriter:
             choice["delta"] = self._render_delta(index, delta)
         else:
             choice["message"] = self._render_message(index, delta)
-        if self._body.return_token_ids:
+        if self._has_token_ids:
             choice["token_ids"] = delta.token_ids
         if logprobs and self._has_logprobs:
             choice["logprobs"] = self._render_logprobs(index, logprobs)
@@ -187,12 +191,15 @@ class CompletionWriter:
     def _render_usage(self) -> Json:
         usage = self._generation.usage
         completion_tokens = 0 if self._is_echo_only else usage.completion_tokens
-        return {
+        rendered = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": usage.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+        if self._may_reason or usage.reasoning_tokens:
+            rendered["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return rendered
 
     def _encode_chunk(self, choice: Json) -> bytes:
         if self._has_continuous_usage:

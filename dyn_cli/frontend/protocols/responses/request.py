@@ -36,6 +36,7 @@ from dyn_cli.frontend.protocols.common.fields import (
 from dyn_cli.frontend.protocols.common.request import (
     SAMPLING_FIELDS,
     CommonFields,
+    ThinkingBudget,
     build_generation_request,
     read_sampling,
 )
@@ -78,7 +79,7 @@ _KNOWN_INCLUDES = (
 )
 _KNOWN_NESTED_FIELDS = {
     "text": ("format", "verbosity"),
-    "reasoning": ("effort", "summary", "generate_summary"),
+    "reasoning": ("effort", "max_tokens", "summary", "generate_summary"),
     "stream_options": ("include_obfuscation", "include_usage"),
 }
 _ITEM_TYPES = {
@@ -114,6 +115,8 @@ class _ReasoningConfig(Struct):
     """The `reasoning` field."""
 
     effort: str | None = None
+    max_tokens: ThinkingBudget | None = None
+    """OpenRouter's name for a thinking budget."""
 
 
 class ResponsesBody(CommonFields, kw_only=True):
@@ -170,6 +173,7 @@ def parse_responses_request(
         sources=[_build_chat(body, tools, settings)],
         sampling=read_sampling(fields, max_tokens=body.max_output_tokens, logprobs=logprobs),
         stop=body.stop,
+        thinking_budget=body.reasoning.max_tokens,
         structured_outputs=build_structured_outputs(
             body,
             _read_text_format(body.text.format),

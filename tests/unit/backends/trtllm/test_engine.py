@@ -137,6 +137,12 @@ async def test_min_tokens_suppresses_the_end_token_even_against_a_bias(start, fl
     assert tokens.index(EOS) == 5
 
 
+async def test_only_allowed_tokens_are_generated(start):
+    tokens = await start().tokens(allowed_token_ids=(700, 800), logit_bias={EOS: 100})
+    assert len(tokens) == 12
+    assert set(tokens) <= {700, 800}
+
+
 async def test_prompt_logprobs_are_whole_although_the_prompt_is_cached(start):
     running = start()
     generated = await running.outputs(logprobs=2)

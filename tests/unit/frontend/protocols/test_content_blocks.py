@@ -47,11 +47,3 @@ def test_a_call_that_never_becomes_valid_closes_as_incomplete():
     assert list_closed_blocks(
         Delta([1], tool_calls=[ToolCallDelta(0, "f", "{oops")]), Delta([2], "Text.", "stop")
     ) == [("text", "Text.", False), ("f", "{oops", True)]
-
-
-def test_reasoning_tokens_include_those_that_come_with_the_last_delta_of_a_split_step():
-    content = ContentBlocks(str)
-    for delta in (Delta([1], reasoning="a"), Delta([], reasoning="b"), Delta([2, 3], "c")):
-        list(content.add(delta))
-    list(content.add(Delta([4], "d", "stop")))
-    assert content.reasoning_tokens == 3
