@@ -30,6 +30,10 @@ class Chat(Struct, frozen=True, kw_only=True, tag=True):
     """The variables for the chat template."""
     template: str | None = None
     """The request's own chat template. Only dyn's built-in preprocessor ever receives one."""
+    deferred_tools: list[dict[str, Any]] = []
+    """Further tools whose calls are parsed, but which the chat template must not list. The text of
+    a message defines those that the conversation has loaded.
+    """
 
 
 class Text(Struct, frozen=True, tag=True):

@@ -224,7 +224,7 @@ def _build_decoding(request: GenerationRequest, model: ServedModel, prompt: Prom
 def _build_chat_context(chat: Chat, model: ServedModel, prompt: Prompt) -> ChatContext:
     continues = extract_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
     return ChatContext(
-        tools=chat.tools,
+        tools=chat.tools + chat.deferred_tools,
         template_kwargs=model.card.template_kwargs | chat.template_kwargs,
         continues=continues,
         reasoning_open=prompt.reasoning_open,

@@ -34,7 +34,8 @@ def check_counts(request: GenerationRequest, limits: RequestLimits) -> None:
 def check_chat_counts(chat: Chat, limits: RequestLimits, names: FieldNames) -> None:
     num_messages, param = len(chat.messages), names["messages"]
     _check_count(num_messages, limits.max_messages, "messages", param, "--dyn-max-messages")
-    _check_count(len(chat.tools), limits.max_tools, "tools", "tools", "--dyn-max-tools")
+    num_tools = len(chat.tools) + len(chat.deferred_tools)
+    _check_count(num_tools, limits.max_tools, "tools", "tools", "--dyn-max-tools")
 
 
 def check_expanded_size(prompts: Sequence[Sequence[Request]], limits: RequestLimits) -> None:

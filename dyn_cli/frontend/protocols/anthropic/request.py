@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
 
-import json
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -10,15 +9,13 @@ from msgspec import Meta, Struct, field
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.processing import Chat
-from dyn_cli.frontend.protocols.anthropic.conversation import InputMessage, read_conversation
-from dyn_cli.frontend.protocols.common.chat import (
-    HOSTED_TOOL_HINT,
-    FunctionTool,
-    build_template_kwargs,
-    build_tool_definition,
-    build_type_error,
-    check_tools,
+from dyn_cli.frontend.protocols.anthropic.conversation import (
+    InputMessage,
+    ends_with_tool_result,
+    read_conversation,
 )
+from dyn_cli.frontend.protocols.anthropic.tools import read_tools
+from dyn_cli.frontend.protocols.common.chat import FunctionTool, build_template_kwargs
 from dyn_cli.frontend.protocols.common.constraints import (
     RequestedFormat,
     ToolChoice,
@@ -34,7 +31,7 @@ from dyn_cli.frontend.protocols.common.request import (
     read_sampling,
 )
 from dyn_cli.frontend.serving.request import GenerationRequest
-from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_nulls
+from dyn_cli.frontend.validation import FieldNames, Json, convert_fields
 
 FIELD_NAMES = FieldNames(
     stop="stop_sequences",
@@ -50,29 +47,30 @@ _REPLACEMENTS = {
     "reasoning_effort": "output_config.effort",
     "max_completion_tokens": "max_tokens",
 }
-_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _UNSUPPORTED: UnsupportedFields = {
     "n": (1,),
     "logprobs": (False,),
     "top_logprobs": (0,),
-    "container": (),
     "mcp_servers": ([],),
-    "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
+    "fallbacks": ([], "default"),  # by default, a model that has no fallbacks runs alone
+    "resumption": ({"type": "disabled"},),
+    "billing_policy": ({"type": "billing_policy"}, {"type": "billing_policy", "bill_to": "self"}),
+    **dict.fromkeys(
+        ("container", "thread", "compaction", "fallback_credit_token", "server_timeout_minutes"), ()
+    ),
 }
-_UNSUPPORTED_IN_TOOLS: UnsupportedFields = {"allowed_callers": (["direct"],)}
 _IGNORED = {"metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"}
-_KNOWN_TOOL_FIELDS = {
-    *("type", "name", "description", "input_schema", "input_examples", "strict"),
-    *("cache_control", "defer_loading", "eager_input_streaming"),  # these three are ignored
-}
 
 
 class _ThinkingConfig(Struct):
     """The `thinking` field."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
-    display: Literal["summarized", "omitted"] | None = None
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: Literal["summarized", "updates", "titles", "omitted"] | None = None
+    """dyn cannot shorten the thinking, so every value but `omitted` shows all of it."""
     budget_tokens: ThinkingBudget | None = None
+    block_binding: Json | None = None
+    """Has no effect, because dyn's thinking blocks are valid in any conversation."""
 
 
 class _ToolChoiceField(Struct):
@@ -97,6 +95,12 @@ class _OutputConfig(Struct):
     format: _SchemaFormat | None = None
 
 
+class _ContextManagement(Struct):
+    """The `context_management` field."""
+
+    edits: list[Json] | None = None
+
+
 class MessagesBody(CommonFields, kw_only=True):
     """The body of /v1/messages."""
 
@@ -110,6 +114,7 @@ class MessagesBody(CommonFields, kw_only=True):
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: _SchemaFormat | None = None
+    context_management: _ContextManagement = field(default_factory=_ContextManagement)
     chat_template_kwargs: Json = {}
 
 
@@ -118,6 +123,7 @@ _KNOWN_NESTED_FIELDS = {
     "thinking": _ThinkingConfig.__struct_fields__,
     "tool_choice": _ToolChoiceField.__struct_fields__,
     "output_config": _OutputConfig.__struct_fields__,
+    "context_management": _ContextManagement.__struct_fields__,
 }
 
 
@@ -125,11 +131,11 @@ def parse_messages_request(
     fields: Json, validator: FieldValidator, settings: ApiSettings
 ) -> tuple[MessagesBody, GenerationRequest]:
     body = _read_body(fields, validator)
-    tools = _read_tools(body)
+    chat, tools = _build_chat(body, validator, settings)
     parallel_calls = not body.tool_choice.disable_parallel_tool_use
     return body, build_generation_request(
         body,
-        sources=[_build_chat(body, tools, settings)],
+        sources=[chat],
         sampling=read_sampling(fields, max_tokens=body.max_tokens),
         stop=body.stop_sequences,
         structured_outputs=build_structured_outputs(
@@ -152,7 +158,8 @@ def parse_count_tokens_request(
     fields: Json, validator: FieldValidator, settings: ApiSettings
 ) -> tuple[MessagesBody, Chat]:
     body = _read_body(fields, validator)
-    return body, _build_chat(body, _read_tools(body), settings)
+    chat, _ = _build_chat(body, validator, settings)
+    return body, chat
 
 
 def _read_body(fields: Json, validator: FieldValidator) -> MessagesBody:
@@ -160,14 +167,34 @@ def _read_body(fields: Json, validator: FieldValidator) -> MessagesBody:
     body = convert_fields(fields, MessagesBody)
     for name, known in _KNOWN_NESTED_FIELDS.items():
         validator.check(fields.get(name), known, {"task_budget": ()}, within=name)
-    for n, tool in enumerate(body.tools):
-        if "input_schema" in tool:  # `_read_tool` has a better error for any other tool
-            validator.check(tool, _KNOWN_TOOL_FIELDS, _UNSUPPORTED_IN_TOOLS, within=f"tools[{n}]")
+    for n, edit in enumerate(body.context_management.edits or ()):
+        _check_context_edit(edit, f"context_management.edits[{n}]")
     return body
 
 
-def _build_chat(body: MessagesBody, tools: list[FunctionTool], settings: ApiSettings) -> Chat:
-    messages = read_conversation(body.system, body.messages)
+def _check_context_edit(edit: Json, path: str) -> None:
+    """Reject every edit but the one that changes nothing, which Claude Code sends."""
+    match edit:
+        case {"type": "clear_thinking_20251015", "keep": "all" | {"type": "all"}}:
+            return
+    raise InvalidRequest(
+        f"{path}, of type {edit.get('type')!r}, is not supported: dyn does not edit a "
+        "conversation. Remove it, and shorten the messages in the client instead.",
+        path,
+    )
+
+
+def _build_chat(
+    body: MessagesBody, validator: FieldValidator, settings: ApiSettings
+) -> tuple[Chat, list[FunctionTool]]:
+    """Return the conversation, and the tools that the model may call at its end."""
+    choice = _read_tool_choice(body.tool_choice)
+    tools = read_tools(body.tools, choice, validator)
+    messages = read_conversation(body.system, body.messages, tools, validator)
+    if choice.mode == "none":
+        tools.reset()  # the conversation may have added some
+    for name in choice.names:
+        tools.require(name)
     continues = messages[-1]["role"] == "assistant"  # Anthropic calls this prefilling
     if continues and messages[-1].get("tool_calls"):
         path = f"messages[{len(body.messages) - 1}]"
@@ -176,38 +203,32 @@ def _build_chat(body: MessagesBody, tools: list[FunctionTool], settings: ApiSett
             "message that has the tool_result.",
             path,
         )
-    thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
-    return Chat(
+    chat = Chat(
         messages=messages,
-        tools=[tool.definition for tool in tools],
+        tools=tools.listed_definitions,
+        deferred_tools=tools.deferred_definitions,
         add_generation_prompt=not continues,
         continue_final_message=continues,
         template_kwargs=build_template_kwargs(
-            thinking | body.chat_template_kwargs, settings, body.output_config.effort
+            _read_thinking(body) | body.chat_template_kwargs, settings, _find_effort(body)
         ),
     )
+    return chat, tools.available
 
 
-def _read_tools(body: MessagesBody) -> list[FunctionTool]:
-    """Return the tools that the model gets to see, which is none with a `tool_choice` of none."""
-    tools = [_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(body.tools)]
-    if body.tool_choice.type == "none":
-        return []
-    check_tools(tools)
-    return tools
+def _read_thinking(body: MessagesBody) -> Json:
+    """Return the template variables that the `thinking` field sets."""
+    if body.thinking is None:
+        return {}
+    if body.thinking.type == "between_tools":
+        return {"enable_thinking": ends_with_tool_result(body.messages)}
+    return {"enable_thinking": body.thinking.type != "disabled"}
 
 
-def _read_tool(given: Json, path: str) -> FunctionTool:
-    tool = {"type": "custom"} | drop_nulls(given)
-    match tool:
-        case {"type": "custom", "name": str(name), "input_schema": dict(schema)}:
-            description, examples = tool.get("description"), tool.get("input_examples")
-            if examples:
-                listed = json.dumps(examples, ensure_ascii=False)
-                description = f"{description or ''}\nExamples of its input: {listed}".lstrip()
-            definition = build_tool_definition(name, description, schema, tool.get("strict"))
-            return FunctionTool(name, definition, path, f"{path}.input_schema")
-    raise build_type_error(tool, path, {"custom": "a name and an input_schema"}, HOSTED_TOOL_HINT)
+def _find_effort(body: MessagesBody) -> str | None:
+    """Return the effort of the latest system message that sets one, or else the request's."""
+    efforts = (m.output_config.effort for m in reversed(body.messages) if m.output_config)
+    return next(filter(None, efforts), body.output_config.effort)
 
 
 def _read_tool_choice(given: _ToolChoiceField) -> ToolChoice:

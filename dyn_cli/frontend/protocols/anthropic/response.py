@@ -7,7 +7,9 @@ from dyn_cli.core.errors import DynError, PromptTooLong
 from dyn_cli.frontend.http.errors import get_error_status
 from dyn_cli.frontend.http.sse import SSE, encode_typed_event
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
-from dyn_cli.frontend.protocols.common.content_blocks import BlockEvent, ContentBlock, ContentBlocks
+from dyn_cli.frontend.protocols.anthropic.signature import EMPTY_SIGNATURE, encode_signature
+from dyn_cli.frontend.protocols.anthropic.stream import BlockEncoder
+from dyn_cli.frontend.protocols.common.content_blocks import ContentBlock, ContentBlocks
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.validation import Json
 from dyn_cli.processing.parsers.values import load_json
@@ -20,14 +22,6 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-# The type of each kind of block's deltas, and the key that holds their text.
-_DELTA_TYPES = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
-_PIECES_PER_PING = 32
-_SIGNATURE = "unsigned"  # clients drop a thinking block that has no signature
 
 
 def render_anthropic_error(error: DynError) -> tuple[int, Json]:
@@ -56,8 +50,10 @@ class MessageWriter:
         }
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._content = ContentBlocks(partial(generation.get_call_id, 0))
-        # Invalid calls are left out, so a block's index in the stream is not `ContentBlock.index`.
-        self._streamed_index = -1
+        buffered = [t.get("name") for t in body.tools if t.get("eager_input_streaming") is False]
+        self._encoder = BlockEncoder(
+            self._sign, hides_thinking=self._hides_thinking, buffered_tools=buffered
+        )
         self._envelope = {
             "id": f"msg_{generation.context.id}",
             "type": "message",
@@ -78,64 +74,26 @@ class MessageWriter:
         return encode_typed_event("message_start", {"message": message})
 
     def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        add = self._content.add
-        return b"".join([self._encode_event(event) for part in deltas for event in add(part.delta)])
+        add, encode = self._content.add, self._encoder.encode
+        return b"".join([encode(event) for part in deltas for event in add(part.delta)])
 
     def stream_end(self) -> bytes:
         fields: Json = {"delta": self._render_stop(), "usage": self._render_usage()}
-        return encode_typed_event("message_delta", fields) + encode_typed_event("message_stop", {})
+        end = encode_typed_event("message_delta", fields) + encode_typed_event("message_stop", {})
+        return self._encoder.encode_waiting() + end
 
     def stream_error(self, error: DynError) -> bytes:
         return encode_typed_event("error", render_anthropic_error(error)[1])
 
-    def _encode_event(self, event: BlockEvent) -> bytes:
-        action, block = event
-        if block.kind == "call":
-            return self._encode_call_event(event)
-        is_thinking = block.kind == "reasoning"
-        if action == "open":
-            unsigned = {"signature": ""} if is_thinking else {}
-            return self._encode_start(self._render_block(block) | unsigned)
-        if action == "close" and is_thinking:
-            signature = self._encode_delta("signature_delta", "signature", _SIGNATURE)
-            return signature + self._encode_stop()
-        if action == "close":
-            return self._encode_stop()
-        if is_thinking and self._hides_thinking:
-            return b""
-        return self._encode_delta(*_DELTA_TYPES[block.kind], block.pieces[-1])
-
-    def _encode_call_event(self, event: BlockEvent) -> bytes:
-        """Send a call only once it is complete, and pings until then.
-
-        Anthropic's clients raise an exception on invalid JSON, and a block cannot be taken back.
-        """
-        action, block = event
-        if action == "append" and len(block.pieces) % _PIECES_PER_PING == 0:
-            return encode_typed_event("ping", {})
-        if action != "close" or block.is_invalid_call:
-            return b""
-        start = self._encode_start(self._render_block(block) | {"input": {}})
-        return start + self._encode_delta(*_DELTA_TYPES["call"], block.text) + self._encode_stop()
-
-    def _encode_start(self, content_block: Json) -> bytes:
-        self._streamed_index += 1
-        fields = {"index": self._streamed_index, "content_block": content_block}
-        return encode_typed_event("content_block_start", fields)
-
-    def _encode_delta(self, delta_type: str, key: str, text: str) -> bytes:
-        fields = {"index": self._streamed_index, "delta": {"type": delta_type, key: text}}
-        return encode_typed_event("content_block_delta", fields)
-
-    def _encode_stop(self) -> bytes:
-        return encode_typed_event("content_block_stop", {"index": self._streamed_index})
+    def _sign(self, thinking: ContentBlock) -> str:
+        return encode_signature(thinking.text) if self._hides_thinking else EMPTY_SIGNATURE
 
     def _render_block(self, block: ContentBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":
             thinking = "" if self._hides_thinking else block.text
-            return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
+            return {"type": "thinking", "thinking": thinking, "signature": self._sign(block)}
         call = {"type": "tool_use", "id": block.call_id, "name": block.name}
         return call | {"input": load_json(block.text)}
 

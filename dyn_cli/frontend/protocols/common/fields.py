@@ -66,6 +66,16 @@ class FieldValidator:
                 raise InvalidRequest(f"{path} is not supported. Remove it from the request.", path)
             self._report_unknown(path[:_MAX_PATH_CHARS])
 
+    def report_unhonored(self, problem: str, path: str) -> None:
+        """Log once that the request is served without what `path` asks for, or reject if strict."""
+        if self._strict:
+            raise InvalidRequest(
+                f"{problem}. Remove {path}, or start dyn without --dyn-strict-fields.", path
+            )
+        if problem not in self._logged:
+            self._logged.add(problem)
+            log.warning("%s.", problem)
+
     def _report_unknown(self, path: str) -> None:
         if self._strict:
             raise InvalidRequest(

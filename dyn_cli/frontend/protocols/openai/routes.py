@@ -116,6 +116,7 @@ def _describe_model(model: ServedModel, name: str) -> Json:
         # Anthropic's clients use the same route, and expect the fields below.
         "type": "model",
         "display_name": name,
+        "lifecycle": "active",
         "created_at": datetime.fromtimestamp(model.created, UTC),
         "max_input_tokens": model.context_length,
     }

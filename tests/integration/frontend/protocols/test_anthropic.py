@@ -3,11 +3,12 @@
 import re
 
 import anthropic
+import jsonschema
 import pydantic
 import pytest
 
 from tests.support.chats import CLOCK, WEATHER, hermes, say, script
-from tests.support.server import HELLO
+from tests.support.server import HELLO, wait_until
 
 TOOLS = [
     {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
@@ -44,9 +45,41 @@ def test_thinking_text_and_calls_are_separate_blocks(ask):
     assert message.stop_reason == "tool_use"
 
 
-def test_omitted_thinking_has_no_text(ask):
-    message = ask("<think>Hm.</think>Yes.", thinking={"type": "adaptive", "display": "omitted"})
-    assert [block.model_dump().get("thinking") for block in message.content] == ["", None]
+def test_omitted_thinking_has_no_text_and_yet_returns_to_the_model(ask, client):
+    def count_next_prompt(display):
+        thinking = {"type": "adaptive", "display": display}
+        content = ask("<think>Snø, I think.</think>Yes.", thinking=thinking).content
+        messages = [*HELLO, say("assistant", content), *HELLO]
+        count = client.messages.count_tokens(model="red", messages=messages).input_tokens
+        return content[0].thinking, count
+
+    text, count = count_next_prompt("summarized")
+    assert (text, count_next_prompt("omitted")) == ("Snø, I think.", ("", count))
+
+
+def test_loading_a_deferred_tool_keeps_the_cached_prefix(ask, request):
+    search, deferred = TOOLS[0], TOOLS[1] | {"defer_loading": True}
+    messages = [say("user", f"{request.node.name} " * 9)]
+    first = ask(hermes("get_time"), messages=messages, tools=[search])
+    reference = {"type": "tool_reference", "tool_name": "get_weather"}
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": [reference]}
+    messages += [say("assistant", first.content), say("user", [result])]
+    forced = {"type": "tool", "name": "get_weather"}
+    second = ask(messages=messages, tools=[deferred, search], tool_choice=forced)
+    first_prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens >= first_prompt // 16 * 16
+    assert second.content[-1].name == "get_weather"
+    jsonschema.validate(second.content[-1].input, deferred["input_schema"])
+
+
+def test_a_hosted_tool_is_left_out_and_logged_once(client, agent_sim):
+    def count(tools):
+        return client.messages.count_tokens(model="red", messages=HELLO, tools=tools).input_tokens
+
+    hosted = ({"type": f"web_fetch_{date}", "name": "web_fetch"} for date in (20250910, 20260209))
+    assert [count([tool, *TOOLS]) for tool in hosted] == [count(TOOLS)] * 2
+    wait_until(lambda: "not offered web_fetch" in agent_sim.log)
+    assert agent_sim.log.count("not offered web_fetch") == 1
 
 
 @pytest.mark.parametrize(
@@ -111,7 +144,7 @@ def test_a_final_assistant_message_is_continued(client):
 
 
 def test_the_client_can_list_models(client):
-    assert [model.display_name for model in client.models.list()] == ["red"]
+    assert [(m.display_name, m.lifecycle) for m in client.models.list()] == [("red", "active")]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +158,10 @@ def test_the_client_can_list_models(client):
         ),
         ({"messages": [say("user", [{"type": "image"}])]}, "invalid_request_error", "'image'"),
         (
-            {"tools": [{"type": "web_search_20250305", "name": "w"}]},
+            {
+                "tools": [{"type": "web_search_20250305", "name": "w"}],
+                "tool_choice": {"type": "tool", "name": "w"},
+            },
             "invalid_request_error",
             "dyn runs no tools itself",
         ),

@@ -60,6 +60,23 @@ def test_the_order_does_not_depend_on_the_size_of_a_step(
     assert read_output(agent_sim, stream, **reply) == ["One.", OSLO, "Two.", ROME, "Three."]
 
 
+def test_no_size_of_step_loses_a_streamed_call(agent_sim):
+    reply = f"{hermes('get_weather', **OSLO)}Two."
+    num_tokens = agent_sim.http.post("/tokenize", json={"prompt": reply}).json()["count"]
+    for size in range(1, num_tokens + 1):
+        fields = script(reply, tokens_per_step=size)
+        assert read_messages_output(agent_sim, True, **fields) == [OSLO, "Two."], size
+
+
+def test_a_messages_stream_has_a_calls_arguments_as_they_come(agent_sim):
+    tools = [{"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}]
+    reply = script(hermes("get_weather", city="one two three"))
+    body = {"messages": HELLO, "tools": tools, "stream": True, **reply}
+    events = read_typed_events(agent_sim.http.post("/v1/messages", json=body))
+    pieces = [e["delta"]["partial_json"] for e in events if e["type"] == "content_block_delta"]
+    assert pieces == ['{"city": "', "one", " two", " three", '"', "}"]
+
+
 @pytest.mark.parametrize("tokens_per_step", [1, 7, 999])
 def test_text_between_calls_has_only_its_own_logprobs(agent_sim, tokens_per_step):
     reply = script(f"Now{hermes('get_weather', **OSLO)} Later", tokens_per_step=tokens_per_step)
