@@ -50,3 +50,5 @@ class ApiSettings(Struct, frozen=True, kw_only=True):
     trust_request_chat_template: bool
     enable_tokenizer_info_endpoint: bool
     max_tokenize_tokens: int | None
+    response_store_size: int
+    response_store_ttl_s: float

@@ -7,9 +7,11 @@ DynError
 ├── LinkError
 └── RequestError
     ├── InvalidRequest
-    │   └── PromptTooLong
+    │   ├── PromptTooLong
+    │   └── UnknownPreviousResponse
     ├── InvalidApiKey
     ├── UnknownModel
+    ├── UnknownResponse
     ├── RequestTooLarge
     │   └── HeadersTooLarge
     ├── ClientTimeout
@@ -76,12 +78,20 @@ class PromptTooLong(InvalidRequest):
         self.context_length = context_length
 
 
+class UnknownPreviousResponse(InvalidRequest):
+    """`previous_response_id` is not stored. Clients react by sending the whole conversation."""
+
+
 class InvalidApiKey(RequestError):
     """The request has no API key, or a wrong one."""
 
 
 class UnknownModel(RequestError):
     """The request names a model that this server does not serve."""
+
+
+class UnknownResponse(RequestError):
+    """The URL names a response that is not stored for the request's API key."""
 
 
 class RequestTooLarge(RequestError):

@@ -21,6 +21,7 @@ from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.ipc.response_store import ResponseStoreClient
 
 _CORS_EXPOSED_HEADERS = (
     "retry-after",
@@ -34,10 +35,11 @@ _CORS_EXPOSED_HEADERS = (
 def build_app(
     job: FrontendJob,
     service: GenerationService,
+    response_store: ResponseStoreClient,
     status: StatusCollector,
     middleware: RequestMiddleware,
 ) -> ASGIApp:
-    routes = _build_routes(ApiHandler(service, job.api), status, middleware)
+    routes = _build_routes(ApiHandler(service, job.api), response_store, status, middleware)
     fallback = middleware.build_fallback(partial(_reject_unknown_route, routes))
 
     # Starlette's own router would send its 404 and 405 responses without checking the API key.
@@ -63,9 +65,13 @@ def build_app(
 
 
 def _build_routes(
-    api: ApiHandler, status: StatusCollector, middleware: RequestMiddleware
+    api: ApiHandler,
+    response_store: ResponseStoreClient,
+    status: StatusCollector,
+    middleware: RequestMiddleware,
 ) -> list[Route]:
-    openai, responses, anthropic = OpenAIRoutes(api), ResponsesRoutes(api), AnthropicRoutes(api)
+    openai, anthropic = OpenAIRoutes(api), AnthropicRoutes(api)
+    responses = ResponsesRoutes(api, response_store)
     lmi, monitoring = LmiRoutes(api), MonitoringRoutes(api, status)
     route = middleware.build_route
     anthropic_route = partial(route, render_error=render_anthropic_error)
@@ -75,6 +81,9 @@ def _build_routes(
         route("POST", "/v1/completions", openai.create_completion),
         route("POST", "/v1/responses", responses.create_response),
         route("POST", "/v1/responses/input_tokens", responses.count_input_tokens),
+        route("GET", "/v1/responses/{id}", responses.get_response),
+        route("DELETE", "/v1/responses/{id}", responses.delete_response),
+        route("GET", "/v1/responses/{id}/input_items", responses.list_input_items),
         anthropic_route("POST", "/v1/messages", anthropic.create_message),
         anthropic_route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
         lmi_route("POST", "/invocations", lmi.invoke),
@@ -100,10 +109,11 @@ async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
     known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
     asked = f"{http.scope['method']} {http.scope['path'][:200]}"
     status, fix = 404, f"dyn serves {known}"
-    for route in routes:
-        if route.matches(http.scope)[0] is Match.PARTIAL:
-            methods = sorted(route.methods or ())
-            status, fix = 405, f"Use {' or '.join(methods)} for this path"
-            http.response_headers["allow"] = ", ".join(methods)
+    same_path = [route for route in routes if route.matches(http.scope)[0] is Match.PARTIAL]
+    if same_path:
+        exact = [route for route in same_path if route.path == http.scope["path"]]
+        methods = sorted({method for route in exact or same_path for method in route.methods or ()})
+        status, fix = 405, f"Use {' or '.join(methods)} for this path"
+        http.response_headers["allow"] = ", ".join(methods)
     _, body = render_openai_error(InvalidRequest(f"There is no route {asked}. {fix}."))
     await http.respond(body, status)

@@ -1,7 +1,7 @@
 """A frontend's life cycle: apply the launcher's commands, serve HTTP, and drain at shutdown."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 from dyn_cli.core.errors import DynError, ErrorInfo
@@ -27,6 +27,7 @@ from dyn_cli.ipc.control import (
     WorkerUpdate,
 )
 from dyn_cli.ipc.parent import ParentConnection
+from dyn_cli.ipc.response_store import ResponseStoreClient
 from dyn_cli.ipc.snapshots import serve_snapshots
 
 _LINK_TIMEOUT_S = 1  # how long a new frontend waits for its links before it accepts connections
@@ -51,14 +52,18 @@ class Frontend:
         name = Path(job.address).name if job.siblings else ""
         self._status = StatusCollector(self._service, metrics, job.router, name, job.siblings)
         self._middleware = RequestMiddleware(job.http.api_keys, metrics.count_request)
-        app = build_app(job, self._service, self._status, self._middleware)
+        self._response_store = ResponseStoreClient(job.response_store)
+        app = build_app(job, self._service, self._response_store, self._status, self._middleware)
         self._server = HttpServer(app, job.http, job.limits)
         self._commands: asyncio.Queue[ControlCommand] = asyncio.Queue()
         self._may_accept = asyncio.Event()
         self._must_exit = asyncio.Event()
 
     async def run(self) -> None:
-        async with serve_snapshots(self._job.address, self._status.take_snapshot):
+        async with (
+            serve_snapshots(self._job.address, self._status.take_snapshot),
+            aclosing(self._response_store),
+        ):
             serving = wait_all(self._serve_http(), self._drain_when_asked())
             await wait_first(
                 serving, self._parent.receive_commands(self._on_command), self._apply_commands()

@@ -1,6 +1,6 @@
 """The launcher, which starts, supervises and stops a server's processes.
 
-No request passes through the launcher. Reading order:
+No prompt or token passes through the launcher, which only keeps finished responses. Reading order:
 
     main            `dyn serve` from arguments to exit, and the choice of executor and discovery
     servers         the three kinds of server: standalone, `dyn frontend` and `dyn worker`
@@ -9,6 +9,7 @@ No request passes through the launcher. Reading order:
     supervisor      restarts after a crash
     worker_group    one worker through all of its restarts
     frontend_group  the frontend processes
+    response_store  the stored responses that the frontends share
 
 Those modules rely on these packages:
 

@@ -9,6 +9,7 @@ from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.ipc.control import StartAccepting, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.local import LocalDirectory
+from dyn_cli.launcher.response_store import ResponseStore, serve_response_store
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S, supervise
 from dyn_cli.process.child import ChildProcess, drain_children
 
@@ -35,6 +36,7 @@ class FrontendGroup:
     async def start(self) -> None:
         """Start the frontends. They accept no connection until `start_accepting` is called."""
         self._context.console.show_phase("frontend", StartupPhase("starting"))
+        self._start_response_store()
         await wait_all(*(replica.start() for replica in self._replicas))
 
     def start_accepting(self) -> None:
@@ -66,12 +68,19 @@ class FrontendGroup:
             timeout_s = self._context.settings.fault_tolerance.drain_timeout_s + EXIT_TIMEOUT_S
         await drain_children([frontend.child for frontend in self.directory.frontends], timeout_s)
 
+    def _start_response_store(self) -> None:
+        context, api = self._context, self._context.settings.api
+        store = ResponseStore(api.response_store_size, api.response_store_ttl_s)
+        listener = socket.create_server(str(context.run_dir.store_socket), family=socket.AF_UNIX)
+        context.tasks.start(serve_response_store(store, listener))
+
     def _build_job(self, listener: socket.socket, address: str) -> FrontendJob:
         settings = self._context.settings
         return FrontendJob(
             listener_fd=listener.fileno(),
             address=address,
             siblings=[other for other in self.addresses if other != address],
+            response_store=str(self._context.run_dir.store_socket),
             http=settings.http,
             links=settings.links,
             api=settings.api,

@@ -31,6 +31,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import wait_first
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.ipc.transport import load_frontend_tls
+from dyn_cli.launcher.admin.client_environment import build_client_environment, list_context_lengths
 from dyn_cli.launcher.admin.detach import detach
 from dyn_cli.launcher.admin.exec_command import run_exec_command
 from dyn_cli.launcher.admin.registry import ServerRegistry
@@ -241,12 +242,19 @@ class Launcher:
         admin.mark_ready()
         self._announce_ready(context, server, admin.info)
         if self._exec_command:
-            await wait_first(server.supervise(), self._run_command(self._exec_command, context))
+            env = build_client_environment(
+                context.environ,
+                self._info,
+                list_context_lengths(server.directory),
+                context.run_dir.path,
+                context.console.info,
+            )
+            await wait_first(server.supervise(), self._run_command(self._exec_command, env))
         else:
             await server.supervise()
 
-    async def _run_command(self, command: str, context: LaunchContext) -> None:
-        status = await run_exec_command(command, self._info, context.environ)
+    async def _run_command(self, command: str, env: Mapping[str, str]) -> None:
+        status = await run_exec_command(command, env)
         self._exit_status = self._exit_status or status
 
     def _announce_ready(

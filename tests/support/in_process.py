@@ -24,6 +24,7 @@ from dyn_cli.frontend.main import Frontend
 from dyn_cli.ipc.channel import encode_frame
 from dyn_cli.ipc.control import Drain, ModelSpec, StartAccepting, WorkerUpdate
 from dyn_cli.ipc.parent import ParentConnection
+from dyn_cli.launcher.response_store import ResponseStore, serve_response_store
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
 from dyn_cli.worker.runner import RequestRunner
@@ -136,10 +137,14 @@ class InProcessServer(Server):
     async def _run(self):
         self._loop, self._must_crash = asyncio.get_running_loop(), asyncio.Event()
         settings = self._settings
+        store = ResponseStore(settings.api.response_store_size, settings.api.response_store_ttl_s)
+        store_address = f"{self._directory.name}/responses"
+        store_listener = socket.create_server(store_address, family=socket.AF_UNIX)
         job = FrontendJob(
             listener_fd=self._listener.dup().detach(),
             address=f"{self._directory.name}/frontend",
             siblings=[],
+            response_store=store_address,
             http=settings.http,
             api=settings.api,
             links=None,
@@ -149,7 +154,9 @@ class InProcessServer(Server):
             limits=settings.limits,
         )
         frontend = Frontend(job, ParentConnection(self._frontend_end))
-        await wait_first(frontend.run(), self._supervise_worker())
+        await wait_first(
+            frontend.run(), self._supervise_worker(), serve_response_store(store, store_listener)
+        )
 
     async def _supervise_worker(self):
         for restarts in itertools.count():

@@ -41,6 +41,7 @@ ALIASES = {
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-cache-report": Needless("usage always includes cached tokens."),
+    "enable-response-store": Needless("dyn stores responses. See --dyn-response-store-size."),
     "incremental-streaming-output": Needless("dyn always streams incrementally."),
     **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
@@ -70,7 +71,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     **assign_to_flags(
         Refused(NO_SUCH_ROUTE),
         """grpc-mode grpc-port grpc-response-timeout-secs sidecar sidecar-args
-        enable-response-store file-storage-path tool-server asr-max-buffer-seconds
+        file-storage-path tool-server asr-max-buffer-seconds
         asr-max-concurrent-sessions enable-streaming-session weight-version
         checkpoint-prepare-on-startup""",
     ),

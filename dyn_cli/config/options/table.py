@@ -411,6 +411,13 @@ _API = (
            scope="server", commands=_SERVE | _FRONTEND,
            help="The maximum number of tokens for /tokenize and /detokenize. 0 means no limit. If "
                 "unset, the limit is twice the context length, and at least 65,536."),
+    Option("dyn-response-store-size", "SIZE", values.parse_size, 256 * 2**20,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="The memory for the stored responses of /v1/responses. When it is full, the oldest "
+                "are evicted. 0 turns storing off."),
+    Option("dyn-response-store-ttl", "SECONDS", SecondsAtLeast(1), 86400,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Remove a stored response of /v1/responses after this many seconds."),
 )
 
 _MULTI_NODE = (

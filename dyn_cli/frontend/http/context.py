@@ -45,6 +45,8 @@ class HttpContext:
         offered = self.get_header(b"x-request-id")
         self.request_id = offered if _SAFE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
         self.response_headers = {"x-request-id": self.request_id}
+        self.api_key_index = 0
+        """Which of the server's API keys the client sent. An open server has only one tenant."""
         self.body_bytes = 0
         self.status: int | None = None
         """The response's status, or None until its headers have been sent."""

@@ -15,6 +15,8 @@ from dyn_cli.core.errors import (
     ServerOverloaded,
     ServiceUnavailable,
     UnknownModel,
+    UnknownPreviousResponse,
+    UnknownResponse,
 )
 
 ErrorRenderer = Callable[[DynError], tuple[int, dict[str, Any]]]
@@ -32,9 +34,13 @@ class _ErrorKind(NamedTuple):
 # The first match wins, so a subclass comes before its base class.
 _KINDS: dict[type[DynError], _ErrorKind] = {
     PromptTooLong: _ErrorKind(400, "invalid_request_error", "context_length_exceeded"),
+    UnknownPreviousResponse: _ErrorKind(
+        400, "invalid_request_error", "previous_response_not_found"
+    ),
     InvalidRequest: _ErrorKind(400, "invalid_request_error", None),
     InvalidApiKey: _ErrorKind(401, "authentication_error", "invalid_api_key"),
     UnknownModel: _ErrorKind(404, "invalid_request_error", "model_not_found"),
+    UnknownResponse: _ErrorKind(404, "invalid_request_error", None),
     ClientTimeout: _ErrorKind(408, "invalid_request_error", "timeout"),
     ServerOverloaded: _ErrorKind(429, "rate_limit_error", "server_overloaded"),
     HeadersTooLarge: _ErrorKind(431, "invalid_request_error", "request_too_large"),

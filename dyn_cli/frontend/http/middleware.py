@@ -75,12 +75,14 @@ class RequestMiddleware:
         scheme, _, bearer = http.get_header(b"authorization").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", http.get_header(b"x-api-key")
         offered = [key.strip().encode("latin-1") for key in keys]
-        # `sum` makes every comparison, so the time taken does not reveal which key matched.
-        if not sum(hmac.compare_digest(key, known) for key in offered for known in self._api_keys):
+        # Make every comparison, so that the time taken does not reveal which key matched.
+        matches = [hmac.compare_digest(key, known) for key in offered for known in self._api_keys]
+        if not any(matches):
             http.response_headers["www-authenticate"] = "Bearer"
             raise InvalidApiKey(
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
             )
+        http.api_key_index = matches.index(True) % len(self._api_keys)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,27 +3,17 @@
 import asyncio
 from collections.abc import Mapping
 
-from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.process.managed import ManagedProcess
 
 _CTRL_C_GRACE_S = 1  # on a terminal, the command has received the Ctrl-C too and may be exiting
 _SIGTERM_GRACE_S = 10
 
 
-async def run_exec_command(command: str, server: ServerInfo, environ: Mapping[str, str]) -> int:
-    """Run the command with the server's URL in its environment, and return a shell's exit status.
+async def run_exec_command(command: str, env: Mapping[str, str]) -> int:
+    """Run the command in the environment `env`, and return a shell's exit status.
 
     None of the command's processes survives this call, even if it is cancelled.
     """
-    key = server.api_key or "unused"  # the OpenAI and Anthropic clients do not start without a key
-    env = {
-        **environ,
-        "DYN_URL": server.url,
-        "OPENAI_BASE_URL": f"{server.url}/v1",
-        "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": server.url,
-        "ANTHROPIC_API_KEY": key,
-    }
     process = await ManagedProcess.spawn(["/bin/sh", "-c", command], env=env, attached=True)
     exited = asyncio.ensure_future(process.wait())
     try:

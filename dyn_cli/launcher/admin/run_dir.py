@@ -35,6 +35,10 @@ class RunDir:
         return self.path / "admin"
 
     @property
+    def store_socket(self) -> Path:
+        return self.path / "responses"
+
+    @property
     def cleanup_paths(self) -> list[Path]:
         """The paths that the reapers delete if the launcher is killed."""
         return [self.path, self.ready_file] if self.ready_file else [self.path]

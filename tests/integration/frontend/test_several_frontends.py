@@ -67,11 +67,28 @@ def test_the_dashboards_queries_use_live_metrics_and_labels(server):
             assert grouped | set(re.findall(r"(\w+)=~?\"", query)) <= labels[name]
 
 
-def test_the_port_keeps_serving_while_a_frontend_restarts(server):
+def test_frontends_share_stored_responses(server):
+    previous_id = None
+    for frontend in server.http.get("/dyn/status").json()["frontends"]:
+        (other := psutil.Process(frontend["pid"])).suspend()
+        body = {"input": "Hi", "max_output_tokens": 2, "previous_response_id": previous_id}
+        response = httpx.post(f"{server.url}/v1/responses", json=body, trust_env=False)
+        other.resume()
+        previous_id = response.json()["id"]
+    items = server.http.get(f"/v1/responses/{previous_id}/input_items").json()["data"]
+    assert [item["role"] for item in items] == ["user", "assistant", "user"]
+
+
+def test_the_port_keeps_serving_and_responses_stay_stored_while_frontends_restart(server):
     def list_pids():
         status = httpx.get(f"{server.url}/dyn/status", trust_env=False).json()
         return {frontend["pid"] for frontend in status["frontends"]}
 
-    os.kill(dead := min(list_pids()), signal.SIGKILL)
-    server.wait_for_log("was killed by SIGKILL")
-    wait_until(lambda: len(list_pids() - {dead}) == 2)
+    stored = server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()
+    for dead in list_pids():
+        os.kill(dead, signal.SIGKILL)
+        wait_until(lambda dead=dead: not psutil.pid_exists(dead))
+        wait_until(lambda dead=dead: len(list_pids() - {dead}) == 2)
+    assert "was killed by SIGKILL" in server.log
+    url = f"{server.url}/v1/responses/{stored['id']}"
+    assert httpx.get(url, trust_env=False).json() == stored

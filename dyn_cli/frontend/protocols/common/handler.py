@@ -1,6 +1,6 @@
 """Connects an API to the serving layer: runs a parsed request, and writes its HTTP response."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
 from dyn_cli.config.http import ApiSettings
@@ -38,6 +38,9 @@ class ResponseWriter(Protocol):
         """Return the bytes that end a failed stream, in place of `stream_end`."""
 
 
+Writer = TypeVar("Writer", bound=ResponseWriter)
+
+
 class ApiHandler:
     """The two steps of every API's handlers: `parse` the body, then `generate` the response."""
 
@@ -59,13 +62,15 @@ class ApiHandler:
         self,
         http: HttpContext,
         request: GenerationRequest,
-        make_writer: Callable[[Generation], ResponseWriter],
+        make_writer: Callable[[Generation], Writer],
         *,
         ping: bytes = b"",
+        before_end: Callable[[Writer], Awaitable[None]] | None = None,
     ) -> None:
         """Run `request` and write its response. A client that disconnects aborts it.
 
         `ping` is the API's own event for a silent stream, if it has one.
+        `before_end` runs once the writer has every delta, and before the client gets the end.
         """
         with await self.service.generate(request, build_request_context(http)) as generation:
             try:
@@ -75,9 +80,12 @@ class ApiHandler:
                 if content_type is None:
                     deltas = await generation.wait()
                     _set_routing_headers(http, generation)
-                    await http.respond(writer.body(deltas))
+                    body = writer.body(deltas)
+                    if before_end:
+                        await before_end(writer)
+                    await http.respond(body)
                 else:
-                    await self._stream(http, generation, writer, content_type, ping)
+                    await self._stream(http, generation, writer, content_type, ping, before_end)
             except Exception:
                 _set_routing_headers(http, generation)
                 raise
@@ -86,9 +94,10 @@ class ApiHandler:
         self,
         http: HttpContext,
         generation: Generation,
-        writer: ResponseWriter,
+        writer: Writer,
         content_type: str,
         ping: bytes,
+        before_end: Callable[[Writer], Awaitable[None]] | None,
     ) -> None:
         def begin() -> bytes:
             # The headers wait for the first output or keep-alive, so that a rejection that
@@ -120,7 +129,10 @@ class ApiHandler:
             if timer:
                 timer.cancel()
         start = begin() if http.status is None else b""
-        await http.finish(start + writer.stream_deltas(last_deltas) + writer.stream_end())
+        events = start + writer.stream_deltas(last_deltas)
+        if before_end:
+            await before_end(writer)
+        await http.finish(events + writer.stream_end())
 
 
 def build_request_context(http: HttpContext) -> RequestContext:

@@ -16,6 +16,7 @@ from dyn_cli.frontend.protocols.common.chat import (
     build_template_kwargs,
     build_text_parts,
     build_tool_call,
+    build_tool_definition,
     check_tools,
     read_content,
 )
@@ -28,6 +29,10 @@ from dyn_cli.frontend.protocols.common.constraints import (
     read_constraint,
     read_output_format,
     select_one_format,
+)
+from dyn_cli.frontend.protocols.common.custom_tools import (
+    CUSTOM_TOOL_PARAMETERS,
+    describe_custom_tool,
 )
 from dyn_cli.frontend.protocols.common.fields import (
     OPENAI_IGNORED_FIELDS,
@@ -164,6 +169,12 @@ class ChatBody(OpenAIBody, kw_only=True):
         """The number of top logprobs for each token, or None if the client wants no logprobs."""
         return self.top_logprobs if self.logprobs else None
 
+    @property
+    def custom_tool_names(self) -> set[str]:
+        """The names of the custom tools that the model sees, once `tools` has been validated."""
+        tools = () if self.tool_choice == "none" else self.tools
+        return {tool["custom"]["name"] for tool in tools if tool["type"] == "custom"}
+
 
 class CompletionBody(OpenAIBody, kw_only=True):
     """The body of /v1/completions."""
@@ -203,7 +214,7 @@ def parse_chat_request(
     names["prompt"] = "messages"
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-    tools = _read_tools(body)
+    tools = _read_tools(body, validator)
     return body, build_generation_request(
         body,
         sources=[_build_chat(body, tools, settings)],
@@ -272,7 +283,7 @@ def parse_tokenize_request(
         )
     if "messages" in fields:
         chat_body, _, _ = _read_body(fields, ChatBody, validator)
-        return chat_body, _build_chat(chat_body, _read_tools(chat_body), settings)
+        return chat_body, _build_chat(chat_body, _read_tools(chat_body, validator), settings)
     if not isinstance(fields.get("prompt"), str):
         raise InvalidRequest("Send either prompt, as a string, or messages.", "prompt")
     body, _, _ = _read_body(fields, CompletionBody, validator)
@@ -421,19 +432,23 @@ def _read_tool_call(call: object, index: int, message_path: str) -> Json:
     raise InvalidRequest(f"{path} must have a function with a name.", path)
 
 
-def _read_tools(body: ChatBody) -> list[FunctionTool]:
+def _read_tools(body: ChatBody, validator: FieldValidator) -> list[FunctionTool]:
     """Return the tools that the model gets to see, which is none with `tool_choice: none`."""
     if body.tool_choice == "none":
         return []
-    tools = [_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(body.tools)]
+    tools = [_read_tool(tool, f"tools[{n}]", validator) for n, tool in enumerate(body.tools)]
     check_tools(tools)
     return tools
 
 
-def _read_tool(tool: Json, path: str) -> FunctionTool:
+def _read_tool(tool: Json, path: str, validator: FieldValidator) -> FunctionTool:
     match tool:
         case {"type": "function", "function": {"name": str(name)}}:
             return FunctionTool(name, tool, path, f"{path}.function.parameters")
+        case {"type": "custom", "custom": {"name": str(name), **custom}}:
+            description = describe_custom_tool(custom, f"{path}.custom", validator)
+            definition = build_tool_definition(name, description, CUSTOM_TOOL_PARAMETERS, None)
+            return FunctionTool(name, definition, path, f"{path}.custom")
     syntax = '{"type": "function", "function": {"name": "..."}}'
     raise InvalidRequest(f"{path} must look like {syntax}.", path)
 
@@ -442,7 +457,10 @@ def _read_tool_choice(given: str | Json) -> ToolChoice:
     match given:
         case "none" | "auto" | "required":
             return ToolChoice(given)
-        case {"type": "function", "function": {"name": str(name)}}:
+        case {"type": "function", "function": {"name": str(name)}} | {
+            "type": "custom",
+            "custom": {"name": str(name)},
+        }:
             return ToolChoice("named", (name,))
         case {
             "type": "allowed_tools",
@@ -458,7 +476,7 @@ def _read_tool_choice(given: str | Json) -> ToolChoice:
 
 def _read_allowed_tool(tool: object, index: int) -> str:
     match tool:
-        case {"function": {"name": str(name)}}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return name
     path = f"tool_choice.allowed_tools.tools[{index}]"
     raise InvalidRequest(f"{path} must have a function with a name.", path)

@@ -21,6 +21,7 @@ from dyn_cli.frontend.protocols.common.logprobs import (
     render_echo_logprobs,
     render_prompt_logprobs,
 )
+from dyn_cli.frontend.protocols.openai.custom_calls import CustomCalls
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, group_by_choice
 from dyn_cli.frontend.validation import Json
@@ -53,8 +54,10 @@ class CompletionWriter:
         self._is_echo_only = isinstance(body, CompletionBody) and body.is_echo_only
         # OpenAI finishes with `stop` if `tool_choice` names the function.
         tool_choice = body.tool_choice if isinstance(body, ChatBody) else None
-        is_named = isinstance(tool_choice, dict) and "function" in tool_choice
+        is_named = isinstance(tool_choice, dict) and tool_choice["type"] != "allowed_tools"
         self._finish_after_calls = "stop" if is_named else "tool_calls"
+        custom_names = body.custom_tool_names if isinstance(body, ChatBody) and body.tools else None
+        self._custom_calls = CustomCalls(custom_names) if custom_names else None
 
         self._may_reason = self._is_chat and bool(generation.model.card.reasoning_parser)
         # As in vLLM, hidden reasoning takes the tokens with it, since they would spell it out.
@@ -168,6 +171,8 @@ class CompletionWriter:
         return message
 
     def _render_delta(self, index: int, delta: Delta) -> Json:
+        if self._custom_calls:
+            delta = self._custom_calls.decode(index, delta)
         if not (delta.reasoning or delta.tool_calls):
             return {"content": delta.content}
         rendered: Json = {"content": delta.content} if delta.content else {}
@@ -179,13 +184,16 @@ class CompletionWriter:
         return rendered
 
     def _render_call(self, index: int, call: ToolCallDelta) -> Json:
+        kind, key = "function", "arguments"
+        if self._custom_calls and self._custom_calls.is_custom(index, call):
+            kind, key = "custom", "input"
         if call.name is None:
-            return {"index": call.index, "function": {"arguments": call.arguments}}
+            return {"index": call.index, kind: {key: call.arguments}}
         return {
             "index": call.index,
             "id": self._generation.get_call_id(index, call.index),
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
+            "type": kind,
+            kind: {"name": call.name, key: call.arguments},
         }
 
     def _render_usage(self) -> Json:

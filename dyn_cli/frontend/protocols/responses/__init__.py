@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without stored state."""
+"""OpenAI's Responses API."""

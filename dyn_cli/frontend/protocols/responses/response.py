@@ -3,19 +3,23 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, count, pairwise
 
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta
 from dyn_cli.frontend.http.sse import SSE, encode_typed_event
 from dyn_cli.frontend.protocols.common.content_blocks import BlockEvent, ContentBlock, ContentBlocks
+from dyn_cli.frontend.protocols.common.custom_tools import CustomInputDecoder, read_custom_input
 from dyn_cli.frontend.protocols.common.logprobs import render_chat_logprobs
-from dyn_cli.frontend.protocols.responses.request import ResponsesBody, read_functions
+from dyn_cli.frontend.protocols.responses.conversation import encode_reasoning
+from dyn_cli.frontend.protocols.responses.ids import build_item_id, generate_response_id
+from dyn_cli.frontend.protocols.responses.request import ParsedRequest
+from dyn_cli.frontend.protocols.responses.tools import find_built_in_tool
 from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
 from dyn_cli.frontend.validation import Json
 
-_ITEM_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_ITEM_TYPES = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
 _EVENT_NAMES = {
     "reasoning": "reasoning_text",
     "text": "output_text",
@@ -29,17 +33,22 @@ class ResponsesWriter:
     The body and the stream's last event are both rendered from one `ContentBlocks` record.
     """
 
-    def __init__(self, body: ResponsesBody, generation: Generation) -> None:
+    def __init__(self, request: ParsedRequest, generation: Generation) -> None:
+        body = request.body
         self.stream_content_type = SSE.content_type if body.stream else None
         self._generation = generation
-        self._request_id = generation.context.id
-        self._namespaced = {f.tool.name: f for f in read_functions(body.tools) if f.namespace}
+        self._id = generate_response_id()
+        self._tools = {tool.function.name: tool for tool in request.tools}
+        self._has_encrypted_reasoning = body.has_encrypted_reasoning
+        self._item_ids: list[str] = []
+        self._custom_inputs: dict[int, CustomInputDecoder] = {}
+        """The decoder of each streamed call of a custom tool, by the index of its block."""
         self._content = ContentBlocks(partial(generation.get_call_id, 0))
         self._logprobs = _TextLogprobs(self._content) if body.has_logprobs else None
         self._sequence_numbers = count()
         sampling = generation.get_request(0).sampling
         self._envelope = {
-            "id": f"resp_{self._request_id}",
+            "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
             "model": generation.model_name,
@@ -47,23 +56,30 @@ class ResponsesWriter:
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "previous_response_id": None,
+            "previous_response_id": body.previous_response_id,
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "store": False,
+            "store": request.is_stored,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "text": {"format": _complete_format(body.text.format)},
             "tool_choice": body.tool_choice,
-            "tools": [_complete_tool(tool) for tool in body.tools],
-            "truncation": "disabled",
+            "tools": [
+                _complete_tool(tool) for tool in body.tools if not find_built_in_tool(tool["type"])
+            ],
+            "truncation": body.truncation,
             "error": None,
             "incomplete_details": None,
         }
 
+    @cached_property
+    def response(self) -> Json:
+        """The final Response object. It must not be read before the last delta has been added."""
+        return self._render_response()
+
     def body(self, deltas: Sequence[ChoiceDelta]) -> Json:
         for part in deltas:
             list(self._add(part))
-        return self._render_response()
+        return self.response
 
     def stream_start(self) -> bytes:
         response = self._envelope | {"status": "in_progress", "output": []}
@@ -75,12 +91,12 @@ class ResponsesWriter:
         return b"".join([self._encode_event(event) for part in deltas for event in self._add(part)])
 
     def stream_end(self) -> bytes:
-        response = self._render_response()
-        return self._encode(response["status"], response=response)
+        return self._encode(self.response["status"], response=self.response)
 
     def stream_error(self, error: DynError) -> bytes:
         self._content.mark_interrupted()
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        reason = {"code": "server_error", "message": str(error)}
+        failure = {"status": "failed", "error": reason, "store": False}
         return self._encode("failed", response=self._render_response() | failure)
 
     def _add(self, part: ChoiceDelta) -> Iterator[BlockEvent]:
@@ -88,7 +104,7 @@ class ResponsesWriter:
 
     def _encode_event(self, event: BlockEvent) -> bytes:
         action, block = event
-        location: Json = {"item_id": self._build_item_id(block), "output_index": block.index}
+        location: Json = {"item_id": self._get_item_id(block), "output_index": block.index}
         if block.kind != "call":
             location["content_index"] = 0
         if action == "open":
@@ -97,10 +113,15 @@ class ResponsesWriter:
             return self._encode_close(block, location)
         if block.kind == "text":
             location["logprobs"] = self._logprobs.latest if self._logprobs else []
+        elif block.index in self._custom_inputs:
+            text = self._custom_inputs[block.index].push(block.pieces[-1])
+            return self._encode_custom_input(text, location)
         return self._encode(f"{_EVENT_NAMES[block.kind]}.delta", delta=block.pieces[-1], **location)
 
     def _encode_open(self, block: ContentBlock, location: Json) -> bytes:
         item = self._render_item(block) | {"status": "in_progress"}
+        if self._is_custom_call(block):
+            self._custom_inputs[block.index] = CustomInputDecoder()
         if block.kind == "call":
             return self._encode("output_item.added", output_index=block.index, item=item)
         item["content"] = []
@@ -109,7 +130,10 @@ class ResponsesWriter:
 
     def _encode_close(self, block: ContentBlock, location: Json) -> bytes:
         done, item = f"{_EVENT_NAMES[block.kind]}.done", self._render_item(block)
-        if block.kind == "call":
+        if block.index in self._custom_inputs:
+            events = self._encode_custom_input(self._custom_inputs[block.index].finish(), location)
+            events += self._encode("custom_tool_call_input.done", input=item["input"], **location)
+        elif block.kind == "call":
             events = self._encode(done, name=item["name"], arguments=block.text, **location)
         else:
             part = self._render_part(block)
@@ -118,26 +142,42 @@ class ResponsesWriter:
             events += self._encode("content_part.done", part=part, **location)
         return events + self._encode("output_item.done", output_index=block.index, item=item)
 
+    def _encode_custom_input(self, text: str, location: Json) -> bytes:
+        return self._encode("custom_tool_call_input.delta", delta=text, **location) if text else b""
+
     def _encode(self, kind: str, /, **fields: object) -> bytes:
         number = next(self._sequence_numbers)
         return encode_typed_event(f"response.{kind}", {"sequence_number": number, **fields})
 
-    def _build_item_id(self, block: ContentBlock) -> str:
-        return f"{_ITEM_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
+    def _is_custom_call(self, block: ContentBlock) -> bool:
+        return block.name in self._tools and self._tools[block.name].is_custom
+
+    def _get_item_type(self, block: ContentBlock) -> str:
+        return "custom_tool_call" if self._is_custom_call(block) else _ITEM_TYPES[block.kind]
+
+    def _get_item_id(self, block: ContentBlock) -> str:
+        if block.index == len(self._item_ids):  # blocks are first rendered in order
+            self._item_ids.append(build_item_id(self._id, self._get_item_type(block), block.index))
+        return self._item_ids[block.index]
 
     def _render_item(self, block: ContentBlock) -> Json:
-        status = "incomplete" if block.is_incomplete else "completed"
-        item: Json = {"id": self._build_item_id(block), "status": status}
+        item: Json = {
+            "id": self._get_item_id(block),
+            "type": self._get_item_type(block),
+            "status": "incomplete" if block.is_incomplete else "completed",
+        }
         if block.kind == "text":
-            content = [self._render_part(block)]
-            return item | {"type": "message", "role": "assistant", "content": content}
+            return item | {"role": "assistant", "content": [self._render_part(block)]}
         if block.kind == "reasoning":
-            content = [self._render_part(block)]
-            return item | {"type": "reasoning", "summary": [], "content": content}
-        item |= {"type": "function_call", "call_id": block.call_id, "name": block.name}
-        function = self._namespaced.get(block.name)
-        if function:
-            item |= {"namespace": function.namespace, "name": function.name}
+            if self._has_encrypted_reasoning and block.pieces:
+                item["encrypted_content"] = encode_reasoning(block.text)
+            return item | {"summary": [], "content": [self._render_part(block)]}
+        item |= {"call_id": block.call_id, "name": block.name}
+        tool = self._tools.get(block.name)
+        if tool and tool.namespace:
+            item |= {"namespace": tool.namespace, "name": tool.name}
+        if self._is_custom_call(block):
+            return item | {"input": read_custom_input(block.text)}
         return item | {"arguments": block.text}
 
     def _render_part(self, block: ContentBlock) -> Json:
@@ -224,7 +264,7 @@ def _complete_tool(tool: Json) -> Json:
     """Add the keys that a request's tool may leave out, and a response's tool must have."""
     if tool["type"] == "namespace":
         return {"description": ""} | tool
-    return {"parameters": None, "strict": False} | tool
+    return tool if tool["type"] == "custom" else {"parameters": None, "strict": False} | tool
 
 
 def _complete_format(given: Json | None) -> Json:

@@ -93,15 +93,21 @@ def test_a_request_like_codexs_gets_a_namespaced_call(client):
     ("fields", "param", "message"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'.*dyn runs no tools itself"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]", "item_reference"),
+        ({"conversation": "conv_1"}, "conversation", "Use previous_response_id"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "tool_choice",
+            "'web_search'.*dyn runs no tools itself",
+        ),
+        ({"tools": [{"type": "fnuction", "name": "f"}]}, "tools[0]", "'fnuction'"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]", "'x' not found"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
             "image",
         ),
         ({"input": []}, "input", "input"),
-        ({"store": True}, "store", "not supported"),
+        ({"truncation": "middle"}, "truncation", "'auto', 'disabled'"),
         ({"max_output_tokens": 9999}, "max_output_tokens", "max_output_tokens is 9999"),
         (
             {"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
