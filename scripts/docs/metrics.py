@@ -66,7 +66,7 @@ def _collect_metrics() -> list[Metric]:
     requests.count_request("route", 200)
     generation: Any = SimpleNamespace(
         model=SimpleNamespace(card=SimpleNamespace(name="model")),
-        usage=TokenUsage(1, 1, 1),
+        usage=TokenUsage(1, 1, 1, 1),
         context=SimpleNamespace(arrived_at=0, first_output_at=1, finished_at=2),
     )
     requests.observe(generation)

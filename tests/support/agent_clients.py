@@ -1,5 +1,6 @@
 """Runs real agents through `dyn run --exec`, cut off from the network and the user's settings."""
 
+import base64
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,9 @@ from tests.support.server import DYN, run_dyn
 
 MODEL_NAME = "m"
 CONTEXT_LENGTH = 65536  # an agent's first prompt alone has over 10,000 tokens
+PIXEL_PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+)
 
 _NO_TELEMETRY = {
     "DISABLE_TELEMETRY": "1",

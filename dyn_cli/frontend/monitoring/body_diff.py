@@ -82,8 +82,10 @@ def _compare(earlier: Any, later: Any, path: JsonPath) -> Iterator[BodyChange]:
         yield from _compare_lists(earlier, later, path)
     elif isinstance(earlier, str) and isinstance(later, str):
         if earlier != later:
-            kind = "keys_reordered" if _is_reordered_json(earlier, later) else "text_changed"
-            yield BodyChange(kind, path, earlier, later)
+            is_reordered = _is_reordered_json(earlier, later)
+            yield BodyChange(
+                "keys_reordered" if is_reordered else "text_changed", path, earlier, later
+            )
     elif type(earlier) is not type(later) or earlier != later:
         yield BodyChange("value_changed", path, earlier, later)
 

@@ -32,14 +32,13 @@ _CLAUDE_PROVIDER_VARIABLES = tuple(
         "ANTHROPIC_GOOGLE_CLOUD",
     )
 )
-_CLAUDE_MAX_OUTPUT_TOKENS = 32000
 # Codex's own default of 90% leaves a small context no room for the summary that compacts it.
 _CODEX_COMPACTION_SHARE = 0.8
 
 
 def list_context_lengths(directory: WorkerDirectory) -> dict[str, int]:
     """Return the context length of each served name and LoRA adapter, the default model's first."""
-    lengths = {}
+    lengths: dict[str, int] = {}
     for model in directory.models.values():
         workers = (w for w in directory.workers.values() if w.model == model.card.name)
         engines = [worker.engine for worker in workers if worker.engine]

@@ -27,8 +27,8 @@ def get_weather(city: str) -> str:
 
 async def main():
     agent = Agent(name="Forecaster", model="{MODEL_NAME}", tools=[locate, get_weather])
-    for is_chained in (False, True):
-        task = dict(starting_agent=agent, input="Is Kim cold?", auto_previous_response_id=is_chained)
+    for chains in (False, True):
+        task = dict(starting_agent=agent, input="Is Kim cold?", auto_previous_response_id=chains)
         print((await Runner.run(**task)).final_output)
         streamed = Runner.run_streamed(**task)
         async for _ in streamed.stream_events():

@@ -1,17 +1,15 @@
 """The real Claude Code, started by `dyn run --exec` with no settings of its own."""
 
-import base64
 import json
 
 import pytest
 
-from tests.support.agent_clients import find_agent_clients, run_agent
+from tests.support.agent_clients import PIXEL_PNG, find_agent_clients, run_agent
 from tests.support.chats import hermes
 
 pytestmark = pytest.mark.slow
 
 TASK = "Copy note.txt to copy.txt."
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 THOUGHT = "The note comes first."
 
 
@@ -41,7 +39,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("claude")
     (folder / "work").mkdir()
     (folder / "work/note.txt").write_text("Buy milk.")
-    (folder / "work/pixel.png").write_bytes(base64.b64decode(PIXEL))
+    (folder / "work/pixel.png").write_bytes(PIXEL_PNG)
     (folder / "replies.json").write_text(json.dumps({"rules": RULES}))
     return folder
 

@@ -1,18 +1,14 @@
 """The real Codex, with no settings but those that `dyn run --exec` gives it."""
 
-import base64
 import json
 
 import pytest
 
-from tests.support.agent_clients import find_agent_clients, run_agent
+from tests.support.agent_clients import PIXEL_PNG, find_agent_clients, run_agent
 from tests.support.chats import hermes
 
 pytestmark = pytest.mark.slow
 
-PIXEL = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
-)
 TASK = "What do the note and the picture say?"
 
 
@@ -26,7 +22,7 @@ def run_codex(folder, rules, *flags, options=""):
 def test_codex_runs_a_command_and_views_a_picture_with_its_reasoning_kept(tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work/note.txt").write_text("Buy milk.")
-    (tmp_path / "work/dot.png").write_bytes(base64.b64decode(PIXEL))
+    (tmp_path / "work/dot.png").write_bytes(PIXEL_PNG)
     read, view = hermes("exec_command", cmd="cat note.txt"), hermes("view_image", path="dot.png")
     rules = [
         {"after": TASK, "reply": f"<think>The note first.</think>{read}"},
@@ -36,10 +32,9 @@ def test_codex_runs_a_command_and_views_a_picture_with_its_reasoning_kept(tmp_pa
             "contains": ["The note first.", "Now the picture."],
             "reply": "Milk, and I cannot see pictures.",
         },
-        {"after": "</tool_response>", "contains": "never", "reply": "Something was lost."},
     ]
     # A -c of the user's own must not displace those that dyn adds.
     options = "-c hide_agent_reasoning=true"
-    result = run_codex(tmp_path, rules[:3], "--api-key", "k", options=options)
+    result = run_codex(tmp_path, rules, "--api-key", "k", options=options)
     assert (result.returncode, result.stdout) == (0, f"{rules[2]['reply']}\n"), result.stderr
     assert "dyn" not in (tmp_path / "home/.codex/config.toml").read_text()

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
@@ -245,7 +245,7 @@ def _drop_unreadable(value: object, path: str) -> object:
     """Return a structured result without its encrypted fields, and with attachments as text."""
     match value:
         case {"type": str(kind)} if kind in ATTACHMENT_KINDS:
-            return read_attachment(dict(value), path, in_history=True)
+            return read_attachment(cast(Json, value), path, in_history=True)
         case {"file_type": "image" | "pdf" as file_type}:  # its content is in base64
             return build_omission_note(file_type)
         case dict():

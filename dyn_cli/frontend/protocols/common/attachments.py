@@ -53,7 +53,7 @@ def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
     text = _read_document(part, path, in_history=in_history) if kind == "file" else None
     if text is not None:
         context = part.get("context")
-        return "\n".join(filter(None, (name, isinstance(context, str) and context, text)))
+        return "\n".join(filter(None, (name, context if isinstance(context, str) else "", text)))
     if in_history:
         return build_omission_note(f"{kind} {name}" if name else kind)
     # Claude Code removes the image and carries on if it finds "Could not process image".

@@ -7,7 +7,7 @@ A `path` parameter is the place in the client's own request that an error should
 import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
@@ -62,7 +62,7 @@ def read_content_part(
             if isinstance(text, str):
                 return text
         case {"type": str(part_type)} if part_type in ATTACHMENT_KINDS:
-            return read_attachment(dict(part), path, in_history=in_history)
+            return read_attachment(cast(Json, part), path, in_history=in_history)
         case {"type": str(part_type), **fields} if in_history:
             if part_type not in (other_types or ()):
                 text = fields.get("text")

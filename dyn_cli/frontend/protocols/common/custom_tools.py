@@ -6,7 +6,9 @@ The client gets that string's value.
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from dyn_cli.frontend.protocols.common.chat import build_type_error
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
@@ -28,7 +30,9 @@ _UNICODE_ESCAPE_CHARS = len(r"\u0000")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def describe_custom_tool(tool: Json, path: str, validator: FieldValidator) -> object:
+def describe_custom_tool(
+    tool: Mapping[Any, object], path: str, validator: FieldValidator
+) -> object:
     """Return the description that the model sees, which includes any grammar of the input."""
     description, given = tool.get("description"), tool.get("format")
     match given:

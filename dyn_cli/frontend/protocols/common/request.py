@@ -18,7 +18,7 @@ from dyn_cli.frontend.validation import FieldNames, Json, convert_fields, drop_n
 SAMPLING_FIELDS = {*Sampling.__struct_fields__} - {"max_tokens", "logprobs", "prompt_logprobs"}
 """The sampling fields that have the same name and meaning in every API."""
 
-ThinkingBudget = Annotated[int, Meta(ge=-1, lt=2**63)]
+ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 """The most tokens that a model may reason for, or -1 for no limit."""
 
 _NO_PIN = RoutingPin()
