@@ -36,6 +36,9 @@ BENCHMARKS = {
         "kv_offload",
         "Measure what offloading the KV cache to host memory and disk gains and costs.",
     ),
+    "output-formats": Benchmark(
+        "output_formats", "Count the chat templates whose tool calls dyn reads back exactly."
+    ),
     "overhead": Benchmark(
         "overhead", "Measure single parts: parsers, `dyn --help`, batching, grammars and memory."
     ),

@@ -32,10 +32,10 @@ from benchmarks.support.loads import measure_tokens_per_s
 from benchmarks.support.servers import START_TIMEOUT_S
 from dyn_cli.core.grammar import GRAMMAR_BACKENDS
 from dyn_cli.core.request import ChatContext, Decoding
-from dyn_cli.processing.parsers.formats import TOOL_FORMATS
+from dyn_cli.processing.parsers.formats import TOOL_FORMATS, ToolFormat
 from dyn_cli.processing.parsers.output_parser import build_output_parser
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat
-from dyn_cli.processing.parsers.tool_calls import ToolFormat
+from dyn_cli.processing.parsers.writing import write_example
 from tests.support.server import DYN
 
 CHARS_PER_CHUNK = 4
@@ -63,7 +63,7 @@ def measure_parsing() -> None:
     """Feed the parser one tool call with a long argument, a few characters at a time."""
 
     def time_per_chunk_s(tool_format: ToolFormat | HarmonyFormat, words: int) -> float:
-        text = tool_format.example.replace("Oslo", "word " * words)
+        text = write_example(tool_format.variants[0]).replace("Oslo", "word " * words)
         context = ChatContext(tools=[{"type": "function", "function": {"name": "get_weather"}}])
         parser = build_output_parser(Decoding(stop=("STOP",)), context, tool_format)
         start = time.perf_counter()

@@ -72,6 +72,8 @@ class StructuredOutputs(Struct, frozen=True, kw_only=True):
     backend: GrammarBackend | None = None
     param: str
     """The name of the request field that asked for the constraints, for error messages."""
+    is_optional: bool = False
+    """Whether only strict tools ask for a grammar. If it fails, the request is served without."""
 
 
 class LiteralRule(Struct, frozen=True, tag="Markup"):

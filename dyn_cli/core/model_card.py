@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dyn_cli.core.output_format import OutputFormat
+
 ContentFormat = Literal["auto", "string", "openai"]
 
 
@@ -50,12 +52,14 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     """The name of the reasoning format, as the user gave it or as dyn detected it."""
     content_format: ContentFormat = "auto"
     """Whether the chat template gets each message's content as a string or as a list of parts."""
-    allow_control_tokens: bool = False
-    """Whether text from users and tools that spells a control token is encoded as that token."""
     max_logprobs: int = 20
     """The most top logprobs that a request may ask for. -1 allows the whole vocabulary."""
     parser_plugins: dict[str, str] = {}
     """Python files or modules that register the engine's parsers, by the flag that named each."""
+    allow_control_tokens: bool = False
+    """Whether text from users and tools that spells a control token is encoded as that token."""
+    output_format: OutputFormat = OutputFormat()
+    """The markup of the model's replies, as its chat template or `response_template` shows it."""
 
     @property
     def name(self) -> str:

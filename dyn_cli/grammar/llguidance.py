@@ -137,16 +137,20 @@ class _LarkBuilder:
         )
 
     def _translate_free_text(self, rule: g.FreeTextRule) -> str:
-        ends_at_special_token = rule.until in self._find_special_tokens(rule.until)
+        special_tokens = self._find_special_tokens(rule.until)
+        special = min(special_tokens, key=rule.until.index, default="")
+        lead = rule.until.partition(special)[0] if special else ""
         # Ordinary tokens can spell a special token's text, and the output parser, which reads text,
         # cannot tell the two apart. So the free text must not contain that spelling either.
         excludes = set(rule.excludes) - {rule.until}
-        if ends_at_special_token:
+        if special:
             excludes.add(rule.until)
         exclusions = (f" & ~({_ANY_TEXT} {_quote(text)} {_ANY_TEXT})" for text in sorted(excludes))
-        free_text = self._define("TEXT", _ANY_TEXT + "".join(exclusions))
-        if ends_at_special_token:
-            return f"{free_text} {self._translate_literal(rule.until)}"
+        # The lexer is greedy, so text before the first special token must be part of this lexeme.
+        body = f"({_ANY_TEXT} {_quote(lead)})" if lead else _ANY_TEXT
+        free_text = self._define("TEXT", body + "".join(exclusions))
+        if special:
+            return f"{free_text} {self._translate_literal(rule.until.removeprefix(lead))}"
         if rule.until:
             return self._define("head", f"{free_text} {_quote(rule.until)}", "[lazy]")
         return free_text

@@ -68,6 +68,8 @@ class ModelStatus(Struct, kw_only=True):
     max_tokens_cap: int | None
     tool_call_parser: str | None
     reasoning_parser: str | None
+    tool_call_example: str | None = None
+    """The call `get_weather(city="Oslo", days=2)` as the model writes it, if dyn knows how."""
 
 
 class FrontendStatus(Struct):

@@ -4,18 +4,24 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
 from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.output_format import OutputFormat
 from dyn_cli.processing.chat.capabilities import find_template_losses, make_message
-from dyn_cli.processing.chat.detection import detect_reasoning_parser, detect_tool_parser
 from dyn_cli.processing.chat.normalize import normalize_tools
 from dyn_cli.processing.chat.renderer import ChatRenderer, ChatTemplate
 from dyn_cli.processing.chat.template import TemplateRejection, compile_template
-from dyn_cli.processing.model_files import read_config
+from dyn_cli.processing.derivation.declared import UnsupportedDeclaration, convert_declaration
+from dyn_cli.processing.derivation.selection import (
+    DetectedFormat,
+    describe_declared,
+    detect_format,
+)
+from dyn_cli.processing.model_files import read_config, read_tokenizer_config
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 # Patterns for the `architectures` of models that do not generate text. A name that just ends in
@@ -40,17 +46,24 @@ class ModelSupport:
     """Why dyn cannot use the tokenizer, as a clause that can follow "because"."""
     template_problem: str | None = None
     """Why dyn cannot use the chat template, as a clause that can follow "because"."""
-    tool_parser: str | None = None
-    """The tool-call format that was detected in the chat template."""
-    reasoning_parser: str | None = None
-    """The reasoning format that was detected in the chat template."""
+    declaration_problem: str | None = None
+    """Why dyn cannot use the model's `response_template`, as a clause that can follow "because"."""
+    format: DetectedFormat = field(default_factory=DetectedFormat)
     template_losses: Sequence[str] = ()
     """The parts of a conversation with tools that the chat template leaves out."""
 
 
 def inspect_model_support(card: ModelCard) -> ModelSupport:
     """Load the model's tokenizer and chat template, and report what dyn can do with them."""
-    tokenizer_problem = _find_tokenizer_problem(card)
+    stop_tokens, tokenizer_problem = {card.special_tokens.get("eos_token", "")}, None
+    try:
+        stop_tokens |= _load_stop_tokens(card)
+    except ConfigError as error:
+        tokenizer_problem = str(error)
+    declared, declaration_problem = _read_declared_format(card)
+    support = ModelSupport(
+        tokenizer_problem=tokenizer_problem, declaration_problem=declaration_problem
+    )
     try:
         renderer = ChatRenderer(card, compile_template)
         default, for_tools = renderer.default_template, renderer.tool_template
@@ -58,25 +71,31 @@ def inspect_model_support(card: ModelCard) -> ModelSupport:
             raise ConfigError("the model has no chat template")
         _check_template_runs(default)
     except ConfigError as error:
-        return ModelSupport(tokenizer_problem=tokenizer_problem, template_problem=str(error))
-    return ModelSupport(
-        tokenizer_problem=tokenizer_problem,
-        tool_parser=detect_tool_parser(for_tools),
-        reasoning_parser=detect_reasoning_parser(default),
+        return replace(support, template_problem=str(error), format=describe_declared(declared))
+    return replace(
+        support,
+        format=detect_format(renderer, for_tools, stop_tokens, declared),
         template_losses=find_template_losses(for_tools.render_messages, for_tools.capabilities),
     )
 
 
-def _find_tokenizer_problem(card: ModelCard) -> str | None:
+def _load_stop_tokens(card: ModelCard) -> set[str]:
+    """Return the end-of-sequence tokens, or raise `ConfigError` if dyn cannot use the tokenizer."""
     if card.tokenizer_mode not in ("auto", "hf"):
-        return f"only the engine knows the tokenizer mode {card.tokenizer_mode}"
+        raise ConfigError(f"only the engine knows the tokenizer mode {card.tokenizer_mode}")
     if card.has_tokenizer_code and card.trust_remote_code:
-        return "the model has tokenizer code of its own"
+        raise ConfigError("the model has tokenizer code of its own")
+    tokenizer = load_tokenizer(card)
+    return {tokenizer.id_to_token(token_id) or "" for token_id in card.eos_token_ids}
+
+
+def _read_declared_format(card: ModelCard) -> tuple[OutputFormat, str | None]:
+    """Return the format of the model's `response_template`, or why it cannot be used."""
+    declaration = read_tokenizer_config(Path(card.tokenizer_dir)).get("response_template")
     try:
-        load_tokenizer(card)
-    except ConfigError as error:
-        return str(error)
-    return None
+        return convert_declaration(declaration) if declaration else OutputFormat(), None
+    except UnsupportedDeclaration as error:
+        return OutputFormat(), str(error)
 
 
 def _check_template_runs(template: ChatTemplate) -> None:

@@ -12,7 +12,11 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Postprocessor, Preprocessor, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
 from dyn_cli.processing.chat.capabilities import make_message
-from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format
+from dyn_cli.processing.parsers.formats import (
+    resolve_reasoning_format,
+    resolve_tool_format,
+    write_example_call,
+)
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 
 _TOOL = {
@@ -106,7 +110,7 @@ def _iter_prompts(card: ModelCard) -> Iterator[tuple[str, Chat | Text]]:
 
 
 def _iter_outputs(card: ModelCard, preprocessor: Preprocessor) -> Iterator[tuple[str, ModelOutput]]:
-    reasoning_format = get_reasoning_format(card.reasoning_parser)
+    reasoning_format = resolve_reasoning_format(card)
 
     def make_output(text: str, chat: Chat | None = None, stop: tuple[str, ...] = ()) -> ModelOutput:
         """Tokenize `text` as the output for a chat, after any reasoning, or for a completion."""
@@ -131,11 +135,11 @@ def _iter_outputs(card: ModelCard, preprocessor: Preprocessor) -> Iterator[tuple
         content_header = reasoning_format.final_channel + reasoning_format.header_end
     with suppress(InvalidRequest):  # The model cannot chat, which the prompt cases already report.
         yield "chat answer", make_output(f"{content_header}It is cold.", Chat(messages=[_QUESTION]))
-        tool_format = get_tool_format(card.tool_parser)
-        if tool_format:
+        example = write_example_call(card)
+        if example and resolve_tool_format(card):
             chat = Chat(messages=[_QUESTION], tools=[_TOOL])
-            yield "tool call", make_output(tool_format.example, chat)
-            yield "string of digits", make_output(tool_format.example.replace("Oslo", "007"), chat)
+            yield "tool call", make_output(example, chat)
+            yield "string of digits", make_output(example.replace("Oslo", "007"), chat)
             yield "no tool call", make_output(f"{content_header}No {{need}}.", chat)
 
 

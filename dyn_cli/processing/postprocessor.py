@@ -9,13 +9,18 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor
 from dyn_cli.core.request import ChatContext, Delta, FinishReason, Request
 from dyn_cli.processing.parsers.deltas import OutputStream
-from dyn_cli.processing.parsers.formats import get_reasoning_format, get_tool_format, iter_markup
+from dyn_cli.processing.parsers.formats import (
+    iter_markup,
+    resolve_content_markup,
+    resolve_reasoning_format,
+    resolve_tool_format,
+)
 from dyn_cli.processing.parsers.output_parser import OutputParser, build_output_parser
 from dyn_cli.processing.parsers.reasoning import ThinkTagFormat
 from dyn_cli.processing.tokenizer.detokenizer import Detokenizer, TokenTextCache
 from dyn_cli.processing.tokenizer.loading import load_tokenizer, read_decoder_type
 
-PROMPT_END_TOKENS = 16
+PROMPT_END_TOKENS = 32
 """The number of final prompt tokens that are decoded to see whether a reasoning block is open."""
 
 
@@ -46,17 +51,19 @@ class ParsingPostprocessor:
         """`decode` must keep special tokens. `is_byte_level` says that it only joins bytes."""
         self._decode = decode
         self._token_texts = TokenTextCache(decode) if is_byte_level else None
-        self._tool_format = get_tool_format(card.tool_parser)
-        self._reasoning_format = get_reasoning_format(card.reasoning_parser)
+        self._tool_format = resolve_tool_format(card)
+        self._reasoning_format = resolve_reasoning_format(card)
+        self._content_markup = resolve_content_markup(card)
 
         def find_skipped_ids(*formats: object) -> frozenset[int]:
             """Return the special tokens that the parsers of `formats` do not need to see."""
             markup = "\0".join(iter_markup(formats))
             return frozenset(n for n, text in special_tokens.items() if text not in markup)
 
+        chat_formats = self._reasoning_format, self._content_markup
         self._skipped_in_completion = find_skipped_ids()
-        self._skipped_in_chat = find_skipped_ids(self._reasoning_format)
-        self._skipped_with_tools = find_skipped_ids(self._reasoning_format, self._tool_format)
+        self._skipped_in_chat = find_skipped_ids(*chat_formats)
+        self._skipped_with_tools = find_skipped_ids(*chat_formats, self._tool_format)
 
     def begin(self, request: Request) -> "ParsedOutputStream":
         chat, decoding = request.chat, request.decoding
@@ -65,7 +72,9 @@ class ParsingPostprocessor:
         else:
             chat = replace(chat, reasoning_open=self._is_reasoning_open(request, chat))
             tool_format = self._tool_format if chat.tools else None
-            parser = build_output_parser(decoding, chat, tool_format, self._reasoning_format)
+            parser = build_output_parser(
+                decoding, chat, tool_format, self._reasoning_format, self._content_markup
+            )
             skipped_ids = self._skipped_with_tools if tool_format else self._skipped_in_chat
         detokenizer = Detokenizer(
             self._decode,

@@ -1,6 +1,7 @@
 """Loads the pre- or postprocessor that the launcher chose: dyn's, an engine's or a user's."""
 
 from dyn_cli.backends.common import transformers_processing
+from dyn_cli.backends.common.derived_parsers import add_derived_parsers
 from dyn_cli.core.backend import Backend
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Postprocessor, Preprocessor, ProcessorChoice
@@ -38,4 +39,6 @@ def load_engine_preprocessor(backend: Backend, card: ModelCard) -> Preprocessor:
 
 def load_engine_postprocessor(backend: Backend, card: ModelCard) -> Postprocessor:
     """Load the backend's own postprocessor, or the one built on transformers if it has none."""
-    return (backend.postprocessor or transformers_processing.create_postprocessor)(card)
+    if backend.postprocessor is None:
+        return transformers_processing.create_postprocessor(card)
+    return add_derived_parsers(backend.postprocessor, card)

@@ -5,7 +5,6 @@ import functools
 from msgspec.structs import replace
 
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_deltas
-from dyn_cli.processing.parsers.formats import get_tool_format
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from tests.support.chats import CLOCK, WEATHER, calls_of, hermes
@@ -19,12 +18,34 @@ def _spell_as_deepseek(text):
     return text.replace("<|", "<\uff5c").replace("|>", "\uff5c>").replace("~", "\u2581")
 
 
+_ARGUMENTS = '{"city": "Oslo", "days": 2}'
+# WEATHER_CALL, as each model writes it.
+ONE_CALL = {
+    "hermes": hermes("get_weather", city="Oslo", days=2),
+    "qwen3_coder": "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
+    "glm45": "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",
+    "mistral": f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_ARGUMENTS}}}]',
+    "deepseek_v3": _spell_as_deepseek(
+        "<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>get_weather\n"
+        f"```json\n{_ARGUMENTS}\n```<|tool~call~end|><|tool~calls~end|>"
+    ),
+    "deepseek_v31": _spell_as_deepseek(
+        f"<|tool~calls~begin|><|tool~call~begin|>get_weather<|tool~sep|>{_ARGUMENTS}"
+        "<|tool~call~end|><|tool~calls~end|>"
+    ),
+    "llama3_json": f'{{"name": "get_weather", "parameters": {_ARGUMENTS}}}',
+    "pythonic": '[get_weather(city="Oslo", days=2)]',
+    "openai": "<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>"
+    + _ARGUMENTS,
+}
 # TIME_CALL and then WEATHER_CALL, as each model writes them.
 TWO_CALLS = {
     "hermes": f"{hermes('get_time')}\n{hermes('get_weather', city='Oslo', days=2)}",
     "qwen3_coder": "<tool_call>\n<function=get_time>\n</function>\n</tool_call>\n"
-    + get_tool_format("qwen3_coder").example,
-    "glm45": "<tool_call>get_time</tool_call>" + get_tool_format("glm45").example,
+    + ONE_CALL["qwen3_coder"],
+    "glm45": "<tool_call>get_time</tool_call>" + ONE_CALL["glm45"],
     "mistral": '[TOOL_CALLS]get_time[ARGS]{}[TOOL_CALLS]get_weather{"city": "Oslo", "days": 2}',
     "deepseek_v3": _spell_as_deepseek(
         "<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>get_time\n```json\n{}\n```"
@@ -37,10 +58,10 @@ TWO_CALLS = {
         "<|tool~calls~end|>"
     ),
     "llama3_json": '<|python_tag|>{"name": "get_time", "parameters": {}}; '
-    + get_tool_format("llama3_json").example,
+    + ONE_CALL["llama3_json"],
     "pythonic": "<|python_start|>[get_time(), get_weather(city='Oslo', days=2)]<|python_end|>",
     "openai": "<|end|><|start|>assistant to=functions.get_time<|channel|>commentary<|message|>{}"
-    "<|call|><|start|>assistant" + get_tool_format("openai").example,
+    "<|call|><|start|>assistant" + ONE_CALL["openai"],
 }
 
 

@@ -8,8 +8,8 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request
 from dyn_cli.grammar.libraries import accept_token, compute_token_mask
 from dyn_cli.grammar.protocol import GrammarMatcher, GrammarVocabulary
-from dyn_cli.processing.parsers.formats import resolve_reasoning_format
-from dyn_cli.processing.structured_output.markup import get_call_markup
+from dyn_cli.processing.parsers.formats import resolve_call_markup, resolve_reasoning_format
+from dyn_cli.processing.structured_output.parameters import TaggedParameter, list_value_forms
 
 
 class GrammarWalker:
@@ -40,8 +40,7 @@ class GrammarWalker:
         # Single characters are the safe fallback: a longer token could run on into markup that
         # opens something new.
         self._single_characters = sum({1 << encode(c)[-1] for c in string.printable.strip()})
-        markup = get_call_markup(card.tool_parser, "")
-        self._argument_end_tag = encode(markup.tags.after_value) if markup and markup.tags else []
+        self._argument_end_tag = [token for text in _list_text_ends(card) for token in encode(text)]
         self._queued_tokens: list[int] = []
         self._reasoning_end: list[int] = []
         # The walker opens a reasoning block whenever the request allows one. Otherwise it could
@@ -86,6 +85,16 @@ class GrammarWalker:
             # JSON never has three in a row, so this is a tool argument that only a tag can end.
             self._queued_tokens += self._argument_end_tag
         accept_token(self._matcher, token_id)
+
+
+def _list_text_ends(card: ModelCard) -> list[str]:
+    """Return the texts that end an unquoted argument, one after another, if the format has such."""
+    markup = resolve_call_markup(card)
+    if not (markup and markup.arguments):
+        return []
+    (value,) = list_value_forms(markup.arguments, "", TaggedParameter(required=True, form="text"))
+    # The next tag has to begin too, or the grammar would let the text go on.
+    return [value.text_end, "<"] if value.continuation else [value.text_end]
 
 
 def _pick_set_bit(bits: int, seed: int) -> int:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import msgspec
 
 from dyn_cli.core.backend import Backend
+from dyn_cli.core.output_format import DERIVED_PARSER
 from dyn_cli.launcher.planning.processors import ProcessorPlan
 from dyn_cli.processing.parity import ModelOutput, ParityCase
+from dyn_cli.processing.parsers.formats import write_example_call
 
 _CONTEXT_IDS = 3
 
@@ -74,6 +77,7 @@ class ParityReport:
             "postprocessor": self.processors.postprocessor,
             "tool_call_parser": self.processors.card.tool_parser,
             "reasoning_parser": self.processors.card.reasoning_parser,
+            "tool_call_example": write_example_call(self.processors.card),
             "cases": [
                 {
                     "name": c.case.name,
@@ -93,6 +97,15 @@ class ParityReport:
             f"{self.model}.",
             *(message.format() for message in self.processors.messages),
         ]
+        card = self.processors.card
+        example = write_example_call(card)
+        if example:
+            lines += ["The model writes a tool call like this:", textwrap.indent(example, "    ")]
+        if self.backend.postprocessor and DERIVED_PARSER in (
+            card.tool_parser,
+            card.reasoning_parser,
+        ):
+            lines.append("Both sides use dyn's derived parsers, which the engine does not have.")
         if not self.backend.postprocessor:
             lines.append(
                 "This backend uses dyn's parsers, so only prompts and decoded text can differ."

@@ -25,6 +25,7 @@ from dyn_cli.ipc.status import (
     ServerStatus,
     WorkerStatus,
 )
+from dyn_cli.processing.parsers.formats import write_example_call
 from dyn_cli.router.router import KvRouter
 
 
@@ -90,6 +91,7 @@ def _describe_model(dispatcher: RequestDispatcher) -> ModelStatus:
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
         reasoning_parser=model.card.reasoning_parser,
+        tool_call_example=write_example_call(model.card),
     )
 
 

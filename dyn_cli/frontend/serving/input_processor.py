@@ -19,6 +19,7 @@ from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
 from dyn_cli.frontend.validation import FieldNames, convert_fields
 from dyn_cli.processing.chat.normalize import extract_text
+from dyn_cli.processing.structured_output.strictness import report_unenforced_tools
 
 # vLLM takes 128, the model's own included, and a whole vocabulary of them crashes SGLang.
 _MAX_STOP_TOKEN_IDS = 100
@@ -32,7 +33,7 @@ async def build_sequences(
     request: GenerationRequest, model: ServedModel, context: RequestContext
 ) -> list[list[Request]]:
     """Return the `n` sequences of each prompt, or raise if the model cannot serve the request."""
-    names, constraint = request.field_names, request.structured_outputs
+    names, constraint = request.field_names, _select_constraint(request, model)
     backend_options = _encode_backend_options(request, model)
     adapter = _select_adapter(request, model)
     # Hash the salt: engines accept different characters, and some put it into file names.
@@ -85,6 +86,18 @@ def check_token_ids(token_ids: Collection[int], model: ServedModel, param: str) 
             f"{param} has the token id {highest}, and this model's ids end at {vocab_size - 1}.",
             param,
         )
+
+
+def _select_constraint(request: GenerationRequest, model: ServedModel) -> StructuredOutputs | None:
+    """Return the request's constraint, unless it is optional and an engine has no grammars."""
+    constraint = request.structured_outputs
+    if constraint and constraint.is_optional:
+        for worker in model.workers.values():
+            if worker.engine and "structured_outputs" in worker.engine.refusals:
+                backend = worker.engine.backend
+                report_unenforced_tools(f"The {backend} backend has no structured output.")
+                return None
+    return constraint
 
 
 def _select_adapter(request: GenerationRequest, model: ServedModel) -> str | None:

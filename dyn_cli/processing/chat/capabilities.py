@@ -147,6 +147,10 @@ def probe_capabilities(render_messages: RenderMessages, source: str) -> Template
     prober = TemplateProber(render_messages, TemplateCapabilities())
     renders_question = prober.make_test([make_message("user", PROBE_QUESTION)], PROBE_QUESTION)
     prober.apply_first_fix(renders_question, {"needs_tools_list": True})
+    exchange = [make_message("user", PROBE_QUESTION), make_message("assistant", "Yes.")]
+    prober.apply_first_fix(
+        prober.make_test([*exchange, exchange[0]]), {"needs_reasoning_field": True}
+    )
     _probe_system_messages(prober, source)
     _probe_tool_turns(prober)
     return replace(prober.capabilities, roles_with_content_parts=_find_roles_with_parts(prober))
@@ -205,6 +209,7 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
         for as_object in (False, True)
     ]
     prober.apply_first_fix(renders_call_and_result, *fixes, {"needs_tool_turns_as_text": True})
+    _probe_own_argument_markup(prober)
     _probe_call_ids(prober)
     _probe_missing_results(prober)
 
@@ -223,6 +228,17 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
         {"needs_call_text_as_reasoning": True},
         {"call_opener": _find_call_opener(prober)},
     )
+
+
+def _probe_own_argument_markup(prober: TemplateProber) -> None:
+    """Pass arguments as an object if the template then writes them in markup of its own.
+
+    Such a template may take a string too, but then shows the model calls that it never writes.
+    """
+    text = prober.render(make_tool_turn(), PROBE_TOOLS, needs_object_arguments=True)
+    is_plain = re.search(r"""probe_key["']\s*:\s*["']PROBE_VALUE""", text)
+    if "PROBE_VALUE" in text and not (is_plain or prober.capabilities.needs_tool_turns_as_text):
+        prober.capabilities = replace(prober.capabilities, needs_object_arguments=True)
 
 
 def _probe_call_ids(prober: TemplateProber) -> None:

@@ -45,6 +45,8 @@ class TemplateCapabilities:
     """The template writes a message's calls only if its content is null, and not if it is empty."""
     call_opener: str | None = None
     """The markup that begins a message's calls, if the template omits the text beside them."""
+    needs_reasoning_field: bool = False
+    """Every assistant message must have reasoning, even if that is an empty string."""
     needs_one_call_per_turn: bool = False
     needs_every_result: bool = False
     """The template labels results by counting, so a call without a result shifts all later ones."""
@@ -138,8 +140,8 @@ def _normalize_message(message: Message, capabilities: TemplateCapabilities) -> 
     ):
         reasoning = "\n".join(filter(None, [reasoning, extract_text(message["content"])]))
         message["content"] = ""
-    if reasoning:
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    if reasoning or (capabilities.needs_reasoning_field and message["role"] == "assistant"):
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning or "")
     return message
 
 

@@ -75,8 +75,14 @@ class ChatRenderer:
                 raise
         return reshaper.render(replace(chat, messages=messages)).replace(_MARKUP_COVER, "")
 
+    def bind_variables(
+        self, template: ChatTemplate, variables: Mapping[str, Any]
+    ) -> RenderMessages:
+        """Return a function that renders with `variables` on top of the server's defaults."""
+        return partial(self._render_messages, template.compiled, variables)
+
     def _render_as_given(self, template: ChatTemplate, chat: Chat) -> str:
-        render_messages = partial(self._render_messages, template.compiled, chat.template_kwargs)
+        render_messages = self.bind_variables(template, chat.template_kwargs)
         render = partial(render_conversation, render_messages, template.capabilities)
         if chat.continue_final_message:
             return _render_for_continuation(

@@ -1,139 +1,128 @@
-"""The tool-call and reasoning formats that dyn parses, as data.
+"""The tool-call and reasoning formats that have a name, and the formats of a served model.
 
-Formats are looked up by the names that engines use for `--tool-call-parser` and
-`--reasoning-parser`.
+The names are those that engines use for `--tool-call-parser` and `--reasoning-parser`. Any other
+model's format is derived from its chat template, and stands on its model card.
 """
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.processing.parsers.json_calls import JsonObjectSyntax, NameThenJsonSyntax
-from dyn_cli.processing.parsers.python_calls import PythonCallSyntax
+from dyn_cli.core.output_format import (
+    DERIVED_PARSER,
+    NON_STRING_TYPES,
+    ArgumentMarkup,
+    CallMarkup,
+    ContentMarkup,
+    ValueMarkup,
+)
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
-from dyn_cli.processing.parsers.tagged_calls import TaggedCallSyntax
-from dyn_cli.processing.parsers.tool_calls import CallListSyntax, ToolFormat
-
-_ARGUMENTS = '{"city": "Oslo", "days": 2}'
+from dyn_cli.processing.parsers.writing import write_example
 
 
-def _make_deepseek_marker(word: str) -> str:
-    """Spell a DeepSeek marker, which uses full-width bars and U+2581 in place of spaces."""
-    return f"<\uff5ctool\u2581{word.replace(' ', chr(0x2581))}\uff5c>"
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    """One model family's way of writing tool calls."""
+
+    names: tuple[str, ...]
+    """The format's names for `--tool-call-parser`: vLLM's first, then other engines'."""
+    variants: tuple[CallMarkup, ...]
+    """The markup of each version of the format. The parser reads them all."""
 
 
-DEEPSEEK_CALLS = _make_deepseek_marker("calls begin")
-DEEPSEEK_CALL = _make_deepseek_marker("call begin")
-DEEPSEEK_SEP = _make_deepseek_marker("sep")
-DEEPSEEK_CALL_END = _make_deepseek_marker("call end")
-DEEPSEEK_CALLS_END = _make_deepseek_marker("calls end")
+def _spell_as_deepseek(markup: str) -> str:
+    """Spell DeepSeek's markers, which have full-width bars, and U+2581 in place of spaces."""
+    return markup.replace("|", "\uff5c").replace("~", "\u2581")
+
+
+JSON_CALLS = CallMarkup(
+    before_arguments='{"name": "$name", "arguments": ', after_arguments="}", separator=", "
+)
+"""Calls as bare JSON objects."""
+PYTHON_CALLS = CallMarkup(
+    start="[",
+    before_arguments="$name(",
+    arguments=ArgumentMarkup(
+        before_key="",
+        values=(
+            *(
+                ValueMarkup(f"={quote}", quote, ("string",), "backslash")
+                for quote in ('"', "'", '"""', "'''")
+            ),
+            ValueMarkup("=", "", NON_STRING_TYPES),
+        ),
+        separator=", ",
+    ),
+    after_arguments=")",
+    separator=", ",
+    end="]",
+)
+"""Calls as a Python list."""
+_HERMES = CallMarkup(
+    start_after_text="\n",
+    before_arguments='<tool_call>\n{"name": "$name", "arguments": ',
+    after_arguments="}\n</tool_call>",
+    separator="\n",
+)
+_QWEN3_CODER = replace(
+    _HERMES,
+    before_arguments="<tool_call>\n<function=$name>",
+    arguments=ArgumentMarkup(
+        before_key="\n<parameter=", values=(ValueMarkup(">\n", "\n</parameter>"),)
+    ),
+    after_arguments="\n</function>\n</tool_call>",
+)
+_GLM = replace(
+    _HERMES,
+    before_arguments="<tool_call>$name",
+    arguments=ArgumentMarkup(
+        before_key="\n<arg_key>", values=(ValueMarkup("</arg_key>\n<arg_value>", "</arg_value>"),)
+    ),
+    after_arguments="\n</tool_call>",
+)
+_MISTRAL = (
+    replace(JSON_CALLS, start="[TOOL_CALLS][", start_after_text="[TOOL_CALLS][", end="]"),
+    CallMarkup(start_after_text="", before_arguments="[TOOL_CALLS]$name[CALL_ID]$id[ARGS]"),
+    CallMarkup(start_after_text="", before_arguments="[TOOL_CALLS]$name[ARGS]"),
+)
+_DEEPSEEK_V31 = CallMarkup(
+    start=_spell_as_deepseek("<|tool~calls~begin|>"),
+    start_after_text=_spell_as_deepseek("<|tool~calls~begin|>"),
+    before_arguments=_spell_as_deepseek("<|tool~call~begin|>$name<|tool~sep|>"),
+    after_arguments=_spell_as_deepseek("<|tool~call~end|>"),
+    separator="\n",
+    end=_spell_as_deepseek("<|tool~calls~end|>"),
+)
+_DEEPSEEK_V3 = replace(
+    _DEEPSEEK_V31,
+    before_arguments=_spell_as_deepseek("<|tool~call~begin|>function<|tool~sep|>$name\n```json\n"),
+    after_arguments=_spell_as_deepseek("\n```<|tool~call~end|>"),
+)
+_LLAMA_JSON = CallMarkup(
+    start_after_text="<|python_tag|>",
+    before_arguments='{"name": "$name", "parameters": ',
+    after_arguments="}",
+    separator="; ",
+)
+_LLAMA_PYTHON = replace(
+    PYTHON_CALLS,
+    start="<|python_start|>[",
+    start_after_text="<|python_start|>[",
+    end="]<|python_end|>",
+)
 
 TOOL_FORMATS: tuple[ToolFormat | HarmonyFormat, ...] = (
-    ToolFormat(
-        names=("hermes", "qwen", "qwen25", "qwen3", "qwen3_json"),
-        markers=("<tool_call>",),
-        syntaxes=(CallListSyntax(JsonObjectSyntax(), after_call=("</tool_call>",)),),
-        example=f'<tool_call>\n{{"name": "get_weather", "arguments": {_ARGUMENTS}}}\n</tool_call>',
-    ),
-    ToolFormat(
-        names=("qwen3_coder", "qwen3_xml"),
-        markers=("<tool_call>",),
-        syntaxes=(
-            CallListSyntax(
-                TaggedCallSyntax(
-                    start="<function=",
-                    after_name=">",
-                    before_key="<parameter=",
-                    after_key=(">",),
-                    after_value="</parameter>",
-                    end="</function>",
-                    values_on_own_lines=True,
-                ),
-                suffix=("</tool_call>",),
-            ),
-        ),
-        example=(
-            "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n"
-            "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
-        ),
-    ),
-    ToolFormat(
-        names=("glm45", "glm47", "glm", "glm4"),
-        markers=("<tool_call>",),
-        syntaxes=(
-            CallListSyntax(
-                TaggedCallSyntax(
-                    before_key="<arg_key>",
-                    after_key=("</arg_key>", "<arg_value>"),
-                    after_value="</arg_value>",
-                    end="</tool_call>",
-                )
-            ),
-        ),
-        example=(
-            "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
-            "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"
-        ),
-    ),
-    ToolFormat(
-        names=("mistral",),
-        markers=("[TOOL_CALLS]",),
-        syntaxes=(
-            CallListSyntax(JsonObjectSyntax(), prefix="[", separator=",", suffix=("]",)),
-            CallListSyntax(NameThenJsonSyntax(after_name=("[ARGS]",))),
-        ),
-        example=f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {_ARGUMENTS}}}]',
-    ),
-    ToolFormat(
-        names=("deepseek_v3", "deepseekv3"),
-        markers=(DEEPSEEK_CALLS,),
-        syntaxes=(
-            CallListSyntax(
-                NameThenJsonSyntax(
-                    f"{DEEPSEEK_CALL}function{DEEPSEEK_SEP}", after_name=("```json",)
-                ),
-                after_call=("```", DEEPSEEK_CALL_END),
-                suffix=(DEEPSEEK_CALLS_END,),
-            ),
-        ),
-        example=(
-            f"{DEEPSEEK_CALLS}{DEEPSEEK_CALL}function{DEEPSEEK_SEP}get_weather\n"
-            f"```json\n{_ARGUMENTS}\n```{DEEPSEEK_CALL_END}{DEEPSEEK_CALLS_END}"
-        ),
-    ),
-    ToolFormat(
-        names=("deepseek_v31", "deepseekv31"),
-        markers=(DEEPSEEK_CALLS,),
-        syntaxes=(
-            CallListSyntax(
-                NameThenJsonSyntax(DEEPSEEK_CALL, after_name=(DEEPSEEK_SEP,)),
-                after_call=(DEEPSEEK_CALL_END,),
-                suffix=(DEEPSEEK_CALLS_END,),
-            ),
-        ),
-        example=(
-            f"{DEEPSEEK_CALLS}{DEEPSEEK_CALL}get_weather{DEEPSEEK_SEP}{_ARGUMENTS}"
-            f"{DEEPSEEK_CALL_END}{DEEPSEEK_CALLS_END}"
-        ),
-    ),
-    ToolFormat(
-        names=("llama3_json", "llama4_json", "llama3"),
-        markers=("<|python_tag|>",),
-        unmarked_start="{",
-        syntaxes=(CallListSyntax(JsonObjectSyntax(), separator=";"),),
-        example=f'{{"name": "get_weather", "parameters": {_ARGUMENTS}}}',
-    ),
-    ToolFormat(
-        names=("pythonic", "llama4_pythonic"),
-        markers=("<|python_start|>",),
-        unmarked_start="[",
-        syntaxes=(
-            CallListSyntax(
-                PythonCallSyntax(), prefix="[", separator=",", suffix=("]", "<|python_end|>")
-            ),
-        ),
-        example='[get_weather(city="Oslo", days=2)]',
-    ),
+    ToolFormat(("hermes", "qwen", "qwen25", "qwen3", "qwen3_json"), (_HERMES,)),
+    ToolFormat(("qwen3_coder", "qwen3_xml"), (_QWEN3_CODER,)),
+    ToolFormat(("glm45", "glm47", "glm", "glm4"), (_GLM,)),
+    ToolFormat(("mistral",), _MISTRAL),
+    ToolFormat(("deepseek_v3", "deepseekv3"), (_DEEPSEEK_V3,)),
+    ToolFormat(("deepseek_v31", "deepseekv31"), (_DEEPSEEK_V31,)),
+    ToolFormat(("llama3_json", "llama4_json", "llama3"), (_LLAMA_JSON,)),
+    ToolFormat(("pythonic", "llama4_pythonic"), (PYTHON_CALLS, _LLAMA_PYTHON)),
     HarmonyFormat(names=("openai", "gpt_oss", "harmony")),
 )
 
@@ -162,9 +151,42 @@ def get_reasoning_format(name: str | None) -> ThinkTagFormat | HarmonyFormat | N
     return _REASONING_BY_NAME.get((name or "").replace("-", "_"))
 
 
+def resolve_tool_format(card: ModelCard) -> ToolFormat | HarmonyFormat | None:
+    """Return the format of the model's tool parser, or None if that parser is not dyn's."""
+    calls = card.output_format.calls
+    if card.tool_parser == DERIVED_PARSER and calls:
+        return ToolFormat((DERIVED_PARSER,), (calls,))
+    return get_tool_format(card.tool_parser)
+
+
 def resolve_reasoning_format(card: ModelCard) -> ThinkTagFormat | HarmonyFormat | None:
-    """Return the model's reasoning format, or None if it has none that dyn can parse."""
+    """Return the format of the model's reasoning parser, or None if that parser is not dyn's."""
+    markup = card.output_format.reasoning
+    if card.reasoning_parser == DERIVED_PARSER and markup:
+        return ThinkTagFormat.from_markup(markup)
     return get_reasoning_format(card.reasoning_parser)
+
+
+def resolve_content_markup(card: ModelCard) -> ContentMarkup | None:
+    """Return the markup around the model's content. Without parsers, the output stays raw."""
+    return card.output_format.content if card.tool_parser or card.reasoning_parser else None
+
+
+def resolve_call_markup(card: ModelCard) -> CallMarkup | None:
+    """Return the one markup in which the model is expected to write calls, if it is known.
+
+    For a parser that is not dyn's, this is the chat template's markup.
+    """
+    tool_format, from_template = resolve_tool_format(card), card.output_format.calls
+    if tool_format and from_template not in tool_format.variants:
+        return tool_format.variants[0]
+    return from_template if card.tool_parser else None
+
+
+def write_example_call(card: ModelCard) -> str | None:
+    """Return a call as the model writes it, or None if the model's format is unknown."""
+    markup = resolve_call_markup(card)
+    return write_example(markup) if markup else None
 
 
 def iter_markup(part: object) -> Iterator[str]:
@@ -177,6 +199,8 @@ def iter_markup(part: object) -> Iterator[str]:
     elif isinstance(part, tuple):
         for item in part:
             yield from iter_markup(item)
+    elif isinstance(part, Struct):
+        yield from iter_markup(astuple(part))
     elif is_dataclass(part):
-        names = {field.name for field in fields(part)} - {"names", "example"}
+        names = {field.name for field in fields(part)} - {"names"}
         yield from iter_markup(tuple(getattr(part, name) for name in sorted(names)))

@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import dataclass
 
+from dyn_cli.processing.parsers.call_writer import ToolCallWriter
+from dyn_cli.processing.parsers.literals import read_literal
 from dyn_cli.processing.parsers.reader import MalformedOutput, Scan, TextReader, TextSink
-from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
-from dyn_cli.processing.parsers.values import load_json
+from dyn_cli.processing.parsers.values import dump_json, load_json
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_BRACKETS = re.compile(r"[\s\w.+,:-]*")
@@ -15,52 +16,41 @@ _CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 @dataclass(frozen=True, slots=True)
-class JsonObjectSyntax:
-    """A call written as `{"name": "f", "arguments": {...}}`, with the keys in any order."""
+class JsonCallKeys:
+    """The keys of a call that is one JSON object, such as `{"name": "f", "arguments": {...}}`."""
 
-    start: str = "{"
+    name: frozenset[str]
+    arguments: frozenset[str]
+    ignored: frozenset[str]
 
-    def scan(self, reader: TextReader, call: ToolCallWriter) -> Scan[None]:
-        arguments, has_unknown_keys = None, False
-        yield from reader.expect("{")
-        while True:
-            key = load_json((yield from _read_value(reader)))
-            yield from reader.expect(":")
-            yield from reader.read_whitespace()
-            if key == "name":
-                call.set_name(load_json((yield from _read_value(reader))))
-            elif key not in ("arguments", "parameters"):
-                has_unknown_keys |= key not in ("id", "type")
-                yield from _read_value(reader)
-            elif call.name and (yield from reader.peek()) == "{":
-                yield from stream_arguments(reader, call)
-                call.trailing_text = yield from _skip_remaining_keys(reader)
-                return
-            else:  # The arguments precede the name, or are not an object, so they cannot stream.
-                arguments = _coerce_to_object((yield from _read_value(reader)))
-            if not (yield from reader.accept(",")):
-                break
-        yield from reader.expect("}")
-        # An unknown key may hold the arguments, and a call without them would be wrong.
-        if not call.name or (has_unknown_keys and arguments is None):
+
+def scan_call_object(reader: TextReader, call: ToolCallWriter, keys: JsonCallKeys) -> Scan[None]:
+    """Read the rest of a call's object after its opening brace, with the keys in any order."""
+    arguments, has_unknown_keys = None, False
+    while True:
+        key = load_json((yield from _read_value(reader)))
+        if not isinstance(key, str):
             raise MalformedOutput
-        call.write(arguments or "{}")
-
-
-@dataclass(frozen=True, slots=True)
-class NameThenJsonSyntax:
-    """A call written as `start`, the unquoted name, and then the arguments as a JSON object."""
-
-    start: str = ""
-    after_name: tuple[str, ...] = ()
-    """Optional markup between the name and the arguments."""
-
-    def scan(self, reader: TextReader, call: ToolCallWriter) -> Scan[None]:
-        yield from reader.expect(self.start)
-        yield from call.read_name(reader)
-        for literal in self.after_name:
-            yield from reader.accept(literal)
-        yield from stream_arguments(reader, call)
+        yield from reader.expect(":")
+        yield from reader.read_whitespace()
+        if key in keys.name:
+            call.set_name(load_json((yield from _read_value(reader))))
+        elif key not in keys.arguments:
+            has_unknown_keys |= key not in keys.ignored
+            yield from _read_value(reader)
+        elif call.name and (yield from reader.peek()) == "{":
+            yield from stream_arguments(reader, call)
+            yield from _skip_remaining_keys(reader)
+            return
+        else:  # The arguments precede the name, or are not an object, so they cannot stream.
+            arguments = _coerce_to_object((yield from _read_value(reader)))
+        if not (yield from reader.accept(",")):
+            break
+    yield from reader.expect("}")
+    # An unknown key may hold the arguments, and a call without them would be wrong.
+    if not call.name or (has_unknown_keys and arguments is None):
+        raise MalformedOutput
+    call.write(arguments or "{}")
 
 
 def stream_arguments(reader: TextReader, call: ToolCallWriter) -> Scan[None]:
@@ -69,8 +59,13 @@ def stream_arguments(reader: TextReader, call: ToolCallWriter) -> Scan[None]:
     The model's spacing is kept, so that the next turn's prompt repeats the same tokens and hits
     the prefix cache.
     """
+    start = reader.mark()
     yield from reader.expect("{")
     written = ["{", (yield from reader.read_whitespace())]
+    if (yield from reader.peek()) == "'":  # Some templates print a Python dict, and teach that.
+        reader.rewind(start)
+        call.write(dump_json((yield from read_literal(reader, quote=""))))
+        return
     if (yield from reader.peek()) not in ('"', "}"):
         raise MalformedOutput
     call.write("".join(written))
@@ -111,12 +106,12 @@ def _coerce_to_object(text: str) -> str:
     return text
 
 
-def _skip_remaining_keys(reader: TextReader) -> Scan[str]:
-    """Consume the rest of a call's object, and return the consumed text if it was not JSON.
+def _skip_remaining_keys(reader: TextReader) -> Scan[None]:
+    """Consume the rest of a call's object, unless it is not JSON.
 
     The name and arguments are complete by now, so an error here does not invalidate the call.
     """
-    reader.start_recording()
+    start = reader.mark()
     try:
         while (yield from reader.accept(",")):
             yield from _read_value(reader)
@@ -124,8 +119,7 @@ def _skip_remaining_keys(reader: TextReader) -> Scan[str]:
             yield from _read_value(reader)
         yield from reader.accept("}")
     except MalformedOutput:
-        return reader.stop_recording()
-    return ""
+        reader.rewind(start)
 
 
 def _stream_nested(reader: TextReader, sink: TextSink, depth: int) -> Scan[None]:

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from dyn_cli.core.output_format import ContentMarkup
 from dyn_cli.core.request import ChatContext, Decoding, Delta, FinishReason
+from dyn_cli.processing.parsers.answer import scan_answer
+from dyn_cli.processing.parsers.call_writer import index_tools
 from dyn_cli.processing.parsers.deltas import DeltaBuilder
+from dyn_cli.processing.parsers.formats import ToolFormat
+from dyn_cli.processing.parsers.openers import list_openers
 from dyn_cli.processing.parsers.reader import Scan, TextReader, TextSink
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.stop_strings import StopStringScanner
-from dyn_cli.processing.parsers.tool_calls import ToolFormat
 
 
 class TextStage(Protocol):
@@ -34,7 +38,8 @@ class OutputParser:
         reasoning: StageFactory | None = None,
         calls: StageFactory | None = None,
     ) -> None:
-        self._output = DeltaBuilder()
+        self.output = DeltaBuilder()
+        """Collects what the stages find. A caller may add what it has parsed itself."""
         self._stops = StopStringScanner(
             decoding.stop, keep_match=decoding.include_stop_str_in_output
         )
@@ -44,9 +49,9 @@ class OutputParser:
         )
         # Build the chain from its end, because each stage needs the next stage's `feed`.
         self._stages: list[TextStage] = []
-        self._feed_chain: TextSink = self._output.add_content
+        self._feed_chain: TextSink = self.output.add_content
         for build_stage in filter(None, reversed(factories)):
-            self._stages.insert(0, build_stage(self._output, self._feed_chain))
+            self._stages.insert(0, build_stage(self.output, self._feed_chain))
             self._feed_chain = self._stages[0].feed
 
     @property
@@ -54,18 +59,23 @@ class OutputParser:
         """Whether there are no stages, so that all text is content and none is held back."""
         return not self._stages
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a stop string has ended the sequence."""
+        return self._stops.stopped is not None
+
     def feed(self, text: str, *, may_stop: bool = True) -> bool:
         """Parse more text, and return whether a stop string has ended the sequence."""
         self._stops.armed = may_stop
         self._feed_chain(text)
-        return self._stops.stopped is not None
+        return self.is_stopped
 
     def take(self, token_ids: list[int], finish: FinishReason | None) -> list[Delta]:
         """End the engine step, and return its deltas in order. `finish` releases all held text."""
         if finish:
             for stage in self._stages:
                 stage.end(cut_off=finish == "length" and not self._stops.stopped)
-        return self._output.take_deltas(token_ids, finish, self._stops.stopped)
+        return self.output.take_deltas(token_ids, finish, self._stops.stopped)
 
 
 def build_output_parser(
@@ -73,23 +83,30 @@ def build_output_parser(
     chat: ChatContext,
     tool_format: ToolFormat | HarmonyFormat | None = None,
     reasoning_format: ThinkTagFormat | HarmonyFormat | None = None,
+    content_markup: ContentMarkup | None = None,
 ) -> OutputParser:
     """Build a parser from dyn's own formats. Calls are parsed only if the chat offers tools."""
-    if not chat.tools:
-        tool_format = None
-    if isinstance(tool_format, HarmonyFormat):  # This one scan finds the reasoning too.
-        return OutputParser(decoding, _make_scan_stage(tool_format.scan, tools=chat.tools))
-    reasoning = None
+    tools = index_tools(chat.tools)
+    if tools and isinstance(tool_format, HarmonyFormat):  # This one scan finds the reasoning too.
+        return OutputParser(decoding, _make_scan_stage(tool_format.scan, tools=tools))
+    variants = tool_format.variants if tools and tool_format else ()
+    reasoning = answer = None
     if isinstance(reasoning_format, HarmonyFormat):
-        reasoning = _make_scan_stage(reasoning_format.scan, tools=())
+        reasoning = _make_scan_stage(reasoning_format.scan, tools={})
     elif reasoning_format:
         reasoning = _make_scan_stage(
             reasoning_format.scan,
             is_open=bool(chat.reasoning_open),
-            call_markers=tool_format.markers if tool_format else (),
+            call_markers=list_openers(variants).tag_markers,
+            may_be_answer=lambda: chat.continues is None and not parser.is_stopped,
         )
-    calls = _make_scan_stage(tool_format.scan, tools=chat.tools) if tool_format else None
-    return OutputParser(decoding, reasoning, calls)
+    if variants or content_markup:
+        content_markup = content_markup or ContentMarkup()
+        answer = _make_scan_stage(
+            scan_answer, variants=variants, content_markup=content_markup, tools=tools
+        )
+    parser: OutputParser = OutputParser(decoding, reasoning, answer)
+    return parser
 
 
 def _make_scan_stage(scan: Callable[..., Scan[None]], **options: object) -> StageFactory:

@@ -2,16 +2,13 @@
 
 A parser is written as a *scan*: a generator that reads through a `TextReader` as if the whole text
 were already there. Each read is a `yield from`, which suspends the scan until enough text has
-arrived. So each character is examined once, and the way the text is chunked cannot change the
-result.
+arrived. So parsing takes linear time, and the way the text is chunked cannot change the result.
 """
 
 import re
-from collections.abc import Callable, Generator
-from functools import cache
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
 from typing import TypeVar
-
-from dyn_cli.processing.parsers.stop_strings import find_partial_match
 
 T = TypeVar("T")
 Scan = Generator[None, None, T]
@@ -32,14 +29,21 @@ class TextReader:
     def __init__(self, start_scan: "Callable[[TextReader], Scan[None]]") -> None:
         self._text = ""
         self._position = 0
-        self._recording: list[str] | None = None
+        self._dropped: list[str] = []  # The consumed text before `_text`, for `rewind`.
+        self._num_dropped = 0
         self._has_ended = False
         self.cut_off = False
-        """Whether the text ended at a token limit, rather than where the model chose to stop."""
+        """Whether the text ended at a token limit, rather than where the model chose to stop.
+
+        A scan sees this become true only after it has tried to read past the end of the text.
+        """
         self._scan = start_scan(self)
 
     def feed(self, text: str) -> None:
         """Append text, and resume the scan."""
+        if self._position:
+            self._dropped.append(self._text[: self._position])
+            self._num_dropped += self._position
         self._text, self._position = self._text[self._position :] + text, 0
         next(self._scan, None)
 
@@ -53,14 +57,24 @@ class TextReader:
         """Whether the text has ended and all of it has been read."""
         return self._has_ended and self._position == len(self._text)
 
-    def start_recording(self) -> None:
-        """Keep a copy of the text read from here on, in case it turns out not to be markup."""
-        self._recording = []
+    def mark(self) -> int:
+        """Return the current position in the whole text, for `rewind` and `get_text_since`."""
+        return self._num_dropped + self._position
 
-    def stop_recording(self) -> str:
-        """Return the text read since `start_recording`."""
-        recording, self._recording = self._recording, None
-        return "".join(recording or ())
+    def rewind(self, mark: int) -> None:
+        """Go back to an earlier position. A scan stays linear only if it rereads little."""
+        restored = []
+        while mark < self._num_dropped:
+            restored.append(self._dropped.pop())
+            self._num_dropped -= len(restored[-1])
+        if restored:
+            self._text = "".join(reversed(restored)) + self._text
+        self._position = mark - self._num_dropped
+
+    def get_text_since(self, mark: int) -> str:
+        end = self.mark()
+        self.rewind(mark)
+        return self._advance_to(end - self._num_dropped)
 
     def peek(self) -> Scan[str]:
         """Return the next character without consuming it, or "" at the end of the text."""
@@ -123,38 +137,55 @@ class TextReader:
             yield
 
     def stream_until(self, markers: tuple[str, ...], sink: TextSink) -> Scan[str | None]:
-        """Stream the text before the first marker to `sink`, then consume and return the marker.
+        """Do as `stream_up_to` does, and then consume the marker."""
+        marker = yield from self.stream_up_to(markers, sink)
+        self._position += len(marker or "")
+        return marker
 
-        Return None if the text ends without a marker. Text that may be the beginning of a marker
-        is held back until more text decides it.
+    def stream_up_to(self, markers: tuple[str, ...], sink: TextSink) -> Scan[str | None]:
+        """Stream the text before the first marker to `sink`, and return the marker.
+
+        Of two markers at one position, the longer wins. Return None if the text ends without a
+        marker. Text that may be the beginning of a marker is held back until more text decides it.
         """
-        pattern = _compile_markers(markers) if markers else None
+        whole, partial, longest = _compile_markers(markers)
         while True:
             safe_end = len(self._text)
             if not self._has_ended:
-                for marker in markers:
-                    start = find_partial_match(self._text, marker)
-                    if start < safe_end:
-                        safe_end = max(start, self._position)
-            found = pattern.search(self._text, self._position) if pattern else None
-            if found and found.start() <= safe_end:
+                held = partial.search(self._text, max(self._position, safe_end - longest))
+                safe_end = held.start() if held else safe_end
+            found = whole.search(self._text, self._position)
+            if found and found.start() < safe_end:
                 sink(self._advance_to(found.start()))
-                return self._advance_to(found.end())
+                return found[0]
             sink(self._advance_to(safe_end))
             if self._has_ended:
                 return None
             yield
 
+    def is_at_end(self) -> Scan[bool]:
+        """Return whether nothing but whitespace is left of the text."""
+        start = self.mark()
+        yield from self.read_whitespace()
+        is_at_end = not (yield from self.peek())
+        self.rewind(start)
+        return is_at_end
+
     def _advance_to(self, end: int) -> str:
         text, self._position = self._text[self._position : end], end
-        if self._recording is not None:
-            self._recording.append(text)
         return text
 
 
-@cache
-def _compile_markers(markers: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, markers)))
+@lru_cache(1024)  # The markers may contain an argument's key, so there is no end to them.
+def _compile_markers(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """Return a pattern for the markers, one for their beginnings, and the longest one's length."""
+
+    def join(texts: Iterable[str]) -> str:
+        return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+    beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+    longest = max(map(len, markers), default=0)
+    return re.compile(join(markers)), re.compile(rf"(?:{join(beginnings)})\Z"), longest
 
 
 class TrimmingSink:

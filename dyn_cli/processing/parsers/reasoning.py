@@ -1,11 +1,12 @@
 """Separates a model's reasoning from the rest of its output."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from dyn_cli.core.output_format import DERIVED_PARSER, CallMarkup, ReasoningMarkup
 from dyn_cli.core.request import ChatContext
+from dyn_cli.processing.parsers.call_writer import Schemas, ToolCallWriter
 from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.json_calls import stream_arguments
 from dyn_cli.processing.parsers.reader import (
@@ -15,9 +16,6 @@ from dyn_cli.processing.parsers.reader import (
     TextSink,
     TrimmingSink,
 )
-from dyn_cli.processing.parsers.tool_calls import ToolCallWriter
-
-_NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,8 +26,15 @@ class ThinkTagFormat:
     """The format's names for `--reasoning-parser`: vLLM's first, then other engines'."""
     open: str
     close: str
+    padding: str = "\n"
+    """The whitespace characters next to the markers that are not part of the text."""
     starts_open: bool = False
     """Whether the model reasons even if neither it nor the prompt wrote the opening tag."""
+
+    @classmethod
+    def from_markup(cls, markup: ReasoningMarkup) -> "ThinkTagFormat":
+        names = (DERIVED_PARSER,)
+        return cls(names=names, open=markup.open, close=markup.close, padding=markup.padding)
 
     def is_open_after_prompt(self, chat: ChatContext, decode_prompt_end: Callable[[], str]) -> bool:
         """Return whether the output begins inside the reasoning block.
@@ -54,23 +59,32 @@ class ThinkTagFormat:
         *,
         is_open: bool,
         call_markers: tuple[str, ...],
+        may_be_answer: Callable[[], bool],
     ) -> Scan[None]:
-        """Write the reasoning to `output`, and pass all other text to `content`."""
+        """Write the reasoning to `output`, and pass all other text to `content`.
+
+        If the prompt opened the block and the model stops without closing it, the model has
+        answered at once. If `may_be_answer` agrees, that text is then repeated as content.
+        """
+        padding = re.compile(f"[{self.padding}]*")
         whitespace = yield from reader.read_whitespace()
-        if (yield from reader.accept_exact(self.open)):
-            is_open, whitespace = True, ""
-        if is_open:
-            reasoning = TrimmingSink(output.add_reasoning, "\n")
-            reasoning(whitespace)
+        is_opened_by_model = yield from reader.accept_exact(self.open)
+        if is_open or is_opened_by_model:
+            reasoning, start = TrimmingSink(output.add_reasoning, self.padding), reader.mark()
+            reasoning("" if is_opened_by_model else whitespace)
             marker = yield from reader.stream_until((self.close, *call_markers), reasoning)
-            if marker and marker != self.close:
+            if not (marker or reader.cut_off or is_opened_by_model) and may_be_answer():
+                content(reader.get_text_since(start))
+            elif marker and marker != self.close:
                 # The model may be thinking about a call, or may be making one without having
                 # closed the block. Hold the text: it is a real call only if no closing tag follows.
                 held = [marker]
                 closed = yield from reader.stream_until((self.close,), held.append)
                 sink = reasoning if closed or reader.cut_off else content
                 sink("".join(held))
-            yield from reader.read_run(_NEWLINES)
+            yield from reader.read_run(padding)
+        elif (yield from reader.accept_exact(self.close)):  # An empty block may lack its opener.
+            yield from reader.read_run(padding)
         else:
             content(whitespace)
         yield from reader.stream_until((), content)
@@ -93,10 +107,14 @@ class HarmonyFormat:
     recipient_pattern: str = r"to=functions\.([^\s<]+)"
     other_markers: tuple[str, ...] = ("<|constrain|>",)
     """Special tokens that the parser ignores, but that must be kept in a header's text."""
-    example: str = (
-        "<|channel|>commentary to=functions.get_weather <|constrain|>json"
-        '<|message|>{"city": "Oslo", "days": 2}'
+    variants: tuple[CallMarkup, ...] = (
+        CallMarkup(
+            start="<|channel|>commentary ",
+            before_arguments="to=functions.$name <|constrain|>json<|message|>",
+            separator=None,
+        ),
     )
+    """The usual way to write a call, for grammars and examples. `scan` reads the others too."""
 
     @property
     def open(self) -> str:
@@ -114,7 +132,7 @@ class HarmonyFormat:
         output: DeltaBuilder,
         content: TextSink,
         *,
-        tools: Sequence[Mapping[str, Any]],
+        tools: Schemas,
     ) -> Scan[None]:
         """Write the reasoning and calls to `output`, and pass all other text to `content`."""
         used_channels: set[str] = set()
@@ -147,12 +165,11 @@ class HarmonyFormat:
         self, reader: TextReader, call: ToolCallWriter, name: str, header: str, content: TextSink
     ) -> Scan[None]:
         """Read the body of a message to a tool. A malformed call's raw text becomes content."""
-        reader.start_recording()
+        start = reader.mark()
         try:
             call.set_name(name)
             yield from stream_arguments(reader, call)
         except MalformedOutput:
             if not (call.has_begun and reader.cut_off and reader.is_exhausted):
-                content(header + reader.stop_recording())
-        reader.stop_recording()
+                content(header + reader.get_text_since(start))
         yield from reader.stream_until(self.message_ends, TrimmingSink(content, trim_start=False))

@@ -3,6 +3,7 @@
 import ast
 import json
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from dyn_cli.processing.parsers.reader import MalformedOutput
@@ -35,6 +36,8 @@ def load_python(source: str) -> Any:
 
     JSON's `true`, `false` and `null` are accepted too, because models mix the two syntaxes.
     """
+    with suppress(MalformedOutput):  # Only JSON has surrogate pairs, and the escape \/.
+        return load_json(source)
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \d.
             syntax = ast.parse(source.strip(), mode="eval")

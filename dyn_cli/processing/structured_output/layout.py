@@ -1,7 +1,7 @@
 """The layout of a constrained output: unconstrained reasoning, then content or tool calls."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.grammar import (
@@ -13,14 +13,15 @@ from dyn_cli.core.grammar import (
     ToolCallConstraint,
 )
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.output_format import CallMarkup, ContentMarkup
 from dyn_cli.core.request import ChatContext
-from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
-from dyn_cli.processing.structured_output.markup import (
-    HERMES_MARKUP,
-    PLAIN_JSON_MARKUP,
-    CallMarkup,
-    get_call_markup,
+from dyn_cli.processing.parsers.formats import (
+    JSON_CALLS,
+    resolve_call_markup,
+    resolve_content_markup,
 )
+from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
+from dyn_cli.processing.structured_output.openers import GrammarOpener, list_grammar_openers
 from dyn_cli.processing.structured_output.parameters import TaggedParameter, find_tagged_parameters
 
 
@@ -43,7 +44,14 @@ class ToolCallLayout:
     constraint: ToolCallConstraint
     markup: CallMarkup
     parameters: Mapping[str, Mapping[str, TaggedParameter]]
-    """Each function's parameters, by name. This is filled only if the markup has tags."""
+    """The parameters of each function whose arguments are written one by one.
+
+    If the markup cannot express a function's schema, a JSON object takes the place of its tags.
+    """
+
+    @property
+    def openers(self) -> list[GrammarOpener]:
+        return list_grammar_openers(self.markup)
 
     @property
     def separator(self) -> str | None:
@@ -58,6 +66,8 @@ class OutputLayout:
     reasoning: ReasoningLayout | None
     content_prefix: str
     """Markup that precedes the content, such as the header of gpt-oss's final channel."""
+    content_markup: ContentMarkup
+    """Markup around the content that the model may also leave out."""
     content: Constraint | None
     """The constraint on the content, or None for free text."""
     calls: ToolCallLayout | None
@@ -92,6 +102,7 @@ def build_output_layout(
     return OutputLayout(
         reasoning=reasoning,
         content_prefix=content_prefix,
+        content_markup=(resolve_content_markup(card) if chat else None) or ContentMarkup(),
         content=structured.content,
         calls=_lay_out_calls(structured.calls, structured, card) if structured.calls else None,
         reserved_markers=reserved_markers,
@@ -115,28 +126,26 @@ def _lay_out_think_tags(
 def _lay_out_calls(
     calls: ToolCallConstraint, structured: StructuredOutputs, card: ModelCard
 ) -> ToolCallLayout:
-    markup = get_call_markup(card.tool_parser, "".join(card.chat_templates.values()))
+    markup = resolve_call_markup(card)
     if markup is None and not calls.required:
-        raise InvalidRequest(
-            "dyn does not know this model's tool-call format, so it can constrain only forced tool "
-            "calls. Force a tool call with tool_choice, or start dyn with a --tool-call-parser "
-            "that dyn itself implements.",
-            structured.param,
-        )
+        raise build_unknown_format_error(structured)
     if isinstance(structured.content, RegexConstraint | EbnfConstraint):
         raise InvalidRequest(
             "A regex or a grammar cannot be combined with tools, because it could also match a "
             "tool call. Send the request without tools, or use a JSON schema.",
             structured.param,
         )
-    markup, parameters = markup or PLAIN_JSON_MARKUP, {}
-    if markup.tags:
+    markup, parameters = markup or JSON_CALLS, {}
+    if markup.arguments:
         found = {name: find_tagged_parameters(schema) for name, schema in calls.schemas.items()}
         parameters = {name: tagged for name, tagged in found.items() if tagged is not None}
-        if len(parameters) < len(found):
-            # Tags cannot express some schema. Hermes' JSON markup can, and it begins with the same
-            # `<tool_call>` marker as both tagged formats.
-            markup, parameters = HERMES_MARKUP, {}
-    if structured.content:  # Only the marker can then distinguish a call from JSON content.
-        markup = replace(markup, is_marker_optional=False)
     return ToolCallLayout(constraint=calls, markup=markup, parameters=parameters)
+
+
+def build_unknown_format_error(structured: StructuredOutputs) -> InvalidRequest:
+    return InvalidRequest(
+        "dyn does not know this model's tool-call format, so it can constrain only forced tool "
+        "calls. Force a tool call with tool_choice, or start dyn with a --chat-template that "
+        "writes tool calls as the model does.",
+        structured.param,
+    )

@@ -26,6 +26,8 @@ def find_reasoning_format(
     markers = postprocessor.get_reasoning_markers()
     if markers:
         return ThinkTagFormat(names=(), open=markers[0], close=markers[1])
+    if card.output_format.reasoning:
+        return ThinkTagFormat.from_markup(card.output_format.reasoning)
     raise InvalidRequest(
         f"{param} cannot be enforced: dyn cannot tell where the reasoning ends for "
         f"--reasoning-parser {card.reasoning_parser}. Start dyn with another reasoning parser, or "

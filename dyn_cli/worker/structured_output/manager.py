@@ -1,20 +1,28 @@
 """Prepares a request that has `structured_outputs`: its grammar, and the parser for its output."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dyn_cli.core.grammar import Grammar
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.grammar import Grammar, StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Decoding, Request
 from dyn_cli.processing.parsers.deltas import OutputStream
+from dyn_cli.processing.parsers.formats import resolve_tool_format
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
-from dyn_cli.processing.structured_output.layout import OutputLayout, build_output_layout
+from dyn_cli.processing.structured_output.layout import (
+    OutputLayout,
+    build_output_layout,
+    build_unknown_format_error,
+)
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
+from dyn_cli.processing.structured_output.strictness import report_unenforced_tools
 from dyn_cli.worker.handles import PostprocessorHandle
 from dyn_cli.worker.reasoning.tracker import find_reasoning_format
+from dyn_cli.worker.structured_output.format_check import reads_example_call
 from dyn_cli.worker.structured_output.grammar_cache import GrammarCache
 from dyn_cli.worker.structured_output.stopping import (
     StoppableOutputStream,
@@ -24,7 +32,7 @@ from dyn_cli.worker.structured_output.stopping import (
 from dyn_cli.worker.vocabulary import LazyVocabulary
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StructuredOutputManager:
     """Turns a request's constraints into a grammar for the engine and a matching output stream."""
 
@@ -32,11 +40,22 @@ class StructuredOutputManager:
     postprocessor: PostprocessorHandle
     vocabulary: LazyVocabulary
     grammars: GrammarCache
+    _is_call_format_known: bool | None = field(default=None, init=False)
 
     async def begin(self, request: Request) -> tuple[Request, OutputStream]:
         """Return the request with its compiled grammar, and the stream that parses its output."""
-        layout, padding = await self.lay_out(request), await self._choose_padding(request)
-        grammar = await self._compile(layout, request, padding)
+        structured = request.structured_outputs
+        assert structured
+        try:
+            await self._check_call_format(structured)
+            layout, padding = await self.lay_out(request), await self._choose_padding(request)
+            grammar = await self._compile(layout, request, padding)
+        except InvalidRequest as error:
+            if not structured.is_optional:
+                raise
+            report_unenforced_tools(error)
+            request = replace(request, structured_outputs=None)
+            return request, self.postprocessor.begin(request)
         chat, sampling = request.chat, request.sampling
         if chat and layout.reasoning:
             chat = replace(chat, reasoning_open=layout.reasoning.is_open)
@@ -65,6 +84,18 @@ class StructuredOutputManager:
         """Return the grammar for only the part of the output that follows the reasoning."""
         layout = dataclasses.replace(await self.lay_out(request), reasoning=None)
         return await self._compile(layout, request, await self._choose_padding(request))
+
+    async def _check_call_format(self, structured: StructuredOutputs) -> None:
+        """Raise `InvalidRequest` if the model may write optional calls in unknown markup."""
+        if not structured.calls or structured.calls.required or resolve_tool_format(self.card):
+            return
+        if self._is_call_format_known is None:
+            vocabulary = await self.vocabulary.load(structured.param)
+            self._is_call_format_known = reads_example_call(
+                self.postprocessor, self.card, vocabulary
+            )
+        if not self._is_call_format_known:
+            raise build_unknown_format_error(structured)
 
     async def _compile(self, layout: OutputLayout, request: Request, padding: str) -> Grammar:
         assert request.structured_outputs

@@ -18,6 +18,7 @@ from dyn_cli.core.request import (
 )
 from dyn_cli.processing.parsers import formats
 from dyn_cli.processing.parsers.deltas import OutputStream
+from dyn_cli.processing.parsers.writing import write_example
 from dyn_cli.processing.postprocessor import default_postprocessor
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 from dyn_cli.worker.migration import ResumedOutputStream, build_resumed_request
@@ -54,7 +55,8 @@ def test_a_sequence_can_migrate_after_any_token(card, tool_format):
     postprocessor = default_postprocessor(
         replace(card, tool_parser=tool_format.names[0], reasoning_parser="qwen3")
     )
-    text = f"<think>雪?</think>STOP HE🦊{tool_format.example.replace('Oslo', '雪🦊')} STOP HERE not"
+    call = write_example(tool_format.variants[0]).replace("Oslo", "雪🦊")
+    text = f"<think>雪?</think>STOP HE🦊{call} STOP HERE not"
     token_ids = load_tokenizer(card).encode(text).ids
     steps = run_to_end(postprocessor.begin(REQUEST), token_ids)
     assert join_steps(steps).tool_calls

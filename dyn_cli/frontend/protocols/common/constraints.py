@@ -21,6 +21,7 @@ from dyn_cli.core.grammar import (
 )
 from dyn_cli.frontend.protocols.common.chat import FunctionTool
 from dyn_cli.frontend.validation import Json, check_integer_sizes, exceeds_depth
+from dyn_cli.processing.structured_output.strictness import report_unenforced_tools
 
 JsonSchema = Json | bool | str
 """A JSON schema, or its text."""
@@ -132,24 +133,37 @@ def build_structured_outputs(
     """
     allowed_tools = _select_tools(tools, tool_choice)
     output_format = _select_format(fields, output_format)
-    calls = None
-    needs_grammar = output_format or tool_choice.forces_call or tool_choice.names
+    is_optional = not (output_format or tool_choice.forces_call or tool_choice.names)
     is_strict = strict_level != "auto" or any(tool.is_strict for tool in allowed_tools)
-    if allowed_tools and (needs_grammar or is_strict):
-        calls = _build_call_constraint(allowed_tools, tool_choice, parallel_calls, strict_level)
+    if is_optional and not (allowed_tools and is_strict):
+        return None
+    param, content, calls = "tools", None, None
     if output_format and not tool_choice.forces_call:  # a forced call leaves no room for text
         param, content = output_format.path, output_format.constraint
-    elif calls:
-        param, content = "tools", None
-    else:
+    try:
+        if allowed_tools:
+            calls = _build_call_constraint(allowed_tools, tool_choice, parallel_calls, strict_level)
+        _check_size((content, calls), param)
+    except InvalidRequest as error:
+        if not is_optional:
+            raise
+        report_unenforced_tools(error)
         return None
-    size = len(msgspec.msgpack.encode((content, calls)))
+    return StructuredOutputs(
+        content=content,
+        calls=calls,
+        backend=_select_backend(fields),
+        param=param,
+        is_optional=is_optional,
+    )
+
+
+def _check_size(constraints: object, param: str) -> None:
+    size = len(msgspec.msgpack.encode(constraints))
     if size > _MAX_CONSTRAINT_BYTES:
         raise InvalidRequest(
             f"{param} has {size} bytes to enforce, and the limit is {_MAX_CONSTRAINT_BYTES}.", param
         )
-    backend = _select_backend(fields)
-    return StructuredOutputs(content=content, calls=calls, backend=backend, param=param)
 
 
 def _select_tools(tools: Sequence[FunctionTool], choice: ToolChoice) -> Sequence[FunctionTool]:

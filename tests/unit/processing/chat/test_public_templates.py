@@ -129,7 +129,7 @@ def test_a_continued_message_renders_as_in_transformers(reference, name):
 @every_template
 def test_formats_are_detected(name):
     support = get_support(name)
-    assert (support.tool_parser, support.reasoning_parser) == FORMATS[name]
+    assert (support.format.tool_parser, support.format.reasoning_parser) == FORMATS[name]
     assert not support.template_problem
 
 

@@ -23,7 +23,7 @@ def test_a_request_with_tools_uses_the_tool_use_template(card):
     card = replace(card, chat_templates=templates)
     assert render(card) == "plain Hi"
     assert "get_weather" in render(card, tools=[WEATHER])
-    assert inspect_model_support(card).tool_parser == "hermes"
+    assert inspect_model_support(card).format.tool_parser == "hermes"
 
 
 def test_a_requests_own_template_replaces_the_models(card):
@@ -81,8 +81,8 @@ def test_a_continued_message_may_repeat_the_templates_own_words(card):
 def test_a_template_that_only_asks_for_hermes_calls_gets_that_parser(card):
     instructions = '{% if tools %}Write <tool_call>{"name": ..., "arguments": ...}{% endif %}'
     source = instructions + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    assert inspect_model_support(with_template(card, source)).tool_parser == "hermes"
-    assert inspect_model_support(card).tool_parser is None
+    assert inspect_model_support(with_template(card, source)).format.tool_parser == "hermes"
+    assert inspect_model_support(card).format.tool_parser is None
 
 
 def test_the_developer_role_becomes_system_if_the_template_rejects_it(card):

@@ -12,7 +12,9 @@ from tests.support.parsing import TIME_CALL, TWO_CALLS, WEATHER_CALL, get_harnes
         ("qwen3", "Hi", "<think>\nHm.\n</think>\n\nYes.", ("Hm.", "Yes.")),
         ("qwen3", "Hi", "Write <think> tags.", ("", "Write <think> tags.")),
         ("qwen3", "Hi<think>\n", "Hm.</think>Yes.", ("Hm.", "Yes.")),
-        ("qwen3", "Hi<think>\n", "Never done", ("Never done", "")),
+        ("qwen3", "Hi<think>\n", "Good morning!", ("Good morning!", "Good morning!")),
+        ("deepseek_r1", "Hi", "Good morning!", ("Good morning!", "Good morning!")),
+        ("qwen3", "Hi", "<think>Never done", ("Never done", "")),
         ("deepseek-r1", "Hi", "Hm.</think>Yes.", ("Hm.", "Yes.")),
         ("deepseek_r1", "Hi<think>\n\n</think>\n\n", "Yes.", ("", "Yes.")),
         (
@@ -27,6 +29,13 @@ from tests.support.parsing import TIME_CALL, TWO_CALLS, WEATHER_CALL, get_harnes
 def test_reasoning_is_separated_from_content(name, prompt, text, expected):
     parsed = get_harness(None, name).parse(text, prompt=prompt)
     assert (parsed.reasoning, parsed.content) == expected
+
+
+def test_reasoning_that_a_limit_or_a_stop_string_cuts_is_not_the_answer():
+    harness, options = get_harness(None, "qwen3"), {"prompt": "<think>\n"}
+    assert summarize(harness.parse("Hm", finish="length", **options)) == ("Hm", "", [], "length")
+    stopped = harness.parse("Hm END", stop=("END",), stop_in_reasoning=True, **options)
+    assert summarize(stopped) == ("Hm ", "", [], "stop")
 
 
 def test_with_thinking_off_calls_are_not_reasoning():

@@ -4,9 +4,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_tool_format
+from dyn_cli.processing.parsers.writing import write_example
 from tests.support.chats import calls_of, hermes, tool
 from tests.support.models import copy_model, read_card
 from tests.support.parsing import (
+    ONE_CALL,
     TIME_CALL,
     TWO_CALLS,
     WEATHER_CALL,
@@ -21,8 +23,13 @@ every_format = pytest.mark.parametrize("name", TOOL_NAMES)
 
 @every_format
 def test_a_single_call_is_parsed(name):
-    parsed = get_harness(name).parse(get_tool_format(name).example)
+    parsed = get_harness(name).parse(ONE_CALL[name])
     assert summarize(parsed) == ("", "", [WEATHER_CALL], "tool_calls")
+
+
+@every_format
+def test_the_example_that_users_see_is_what_the_model_writes(name):
+    assert write_example(get_tool_format(name).variants[0]) == ONE_CALL[name]
 
 
 @every_format
@@ -43,19 +50,19 @@ def test_ordinary_text_is_unchanged(name, text):
 
 @pytest.mark.parametrize("name", [name for name in TOOL_NAMES if name != "openai"])
 def test_without_tools_nothing_is_a_call(name):
-    text = get_tool_format(name).example
+    text = ONE_CALL[name]
     assert summarize(get_harness(name).parse(text, tools=())) == ("", text, [], "stop")
 
 
-@pytest.mark.parametrize("name", [name for name in TOOL_NAMES if name != "pythonic"])
+@every_format
 def test_a_long_argument_streams_as_it_comes(name):
-    text = get_tool_format(name).example.replace("Oslo", "word " * 50)
+    text = ONE_CALL[name].replace("Oslo", "word " * 50)
     assert sum(bool(delta.tool_calls) for delta in get_harness(name).stream(text)) > 50
 
 
 @every_format
 def test_a_call_cut_by_the_limit_ends_with_length(name):
-    text = get_tool_format(name).example
+    text = ONE_CALL[name]
     parsed = get_harness(name).parse(text[: text.index("days")], finish="length")
     assert (parsed.finish, parsed.content) == ("length", "")
     assert parsed.tool_calls[0].arguments.startswith('{"city": "Oslo"')
@@ -63,7 +70,7 @@ def test_a_call_cut_by_the_limit_ends_with_length(name):
 
 @every_format
 def test_a_call_that_the_model_abandons_comes_back_as_content(name):
-    text = get_tool_format(name).example.partition("slo")[0]
+    text = ONE_CALL[name].partition("slo")[0]
     parsed = get_harness(name).parse(text)
     assert (parsed.content, parsed.finish) == (text, "stop")
 
@@ -148,7 +155,7 @@ def test_text_after_a_complete_call_is_kept():
 
 
 def test_a_value_that_the_model_leaves_unclosed_ends_at_the_next_tag():
-    text = get_tool_format("qwen3_coder").example.replace("</parameter>\n", "")
+    text = ONE_CALL["qwen3_coder"].replace("</parameter>\n", "")
     assert summarize(get_harness("qwen3_coder").parse(text)) == (
         "",
         "",

@@ -15,15 +15,16 @@ from dyn_cli.core.grammar import (
     StructuredOutputs,
     ToolCallConstraint,
 )
+from dyn_cli.core.output_format import OutputFormat
 from dyn_cli.core.request import ChatContext, Delta, ToolCallDelta, join_deltas
-from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_reasoning_format
+from dyn_cli.processing.parsers.formats import TOOL_FORMATS, get_reasoning_format, get_tool_format
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
 from dyn_cli.processing.structured_output.layout import build_output_layout
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
 from tests.support.chats import calls_of, hermes
 from tests.support.grammars import CompiledGrammar, make_json_constraint
-from tests.support.parsing import WEATHER_CALL, list_in_order
+from tests.support.parsing import ONE_CALL, WEATHER_CALL, list_in_order
 
 every_library = pytest.mark.parametrize("library", GRAMMAR_BACKENDS)
 every_format = pytest.mark.parametrize(
@@ -59,9 +60,9 @@ class LayoutHarness:
     """One output layout, with its compiled grammar and its parser."""
 
     def __init__(
-        self, card, library, tools=None, reasoning=None, prompt="", template="", **constraints
+        self, card, library, tools=None, reasoning=None, prompt="", markup=None, **constraints
     ):
-        card = replace(card, tool_parser=tools, chat_templates={"default": template})
+        card = replace(card, tool_parser=tools, output_format=OutputFormat(calls=markup))
         structured = StructuredOutputs(param="p", **constraints)
         self.layout = build_output_layout(
             structured, card, ChatContext(), get_reasoning_format(reasoning), prompt
@@ -97,9 +98,7 @@ def build_harness(card, library, tool_format, **constraints):
 @pytest.mark.parametrize("required", [False, True])
 def test_the_grammar_allows_a_formats_usual_call(card, library, tool_format, required):
     harness = build_harness(card, library, tool_format, calls=allow_calls(required=required))
-    text = tool_format.example
-    if tool_format.names[0] == "pythonic":
-        text = f"[{json.dumps({'name': WEATHER_CALL[0], 'arguments': WEATHER_CALL[1]})}]"
+    text = ONE_CALL[tool_format.names[0]]
     output = harness.parse_allowed(text)
     assert (calls_of(output), output.content, output.finish) == ([WEATHER_CALL], "", "tool_calls")
     assert not harness.grammar.admits(text.replace("2", "two"))
@@ -124,7 +123,7 @@ def test_random_output_that_the_grammar_allows_parses_as_valid(
 ):
     harness, random = build_harness(card, library, tool_format, **constraints), Random(0)
     texts = {harness.grammar.walk(random, limit=400) for _ in range(16)} - {None}
-    assert texts or harness.layout.calls.markup.tags  # Random output rarely closes a tag.
+    assert texts or harness.layout.calls.markup.arguments  # Random output rarely closes a tag.
     for output in map(harness.parse, texts):
         for function, arguments in calls_of(output):
             jsonschema.validate(arguments, SCHEMAS[function])
@@ -243,14 +242,17 @@ class TestToolCalls:
             }
         }
         harness = LayoutHarness(card, library, "glm45", calls=allow_calls(schemas=either))
-        assert calls_of(harness.parse_allowed(hermes("f", b=2))) == [("f", {"b": 2})]
+        assert calls_of(harness.parse_allowed('<tool_call>f{"b": 2}</tool_call>')) == [
+            ("f", {"b": 2})
+        ]
 
     def test_a_tool_that_is_not_strict_takes_any_json_object(self, card, library):
         harness = LayoutHarness(card, library, "hermes", calls=replace(allow_calls(), lax=("get",)))
         assert calls_of(harness.parse_allowed(hermes("get", unit=1))) == [("get", {"unit": 1})]
 
     def test_the_template_decides_which_of_mistrals_markups_applies(self, card, library):
-        harness = LayoutHarness(card, library, "mistral", template="[ARGS]", calls=allow_calls())
+        markup = get_tool_format("mistral").variants[-1]
+        harness = LayoutHarness(card, library, "mistral", markup=markup, calls=allow_calls())
         output = harness.parse_allowed('[TOOL_CALLS]get[ARGS]{"unit": "C"}' * 2)
         assert calls_of(output) == [("get", {"unit": "C"})] * 2
 
