@@ -7,13 +7,15 @@ import itertools
 import json
 import os.path
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from random import Random
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.output_format import OutputFormat
 from dyn_cli.core.request import ChatContext, Request, Sampling, join_deltas
@@ -33,7 +35,13 @@ _STOP_TOKEN = re.compile(
     re.VERBOSE,
 )
 _SPECIAL_TOKENS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
-_THINKING = {"enable_thinking": True, "thinking": True}
+_VARIABLES = {
+    **_SPECIAL_TOKENS,
+    "enable_thinking": True,
+    "thinking": True,
+    "functions": "[]",
+    "datetime": "Today",
+}
 _PARAMETERS = {
     "search.web-v2": {"query": "string", "limit": "integer", "safe": "boolean", "sites": "array"},
     "edit_file": {"path": "string", "text": "string", "ratio": "number", "range": "object"},
@@ -54,7 +62,7 @@ class Reply(NamedTuple):
 def _build_tool(name: str, types: dict[str, str]) -> dict[str, Any]:
     details: dict[str, dict[str, Any]] = {
         "array": {"items": {"type": "string"}},
-        "object": {"properties": {"line": {"type": "integer", "description": "A line."}}},
+        "object": {"additionalProperties": {"type": "integer"}},
     }
     properties = {
         key: {"type": kind, "description": "A value.", **details.get(kind, {})}
@@ -116,6 +124,7 @@ class TemplateReader:
             output_format=self.detected.markup,
         )
         self._source = source
+        self._render_with_dyn = renderer.tool_template.compiled
         # Each character is a token, so a step may end anywhere.
         self._postprocessor = ParsingPostprocessor(
             self.card, lambda ids: "".join(map(chr, ids)), {}
@@ -180,19 +189,16 @@ class TemplateReader:
                     return f"{text!r} gave {found}, not {expected}"
         return None
 
-    def _render(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
-        try:
-            (text,), _ = render_jinja_template(
-                [messages],
-                TOOLS,
-                chat_template=self._source,
-                **_SPECIAL_TOKENS,
-                **_THINKING,
-                **options,
-            )
-        except Exception:  # A template is a program, and can fail in any way.
-            return ""
-        return str(text)
+    def _render(
+        self, messages: list[dict[str, Any]], *, add_generation_prompt: bool = False
+    ) -> str:
+        variables = {"tools": TOOLS, "add_generation_prompt": add_generation_prompt, **_VARIABLES}
+        with suppress(Exception):  # A template is a program, and can fail in any way.
+            (text,), _ = render_jinja_template([messages], chat_template=self._source, **variables)
+            return str(text)
+        with suppress(InvalidRequest):  # transformers' sandbox lets no template modify a list.
+            return self._render_with_dyn({"messages": messages, **variables})
+        return ""
 
 
 def _is_match(found: Reply | None, expected: Reply) -> bool:

@@ -16,7 +16,8 @@ ADDED = ["<think>", "</think>", "<arg_key>", "</arg_value>"]
 EOS = 256
 
 
-def _build_tokenizer():
+@functools.cache
+def _build_tokenizer(more_special=()):
     level = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {character: n for n, character in enumerate(sorted(level.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
@@ -24,37 +25,45 @@ def _build_tokenizer():
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens(ADDED)
+    tokenizer.add_special_tokens([token for token in more_special if token not in ADDED])
     return tokenizer
 
 
-def _build_transformers_tokenizer():
-    import transformers
+@functools.cache
+def _build_vocabulary(more_special=()):
+    tokenizer = _build_tokenizer(more_special)
 
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=_build_tokenizer())
+    def load_transformers_tokenizer():
+        import transformers
+
+        copy = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=copy)
+
+    return GrammarVocabulary(
+        size=tokenizer.get_vocab_size(),
+        eos_token_ids=(EOS,),
+        load_tokenizer_json=tokenizer.to_str,
+        load_transformers_tokenizer=load_transformers_tokenizer,
+    )
 
 
 TOKENIZER = _build_tokenizer()
-BYTE_VOCABULARY = GrammarVocabulary(
-    size=TOKENIZER.get_vocab_size(),
-    eos_token_ids=(EOS,),
-    load_tokenizer_json=TOKENIZER.to_str,
-    load_transformers_tokenizer=_build_transformers_tokenizer,
-)
+BYTE_VOCABULARY = _build_vocabulary()
 # Random output favours closing punctuation, so that it ends, and two letters, so that keys repeat.
-_PREFERRED_TOKENS = {*TOKENIZER.encode('""",,}]:ab\\01-.').ids, *range(EOS, BYTE_VOCABULARY.size)}
+_PREFERRED_TOKENS = set(TOKENIZER.encode('""",,}]:ab\\01-.').ids)
 
 
 @functools.cache
-def get_library(name):
-    return load_library(name, BYTE_VOCABULARY)
+def get_library(name, more_special=()):
+    return load_library(name, _build_vocabulary(more_special))
 
 
 @functools.cache
-def _unpack_mask(mask):
+def _unpack_mask(mask, size):
     """Return a mask's token ids, and the preferred ones among them. Few masks are distinct."""
     bits = int.from_bytes(mask, "little")
-    allowed = [n for n in range(BYTE_VOCABULARY.size) if bits >> n & 1]
-    return allowed, [n for n in allowed if n in _PREFERRED_TOKENS]
+    allowed = [n for n in range(size) if bits >> n & 1]
+    return allowed, [n for n in allowed if n in _PREFERRED_TOKENS or n >= EOS]
 
 
 def make_json_constraint(schema):
@@ -64,9 +73,12 @@ def make_json_constraint(schema):
 class CompiledGrammar:
     """A rule compiled by one library. Raises `InvalidRequest` if a worker would reject the rule."""
 
-    def __init__(self, name, rule):
-        self._library = get_library(name)
-        self._source = compile_grammar(self._library, rule, BYTE_VOCABULARY)
+    def __init__(self, name, rule, more_special=()):
+        """`more_special` is a tuple of further special tokens for the vocabulary."""
+        self._library = get_library(name, more_special)
+        self._tokenizer = _build_tokenizer(more_special)
+        self._vocabulary = _build_vocabulary(more_special)
+        self._source = compile_grammar(self._library, rule, self._vocabulary)
 
     @classmethod
     def if_accepted(cls, name, rule):
@@ -79,21 +91,21 @@ class CompiledGrammar:
     def admits(self, text):
         """Return whether the text is a complete match."""
         matcher = self._library.compile(self._source)
-        return all(map(matcher.accept, TOKENIZER.encode(text).ids)) and matcher.is_finished
+        return all(map(matcher.accept, self._tokenizer.encode(text).ids)) and matcher.is_finished
 
     def walk(self, random, limit=200):
         """Return a random complete output, or None if it did not end within `limit` tokens."""
         matcher, ids = self._library.compile(self._source), []
         for _ in range(limit):
             try:
-                mask = compute_token_mask(matcher, BYTE_VOCABULARY)
+                mask = compute_token_mask(matcher, self._vocabulary)
             except EngineError:  # a dead end gives the client an error, not invalid output
                 return None
-            allowed, preferred = _unpack_mask(bytes(mask))
+            allowed, preferred = _unpack_mask(bytes(mask), self._vocabulary.size)
             likely = [n for n in preferred if n <= EOS or random.random() < 0.2]
             token_id = random.choice(likely if likely and random.random() < 0.8 else allowed)
             if token_id == EOS:
-                return TOKENIZER.decode(ids, skip_special_tokens=False)
+                return self._tokenizer.decode(ids, skip_special_tokens=False)
             assert matcher.accept(token_id)
             ids.append(token_id)
         return None

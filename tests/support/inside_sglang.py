@@ -12,6 +12,7 @@ from dyn_cli.backends.sglang.sampling import convert_output
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity
 from dyn_cli.core.request import Sampling
+from tests.support.inside_any_engine import parse_with_backend
 
 
 def list_flags():
@@ -83,3 +84,7 @@ def list_request_fields():
         }
         for api, kind in kinds.items()
     }
+
+
+def parse_with_each_card(cards, text):
+    return parse_with_backend(BACKEND, cards, text)

@@ -24,6 +24,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig, TierCapacity
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling, join_calls, join_deltas
+from tests.support.inside_any_engine import parse_with_backend
 
 
 def list_flags():
@@ -121,3 +122,7 @@ def list_request_fields():
         }
         for api, kind in kinds.items()
     }
+
+
+def parse_with_each_card(cards, text):
+    return parse_with_backend(BACKEND, cards, text)

@@ -33,6 +33,18 @@ def copy_model(folder, **changes):
     return folder
 
 
+def copy_model_with_tokens(folder, special_tokens):
+    """Copy the model's small files, with more special tokens in its vocabulary."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(model_dir() / "tokenizer.json"))
+    tokenizer.add_special_tokens(special_tokens)
+    added = tokenizer.get_added_tokens_decoder()
+    decoder = {n: {"content": token.content, "special": True} for n, token in added.items()}
+    config = {"vocab_size": tokenizer.get_vocab_size()}
+    copy_model(folder, config=config, tokenizer_config={"added_tokens_decoder": decoder})
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def read_card(folder, **options):
     return read_model_card(names=["model"], model_dir=folder, tokenizer_dir=folder, **options)
 

@@ -41,15 +41,12 @@ def _format_report(result: dict[str, Any]) -> list[str]:
         lines += [f"  both     {shared}", f"  earlier  {earlier}", f"  later    {later}", ""]
     best = max(result["ranks"], key=lambda rank: rank["cached_tokens"])
     holder = f", on {best['worker']}" if best["cached_tokens"] else ""
+    lost = comparison["lost_tokens"]
     rows = [
         ("Earlier prompt", comparison["earlier_tokens"], ""),
         ("Later prompt", comparison["later_tokens"], ""),
         ("Shared", comparison["shared_tokens"], ""),
-        (
-            "Lost",
-            comparison["lost_tokens"],
-            ", which are prefilled again" * bool(comparison["lost_tokens"]),
-        ),
+        ("Lost", lost, ", which are prefilled again" if lost else ""),
         ("Cached now", best["cached_tokens"], f" of the later prompt{holder}"),
     ]
     width = max(len(f"{count:,}") for _, count, _ in rows)

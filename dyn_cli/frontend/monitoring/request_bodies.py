@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from dyn_cli.config.http import ApiSettings
+from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.protocols.anthropic.request import parse_messages_request
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
@@ -53,6 +54,12 @@ async def parse_body(
     api: ApiHandler, http: HttpContext, api_name: ApiName, body: Json
 ) -> GenerationRequest:
     """Parse `body` as the route of `api_name` would."""
+    if api_name == "responses" and body.get("previous_response_id"):
+        raise InvalidRequest(
+            "/dyn/explain does not look up previous_response_id. Send the whole conversation as "
+            "input, as GET /v1/responses/ID/input_items lists it.",
+            "previous_response_id",
+        )
     _, request = await api.parse(http, _PARSERS[api_name], body)
     return request
 

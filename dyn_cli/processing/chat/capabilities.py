@@ -222,7 +222,8 @@ def _probe_tool_turns(prober: TemplateProber) -> None:
     prober.apply_first_fix(test, {"needs_content_in_reasoning": True})
 
     # Some templates keep this text only in a conversation's first message with calls.
-    content_and_call = [*make_tool_turn(["Other."]), *make_tool_turn(content="PROBE_REMARK")]
+    earlier_turn = [*make_tool_turn(["Other."]), make_message("assistant", "Yes.")]
+    content_and_call = [*earlier_turn, *make_tool_turn(content="PROBE_REMARK")]
     prober.apply_first_fix(
         prober.make_test(content_and_call, "PROBE_REMARK", "PROBE_VALUE", tools=PROBE_TOOLS),
         {"needs_call_text_as_reasoning": True},
@@ -266,10 +267,8 @@ def _probe_missing_results(prober: TemplateProber) -> None:
     messages = [question, unanswered, *make_tool_turn()]
 
     def labels_result_rightly(**changes: Any) -> bool:
-        after_last_call = prober.render(messages, PROBE_TOOLS, **changes).partition("PROBE_VALUE")[
-            2
-        ]
-        return function["name"] not in after_last_call
+        text = prober.render(messages, PROBE_TOOLS, **changes)
+        return function["name"] not in text.partition("PROBE_VALUE")[2]
 
     prober.apply_first_fix(labels_result_rightly, {"needs_every_result": True})
 

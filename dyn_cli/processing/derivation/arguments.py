@@ -55,7 +55,7 @@ def derive_arguments(render: RenderCall) -> ArgumentMarkup:
         raise UnknownLayout  # Nothing would tell where one argument ends and the next begins.
 
     # What a call without arguments shares with this one belongs to the call.
-    without_arguments = render({}).rpartition("$name")[2]
+    without_arguments = render({}).split("$name", lead.count("$name"))[-1]
     after_name, ending = after_name.removesuffix(before_key), ending.removeprefix(closer)
     call_opener = find_common_prefix(after_name, without_arguments)
     without_arguments = without_arguments.removeprefix(call_opener)

@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass
 
 from dyn_cli.processing.parsers.call_writer import ToolCallWriter
-from dyn_cli.processing.parsers.literals import read_literal
+from dyn_cli.processing.parsers.literals import read_literal, read_scalar
 from dyn_cli.processing.parsers.reader import MalformedOutput, Scan, TextReader, TextSink
 from dyn_cli.processing.parsers.values import dump_json, load_json
 
-_SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_BRACKETS = re.compile(r"[\s\w.+,:-]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
@@ -84,7 +83,7 @@ def stream_value(reader: TextReader, sink: TextSink) -> Scan[None]:
     if (yield from reader.peek()) in ("{", "[", '"'):
         yield from _stream_nested(reader, sink, depth=0)
     else:
-        yield from reader.stream_run(_SCALAR, sink)
+        sink((yield from read_scalar(reader)))
 
 
 def _read_value(reader: TextReader) -> Scan[str]:

@@ -30,10 +30,7 @@ def read_literal(reader: TextReader, quote: str) -> Scan[Any]:
     `quote` is the model's own quotation mark, or "". A format that has one leaves keys unquoted.
     """
     yield from reader.read_whitespace()
-    start = reader.mark()
-    scalar = _SCALAR.match((yield from reader.read_run(_WORD)))
-    source = [scalar[0] if scalar else ""]
-    reader.rewind(start + len(source[0]))  # Some templates put nothing before the next key.
+    source = [(yield from read_scalar(reader))]
     depth = 0
     while depth or not any(source):
         delimiter = yield from reader.peek()
@@ -55,6 +52,15 @@ def read_literal(reader: TextReader, quote: str) -> Scan[Any]:
                 run = _BARE_KEY.sub(lambda key: f"{dump_json(key[1])}:", run)
             source.append(run)
     return load_python("".join(source))
+
+
+def read_scalar(reader: TextReader) -> Scan[str]:
+    """Consume and return a number or a keyword, or return "" if none comes next."""
+    start = reader.mark()
+    found = _SCALAR.match((yield from reader.read_run(_WORD)))
+    scalar = found[0] if found else ""
+    reader.rewind(start + len(scalar))  # Some formats put nothing before the next key.
+    return scalar
 
 
 def read_escape(reader: TextReader) -> Scan[str]:

@@ -23,7 +23,7 @@ _ATOM = re.compile(
     \$(?:name|key|id|index)
     | <[^<>\s$]+> | \[/?[A-Z][A-Z_ ]+\]     # a whole tag
     | </?[\w|\uff5c][^\s<>$="]*             # the beginning of a tag that has attributes
-    | \"{3} | '{3} | \w+ | \s+ | .
+    | </ | \"{3} | '{3} | \w+ | \s+ | .
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -38,6 +38,11 @@ def split_atoms(markup: str) -> Atoms:
 def compile_markup(markup: str) -> Atoms:
     """Return the atoms that the output must have in order to match `markup`."""
     return tuple(atom for atom in split_atoms(markup) if not atom.isspace())
+
+
+def fill_name(atoms: Atoms, name: str) -> Atoms:
+    """Return `atoms` with a function's name in place of `$name`."""
+    return tuple(name if atom == "$name" else atom for atom in atoms)
 
 
 def is_tag(atom: str) -> bool:
@@ -81,7 +86,7 @@ def match_markup(reader: TextReader, atoms: Atoms) -> Scan[str | None]:
     start, name = reader.mark(), ""
     for position, atom in enumerate(atoms):
         text = yield from _read_atom(reader, atoms, position)
-        if not text or (atom == "$name" and name and text != name):
+        if not _is_whole(text, atom) or (atom == "$name" and name and text != name):
             reader.rewind(start)
             return None
         if atom == "$name":
@@ -104,12 +109,17 @@ def skip_markup(reader: TextReader, atoms: Atoms) -> Scan[Atoms]:
     for position, atom in enumerate(atoms):
         if is_in_step or is_tag(atom):
             start = reader.mark()
-            is_in_step = bool((yield from _read_atom(reader, atoms, position)))
+            text = yield from _read_atom(reader, atoms, position)
+            is_in_step = _is_whole(text, atom)
             if is_in_step:
                 found.append(atom)
-            else:
+            elif not text:  # An atom that the token limit cuts is consumed, but does not count.
                 reader.rewind(start)
     return tuple(found)
+
+
+def _is_whole(text: str, atom: str) -> bool:
+    return text == atom or bool(text and atom in _PLACEHOLDERS)
 
 
 def _read_atom(reader: TextReader, atoms: Atoms, position: int) -> Scan[str]:
@@ -117,8 +127,12 @@ def _read_atom(reader: TextReader, atoms: Atoms, position: int) -> Scan[str]:
     yield from reader.read_whitespace()
     atom = atoms[position]
     if atom not in _PLACEHOLDERS:
-        return atom if (yield from reader.accept_exact(atom)) else ""
+        start = reader.mark()
+        yield from reader.accept_exact(atom)
+        return atom[: reader.mark() - start]
     text = yield from reader.read_run(_PLACEHOLDERS[atom])
+    if text.startswith("/"):  # Where tags are named after functions, this is a closing tag.
+        return ""
     following = atoms[position + 1] if position + 1 < len(atoms) else " "
     if following in text:  # In `$name:$index`, the name has swallowed the colon and the index.
         text, _, rest = text.rpartition(following)

@@ -16,6 +16,7 @@ from dyn_cli.processing.parsers.markup import (
     Atoms,
     accept_markup,
     compile_markup,
+    fill_name,
     find_marker,
     get_leading_space,
     get_trailing_space,
@@ -87,7 +88,8 @@ class TaggedArgumentsParser:
         self._arguments = markup.arguments
         self._is_at_next_call = is_at_next_call
         self._schema = ValueSchema.from_root(call.schema)
-        self._call_closer = compile_markup(markup.arguments.end + markup.after_arguments)
+        closer = compile_markup(markup.arguments.end + markup.after_arguments)
+        self._call_closer = fill_name(closer, call.name)
 
     def scan(self) -> Scan[None]:
         """Read up to the call's `after_arguments`, or raise `MalformedOutput`."""
@@ -229,15 +231,13 @@ class TaggedArgumentsParser:
             return is_marked or is_likely or self._is_expected(following.key)
         yield from accept_markup(reader, compile_markup(markup.separator))
         found = yield from skip_markup(reader, self._call_closer)
-        if (yield from self._is_after_call(found)):
+        if (yield from self._is_after_call(found, is_likely=is_likely and bool(found))):
             return True
         if not found:
             return False
         # The model either left out part of the closing markup, or is quoting it. In the second
         # case, the value's real closer is still to come.
-        return is_likely or bool(
-            closer and not (yield from reader.stream_up_to((closer,), _discard))
-        )
+        return bool(closer and not (yield from reader.stream_up_to((closer,), _discard)))
 
     def _is_after_unclosed_value(self) -> Scan[bool]:
         """Return whether the model has left out a value's closer. This moves the reader."""
@@ -249,7 +249,7 @@ class TaggedArgumentsParser:
             return False
         return (yield from self._is_after_call(()))
 
-    def _is_after_call(self, closer_found: Atoms) -> Scan[bool]:
+    def _is_after_call(self, closer_found: Atoms, *, is_likely: bool = False) -> Scan[bool]:
         """Return whether the call has clearly ended, given how much of its closer was found."""
         is_whole = closer_found == self._call_closer and has_tag(closer_found)
         if is_whole and (len(closer_found) > 1 or not self._markup.end):
@@ -257,7 +257,9 @@ class TaggedArgumentsParser:
         if (yield from self._is_at_next_call()):
             return True
         end_found = yield from skip_markup(self._reader, compile_markup(self._markup.end))
-        return has_tag(end_found) or (yield from self._reader.is_at_end())
+        if has_tag(end_found) or (is_likely and (end_found or not self._markup.end)):
+            return True
+        return (yield from self._reader.is_at_end())
 
     def _is_expected(self, key: str) -> bool:
         keys = self._schema.keys
@@ -268,7 +270,8 @@ class TaggedArgumentsParser:
         start = self._reader.mark()
         found = yield from skip_markup(self._reader, atoms)
         self._reader.rewind(start)
-        return bool(found) or not atoms
+        # At the token limit, the beginning of a closer may as well be that of another argument.
+        return found == atoms or (bool(found) and not self._reader.cut_off)
 
 
 def _narrow_types(schema: ValueSchema, markup: ValueMarkup) -> set[str]:

@@ -11,6 +11,7 @@ from dyn_cli.processing.parsers.json_calls import scan_call_object, stream_argum
 from dyn_cli.processing.parsers.markup import (
     accept_markup,
     compile_markup,
+    fill_name,
     has_tag,
     match_markup,
     skip_markup,
@@ -84,7 +85,8 @@ class CallListParser:
                     result.malformed_text = reader.get_text_since(start.mark)
                 return result
             result.has_calls = True
-            result.has_closing_tag |= has_tag((yield from skip_markup(reader, start.opener.closer)))
+            closer_found = yield from skip_markup(reader, fill_name(start.opener.closer, call.name))
+            result.has_closing_tag |= has_tag(closer_found)
             start = yield from self._match_next_call(markup, is_in_marked_list=is_marked_list)
         end, before_separator = compile_markup(markup.end), reader.mark()
         yield from accept_markup(reader, compile_markup(markup.separator or ""))

@@ -20,4 +20,7 @@ def test_the_transformers_backend_passes_dyn_verify(tmp_path):
 
     results = verify(tmp_path, "transformers")
     assert results.keys() == {"pass", "skipped"}
-    assert results["skipped"] == {"lora", "rank_pinning", "speculation_metrics"}
+    assert results["skipped"] == {
+        *("lora", "rank_pinning", "speculation_metrics"),
+        *("thinking_token_budget", "include_reasoning"),
+    }

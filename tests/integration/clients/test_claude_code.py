@@ -45,27 +45,27 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def events(folder):
-    """What Claude Code prints during one turn that follows the rules."""
-    options = "--allowedTools Read,Write --max-turns 8 --output-format stream-json --verbose"
-    command = f"claude -p '{TASK}' {options} --include-partial-messages"
+def messages(folder):
+    """The assistant's messages in Claude Code's transcript of one turn that follows the rules."""
+    command = f"claude -p '{TASK}' --allowedTools Read,Write --max-turns 8"
     flags = ("--reply-script", folder / "replies.json")
     process = run_agent(folder, command, *flags, clients=find_agent_clients())
-    assert process.returncode == 0, process.stdout[-3000:] + process.stderr
-    return [json.loads(line) for line in process.stdout.splitlines()]
+    assert (process.returncode, process.stdout) == (0, "Copied.\n"), process.stderr
+    (transcript,) = (folder / "home/.claude/projects").glob("*/*.jsonl")
+    entries = map(json.loads, transcript.read_text().splitlines())
+    return [entry["message"] for entry in entries if entry["type"] == "assistant"]
 
 
-def test_a_turn_survives_hidden_thinking_an_image_and_a_deferred_tool(events, folder):
-    blocks = [b for e in events if e["type"] == "assistant" for b in e["message"]["content"]]
+def test_a_turn_survives_hidden_thinking_an_image_and_a_deferred_tool(messages, folder):
+    blocks = [block for message in messages for block in message["content"]]
     calls = [block["name"] for block in blocks if block["type"] == "tool_use"]
     assert calls == ["Read", "Write", "Read", "ToolSearch", "CronList"]
     assert {block["thinking"] for block in blocks if block["type"] == "thinking"} == {""}
-    assert (events[-1]["result"], (folder / "work/copy.txt").read_text()) == ("Copied.", "Milk.")
+    assert (folder / "work/copy.txt").read_text() == "Milk."
 
 
-def test_each_request_finds_the_prompt_before_it_cached(events):
-    streamed = [event["event"] for event in events if event["type"] == "stream_event"]
-    usages = [event["usage"] for event in streamed if event["type"] == "message_delta"]
+def test_each_request_finds_the_prompt_before_it_cached(messages):
+    usages = list({message["id"]: message["usage"] for message in messages}.values())
     cached = [usage["cache_read_input_tokens"] for usage in usages]
     prompts = [usage["input_tokens"] + usage["cache_read_input_tokens"] for usage in usages]
     assert len(usages) == len(RULES)

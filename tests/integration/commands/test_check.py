@@ -46,7 +46,9 @@ def test_a_parser_that_changes_an_argument_is_reported(run_check):
 
 @pytest.mark.slow
 def test_a_tokenizer_config_that_contradicts_tokenizer_json_is_reported(tmp_path):
-    directory = copy_model(tmp_path, tokenizer_config={"additional_special_tokens": ["weather in"]})
+    directory = copy_model(
+        tmp_path, tokenizer_config={"additional_special_tokens": ["AI assistant"]}
+    )
     result = run_dyn("check", directory, "--backend", "sim")
     assert result.returncode == 1
     assert "same     preprocessor: plain text" in result.stdout

@@ -26,7 +26,9 @@ def plugins(tmp_path, monkeypatch):
 def test_sim_passes_behind_an_api_key(model):
     results = verify(model, "sim", *FAST_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
     assert results.keys() == {"pass", "inert", "skipped"}
-    assert results["skipped"] == {"lora", "speculation_metrics"}
+    assert results["skipped"] == {
+        *("lora", "speculation_metrics", "bad_words", "thinking_token_budget", "include_reasoning")
+    }
 
 
 def test_a_short_context_and_a_token_cap_fail_no_check(model):

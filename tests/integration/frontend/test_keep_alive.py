@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import socket
+import threading
 
 import anthropic
 import httpx
@@ -21,6 +22,8 @@ from tests.support.server import HELLO
 INTERVAL_S = 0.02
 REPLY = script("red blue")
 REJECTED_MAX_TOKENS = 13
+GATED_MAX_TOKENS = 2  # Each step of such a request waits for `STEPS_ALLOWED`.
+STEPS_ALLOWED = threading.Semaphore(0)
 
 
 def start_slow_engine(launch):
@@ -31,7 +34,12 @@ def start_slow_engine(launch):
     async def generate_slowly(request):
         async with contextlib.aclosing(generate(request)) as outputs:
             async for output in outputs:
-                await asyncio.sleep(4 * INTERVAL_S)
+                if request.sampling.max_tokens == GATED_MAX_TOKENS:
+                    await asyncio.to_thread(STEPS_ALLOWED.acquire, timeout=30)
+                else:
+                    # The frontend's timer shares this event loop, so it ticks at least as often.
+                    for _ in range(12):
+                        await asyncio.sleep(INTERVAL_S / 2)
                 if request.sampling.max_tokens == REJECTED_MAX_TOKENS:
                     raise InvalidRequest("The engine rejects this.")
                 yield output
@@ -55,16 +63,24 @@ def server(card):
         ("/v1/completions", {"prompt": "Hi"}, "^: keep-alive\n\n"),
         ("/v1/responses", {"input": "Hi"}, "^: keep-alive\n\n"),
         ("/v1/messages", {"messages": HELLO}, '^event: ping\ndata: {"type":"ping"}\n\n'),
-        ("/invocations", {"prompt": "Hi"}, "^ +{"),
+        ("/invocations", {"prompt": "Hi"}, "^ +$"),
     ],
 )
 def test_keep_alives_come_before_the_first_token_and_between_tokens(
     server, route, body, keep_alive
 ):
-    text = server.http.post(route, json={**body, **REPLY, "stream": True}).text
-    before, between, _ = re.split('"red"|" blue"', text, maxsplit=2)
-    assert re.search(keep_alive, before, re.MULTILINE)
-    assert re.search(keep_alive, between, re.MULTILINE)
+    limit = {"max_output_tokens" if "input" in body else "max_tokens": GATED_MAX_TOKENS}
+    text, num_allowed = "", 0
+    with server.http.stream(
+        "POST", route, json={**body, **limit, **REPLY, "stream": True}
+    ) as stream:
+        for piece in stream.iter_text():
+            text += piece
+            gaps = re.split('"red"|" blue"', text, maxsplit=2)[:2]
+            if num_allowed < len(gaps) and re.search(keep_alive, gaps[num_allowed], re.MULTILINE):
+                num_allowed += 1
+                STEPS_ALLOWED.release()
+    assert (num_allowed, '" blue"' in text) == (2, True)
 
 
 def test_json_lines_stay_valid(server):

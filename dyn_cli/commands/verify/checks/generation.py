@@ -17,6 +17,7 @@ _SHORT_QUESTION = "What is the capital of France? Answer in one word."
 # More than any engine's own default for max_tokens: SGLang's is 128, and TensorRT-LLM's is 32.
 _LONG_RESPONSE_TOKENS = 136
 _MIN_ABORT_WAIT_S = 2
+_MAX_TOKENS_FOR_BUDGET_OF_4 = 24  # with the opening markup, and the end of a character
 _MAX_ABORT_WAIT_S = 30
 
 
@@ -103,6 +104,27 @@ async def check_skip_special_tokens(client: ConformanceClient) -> None:
     expect_equal(response.text.strip(), expected.strip(), "text with special tokens")
 
 
+async def check_truncate_prompt_tokens(client: ConformanceClient) -> None:
+    prompt = await client.tokenize(f"Here are some numbers: {COUNTING_PROMPT}")
+    response = await client.complete(prompt, truncate_prompt_tokens=8)
+    expect_equal(response.body["usage"]["prompt_tokens"], 8, "prompt_tokens")
+    expect_equal(response.token_ids, (await client.complete(prompt[-8:])).token_ids, "tokens")
+
+
+async def check_thinking_token_budget(client: ConformanceClient) -> None:
+    await _require_reasoning(client)
+    response = await client.chat(_SHORT_QUESTION, thinking_token_budget=4, max_tokens=48)
+    num_tokens = response.body["usage"]["completion_tokens_details"]["reasoning_tokens"]
+    expect(num_tokens <= _MAX_TOKENS_FOR_BUDGET_OF_4, f"the model reasoned for {num_tokens} tokens")
+    expect(response.choice["message"]["content"], "no answer followed the reasoning")
+
+
+async def check_include_reasoning(client: ConformanceClient) -> None:
+    await _require_reasoning(client)
+    response = await client.chat(_SHORT_QUESTION, include_reasoning=False, max_tokens=32)
+    expect(not response.choice["message"].get("reasoning"), "the response has the reasoning")
+
+
 async def check_ignore_eos(client: ConformanceClient) -> None:
     length = await _measure_natural_length(client) + 4
     response = await client.chat(_SHORT_QUESTION, ignore_eos=True, max_tokens=length)
@@ -187,6 +209,11 @@ async def check_abort(client: ConformanceClient) -> None:
     expect(has_stopped, "the engine kept generating after the client disconnected")
     active_requests = sum(rank["active_requests"] for rank in await client.fetch_ranks())
     expect_equal(active_requests, 0, "the router's count of active requests")
+
+
+async def _require_reasoning(client: ConformanceClient) -> None:
+    message = (await client.chat(_SHORT_QUESTION, max_tokens=32)).choice["message"]
+    skip_unless(message.get("reasoning") and not message["content"], "the model does not reason")
 
 
 async def _pick_stop_string(client: ConformanceClient) -> tuple[str, str]:

@@ -60,6 +60,24 @@ async def check_logit_bias(client: ConformanceClient) -> None:
     expect_equal(response.token_ids, [token_id] * 4, "tokens with a bias of 100")
 
 
+async def check_allowed_token_ids(client: ConformanceClient) -> None:
+    allowed = (await client.tokenize(_REPETITIVE_PROMPT))[-3:]
+    response = await client.complete(max_tokens=4, allowed_token_ids=allowed)
+    is_within = len(response.token_ids) == 4 and {*response.token_ids} <= {*allowed}
+    expect(is_within, f"the tokens {response.token_ids} are not four of {allowed}")
+
+
+async def check_bad_words(client: ConformanceClient) -> None:
+    """Check that the model avoids the word that it would otherwise begin with."""
+    usual = await client.complete(_REPETITIVE_PROMPT, max_tokens=1)
+    word = usual.text.strip()
+    skip_unless(word.isalpha(), "the model's first token is not a word")
+    bare, spaced = await client.tokenize(word), await client.tokenize(f" {word}")
+    skip_unless(len(bare) == len(spaced), "the model's first word is not a single token")
+    response = await client.complete(_REPETITIVE_PROMPT, max_tokens=1, bad_words=[word])
+    expect(response.token_ids != usual.token_ids, f"the model wrote the bad word {word!r}")
+
+
 async def check_logprobs(client: ConformanceClient) -> None:
     """Check that logprobs are plausible, and are those from before the temperature is applied."""
     response = await client.complete(logprobs=3)

@@ -66,7 +66,7 @@ class _ThinkingConfig(Struct):
     """The `thinking` field."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: Literal["summarized", "updates", "titles", "omitted"] | None = None
+    display: Literal["summarized", "updates", "titles", "highlights", "omitted"] | None = None
     """dyn cannot shorten the thinking, so every value but `omitted` shows all of it."""
     budget_tokens: ThinkingBudget | None = None
     block_binding: Json | None = None

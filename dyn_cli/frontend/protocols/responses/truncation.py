@@ -8,9 +8,10 @@ grows.
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import accumulate
 
-from msgspec import json
-
 from dyn_cli.frontend.protocols.responses.conversation import InputItem
+
+_TEXT_KEYS = {"content", "text", "arguments", "input", "output"}
+_CHARS_PER_PART = 8  # for the template's markup
 
 
 async def truncate_conversation(
@@ -21,8 +22,8 @@ async def truncate_conversation(
     """Return the longest shortened conversation that `fits`, or else the shortest one."""
     if await fits(items):
         return items
-    # At four bytes of text for each token, cuts are an eighth of the context apart.
-    cuts = _select_cuts(items, spacing_bytes=context_length // 2)
+    # At four characters of text for each token, cuts are an eighth of the context apart.
+    cuts = _select_cuts(items, spacing_chars=context_length // 2)
     if not cuts:
         return items
     low, high = 0, len(cuts) - 1
@@ -35,19 +36,31 @@ async def truncate_conversation(
     return _drop_before(items, cuts[low])
 
 
-def _select_cuts(items: Sequence[InputItem], spacing_bytes: int) -> list[int]:
-    """Return possible cuts that are `spacing_bytes` apart, and all those after the last of them."""
-    offsets = list(accumulate((len(json.encode(item.fields)) for item in items), initial=0))
+def _select_cuts(items: Sequence[InputItem], spacing_chars: int) -> list[int]:
+    """Return possible cuts that are `spacing_chars` apart, and all those after the last of them."""
+    offsets = list(accumulate((_count_text(item.fields) for item in items), initial=0))
     spaced: list[int] = []
     rest: list[int] = []
-    next_offset = spacing_bytes
+    next_offset = spacing_chars
     for cut in _find_cuts(items):
         if offsets[cut] >= next_offset:
             spaced.append(cut)
-            rest, next_offset = [], offsets[cut] + spacing_bytes
+            rest, next_offset = [], offsets[cut] + spacing_chars
         else:
             rest.append(cut)
     return spaced + rest
+
+
+def _count_text(value: object) -> int:
+    """Return about how many characters an item, or a part of one, adds to the prompt."""
+    match value:
+        case dict():
+            return _CHARS_PER_PART + sum(
+                _count_text(value[key]) for key in _TEXT_KEYS & value.keys()
+            )
+        case list():
+            return sum(map(_count_text, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _find_cuts(items: Sequence[InputItem]) -> Iterator[int]:

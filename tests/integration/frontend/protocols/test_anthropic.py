@@ -165,11 +165,6 @@ def test_the_client_can_list_models(client):
             "invalid_request_error",
             "dyn runs no tools itself",
         ),
-        (
-            {"tools": TOOLS, "tool_choice": {"type": "any"}, "stop_sequences": ["a"]},
-            "invalid_request_error",
-            "^stop_sequences",
-        ),
     ],
 )
 def test_errors_have_anthropics_format(ask, fields, kind, message):

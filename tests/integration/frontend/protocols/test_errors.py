@@ -20,7 +20,6 @@ BASES = {
 FUNCTION = {"type": "function", **WEATHER["function"]}
 NAMESPACE = {"type": "namespace", "name": "sky", "tools": [FUNCTION]}
 TOOL = {"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}
-REGEX = {"grammar": {"type": "regex", "value": "a"}}
 BROKEN = '<tool_call>\n{"name": "get_weather", "arguments": {"city": Oslo}}\n</tool_call>'
 
 
@@ -42,7 +41,7 @@ def read_error(server, route, **fields):
         (RESPONSES, {"response_format": {"type": "json_object"}}, "Use text.format"),
         (RESPONSES, {"text": {"format": {"type": "xml"}}}, "text.format.type"),
         (RESPONSES, {"tools": [FUNCTION | {"parameters": "x"}]}, "tools[0].parameters"),
-        (RESPONSES, {"tools": [FUNCTION, {"type": "web_search"}]}, "tools[1] is of type 'web_s"),
+        (RESPONSES, {"tools": [FUNCTION, {"type": "telepathy"}]}, "tools[1] is of type 'telep"),
         (RESPONSES, {"tools": [WEATHER]}, "tools[0], of type function, needs a name beside"),
         (RESPONSES, {"input": [{"type": "function_call_output"}]}, "needs a call_id"),
         (MESSAGES, {"stop": ["x"]}, "Use stop_sequences"),
@@ -54,7 +53,6 @@ def read_error(server, route, **fields):
         (MESSAGES, {"tool_choice": "required"}, "The object's fields are type, name"),
         (MESSAGES, {"messages": [say("tool", "x")]}, "Use one of 'assistant', 'system', 'user'"),
         (CHAT, {"functions": [WEATHER["function"]]}, "Use tools"),
-        (CHAT, {"tools": [WEATHER], "tool_choice": "required", "stop": "a"}, "that tool_choice"),
         (
             CHAT,
             {"messages": [say("user", [{"type": "input_text", "text": "Hi"}])]},
@@ -64,8 +62,6 @@ def read_error(server, route, **fields):
         (CHAT, {"parameters": {"max_new_tokens": 1}}, "Use fields at the top level"),
         (LMI, {"parameters": {"ignore_eos_token": 1}}, "ignore_eos_token: Expected bool"),
         (LMI, {"parameters": {"max_new_tokens": 9999}}, "max_new_tokens is 9999"),
-        (LMI, {"parameters": REGEX | {"stop_sequences": ["a"]}}, "that grammar asks for"),
-        (LMI, {"parameters": REGEX | {"stop_sequences": ["a"]}}, "Remove stop_sequences"),
         (LMI, {"max_new_tokens": 1}, "Use parameters.max_new_tokens"),
         (LMI, {"parameters": {"stream": True}}, "Use stream beside inputs"),
         (LMI, {"parameters": {"min_new_tokens": 50, "max_new_tokens": 5}}, "min_new_tokens"),

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tensorrt_llm.llmapi import reasoning_parser
 
 from dyn_cli.backends.trtllm import BACKEND
-from dyn_cli.core.errors import ConfigError, InvalidRequest
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.processing import Chat, Text
 from dyn_cli.core.request import ChatContext, Request, Sampling, join_deltas
 from dyn_cli.processing.preprocessor import default_preprocessor
@@ -39,12 +39,12 @@ def test_the_preprocessor_agrees_with_dyns(model, source, template):
     assert processor.token_ids == default_preprocessor(card).encode(source).token_ids
 
 
-def test_tools_reach_the_template_and_bad_history_is_rejected(model):
+def test_tools_reach_the_template_and_a_malformed_call_does_not_end_the_conversation(model):
     processor = BACKEND.preprocessor(read_card(model, chat_template=TOOL_TEMPLATE))
     prompt = processor.encode(Chat(messages=HISTORY, tools=[CLOCK]))
     assert "Does get_time." in processor.decode(prompt.token_ids)
-    with pytest.raises(InvalidRequest, match="TensorRT-LLM rejects this chat"):
-        processor.encode(Chat(messages=[say("assistant", "", tool_calls=[call("get_time", "{")])]))
+    malformed = say("assistant", "", tool_calls=[call("get_time", "{oops")])
+    assert "{oops" in processor.decode(processor.encode(Chat(messages=[malformed])).token_ids)
 
 
 def test_the_tokenizer_mode_names_a_custom_tokenizer(card):

@@ -143,7 +143,12 @@ def test_results_are_matched_to_calls(given, expected):
 )
 def test_texts_keep_their_order(messages):
     for name in get_renderers():
-        assert is_in_order(render(name, messages), "alpha", "beta", "gamma"), name
+        prompt = render(name, messages)
+        # Gemma 4's own template puts the text beside calls after their results.
+        is_moved = "gemma-4" in name and "tool_calls" in messages[1]
+        assert is_in_order(
+            prompt, *(["beta", "alpha"] if is_moved else ["alpha", "beta"]), "gamma"
+        ), name
 
 
 def test_a_history_that_the_template_takes_is_not_reshaped():

@@ -60,6 +60,8 @@ class Sampler:
         self._counts = Counter(prompt[max(params.prompt_ignore_length or 0, 0) :])
         self._generated = 0
         bias = params.embedding_bias
+        if bias is not None:
+            bias = bias - bias[-1]  # only the differences count, and most tokens have none
         self._bias = {} if bias is None else {int(n): float(bias[n]) for n in bias.nonzero()[0]}
 
     def draw(self, logits):
