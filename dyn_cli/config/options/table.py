@@ -105,7 +105,7 @@ _PROCESSING = (
     Option("tool-call-parser", "NAME", default="auto", aliases=("tool-parser",),
            scope="pool", commands=_SERVE | _WORKER | _CHECK, common=True,
            help="The format in which the model writes tool calls, such as hermes. auto detects the "
-                "format, and none turns tool calling off."),
+                "format or derives it from the chat template, and none turns tool calling off."),
     Option("reasoning-parser", "NAME", default="auto",
            scope="pool", commands=_SERVE | _WORKER | _CHECK, common=True,
            help="The format in which the model writes its reasoning, such as qwen3. auto detects "
