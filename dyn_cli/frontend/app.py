@@ -72,7 +72,7 @@ def _build_routes(
 ) -> list[Route]:
     openai, anthropic = OpenAIRoutes(api), AnthropicRoutes(api)
     responses = ResponsesRoutes(api, response_store)
-    lmi, monitoring = LmiRoutes(api), MonitoringRoutes(api, status)
+    lmi, monitoring = LmiRoutes(api), MonitoringRoutes(responses, status)
     route = middleware.build_route
     anthropic_route = partial(route, render_error=render_anthropic_error)
     lmi_route = partial(route, render_error=render_payload_error)
@@ -81,6 +81,7 @@ def _build_routes(
         route("POST", "/v1/completions", openai.create_completion),
         route("POST", "/v1/responses", responses.create_response),
         route("POST", "/v1/responses/input_tokens", responses.count_input_tokens),
+        route("POST", "/v1/responses/compact", responses.reject_compaction),
         route("GET", "/v1/responses/{id}", responses.get_response),
         route("DELETE", "/v1/responses/{id}", responses.delete_response),
         route("GET", "/v1/responses/{id}/input_items", responses.list_input_items),

@@ -158,7 +158,8 @@ class _LarkBuilder:
     def _find_special_tokens(self, text: str) -> dict[str, int]:
         """Return the id of each special token that occurs in `text`, keyed by the token's text."""
         tokenizer = self._tokenizer
-        token_ids = tokenizer.tokenize_str(text, parse_special=True)
+        # `parse_special` looks for angle brackets, and so splits a token that has some inside it.
+        token_ids = tokenizer.tokenize_str(text, parse_special=True) + tokenizer.tokenize_str(text)
         return {
             tokenizer.decode_str([token_id]): token_id
             for token_id in token_ids

@@ -18,7 +18,7 @@ from dyn_cli.processing.chat.template import TemplateRejection, compile_template
 from dyn_cli.processing.derivation.declared import UnsupportedDeclaration, convert_declaration
 from dyn_cli.processing.derivation.selection import (
     DetectedFormat,
-    describe_declared,
+    accept_declared_format,
     detect_format,
 )
 from dyn_cli.processing.model_files import read_config, read_tokenizer_config
@@ -71,7 +71,9 @@ def inspect_model_support(card: ModelCard) -> ModelSupport:
             raise ConfigError("the model has no chat template")
         _check_template_runs(default)
     except ConfigError as error:
-        return replace(support, template_problem=str(error), format=describe_declared(declared))
+        return replace(
+            support, template_problem=str(error), format=accept_declared_format(declared)
+        )
     return replace(
         support,
         format=detect_format(renderer, for_tools, stop_tokens, declared),

@@ -6,8 +6,7 @@ from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.protocols.anthropic.request import parse_messages_request
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.openai.request import parse_chat_request, parse_completion_request
-from dyn_cli.frontend.protocols.responses.request import parse_responses_request
-from tests.support.chats import API_SETTINGS
+from tests.support.chats import API_SETTINGS, parse_unstored_response
 from tests.support.engines import SGLANG, VLLM
 from tests.support.server import HELLO
 
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.engine
 APIS = {
     "chat": (parse_chat_request, {"messages": HELLO}),
     "completions": (parse_completion_request, {"prompt": "Hi"}),
-    "responses": (parse_responses_request, {"input": "Hi"}),
+    "responses": (parse_unstored_response, {"input": "Hi"}),
     "messages": (parse_messages_request, {"messages": HELLO}),
 }
 

@@ -5,6 +5,7 @@ import json
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.openai.request import parse_tokenize_request
+from dyn_cli.frontend.protocols.responses.request import parse_responses_request, read_input
 
 # Hermes' tool-call format, with a thinking block that `enable_thinking: false` closes at once.
 TOOL_TEMPLATE = """\
@@ -66,3 +67,8 @@ API_SETTINGS = resolve_settings([], {}).api
 def parse_chat(**fields):
     """Return the `Chat` that the frontend makes of a chat completion request with these fields."""
     return parse_tokenize_request(fields, FieldValidator(strict=True), API_SETTINGS)[1]
+
+
+def parse_unstored_response(fields, validator, settings):
+    """Parse a body of /v1/responses that refers to no stored response."""
+    return parse_responses_request(fields, validator, settings, read_input(fields)[1])

@@ -37,7 +37,8 @@ class BodyChange:
         """The index of the first character that differs, if a text has changed."""
         if self.kind != "text_changed":
             return None
-        return len(os.path.commonprefix([self.earlier, self.later]))  # noqa: RUF071 (not paths)
+        texts = [_get_first_text(self.earlier) or "", _get_first_text(self.later) or ""]
+        return len(os.path.commonprefix(texts))  # noqa: RUF071 (not paths)
 
 
 def list_changes(earlier: Json, later: Json) -> list[BodyChange]:
@@ -87,7 +88,19 @@ def _compare(earlier: Any, later: Any, path: JsonPath) -> Iterator[BodyChange]:
                 "keys_reordered" if is_reordered else "text_changed", path, earlier, later
             )
     elif type(earlier) is not type(later) or earlier != later:
-        yield BodyChange("value_changed", path, earlier, later)
+        old, new = _get_first_text(earlier), _get_first_text(later)
+        is_other_text = old is not None and new is not None and old != new
+        yield BodyChange("text_changed" if is_other_text else "value_changed", path, earlier, later)
+
+
+def _get_first_text(content: object) -> str | None:
+    """Return a string, or the string that it becomes in a list of content parts or of messages."""
+    match content:
+        case str(text) | [{"text": str(text)}, *_]:
+            return text
+        case [{"content": inner}, *_]:
+            return _get_first_text(inner)
+    return None
 
 
 def _compare_objects(earlier: Json, later: Json, path: JsonPath) -> Iterator[BodyChange]:

@@ -159,7 +159,9 @@ async def _find_change(
 def _describe_change(change: BodyChange, earlier_body: Json, later_body: Json) -> _Cause:
     place = _name_place(earlier_body if change.kind == "removed" else later_body, change.path)
     match change.kind:
-        case "text_changed" if max(len(change.earlier), len(change.later)) > _CONTEXT_CHARS:
+        case "text_changed" if (
+            max(len(str(change.earlier)), len(str(change.later))) > _CONTEXT_CHARS
+        ):
             summary = f"{place} changes at character {change.character}."
         case "text_changed" | "value_changed":
             summary = f"{place} changes from {_show(change.earlier)} to {_show(change.later)}."

@@ -11,7 +11,8 @@ from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.monitoring.cache_miss import TokenizedBody, compare_requests
 from dyn_cli.frontend.monitoring.request_bodies import ApiName, detect_api, parse_body
-from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
+from dyn_cli.frontend.protocols.common.handler import build_request_context
+from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.dispatcher import compute_root_hash, filter_targets
 from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
@@ -32,8 +33,9 @@ class _BodyPair(Struct, forbid_unknown_fields=True):
 class RequestExplainer:
     """Answers one /dyn/explain request, without generating anything or reserving any load."""
 
-    def __init__(self, api: ApiHandler, http: HttpContext, routing_policy: str) -> None:
-        self._api = api
+    def __init__(self, responses: ResponsesRoutes, http: HttpContext, routing_policy: str) -> None:
+        self._responses = responses
+        self._api = responses.api
         self._http = http
         self._routing_policy = routing_policy
 
@@ -74,7 +76,7 @@ class RequestExplainer:
     async def _build_sequence(
         self, api_name: ApiName, body: Json
     ) -> tuple[ServedModel, Request, RoutingPin]:
-        request = await parse_body(self._api, self._http, api_name, body)
+        request = await parse_body(self._responses, self._http, api_name, body)
         check_counts(request, self._api.service.limits)
         if len(request.sources) > 1:
             raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")

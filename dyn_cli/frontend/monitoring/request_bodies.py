@@ -4,14 +4,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from dyn_cli.config.http import ApiSettings
-from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.protocols.anthropic.request import parse_messages_request
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
-from dyn_cli.frontend.protocols.common.handler import ApiHandler
 from dyn_cli.frontend.protocols.lmi.request import parse_lmi_request, read_payload
 from dyn_cli.frontend.protocols.openai.request import parse_chat_request, parse_completion_request
-from dyn_cli.frontend.protocols.responses.request import parse_responses_request
+from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.request import GenerationRequest
 from dyn_cli.frontend.validation import Json
 
@@ -51,16 +49,12 @@ def detect_api(body: Json) -> ApiName | None:
 
 
 async def parse_body(
-    api: ApiHandler, http: HttpContext, api_name: ApiName, body: Json
+    responses: ResponsesRoutes, http: HttpContext, api_name: ApiName, body: Json
 ) -> GenerationRequest:
     """Parse `body` as the route of `api_name` would."""
-    if api_name == "responses" and body.get("previous_response_id"):
-        raise InvalidRequest(
-            "/dyn/explain does not look up previous_response_id. Send the whole conversation as "
-            "input, as GET /v1/responses/ID/input_items lists it.",
-            "previous_response_id",
-        )
-    _, request = await api.parse(http, _PARSERS[api_name], body)
+    if api_name == "responses":
+        return (await responses.parse(http, body))[1]
+    _, request = await responses.api.parse(http, _PARSERS[api_name], body)
     return request
 
 
@@ -79,7 +73,6 @@ _PARSERS: dict[
 ] = {
     "chat": parse_chat_request,
     "completions": parse_completion_request,
-    "responses": parse_responses_request,
     "messages": parse_messages_request,
     "invocations": _parse_invocation,
 }

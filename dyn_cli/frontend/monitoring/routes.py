@@ -7,18 +7,19 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.monitoring.explain import RequestExplainer
 from dyn_cli.frontend.monitoring.status import StatusCollector
-from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 
 
 @dataclass(frozen=True, slots=True)
 class MonitoringRoutes:
     """The handlers that report on the server and generate nothing."""
 
-    api: ApiHandler
+    responses: ResponsesRoutes
+    """/dyn/explain reads stored conversations as the Responses API does."""
     status: StatusCollector
 
     async def check_health(self, http: HttpContext) -> None:
-        self.api.service.registry.check_health()
+        self.responses.api.service.registry.check_health()
         await http.respond({"status": "ready"})
 
     async def check_liveness(self, http: HttpContext) -> None:
@@ -31,5 +32,5 @@ class MonitoringRoutes:
         await http.respond(await self.status.collect_status())
 
     async def explain(self, http: HttpContext) -> None:
-        explainer = RequestExplainer(self.api, http, self.status.routing_policy)
+        explainer = RequestExplainer(self.responses, http, self.status.routing_policy)
         await http.respond(await explainer.explain(await http.read_json()))

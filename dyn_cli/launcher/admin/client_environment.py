@@ -34,6 +34,10 @@ _CLAUDE_PROVIDER_VARIABLES = tuple(
 )
 # Codex's own default of 90% leaves a small context no room for the summary that compacts it.
 _CODEX_COMPACTION_SHARE = 0.8
+# Codex underestimates a tool's output, so a few parallel calls could overflow a small context.
+_CODEX_TOOL_OUTPUT_SHARE, _CODEX_MAX_TOOL_OUTPUT_TOKENS = 1 / 32, 10_000
+# Claude Code keeps its output limit free in the context, and its default would fill a small one.
+_CLAUDE_OUTPUT_SHARE, _CLAUDE_MAX_OUTPUT_TOKENS = 1 / 8, 32_000
 
 
 def list_context_lengths(directory: WorkerDirectory) -> dict[str, int]:
@@ -85,6 +89,8 @@ def _configure_claude_code(
         env.setdefault(name, main_model)
     context_length = context_lengths[main_model]
     env.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(context_length))
+    output_tokens = min(int(context_length * _CLAUDE_OUTPUT_SHARE), _CLAUDE_MAX_OUTPUT_TOKENS)
+    env.setdefault("CLAUDE_CODE_MAX_OUTPUT_TOKENS", str(output_tokens))
 
 
 def _configure_codex(
@@ -107,6 +113,9 @@ def _configure_codex(
         "model_providers.dyn.env_key": "OPENAI_API_KEY",
         "model_context_window": context_length,
         "model_auto_compact_token_limit": int(context_length * _CODEX_COMPACTION_SHARE),
+        "tool_output_token_limit": min(
+            int(context_length * _CODEX_TOOL_OUTPUT_SHARE), _CODEX_MAX_TOOL_OUTPUT_TOKENS
+        ),
         "web_search": "disabled",
     }
     command = [str(Path(codex).absolute())]

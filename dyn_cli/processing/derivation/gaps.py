@@ -24,7 +24,7 @@ def find_common_prefix(*texts: str) -> str:
     return "".join(_take_common([split_atoms(text) for text in texts]))
 
 
-def find_common_start(first: str, *others: str) -> str:
+def find_prefix_ignoring_space(first: str, *others: str) -> str:
     """Return the part of `first` with which all the texts begin, whitespace aside."""
     shared = _take_common([compile_markup(text) for text in (first, *others)])
     return first.removesuffix((remove_leading(first, " ".join(shared)) or "").lstrip())
@@ -60,7 +60,7 @@ def find_closer(*gaps: str) -> str:
     """
     closer = find_common_prefix(*gaps).rstrip()
     atoms = split_atoms(closer.lstrip())
-    for length in range(len(atoms) // 2, 1, -1):
+    for length in range(len(atoms) // 2, 0, -1):
         if atoms[:length] == atoms[-length:] and any(map(str.isalpha, "".join(atoms[:length]))):
             return closer.removesuffix("".join(atoms[:length])).rstrip()
     return closer

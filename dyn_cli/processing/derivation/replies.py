@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 from dyn_cli.processing.chat.capabilities import PROBE_QUESTION, TemplateProber, make_message
 from dyn_cli.processing.chat.renderer import ChatRenderer, ChatTemplate
 from dyn_cli.processing.chat.tool_schemas import Tool, iter_simpler_tools
-from dyn_cli.processing.derivation.gaps import find_common_start, find_common_suffix, remove_leading
+from dyn_cli.processing.derivation.gaps import (
+    find_common_suffix,
+    find_prefix_ignoring_space,
+    remove_leading,
+)
 from dyn_cli.processing.parsers.markup import compile_markup, get_trailing_space, is_tag
 from dyn_cli.processing.parsers.schema_types import JSON_TYPES
 from dyn_cli.processing.parsers.writing import Call
@@ -123,11 +127,13 @@ class ReplyRenderer:
         replies = [Reply(thought, TEXT) for thought in ("", THOUGHT)]
         replies += [Reply(thought, "", calls) for thought in ("", THOUGHT) if calls]
         turns = list(filter(None, (self._render_after_question(self._prober, r) for r in replies)))
-        shared = find_common_start(self.prompt, *turns)
+        shared = find_prefix_ignoring_space(self.prompt, *turns)
         if not turns or shared.strip() == self.prompt.strip():
             return self.prompt
         # The prompt may have instructions that earlier turns lack, and then end as they do.
-        before, found, _ = find_common_start(*turns).rpartition(compile_markup(self.prompt)[-1])
+        before, found, _ = find_prefix_ignoring_space(*turns).rpartition(
+            compile_markup(self.prompt)[-1]
+        )
         return max(shared, before + found, key=lambda header: len(compile_markup(header)))
 
     def _find_trailer(self) -> str:

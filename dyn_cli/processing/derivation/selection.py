@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from dyn_cli.core.output_format import DERIVED_PARSER, CallMarkup, OutputFormat, ReasoningMarkup
-from dyn_cli.processing.chat.capabilities import TemplateProber, make_message
+from dyn_cli.processing.chat.capabilities import (
+    PROBE_FUNCTION,
+    TemplateProber,
+    make_message,
+    make_tool_turn,
+)
 from dyn_cli.processing.chat.renderer import ChatRenderer, ChatTemplate
 from dyn_cli.processing.derivation.calls import PROBE_CALLS, derive_calls
 from dyn_cli.processing.derivation.checks import (
@@ -29,7 +34,7 @@ from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.parsers.writing import write_calls
 
 _TOOLS = build_tools([*PROBE_CALLS, *CHECKED_CALLS])
-_HERMES = TOOL_FORMATS[0]
+_HERMES = next(named for named in TOOL_FORMATS if "hermes" in named.names)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,26 +67,30 @@ def detect_format(
     markup = OutputFormat(reasoning, derive_content(replies, reasoning) or declared.content)
     if not replies.writes_calls:
         if declared.calls:
-            return describe_declared(replace(markup, calls=declared.calls))
+            return accept_declared_format(replace(markup, calls=declared.calls))
         # Some templates ask the model for Hermes calls, but cannot render such calls themselves.
         prober = TemplateProber(template.render_messages, template.capabilities)
         prompt = prober.render([make_message("user", "Hello")], _TOOLS)
         if "<tool_call>" in prompt and '"arguments"' in prompt:
-            return _describe(replace(markup, calls=_HERMES.variants[0]), _HERMES.names[0])
-        return _describe(markup, None)
+            return _name_parsers(replace(markup, calls=_HERMES.variants[0]), _HERMES.names[0])
+        # The template may still write calls, in a way that makes them unfit for the history.
+        writes_name = PROBE_FUNCTION in prober.render(
+            make_tool_turn(), needs_tool_turns_as_text=False
+        )
+        return _name_parsers(markup, None, [SIMPLEST_CHECK] if writes_name else [])
     checks = list(render_checks(replies, markup))
     unnamed = [declared.calls, derive_calls(replies, reasoning, markup.content)]
-    ranked = list(_rank_formats(checks, markup, list(filter(None, unnamed))))
-    if not ranked:
-        return _describe(markup, None, [check.name for check in checks[:1]])
-    failed, best = min(ranked, key=lambda entry: len(entry[0]))
+    trusted = list(_list_trusted_formats(checks, markup, list(filter(None, unnamed))))
+    if not trusted:
+        return _name_parsers(markup, None, [check.name for check in checks[:1]])
+    failed, best = min(trusted, key=lambda entry: len(entry[0]))
     calls = _choose_variant(best, checks[0])
-    return _describe(replace(markup, calls=calls), best.names[0], failed)
+    return _name_parsers(replace(markup, calls=calls), best.names[0], failed)
 
 
-def describe_declared(declared: OutputFormat) -> DetectedFormat:
+def accept_declared_format(declared: OutputFormat) -> DetectedFormat:
     """Return a declared format that no chat template can confirm."""
-    return _describe(declared, DERIVED_PARSER if declared.calls else None)
+    return _name_parsers(declared, DERIVED_PARSER if declared.calls else None)
 
 
 def _detect_harmony_calls(replies: ReplyRenderer, reasoning_parser: str) -> DetectedFormat:
@@ -93,7 +102,7 @@ def _detect_harmony_calls(replies: ReplyRenderer, reasoning_parser: str) -> Dete
     return DetectedFormat(reasoning_parser=reasoning_parser, failed_checks=failed_checks)
 
 
-def _rank_formats(
+def _list_trusted_formats(
     checks: Sequence[RenderedCheck], markup: OutputFormat, unnamed: Sequence[CallMarkup]
 ) -> Iterator[tuple[list[str], ToolFormat]]:
     """Yield each format that can be trusted, with the checks that it fails.
@@ -137,7 +146,7 @@ def _find_mentioned_tags(source: str) -> ReasoningMarkup | None:
     return find_reasoning_tags(source)
 
 
-def _describe(
+def _name_parsers(
     markup: OutputFormat, tool_parser: str | None, failed_checks: Sequence[str] = ()
 ) -> DetectedFormat:
     reasoning, reasoning_parser = markup.reasoning, None

@@ -97,11 +97,16 @@ class _AnswerScanner:
         start = yield from self._calls.match_opener(openers)
         if start is None:
             return False
-        if not (start.opener.is_marked or start.opener.is_complete):
+        if not start.opener.is_complete:
             # Without its opening tag, a call looks like one that the model only talks about. So it
             # is read once without any output, to see whether the closing tag is there.
             after_opener = reader.mark()
-            if not (yield from self._calls.scan(start, DeltaBuilder())).has_closing_tag:
+            trial = yield from self._calls.scan(start, DeltaBuilder())
+            is_cut_off = trial.has_calls and reader.cut_off
+            is_call = (
+                trial.is_closed or is_cut_off if start.opener.is_marked else trial.has_closing_tag
+            )
+            if not is_call:
                 self._add_content(reader.get_text_since(start.mark))
                 return True
             reader.rewind(after_opener)

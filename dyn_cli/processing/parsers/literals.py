@@ -15,10 +15,13 @@ XML_ESCAPES = {
     "&apos;": "'",
     "&#39;": "'",
 }
-_BACKSLASH_ESCAPES = dict(zip("\\'\"/bfnrt", "\\'\"/\b\f\n\r\t", strict=True))
+_BACKSLASH_ESCAPES = dict(zip("\\'\"/abfnrtv", "\\'\"/\a\b\f\n\r\t\v", strict=True))
+_OCTAL_DIGITS = "01234567"
 _HEX_DIGITS_BY_ESCAPE = {"x": 2, "u": 4, "U": 8}
 _WORD = re.compile(r"[\w.+-]*")
-_SCALAR = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?|[Tt]rue|[Ff]alse|null|None")
+_SCALAR = re.compile(
+    r"[+-]?(0x[\da-fA-F]+|[\d.]+(_\d+)*([eE][+-]?\d+)?)|[Tt]rue|[Ff]alse|null|None"
+)
 _BETWEEN_DELIMITERS = re.compile(r"""[^'"<()\[\]{},]*""")
 _IN_STRING = re.compile(r"""[^'"\\]*""")
 _BARE_KEY = re.compile(r"\A\s*([^:]*[^:\s])\s*:")
@@ -30,6 +33,10 @@ def read_literal(reader: TextReader, quote: str) -> Scan[Any]:
     `quote` is the model's own quotation mark, or "". A format that has one leaves keys unquoted.
     """
     yield from reader.read_whitespace()
+    for raw_start in ('r"', "r'"):
+        if (yield from reader.is_next(raw_start)):
+            yield from reader.read_character()
+            return load_python("r" + (yield from _read_string(reader, raw_start[1])))
     source = [(yield from read_scalar(reader))]
     depth = 0
     while depth or not any(source):
@@ -66,6 +73,10 @@ def read_scalar(reader: TextReader) -> Scan[str]:
 def read_escape(reader: TextReader) -> Scan[str]:
     """Read what follows a backslash in a JSON or Python string, and return what it stands for."""
     letter = yield from reader.read_character()
+    if letter and letter in _OCTAL_DIGITS:
+        while len(letter) < 3 and ((yield from reader.peek()) or " ") in _OCTAL_DIGITS:
+            letter += yield from reader.read_character()
+        return chr(int(letter, 8))
     if letter not in _HEX_DIGITS_BY_ESCAPE:  # As in Python, an unknown escape keeps its backslash.
         return _BACKSLASH_ESCAPES.get(letter, f"\\{letter}")
     start = reader.mark()

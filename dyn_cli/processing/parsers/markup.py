@@ -21,6 +21,8 @@ _PLACEHOLDERS = {
 _ATOM = re.compile(
     r"""
     \$(?:name|key|id|index)
+    # A tag that repeats its inner punctuation outside of its brackets, as in %<%call%>%
+    | (?P<left>[^\w\s<>|])<(?P=left)[^<>\s$]+(?P<right>[^\w\s<>|])>(?P=right)
     | <[^<>\s$]+> | \[/?[A-Z][A-Z_ ]+\]     # a whole tag
     | </?[\w|\uff5c][^\s<>$="]*             # the beginning of a tag that has attributes
     | </ | \"{3} | '{3} | \w+ | \s+ | .
@@ -31,7 +33,7 @@ _ATOM = re.compile(
 
 def split_atoms(markup: str) -> Atoms:
     """Return the atoms of `markup`, with each run of whitespace as one more atom."""
-    return tuple(_ATOM.findall(markup))
+    return tuple(atom[0] for atom in _ATOM.finditer(markup))
 
 
 @cache
@@ -46,7 +48,7 @@ def fill_name(atoms: Atoms, name: str) -> Atoms:
 
 
 def is_tag(atom: str) -> bool:
-    return len(atom) > 1 and atom[0] in "<["
+    return len(atom) > 1 and (atom[0] in "<[" or atom[1] == "<")
 
 
 def has_tag(atoms: Sequence[str]) -> bool:

@@ -97,7 +97,8 @@ def build_output_parser(
         reasoning = _make_scan_stage(
             reasoning_format.scan,
             is_open=bool(chat.reasoning_open),
-            call_markers=list_openers(variants).tag_markers,
+            openers=list_openers(variants),
+            tools=tools,
             may_be_answer=lambda: chat.continues is None and not parser.is_stopped,
         )
     if variants or content_markup:

@@ -9,6 +9,7 @@ from dyn_cli.core.request import ChatContext
 from dyn_cli.processing.parsers.call_writer import Schemas, ToolCallWriter
 from dyn_cli.processing.parsers.deltas import DeltaBuilder
 from dyn_cli.processing.parsers.json_calls import stream_arguments
+from dyn_cli.processing.parsers.openers import CallOpeners
 from dyn_cli.processing.parsers.reader import (
     MalformedOutput,
     Scan,
@@ -16,6 +17,7 @@ from dyn_cli.processing.parsers.reader import (
     TextSink,
     TrimmingSink,
 )
+from dyn_cli.processing.parsers.tool_calls import CallListParser
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +60,8 @@ class ThinkTagFormat:
         content: TextSink,
         *,
         is_open: bool,
-        call_markers: tuple[str, ...],
+        openers: CallOpeners,
+        tools: Schemas,
         may_be_answer: Callable[[], bool],
     ) -> Scan[None]:
         """Write the reasoning to `output`, and pass all other text to `content`.
@@ -72,7 +75,9 @@ class ThinkTagFormat:
         if is_open or is_opened_by_model:
             reasoning, start = TrimmingSink(output.add_reasoning, self.padding), reader.mark()
             reasoning("" if is_opened_by_model else whitespace)
-            marker = yield from reader.stream_until((self.close, *call_markers), reasoning)
+            marker = yield from self._stream_thought(
+                CallListParser(reader, openers, tools), reasoning
+            )
             if not (marker or reader.cut_off or is_opened_by_model) and may_be_answer():
                 content(reader.get_text_since(start))
             elif marker and marker != self.close:
@@ -88,6 +93,19 @@ class ThinkTagFormat:
         else:
             content(whitespace)
         yield from reader.stream_until((), content)
+
+    def _stream_thought(self, calls: CallListParser, sink: TextSink) -> Scan[str | None]:
+        """Stream reasoning to `sink`. Consume and return the closing tag or a call's opener."""
+        reader, openers = calls.reader, calls.openers
+        while marker := (yield from reader.stream_up_to((self.close, *openers.tag_markers), sink)):
+            start = reader.mark()
+            if marker != self.close and (yield from calls.match_opener(openers.by_marker[marker])):
+                return reader.get_text_since(start)
+            yield from reader.accept_exact(marker)
+            if marker == self.close:
+                break
+            sink(marker)
+        return marker
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,11 +1,15 @@
 """Parses arguments that a model writes one by one, between tags or as in a Python call.
 
-Strings are not escaped in most such formats, so a value may contain its own closing markup. That
-markup therefore ends the value only if the next argument or the end of the call follows it.
+Strings are not escaped in most such formats, so a value may contain any of the format's markup. A
+value ends at the first of these:
+
+1. Its closing markup, if the next argument or the end of the call follows that.
+2. The end of the call, or an argument that is still missing and is laid out exactly as in the
+   format. The model has then forgotten the closing markup.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -44,14 +48,17 @@ class ArgumentStart(NamedTuple):
 
 
 def match_argument_start(
-    reader: TextReader, markup: ArgumentMarkup, lead: str
+    reader: TextReader, markup: ArgumentMarkup, lead: str, declared_keys: Collection[str] = ()
 ) -> Scan[ArgumentStart | None]:
-    """Consume `lead` and an argument up to its value, or consume nothing and return None."""
+    """Consume `lead` and an argument up to its value, or consume nothing and return None.
+
+    A key in `declared_keys` may have characters that would end any other key.
+    """
     start = reader.mark()
     if (yield from accept_markup(reader, compile_markup(lead + markup.before_key))):
         key_pattern, values = _compile_argument_start(markup)
         yield from reader.read_whitespace()
-        key = (yield from reader.read_run(key_pattern)).strip()
+        key = yield from _read_key(reader, key_pattern, declared_keys)
         is_closing_tag = key.startswith("/") and markup.before_key.endswith("<")
         for value in values if 0 < len(key) <= _MAX_KEY_CHARS and not is_closing_tag else ():
             if (yield from accept_markup(reader, compile_markup(value.before))):
@@ -59,6 +66,16 @@ def match_argument_start(
                 return ArgumentStart(key, value)
     reader.rewind(start)
     return None
+
+
+def _read_key(
+    reader: TextReader, pattern: re.Pattern[str], declared_keys: Collection[str]
+) -> Scan[str]:
+    unusual = [key for key in declared_keys if not pattern.fullmatch(key)]
+    for key in sorted(unusual, key=len, reverse=True):
+        if (yield from reader.accept_exact(key)):
+            return key
+    return (yield from reader.read_run(pattern)).strip()
 
 
 @cache
@@ -88,13 +105,14 @@ class TaggedArgumentsParser:
         self._arguments = markup.arguments
         self._is_at_next_call = is_at_next_call
         self._schema = ValueSchema.from_root(call.schema)
+        self._declared_keys = self._schema.keys
         closer = compile_markup(markup.arguments.end + markup.after_arguments)
         self._call_closer = fill_name(closer, call.name)
 
     def scan(self) -> Scan[None]:
         """Read up to the call's `after_arguments`, or raise `MalformedOutput`."""
         reader, markup = self._reader, self._arguments
-        argument = yield from match_argument_start(reader, markup, markup.start)
+        argument = yield from self._match_argument(markup.start)
         if argument is None:
             closer = compile_markup(markup.empty + self._markup.after_arguments)
             if not (yield from self._is_part_next(closer)):
@@ -102,10 +120,13 @@ class TaggedArgumentsParser:
             yield from skip_markup(reader, compile_markup(markup.empty))
         while argument:
             yield from self._scan_value(argument)
-            argument = yield from match_argument_start(reader, markup, markup.separator)
+            argument = yield from self._match_argument(markup.separator)
             if argument is None:
                 yield from self._scan_end_of_arguments()
         self._call.close_object()
+
+    def _match_argument(self, lead: str) -> Scan[ArgumentStart | None]:
+        return match_argument_start(self._reader, self._arguments, lead, self._declared_keys)
 
     def _scan_end_of_arguments(self) -> Scan[None]:
         """Check that no argument is lost: the call must close here, or the model has stopped."""
@@ -182,6 +203,8 @@ class TaggedArgumentsParser:
                 continue
             if (yield from self._accept_end_of_value(argument, has_inner_closer)):
                 return
+            if escaping == "backslash" and marker == argument.closer and not reader.cut_off:
+                raise MalformedOutput  # The string has ended, and an expression goes on.
             has_inner_closer = True
             start = reader.mark()
             yield from reader.accept_exact(marker)
@@ -194,14 +217,21 @@ class TaggedArgumentsParser:
     def _list_end_markers(self, argument: ArgumentStart) -> list[str]:
         """Return the texts at which a value may end, with and without the padding before them."""
         markup, closer = self._arguments, argument.closer
-        followers = [
-            markup.separator + markup.before_key,
-            markup.end + self._markup.after_arguments,
-        ]
-        if closer.strip():  # A model may forget the closer, which shows only if a tag comes next.
-            followers = [closer, *(text for text in followers if has_tag(compile_markup(text)[:1]))]
-        markers, padding = list(map(find_marker, followers)), get_leading_space(closer)
-        return [*markers, *(padding + marker for marker in markers if padding)]
+        next_argument = markup.separator + markup.before_key
+        call_end = markup.end + self._markup.after_arguments
+        padding = get_leading_space(closer)
+        if not closer.strip():
+            markers = [find_marker(next_argument), find_marker(call_end)]
+            return [*markers, *(padding + marker for marker in markers if padding)]
+        markers = [find_marker(closer), padding + find_marker(closer)]
+        # A model may forget the closer, which shows only if a tag comes next.
+        if has_tag(compile_markup(call_end)[:1]):
+            line_break = padding or get_leading_space(call_end)
+            markers += [find_marker(call_end), line_break + find_marker(call_end)]
+        if has_tag(compile_markup(next_argument)[:1]):
+            line_break = padding or get_leading_space(next_argument)
+            markers.append(line_break + find_marker(next_argument))
+        return markers
 
     def _accept_end_of_value(self, argument: ArgumentStart, has_inner_closer: bool) -> Scan[bool]:
         """If the value ends here, consume its closer. Otherwise consume nothing."""
@@ -225,7 +255,7 @@ class TaggedArgumentsParser:
     def _is_after_value(self, closer: str, *, is_likely: bool) -> Scan[bool]:
         """Return whether the markup that follows a value comes next. This moves the reader."""
         reader, markup = self._reader, self._arguments
-        following = yield from match_argument_start(reader, markup, markup.separator)
+        following = yield from self._match_argument(markup.separator)
         if following:
             is_marked = has_tag(compile_markup(closer + markup.before_key))
             return is_marked or is_likely or self._is_expected(following.key)
@@ -242,7 +272,7 @@ class TaggedArgumentsParser:
     def _is_after_unclosed_value(self) -> Scan[bool]:
         """Return whether the model has left out a value's closer. This moves the reader."""
         reader, markup = self._reader, self._arguments
-        following = yield from match_argument_start(reader, markup, markup.separator)
+        following = yield from self._match_argument(markup.separator)
         if following:
             return self._is_expected(following.key)
         if not (yield from skip_markup(reader, self._call_closer)):
@@ -262,7 +292,7 @@ class TaggedArgumentsParser:
         return (yield from self._reader.is_at_end())
 
     def _is_expected(self, key: str) -> bool:
-        keys = self._schema.keys
+        keys = self._declared_keys
         return key not in self._call.keys and (key in keys or not keys)
 
     def _is_part_next(self, atoms: Atoms) -> Scan[bool]:

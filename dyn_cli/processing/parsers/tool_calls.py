@@ -13,6 +13,7 @@ from dyn_cli.processing.parsers.markup import (
     compile_markup,
     fill_name,
     has_tag,
+    is_tag,
     match_markup,
     skip_markup,
 )
@@ -39,6 +40,8 @@ class CallList:
 
     has_calls: bool = False
     has_closing_tag: bool = False
+    is_closed: bool = False
+    """Whether the last tag of the closing markup is there, or the output ends in its place."""
     malformed_text: str = ""
     """The raw text of a call that could not be read, which belongs to the content."""
 
@@ -87,13 +90,20 @@ class CallListParser:
             result.has_calls = True
             closer_found = yield from skip_markup(reader, fill_name(start.opener.closer, call.name))
             result.has_closing_tag |= has_tag(closer_found)
+            before_next = reader.mark()
             start = yield from self._match_next_call(markup, is_in_marked_list=is_marked_list)
+            if start and has_tag(closer_found) and not _has_own_markup(start.opener):
+                reader.rewind(before_next)  # It is a call only if it has a closing tag of its own.
+                break
         end, before_separator = compile_markup(markup.end), reader.mark()
         yield from accept_markup(reader, compile_markup(markup.separator or ""))
         end_found = yield from skip_markup(reader, end)
         if not (end_found or (yield from reader.is_at_end())):
             reader.rewind(before_separator)
         result.has_closing_tag |= has_tag(end_found)
+        tags = [*filter(is_tag, (*fill_name(first.opener.closer, call.name), *end))]
+        has_last_tag = bool(tags) and tags[-1] in (*closer_found, *end_found)
+        result.is_closed = has_last_tag or (yield from reader.is_at_end())
         return result
 
     def _scan_call(self, start: CallStart, call: ToolCallWriter) -> Scan[None]:
@@ -130,4 +140,8 @@ class CallListParser:
         start = self.reader.mark()
         found = yield from self._match_next_call(markup, is_in_marked_list=False)
         self.reader.rewind(start)
-        return found is not None and (found.opener.is_marked or found.opener.is_complete)
+        return found is not None and _has_own_markup(found.opener)
+
+
+def _has_own_markup(opener: CallOpener) -> bool:
+    return opener.is_marked or opener.is_complete

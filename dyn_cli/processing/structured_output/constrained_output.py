@@ -128,11 +128,20 @@ class ConstrainedOutputStream(OutputStream):
         return None
 
     def _scan_constrained_content(self, reader: TextReader) -> Scan[None]:
-        start = reader.mark()
-        yield from reader.stream_until((), self._output.add_content)
+        markup, pieces = self._layout.content_markup, []
+
+        def add_content(text: str) -> None:
+            pieces.append(text)
+            self._output.add_content(text)
+
+        markers = (find_marker(markup.end),) if markup.end else ()
+        while marker := (yield from reader.stream_up_to(markers, add_content)):
+            if not (yield from accept_content_end(reader, markup)):
+                yield from reader.accept_exact(marker)
+                add_content(marker)
         # Check that the content is complete: an engine may end it early, at a stop token that its
         # grammar did not know about.
-        match self._layout.content, reader.get_text_since(start):
+        match self._layout.content, "".join(pieces):
             case JsonConstraint(schema), text:
                 _check_json(text, schema)
             case ChoiceConstraint(options), text if text not in options:

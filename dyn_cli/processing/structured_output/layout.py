@@ -20,6 +20,7 @@ from dyn_cli.processing.parsers.formats import (
     resolve_call_markup,
     resolve_content_markup,
 )
+from dyn_cli.processing.parsers.markup import compile_markup
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.structured_output.openers import GrammarOpener, list_grammar_openers
 from dyn_cli.processing.structured_output.parameters import TaggedParameter, find_tagged_parameters
@@ -114,13 +115,20 @@ def _lay_out_think_tags(
 ) -> ReasoningLayout | None:
     """Return the reasoning block's layout, or None if the prompt is already past the reasoning."""
     is_open = tags.is_open_after_prompt(chat, lambda: prompt_end)
-    if not is_open and (chat.continues or prompt_end.rstrip().endswith(tags.close)):
+    if not is_open and (chat.continues or _has_closed_reasoning(tags, prompt_end)):
         return None
     # A regex, choice or grammar may begin with whitespace of its own, so the gap must be exact.
     after_close = "" if isinstance(content, JsonConstraint | None) else "\n\n"
     return ReasoningLayout(
         open=tags.open, close=tags.close, is_open=is_open, after_close=after_close
     )
+
+
+def _has_closed_reasoning(tags: ThinkTagFormat, prompt_end: str) -> bool:
+    before, close, after = prompt_end.rpartition(tags.close)
+    # Markup of several tags is the boundary between two messages, with which any prompt ends.
+    is_closing_tag = len(compile_markup(close)) == 1 or before.rstrip().endswith(tags.open)
+    return is_closing_tag and not after.strip()
 
 
 def _lay_out_calls(

@@ -54,40 +54,60 @@ def _build_reasoning_rule(reasoning: ReasoningLayout) -> GrammarRule:
 
 def _build_answer_rule(layout: OutputLayout) -> GrammarRule:
     """Return the rule for what follows the reasoning: content, tool calls, or either."""
-    calls, reserved = layout.calls, layout.reserved_markers
-    starts = [
-        _concatenate(*_match_loosely(start.rstrip())) for start in layout.content_markup.starts
-    ]
-    start: GrammarRule | None = _match_exactly(layout.content_prefix)
-    if starts:
-        start = OptionalRule(_concatenate(_choose(starts), _WHITESPACE))
+    calls, start = layout.calls, _build_content_start_rule(layout)
     if calls is None:
-        return _concatenate(start, layout.content or _build_text_rule(layout, reserved))
-    openings = [_concatenate(*_match_loosely(opener.text)) for opener in calls.openers]
+        return _concatenate(start, _build_content_rule(layout, layout.reserved_markers))
+    if layout.content is None and not calls.constraint.required:
+        return _build_text_and_calls_rule(layout, calls)
+    calls_rule = _concatenate(_choose(_list_opening_rules(calls)), _build_calls_rule(calls))
     if calls.constraint.required:
-        return _concatenate(_choose(openings), _build_calls_rule(calls))
-    content = layout.content
-    if content is None:
-        marked = [opener for opener in calls.openers if opener.marker]
-        reserved = (*reserved, *dict.fromkeys(opener.marker for opener in marked))
-        if not (calls.openers[0].marker or layout.content_prefix):
-            start = _choose(starts) if starts else _build_first_character_rule(calls)
-        if calls.markup.start_after_text is not None:
-            after_text = [
-                _concatenate(
-                    start, FreeTextRule(reserved, opener.marker), *_match_loosely(opener.rest)
-                )
-                for opener in marked
-            ]
-            may_be_empty = calls.openers[0].marker and not layout.content_prefix
-            openings = after_text if may_be_empty else openings + after_text
-    content_rule = _concatenate(start, content or _build_text_rule(layout, reserved))
-    return _choose([content_rule, _concatenate(_choose(openings), _build_calls_rule(calls))])
+        return calls_rule
+    return _choose([_concatenate(start, _build_content_rule(layout, ())), calls_rule])
 
 
-def _build_text_rule(layout: OutputLayout, reserved: tuple[str, ...]) -> GrammarRule:
-    """Return the rule for free content that ends the output."""
+def _build_text_and_calls_rule(layout: OutputLayout, calls: ToolCallLayout) -> GrammarRule:
+    """Return the rule for free text, for tool calls, or for text and then calls."""
+    marked = [opener for opener in calls.openers if opener.marker]
+    reserved = (*layout.reserved_markers, *dict.fromkeys(opener.marker for opener in marked))
+    has_marker = bool(calls.openers[0].marker)
+    if has_marker or layout.content_prefix:
+        start = _build_content_start_rule(layout)
+    else:  # The text has to show by its beginning that it is not a call.
+        start = _match_content_starts(layout) or _build_first_character_rule(calls)
+    openings = _list_opening_rules(calls)
+    if calls.markup.start_after_text is not None:
+        after_text = [
+            _concatenate(start, FreeTextRule(reserved, opener.marker), *_match_loosely(opener.rest))
+            for opener in marked
+        ]
+        may_be_empty = has_marker and not layout.content_prefix
+        openings = after_text if may_be_empty else openings + after_text
+    text_rule = _concatenate(start, _build_content_rule(layout, reserved))
+    return _choose([text_rule, _concatenate(_choose(openings), _build_calls_rule(calls))])
+
+
+def _list_opening_rules(calls: ToolCallLayout) -> list[GrammarRule]:
+    return [_concatenate(*_match_loosely(opener.text)) for opener in calls.openers]
+
+
+def _build_content_start_rule(layout: OutputLayout) -> GrammarRule | None:
+    starts = _match_content_starts(layout)
+    if starts:
+        return OptionalRule(_concatenate(starts, _WHITESPACE))
+    return _match_exactly(layout.content_prefix)
+
+
+def _match_content_starts(layout: OutputLayout) -> GrammarRule | None:
+    starts = layout.content_markup.starts
+    rules = [_concatenate(*_match_loosely(start.rstrip())) for start in starts]
+    return _choose(rules) if rules else None
+
+
+def _build_content_rule(layout: OutputLayout, reserved: tuple[str, ...]) -> GrammarRule:
+    """Return the rule for content that ends the output, and for its closing markup."""
     end = layout.content_markup.end
+    if layout.content:
+        return _concatenate(layout.content, _match_any_start(end.lstrip()))
     if not end:
         return FreeTextRule(reserved)
     marker = find_marker(end)

@@ -249,3 +249,21 @@ def test_the_command_compares_two_saved_bodies(server, tmp_path):
     later.write_text("{")
     failed = invoke_dyn("explain", earlier, later, "--url", server.url)
     assert (failed.returncode, f"{later} is not valid JSON" in failed.stderr) == (2, True)
+
+
+def test_a_change_is_located_even_if_the_content_changes_shape(server):
+    earlier = {"messages": [say("user", [{"type": "text", "text": RULES}])]}
+    later = {"messages": [say("user", f"{RULES[:50]}!{RULES[50:]}")]}
+    comparison = compare(server, earlier, later)
+    assert (comparison["cause"], comparison["character"]) == ("text_changed", 50)
+
+
+def test_a_responses_body_is_read_as_its_route_reads_it(server):
+    first = server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 16}).json()
+    turns = [say(role, RULES * 8) for role in ("user", "assistant") * 20]
+    for body in (
+        {"input": "And now?", "previous_response_id": first["id"]},
+        {"input": [*turns, say("user", "Well?")], "truncation": "auto"},
+    ):
+        expected = server.http.post("/v1/responses/input_tokens", json=body).json()["input_tokens"]
+        assert server.http.post("/dyn/explain", json=body).json()["prompt_tokens"] == expected

@@ -10,6 +10,7 @@ import codecs
 import email.message
 import mimetypes
 from collections.abc import Sequence
+from itertools import pairwise
 
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.validation import Json
@@ -25,6 +26,21 @@ ATTACHMENT_KINDS = {
 
 _TEXT_SUBTYPES = ("json", "xml", "yaml", "toml", "javascript", "x-yaml", "x-sh")
 _MAX_LABEL_CHARS = 100
+
+
+class AttachmentText(str):
+    """Text that stands for an attachment, and so must not run into the text next to it."""
+
+    __slots__ = ()
+
+
+def separate_attachments(texts: Sequence[str]) -> list[str]:
+    """Add a line break on each side of an attachment. Many templates join parts with nothing."""
+    separated = list(map(str, texts))
+    for n, (text, following) in enumerate(pairwise(texts)):
+        if isinstance(text, AttachmentText) or isinstance(following, AttachmentText):
+            separated[n] = text if text.endswith("\n") else f"{text}\n"
+    return separated
 
 
 def find_new_user_message(roles: Sequence[object]) -> int | None:
@@ -53,7 +69,8 @@ def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
     text = _read_document(part, path, in_history=in_history) if kind == "file" else None
     if text is not None:
         context = part.get("context")
-        return "\n".join(filter(None, (name, context if isinstance(context, str) else "", text)))
+        lines = (name, context if isinstance(context, str) else "", text)
+        return AttachmentText("\n".join(filter(None, lines)))
     if in_history:
         return build_omission_note(f"{kind} {name}" if name else kind)
     # Claude Code removes the image and carries on if it finds "Could not process image".
@@ -66,7 +83,7 @@ def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
 
 def build_omission_note(label: str) -> str:
     """Return the text that tells the model what was left out of the conversation."""
-    return f"[Omitted: {label[:_MAX_LABEL_CHARS]}. This model reads only text.]"
+    return AttachmentText(f"[Omitted: {label[:_MAX_LABEL_CHARS]}. This model reads only text.]")
 
 
 def _get_file_name(part: Json) -> str | None:

@@ -15,6 +15,7 @@ from dyn_cli.frontend.protocols.common.attachments import (
     ATTACHMENT_KINDS,
     build_omission_note,
     read_attachment,
+    separate_attachments,
 )
 from dyn_cli.frontend.validation import Json, check_integer_sizes, drop_nulls
 
@@ -83,13 +84,13 @@ def build_type_error(
         return InvalidRequest(f"{path}, of type {item_type}, needs {expected[item_type]}.", path)
     found = f"is of type {item_type!r}" if item_type else "has no type"
     allowed = "; or ".join(f"{name!r}, with {fields}" for name, fields in expected.items())
-    message = f"{path} {found}. Its type must be {allowed}. {hint}"
-    return InvalidRequest(message.rstrip(), path)
+    sentences = (f"{path} {found}.", hint, f"Its type must be {allowed}.")
+    return InvalidRequest(" ".join(filter(None, sentences)), path)
 
 
 def build_text_parts(texts: list[str]) -> list[Json] | str:
     """Return message content with one part for each text, or an empty string for no text."""
-    return [{"type": "text", "text": text} for text in texts] or ""
+    return [{"type": "text", "text": text} for text in separate_attachments(texts)] or ""
 
 
 def build_tool_call(call_id: str, name: str, arguments: object) -> Json:
@@ -105,16 +106,16 @@ class ChatBuilder:
 
     def __init__(self) -> None:
         self._messages: list[Json] = []
+        # Until `finish`, an assistant's texts are lists, so that many pieces take linear time.
 
     def add_message(self, role: str, texts: list[str]) -> None:
         if role == "assistant":
-            self._open_assistant_message()["content"] += "".join(texts)
+            self._open_assistant_message()["content"] += texts
         else:
             self._messages.append({"role": role, "content": _join_content(texts)})
 
     def add_reasoning(self, text: str) -> None:
-        message = self._open_assistant_message()
-        message["reasoning_content"] = message.get("reasoning_content", "") + text
+        self._open_assistant_message().setdefault("reasoning_content", []).append(text)
 
     def add_tool_call(self, call_id: str, name: str, arguments: object) -> None:
         calls = self._open_assistant_message().setdefault("tool_calls", [])
@@ -133,17 +134,24 @@ class ChatBuilder:
         """Return the messages, of which there must be at least one."""
         if not self._messages:
             raise InvalidRequest(f"{path} must have at least one message.", path)
-        return self._messages
+        return list(map(_join_assistant_texts, self._messages))
 
     def _open_assistant_message(self) -> Json:
         """Return the last message, after adding an empty one unless it is the assistant's."""
         if not self._messages or self._messages[-1]["role"] != "assistant":
-            self._messages.append({"role": "assistant", "content": ""})
+            self._messages.append({"role": "assistant", "content": []})
         return self._messages[-1]
 
 
+def _join_assistant_texts(message: Json) -> Json:
+    if message["role"] != "assistant":
+        return message
+    keys = message.keys() & {"content", "reasoning_content"}
+    return message | {key: "".join(message[key]) for key in keys}
+
+
 def _join_content(texts: list[str]) -> list[Json] | str:
-    return texts[0] if len(texts) == 1 else build_text_parts(texts)
+    return str(texts[0]) if len(texts) == 1 else build_text_parts(texts)
 
 
 class FunctionTool(NamedTuple):

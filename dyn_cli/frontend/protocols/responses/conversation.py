@@ -67,7 +67,7 @@ def build_messages(
         builder.add_message("system", [instructions])
     new_message = find_new_user_message([item.role for item in items])
     for n, item in enumerate(items):
-        _add_item(builder, item, validator, in_history=n != new_message)
+        _add_item(builder, item, validator, in_history=n != new_message, is_past=n < len(items) - 1)
     return builder.finish("input")
 
 
@@ -88,7 +88,12 @@ def _decode_reasoning(encrypted_content: object) -> str | None:
 
 
 def _add_item(
-    builder: ChatBuilder, item: InputItem, validator: FieldValidator, *, in_history: bool
+    builder: ChatBuilder,
+    item: InputItem,
+    validator: FieldValidator,
+    *,
+    in_history: bool,
+    is_past: bool,
 ) -> None:
     fields, path = item
 
@@ -120,8 +125,11 @@ def _add_item(
             builder.add_tool_result(call_id, read_texts("output"))
         case _:
             built_in = find_built_in_tool(fields["type"])
-            if not built_in:
+            is_unknown = isinstance(fields["type"], str) and fields["type"] not in _ITEM_TYPES
+            if not (built_in or (is_unknown and is_past)):
                 raise build_type_error(fields, path, _ITEM_TYPES)
             # The conversation began on another server. A 400 would end it for good.
             problem = f"dyn has no hosted tools, so the model does not see past calls of {built_in}"
+            if not built_in:
+                problem = "the model does not see past items of a type that dyn does not know"
             validator.report_unhonored(problem, path)

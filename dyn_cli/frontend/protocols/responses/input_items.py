@@ -14,6 +14,7 @@ class PageQuery(Struct):
     """The query parameters that select a page."""
 
     after: str | None = None
+    before: str | None = None
     limit: Annotated[int, Meta(ge=1, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
@@ -28,10 +29,9 @@ def render_input_items(response_id: str, stored: StoredResponse, query: PageQuer
         ids.add(item["id"])
     if query.order == "desc":
         items.reverse()
-    if query.after is not None:
-        if query.after not in ids:
-            raise InvalidRequest("after must be the id of one of the response's items.", "after")
-        items = items[[item["id"] for item in items].index(query.after) + 1 :]
+    start = 0 if query.after is None else _find_item(items, query.after, "after") + 1
+    end = None if query.before is None else _find_item(items, query.before, "before")
+    items = items[start:end]
     page = [_complete_item(item) for item in items[: query.limit]]
     return {
         "object": "list",
@@ -40,6 +40,13 @@ def render_input_items(response_id: str, stored: StoredResponse, query: PageQuer
         "last_id": page[-1]["id"] if page else None,
         "has_more": len(items) > len(page),
     }
+
+
+def _find_item(items: list[Json], item_id: str, param: str) -> int:
+    for n, item in enumerate(items):
+        if item["id"] == item_id:
+            return n
+    raise InvalidRequest(f"{param} must be the id of one of the response's items.", param)
 
 
 def _complete_item(item: Json) -> Json:

@@ -168,11 +168,9 @@ def parse_responses_request(
     fields: Json,
     validator: FieldValidator,
     settings: ApiSettings,
-    items: Sequence[InputItem] | None = None,
+    items: Sequence[InputItem],
 ) -> tuple[ParsedRequest, GenerationRequest]:
     """Parse the body of /v1/responses. `items` replaces `input`, and includes any stored items."""
-    if items is None:
-        _, items = read_input(fields)
     parsed = parse_input_tokens_request(fields, validator, settings, items)
     body = parsed.body
     logprobs = body.top_logprobs if body.has_logprobs else None

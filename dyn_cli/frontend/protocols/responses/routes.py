@@ -15,6 +15,7 @@ from dyn_cli.frontend.protocols.responses.conversation import InputItem, build_m
 from dyn_cli.frontend.protocols.responses.input_items import PageQuery, render_input_items
 from dyn_cli.frontend.protocols.responses.request import (
     FIELD_NAMES,
+    ParsedRequest,
     ResponsesBody,
     parse_input_tokens_request,
     parse_responses_request,
@@ -24,6 +25,7 @@ from dyn_cli.frontend.protocols.responses.response import ResponsesWriter
 from dyn_cli.frontend.protocols.responses.storage import ResponseStorage
 from dyn_cli.frontend.protocols.responses.truncation import truncate_conversation
 from dyn_cli.frontend.serving.limits import check_chat_counts, encode_with_limit
+from dyn_cli.frontend.serving.request import GenerationRequest
 from dyn_cli.frontend.validation import Json, convert_fields
 from dyn_cli.ipc.response_store import ResponseStoreClient
 
@@ -38,12 +40,7 @@ class ResponsesRoutes:
     store: ResponseStoreClient
 
     async def create_response(self, http: HttpContext) -> None:
-        fields, items = await self._read_conversation(http)
-        parser = partial(parse_responses_request, items=items)
-        parsed, request = await self.api.parse(http, parser, fields)
-        if parsed.body.truncation == "auto":
-            items, chat = await self._truncate(http, parsed.body, parsed.chat, items)
-            request = replace(request, sources=[chat])
+        parsed, request, items = await self.parse(http, await http.read_json())
 
         # The client must not see the end before this: its next request may go to another frontend.
         async def save(writer: ResponsesWriter) -> None:
@@ -53,8 +50,27 @@ class ResponsesRoutes:
         make_writer = partial(ResponsesWriter, parsed)
         await self.api.generate(http, request, make_writer, before_end=before_end)
 
+    async def parse(
+        self, http: HttpContext, fields: Json
+    ) -> tuple[ParsedRequest, GenerationRequest, Sequence[InputItem]]:
+        """Parse a body of /v1/responses. Also return the items that the model is going to see."""
+        items = await self._read_conversation(http, fields)
+        parser = partial(parse_responses_request, items=items)
+        parsed, request = await self.api.parse(http, parser, fields)
+        if parsed.body.truncation == "auto":
+            items, chat = await self._truncate(http, parsed.body, parsed.chat, items)
+            request = replace(request, sources=[chat])
+        return parsed, request, items
+
+    async def reject_compaction(self, _http: HttpContext) -> None:
+        raise InvalidRequest(
+            "dyn does not compact conversations. Ask the model for a summary, or set truncation "
+            "to auto."
+        )
+
     async def count_input_tokens(self, http: HttpContext) -> None:
-        fields, items = await self._read_conversation(http)
+        fields = await http.read_json()
+        items = await self._read_conversation(http, fields)
         parser = partial(parse_input_tokens_request, items=items)
         parsed = await self.api.parse(http, parser, fields)
         model, chat = self.api.service.registry.find(parsed.body.model), parsed.chat
@@ -86,12 +102,12 @@ class ResponsesRoutes:
     def _open_storage(self, http: HttpContext) -> ResponseStorage:
         return ResponseStorage(self.store, http, self.api.service.limits)
 
-    async def _read_conversation(self, http: HttpContext) -> tuple[Json, Sequence[InputItem]]:
-        """Return the request's fields, and its input together with the stored items it names."""
-        fields, storage = await http.read_json(), self._open_storage(http)
+    async def _read_conversation(self, http: HttpContext, fields: Json) -> Sequence[InputItem]:
+        """Return the request's input, together with the stored items that it names."""
+        storage = self._open_storage(http)
         previous_id, items = await http.run_blocking(read_input, fields)
         history = [] if previous_id is None else await storage.load_history(previous_id)
-        return fields, history + await storage.resolve_references(items)
+        return history + await storage.resolve_references(items)
 
     async def _truncate(
         self, http: HttpContext, body: ResponsesBody, chat: Chat, items: Sequence[InputItem]

@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 _MAX_ID_CHARS = 100  # in an error message
 _WHY_MISSING = (
-    "It may have expired or been deleted, or it was created with store: false, with another API "
-    "key or on another server."
+    "It may be unfinished, expired or deleted, or it was created with store: false, with another "
+    "API key or on another server."
 )
 
 

@@ -7,9 +7,8 @@ from dyn_cli.frontend.protocols.anthropic.request import parse_messages_request
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.frontend.protocols.lmi.request import parse_lmi_request, read_payload
 from dyn_cli.frontend.protocols.openai.request import parse_chat_request, parse_completion_request
-from dyn_cli.frontend.protocols.responses.request import parse_responses_request
 from dyn_cli.processing.preprocessor import default_preprocessor
-from tests.support.chats import API_SETTINGS, CLOCK, WEATHER, call, say
+from tests.support.chats import API_SETTINGS, CLOCK, WEATHER, call, parse_unstored_response, say
 from tests.support.conversations import CHAT, MESSAGES, RESPONSES
 from tests.support.data import template
 from tests.support.models import read_card
@@ -27,7 +26,7 @@ def parse_invocation(fields, validator, settings):
 
 chat = make_parser(parse_chat_request, messages=HELLO)
 completion = make_parser(parse_completion_request, prompt="Hi")
-responses = make_parser(parse_responses_request, input="Hi")
+responses = make_parser(parse_unstored_response, input="Hi")
 messages = make_parser(parse_messages_request, messages=HELLO)
 invocation = make_parser(parse_invocation, inputs="Hi")
 
@@ -298,3 +297,16 @@ def test_an_lmi_error_names_the_clients_parameter(parameters, param, words):
 )
 def test_lmi_names_what_cannot_be_streamed(fields, words):
     assert_rejected(invocation, fields | {"stream": True}, "stream", words)
+
+
+def test_a_document_does_not_run_into_the_text_after_it():
+    document = {"type": "input_file", "filename": "a.txt", "file_data": "dG90YWwgMTI="}
+    content = [document, {"type": "input_text", "text": "4 questions"}]
+    (message,) = responses(input=[{"role": "user", "content": content}]).sources[0].messages
+    assert "".join(part["text"] for part in message["content"]) == "a.txt\ntotal 12\n4 questions"
+
+
+def test_only_strict_fields_reject_a_past_item_of_an_unknown_type():
+    question = {"role": "user", "content": "Hi"}
+    with pytest.raises(InvalidRequest, match=r"input\[0\], or start dyn without --dyn-strict"):
+        responses(input=[{"type": "agent_message", "text": "Done."}, question])

@@ -100,3 +100,9 @@ def test_reasoning_tags_are_found_in_a_template_that_drops_reasoning():
     )
     found = reader.read("Hi<x:think>", "Hm.</x:think>Yes.", itertools.repeat(1))
     assert found == Reply("Hm.", "Yes.", [])
+
+
+def test_calls_that_no_parser_reads_are_reported():
+    call = '<call>{"name": "{{ f.name }}", "arguments": {{ f.arguments|tojson|tojson }}}</call>'
+    detected = TemplateReader(build_template(call)).detected
+    assert (detected.tool_parser, len(detected.failed_checks)) == (None, 1)

@@ -1,5 +1,6 @@
 """Models slip in their own markup. In every format, the only sensible reading is taken."""
 
+import ast
 import itertools
 import json
 import re
@@ -102,7 +103,7 @@ def test_text_may_follow_a_call_that_lacks_its_last_tag(name):
     closing = markup.after_arguments + markup.end
     call = ("edit_file", {"path": "a.py"})
     text = write_calls(markup, [call]).removesuffix(closing.rstrip())
-    first_closer = re.match(r"\s*(\S*?>|\S)", markup.after_arguments)[0]
+    first_closer = re.match(r"\s*(\S*?>(?!\[)|\S)", markup.after_arguments)[0]
     assert read(name, f"{text}{first_closer} Done.").calls == [call]
 
 
@@ -193,3 +194,64 @@ def test_no_output_is_read_more_than_a_few_times(name, monkeypatch):
             parse(name, [head, *[unit] * repeats])
             counts.append(num_reread)
         assert counts[1] <= 6 * counts[0] + 100, (head, unit)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("Qwen3-Coder", "use <parameter=path> for it"), ("ByteDance-Seed-OSS", "a <parameter=x> b")],
+)
+def test_a_value_may_mention_the_tag_of_another_argument(name, text):
+    call = ("edit_file", {"text": text, "path": "a.md"})
+    assert read(name, write_calls(get_markup(name), [call])) == Reply("", "", [call])
+
+
+@pytest.mark.parametrize("value", ['"a".upper(), days=1), get_weather(city="b"', '"a" + "b"'])
+def test_a_python_expression_is_not_taken_for_a_string(value):
+    text = f"[get_weather(city={value})]"
+    output = get_harness("pythonic").parse(text)
+    assert (output.content, output.finish) == (text, "stop")
+
+
+@pytest.mark.parametrize("source", [r'"\0\a\101\18"', r'r"a\d"', "1_000", "0x1F"])
+def test_python_literals_have_pythons_values(source):
+    _, _, calls, _ = summarize(get_harness("pythonic").parse(f"[get_weather(other={source})]"))
+    assert calls == [("get_weather", {"other": ast.literal_eval(source)})]
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("qwen3_coder", "So:\n```\n<function=get_weather>\n</function>\n```\nShall I?"),
+        ("hermes", 'Oh, {"name": "get_weather", "arguments": {}} was my call.'),
+    ],
+)
+def test_an_example_without_its_outer_tags_is_content(parser, text):
+    assert summarize(get_harness(parser).parse(text)) == ("", text, [], "stop")
+    rest = text.removeprefix("Oh")
+    _, content, calls, _ = summarize(get_harness(parser).parse(ONE_CALL[parser] + rest))
+    assert (content, calls) == (rest, [WEATHER_CALL])
+
+
+@pytest.mark.parametrize("text", ["Python prints <function f at 0x1>.", "Use <tool_call> tags."])
+def test_an_answer_without_reasoning_may_mention_a_tag(text):
+    parser = build_output_parser(
+        Decoding(),
+        ChatContext(tools=TOOLS, reasoning_open=True),
+        formats.get_tool_format("qwen3_coder"),
+        formats.get_reasoning_format("qwen3"),
+    )
+    parser.feed(text)
+    assert join_deltas(parser.take([], None)).reasoning == text
+    assert join_deltas(parser.take([], "stop")).content == text
+
+
+@pytest.mark.parametrize("name", TAGGED_FORMATS[:-3])
+def test_a_declared_key_may_have_spaces_and_brackets(name):
+    arguments = {"my key": "a", "ids[]": "b"}
+    schema = {"properties": {key: {"type": "string"} for key in arguments}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    tool_format = formats.resolve_tool_format(get_reader(name).card)
+    parser = build_output_parser(Decoding(), ChatContext(tools=tools), tool_format)
+    parser.feed(write_calls(get_markup(name), [("f", arguments)]))
+    (call,) = join_deltas(parser.take([], "stop")).tool_calls
+    assert json.loads(call.arguments) == arguments

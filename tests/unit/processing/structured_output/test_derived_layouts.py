@@ -8,10 +8,16 @@ import jsonschema
 import pytest
 
 from benchmarks.support.template_replies import TOOLS, Reply
-from dyn_cli.core.grammar import GRAMMAR_BACKENDS, StructuredOutputs, ToolCallConstraint
+from dyn_cli.core.grammar import (
+    GRAMMAR_BACKENDS,
+    JsonConstraint,
+    StructuredOutputs,
+    ToolCallConstraint,
+)
 from dyn_cli.core.request import ChatContext, Delta, join_deltas
 from dyn_cli.processing.parsers.formats import iter_markup, resolve_reasoning_format
 from dyn_cli.processing.parsers.markup import compile_markup, is_tag
+from dyn_cli.processing.parsers.reasoning import ThinkTagFormat
 from dyn_cli.processing.structured_output.constrained_output import ConstrainedOutputStream
 from dyn_cli.processing.structured_output.layout import build_output_layout
 from dyn_cli.processing.structured_output.rules import build_grammar_rule
@@ -45,7 +51,7 @@ def compile_layout(name, library, required):
         structured, card, ChatContext(), resolve_reasoning_format(card), ""
     )
     atoms = (atom for text in iter_markup(card.output_format) for atom in compile_markup(text))
-    tags = {atom for atom in atoms if is_tag(atom) and atom[-1] in ">]"}
+    tags = {atom for atom in atoms if is_tag(atom) and atom[-1] in ">]["}
     # DeepSeek has a special token in the middle of its tags.
     special = ("\uff5cDSML\uff5c",) if "V3.2" in name else tuple(sorted(tags))
     return layout, CompiledGrammar(library, build_grammar_rule(layout), special)
@@ -109,3 +115,24 @@ def test_a_strict_value_may_quote_its_closing_tag(name, library):
     text = get_reader(name).render(Reply("", "", calls))[1].rpartition("</think>")[2].strip()
     assert grammar.admits(text)
     assert calls_of(parse(layout, text)) == calls
+
+
+def test_constrained_content_may_end_with_the_models_own_markup(library):
+    card = get_reader("ids and wrapped content").card
+    structured = StructuredOutputs(content=JsonConstraint('{"type": "object"}'), param="schema")
+    layout = build_output_layout(structured, card, ChatContext(), None, "")
+    grammar = CompiledGrammar(library, build_grammar_rule(layout), ("<|say|>", "<|said|>"))
+    for text in ('<|say|>{"a": 1}<|said|>', '<|say|>{"a": 1}', '{"a": 1}'):
+        assert grammar.admits(text)
+        assert parse(layout, text).content == '{"a": 1}'
+    assert parse(layout, '{"a": "<|said|>"}<|said|>').content == '{"a": "<|said|>"}'
+
+
+@pytest.mark.parametrize(("prompt", "may_reason"), [("Hi", True), ("<|think|>", False)])
+def test_reasoning_may_end_like_any_message(library, prompt, may_reason):
+    tags = ThinkTagFormat(names=(), open="<|think|>", close="<|end|><|begin|>assistant")
+    structured = StructuredOutputs(content=JsonConstraint('{"type": "object"}'), param="schema")
+    card = get_reader("lines").card
+    layout = build_output_layout(structured, card, ChatContext(), tags, prompt + tags.close)
+    grammar = CompiledGrammar(library, build_grammar_rule(layout), ())
+    assert grammar.admits(f"<|think|>Hm.{tags.close}{{}}") == may_reason
