@@ -8,6 +8,7 @@ from tests.support.chats import TOOL_TEMPLATE
 from tests.support.models import model_dir, read_card
 from tests.support.server import Server
 
+pytest.register_assert_rewrite("tests.support.request_fields", "tests.support.constraints")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"

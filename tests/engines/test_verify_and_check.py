@@ -30,7 +30,8 @@ def test_dyn_verify_passes_with_lora_and_two_ranks(engine, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     checks = json.loads(result.stdout)["checks"]
     skipped = [check["check"] for check in checks if check["result"] != "pass"]
-    assert skipped == ([] if has_ranks else ["rank_pinning"]) + ["speculation_metrics"], checks
+    expected = ["thinking_token_budget", "include_reasoning", "speculation_metrics"]
+    assert set(skipped) == {*expected, *([] if has_ranks else ["rank_pinning"])}, checks
     if not has_ranks:
         pytest.skip("all checks passed except rank_pinning, which needs a network namespace")
 

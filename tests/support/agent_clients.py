@@ -12,7 +12,7 @@ from tests.support.network import require
 from tests.support.server import DYN, run_dyn
 
 MODEL_NAME = "m"
-CONTEXT_LENGTH = 65536  # an agent's first prompt alone has over 10,000 tokens
+CONTEXT_LENGTH = 40960  # an agent's first prompt alone has over 10,000 tokens
 PIXEL_PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 )

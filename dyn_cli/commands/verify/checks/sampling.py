@@ -5,6 +5,7 @@ from typing import Any
 from dyn_cli.commands.verify.client import COUNTING_PROMPT, ConformanceClient, JsonObject
 from dyn_cli.commands.verify.results import expect, expect_equal, skip_unless
 
+_BAD_WORD = "the"
 _HIGH_TEMPERATURE = 2  # at this temperature, no model samples the same dozen tokens twice
 _REPETITIVE_PROMPT = "The old man looked at the sea, and the sea looked at"
 _LOGPROB_TOLERANCE = 0.25  # the results of 16-bit arithmetic vary with the batch
@@ -68,14 +69,12 @@ async def check_allowed_token_ids(client: ConformanceClient) -> None:
 
 
 async def check_bad_words(client: ConformanceClient) -> None:
-    """Check that the model avoids the word that it would otherwise begin with."""
-    usual = await client.complete(_REPETITIVE_PROMPT, max_tokens=1)
-    word = usual.text.strip()
-    skip_unless(word.isalpha(), "the model's first token is not a word")
-    bare, spaced = await client.tokenize(word), await client.tokenize(f" {word}")
-    skip_unless(len(bare) == len(spaced), "the model's first word is not a single token")
-    response = await client.complete(_REPETITIVE_PROMPT, max_tokens=1, bad_words=[word])
-    expect(response.token_ids != usual.token_ids, f"the model wrote the bad word {word!r}")
+    """Check that the model avoids a word, even if a logit bias makes it the likeliest one."""
+    bare, spaced = await client.tokenize(_BAD_WORD), await client.tokenize(f" {_BAD_WORD}")
+    skip_unless(len(bare) == len(spaced), f"{_BAD_WORD!r} is not a single token")
+    fields: JsonObject = {"max_tokens": 1, "logit_bias": {str(spaced[-1]): 100}}
+    response = await client.complete(bad_words=[_BAD_WORD], **fields)
+    expect(response.token_ids != spaced[-1:], f"the model wrote the bad word {_BAD_WORD!r}")
 
 
 async def check_logprobs(client: ConformanceClient) -> None:

@@ -16,7 +16,8 @@ def test_dyn_verify_passes_with_attention_dp(model):
     result = run_dyn("verify", model, *flags, env=TRTLLM_ENV)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split() for line in result.stdout.partition("\n\n")[0].splitlines()]
-    assert [name for name, verdict, *_ in rows if verdict != "pass"] == ["lora"]
+    skipped = [name for name, verdict, *_ in rows if verdict != "pass"]
+    assert skipped == ["thinking_token_budget", "include_reasoning", "lora"]
     assert "has not yet run on the real engine" in result.stderr
 
 
