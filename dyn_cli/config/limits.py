@@ -14,17 +14,21 @@ class FaultToleranceSettings(Struct, frozen=True, kw_only=True):
     startup_timeout_s: float
     stall_timeout_s: float
     progress_timeout_s: float
+    max_mask_time_s: float
     drain_timeout_s: float
     wait_timeout_s: float
     max_tries: int
     max_restarts: int
     crash_window_s: float
+    parked_retry_s: float
 
 
 class RequestLimits(Struct, frozen=True, kw_only=True):
     """The limits that a frontend puts on requests and clients. Sizes are in bytes."""
 
     max_queue: int
+    max_connections: int
+    max_request_memory: int
     max_body_size: int
     max_header_size: int
     max_json_depth: int

@@ -7,6 +7,7 @@ config file, the file's top-level keys, and the defaults.
 import copy
 import json
 import os.path
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -109,6 +110,13 @@ def resolve_settings(
         json=values["json"],
         resolved=resolved,
     )
+
+
+def check_config_has_settings(settings: ServerSettings) -> None:
+    """Reject a config file that has only comments, which a reload must not take for a wish."""
+    path = settings.resolved["config"].value
+    if path and not re.search(r"(?m)^\s*[^\s#!-]", read_text_file(path, "--config")):
+        raise ConfigError(f"--config: {path} has no settings. Check the step that writes it.")
 
 
 def _read_config_file(path: str) -> SettingsSource:

@@ -64,6 +64,10 @@ _JsonLoader.add_implicit_resolver(
 def read_yaml_file(path: str) -> SettingsSource:
     """Return the options, engine flags and pools in a YAML file. Errors name the line."""
     text = read_text_file(path, "--config")
+    if not text.strip():
+        raise ConfigError(
+            f"--config: {path} is empty. Check the step that writes it, or leave --config out."
+        )
     text = _LINE_PREFIX.sub(lambda match: match[0].replace("\xa0", " "), text)
     source = SettingsSource()
     try:

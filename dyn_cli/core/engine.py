@@ -72,6 +72,10 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The longest prompt that the engine accepts, if that is less than the context length minus
     one.
     """
+    max_running: int | None = None
+    """The most requests that one rank runs at once. Frontends hold back those that would queue."""
+    isolates_slow_grammars: bool = False
+    """Whether other requests go on while a slow grammar's token mask is computed."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:

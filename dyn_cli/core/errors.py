@@ -86,6 +86,10 @@ class InvalidApiKey(RequestError):
     """The request has no API key, or a wrong one."""
 
 
+class ForbiddenOrigin(RequestError):
+    """A web page that is not allowed has sent the request, to a server without an API key."""
+
+
 class UnknownModel(RequestError):
     """The request names a model that this server does not serve."""
 
@@ -120,6 +124,10 @@ class ServiceUnavailable(RequestError):
 
 class EngineError(RequestError):
     """The engine failed on this request, and keeps serving others."""
+
+
+class GrammarFailed(EngineError):
+    """The request's own grammar cannot continue its response. The client gets status 400."""
 
 
 # The keys are sent between processes that may run different releases, so they must not change.

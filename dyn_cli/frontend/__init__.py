@@ -10,5 +10,6 @@ The frontend never imports an engine. Its parts are layers, and each imports onl
     models      the served models, with their preprocessors and worker clients
     http        the HTTP server
 
-Any layer may import `job`, the frontend's settings, and `validation`, which checks clients' JSON.
+Any layer may import `job` (the frontend's settings), `validation` (checks of clients' JSON),
+`memory_budget` and `threads`.
 """

@@ -47,11 +47,11 @@ class Frontend:
             job.limits,
             job.fault_tolerance,
             job.api.max_tokenize_tokens,
-            on_finished=metrics.observe,
+            observer=metrics,
         )
         name = Path(job.address).name if job.siblings else ""
         self._status = StatusCollector(self._service, metrics, job.router, name, job.siblings)
-        self._middleware = RequestMiddleware(job.http.api_keys, metrics.count_request)
+        self._middleware = RequestMiddleware(job.http, metrics.count_request)
         self._response_store = ResponseStoreClient(job.response_store)
         app = build_app(job, self._service, self._response_store, self._status, self._middleware)
         self._server = HttpServer(app, job.http, job.limits)

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from dyn_cli.config.limits import RequestLimits
 from dyn_cli.core.errors import InvalidRequest, RequestError
 
 T = TypeVar("T")
@@ -86,6 +87,32 @@ def _unwrap_types(info: msgspec.inspect.Type) -> list[msgspec.inspect.Type]:
 
 def drop_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def check_count(count: int, limit: int, things: str, param: str, flag: str) -> None:
+    if count > limit:
+        raise InvalidRequest(
+            f"This request has {count} {things}, and the limit is {limit} ({flag}).", param
+        )
+
+
+def check_list_lengths(body: Json, limits: RequestLimits) -> None:
+    """Reject a body of any API whose lists are too long, before anything reads their items."""
+    for name, limit, things, flag in (
+        ("messages", limits.max_messages, "messages", "--dyn-max-messages"),
+        # Several items of the Responses API make one message.
+        ("input", 4 * limits.max_messages, "input items", "4 times --dyn-max-messages"),
+        ("tools", limits.max_tools, "tools", "--dyn-max-tools"),
+        ("functions", limits.max_tools, "tools", "--dyn-max-tools"),
+        ("stop", limits.max_stops, "stop strings", "--dyn-max-stops"),
+        ("stop_sequences", limits.max_stops, "stop strings", "--dyn-max-stops"),
+    ):
+        if isinstance(body.get(name), list):
+            check_count(len(body[name]), limit, things, name, flag)
+    for name in ("prompt", "inputs"):
+        match body.get(name):
+            case [str() | list(), *_]:  # a list of numbers is one prompt
+                check_count(len(body[name]), limits.max_n, "choices", "n", "--dyn-max-n")
 
 
 def exceeds_depth(container: object, max_depth: int) -> bool:

@@ -9,7 +9,7 @@ import sys
 import threading
 from importlib.util import find_spec
 
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
+from dyn_cli.core.errors import ConfigError, EngineError, GrammarFailed, InvalidRequest
 from dyn_cli.core.grammar import (
     GRAMMAR_BACKENDS,
     EbnfConstraint,
@@ -60,14 +60,17 @@ def compute_token_mask(matcher: GrammarMatcher, vocabulary: GrammarVocabulary) -
     mask = vocabulary.allocate_mask()
     matcher.fill_mask(mask)
     if mask.count(0) == len(mask):
-        raise EngineError("The grammar has a dead end: no token can continue this response.")
+        raise GrammarFailed("The grammar has a dead end: no token can continue this response.")
     return mask
 
 
 def accept_token(matcher: GrammarMatcher, token_id: int) -> None:
     """Advance a matcher past a token that was chosen from its mask."""
     if not matcher.accept(token_id):
-        raise EngineError("The grammar rejected a token that its own mask allowed.")
+        raise GrammarFailed(
+            "The grammar rejected a token that its own mask allowed. It may force text that never "
+            "ends."
+        )
 
 
 def compile_grammar(
@@ -88,11 +91,15 @@ def compile_grammar(
         where = f"in {part.label}, " if isinstance(part, JsonConstraint) and part.label else ""
         try:
             source = library.translate(part)
-            compute_token_mask(library.compile(source), vocabulary)
+            matcher = library.compile(source)
+            mask = compute_token_mask(matcher, vocabulary)
         except EngineError as error:
             raise InvalidRequest(f"{where}no output can match the grammar") from error
         except InvalidRequest as error:
             raise InvalidRequest(f"{where}{error}", error.param) from error
+        any_allowed = int.from_bytes(mask, "little").bit_length() - 1
+        if isinstance(part, EbnfConstraint) and not matcher.accept(any_allowed):
+            raise InvalidRequest("it forces text that never ends", REJECTED_BY_ALL_LIBRARIES)
     return source
 
 

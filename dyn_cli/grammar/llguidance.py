@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from dyn_cli.core import grammar as g
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
+from dyn_cli.core.errors import ConfigError, GrammarFailed, InvalidRequest
 from dyn_cli.grammar.protocol import MAX_CACHED_GRAMMARS, GrammarMatcher, GrammarVocabulary
 from dyn_cli.grammar.schema import SchemaNode, iter_nodes, normalize_schema
 
@@ -61,7 +61,7 @@ class LlguidanceMatcher:
         # After an error, llguidance's mask would end the response as if it were complete.
         error = self._matcher.get_error()
         if error:
-            raise EngineError(f"llguidance gave up on this response: {_clean_error(error)}.")
+            raise GrammarFailed(f"llguidance gave up on this response: {_clean_error(error)}.")
 
     def accept(self, token_id: int) -> bool:
         return self._matcher.consume_token(token_id)

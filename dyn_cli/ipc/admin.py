@@ -54,9 +54,16 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     api_key: str | None
     workers: list[WorkerUpdate] = []
 
+    @property
+    def shown_state(self) -> str:
+        """`state`, or `degraded` for a server that is ready except for its parked workers."""
+        has_parked = any(worker.state == "parked" for worker in self.workers)
+        return "degraded" if self.state == "ready" and has_parked else self.state
+
     def summarize(self) -> dict[str, object]:
         """Return the fields that `--json` prints."""
-        return {name: getattr(self, name) for name in ("name", "url", "pid", "state", "log")}
+        address = {"name": self.name, "url": self.url, "pid": self.pid}
+        return address | {"state": self.shown_state, "log": self.log}
 
 
 class LogLine(Struct, frozen=True, tag="Said"):

@@ -4,6 +4,8 @@ The worker opens with `WorkerHello`. Records may gain optional fields without a 
 version.
 """
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 from dyn_cli.core.blocks import CacheEvent
@@ -17,6 +19,9 @@ from dyn_cli.ipc.control import ModelSpec
 
 PROTOCOL_VERSION = 1
 
+IsolationState = Literal["waiting", "started", "isolated"]
+"""Whether a worker holds a sequence back from its engine, or started it with others or alone."""
+
 
 class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """The frontend's request to generate one sequence."""
@@ -28,6 +33,8 @@ class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """The prompt tokens that the router expects to miss the cache. Other frontends are told."""
     emitted: Delta | None = field(default=None, name="sent")
     """The output that the frontend already has, if the sequence migrated from another worker."""
+    is_suspect: bool = False
+    """Whether the sequence may have crashed other workers, and must start apart from others."""
 
 
 class AbortRequest(Struct, frozen=True, tag="Abort"):
@@ -104,10 +111,12 @@ class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
         return cls(stream_id, None, failure=ErrorInfo.from_error(error))
 
 
-class StepOutputs(Struct, frozen=True, tag="Outputs"):
+class StepOutputs(Struct, frozen=True, tag="Outputs", omit_defaults=True):
     """The outputs of all sequences from one engine step."""
 
     outputs: list[SequenceOutput]
+    isolation: tuple[int, IsolationState] | None = None
+    """A stream and its new state. It is no message of its own, so that older releases skip it."""
 
 
 class CacheUpdate(Struct, frozen=True, tag=True):

@@ -8,6 +8,7 @@ from dyn_cli.core.errors import LinkError
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.channel import MessageChannel, encode_frame
 from dyn_cli.ipc.status import FrontendSnapshot
+from dyn_cli.ipc.unix_server import serve_unix_socket
 
 _TIMEOUT_S = 2
 
@@ -22,11 +23,8 @@ async def serve_snapshots(
         writer.write(encode_frame(take_snapshot()))
         writer.close()
 
-    server = await asyncio.start_unix_server(reply, address)
-    try:
+    async with serve_unix_socket(address, reply):
         yield
-    finally:
-        server.close()
 
 
 async def gather_snapshots(addresses: Iterable[str]) -> list[FrontendSnapshot]:

@@ -1,6 +1,7 @@
 """The body of `/dyn/status`. Each frontend counts its own requests, and any can add them up."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,6 +13,9 @@ from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.core.request import Speculation
 
 WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
+
+ModelState = Literal["starting", "ready", "degraded", "restarting", "unavailable"]
+"""A `degraded` model serves, but has a parked worker. Requests wait for a `restarting` one."""
 
 _PER_FRONTEND_COUNTERS = (
     *("active_requests", "requests", "prompt_tokens", "output_tokens", "first_token_seconds"),
@@ -70,6 +74,19 @@ class ModelStatus(Struct, kw_only=True):
     reasoning_parser: str | None
     tool_call_example: str | None = None
     """The call `get_weather(city="Oslo", days=2)` as the model writes it, if dyn knows how."""
+    state: ModelState = "ready"
+    held: int = 0
+    """The number of sequences that the frontends hold, because every rank is full."""
+
+
+def compute_model_state(workers: Collection[tuple[WorkerState, bool]]) -> ModelState:
+    """Return a model's state, given each worker's state and whether that worker has ever served."""
+    states = {state for state, _ in workers}
+    if "ready" in states:
+        return "degraded" if "parked" in states else "ready"
+    if any(has_served and state != "parked" for state, has_served in workers):
+        return "restarting"
+    return "starting" if "starting" in states else "unavailable"
 
 
 class FrontendStatus(Struct):
@@ -103,6 +120,7 @@ class ServerStatus(Struct, kw_only=True):
                 moves.update(same.moves)  # unlike `+`, this keeps the counts that are zero
                 model.moves = moves
                 model.waiting += same.waiting
+                model.held += same.held
                 model.helper_pids = model.helper_pids + same.helper_pids
         theirs = other.ranks()
         for key, rank in self.ranks().items():

@@ -35,7 +35,11 @@ async def open_launch_context(
     run_dir: RunDir,
 ) -> AsyncIterator[LaunchContext]:
     """Yield a context. Leaving the block cancels its tasks, and then kills its processes."""
-    async with open_process_manager(run_dir, console, environ) as processes, TaskSet() as tasks:
+    timeout_s = settings.fault_tolerance.stall_timeout_s
+    async with (
+        open_process_manager(run_dir, console, environ, stall_timeout_s=timeout_s) as processes,
+        TaskSet() as tasks,
+    ):
         yield LaunchContext(
             settings=settings,
             environ=environ,

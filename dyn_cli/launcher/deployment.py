@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError
-from dyn_cli.core.tasks import task_group
+from dyn_cli.core.tasks import run_in_thread, task_group
 from dyn_cli.ipc.control import ModelSpec, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
@@ -49,7 +49,7 @@ class Deployment:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether all workers serve. Parked workers do not count, since they never will again."""
+        """Whether all workers serve. Parked workers do not count, since nothing waits for them."""
         workers = [worker for worker in self._reconciler.workers if not worker.is_parked]
         return bool(workers) and all(worker.is_serving for worker in workers)
 
@@ -89,9 +89,15 @@ class Deployment:
         """Replace all workers with new ones. If this raises, the old settings stay in effect."""
         context = self._context
         _check_reloadable(context.settings, settings)
+        had_models = not any(pool.plan.settings.model_is_default for pool in self._desired)
+        if had_models and any(pool.model_is_default for pool in settings.pools):
+            raise ConfigError(
+                "The config file no longer names a model, so it may be incomplete. To switch to "
+                "dyn's default model, name that in the file."
+            )
         async with self._change_lock:
             old_names = set(self._directory.models)
-            pools = await asyncio.to_thread(plan_pools, settings, context.machine, context.environ)
+            pools = await run_in_thread(plan_pools, settings, context.machine, context.environ)
             for pool in pools:
                 for notice in pool.notices:
                     self._console.info(notice)

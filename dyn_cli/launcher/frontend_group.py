@@ -36,7 +36,9 @@ class FrontendGroup:
     async def start(self) -> None:
         """Start the frontends. They accept no connection until `start_accepting` is called."""
         self._context.console.show_phase("frontend", StartupPhase("starting"))
-        self._start_response_store()
+        context, api = self._context, self._context.settings.api
+        store = ResponseStore(api.response_store_size, api.response_store_ttl_s)
+        context.tasks.start(serve_response_store(store, str(context.run_dir.store_socket)))
         await wait_all(*(replica.start() for replica in self._replicas))
 
     def start_accepting(self) -> None:
@@ -46,33 +48,34 @@ class FrontendGroup:
             frontend.child.send(StartAccepting())
 
     async def raise_on_exit(self) -> NoReturn:
-        """Raise as soon as any frontend exits. This is for start-up, when nothing is restarted."""
+        """Raise once a frontend exits or freezes. This is for start-up, when none is restarted."""
         children = [replica.child for replica in self._replicas]
-        await wait_first(*(child.wait() for child in children))
+        timeout_s = self._context.settings.fault_tolerance.stall_timeout_s
+        await wait_first(
+            *(child.wait() for child in children),
+            *(child.kill_when_frozen(timeout_s) for child in children),
+        )
         raise next(child for child in children if child.status is not None).build_error()
 
-    async def supervise(self) -> NoReturn:
+    async def supervise(self) -> None:
         """Restart frontends that crash, and raise `LaunchError` once all of them are parked."""
-        context, errors = self._context, []
+        context = self._context
 
         async def supervise_one(replica: FrontendReplica) -> None:
-            cause = await supervise(replica, context.settings.fault_tolerance, context.console)
-            errors.append(cause + replica.child.format_last_lines())
+            def on_exit(parked_cause: str | None) -> None:
+                replica.is_parked = bool(parked_cause)
+                if all(other.is_parked for other in self._replicas):
+                    raise LaunchError(f"No frontend is left: {parked_cause}")
+
+            await supervise(replica, context.settings.fault_tolerance, context.console, on_exit)
 
         await wait_all(*map(supervise_one, self._replicas))
-        raise LaunchError(f"No frontend is left: {errors[-1]}")
 
     async def drain(self, timeout_s: float | None = None) -> None:
         """Let the frontends finish their requests and exit, by default within the drain timeout."""
         if timeout_s is None:
             timeout_s = self._context.settings.fault_tolerance.drain_timeout_s + EXIT_TIMEOUT_S
         await drain_children([frontend.child for frontend in self.directory.frontends], timeout_s)
-
-    def _start_response_store(self) -> None:
-        context, api = self._context, self._context.settings.api
-        store = ResponseStore(api.response_store_size, api.response_store_ttl_s)
-        listener = socket.create_server(str(context.run_dir.store_socket), family=socket.AF_UNIX)
-        context.tasks.start(serve_response_store(store, listener))
 
     def _build_job(self, listener: socket.socket, address: str) -> FrontendJob:
         settings = self._context.settings
@@ -99,7 +102,8 @@ class FrontendReplica:
     def __init__(
         self, name: str, job: FrontendJob, context: LaunchContext, group: FrontendGroup
     ) -> None:
-        self._name = name
+        self.name = name
+        self.is_parked = False
         self._job = job
         self._processes = context.processes
         self._group = group
@@ -108,7 +112,7 @@ class FrontendReplica:
         """Start a new process, and wait until it has loaded every registered model."""
         job = self._job
         self.child = child = await self._processes.spawn(
-            self._name, "dyn_cli.frontend", job, fds=[job.listener_fd]
+            self.name, "dyn_cli.frontend", job, fds=[job.listener_fd]
         )
         loads = self._group.directory.add_frontend(child)
         if self._group.is_accepting:
@@ -124,3 +128,4 @@ class FrontendReplica:
                 f"cannot load its preprocessor: {failure.message.rstrip('.')}"
             )
             raise child.build_error()
+        self.is_parked = False

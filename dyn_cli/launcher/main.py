@@ -28,7 +28,7 @@ from dyn_cli.config.settings import ServerSettings
 from dyn_cli.config.sources import DEFAULT_ORIGIN
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import wait_first
+from dyn_cli.core.tasks import TaskSet, run_in_thread, wait_first
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.ipc.transport import load_frontend_tls
 from dyn_cli.launcher.admin.client_environment import build_client_environment, list_context_lengths
@@ -37,6 +37,8 @@ from dyn_cli.launcher.admin.exec_command import run_exec_command
 from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.admin.run_dir import open_run_dir
 from dyn_cli.launcher.admin.server import AdminServer
+from dyn_cli.launcher.admin.upkeep import maintain_files
+from dyn_cli.launcher.console.output import unblock_standard_streams
 from dyn_cli.launcher.console.plain import Console, open_console, write_line
 from dyn_cli.launcher.context import LaunchContext, open_launch_context
 from dyn_cli.launcher.devices.machine import inspect_machine
@@ -49,6 +51,7 @@ from dyn_cli.launcher.planning.dry_run import format_dry_run
 from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
 from dyn_cli.launcher.servers.base import ManagedServer
 from dyn_cli.launcher.servers.standalone import StandaloneServer
+from dyn_cli.process.orphans import reap_orphans_forever
 
 
 def launch(
@@ -108,6 +111,7 @@ def _launch(
             log_path = registry.get_log_path(name)
             report_ready = detach(log_path)
             console = open_console(environ, settings.log_format)  # stderr is now the log file
+        stack.enter_context(unblock_standard_streams(console.describe_dropped))
         stack.callback(console.end_startup)
 
         models = ", ".join(dict.fromkeys(pool.model for pool in settings.pools))
@@ -125,7 +129,7 @@ def _launch(
             api_key=next(iter(settings.http.api_keys), None),
         )
         open_context = partial(open_launch_context, settings, environ, machine, console, run_dir)
-        launcher = Launcher(info, read_settings, exec_command, report_ready)
+        launcher = Launcher(info, registry, read_settings, exec_command, report_ready)
         server = _compose_server(settings, open_context, pools, listener)
         exit_status = asyncio.run(launcher.run(server, listener, admin_listener))
         console.info("Stopped.")
@@ -191,12 +195,14 @@ class Launcher:
     def __init__(
         self,
         info: ServerInfo,
+        registry: ServerRegistry,
         read_settings: Callable[[], ServerSettings],
         exec_command: str | None,
         report_ready: Callable[[str], None] | None,
     ) -> None:
         """`report_ready` is given after `--dyn-detach`, and reaches the process that waits."""
         self._info = info
+        self._registry = registry
         self._read_settings = read_settings
         self._exec_command = exec_command
         self._report_ready = report_ready
@@ -216,14 +222,17 @@ class Launcher:
             console = context.console
             info = replace(self._info, frontends=server.frontend_addresses)
             admin = AdminServer(server, info, console, self._read_settings, self._request_stop)
-            async with admin.serve(admin_listener):
+            async with admin.serve(admin_listener), TaskSet() as tasks:
+                tasks.start(maintain_files(context.run_dir, self._registry, info.name, console))
+                if os.getpid() == 1:
+                    tasks.start(reap_orphans_forever())
                 try:
                     serving = self._serve(context, server, admin)
                     await wait_first(serving, self._stop_requests.acquire())
                 finally:
                     await admin.mark_stopping()
                 console.end_startup()
-                context.run_dir.remove_ready_file()
+                tasks.start(run_in_thread(context.run_dir.remove_ready_file))
                 if listener:
                     listener.close()  # once the frontends have exited too, connections are refused
                 timeout_s = context.settings.fault_tolerance.drain_timeout_s
@@ -240,9 +249,10 @@ class Launcher:
         await server.start()
         context.console.end_startup()
         admin.mark_ready()
-        self._announce_ready(context, server, admin.info)
+        await self._announce_ready(context, server, admin.info)
         if self._exec_command:
-            env = build_client_environment(
+            env = await run_in_thread(
+                build_client_environment,
                 context.environ,
                 self._info,
                 list_context_lengths(server.directory),
@@ -257,7 +267,7 @@ class Launcher:
         status = await run_exec_command(command, env)
         self._exit_status = self._exit_status or status
 
-    def _announce_ready(
+    async def _announce_ready(
         self, context: LaunchContext, server: ManagedServer, info: ServerInfo
     ) -> None:
         settings = context.settings
@@ -268,7 +278,7 @@ class Launcher:
             write_line(sys.stdout, f"\n{serving}\nTry it:\n{_format_example(info, cards[0])}\n")
         else:
             context.console.info(serving)
-        context.run_dir.write_ready_file(info.url)
+        await run_in_thread(context.run_dir.write_ready_file, info.url)
         if self._report_ready:
             self._report_ready(json.dumps(info.summarize()) if settings.json else info.url)
 

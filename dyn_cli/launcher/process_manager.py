@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.options import OPTIONS
-from dyn_cli.core.tasks import task_group, wait_all
+from dyn_cli.core.errors import LaunchError
+from dyn_cli.core.tasks import run_in_thread, task_group, wait_all
 from dyn_cli.launcher.admin.run_dir import RunDir
 from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.allocator import UNRESTRICTED, Placement
@@ -35,7 +36,9 @@ class ProcessManager:
         console: Console,
         environ: Mapping[str, str],
         as_grandchildren: bool,
+        stall_timeout_s: float,
     ) -> None:
+        self._stall_timeout_s = stall_timeout_s
         self._tasks = tasks
         self._run_dir = run_dir
         self._console = console
@@ -44,7 +47,7 @@ class ProcessManager:
         secrets = {option.env_var for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._names: dict[asyncio.Task[ChildProcess], str] = {}
+        self._names: dict[asyncio.Task[ChildProcess | OSError], str] = {}
         """The name of each living child, by the task that spawns it or has spawned it."""
 
     async def spawn(
@@ -70,10 +73,14 @@ class ProcessManager:
             cores=placement.cores,
             as_grandchild=self._as_grandchildren,
         )
+        await run_in_thread(self._run_dir.restore)
         task = self._tasks.create_task(self._spawn(spec, echo))
         self._names[task] = name
         # A spawn that is cancelled halfway would leave a process that nobody owns.
-        return await asyncio.shield(task)
+        child = await asyncio.shield(task)
+        if isinstance(child, OSError):
+            raise LaunchError(f"The system refused to start {name}: {child.strerror}.") from child
+        return child
 
     async def run_job(
         self,
@@ -86,25 +93,31 @@ class ProcessManager:
         """Run a short-lived, quiet child, and return the result that it reports."""
         child = await self.spawn(name, module, job, python=python, echo=False)
         try:
-            return await child.expect(result_type)
+            return await child.expect_unless_stopped(result_type, self._stall_timeout_s)
         finally:
             child.kill()
 
     async def kill(self, name: str | None = None) -> None:
         """Kill the children called `name`, or all children, and wait until they are gone."""
         spawns = [task for task, child_name in self._names.items() if name in (None, child_name)]
-        children = await wait_all(*map(asyncio.shield, spawns))
+        results = await wait_all(*map(asyncio.shield, spawns))
+        children = [child for child in results if isinstance(child, ChildProcess)]
         for child in children:
             child.kill()
         await wait_all(*(child.wait() for child in children))
 
-    async def _spawn(self, spec: ChildSpec, echo: bool) -> ChildProcess:
-        child = await ChildProcess.spawn(spec)
+    async def _spawn(self, spec: ChildSpec, echo: bool) -> ChildProcess | OSError:
+        """Start a child. An error is returned, since raising it would end all other children."""
+        spawning = asyncio.current_task()
+        assert spawning
+        try:
+            child = await ChildProcess.spawn(spec)
+        except OSError as error:
+            del self._names[spawning]
+            return error
         on_log = partial(self._console.log, source=spec.name) if echo else lambda _: None
         on_phase = partial(self._console.show_phase, spec.name)
         monitoring = self._tasks.create_task(child.monitor(on_log, on_phase))
-        spawning = asyncio.current_task()
-        assert spawning
         monitoring.add_done_callback(lambda _: self._names.pop(spawning))
         return child
 
@@ -116,10 +129,13 @@ async def open_process_manager(
     environ: Mapping[str, str],
     *,
     as_grandchildren: bool = False,
+    stall_timeout_s: float = OPTIONS["dyn-stall-timeout"].default,
 ) -> AsyncIterator[ProcessManager]:
     """Yield a process manager. None of its children outlives the block."""
     async with task_group() as tasks:
-        processes = ProcessManager(tasks, run_dir, console, environ, as_grandchildren)
+        processes = ProcessManager(
+            tasks, run_dir, console, environ, as_grandchildren, stall_timeout_s
+        )
         try:
             yield processes
         finally:

@@ -13,6 +13,7 @@ from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.planning.pools import DesiredReplicas, PreparedPool
 from dyn_cli.launcher.supervisor import supervise
 from dyn_cli.launcher.worker_replica import WorkerReplica
+from dyn_cli.process.child import ChildExited
 
 
 class Reconciler:
@@ -39,7 +40,7 @@ class Reconciler:
         """A task for each worker that has started successfully."""
         self._stopped: list[WorkerReplica] = []
         """The workers that the current change has stopped, and that are not yet deregistered."""
-        self._changed = asyncio.Condition()
+        self._changed = asyncio.Event()
         self._last_failure = ""
 
     async def reconcile(self, desired: DesiredReplicas) -> None:
@@ -56,6 +57,11 @@ class Reconciler:
             await self._replace_one(missing.pop(0), desired, surplus)
         await wait_all(*(self._start(pool, desired) for pool in missing))
         await wait_all(*map(self._stop, surplus))
+        # An engine on the CPU sizes its thread pool at the start, so only a new one can use more.
+        undersized = self._executor.list_undersized(desired)
+        for worker in [old for old in self.workers if old.slot in undersized]:
+            self._context.console.info(f"Replacing {worker.name}, to use the cores that are free.")
+            await self._replace_one(worker.pool, desired, [worker])
 
     async def roll_back(self, previous: DesiredReplicas) -> None:
         """Undo a failed `reconcile`. If that fails too, keep the workers that are still serving."""
@@ -72,15 +78,14 @@ class Reconciler:
         Until then, requests for a model that has no running worker wait instead of failing.
         """
         while self._stopped:
-            self._stopped.pop().deregister()
-        await self._notify()
+            await self._stopped.pop().deregister()
+        self._changed.set()
 
     async def raise_when_all_parked(self) -> None:
         """Raise `LaunchError` once every worker is parked, unless a change is replacing some."""
-        async with self._changed:
-            await self._changed.wait_for(
-                lambda: not self._stopped and all(worker.is_parked for worker in self.workers)
-            )
+        while self._stopped or not all(worker.is_parked for worker in self.workers):
+            self._changed.clear()
+            await self._changed.wait()
         raise LaunchError(f"No worker is left: {self._last_failure}")
 
     async def stop_supervising(self) -> None:
@@ -129,16 +134,19 @@ class Reconciler:
         self.workers.append(worker)
         try:
             await worker.start()
-        except DynError:
-            self._last_failure = worker.child.describe_exit(while_starting=True)
+        except DynError as error:
+            self._last_failure = error.cause if isinstance(error, ChildExited) else str(error)
             raise
         self._supervisors[worker] = self._context.tasks.start(self._supervise(worker))
 
     async def _supervise(self, worker: WorkerReplica) -> None:
-        fault_tolerance, console = self._context.settings.fault_tolerance, self._context.console
-        cause = await supervise(worker, fault_tolerance, console, worker.announce_exit)
-        self._last_failure = cause + worker.child.format_last_lines()
-        await self._notify()
+        def on_exit(parked_cause: str | None) -> None:
+            worker.announce_exit(is_parked=bool(parked_cause))
+            self._last_failure = parked_cause or self._last_failure
+            self._changed.set()
+
+        context = self._context
+        await supervise(worker, context.settings.fault_tolerance, context.console, on_exit)
 
     async def _stop_unstarted(self) -> None:
         unstarted = [worker for worker in self.workers if worker not in self._supervisors]
@@ -154,7 +162,3 @@ class Reconciler:
         self.workers.remove(worker)
         self._stopped.append(worker)
         self._executor.release(worker.slot)
-
-    async def _notify(self) -> None:
-        async with self._changed:
-            self._changed.notify_all()

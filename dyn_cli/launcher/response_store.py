@@ -8,7 +8,6 @@ takes linear memory, whether its client sends `previous_response_id` or the whol
 """
 
 import asyncio
-import socket
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -28,6 +27,7 @@ from dyn_cli.ipc.response_store import (
     StoreReply,
     StoreRequest,
 )
+from dyn_cli.ipc.unix_server import serve_unix_socket
 
 _OVERHEAD_BYTES = 400  # about what Python adds to the text of one item or one response
 _EXPIRY_INTERVAL_S = 10
@@ -123,20 +123,16 @@ class ResponseStore:
             node = node.parent
 
 
-async def serve_response_store(store: ResponseStore, listener: socket.socket) -> NoReturn:
-    """Answer the frontends that connect to `listener`, and close it when cancelled."""
-    async with TaskSet() as tasks:
+async def serve_response_store(store: ResponseStore, address: str) -> NoReturn:
+    """Answer the frontends that connect to the Unix socket at `address`."""
 
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            tasks.start(_serve_connection(store, MessageChannel(reader, writer, StoreRequest)))
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tasks.start(_serve_connection(store, MessageChannel(reader, writer, StoreRequest)))
 
-        server = await asyncio.start_unix_server(accept, sock=listener, backlog=socket.SOMAXCONN)
-        try:
-            while True:  # an idle server must forget conversations too
-                await asyncio.sleep(_EXPIRY_INTERVAL_S)
-                store.remove_expired()
-        finally:
-            server.close()
+    async with TaskSet(logs_errors=True) as tasks, serve_unix_socket(address, accept):
+        while True:  # an idle server must forget conversations too
+            await asyncio.sleep(_EXPIRY_INTERVAL_S)
+            store.remove_expired()
 
 
 async def _serve_connection(

@@ -9,9 +9,9 @@ from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.tasks import wait_first
 from dyn_cli.launcher.console.plain import Console
-from dyn_cli.process.child import ChildProcess
+from dyn_cli.process.child import ChildExited, ChildProcess
 
-PARKED = "It will not be restarted"
+PARKED = "It is now parked"
 """Part of the message about a parked replica. `dyn verify` searches the log for it."""
 
 EXIT_TIMEOUT_S = 10
@@ -22,6 +22,9 @@ _MAX_BACKOFF_S = 30
 
 class Replica(Protocol):
     """A worker or frontend, which keeps its name while its process is replaced."""
+
+    @property
+    def name(self) -> str: ...
 
     @property
     def child(self) -> ChildProcess:
@@ -35,18 +38,19 @@ async def supervise(
     replica: Replica,
     fault_tolerance: FaultToleranceSettings,
     console: Console,
-    on_exit: Callable[[bool], None] = lambda _: None,
-) -> str:
-    """Restart a crashed process with exponential backoff, up to `--dyn-max-restarts` times.
+    on_exit: Callable[[str | None], None],
+) -> None:
+    """Restart a crashed process with exponential backoff. The replica must be serving at first.
 
-    The replica must be serving when this is called. After each exit, `on_exit` learns whether the
-    replica is now parked, which means that it will not be restarted. In that case, this returns
-    the cause of the last exit.
+    After `--dyn-max-restarts` crashes in a row, the replica is parked: requests no longer wait for
+    it, and it is tried only every `--dyn-parked-retry` seconds. After each exit, `on_exit` gets the
+    cause if the replica is parked, and None if it is not.
 
     A process counts as gone only once all of its descendants are, so its successor finds the GPUs
     free.
     """
     max_restarts, crashes = fault_tolerance.max_restarts, 0
+    retry_s = fault_tolerance.parked_retry_s if max_restarts else 0
     while True:
         child, serving_since = replica.child, time.monotonic()
         await wait_first(child.wait(), child.kill_when_frozen(fault_tolerance.stall_timeout_s))
@@ -54,25 +58,35 @@ async def supervise(
             crashes = 0
         if child.status != 0:
             crashes += 1
-        cause = child.describe_exit()
-        while True:
-            is_parked = crashes > max_restarts or max_restarts == 0
-            on_exit(is_parked)
-            if is_parked:
+        cause: str | None = child.describe_exit()
+        while cause:
+            if max_restarts and crashes <= max_restarts:
+                on_exit(None)
+                delay_s: float = compute_backoff_s(crashes)
+                console.warning(f"{cause} Restarting it{f' in {delay_s} s' if delay_s else ''}.")
+            else:
                 cause += f" {PARKED}, because --dyn-max-restarts is {max_restarts}."
-                console.error(cause)
-                return cause
-            delay_s = compute_backoff_s(crashes)
-            console.warning(f"{cause} Restarting it{f' in {delay_s} s' if delay_s else ''}.")
+                on_exit(cause + replica.child.format_last_lines())
+                console.error(f"{cause} Trying again in {retry_s:g} s." if retry_s else cause)
+                if not retry_s:
+                    return
+                delay_s = retry_s
             await asyncio.sleep(delay_s)
-            try:
-                await replica.start()
-                break
-            except DynError:
-                crashes += 1
-                cause = replica.child.describe_exit(while_starting=True)
+            cause = await _try_to_start(replica)
+            crashes += bool(cause)
+
+
+async def _try_to_start(replica: Replica) -> str | None:
+    """Start the replica, and return the cause if that fails."""
+    try:
+        await replica.start()
+    except ChildExited as error:
+        return error.cause
+    except (DynError, OSError) as error:
+        return f"{replica.name} failed while starting: {str(error).rstrip('.')}."
+    return None
 
 
 def compute_backoff_s(crashes: int) -> int:
-    """Return the delay before a restart: none after the first crash, then 1, 2, 4... seconds."""
-    return min(1 << (crashes - 2), _MAX_BACKOFF_S) if crashes > 1 else 0
+    """Return the delay before a restart: none after the first crash, then 1, 3, 9... seconds."""
+    return min(int(3 ** (crashes - 2)), _MAX_BACKOFF_S) if crashes > 1 else 0

@@ -1,12 +1,11 @@
 """Starting and stopping one worker, and announcing each change of its state."""
 
 import asyncio
-import shutil
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dyn_cli.core.tasks import wait_first
+from dyn_cli.core.tasks import run_in_thread, wait_first
 from dyn_cli.ipc.control import Drain, StartupPhase, WorkerListening, WorkerUpdate
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
@@ -53,10 +52,10 @@ class WorkerReplica:
 
     async def start(self) -> None:
         """Start a new process, and wait until requests can reach it."""
-        shutil.rmtree(self._scratch_dir, ignore_errors=True)  # the previous process's sockets
-        self._scratch_dir.mkdir()
-        self._announce(state="starting", restarts=self._starts)
+        # Requests must not wait for a parked worker, which is likely to fail again.
+        self._announce(state="parked" if self.is_parked else "starting", restarts=self._starts)
         self._starts += 1
+        await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
         async with self._executor.start_worker(self.slot, self._build_job()) as child:
             self.child = child
             listening = await self._wait_until_listening()
@@ -70,7 +69,7 @@ class WorkerReplica:
             raise child.build_error(while_starting=True)
         self._context.console.show_phase(self.name, StartupPhase("ready"), done=True)
 
-    def announce_exit(self, is_parked: bool) -> None:
+    def announce_exit(self, *, is_parked: bool) -> None:
         """Tell the frontends that the process has exited, and whether it will be restarted."""
         self._announce(state="parked" if is_parked else "dead")
 
@@ -87,10 +86,10 @@ class WorkerReplica:
         await self._context.processes.kill(self.name)
         self._announce(state="dead")
 
-    def deregister(self) -> None:
+    async def deregister(self) -> None:
         """Tell the frontends that this stopped worker will not come back."""
         self._announce(state="removed")
-        shutil.rmtree(self._scratch_dir, ignore_errors=True)
+        await run_in_thread(self._context.run_dir.remove_scratch_dir, self.name)
 
     def _announce(self, **changes: object) -> None:
         self._status = replace(self._status, **changes)
@@ -100,7 +99,8 @@ class WorkerReplica:
         timeout_s = self._fault_tolerance.startup_timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                return await self.child.expect(WorkerListening)
+                stall_timeout_s = self._fault_tolerance.stall_timeout_s
+                return await self.child.expect_unless_stopped(WorkerListening, stall_timeout_s)
         except TimeoutError:
             await self.child.kill_with_reason(
                 f"did not start within {timeout_s:g} s. If it is only slow, raise "

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError, LinkError
-from dyn_cli.core.tasks import wait_all, wait_first
+from dyn_cli.core.tasks import TaskSet, run_in_thread, wait_all, wait_first
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import (
     ChildReport,
@@ -25,7 +25,7 @@ from dyn_cli.ipc.control import (
     StartupPhase,
 )
 from dyn_cli.process.managed import ManagedProcess, describe_exit_status, remove_control_characters
-from dyn_cli.process.stats import read_process_stats
+from dyn_cli.process.stats import has_stopped_process, read_process_stats
 
 Expected = TypeVar("Expected")
 _ControlChannel = MessageChannel[ChildReport, object]
@@ -87,6 +87,7 @@ class ChildProcess:
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._failure: DynError | None = None
         self._kill_reason: str | None = None
+        self._started = asyncio.Event()
         self._exited = asyncio.Event()
 
     @classmethod
@@ -154,6 +155,15 @@ class ChildProcess:
         self._reports.put_nowait(None)
         raise self.build_error(while_starting=True)
 
+    async def expect_unless_stopped(self, kind: type[Expected], timeout_s: float) -> Expected:
+        """Do as `expect` does, but kill a child that a signal has stopped for `timeout_s`.
+
+        This is for a child that is starting, which may be slow and does not reply to pings.
+        """
+        async with TaskSet() as tasks:
+            tasks.start(self._kill_when_stopped(timeout_s))
+            return await self.expect(kind)
+
     async def wait(self) -> None:
         """Wait until the child and all of its descendants are gone."""
         await self._exited.wait()
@@ -164,12 +174,12 @@ class ChildProcess:
         A child that is using the CPU or the disk gets several times as long. Only a child that
         runs `ParentConnection.receive_commands` replies to pings.
         """
-        while True:
+        await wait_first(self._started.wait(), self._kill_when_stopped(timeout_s))
+        while self.status is None:
             self._has_pong = False
             self.send(Ping())
             if not await self._wait_for_pong(timeout_s):
-                break
-        await self.kill_with_reason(f"was frozen for over {timeout_s:g} s (--dyn-stall-timeout)")
+                await self._kill_as_frozen(timeout_s)
 
     async def kill_with_reason(self, reason: str) -> None:
         """Kill the child and wait for it. `reason` is a phrase that follows the child's name."""
@@ -203,6 +213,17 @@ class ChildProcess:
         lines = "".join(f"\n  | {line}" for line in self._tail)
         return f" Its last lines:{lines}" if lines else ""
 
+    async def _kill_when_stopped(self, timeout_s: float) -> None:
+        num_checks = 0
+        while num_checks < _CHECKS_PER_TIMEOUT:
+            await asyncio.sleep(timeout_s / _CHECKS_PER_TIMEOUT)
+            is_stopped = await run_in_thread(has_stopped_process, self._process.reaper_pid)
+            num_checks = num_checks + 1 if is_stopped else 0
+        await self._kill_as_frozen(timeout_s)
+
+    async def _kill_as_frozen(self, timeout_s: float) -> None:
+        await self.kill_with_reason(f"was frozen for over {timeout_s:g} s (--dyn-stall-timeout)")
+
     async def _wait_for_pong(self, timeout_s: float) -> bool:
         # Count missed checks, not elapsed time: if this process is suspended, healthy children
         # must not time out. A check at which the child is busy counts for less.
@@ -211,7 +232,7 @@ class ChildProcess:
             await asyncio.sleep(timeout_s / _CHECKS_PER_TIMEOUT)
             if self._has_pong:
                 return True
-            stats = read_process_stats(self.pid)
+            stats = await run_in_thread(read_process_stats, self.pid)
             missed += 1 if stats.is_busy_since(previous or stats) else _BUSY_TIMEOUT_FACTOR
             previous = stats
         return False
@@ -251,6 +272,7 @@ class ChildProcess:
                         on_phase(phase)
                     case ProcessStarted(pid):
                         self.pid = pid
+                        self._started.set()
                     case Pong():
                         self._has_pong = True
                     case ProcessFailed(failure):

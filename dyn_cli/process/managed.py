@@ -26,6 +26,7 @@ class ManagedProcess:
 
     def __init__(self, reaper: asyncio.subprocess.Process, lifeline: int, output: int) -> None:
         self._reaper = reaper
+        self.reaper_pid = reaper.pid
         self._lifeline: int | None = lifeline
         self._output = output
 
@@ -108,6 +109,9 @@ class ManagedProcess:
                 os.write(self._lifeline, b"k")
             os.close(self._lifeline)
             self._lifeline = None
+            if self._reaper.returncode is None:
+                with suppress(ProcessLookupError):  # the reaper may have been stopped as well
+                    os.kill(self.reaper_pid, signal.SIGCONT)
 
     async def wait(self) -> int:
         """Wait until no descendant is left, and return the exit status, or -N after signal N."""

@@ -92,12 +92,12 @@ def _kill_descendants() -> None:
         time.sleep(0.01)
 
 
-def list_descendants() -> list[int]:
-    """Return the pids of all descendants of this process."""
+def list_descendants(root: int | None = None) -> list[int]:
+    """Return the pids of all descendants of `root`, which is this process by default."""
     children: dict[int, list[int]] = {}
     for pid, parent in _read_process_table():
         children.setdefault(parent, []).append(pid)
-    found = [os.getpid()]
+    found = [root or os.getpid()]
     for pid in found:
         found += children.pop(pid, [])
     return found[1:]

@@ -34,14 +34,20 @@ def read_process_stats(pid: int | None) -> ProcessStats:
     return ProcessStats(is_active, cpu.user + cpu.system)
 
 
-def find_stopped_descendant() -> int | None:
+def find_stopped_descendant(root: int | None = None) -> int | None:
     """Return the pid of a descendant that a signal has stopped, if there is one.
 
     Workers call this, so it reads /proc instead of using psutil. Without /proc it finds nothing.
     """
-    for pid in list_descendants():
-        with suppress(OSError):
-            after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-            if after_name.startswith(b" T "):
-                return pid
-    return None
+    return next(filter(_is_stopped, list_descendants(root)), None)
+
+
+def has_stopped_process(root: int) -> bool:
+    """Return whether a signal has stopped the process `root`, or any of its descendants."""
+    return _is_stopped(root) or find_stopped_descendant(root) is not None
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T ")
+    return False

@@ -3,9 +3,12 @@
 Only the frontend may import this module: it needs cachetools, which a worker may not have.
 """
 
+import sys
+
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
+from dyn_cli.processing.prompt_size import check_estimate, may_be_too_long, split_into_chunks
 from dyn_cli.processing.tokenizer.fast import Encoder, load_fast_encoder
 from dyn_cli.processing.tokenizer.loading import HAS_TOKENIZERS_V1, get_tokenizer_path
 from dyn_cli.processing.tokenizer.segments import SegmentCache, find_boundary_tokens
@@ -44,13 +47,26 @@ class CachingPreprocessor:
         if fast_encoder:
             self._encode, self.is_fast = fast_encoder, True
 
-    def encode(self, source: Chat | Text, cache_salt: str | None = None) -> Prompt:
+    def encode(
+        self, source: Chat | Text, cache_salt: str | None = None, max_tokens: int = sys.maxsize
+    ) -> Prompt:
+        """Return the prompt, or raise `TextTooLong` early if it is far over `max_tokens`."""
         if isinstance(source, Text):  # Plain text has no messages to reuse.
+            self._check_length(source.text, max_tokens)
             return Prompt(self._encode(source.text, source.add_special_tokens))
-        return self._base.escaper.encode(source, lambda chat: self._encode_chat(chat, cache_salt))
+        return self._base.escaper.encode(
+            source, lambda chat: self._encode_chat(chat, cache_salt, max_tokens)
+        )
 
-    def _encode_chat(self, chat: Chat, cache_salt: str | None) -> Prompt:
+    def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> Prompt:
         text = self._base.render(chat)
+        self._check_length(text, max_tokens)
         if chat.add_special_tokens and self._adds_special_tokens:
             return Prompt(self._encode(text, True))  # They must be added to the whole prompt.
         return Prompt(self.cache.encode(text, cache_salt, lambda part: self._encode(part, False)))
+
+    def _check_length(self, text: str, max_tokens: int) -> None:
+        num_tokens = 0
+        for chunk in split_into_chunks(text) if may_be_too_long(len(text), max_tokens) else ():
+            num_tokens += len(self._encode(chunk, False))
+            check_estimate(num_tokens, max_tokens)

@@ -9,6 +9,7 @@ A frontend uses it like this for each prompt:
     reservation.release()                           # however the request ends
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -23,6 +24,9 @@ from dyn_cli.router.policy import RoutingPolicy, pick_cheapest
 from dyn_cli.router.prediction import SAMPLE_SPACING
 from dyn_cli.router.stats import DecisionHistory, DriftDetector, RoutingDecision, TargetStats
 
+# An engine's queue should never run dry, so a rank takes a little more than it can run at once.
+_EXTRA_REQUEST_SHARE = 1 / 16
+_MAX_PREFILL_TOKENS = 2**15  # at least two steps' worth
 _DEFAULT_ROOT = root_hash()  # for a request with no cache salt and no LoRA adapter
 
 
@@ -59,8 +63,20 @@ class _TargetState:
 
     It starts as a random number below 1, so that frontends do not all rotate in the same order.
     """
+    max_requests: float
     other_frontends: int = 0
     drift: DriftDetector = field(default_factory=DriftDetector)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether one more request would only lengthen the engine's queue.
+
+        The other frontends' load is up to a heartbeat old, so each may always use an equal share.
+        """
+        own, other, frontends = self.stats.load, self.stats.other_load, 1 + self.other_frontends
+        requests = min(own.requests + other.requests, own.requests * frontends)
+        prefill = min(own.prefill_tokens + other.prefill_tokens, own.prefill_tokens * frontends)
+        return requests >= self.max_requests or prefill >= _MAX_PREFILL_TOKENS
 
     def update_free_tokens(self) -> None:
         cached_tokens = self.cache.count_blocks("device") * self.block_size
@@ -99,6 +115,10 @@ class KvRouter:
         self._capacity_tokens = 0  # of all targets together
 
     # Routing a prompt
+
+    def has_room(self, targets: Iterable[RouteTarget]) -> bool:
+        """Return whether any target is not full. Otherwise a prompt is better routed later."""
+        return not all(self._states[target].is_full for target in targets)
 
     def choose(
         self,
@@ -193,6 +213,7 @@ class KvRouter:
         knowledge: CacheKnowledge = "events",
         *,
         needs_checkpoints: bool = False,
+        max_running: int | None = None,
     ) -> None:
         """Add a target, with an empty cache and no load."""
         indexer = self._indexers.setdefault(block_size, KvIndexer(block_size))
@@ -203,6 +224,7 @@ class KvRouter:
             block_size,
             TargetStats(capacity_tokens, free_tokens=capacity_tokens),
             last_picked=self._random.random(),
+            max_requests=max_running * (1 + _EXTRA_REQUEST_SHARE) if max_running else math.inf,
         )
 
     def drop(self, *targets: RouteTarget) -> None:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.backend import Backend, EngineLaunch
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import TaskSet, wait_first
-from dyn_cli.grammar.libraries import find_allowed_backends
+from dyn_cli.grammar.libraries import GrammarLibraries, find_allowed_backends
 from dyn_cli.ipc.control import StartupPhase, WorkerListening
 from dyn_cli.ipc.parent import ParentConnection
 from dyn_cli.process.tuning import freeze_startup_memory
@@ -101,7 +102,7 @@ async def _serve(
     info: EngineInfo,
     postprocessor: PostprocessorHandle,
 ) -> None:
-    tasks, vocabulary = TaskSet(), LazyVocabulary(job.card)
+    tasks, vocabulary = TaskSet(logs_errors=True), LazyVocabulary(job.card)
     grammars = GrammarCache(job.card, info, job.grammar_timeout_s, tasks)
     runner = RequestRunner(
         card=job.card,
@@ -109,6 +110,8 @@ async def _serve(
         postprocessor=postprocessor,
         structured_outputs=StructuredOutputManager(job.card, postprocessor, vocabulary, grammars),
         vocabulary=vocabulary,
+        grammars=GrammarLibraries(build_grammar_vocabulary(job.card, info.vocab_size)),
+        max_mask_time_s=job.fault_tolerance.max_mask_time_s,
         speculation=SpeculationStats(logs=job.log_speculation),
         log_outputs=job.log_outputs,
         log_deltas=job.log_deltas,

@@ -23,10 +23,7 @@ def build_resumed_request(request: Request, generated: list[int], engine: Engine
     if engine.resumes:
         return replace(request, sampling=sampling, generated=generated)
     # Any other engine gets the generated tokens as part of the prompt.
-    if request.grammar:
-        raise MigrationFailed(
-            f"the {engine.backend} backend cannot start in the middle of a grammar"
-        )
+    assert request.grammar is None, "`SequenceResumer` takes the place of the grammar"
     sampling = replace(
         sampling.reseeded(f"after {len(generated)}"),  # The same seed would repeat its first draws.
         max_tokens=sampling.max_tokens - len(generated),

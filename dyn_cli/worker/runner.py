@@ -5,22 +5,28 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import EngineError
+from dyn_cli.core.grammar import EbnfConstraint
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, FinishReason, Request, Sampling
-from dyn_cli.ipc.link import GenerateRequest, SequenceOutput
+from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.ipc.link import GenerateRequest, IsolationState, SequenceOutput
 from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
+from dyn_cli.worker.isolation import SuspectIsolator
 from dyn_cli.worker.logprobs import build_output_logprobs
-from dyn_cli.worker.migration import ResumedOutputStream, build_resumed_request
+from dyn_cli.worker.migration import ResumedOutputStream
 from dyn_cli.worker.output_log import OutputLogger
 from dyn_cli.worker.reasoning.budget import ThinkingBudgetEnforcer
 from dyn_cli.worker.reasoning.counting import ReasoningCounter
 from dyn_cli.worker.speculation import SpeculationStats
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.structured_output.mask_time import limit_mask_time
+from dyn_cli.worker.structured_output.resumption import SequenceResumer
 from dyn_cli.worker.vocabulary import LazyVocabulary
 from dyn_cli.worker.watchdog import EngineWatchdog
 
@@ -34,15 +40,23 @@ class RequestRunner:
     postprocessor: PostprocessorHandle
     structured_outputs: StructuredOutputManager
     vocabulary: LazyVocabulary
+    grammars: GrammarLibraries
     speculation: SpeculationStats
+    max_mask_time_s: float = 0
     watchdogs: defaultdict[int, EngineWatchdog] = field(
         default_factory=lambda: defaultdict(EngineWatchdog)
     )
     """The watchdog of each data-parallel rank."""
+    isolator: SuspectIsolator = field(default_factory=SuspectIsolator)
     log_outputs: bool = False
     log_deltas: bool = False
 
-    async def run(self, message: GenerateRequest, emit: Callable[[SequenceOutput], None]) -> None:
+    async def run(
+        self,
+        message: GenerateRequest,
+        emit: Callable[[SequenceOutput], None],
+        report: Callable[[IsolationState], None],
+    ) -> None:
         """Generate one sequence, and pass its outputs to `emit`. Cancel the task to abort it.
 
         An engine step gives several outputs if it changes between reasoning, content and tool
@@ -63,9 +77,16 @@ class RequestRunner:
         stream_id, watchdog = message.stream_id, self.watchdogs[request.dp_rank]
         counter = ReasoningCounter(stream) if request.chat else None
         speculation, logprobs = None, None
+        outputs = self._generate(request, emitted)
+        if message.is_suspect:
+            outputs = self.isolator.isolate(
+                outputs, report, partial(self._has_room, request.dp_rank)
+            )
+        elif not self.isolator.is_open:
+            await self.isolator.wait_until_open(report)
         watchdog.add_request(request, generated)
         try:
-            async with aclosing(self._generate(request, emitted)) as outputs:
+            async with aclosing(outputs):
                 async for output in outputs:
                     watchdog.has_progressed = True
                     token_ids, finish = _apply_stop_conditions(output, generated, sampling)
@@ -114,16 +135,29 @@ class RequestRunner:
             stream = ResumedOutputStream(stream, message.emitted)
         return request, stream
 
+    def _has_room(self, dp_rank: int) -> bool:
+        """Return whether the engine would start one more sequence at once."""
+        load, max_running = self.engine.load()[dp_rank], self.engine.info.max_running
+        return not load.waiting and (max_running is None or load.running < max_running)
+
     def _generate(self, request: Request, emitted: list[int]) -> AsyncGenerator[EngineOutput, None]:
         """Return the engine's outputs after `emitted`, the tokens from before a migration."""
-        if request.thinking_token_budget is not None:
-            enforcer = ThinkingBudgetEnforcer(
-                self.card, self.engine, self.postprocessor, self.structured_outputs, self.vocabulary
-            )
-            return enforcer.generate(request, emitted)
-        if emitted:
-            request = build_resumed_request(request, emitted, self.engine.info)
-        return self.engine.generate(request)
+        resumer, constraint = (
+            SequenceResumer(self.engine, self.grammars),
+            request.structured_outputs,
+        )
+        if request.thinking_token_budget is None:
+            outputs = resumer.generate(request, emitted)
+        else:
+            outputs = ThinkingBudgetEnforcer(
+                self.card, resumer, self.postprocessor, self.structured_outputs, self.vocabulary
+            ).generate(request, emitted)
+        # After a migration, it is the worker that computes the masks, and on a thread.
+        is_in_step = not (emitted or self.engine.info.isolates_slow_grammars)
+        is_custom = constraint and isinstance(constraint.content, EbnfConstraint)
+        if request.grammar and is_custom and is_in_step and self.max_mask_time_s:
+            return limit_mask_time(outputs, request.grammar, self.grammars, self.max_mask_time_s)
+        return outputs
 
 
 def _apply_stop_conditions(

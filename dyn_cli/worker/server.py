@@ -3,12 +3,12 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from dyn_cli.core.blocks import BlocksStored, CacheEvent
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.routing import TargetLoad
-from dyn_cli.core.tasks import wait_all
+from dyn_cli.core.tasks import TaskSet, wait_all
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.link import (
@@ -21,6 +21,7 @@ from dyn_cli.ipc.link import (
     WorkerHello,
 )
 from dyn_cli.ipc.transport import LinkSettings, listen
+from dyn_cli.ipc.unix_server import serve_unix_socket
 from dyn_cli.kvcache.events.mirror import CacheMirror
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.session import FrontendLink, LinkSession
@@ -41,6 +42,7 @@ class LinkServer:
         self._model = model
         # A copy of each rank's cache contents, for frontends that connect later.
         self._mirrors = [CacheMirror() for _ in range(info.dp_size)]
+        self._tasks = TaskSet(logs_errors=True)  # a frontend reconnects if its link fails
         self._link_tasks: dict[FrontendLink, asyncio.Task[None]] = {}
         self._sessions: dict[FrontendLink, LinkSession] = {}
         self._is_draining = False
@@ -48,17 +50,14 @@ class LinkServer:
     @asynccontextmanager
     async def listen(self, endpoint: str | LinkSettings) -> AsyncIterator[str]:
         """Listen on a Unix socket's path, or on TCP for other hosts, and yield the address."""
-        if isinstance(endpoint, str):
-            server, address = await asyncio.start_unix_server(self._accept, endpoint), endpoint
-        else:
-            server, address = await listen(self._accept, endpoint)
-        try:
-            yield address
-        finally:
-            server.close()
-            for task in self._link_tasks.values():
-                task.cancel()
-            await self._wait_for_links_to_close()
+        async with self._tasks, AsyncExitStack() as stack:
+            if isinstance(endpoint, str):
+                await stack.enter_async_context(serve_unix_socket(endpoint, self._accept))
+                yield endpoint
+            else:
+                server, address = await listen(self._accept, endpoint)
+                stack.callback(server.close)
+                yield address
 
     async def run(self, stall_timeout_s: float, progress_timeout_s: float) -> None:
         """Run the engine, the heartbeats and the watchdogs. Raise if the engine dies or hangs."""
@@ -66,6 +65,7 @@ class LinkServer:
         interval_s = min(stall_timeout_s / _HEARTBEATS_PER_STALL_TIMEOUT, _MAX_HEARTBEAT_INTERVAL_S)
         await wait_all(
             self._runner.engine.run(self._publish_cache_events),
+            self._runner.isolator.run(),
             self._send_heartbeats_forever(interval_s),
             *(watchdog.watch(stall_timeout_s, progress_timeout_s) for watchdog in watchdogs),
         )
@@ -97,7 +97,7 @@ class LinkServer:
                 cached=[mirror.snapshot() for mirror in self._mirrors],
             )
         )
-        self._link_tasks[link] = asyncio.create_task(self._serve_link(link))
+        self._link_tasks[link] = self._tasks.start(self._serve_link(link))
 
     async def _serve_link(self, link: FrontendLink) -> None:
         session = self._sessions[link] = LinkSession(link, self._runner, self._model)

@@ -14,6 +14,7 @@ from dyn_cli.ipc.link import (
     AbortRequest,
     EngineMetrics,
     GenerateRequest,
+    IsolationState,
     LinkRejected,
     MetricsRequest,
     ModelFiles,
@@ -77,8 +78,12 @@ class LinkSession:
                 reservation.finish_prefill()
             self._queue_output(output)
 
+        def report(state: IsolationState) -> None:
+            # This is sent at once, because the engine may crash before the next flush.
+            self._link.send(StepOutputs([], (stream_id, state)))
+
         try:
-            await self._runner.run(message, emit)
+            await self._runner.run(message, emit, report)
         except EngineDied:
             pass  # The engine's `run` ends this worker, and the frontend migrates the sequence.
         except RequestError as error:

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import httpx
 
 from dyn_cli.backends import sim
+from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import EngineDied
@@ -21,6 +22,7 @@ from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.core.tasks import TaskSet, wait_first
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.main import Frontend
+from dyn_cli.grammar.libraries import GrammarLibraries
 from dyn_cli.ipc.channel import encode_frame
 from dyn_cli.ipc.control import Drain, ModelSpec, StartAccepting, WorkerUpdate
 from dyn_cli.ipc.parent import ParentConnection
@@ -67,6 +69,7 @@ async def listening_worker(card, address, engine, postprocessor):
         postprocessor,
         structured_outputs,
         vocabulary,
+        GrammarLibraries(build_grammar_vocabulary(card, engine.info.vocab_size)),
         SpeculationStats(logs=False),
     )
     server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))
@@ -139,7 +142,6 @@ class InProcessServer(Server):
         settings = self._settings
         store = ResponseStore(settings.api.response_store_size, settings.api.response_store_ttl_s)
         store_address = f"{self._directory.name}/responses"
-        store_listener = socket.create_server(store_address, family=socket.AF_UNIX)
         job = FrontendJob(
             listener_fd=self._listener.dup().detach(),
             address=f"{self._directory.name}/frontend",
@@ -155,7 +157,7 @@ class InProcessServer(Server):
         )
         frontend = Frontend(job, ParentConnection(self._frontend_end))
         await wait_first(
-            frontend.run(), self._supervise_worker(), serve_response_store(store, store_listener)
+            frontend.run(), self._supervise_worker(), serve_response_store(store, store_address)
         )
 
     async def _supervise_worker(self):

@@ -24,7 +24,7 @@ def check_thinking_budget(server, backend):
     expected = _complete(server, prompt, max_tokens=14 - answer_start, ignore_eos=True)
     assert generated[answer_start:] == expected["token_ids"]
 
-    reasoning = choice["message"]["reasoning"]
+    reasoning = choice["message"]["reasoning"].lstrip("\n")  # the engines' parsers keep this
     fields |= {"max_tokens": 40, "structured_outputs": {"backend": backend}}
     choice = _read_choice(server.chat(STORY, **json_schema({"const": 7}), **fields))
     assert (choice["message"]["reasoning"], choice["finish_reason"]) == (reasoning, "stop")

@@ -20,7 +20,7 @@ from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import wait_all
 
-# How soon an idle rank schedules again while sequences wait, as they do during a disk read.
+# How soon an idle rank schedules again while sequences wait, as they do for a disk or a mask.
 _RESCHEDULE_DELAY_S = 0.001
 
 ChunkResult = SampledToken | EngineError | None
@@ -147,7 +147,7 @@ class BatchingEngine:
                 events = scheduler.pool.take_events()
                 if events and self.info.cache_events:
                     publish(dp_rank, events)
-            elif scheduler.waiting:
+            elif scheduler.waiting or scheduler.running:
                 await asyncio.sleep(_RESCHEDULE_DELAY_S)
             else:
                 await rank.has_work.wait()

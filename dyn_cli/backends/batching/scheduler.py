@@ -47,6 +47,8 @@ class ScheduledSequence:
 
     A hit after preemption is not counted, because the sequence computed those tokens itself.
     """
+    is_paused: bool = False
+    """Whether the sequence sits out the steps, because its next token mask is not ready."""
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     """The model runner appends one entry for each of a chunk's `logprob_positions`."""
 
@@ -159,10 +161,14 @@ class BatchScheduler:
         """Choose the next step's chunks: running sequences first, then newly admitted ones."""
         budget, block_size = self.config.max_num_batched_tokens, self.config.block_size
         chunks: list[TokenChunk] = []
-        while budget and (len(chunks) < len(self.running) or self._admit_next()):
-            if len(chunks) == len(self.running):  # the admitted sequence went to `loading`
+        index = 0
+        while budget and (index < len(self.running) or self._admit_next()):
+            if index == len(self.running):  # the admitted sequence went to `loading`
                 continue
-            seq = self.running[len(chunks)]
+            seq = self.running[index]
+            index += 1
+            if seq.is_paused:
+                continue
             if len(seq.token_ids) > len(seq.block_ids) * block_size and not self._grow(seq):
                 break
             start = seq.num_computed_tokens

@@ -64,6 +64,7 @@ class SglangEngine:
             max_prompt_tokens=max_prompt_tokens,
             vocab_size=self._manager.model_config.vocab_size,
             adapters=adapters,
+            max_running=settings["max_running_requests"],
             refusals=unsupported,
             reports_speculation=bool(settings["speculative_algorithm"]),
             grammar_backends=(settings["grammar_backend"],) if has_grammars else (),

@@ -3,10 +3,10 @@
 import string
 from collections.abc import Callable
 
+from dyn_cli.backends.batching.token_masks import TokenMasks
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request
-from dyn_cli.grammar.libraries import accept_token, compute_token_mask
 from dyn_cli.grammar.protocol import GrammarMatcher, GrammarVocabulary
 from dyn_cli.processing.parsers.formats import resolve_call_markup, resolve_reasoning_format
 from dyn_cli.processing.structured_output.parameters import TaggedParameter, list_value_forms
@@ -20,7 +20,7 @@ class GrammarWalker:
 
     def __init__(
         self,
-        matcher: GrammarMatcher,
+        masks: TokenMasks,
         vocabulary: GrammarVocabulary,
         request: Request,
         card: ModelCard,
@@ -31,8 +31,7 @@ class GrammarWalker:
         self._min_tokens = request.sampling.min_tokens
         self._reply_tokens = max(reply_tokens, self._min_tokens)
         self._stop_tokens = sum({1 << token_id for token_id in request.sampling.stop_token_ids})
-        self._matcher = matcher
-        self._vocabulary = vocabulary
+        self.masks = masks
         # The quotation mark precedes the other punctuation, which a string would accept forever.
         self._closing_tokens = [*vocabulary.eos_token_ids, *(encode(c)[-1] for c in '"}],')]
         self._quote_token = encode('"')[-1]
@@ -57,7 +56,7 @@ class GrammarWalker:
         The token is `word_id` if the grammar allows that, unless it is time to close whatever is
         open. `checksum` seeds the choice when no preferred token is allowed.
         """
-        allowed = int.from_bytes(compute_token_mask(self._matcher, self._vocabulary), "little")
+        allowed = int.from_bytes(self.masks.get(), "little")
         if position < self._min_tokens:
             allowed = allowed & ~self._stop_tokens or allowed
         if self._queued_tokens:
@@ -77,14 +76,13 @@ class GrammarWalker:
         """Drop the markup that was still to be written, because the output took another turn."""
         self._queued_tokens, self._reasoning_end = [], []
 
-    def accept(self, token_id: int) -> None:
-        """Advance past a token. Raise `EngineError` if the grammar does not allow it."""
+    def record(self, token_id: int) -> None:
+        """Note the token that was generated. The caller advances `masks` past it."""
         is_quote = token_id == self._quote_token
         self._consecutive_quotes = self._consecutive_quotes + 1 if is_quote else 0
         if self._consecutive_quotes == 3:
             # JSON never has three in a row, so this is a tool argument that only a tag can end.
             self._queued_tokens += self._argument_end_tag
-        accept_token(self._matcher, token_id)
 
 
 def _list_text_ends(card: ModelCard) -> list[str]:

@@ -17,6 +17,7 @@ import msgspec
 
 from dyn_cli.backends.batching.engine import ChunkResult
 from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
+from dyn_cli.backends.batching.token_masks import TokenMasks
 from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_scripted_reply
 from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.reply_script import ReplyScript, TokensPerStep
@@ -109,7 +110,7 @@ class SimModelRunner:
             matcher = await self._grammars.create_matcher(request.grammar)
             if reply.scripted_token_ids is None:
                 reply.walker = GrammarWalker(
-                    matcher,
+                    await asyncio.to_thread(TokenMasks, seq, matcher, self._grammars.vocabulary),
                     self._grammars.vocabulary,
                     request,
                     self._card,
@@ -189,8 +190,9 @@ class SimModelRunner:
             word_id = reply.word_ids[reply.checksum % len(reply.word_ids)]
             if reply.walker.choose_token(word_id, reply.checksum, position) != token_id:
                 reply.walker.forget_plans()  # A thinking budget or another engine took over.
+            reply.walker.record(token_id)
             try:
-                reply.walker.accept(token_id)
+                reply.walker.masks.advance_now(token_id)
             except EngineError as error:
                 raise MigrationFailed(
                     "the new worker's grammar rejects the tokens generated so far"
@@ -227,7 +229,9 @@ class SimModelRunner:
             reply.speculation += Speculation(1, reply.tokens_per_step - 1, len(token_ids[1:]))
             speculation = reply.speculation
         logprobs = self._make_logprobs(token_ids, sampling.logprobs)
-        return SampledToken(token_ids, end == reply.length, logprobs, speculation)
+        return SampledToken(
+            token_ids, start + len(token_ids) >= reply.length, logprobs, speculation
+        )
 
     def _generate_tokens(self, request: Request, reply: _ReplyState, positions: range) -> list[int]:
         """Generate the tokens at these output positions, and advance `reply` past them."""
@@ -236,10 +240,13 @@ class SimModelRunner:
             token_id = reply.word_ids[reply.checksum % len(reply.word_ids)]
             if reply.walker:
                 token_id = reply.walker.choose_token(token_id, reply.checksum, position)
-                reply.walker.accept(token_id)
+                reply.walker.record(token_id)
+                reply.walker.masks.advance(token_id)
             token_ids.append(token_id)
             reply.checksum = zlib.crc32(_pack_token(token_id), reply.checksum)
-            if reply.walker and token_id in request.sampling.stop_token_ids:
+            if reply.walker and (
+                token_id in request.sampling.stop_token_ids or not reply.walker.masks.is_ready
+            ):
                 break
         return token_ids
 

@@ -46,6 +46,8 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine:
         takes_backend_options=True,
         grammar_backends=launch.grammar_backends,
         resumes=True,
+        max_running=config.max_num_seqs,
+        isolates_slow_grammars=True,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)

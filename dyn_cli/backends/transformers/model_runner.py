@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dyn_cli.backends.batching.engine import ChunkResult
 from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
+from dyn_cli.backends.batching.token_masks import TokenMasks
 from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import InputBatch
 from dyn_cli.backends.transformers.kv_cache import PagedKvCache
@@ -17,8 +18,7 @@ from dyn_cli.backends.transformers.loading import build_unsupported_error
 from dyn_cli.backends.transformers.sampler import apply_token_mask, compute_logprob, sample
 from dyn_cli.core.errors import EngineError, MigrationFailed
 from dyn_cli.core.request import Request, Sampling
-from dyn_cli.grammar.libraries import GrammarLibraries, accept_token, compute_token_mask
-from dyn_cli.grammar.protocol import GrammarMatcher
+from dyn_cli.grammar.libraries import GrammarLibraries
 
 
 class TorchModelRunner:
@@ -37,7 +37,7 @@ class TorchModelRunner:
         self._block_size = block_size
         self._torch_thread = torch_thread
         self._grammars = grammars
-        self._matchers: dict[ScheduledSequence, GrammarMatcher] = {}
+        self._masks: dict[ScheduledSequence, TokenMasks] = {}
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.grammar is None:
@@ -46,10 +46,11 @@ class TorchModelRunner:
         # A migrated sequence's matcher must first advance past the tokens generated so far.
         if not await asyncio.to_thread(all, map(matcher.accept, seq.request.generated)):
             raise MigrationFailed("the new worker's grammar rejects the tokens generated so far")
-        self._matchers[seq] = matcher
+        vocabulary = self._grammars.vocabulary
+        self._masks[seq] = await asyncio.to_thread(TokenMasks, seq, matcher, vocabulary)
 
     def remove_sequence(self, seq: ScheduledSequence) -> None:
-        self._matchers.pop(seq, None)
+        self._masks.pop(seq, None)
 
     async def step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
         loop = asyncio.get_running_loop()
@@ -86,12 +87,12 @@ class TorchModelRunner:
 
     def _sample(self, logits: Tensor, seq: ScheduledSequence) -> int:
         """Sample a token, among those that the sequence's grammar allows if it has one."""
-        matcher = self._matchers.get(seq)
-        if matcher is None:
+        masks = self._masks.get(seq)
+        if masks is None:
             return sample(logits, seq)
-        apply_token_mask(logits, compute_token_mask(matcher, self._grammars.vocabulary))
+        apply_token_mask(logits, masks.get())
         token_id = sample(logits, seq)
-        accept_token(matcher, token_id)
+        masks.advance(token_id)
         return token_id
 
 

@@ -70,6 +70,8 @@ def _build_engine(launch: EngineLaunch, torch_thread: ThreadPoolExecutor) -> Bat
         vocab_size=hf_config.get_text_config().vocab_size,
         grammar_backends=launch.grammar_backends,
         resumes=True,
+        max_running=config.max_num_seqs,
+        isolates_slow_grammars=True,
     )
     log.info(
         "Loaded the model as %s on %s. Context length: %d tokens. KV cache: %d blocks, %d MiB when "

@@ -67,6 +67,7 @@ class TrtllmEngine:
             # The engine shortens the context to fit its cache, without updating `max_seq_len`.
             context_length=min(context_length, cache_tokens or context_length),
             vocab_size=vocab_size,
+            max_running=args.max_batch_size and args.max_batch_size * args.pipeline_parallel_size,
             refusals=list_unsupported_fields(args),
             reports_speculation=args.speculative_config is not None and not is_limited,
             grammar_backends=tuple(filter(None, [args.guided_decoding_backend])),

@@ -73,6 +73,7 @@ class VllmEngine:
             reports_speculation=spec_decode_metrics != "none",
             grammar_backends=grammar_backends,
             max_json_whitespace=0 if forbids_whitespace else None,
+            max_running=config.scheduler_config.max_num_seqs,
         )
 
     async def warm_up(self) -> None:

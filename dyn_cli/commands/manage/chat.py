@@ -6,6 +6,7 @@ from dyn go to standard error.
 
 import importlib
 import json
+import os
 import select
 import sys
 from collections.abc import Iterator, Mapping
@@ -42,7 +43,11 @@ def run_chat(
     body = {"model": body.get("model") or address.fetch_first_model(), "stream": True} | body
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     if prompt:
-        _print_response(address, body, [*messages, {"role": "user", "content": prompt}])
+        try:
+            _print_response(address, body, [*messages, {"role": "user", "content": prompt}])
+        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+            # Python flushes its output once more as it exits, which would fail in the same way.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     else:
         _chat_interactively(address, body, messages)
 

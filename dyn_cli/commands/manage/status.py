@@ -9,7 +9,13 @@ from msgspec.structs import asdict
 from dyn_cli.commands.manage.servers import find_server, list_running_servers
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.ipc.control import WorkerUpdate
-from dyn_cli.ipc.status import ServerStatus, WorkerState, WorkerStatus
+from dyn_cli.ipc.status import (
+    ModelState,
+    ServerStatus,
+    WorkerState,
+    WorkerStatus,
+    compute_model_state,
+)
 from dyn_cli.launcher.console.plain import write_line
 
 # The launcher's states of a worker, in the frontend's terms. Any other counts as dead.
@@ -23,8 +29,9 @@ _STATE_NOTES = {
     "healing": "a worker is down or restarting, and the log says why",
     "waiting": "the server cannot reach etcd, or has found no worker there",
     "changing": "a dyn scale or dyn reload is in progress",
-    "parked": "the worker crashed too often in a row, and is no longer restarted. "
-    "Fix the cause, then run `dyn reload`",
+    "degraded": "a worker is parked, so capacity is missing",
+    "parked": "the worker crashed too often in a row, and is now tried only every "
+    "--dyn-parked-retry seconds. Fix the cause, and run `dyn reload` to try at once",
 }
 
 
@@ -41,7 +48,7 @@ def show_status(name: str | None, environ: Mapping[str, str], *, as_json: bool) 
     infos = [server.describe() for server in servers]
     for server, info in zip(servers, infos, strict=True):
         print_status(info, server.fetch_status(), as_json=as_json)
-    return all(info.state == "ready" for info in infos)
+    return all(info.shown_state == "ready" for info in infos)
 
 
 def print_status(info: ServerInfo, status: ServerStatus | None, *, as_json: bool) -> None:
@@ -58,16 +65,27 @@ def _format_status(info: ServerInfo, workers: Sequence[WorkerStatus]) -> str:
     has_several_pools = len({worker.pool for worker in workers}) > 1
     rows = [_format_row(worker, shows_pool=has_several_pools) for worker in workers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{info.name}: {info.state} at {info.url}, pid {info.pid}"]
+    lines = [f"{info.name}: {info.shown_state} at {info.url}, pid {info.pid}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    states = {info.state, *(worker.state for worker in workers)}
+    models = _list_model_states(workers)
+    if len(models) > 1:
+        lines += [f"  model {name}: {state}" for name, state in models.items()]
+    states = {info.shown_state, *(worker.state for worker in workers)}
     lines += [f"  ({state}: {note})" for state, note in _STATE_NOTES.items() if state in states]
     return "\n".join(lines)
 
 
+def _list_model_states(workers: Sequence[WorkerStatus]) -> dict[str, ModelState]:
+    return {
+        name: compute_model_state([(w.state, bool(w.engine)) for w in workers if w.model == name])
+        for name in dict.fromkeys(worker.model for worker in workers)
+    }
+
+
 def _format_row(worker: WorkerStatus, *, shows_pool: bool) -> list[str]:
     backend = worker.engine["backend"] if worker.engine else "-"
-    row = [worker.id, worker.state, backend, f"{worker.restarts} restarts", worker.model]
+    restarts = f"{worker.restarts} restart{'' if worker.restarts == 1 else 's'}"
+    row = [worker.id, worker.state, backend, restarts, worker.model]
     return [*row, worker.pool] if shows_pool else row
 
 

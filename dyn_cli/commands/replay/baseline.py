@@ -47,6 +47,9 @@ class DynamoRouter:
         for event in events:
             self._index.apply(1 << self._states[target].slot, event)
 
+    def has_room(self) -> bool:
+        return True  # by default, Dynamo routes each request as it arrives
+
     def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]:
         block_size = self._block_size
         hashes = hash_blocks(token_ids, block_size, root_hash())

@@ -6,7 +6,7 @@ are simulated.
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,7 @@ from dyn_cli.backends.batching.scheduler import (
 )
 from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.commands.replay.baseline import DYNAMO_PREFILL_WEIGHTS, DynamoRouter
-from dyn_cli.commands.replay.trace import RequestTrace
+from dyn_cli.commands.replay.trace import RequestTrace, TraceRequest
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.routing import LoadReservation, RouteTarget
@@ -75,6 +75,9 @@ class _ReplayRouter(Protocol):
 
     def route(self, token_ids: Sequence[int]) -> tuple[RouteTarget, LoadReservation]: ...
 
+    def has_room(self) -> bool:
+        """Return whether to route the next request now, rather than to hold it."""
+
 
 class _KvRouterAdapter:
     """dyn's own router as a `_ReplayRouter`."""
@@ -84,7 +87,12 @@ class _KvRouterAdapter:
         self._targets = cluster.targets
         config = cluster.scheduler_config
         for target in self._targets:
-            self._router.add(target, config.block_size, config.num_blocks)
+            self._router.add(
+                target, config.block_size, config.num_blocks, max_running=config.max_num_seqs
+            )
+
+    def has_room(self) -> bool:
+        return self._router.has_room(self._targets)
 
     def apply_events(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
         self._router.apply(target, events)
@@ -111,6 +119,7 @@ class ClusterSimulation:
         self._cluster = cluster
         self._router = _build_router(policy, cluster, Random(seed))
         self._schedulers = {t: BatchScheduler(cluster.scheduler_config) for t in cluster.targets}
+        self._held: deque[Callable[[], None]] = deque()
         self._busy_targets: set[RouteTarget] = set()
         self._running: dict[ScheduledSequence, _SimulatedRequest] = {}
         # A heap of (time, serial number, action). The number keeps simultaneous events in order.
@@ -124,7 +133,8 @@ class ClusterSimulation:
         for request in trace.requests:
             self._run_until((request.timestamp - first_ms) / 1000 / speed)
             if request.fits_in(self._cluster.context_length):
-                self._submit(trace.build_token_ids(request), request.max_tokens)
+                self._held.append(partial(self._submit, trace, request, self._now_s))
+                self._submit_held()
             else:
                 self._stats.rejected += 1
         self._run_until(math.inf)
@@ -140,11 +150,16 @@ class ClusterSimulation:
     def _call_later(self, delay_s: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now_s + delay_s, next(self._serial_numbers), action))
 
-    def _submit(self, token_ids: list[int], max_tokens: int) -> None:
+    def _submit_held(self) -> None:
+        while self._held and self._router.has_room():
+            self._held.popleft()()
+
+    def _submit(self, trace: RequestTrace, entry: TraceRequest, arrived_at_s: float) -> None:
+        token_ids, max_tokens = trace.build_token_ids(entry), entry.max_tokens
         target, reservation = self._router.route(token_ids)
         request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
         seq = ScheduledSequence(request, list(token_ids))
-        self._running[seq] = _SimulatedRequest(reservation, self._now_s)
+        self._running[seq] = _SimulatedRequest(reservation, arrived_at_s)
         self._schedulers[target].add(seq)
         self._stats.requests_by_target[target] += 1
         if target not in self._busy_targets:
@@ -162,6 +177,8 @@ class ClusterSimulation:
         if events:
             self._router.apply_events(target, events)
         chunks = scheduler.schedule()
+        if self._held:  # a frontend learns of the room only after the next step has begun
+            self._call_later(0, self._submit_held)
         if not chunks:
             self._busy_targets.remove(target)
             return

@@ -213,6 +213,10 @@ _FAULT_TOLERANCE = (
            scope="server", commands=_SERVE | _WORKER,
            help="Restart a worker whose engine has requests but has made no progress for this many "
                 "seconds."),
+    Option("dyn-max-mask-time", "SECONDS", SecondsAtLeast(0), 0.025,
+           scope="server", commands=_SERVE | _WORKER,
+           help="End a request whose own EBNF or Lark grammar takes more than this many seconds "
+                "per token, on an engine where that delays other requests. 0 turns this off."),
     Option("dyn-drain-timeout", "SECONDS", SecondsAtLeast(0), 30,
            scope="server", commands=_SERVE | _FRONTEND | _WORKER,
            help="Give running requests this many seconds to finish when the server or a worker "
@@ -223,12 +227,16 @@ _FAULT_TOLERANCE = (
                 "restart."),
     Option("dyn-max-tries", "N", IntRange(1), 3,
            scope="server", commands=_SERVE | _FRONTEND,
-           help="The maximum number of attempts per request. A request is retried when its worker "
-                "dies, and fails when this many workers have died while running it."),
+           help="Fail a request when this many workers have died at the same point of it. A "
+                "request is retried when its worker dies. Below 3, every death counts."),
     Option("dyn-max-restarts", "N", IntRange(0), 5,
            scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
-           help="Restart a crashed worker or frontend at most this many times in a row. 0 turns "
-                "restarts off."),
+           help="Restart a crashed worker or frontend at most this many times in a row, and then "
+                "park it. 0 turns restarts off."),
+    Option("dyn-parked-retry", "SECONDS", SecondsAtLeast(0), 30,
+           scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
+           help="Try to start a parked worker or frontend again after this many seconds. 0 leaves "
+                "it parked."),
     Option("dyn-crash-window", "SECONDS", SecondsAtLeast(0), 60,
            scope="server", commands=_SERVE | _FRONTEND | _WORKER,
            help="Reset a process's restart count after it has run for this many seconds."),
@@ -238,7 +246,16 @@ _LIMITS = (
     Option("dyn-max-queue", "N", IntRange(1), 8192,
            scope="server", commands=_SERVE | _FRONTEND,
            help="The maximum number of sequences that wait for their first token, per frontend. "
-                "Further requests get HTTP 429."),
+                "Further requests get HTTP 429, unless their API key has less than its share."),
+    Option("dyn-max-connections", "N", IntRange(1), 2**15,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="The maximum number of client connections per frontend, if the limit on open files "
+                "allows as many. A further one replaces an idle one, or else gets HTTP 429."),
+    Option("dyn-max-request-memory", "SIZE", values.parse_buffer_size, 512 * 2**20,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="The most memory per frontend for the bodies and logprobs of open requests, with a "
+                "unit such as MiB. Beyond it, large requests get HTTP 429. The output that clients "
+                "have not read yet may take as much again."),
     Option("dyn-max-body-size", "SIZE", values.parse_buffer_size, 32 * 2**20,
            scope="server", commands=_SERVE | _FRONTEND,
            help="The maximum size of a request's body, with a unit such as MiB."),

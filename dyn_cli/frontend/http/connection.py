@@ -1,6 +1,7 @@
 """uvicorn's HTTP connection, extended with the timeouts and size limits that it lacks."""
 
 import asyncio
+import select
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -10,8 +11,9 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dyn_cli.config.limits import RequestLimits
-from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge
+from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge, ServerOverloaded
 from dyn_cli.core.sizes import format_size
+from dyn_cli.frontend.http.connection_limits import ConnectionLimiter
 from dyn_cli.frontend.http.errors import render_openai_error
 
 
@@ -26,9 +28,19 @@ class HttpConnection(HttpToolsProtocol):
     _expecting: Literal["headers", "body"] | None
     """The part of a request that is being read, or None between requests."""
 
-    def __init__(self, limits: RequestLimits, **uvicorn_args: Any) -> None:
+    def __init__(
+        self, limits: RequestLimits, limiter: ConnectionLimiter, **uvicorn_args: Any
+    ) -> None:
         super().__init__(**uvicorn_args)
         self.limits = limits
+        self.limiter = limiter
+
+    @property
+    def unread_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
+
+    def abort(self) -> None:
+        self.transport.abort()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -36,8 +48,16 @@ class HttpConnection(HttpToolsProtocol):
         self._header_bytes = self._trailer_bytes = 0
         self._unread_bytes, self._last_read_at = 0, time.monotonic()
         self._expect("headers")
+        if not self.limiter.admit(self):
+            error = ServerOverloaded(
+                f"The server is overloaded: it has {self.limiter.max_connections} busy connections "
+                "(--dyn-max-connections, or the limit on open files). Retry shortly."
+            )
+            transport.write(_encode_error_response(error))
+            transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.limiter.remove(self)
         super().connection_lost(exc)
         if self.on_disconnect:
             self.on_disconnect()
@@ -72,19 +92,28 @@ class HttpConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
         self._expect("body")
+        self.limiter.mark_busy(self)
         super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline:
+            self.limiter.mark_idle(self)
+        super().on_response_complete()
 
     def on_message_complete(self) -> None:
         self._expecting, self._trailer_bytes = None, 0
         super().on_message_complete()
+        if not self.pipeline:
+            # uvicorn pauses during a large body, and a paused connection never sees its client go.
+            self.flow.resume_reading()
 
     def check_deadlines(self, now: float) -> None:
         """Close the connection if the client has stalled while sending or reading."""
-        limits, unread = self.limits, self.transport.get_write_buffer_size()
+        limits, unread = self.limits, self.unread_bytes
         if not unread or unread < self._unread_bytes:
             self._last_read_at = now
         self._unread_bytes = unread
-        if now - self._last_read_at > limits.body_timeout_s:
+        if now - self._last_read_at > limits.body_timeout_s or self._has_left_unseen():
             self.transport.abort()  # `close` would wait for the client to read the rest
         elif self.pipeline or (self._expecting == "headers" and self._is_responding):
             self._expecting_since = now  # the server has paused reading, so the client is not late
@@ -96,6 +125,14 @@ class HttpConnection(HttpToolsProtocol):
     @property
     def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _has_left_unseen(self) -> bool:
+        """Return whether the client has hung up behind a pipelined request, which is not read."""
+        if not (self.pipeline and hasattr(select, "POLLRDHUP")) or self.transport.is_closing():
+            return False
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     def _expect(self, part: Literal["headers", "body"]) -> None:
         self._expecting = part

@@ -5,7 +5,8 @@ import re
 import secrets
 import time
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
+from urllib.parse import parse_qsl
 
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
@@ -15,7 +16,9 @@ from dyn_cli.core.errors import ClientTimeout, DynError, InvalidRequest, Request
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
-from dyn_cli.frontend.validation import Json, drop_nulls, exceeds_depth
+from dyn_cli.frontend.memory_budget import MemoryReservation
+from dyn_cli.frontend.threads import run_by_size
+from dyn_cli.frontend.validation import Json, check_list_lengths, drop_nulls, exceeds_depth
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -47,6 +50,10 @@ class HttpContext:
         self.response_headers = {"x-request-id": self.request_id}
         self.api_key_index = 0
         """Which of the server's API keys the client sent. An open server has only one tenant."""
+        self.is_authenticated = True
+        """False for a request to a public route that lacks the server's API key."""
+        self.is_disconnected = False
+        self.memory = MemoryReservation(self._connection.limiter.memory)
         self.body_bytes = 0
         self.status: int | None = None
         """The response's status, or None until its headers have been sent."""
@@ -60,6 +67,9 @@ class HttpContext:
         """Return a request header's value, or an empty string if the header is missing."""
         return self._request_headers.get(lowercase_name, b"").decode("latin-1")
 
+    def read_query(self) -> Json:
+        return dict(parse_qsl(self.scope["query_string"].decode("latin-1")))
+
     async def read_json(self) -> Json:
         """Return the body as a JSON object without its null fields, whatever its content type."""
         return await self.run_blocking(_decode_body, await self._read_body(), self._limits)
@@ -71,17 +81,22 @@ class HttpContext:
         """
         if self.body_bytes <= _MAX_INLINE_BODY_BYTES:
             return function(*args)
-        return await asyncio.to_thread(function, *args)
+        return await run_by_size(self.body_bytes, function, *args)
 
-    def watch_disconnect(self, fail: Callable[[Exception], None]) -> None:
-        """Call `fail` with `ClientDisconnected` if the client disconnects before `close`."""
-        self._on_disconnect = lambda: fail(ClientDisconnected())
-        self._connection.on_disconnect = self._on_disconnect
+    def cancel_on_disconnect(self, task: asyncio.Task[Any]) -> None:
+        """Cancel `task` if the client disconnects before `close`, whatever the task is doing."""
+
+        def cancel() -> None:
+            self.is_disconnected = True
+            task.cancel()
+
         if self._connection.transport.is_closing():
-            self._on_disconnect()
+            raise ClientDisconnected
+        self._connection.on_disconnect = self._on_disconnect = cancel
 
     def close(self) -> None:
-        """Stop watching for a disconnect."""
+        """Release the request's memory, and stop watching for a disconnect."""
+        self.memory.release()
         # The connection's next request may already have installed its own callback.
         if self._connection.on_disconnect is self._on_disconnect:
             self._connection.on_disconnect = None
@@ -146,10 +161,14 @@ class HttpContext:
         body, limit = bytearray(), self._limits.max_body_size
         # HTTP allows any number of leading zeros, and `int` rejects over 4,300 digits.
         announced = int(self.get_header(b"content-length").lstrip("0") or 0)
+        if announced <= limit:
+            self.memory.check_room(announced)
         while max(announced, len(body)) <= limit:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnected
+            # Bytes count as they arrive, so announcing a large body takes no room from others.
+            self.memory.grow(len(message.get("body", b"")))
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= limit:
                 self.body_bytes = len(body)
@@ -174,6 +193,7 @@ def _decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.")
+    check_list_lengths(body, limits)
     if exceeds_depth(body, limits.max_json_depth):
         raise _build_depth_error(limits)
     return drop_nulls(body)

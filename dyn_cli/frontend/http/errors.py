@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from dyn_cli.core.errors import (
     ClientTimeout,
     DynError,
+    ForbiddenOrigin,
+    GrammarFailed,
     HeadersTooLarge,
     InvalidApiKey,
     InvalidRequest,
@@ -38,7 +40,9 @@ _KINDS: dict[type[DynError], _ErrorKind] = {
         400, "invalid_request_error", "previous_response_not_found"
     ),
     InvalidRequest: _ErrorKind(400, "invalid_request_error", None),
+    GrammarFailed: _ErrorKind(400, "invalid_request_error", None),
     InvalidApiKey: _ErrorKind(401, "authentication_error", "invalid_api_key"),
+    ForbiddenOrigin: _ErrorKind(403, "permission_error", "origin_not_allowed"),
     UnknownModel: _ErrorKind(404, "invalid_request_error", "model_not_found"),
     UnknownResponse: _ErrorKind(404, "invalid_request_error", None),
     ClientTimeout: _ErrorKind(408, "invalid_request_error", "timeout"),

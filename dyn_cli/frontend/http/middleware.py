@@ -3,15 +3,17 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dyn_cli.config.http import HttpSettings
 from dyn_cli.core.errors import DynError, InvalidApiKey
 from dyn_cli.frontend.http.context import ClientDisconnected, HttpContext
 from dyn_cli.frontend.http.errors import ErrorRenderer, render_openai_error
+from dyn_cli.frontend.http.origin import check_origin
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +25,9 @@ _CLIENT_DISCONNECTED = 499  # nginx's status for this case; it appears only in m
 class RequestMiddleware:
     """Wraps handlers to check the API key, turn errors into responses and count requests."""
 
-    def __init__(self, api_keys: Sequence[str], count_request: Callable[[str, int], None]) -> None:
-        self._api_keys = [key.encode() for key in api_keys]
+    def __init__(self, settings: HttpSettings, count_request: Callable[[str, int], None]) -> None:
+        self._api_keys = [key.encode() for key in settings.api_keys]
+        self._allowed_origins = settings.allowed_origins
         self._count_request = count_request
         self._num_open_requests = 0
         self.idle = asyncio.Event()
@@ -51,18 +54,27 @@ class RequestMiddleware:
     async def handle(self, endpoint: "_HttpEndpoint", http: HttpContext) -> None:
         self._num_open_requests += 1
         self.idle.clear()
-        status = _CLIENT_DISCONNECTED
+        status, task = _CLIENT_DISCONNECTED, asyncio.current_task()
+        assert task
         try:
-            if self._api_keys and not endpoint.is_public:
-                self._check_api_key(http)
+            http.cancel_on_disconnect(task)
+            if self._api_keys:
+                self._check_api_key(http, is_required=not endpoint.is_public)
+            elif http.get_header(b"origin") and not endpoint.is_public:
+                check_origin(http.get_header(b"origin"), self._allowed_origins)
             await endpoint.handler(http)
             status = http.status or status
         except ClientDisconnected:
             pass
+        except asyncio.CancelledError:
+            if not http.is_disconnected:
+                raise
         except DynError as error:
+            http.close()  # so that a disconnect cannot interrupt the next line
             status = await http.fail(error)
         except Exception:
             log.exception("Request %s failed.", http.request_id)
+            http.close()
             status = await http.fail(DynError("Internal error in dyn. See the server's log."))
         finally:
             http.close()
@@ -71,18 +83,20 @@ class RequestMiddleware:
             if not self._num_open_requests:
                 self.idle.set()
 
-    def _check_api_key(self, http: HttpContext) -> None:
+    def _check_api_key(self, http: HttpContext, *, is_required: bool) -> None:
         scheme, _, bearer = http.get_header(b"authorization").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", http.get_header(b"x-api-key")
         offered = [key.strip().encode("latin-1") for key in keys]
         # Make every comparison, so that the time taken does not reveal which key matched.
         matches = [hmac.compare_digest(key, known) for key in offered for known in self._api_keys]
-        if not any(matches):
+        http.is_authenticated = any(matches)
+        if http.is_authenticated:
+            http.api_key_index = matches.index(True) % len(self._api_keys)
+        elif is_required:
             http.response_headers["www-authenticate"] = "Bearer"
             raise InvalidApiKey(
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
             )
-        http.api_key_index = matches.index(True) % len(self._api_keys)
 
 
 @dataclass(frozen=True, slots=True)

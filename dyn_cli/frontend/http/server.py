@@ -13,6 +13,7 @@ from dyn_cli.config.http import HttpSettings
 from dyn_cli.config.limits import RequestLimits
 from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_context
 from dyn_cli.frontend.http.connection import HttpConnection
+from dyn_cli.frontend.http.connection_limits import ConnectionLimiter
 from dyn_cli.frontend.job import LISTEN_BACKLOG
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks every 0.1 s
@@ -22,9 +23,10 @@ class HttpServer(uvicorn.Server):
     """A uvicorn server that ignores signals, and stops when its owner sets `should_exit`."""
 
     def __init__(self, app: ASGIApp, http: HttpSettings, limits: RequestLimits) -> None:
+        self._limiter = ConnectionLimiter(limits)
         config = uvicorn.Config(
             _mount_at(http.root_path, app) if http.root_path else app,
-            http=partial(HttpConnection, limits),  # type: ignore[arg-type]  # any factory works
+            http=partial(HttpConnection, limits, self._limiter),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_level="error",  # uvicorn would warn of every malformed request
@@ -58,6 +60,7 @@ class HttpServer(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, HttpConnection)
                 connection.check_deadlines(now)
+            self._limiter.abort_slowest_readers()
             if self._refresher:
                 self._refresher.refresh()
         return await super().on_tick(counter)

@@ -200,7 +200,7 @@ class ModelManager:
             preprocessor = await asyncio.to_thread(CachingPreprocessor, spec.card, cache_size)
             self._tasks.create_task(_load_fast_tokenizer_on_thread(preprocessor))
             return InProcessPreprocessor(preprocessor)
-        pool = HelperPoolPreprocessor(spec.helpers)
+        pool = HelperPoolPreprocessor(spec.helpers, self._job.fault_tolerance.stall_timeout_s)
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         task = self._tasks.create_task(pool.run(started))
         await started

@@ -6,15 +6,23 @@ dyn's own preprocessor runs in the frontend. An engine's or a user's runs in hel
 import asyncio
 import logging
 import os
+import sys
 from typing import Protocol
 
 from dyn_cli.core.errors import DynError, EngineError, LaunchError, ServiceUnavailable
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
+from dyn_cli.frontend.threads import run_by_size
 from dyn_cli.ipc.control import HelperPoolSpec, HelperReady
 from dyn_cli.ipc.helper import DecodeRequest, HelperReply
 from dyn_cli.process.child import ChildProcess, ChildSpec
 from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
+from dyn_cli.processing.prompt_size import (
+    check_estimate,
+    join_prompt_texts,
+    may_be_too_long,
+    split_into_chunks,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +42,13 @@ _PendingCall = tuple[_HelperRequest, asyncio.Future[HelperReply | None]]
 class AsyncPreprocessor(Protocol):
     """A model's preprocessor as the serving layer calls it."""
 
-    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
-        """Render and tokenize `source`. Only calls with equal `salt` share cached tokens."""
+    async def encode(
+        self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
+    ) -> Prompt:
+        """Render and tokenize `source`. Only calls with equal `salt` share cached tokens.
+
+        This may raise `TextTooLong` instead, if the result would be far over `max_tokens`.
+        """
 
     async def decode(self, token_ids: list[int]) -> str: ...
 
@@ -53,11 +66,13 @@ class InProcessPreprocessor:
         self._preprocessor = preprocessor
         self.helper_pids: list[int] = []
 
-    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
+    async def encode(
+        self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
+    ) -> Prompt:
         is_fast = self._preprocessor.is_fast
         if body_bytes <= (_MAX_INLINE_BYTES_FAST if is_fast else _MAX_INLINE_BYTES_SLOW):
-            return self._preprocessor.encode(source, salt)
-        return await asyncio.to_thread(self._preprocessor.encode, source, salt)
+            return self._preprocessor.encode(source, salt, max_tokens)
+        return await run_by_size(body_bytes, self._preprocessor.encode, source, salt, max_tokens)
 
     async def decode(self, token_ids: list[int]) -> str:
         return await asyncio.to_thread(self._preprocessor.decode, token_ids)
@@ -73,7 +88,8 @@ class HelperPoolPreprocessor:
     The helpers take calls from one queue, so calls wait while a helper restarts.
     """
 
-    def __init__(self, spec: HelperPoolSpec) -> None:
+    def __init__(self, spec: HelperPoolSpec, stall_timeout_s: float) -> None:
+        self._stall_timeout_s = stall_timeout_s
         self._spec = spec
         self._calls: asyncio.Queue[_PendingCall] = asyncio.Queue()
         self._pids: dict[str, int] = {}
@@ -82,7 +98,17 @@ class HelperPoolPreprocessor:
     def helper_pids(self) -> list[int]:
         return list(self._pids.values())
 
-    async def encode(self, source: Chat | Text, body_bytes: int, salt: str | None) -> Prompt:
+    async def encode(
+        self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
+    ) -> Prompt:
+        # The rendered text stays inside the helper, so this judges the text that goes into it. A
+        # user's preprocessor may shorten a long prompt on purpose.
+        if may_be_too_long(body_bytes, max_tokens) and self._spec.job.preprocessor.code != "user":
+            text, num_tokens = await run_by_size(body_bytes, join_prompt_texts, source), 0
+            for chunk in split_into_chunks(text):
+                piece = await self.encode(Text(chunk, add_special_tokens=False), 0, salt)
+                num_tokens += len(piece.token_ids)
+                check_estimate(num_tokens, max_tokens)
         prompt = (await self._call(source)).prompt
         assert prompt is not None
         return prompt
@@ -125,7 +151,15 @@ class HelperPoolPreprocessor:
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
         while True:
-            child = await ChildProcess.spawn(spec)
+            try:
+                child = await ChildProcess.spawn(spec)
+            except OSError as error:
+                problem = f"The system refused to start {name}: {error.strerror}."
+                if not started.done():
+                    raise LaunchError(problem) from error
+                log.warning("%s Trying again.", problem)
+                await asyncio.sleep(_RESTART_DELAY_S)
+                continue
             async with task_group() as tasks:
                 tasks.create_task(child.monitor(child.relay_log))
                 became_ready = await self._wait_until_ready(child, started)
@@ -140,7 +174,8 @@ class HelperPoolPreprocessor:
     async def _wait_until_ready(self, child: ChildProcess, started: asyncio.Future[None]) -> bool:
         """Return whether the helper became ready. Only a failure of the first start raises."""
         try:
-            await asyncio.wait_for(child.expect(HelperReady), self._spec.startup_timeout_s)
+            ready = child.expect_unless_stopped(HelperReady, self._stall_timeout_s)
+            await asyncio.wait_for(ready, self._spec.startup_timeout_s)
         except (TimeoutError, DynError) as error:
             if not started.done():
                 late = LaunchError(f"{child.name} did not start within --dyn-startup-timeout.")

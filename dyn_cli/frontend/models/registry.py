@@ -9,6 +9,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.frontend.models.preprocessing import AsyncPreprocessor
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.ipc.control import ModelSpec
+from dyn_cli.ipc.status import ModelState, compute_model_state
 from dyn_cli.router.router import KvRouter
 
 
@@ -32,6 +33,10 @@ class ServedModel:
     def usable_workers(self) -> list[WorkerClient]:
         """The workers that serve now, or that have served and are being restarted."""
         return [w for w in self.workers.values() if w.engine and w.state != "parked"]
+
+    @property
+    def state(self) -> ModelState:
+        return compute_model_state([(w.state, bool(w.engine)) for w in self.workers.values()])
 
     @property
     def engines(self) -> list[EngineInfo]:

@@ -24,6 +24,7 @@ from dyn_cli.ipc.link import (
     EngineMetrics,
     GenerateRequest,
     Heartbeat,
+    IsolationState,
     LinkRejected,
     MetricsRequest,
     SequenceOutput,
@@ -61,6 +62,11 @@ class StreamListener(Protocol):
     """The receiver of one stream, which is one sequence's traffic on a link."""
 
     def on_output(self, output: SequenceOutput) -> None: ...
+
+    def on_isolation_changed(self, state: IsolationState) -> None: ...
+
+    def try_recall(self, dp_rank: int) -> bool:
+        """Leave the rank's queue if the sequence is in it, and return whether it has."""
 
     def try_migrate(self) -> None:
         """Migrate to another worker if that is possible, because this one is draining."""
@@ -112,6 +118,8 @@ class WorkerClient:
         request: Request,
         prefill_tokens: int,
         emitted: Delta | None = None,
+        *,
+        is_suspect: bool = False,
     ) -> int:
         """Start a sequence on a `ready` worker, and return the stream's id.
 
@@ -120,7 +128,7 @@ class WorkerClient:
         """
         assert self._link is not None
         stream_id = next(self._stream_ids)
-        self._link.send(GenerateRequest(stream_id, request, prefill_tokens, emitted))
+        self._link.send(GenerateRequest(stream_id, request, prefill_tokens, emitted, is_suspect))
         self._streams[stream_id] = listener
         return stream_id
 
@@ -139,6 +147,14 @@ class WorkerClient:
         if self.state == "draining":
             for listener in list(self._streams.values()):
                 listener.try_migrate()
+
+    def recall_queued(self) -> None:
+        """Take back the newest sequences, as many as wait in the engine, for a new worker."""
+        for dp_rank, load in enumerate(self.engine_load):
+            num_waiting = load.waiting
+            for listener in reversed(list(self._streams.values())):
+                if num_waiting:
+                    num_waiting -= listener.try_recall(dp_rank)
 
     async def fetch_engine_metrics(self) -> list[MetricFamily]:
         """Return the engine's own metrics, or the previous ones if the worker is slow to reply."""
@@ -195,6 +211,7 @@ class WorkerClient:
                 engine.blocks_per_rank,
                 engine.cache_knowledge,
                 needs_checkpoints=engine.needs_checkpoints,
+                max_running=engine.max_running,
             )
             self._router.apply(target, events)
         self.state = "ready"
@@ -217,7 +234,9 @@ class WorkerClient:
             message = await link.receive()
             self._missed_checks = 0
             match message:
-                case StepOutputs(outputs):
+                case StepOutputs(outputs, isolation):
+                    if isolation and isolation[0] in self._streams:
+                        self._streams[isolation[0]].on_isolation_changed(isolation[1])
                     for output in outputs:
                         # A closed stream can still get outputs that were sent before its abort.
                         listener = self._streams.get(output.stream_id)

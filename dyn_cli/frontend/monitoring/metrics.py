@@ -53,7 +53,13 @@ class RequestMetrics:
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, status).inc()
 
-    def observe(self, generation: Generation) -> None:
+    def on_first_output(self, generation: Generation) -> None:
+        context = generation.context
+        assert context.first_output_at
+        seconds = context.first_output_at - context.arrived_at
+        self._time_to_first_token(generation.model.card.name).observe(seconds)
+
+    def on_finished(self, generation: Generation) -> None:
         """Record the token usage and latency of a generation that has ended."""
         context = generation.context
         if context.first_output_at is None or context.finished_at is None:
@@ -62,7 +68,6 @@ class RequestMetrics:
         self._prompt_tokens(model).inc(usage.prompt_tokens)
         self._cached_tokens(model).inc(usage.cached_tokens)
         self._completion_tokens(model).inc(usage.completion_tokens)
-        self._time_to_first_token(model).observe(context.first_output_at - context.arrived_at)
         self._duration(model).observe(context.finished_at - context.arrived_at)
 
     def collect(self) -> list[MetricFamily]:

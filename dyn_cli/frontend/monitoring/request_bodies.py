@@ -11,7 +11,7 @@ from dyn_cli.frontend.protocols.lmi.request import parse_lmi_request, read_paylo
 from dyn_cli.frontend.protocols.openai.request import parse_chat_request, parse_completion_request
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.request import GenerationRequest
-from dyn_cli.frontend.validation import Json
+from dyn_cli.frontend.validation import Json, check_list_lengths
 
 ApiName = Literal["chat", "completions", "responses", "messages", "invocations"]
 
@@ -52,6 +52,7 @@ async def parse_body(
     responses: ResponsesRoutes, http: HttpContext, api_name: ApiName, body: Json
 ) -> GenerationRequest:
     """Parse `body` as the route of `api_name` would."""
+    check_list_lengths(body, responses.api.service.limits)
     if api_name == "responses":
         return (await responses.parse(http, body))[1]
     _, request = await responses.api.parse(http, _PARSERS[api_name], body)

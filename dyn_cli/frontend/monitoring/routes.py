@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.monitoring.explain import RequestExplainer
 from dyn_cli.frontend.monitoring.status import StatusCollector
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
+from dyn_cli.frontend.validation import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +21,23 @@ class MonitoringRoutes:
     status: StatusCollector
 
     async def check_health(self, http: HttpContext) -> None:
-        self.responses.api.service.registry.check_health()
-        await http.respond({"status": "ready"})
+        """Respond with 200 if the model in the query, or else any model, could start a request."""
+        registry, name = self.responses.api.service.registry, http.read_query().get("model")
+        registry.check_health()
+        body: Json = {"status": "ready"}
+        if name is not None:
+            try:
+                state = registry.find(name).state
+            except UnknownModel:
+                if http.is_authenticated:
+                    raise
+                raise UnknownModel("That model is not served here.", "model") from None
+            if state not in ("ready", "degraded"):
+                raise ServiceUnavailable(f"That model is {state}. /dyn/status shows its workers.")
+            body["status"] = state
+        elif http.is_authenticated:  # this route is public, and the models' names are not
+            body["models"] = {m.card.name: m.state for m in registry.models if not m.is_abandoned}
+        await http.respond(body)
 
     async def check_liveness(self, http: HttpContext) -> None:
         await http.respond({"status": "live"})

@@ -86,7 +86,9 @@ def _describe_model(dispatcher: RequestDispatcher) -> ModelStatus:
         preprocessor=model.spec.preprocessor,
         postprocessor=model.spec.postprocessor,
         helper_pids=model.preprocessor.helper_pids,
+        state=model.state,
         waiting=len(dispatcher.waiting),
+        held=len(dispatcher.held),
         moves=dispatcher.migrations,
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
@@ -143,5 +145,5 @@ def _describe_engine(info: EngineInfo) -> dict[str, Any]:
         "cache_knowledge": info.cache_knowledge,
         "adapters": info.adapters,
         "grammar_backends": info.grammar_backends,
-        "refuses": list(info.refusals),
+        "refuses": [feature for feature in info.refusals if feature != "priority"],
     }

@@ -1,13 +1,14 @@
-"""The limit on sequences that wait for their first token, and the queue for a worker.
+"""The limit on sequences that wait for their first token, and the queue for a worker that is down.
 
 `AdmissionQueue` holds no sequence itself. It only counts those that a frontend has accepted and
-that have no output yet, which normally wait inside an engine. `WaitQueue` does hold sequences: the
-ones that no worker can take at the moment.
+that have no output yet, wherever they wait. `WaitQueue` does hold sequences: the ones that no
+worker can take at the moment.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from dyn_cli.core.errors import DynError, ServerOverloaded, ServiceUnavailable
@@ -18,20 +19,34 @@ class AdmissionQueue:
     """Counts the sequences that have no output yet, and rejects requests beyond the limit."""
 
     limit: int
-    length: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)
+    """The number of sequences of each API key."""
 
-    def admit(self, num_sequences: int) -> "AdmissionTicket":
+    @property
+    def length(self) -> int:
+        return self.lengths.total()
+
+    def admit(self, num_sequences: int, api_key_index: int = 0) -> "AdmissionTicket":
         """Add a request's sequences, or raise `ServerOverloaded`.
 
-        An empty queue admits any request, or one larger than the limit could never be served.
+        An empty queue admits any request, or one larger than the limit could never be served. A
+        full queue still admits an API key up to an equal share, so that none locks out the rest.
         """
-        if self.length and self.length + num_sequences > self.limit:
+        if (
+            self.length
+            and self.length + num_sequences > self.limit
+            and self._exceeds_share(num_sequences, api_key_index)
+        ):
             raise ServerOverloaded(
                 f"The server is overloaded: {self.length} sequences are waiting, and "
                 f"--dyn-max-queue is {self.limit}. Retry shortly."
             )
-        self.length += num_sequences
-        return AdmissionTicket(self, set(range(num_sequences)))
+        self.lengths[api_key_index] += num_sequences
+        return AdmissionTicket(self, api_key_index, set(range(num_sequences)))
+
+    def _exceeds_share(self, num_sequences: int, api_key_index: int) -> bool:
+        num_keys = len({api_key_index, *+self.lengths})
+        return self.lengths[api_key_index] + num_sequences > self.limit // num_keys
 
 
 @dataclass(slots=True)
@@ -39,15 +54,16 @@ class AdmissionTicket:
     """One request's places in the `AdmissionQueue`. Releasing a place twice is harmless."""
 
     queue: AdmissionQueue
+    api_key_index: int
     queued_choices: set[int]
 
     def release(self, choice: int) -> None:
         if choice in self.queued_choices:
             self.queued_choices.remove(choice)
-            self.queue.length -= 1
+            self.queue.lengths[self.api_key_index] -= 1
 
     def release_all(self) -> None:
-        self.queue.length -= len(self.queued_choices)
+        self.queue.lengths[self.api_key_index] -= len(self.queued_choices)
         self.queued_choices.clear()
 
 
@@ -73,8 +89,8 @@ class WaitQueue(Generic[Entry]):
         return len(self._deadlines)
 
     def __iter__(self) -> Iterator[Entry]:
-        """Yield the entries, oldest first. The queue may change during the iteration."""
-        return (entry for entry in list(self._deadlines) if entry in self._deadlines)
+        """Yield the entries, oldest first."""
+        return iter(self._deadlines)
 
     def add(self, entry: Entry) -> None:
         """Make `entry` wait. An entry that already waits keeps its position and its deadline."""

@@ -3,6 +3,7 @@
 The dispatcher never looks at a sequence's outputs. `SequenceState` handles those.
 """
 
+import asyncio
 import logging
 import secrets
 import time
@@ -24,11 +25,15 @@ from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
 from dyn_cli.frontend.serving.admission import WaitQueue
+from dyn_cli.frontend.serving.fair_queue import FairQueue
 from dyn_cli.frontend.serving.poison import CrashHistory, PoisonRequestDetector
-from dyn_cli.frontend.serving.request import RoutingPin
+from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
+from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
+
+_RECHECK_INTERVAL_S = 0.1  # other frontends make room too, which only heartbeats show
 
 
 @dataclass(slots=True)
@@ -43,12 +48,14 @@ class WorkerAttempt:
     counters: RankCounters
     sent_at: float
     num_outputs: int = 0
+    isolation: IsolationState = "started"
 
 
 class Dispatchable(Protocol):
     """Work that the dispatcher can place on a worker. The dispatcher sets `route` and `attempt`."""
 
     request: Request
+    context: RequestContext
     pin: RoutingPin
     crash_history: CrashHistory
     route: RouteCandidate | None
@@ -59,6 +66,9 @@ class Dispatchable(Protocol):
     @property
     def token_ids(self) -> list[int]:
         """The tokens that the next worker has to prefill or find in its cache."""
+
+    @property
+    def has_output(self) -> bool: ...
 
     def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
         """Send the work to `worker` and return the stream's id, or raise a `RequestError`."""
@@ -72,7 +82,12 @@ class RequestDispatcher:
     def __init__(self, model: ServedModel, settings: FaultToleranceSettings) -> None:
         self.model = model
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
-        self.poison_detector = PoisonRequestDetector(settings.max_tries, self._dispatch_waiting)
+        """The sequences whose workers are all down."""
+        self.held: FairQueue[Dispatchable] = FairQueue()
+        """The new sequences that came while every rank was full."""
+        self.poison_detector = PoisonRequestDetector(settings.max_tries)
+        self._next_check: asyncio.Handle | None = None
+        self._ready_workers: set[str] = set()
         self.migrations = Counter(crash=0, drain=0)
         self._max_attempts = settings.max_tries
 
@@ -82,18 +97,27 @@ class RequestDispatcher:
         `shared_route` is the route of another choice of the same prompt, which `work` follows so
         that the prompt is prefilled once.
         """
-        if self.poison_detector.must_wait(work.crash_history):
-            self.waiting.add(work)
-            return
         try:
-            route = shared_route or self._choose_route(work)
-            if route:
-                self.waiting.discard(work)
-                self._start_attempt(work, route, shares_prefill=shared_route is not None)
-            else:
+            targets = filter_targets(self.model, work.pin, work.request.adapter)
+            if not targets:
                 self.waiting.add(work)
+                return
+            self.waiting.discard(work)
+            if (self.held or not self.model.router.has_room(targets)) and self._may_hold(work):
+                self._hold(work)
+            else:
+                route = shared_route or self._choose_route(work, targets)
+                self._start_attempt(work, route, shares_prefill=shared_route is not None)
         except RequestError as error:
             work.fail(error)
+
+    def recall(self, work: Dispatchable) -> bool:
+        """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
+        if not (self.has_ready_target(work) and self._may_hold(work)):
+            return False
+        self.release(work)
+        self._hold(work)
+        return True
 
     def confirm_prefill(self, work: Dispatchable, cached_tokens: int) -> None:
         """Record an attempt's first output, and check the router's prediction of its cache hit."""
@@ -101,6 +125,7 @@ class RequestDispatcher:
         assert attempt
         assert route
         attempt.reservation.finish_prefill()
+        self._check_for_room()
         attempt.counters.requests += 1
         attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
         if attempt.shares_prefill:
@@ -117,11 +142,12 @@ class RequestDispatcher:
     def release(self, work: Dispatchable, *, finished: bool = False) -> None:
         """End the wait or the attempt, aborting it unless `finished`. A repeat does nothing."""
         self.waiting.discard(work)
+        self.held.discard(work)
         attempt, work.attempt = work.attempt, None
         if attempt:
             attempt.reservation.release()
             attempt.worker.close_stream(attempt.stream_id, finished=finished)
-            self.poison_detector.end_isolation(work.crash_history)
+            self._check_for_room()
 
     def has_ready_target(self, work: Dispatchable) -> bool:
         """Return whether some worker could start `work` now."""
@@ -130,12 +156,15 @@ class RequestDispatcher:
         except RequestError:
             return False
 
-    def record_crash(
-        self, work: Dispatchable, attempt: WorkerAttempt, total_outputs: int
-    ) -> RequestError | None:
+    def record_crash(self, work: Dispatchable, attempt: WorkerAttempt) -> RequestError | None:
         """Count a crash against `work`. Return the error to fail it with, or None to retry."""
+        if attempt.isolation == "waiting":  # the engine never saw it
+            return None
         verdict = self.poison_detector.record_crash(
-            work.crash_history, work.request, attempt.worker.id, attempt.num_outputs, total_outputs
+            work.crash_history,
+            work.request,
+            attempt.num_outputs,
+            was_isolated=attempt.isolation == "isolated",
         )
         if verdict == "retry":
             return None
@@ -144,6 +173,7 @@ class RequestDispatcher:
             f"attempts (--dyn-max-tries is {self._max_attempts})."
         )
         if verdict == "poison":
+            log.warning("Request %s crashes engines, so it has failed.", work.request.id)
             return EngineError(f"{cause} The request seems to crash engines. See the server's log.")
         return ServiceUnavailable(f"{cause} Retry the request.")
 
@@ -155,8 +185,14 @@ class RequestDispatcher:
     def reschedule(self) -> None:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
         self._dispatch_waiting()
-        for worker in self.model.workers.values():
+        workers = self.model.workers.values()
+        ready = {worker.id for worker in workers if worker.state == "ready"}
+        has_new_worker, self._ready_workers = bool(ready - self._ready_workers), ready
+        for worker in workers:
             worker.migrate_all()
+            if has_new_worker:
+                worker.recall_queued()
+        self._check_for_room()
 
     def stop_waiting(self, reason: str) -> None:
         """Fail every sequence that has to wait, now or later, because no worker will come back."""
@@ -164,13 +200,50 @@ class RequestDispatcher:
         self._dispatch_waiting()
 
     def _dispatch_waiting(self) -> None:
-        for work in self.waiting:
+        # Suspects go first, so that the worker holds the others back while it tries them.
+        is_suspect = self.poison_detector.is_suspect
+        for work in sorted(self.waiting, key=lambda work: not is_suspect(work.crash_history)):
             self.dispatch(work)
 
-    def _choose_route(self, work: Dispatchable) -> RouteCandidate | None:
-        targets = filter_targets(self.model, work.pin, work.request.adapter)
-        if not targets:
-            return None
+    def _may_hold(self, work: Dispatchable) -> bool:
+        """Return whether `work` is new, and could go to any rank. Only then does waiting pay."""
+        is_underway = work.has_output or self.poison_detector.is_suspect(work.crash_history)
+        return not (is_underway or _is_restricted(self.model, work.pin, work.request.adapter))
+
+    def _hold(self, work: Dispatchable) -> None:
+        order = work.request.sampling.priority, work.context.arrived_at
+        self.held.add(work, work.context.api_key_index, order)
+        self._check_for_room()
+
+    def _check_for_room(self) -> None:
+        """Start held sequences soon. Not at once, since the caller may be changing the workers."""
+        if self.held:
+            if self._next_check:
+                self._next_check.cancel()
+            self._next_check = asyncio.get_running_loop().call_soon(self._start_held)
+
+    def _start_held(self) -> None:
+        workers = self.model.workers.values()
+        ranks = [
+            target for worker in workers if worker.state == "ready" for target in worker.targets
+        ]
+        while self.held and (not ranks or self.model.router.has_room(ranks)):
+            work = self.held.pop()
+            try:
+                targets = filter_targets(self.model, work.pin, work.request.adapter)
+                if targets:
+                    self._start_attempt(
+                        work, self._choose_route(work, targets), shares_prefill=False
+                    )
+                else:
+                    self.waiting.add(work)
+            except RequestError as error:
+                work.fail(error)
+        if self.held:
+            loop = asyncio.get_running_loop()
+            self._next_check = loop.call_later(_RECHECK_INTERVAL_S, self._check_for_room)
+
+    def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
         return self.model.router.choose(targets, work.token_ids, compute_root_hash(work.request))
 
     def _start_attempt(
@@ -187,7 +260,6 @@ class RequestDispatcher:
         work.attempt = WorkerAttempt(
             worker, stream_id, reservation, shares_prefill, counters, time.monotonic()
         )
-        self.poison_detector.isolate_if_suspect(work.crash_history, worker.id)
 
 
 def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> list[RouteTarget]:

@@ -3,33 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
-
-from msgspec import Struct
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Self
 
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.frontend.serving.admission import AdmissionTicket
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
+from dyn_cli.frontend.serving.held_output import ChoiceDelta, HeldOutput
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.sequence import SequenceState
-from dyn_cli.ipc.link import OutputLogprobs, SequenceOutput
+from dyn_cli.ipc.link import SequenceOutput
 from dyn_cli.router.router import RouteCandidate
-
-
-class ChoiceDelta(Struct, gc=False):
-    """A delta with the index of its choice, and with its logprobs if the client asked for them."""
-
-    choice: int
-    delta: Delta
-    logprobs: OutputLogprobs | None
-
-
-def group_by_choice(deltas: Iterable[ChoiceDelta], num_choices: int) -> list[list[ChoiceDelta]]:
-    groups: list[list[ChoiceDelta]] = [[] for _ in range(num_choices)]
-    for part in deltas:
-        groups[part.choice].append(part)
-    return groups
 
 
 class TokenUsage(NamedTuple):
@@ -42,11 +26,19 @@ class TokenUsage(NamedTuple):
     """The completion tokens up to the end of each choice's reasoning."""
 
 
+class GenerationObserver(Protocol):
+    """The receiver of each generation's measurements."""
+
+    def on_first_output(self, generation: "Generation") -> None: ...
+
+    def on_finished(self, generation: "Generation") -> None: ...
+
+
 class Generation:
     """A request's sequences, one for each choice, with their deltas in order of arrival.
 
     Entering the `with` block dispatches the sequences. Leaving it aborts those that still run,
-    releases the admission ticket and calls `on_finished`.
+    and releases the admission ticket.
     """
 
     def __init__(
@@ -56,7 +48,7 @@ class Generation:
         prompts: list[list[Request]],
         dispatcher: RequestDispatcher,
         ticket: AdmissionTicket,
-        on_finished: Callable[["Generation"], None],
+        observer: GenerationObserver,
     ) -> None:
         """`prompts` has the result of `build_sequences`: the `n` sequences of each prompt."""
         self.context = context
@@ -65,11 +57,11 @@ class Generation:
         self._request = request
         self._dispatcher = dispatcher
         self._ticket = ticket
-        self._on_finished = on_finished
+        self._observer = observer
         self._call_ids: dict[tuple[int, int], str] = {}
         engine_requests = (engine_request for group in prompts for engine_request in group)
         self._sequences = [
-            SequenceState(self, dispatcher, choice, engine_request, request.pin)
+            SequenceState(self, dispatcher, choice, engine_request, request.pin, context)
             for choice, engine_request in enumerate(engine_requests)
         ]
         self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
@@ -77,7 +69,10 @@ class Generation:
         self._completion_tokens = 0
         self._reasoning_tokens = [0] * len(self._sequences)
         self._num_unfinished = len(self._sequences)
-        self._unsent: list[ChoiceDelta] = []
+        self.held = HeldOutput(
+            len(self._sequences), context.memory, request.field_names["logprobs"]
+        )
+        self._last_deltas: list[ChoiceDelta] = []
         self._error: Exception | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._sink: Callable[[list[ChoiceDelta]], None] | None = None
@@ -122,14 +117,14 @@ class Generation:
         # Break the reference cycles, so that this object is freed without the garbage collector.
         self._sequences, self._sink = [], None
         self.context.finished_at = time.monotonic()
-        self._on_finished(self)
+        self._observer.on_finished(self)
 
     async def wait(self) -> list[ChoiceDelta]:
         """Wait until every sequence has finished, and return the deltas that no sink has taken."""
         await self._ended
         if self._error:
             raise self._error
-        return self._unsent
+        return self.held.take() + self._last_deltas
 
     async def stream(self, sink: Callable[[list[ChoiceDelta]], None]) -> list[ChoiceDelta]:
         """Pass deltas to `sink` as they arrive, except for the last ones, which are returned.
@@ -153,22 +148,23 @@ class Generation:
                 delta.reasoning = ""
         if delta.tool_calls and not self._request.parallel_tool_calls:
             delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
-        self._unsent.append(ChoiceDelta(choice, delta, output.logprobs))
+        part = ChoiceDelta(choice, delta, output.logprobs)
         if delta.finish:
             self._num_unfinished -= 1
-            if not self._num_unfinished:
-                self._ended.set_result(None)
-                return
-        elif sequence.request.structured_outputs and emitted.is_blank:
-            # Hold these deltas back: a constrained sequence may be unable to resume after a crash,
-            # but it can start over as long as the client has none of its output.
-            return
-        if self._sink:
-            deltas, self._unsent = self._unsent, []
-            try:
-                self._sink(deltas)
-            except Exception as error:  # it must fail this request, and not the worker's link
-                self.fail(error)
+        try:
+            if self._sink is None:
+                self.held.add(part)
+            else:
+                if part.logprobs and self._request.repeats_logprobs:
+                    self.held.count_logprobs(part.logprobs)
+                if self._num_unfinished:
+                    self._sink([part])
+                else:
+                    self._last_deltas.append(part)
+        except Exception as error:  # it must fail this request, and not the worker's link
+            self.fail(error)
+        if not (self._num_unfinished or self._ended.done()):
+            self._ended.set_result(None)
 
     def fail(self, error: Exception) -> None:
         """Make `wait` and `stream` raise `error`, unless the generation has already ended."""
@@ -179,10 +175,9 @@ class Generation:
 
     def discard_deltas(self, sequence: SequenceState) -> bool:
         """Drop the sequence's deltas and return True, unless the client already has some."""
-        others = [part for part in self._unsent if part.choice != sequence.choice]
-        if len(self._unsent) - len(others) < sequence.emitted.num_deltas:
+        if self._sink and sequence.emitted.num_deltas:
             return False
-        self._unsent = others
+        self.held.discard(sequence.choice)
         self._completion_tokens -= len(sequence.emitted.token_ids)
         self._reasoning_tokens[sequence.choice] = 0
         return True
@@ -190,6 +185,7 @@ class Generation:
     def _on_first_output(self, choice: int, cached_tokens: int) -> None:
         if self.context.first_output_at is None:
             self.context.first_output_at = time.monotonic()
+            self._observer.on_first_output(self)
         self._ticket.release(choice)
         prompt_index, index_in_prompt = divmod(choice, self._request.n)
         if index_in_prompt == 0:

@@ -14,6 +14,7 @@ from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.serving.held_output import MAX_LOGPROBS_PER_RESPONSE
 from dyn_cli.frontend.serving.limits import encode_with_limit
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
@@ -23,7 +24,6 @@ from dyn_cli.processing.structured_output.strictness import report_unenforced_to
 
 # vLLM takes 128, the model's own included, and a whole vocabulary of them crashes SGLang.
 _MAX_STOP_TOKEN_IDS = 100
-_MAX_LOGPROBS_PER_REQUEST = 2**19  # each takes about 500 bytes while the response is built
 _TYPICAL_OUTPUT_TOKENS = 1024
 # A prompt is tokenized whole before it is truncated, so its length needs a limit too.
 _MAX_TOKENS_TO_TRUNCATE = 2**18
@@ -62,9 +62,9 @@ async def build_sequences(
         )
         _check_engines_support(first, model, names)
         num_logprobs += request.n * _estimate_logprobs(first)
-        if num_logprobs > _MAX_LOGPROBS_PER_REQUEST:
+        if num_logprobs > MAX_LOGPROBS_PER_RESPONSE:
             raise InvalidRequest(
-                f"This request asks for over {_MAX_LOGPROBS_PER_REQUEST} logprobs. Ask for fewer "
+                f"This request asks for over {MAX_LOGPROBS_PER_RESPONSE} logprobs. Ask for fewer "
                 "top logprobs, or split the request.",
                 names["logprobs" if sampling.prompt_logprobs is None else "prompt_logprobs"],
             )
@@ -286,7 +286,8 @@ def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNa
     """Reject a feature that any of the model's engines lacks, since a sequence may migrate."""
     for engine in model.engines:
         for feature, note in engine.refusals.items():
-            if not uses_feature(sequence, feature):
+            # The frontend's own queue honors a priority on every engine.
+            if feature == "priority" or not uses_feature(sequence, feature):
                 continue
             param = names[feature]
             if feature == "structured_outputs" and sequence.structured_outputs:

@@ -1,6 +1,6 @@
 """The limits on a request's size, which keep one client from exhausting a frontend's memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -11,21 +11,18 @@ from dyn_cli.core.request import Request
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.request import GenerationRequest
-from dyn_cli.frontend.validation import FieldNames
-from dyn_cli.processing.chat.normalize import extract_text
+from dyn_cli.frontend.validation import FieldNames, check_count
+from dyn_cli.processing.prompt_size import TextTooLong
 
 _MAX_EXPANSION = 4  # times --dyn-max-body-size
-_CHUNK_CHARS = 2**15
-_PLAUSIBLE_BYTES_PER_TOKEN = 8
-_ESTIMATE_MARGIN = 2  # chunk boundaries add tokens, and a chat template may drop text
 
 
 def check_counts(request: GenerationRequest, limits: RequestLimits) -> None:
     """Reject a request with too many choices, stop strings, messages or tools."""
     names = request.field_names
-    _check_count(request.num_sequences, limits.max_n, "choices", "n", "--dyn-max-n")
+    check_count(request.num_sequences, limits.max_n, "choices", "n", "--dyn-max-n")
     num_stops = len(request.decoding.stop)
-    _check_count(num_stops, limits.max_stops, "stop strings", names["stop"], "--dyn-max-stops")
+    check_count(num_stops, limits.max_stops, "stop strings", names["stop"], "--dyn-max-stops")
     for source in request.sources:
         if isinstance(source, Chat):
             check_chat_counts(source, limits, names)
@@ -33,9 +30,9 @@ def check_counts(request: GenerationRequest, limits: RequestLimits) -> None:
 
 def check_chat_counts(chat: Chat, limits: RequestLimits, names: FieldNames) -> None:
     num_messages, param = len(chat.messages), names["messages"]
-    _check_count(num_messages, limits.max_messages, "messages", param, "--dyn-max-messages")
+    check_count(num_messages, limits.max_messages, "messages", param, "--dyn-max-messages")
     num_tools = len(chat.tools) + len(chat.deferred_tools)
-    _check_count(num_tools, limits.max_tools, "tools", "tools", "--dyn-max-tools")
+    check_count(num_tools, limits.max_tools, "tools", "tools", "--dyn-max-tools")
 
 
 def check_expanded_size(prompts: Sequence[Sequence[Request]], limits: RequestLimits) -> None:
@@ -57,8 +54,7 @@ async def encode_with_limit(
 ) -> Prompt:
     """Tokenize `source`, but raise `PromptTooLong` early if it is far over `max_tokens`.
 
-    Tokenizing a text at once takes over 100 times its size in memory, so one that may be too long
-    is first counted in chunks. The result may still exceed `max_tokens` by a small factor.
+    The result may still exceed `max_tokens` by a small factor.
     """
     if isinstance(source, Chat) and source.template is not None and model.spec.helpers:
         raise InvalidRequest(
@@ -66,30 +62,7 @@ async def encode_with_limit(
             "another. Start the server with --chat-template instead.",
             "chat_template",
         )
-    may_be_too_long = body_bytes > max(_CHUNK_CHARS, max_tokens * _PLAUSIBLE_BYTES_PER_TOKEN)
-    # A user's preprocessor may shorten a long prompt on purpose.
-    if may_be_too_long and model.spec.preprocessor.code != "user":
-        text, num_tokens = "".join(_iter_texts(source)), 0
-        for start in range(0, len(text), _CHUNK_CHARS):
-            chunk = Text(text[start : start + _CHUNK_CHARS], add_special_tokens=False)
-            num_tokens += len((await model.preprocessor.encode(chunk, body_bytes, salt)).token_ids)
-            if num_tokens > _ESTIMATE_MARGIN * max_tokens:
-                raise PromptTooLong(num_tokens, model.context_length, or_more=True)
-    return await model.preprocessor.encode(source, body_bytes, salt)
-
-
-def _iter_texts(source: Chat | Text) -> Iterator[str]:
-    if isinstance(source, Text):
-        yield source.text
-        return
-    for message in source.messages:
-        yield extract_text(message["content"])
-        yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
-    yield from map(str, source.tools)
-
-
-def _check_count(count: int, limit: int, things: str, param: str, flag: str) -> None:
-    if count > limit:
-        raise InvalidRequest(
-            f"This request has {count} {things}, and the limit is {limit} ({flag}).", param
-        )
+    try:
+        return await model.preprocessor.encode(source, body_bytes, salt, max_tokens)
+    except TextTooLong as error:
+        raise PromptTooLong(error.num_tokens, model.context_length, or_more=True) from None

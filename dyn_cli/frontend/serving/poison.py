@@ -1,131 +1,80 @@
 """Detects poison requests, which crash the engine, without blaming the requests beside them.
 
-All requests on a worker lose it together, so they would all use up `--dyn-max-tries` together.
-Instead, requests start their last attempt one at a time. Each is watched for up to 64 outputs
-before the next one starts, and a crash during this isolation is blamed on the isolated request.
+All requests on a worker lose it together, and most crashes have nothing to do with any of them. So
+a crash counts against a request only if it repeats: it comes before the request has made any
+progress, or after as many outputs as the last one did. Such a request is a suspect. The next worker
+starts suspects in small groups (see `worker/isolation.py`), and only one that was started alone can
+be blamed.
 """
 
-import asyncio
 import hashlib
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
+from cachetools import TTLCache
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Request
 
 CrashVerdict = Literal["retry", "out_of_attempts", "poison"]
 
-_MIN_ISOLATION_OUTPUTS = 4  # the prefill and a few decode steps
-_MAX_ISOLATION_OUTPUTS = 64  # kept short, because every other suspect waits meanwhile
 _REMEMBER_S = 600
-_MIN_ATTEMPTS = 3  # with fewer, a single crash would isolate every request that it hit
+_MAX_REMEMBERED = 1024
+_MIN_TRIES = 3  # with fewer, a single crash would make a suspect of every request that it hit
+_MAX_CRASHES_PER_TRY = 4  # this ends a request that crashes engines at a new point each time
+_LOST_OUTPUTS = 1  # an engine that crashes may or may not have delivered its last step
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class CrashHistory:
     """The worker crashes that one sequence has been through."""
 
-    crashes: int = 0
-    isolation_outputs: int = _MIN_ISOLATION_OUTPUTS
-    """The number of outputs after which an isolated attempt is considered harmless."""
-    was_excused: bool = False
-    """Whether a crash was blamed on another request, and so not counted for this one."""
-
-
-@dataclass(frozen=True, slots=True)
-class _ExhaustedRequest:
-    """A request that ran out of attempts, remembered because its client is likely to retry it."""
-
-    expires_at: float
-    is_poison: bool
-    total_outputs: int
+    total: int = 0
+    in_a_row: int = 0
+    """The number of consecutive crashes at the same point."""
+    while_isolated: int = 0
+    """How many of those came after the sequence had been started alone."""
+    last_outputs: int = 0
+    """The number of outputs in the attempt that crashed last."""
 
 
 class PoisonRequestDetector:
-    """Decides which of one model's sequences are retried after a crash, and which are isolated."""
+    """Decides which of one model's sequences are retried after a crash, and which are suspects."""
 
-    def __init__(self, max_attempts: int, on_isolation_ended: Callable[[], None]) -> None:
-        self._max_attempts = max_attempts
-        self._on_isolation_ended = on_isolation_ended
-        self._isolated: CrashHistory | None = None
-        self._isolated_on_worker: str | None = None
-        self._exhausted: dict[bytes, _ExhaustedRequest] = {}
+    def __init__(self, max_tries: int) -> None:
+        self._max_tries = max_tries
+        self._known_poison: TTLCache[bytes, None] = TTLCache(_MAX_REMEMBERED, _REMEMBER_S)
 
     def admit(self, request: Request) -> CrashHistory:
-        """Return the history that a new sequence starts with, or reject a known poison request.
-
-        A request that recently ran out of attempts gets one more, and stays isolated until it has
-        passed the point of its last crash.
-        """
-        exhausted = self._find_exhausted(request) if self._exhausted else None
-        if exhausted is None:
-            return CrashHistory()
-        if exhausted.is_poison:
+        """Return the history that a new sequence starts with, or reject a known poison request."""
+        if self._known_poison and _hash_request(request) in self._known_poison:
             raise EngineError(
                 "An identical request has just crashed several workers, so this one is rejected "
                 f"for {_REMEMBER_S // 60} minutes. See the server's log."
             )
-        isolation_outputs = exhausted.total_outputs + _MIN_ISOLATION_OUTPUTS
-        return CrashHistory(self._max_attempts - 1, isolation_outputs)
+        return CrashHistory()
 
-    def must_wait(self, history: CrashHistory) -> bool:
-        """Return whether the sequence is a suspect, while another suspect is isolated."""
-        return self._isolated is not None and self._is_suspect(history)
-
-    def isolate_if_suspect(self, history: CrashHistory, worker_id: str) -> None:
-        """Record that the sequence has started an attempt on this worker."""
-        if self._is_suspect(history):
-            self._isolated, self._isolated_on_worker = history, worker_id
-
-    def end_isolation(self, history: CrashHistory) -> None:
-        """Let the next suspect start, if this sequence is the isolated one."""
-        if self._isolated is history:
-            # Deferred, so that `record_crash` still sees who was isolated when it is called for
-            # the other sequences of a crashed worker.
-            asyncio.get_running_loop().call_soon(self._clear_isolation, history)
+    def is_suspect(self, history: CrashHistory) -> bool:
+        return history.in_a_row >= max(_MIN_TRIES, self._max_tries) - 1
 
     def record_crash(
-        self,
-        history: CrashHistory,
-        request: Request,
-        worker_id: str,
-        attempt_outputs: int,
-        total_outputs: int,
+        self, history: CrashHistory, request: Request, num_outputs: int, *, was_isolated: bool
     ) -> CrashVerdict:
-        """Record that a sequence's worker has crashed, and decide what happens to the sequence."""
-        is_poison = self._isolated is history
-        is_bystander = self._isolated_on_worker == worker_id and not is_poison
-        # A sequence is excused only once, so that its number of attempts stays bounded.
-        if is_bystander and not history.was_excused:
-            history.was_excused = True
-            return "retry"
-        history.crashes += 1
-        history.isolation_outputs = min(
-            2 * attempt_outputs + _MIN_ISOLATION_OUTPUTS, _MAX_ISOLATION_OUTPUTS
-        )
-        if history.crashes < self._max_attempts:
-            return "retry"
-        if self._max_attempts >= _MIN_ATTEMPTS:
-            exhausted = _ExhaustedRequest(time.monotonic() + _REMEMBER_S, is_poison, total_outputs)
-            self._exhausted[_hash_request(request)] = exhausted
-        return "poison" if is_poison else "out_of_attempts"
-
-    def _is_suspect(self, history: CrashHistory) -> bool:
-        return history.crashes >= max(_MIN_ATTEMPTS, self._max_attempts) - 1
-
-    def _clear_isolation(self, history: CrashHistory) -> None:
-        if self._isolated is history:
-            self._isolated = self._isolated_on_worker = None
-            self._on_isolation_ended()
-
-    def _find_exhausted(self, request: Request) -> _ExhaustedRequest | None:
-        now = time.monotonic()
-        self._exhausted = {key: e for key, e in self._exhausted.items() if e.expires_at > now}
-        return self._exhausted.get(_hash_request(request))
+        """Record that the worker crashed `num_outputs` into an attempt, and decide what follows."""
+        is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
+        history.total += 1
+        history.in_a_row = history.in_a_row + 1 if is_repeat else 1
+        history.while_isolated = history.while_isolated + was_isolated if is_repeat else 0
+        history.last_outputs = num_outputs
+        # Equal numbers of outputs can be chance, so they have to recur.
+        if was_isolated and history.while_isolated >= (2 if num_outputs else 1):
+            self._known_poison[_hash_request(request)] = None
+            return "poison"
+        max_crashes = self._max_tries
+        if max_crashes >= _MIN_TRIES:
+            max_crashes *= _MAX_CRASHES_PER_TRY
+        return "retry" if history.total < max_crashes else "out_of_attempts"
 
 
 def _hash_request(request: Request) -> bytes:

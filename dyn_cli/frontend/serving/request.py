@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding
+from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
 
@@ -42,6 +43,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
     """Whether the response has the model's reasoning. Usage counts it either way."""
+    repeats_logprobs: bool = False
+    """Whether a stream's last event has all logprobs again, so that they stay in memory."""
     cache_salt: str | None = None
     structured_outputs: StructuredOutputs | None = None
     parallel_tool_calls: bool = True
@@ -64,5 +67,7 @@ class RequestContext:
     body_bytes: int
     """The size of the request as sent, from which the cost of tokenizing it is estimated."""
     arrived_at: float
+    api_key_index: int
+    memory: MemoryReservation
     first_output_at: float | None = None
     finished_at: float | None = None

@@ -1,5 +1,6 @@
 """One sequence's outputs, and whether the sequence can continue on another worker."""
 
+from array import array
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -8,9 +9,11 @@ from dyn_cli.core.errors import DynError, MigrationFailed, ServiceUnavailable
 from dyn_cli.core.request import Delta, Request, ToolCallDelta, join_calls
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher, WorkerAttempt
-from dyn_cli.frontend.serving.request import RoutingPin
-from dyn_cli.ipc.link import SequenceOutput
+from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
+from dyn_cli.ipc.link import IsolationState, SequenceOutput
 from dyn_cli.router.router import RouteCandidate
+
+_DELTAS_PER_JOIN = 256  # a string for each token would take 60 bytes
 
 
 class EmittedOutput:
@@ -21,32 +24,31 @@ class EmittedOutput:
 
     def __init__(self) -> None:
         self.num_deltas = 0
-        self.token_ids: list[int] = []
+        self.token_ids = array("I")
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[ToolCallDelta] = []
 
-    @property
-    def is_blank(self) -> bool:
-        """Whether there is no text, reasoning or tool call yet, although there may be tokens."""
-        return not (self._content or self._reasoning or self._calls)
-
     def add(self, delta: Delta) -> None:
         self.num_deltas += 1
-        self.token_ids += delta.token_ids
+        self.token_ids.fromlist(delta.token_ids)
         if delta.content:
             self._content.append(delta.content)
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
         if delta.tool_calls:
             self._calls += delta.tool_calls
+        if not self.num_deltas % _DELTAS_PER_JOIN:
+            for pieces in (self._content, self._reasoning):
+                recent = pieces[self.num_deltas // _DELTAS_PER_JOIN - 1 :]
+                pieces[len(pieces) - len(recent) :] = ["".join(recent)]
 
     def join(self) -> Delta | None:
         """Return all of the output as one delta, or None if there has been none."""
         if not self.num_deltas:
             return None
         content, reasoning = "".join(self._content), "".join(self._reasoning)
-        return Delta(self.token_ids, content, None, reasoning, join_calls(self._calls))
+        return Delta(self.token_ids.tolist(), content, None, reasoning, join_calls(self._calls))
 
 
 class SequenceOwner(Protocol):
@@ -75,7 +77,9 @@ class SequenceState:
         choice: int,
         request: Request,
         pin: RoutingPin,
+        context: RequestContext,
     ) -> None:
+        self.context = context
         self.choice = choice
         self.request = request
         self.pin = pin
@@ -90,7 +94,11 @@ class SequenceState:
     def token_ids(self) -> list[int]:
         """The prompt, followed by the tokens generated so far."""
         generated = self.emitted.token_ids
-        return self.request.token_ids + generated if generated else self.request.token_ids
+        return self.request.token_ids + generated.tolist() if generated else self.request.token_ids
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.emitted.num_deltas)
 
     def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
         request = self.request
@@ -103,7 +111,15 @@ class SequenceState:
             request = _limit_max_tokens(request, room)
         if request.dp_rank != dp_rank:
             request = replace(request, dp_rank=dp_rank)
-        return worker.open_stream(self, request, prefill_tokens, self.emitted.join())
+        if request.sampling.priority and "priority" in worker.engine.refusals:
+            request = replace(request, sampling=replace(request.sampling, priority=0))
+        is_suspect = self._dispatcher.poison_detector.is_suspect(self.crash_history)
+        emitted = self.emitted.join()
+        return worker.open_stream(self, request, prefill_tokens, emitted, is_suspect=is_suspect)
+
+    def on_isolation_changed(self, state: IsolationState) -> None:
+        assert self.attempt
+        self.attempt.isolation = state
 
     def on_output(self, output: SequenceOutput) -> None:
         """Pass one output to the owner. This runs for every token, so keep it short."""
@@ -117,8 +133,6 @@ class SequenceState:
         attempt.counters.output_tokens += len(delta.token_ids)
         if attempt.num_outputs == 1:
             self._dispatcher.confirm_prefill(self, output.cached_tokens)
-        elif attempt.num_outputs == self.crash_history.isolation_outputs:
-            self._dispatcher.poison_detector.end_isolation(self.crash_history)
         if delta.finish:
             self._dispatcher.release(self, finished=True)
         self.emitted.add(delta)
@@ -135,21 +149,24 @@ class SequenceState:
             dispatcher.release(self)
             dispatcher.migrate(self, "drain")
 
+    def try_recall(self, dp_rank: int) -> bool:
+        """Leave this rank's queue to be routed again, unless the sequence has begun. Say which."""
+        is_queued = self.route and self.route.target.dp_rank == dp_rank and not self.has_output
+        return bool(is_queued) and self._dispatcher.recall(self)
+
     def on_worker_lost(self, *, crashed: bool) -> None:
         """Migrate to another worker, or fail if that is impossible or no attempts are left."""
         attempt, dispatcher = self.attempt, self._dispatcher
         assert attempt
         dispatcher.release(self)
-        error = dispatcher.record_crash(self, attempt, self.emitted.num_deltas) if crashed else None
+        error = dispatcher.record_crash(self, attempt) if crashed else None
         if error:
             self.fail(error)
             return
         # If resuming would change the output, starting over is better while that is still possible.
-        is_exact = self._can_resume_exactly() or self._discard_output()
-        if self.request.structured_outputs and not is_exact:
-            self.fail(_build_migration_error("the engine cannot start in the middle of a grammar"))
-        else:
-            dispatcher.migrate(self, "crash" if crashed else "drain")
+        if not self._can_resume_exactly():
+            self._discard_output()
+        dispatcher.migrate(self, "crash" if crashed else "drain")
 
     def fail(self, error: DynError) -> None:
         self._dispatcher.release(self)
@@ -177,7 +194,8 @@ class SequenceState:
         """Return whether another worker would continue exactly as the current one would have.
 
         An engine without `resumes` receives the generated tokens as part of the prompt, which
-        resets the state of a seeded sampler, of the penalties, of `bad_words` and of a grammar.
+        resets the state of a seeded sampler, of the penalties and of `bad_words`. A grammar's state
+        is then kept by the worker, which is slower.
         """
         sampling = self.request.sampling
         is_seeded = sampling.seed is not None and sampling.temperature > 0

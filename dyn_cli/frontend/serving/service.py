@@ -1,15 +1,14 @@
 """The entry point of the serving layer, which every API's handlers call."""
 
 import sys
-from collections.abc import Callable
 
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
-from dyn_cli.core.errors import InvalidRequest, RequestError
+from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
 from dyn_cli.core.processing import Chat, Text
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.serving.admission import AdmissionQueue
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
-from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.generation import Generation, GenerationObserver
 from dyn_cli.frontend.serving.input_processor import build_sequences, check_token_ids
 from dyn_cli.frontend.serving.limits import (
     check_chat_counts,
@@ -36,7 +35,7 @@ class GenerationService:
         limits: RequestLimits,
         fault_tolerance: FaultToleranceSettings,
         max_tokenize_tokens: int | None,
-        on_finished: Callable[[Generation], None],
+        observer: GenerationObserver,
     ) -> None:
         self.registry = registry
         self.limits = limits
@@ -44,18 +43,18 @@ class GenerationService:
         self.dispatchers: dict[ServedModel, RequestDispatcher] = {}
         self._fault_tolerance = fault_tolerance
         self._max_tokenize_tokens = max_tokenize_tokens
-        self._on_finished = on_finished
+        self._observer = observer
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> Generation:
         """Admit, tokenize and validate a request. The caller must enter the result at once."""
         check_counts(request, self.limits)
         model = self.registry.find(request.model)
         dispatcher = self.dispatchers[model]
-        ticket = self.admission_queue.admit(request.num_sequences)
+        ticket = self.admission_queue.admit(request.num_sequences, context.api_key_index)
         try:
             prompts = await build_sequences(request, model, context)
             check_expanded_size(prompts, self.limits)
-            return Generation(request, context, prompts, dispatcher, ticket, self._on_finished)
+            return Generation(request, context, prompts, dispatcher, ticket, self._observer)
         except BaseException as error:
             ticket.release_all()
             request.field_names.rename_param(error)
@@ -97,6 +96,9 @@ class GenerationService:
     def fail_all(self, reason: str) -> None:
         """Fail every sequence, whether it waits or runs."""
         self.stop_waiting(reason)
+        for dispatcher in self.dispatchers.values():
+            for work in dispatcher.held:
+                work.fail(ServiceUnavailable(reason))
         for worker in self.registry.workers:
             worker.fail_streams(reason)
 

@@ -91,10 +91,9 @@ class DiskIndex:
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._last_seen_change: int | None = None
         try:
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            self._db.execute("PRAGMA wal_autocheckpoint = 256")
-            self._db.execute("PRAGMA journal_size_limit = 1048576")
+            self._leave_wal_mode()
+            # An index that a power cut damages is rebuilt, so no write needs to wait for the disk.
+            self._db.execute("PRAGMA synchronous = OFF")
             if not self._query_int("PRAGMA user_version"):
                 self._db.executescript(_SCHEMA)
                 for header, last_used in existing_blocks:
@@ -160,7 +159,7 @@ class DiskIndex:
         with self.transaction():
             seen = self._last_seen_change
             latest = self._query_int("SELECT max(number) FROM changes") or 0
-            is_snapshot = seen is None or latest - seen > _KEPT_CHANGES
+            is_snapshot = seen is None or not 0 <= latest - seen <= _KEPT_CHANGES
             if is_snapshot:
                 rows = self._db.execute("SELECT key, label FROM blocks WHERE space = ?", (space,))
             else:
@@ -168,6 +167,19 @@ class DiskIndex:
                 rows = self._db.execute(f"{query} ORDER BY number", (seen, space))
             router_hashes, self._last_seen_change = dict(rows), latest
         return IndexChanges(router_hashes, is_snapshot)
+
+    def _leave_wal_mode(self) -> None:
+        """Use a rollback journal, because WAL mode maps a file into the engine's process.
+
+        If that file is truncated or its disk fails, the process dies of SIGBUS. The mode stays as
+        it is while an earlier release of dyn, which uses it, has the index open.
+        """
+        try:
+            self._db.execute("PRAGMA journal_mode = PERSIST")
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise
+        self._db.execute("PRAGMA journal_size_limit = 1048576")
 
     def _query_int(self, query: str, *parameters: object) -> int:
         value: int = self._db.execute(query, parameters).fetchone()[0]

@@ -50,7 +50,8 @@ _ABOUT_FILE = "about.json"
 _BLOCK_PATH = re.compile(r"([0-9a-f]{32})/([0-9a-f]{32})\.kv")
 _LOCK_TIMEOUT_S = 2
 _BLOCKS_PER_BATCH = 500
-_CORRUPT_INDEX_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+# The last two are what a missing table and a short read give, after the file was truncated.
+_CORRUPT_INDEX_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_IOERR_SHORT")
 
 
 class DiskStore:
@@ -264,8 +265,8 @@ class DiskStore:
 
     def _open_index(self) -> DiskIndex:
         if not self._index_path.exists():
-            # SQLite must not apply a deleted index's write-ahead log to the new one.
-            for suffix in ("-wal", "-shm"):
+            # SQLite must not apply a deleted index's journal to the new one.
+            for suffix in ("-journal", "-wal", "-shm"):
                 Path(f"{self._index_path}{suffix}").unlink(missing_ok=True)
         return DiskIndex(self._index_path, self._read_headers(self._iter_block_files()))
 

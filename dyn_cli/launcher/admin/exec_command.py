@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 
 from dyn_cli.process.managed import ManagedProcess
 
@@ -15,15 +16,19 @@ async def run_exec_command(command: str, env: Mapping[str, str]) -> int:
     None of the command's processes survives this call, even if it is cancelled.
     """
     process = await ManagedProcess.spawn(["/bin/sh", "-c", command], env=env, attached=True)
-    exited = asyncio.ensure_future(process.wait())
     try:
-        status = await asyncio.shield(exited)
+        status = await process.wait()
     except asyncio.CancelledError:
-        await asyncio.wait([exited], timeout=_CTRL_C_GRACE_S)
+        await _wait_up_to(process, _CTRL_C_GRACE_S)
         process.terminate()
-        await asyncio.wait([exited], timeout=_SIGTERM_GRACE_S)
+        await _wait_up_to(process, _SIGTERM_GRACE_S)
         raise
     finally:
         process.kill()
-        await exited
+        await process.wait()
     return status if status >= 0 else 128 - status
+
+
+async def _wait_up_to(process: ManagedProcess, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.wait(), timeout_s)

@@ -93,6 +93,12 @@ class ServerRegistry:
         finally:
             record.unlink(missing_ok=True)
 
+    def restore_record(self, name: str, admin_socket: Path) -> None:
+        """Record a running server again, if its record was deleted or was taken for stale."""
+        with suppress(OSError):  # most often, the record exists
+            make_private(self.directory)
+            (self.directory / f"{name}{_RECORD_SUFFIX}").symlink_to(admin_socket)
+
 
 def _is_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:

@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
 import dyn_cli
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.kvcache.disk.filesystem import make_private
 
 _MAX_TEMP_PATH_BYTES = 48  # the whole path of a Unix socket may have only about 100 bytes
+_RESTORE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,8 @@ class RunDir:
 
     path: Path
     ready_file: Path | None
+    _scratch_dirs: dict[str, Mapping[str, bytes]] = field(default_factory=dict)
+    """The name of each subdirectory that is in use, and the files that the launcher put there."""
 
     @property
     def import_path(self) -> Path:
@@ -43,12 +49,56 @@ class RunDir:
         """The paths that the reapers delete if the launcher is killed."""
         return [self.path, self.ready_file] if self.ready_file else [self.path]
 
+    def create_scratch_dir(self, name: str, files: Mapping[str, bytes] | None = None) -> Path:
+        """Return a subdirectory that `restore` looks after. Without `files`, it is emptied."""
+        if not files:
+            self.remove_scratch_dir(name)
+        self._scratch_dirs[name] = files or {}
+        self.restore()
+        return self.path / name
+
+    def remove_scratch_dir(self, name: str) -> None:
+        self._scratch_dirs.pop(name, None)
+        shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def restore(self) -> None:
+        """Create whatever is missing, since cleaners delete old files in the temporary directory.
+
+        Each process that listens on a socket here creates that again by itself.
+        """
+        try:
+            with _RESTORE_LOCK:
+                make_private(self.path)
+                self.import_path.mkdir(exist_ok=True)
+                with suppress(FileExistsError):
+                    (self.import_path / "dyn_cli").symlink_to(dyn_cli.__path__[0])
+                for name, files in list(self._scratch_dirs.items()):
+                    _write_missing_files(self.path / name, files)
+        except OSError as error:
+            raise LaunchError(
+                f"Cannot write to {self.path}: {error.strerror}. Make room there, or start dyn "
+                "with another directory in TMPDIR."
+            ) from error
+
+    def touch(self) -> None:
+        """Make every file look recent to cleaners."""
+        for directory, _, names in os.walk(self.path):
+            for name in (".", *names):
+                with suppress(OSError):
+                    os.utime(Path(directory, name), follow_symlinks=False)
+        with suppress(OSError):
+            os.utime(self.import_path / "dyn_cli", follow_symlinks=False)
+
     def write_ready_file(self, url: str) -> None:
         """Create the ready file atomically, if the user asked for one."""
         if self.ready_file:
             temporary = _get_temporary_path(self.ready_file)
-            temporary.write_text(json.dumps({"url": url, "pid": os.getpid()}) + "\n")
-            temporary.replace(self.ready_file)
+            try:
+                temporary.write_text(json.dumps({"url": url, "pid": os.getpid()}) + "\n")
+                temporary.replace(self.ready_file)
+            except OSError as error:
+                problem = f"cannot write {self.ready_file}: {error.strerror}"
+                raise LaunchError(f"--dyn-ready-file: {problem}.") from error
 
     def remove_ready_file(self) -> None:
         """Remove the ready file, unless another launcher has written it since."""
@@ -65,12 +115,20 @@ def open_run_dir(ready_file: str | None) -> Iterator[RunDir]:
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
     with tempfile.TemporaryDirectory(prefix="dyn-", dir=None if is_short else "/tmp") as path:
         run_dir = RunDir(Path(path), ready_path)
-        run_dir.import_path.mkdir()
-        (run_dir.import_path / "dyn_cli").symlink_to(Path(dyn_cli.__file__).parent)
+        run_dir.restore()
         try:
             yield run_dir
         finally:
             run_dir.remove_ready_file()
+
+
+def _write_missing_files(directory: Path, files: Mapping[str, bytes]) -> None:
+    directory.mkdir(exist_ok=True)
+    for name, data in files.items():
+        if not (directory / name).exists():
+            temporary = _get_temporary_path(directory / name)
+            temporary.write_bytes(data)
+            temporary.replace(directory / name)
 
 
 def _prepare_ready_file(path: Path) -> None:

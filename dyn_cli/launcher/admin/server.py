@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
+from dyn_cli.config.resolution import check_config_has_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
-from dyn_cli.core.tasks import TaskSet
+from dyn_cli.core.tasks import TaskSet, run_in_thread
 from dyn_cli.ipc.admin import (
     AdminReply,
     AdminRequest,
@@ -21,6 +22,7 @@ from dyn_cli.ipc.admin import (
     StopRequest,
 )
 from dyn_cli.ipc.channel import MessageChannel
+from dyn_cli.ipc.unix_server import serve_unix_socket
 from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.deployment import Deployment
 from dyn_cli.launcher.servers.base import ManagedServer
@@ -44,21 +46,18 @@ class AdminServer:
         self._console = console
         self._read_settings = read_settings
         self._request_stop = request_stop
-        self._change: asyncio.Task[None] | None = None
+        self._tasks = TaskSet(logs_errors=True)  # a command that fails must not stop the server
+        self._change: asyncio.Task[DynError | None] | None = None
 
     @asynccontextmanager
     async def serve(self, listener: socket.socket) -> AsyncIterator[None]:
         """Handle connections to `listener` during the block."""
-        async with TaskSet() as tasks:
 
-            def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                tasks.start(self._handle(MessageChannel(reader, writer, AdminRequest), writer))
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._tasks.start(self._handle(MessageChannel(reader, writer, AdminRequest), writer))
 
-            unix_server = await asyncio.start_unix_server(accept, sock=listener.dup())
-            try:
-                yield
-            finally:
-                unix_server.close()
+        async with self._tasks, serve_unix_socket(listener.getsockname(), accept, listener.dup()):
+            yield
 
     def mark_ready(self) -> None:
         """Allow `dyn scale` and `dyn reload` from now on."""
@@ -77,9 +76,7 @@ class AdminServer:
                 case ScaleRequest(workers, pool):
                     await self._run_change(client, lambda target: target.scale(workers, pool))
                 case ReloadRequest():
-                    await self._run_change(
-                        client, lambda target: target.reload(self._read_settings())
-                    )
+                    await self._run_change(client, self._reload)
                 case StopRequest(force):
                     _keep_open_until_exit(writer)
                     if self.info.state != "stopping":
@@ -109,13 +106,31 @@ class AdminServer:
                 "This server is a dyn frontend, which has no workers of its own. Scale or reload a "
                 "dyn worker instead."
             )
+
+        async def apply() -> DynError | None:
+            try:
+                await change(deployment)
+            except DynError as error:
+                return error
+            return None
+
         with self._console.forward_to(client.send):
-            self._change = task = asyncio.ensure_future(change(deployment))
+            self._change = task = self._tasks.start(apply())
             await asyncio.wait([task])
         self._change = None
         if task.cancelled():
             raise LaunchError("The server was stopped before the change was complete.")
-        task.result()
+        if task.exception():
+            raise LaunchError("The change failed unexpectedly. The server's log has the traceback.")
+        error = task.result()
+        if error:
+            self._console.warning(f"The change was not applied: {str(error).splitlines()[0]}")
+            raise error
+
+    async def _reload(self, deployment: Deployment) -> None:
+        settings = await run_in_thread(self._read_settings)
+        await run_in_thread(check_config_has_settings, settings)
+        await deployment.reload(settings)
 
     def _describe(self) -> ServerInfo:
         state = self.info.state

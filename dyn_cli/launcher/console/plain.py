@@ -58,22 +58,29 @@ class Console:
     def end_startup(self) -> None:
         """Stop any live display, because start-up has succeeded or failed."""
 
+    def describe_dropped(self, num_lines: int) -> str:
+        """Return the line that stands in the log for those that its reader had no room for."""
+        text = f"{num_lines} lines of this log were dropped, because nothing was reading it."
+        return self._format(LAUNCHER_SOURCE, LogMessage(text, "warning")) + "\n"
+
     def _print(self, source: str, message: LogMessage) -> None:
-        lines = message.format().split("\n")
-        write_line(sys.stderr, "\n".join(f"[{source}] {line}" for line in lines))
+        write_line(sys.stderr, self._format(source, message))
+
+    def _format(self, source: str, message: LogMessage) -> str:
+        return "\n".join(f"[{source}] {line}" for line in message.format().split("\n"))
 
 
 class JsonConsole(Console):
     """The console for `--dyn-log-format json`, which prints one JSON object for each message."""
 
-    def _print(self, source: str, message: LogMessage) -> None:
+    def _format(self, source: str, message: LogMessage) -> str:
         entry = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "level": message.resolve_level(),
             "source": source,
             "message": message.text,
         }
-        write_line(sys.stderr, json.dumps(entry))
+        return json.dumps(entry)
 
 
 class SilentConsole(Console):

@@ -83,13 +83,17 @@ class DeviceAllocator:
         elif request.count:
             placement = self._place_on_gpus(self._list_free_gpus(demand)[: request.count], request)
         else:
-            cpu_workers = sum(workers for each, workers in demand.items() if not each.count)
-            placement = self._place_on_cores(cpu_workers, leaving)
+            placement = self._place_on_cores(_count_cpu_workers(demand), leaving)
         self._allocated.append(placement)
         return placement
 
     def release(self, placement: Placement) -> None:
         self._allocated.remove(placement)
+
+    def has_too_few_cores(self, placement: Placement, demand: GpuDemand) -> bool:
+        """Return whether a worker's cores were cut to fit more workers than `demand` has."""
+        fair_share = len(self._machine.cores) // max(1, _count_cpu_workers(demand))
+        return 0 < len(placement.cores) < fair_share
 
     def is_shared(self, placement: Placement) -> bool:
         """Return whether another worker uses any of the placement's GPUs."""
@@ -161,6 +165,10 @@ class DeviceAllocator:
         cores = min(shares, key=lambda share: sum(users[core] for core in share) / len(share))
         summary = f"core {cores[0]}" if len(cores) == 1 else f"{len(cores)} cores"
         return Placement(summary, cores, {"OMP_NUM_THREADS": self._threads or str(len(cores))})
+
+
+def _count_cpu_workers(demand: GpuDemand) -> int:
+    return sum(workers for request, workers in demand.items() if not request.count)
 
 
 def _collect_named_gpus(demand: GpuDemand) -> set[str]:

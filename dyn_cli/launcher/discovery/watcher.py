@@ -92,7 +92,7 @@ class EtcdWatcher:
 
     async def _load_model(self, entry: WorkerRegistration) -> None:
         context, name = self._context, entry.worker.model
-        model = await fetch_model_from_worker(entry.worker, context.settings, context.run_dir.path)
+        model = await fetch_model_from_worker(entry.worker, context.settings, context.run_dir)
         previous = self._model_sources.get(name)
         if previous and previous.tokenizer_digest != entry.tokenizer_digest:
             del self._model_sources[name]

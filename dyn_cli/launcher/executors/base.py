@@ -57,6 +57,9 @@ class Executor(Protocol):
         `surplus` is not empty, and lists the candidates in order of preference.
         """
 
+    def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        """Return the slots that have fewer CPU cores than a new worker would get."""
+
     def reserve(
         self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None
     ) -> WorkerSlot:

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.ipc.control import ProbeResult, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
@@ -40,7 +41,7 @@ class LocalExecutor:
     async def check_host(self) -> None:
         tiers = self._context.settings.tiers
         if tiers:
-            for message in await asyncio.to_thread(check_tiers, tiers):
+            for message in await run_in_thread(check_tiers, tiers):
                 self._console.log(message)
 
     def find_interpreter(self, pool: PoolPlan) -> Interpreter:
@@ -60,7 +61,7 @@ class LocalExecutor:
             )
             probe = result.probe
         else:
-            probe = backend.probe(pool.user_args, len(machine.gpus))
+            probe = await run_in_thread(backend.probe, pool.user_args, len(machine.gpus))
         return probe, resolve_gpu_request(pool.settings, probe, machine)
 
     def check_capacity(self, desired: DesiredReplicas) -> None:
@@ -92,6 +93,10 @@ class LocalExecutor:
             if used + Fraction(1, sum(desired.values())) > 1:
                 return surplus[0]
         return None
+
+    def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        demand = _compute_gpu_demand(desired)
+        return [s for s in self._slots if self._devices.has_too_few_cores(s.placement, demand)]
 
     def reserve(
         self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None

@@ -1,18 +1,20 @@
 """Fetching a model's tokenizer and settings from a worker, for a `dyn frontend`."""
 
 import asyncio
+import hashlib
 import re
-import tempfile
-from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, LinkError
+from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
 from dyn_cli.ipc.link import LinkRejected, ModelFiles, ModelFilesRequest, ToFrontend, ToWorker
 from dyn_cli.ipc.transport import LinkSettings, connect
+from dyn_cli.launcher.admin.run_dir import RunDir
 from dyn_cli.launcher.planning.interpreter import Interpreter
 
 SAFE_NAME = re.compile(r"\w[\w.+-]{0,127}", re.ASCII)
@@ -22,7 +24,7 @@ _FETCH_TIMEOUT_S = 30
 
 
 async def fetch_model_from_worker(
-    worker: WorkerUpdate, settings: ServerSettings, run_dir: Path
+    worker: WorkerUpdate, settings: ServerSettings, run_dir: RunDir
 ) -> ModelSpec:
     """Copy the worker's tokenizer files into `run_dir`, and return a spec that points to them."""
     assert settings.links
@@ -30,7 +32,7 @@ async def fetch_model_from_worker(
         received = await _request_model_files(worker.address, settings.links)
     if received.model.card.name != worker.model:
         raise LinkError(f"the worker at its address serves {received.model.card.name!r}")
-    return await asyncio.to_thread(_store_model, received, settings, run_dir)
+    return await run_in_thread(_store_model, received, settings, run_dir)
 
 
 async def _request_model_files(address: str, links: LinkSettings) -> ModelFiles:
@@ -49,7 +51,7 @@ async def _request_model_files(address: str, links: LinkSettings) -> ModelFiles:
         await link.close()
 
 
-def _store_model(received: ModelFiles, settings: ServerSettings, run_dir: Path) -> ModelSpec:
+def _store_model(received: ModelFiles, settings: ServerSettings, run_dir: RunDir) -> ModelSpec:
     """Write the files, and adapt the worker's spec to this host.
 
     A worker must never choose code to run here. So Python files are dropped, and the interpreter
@@ -60,10 +62,14 @@ def _store_model(received: ModelFiles, settings: ServerSettings, run_dir: Path) 
         raise ConfigError(
             "its --dyn-preprocessor differs from this frontend's. Give both the same value"
         )
-    directory = tempfile.mkdtemp(prefix="model-", dir=run_dir)
-    for name, data in received.files.items():
-        if SAFE_NAME.fullmatch(name) and not name.endswith(".py"):
-            Path(directory, name).write_bytes(data)
+    files = {
+        name: data
+        for name, data in sorted(received.files.items())
+        if SAFE_NAME.fullmatch(name) and not name.endswith(".py")
+    }
+    # The name comes from the content, so that fetching a model again makes no further copy.
+    digest = hashlib.sha256(msgspec.msgpack.encode(files)).hexdigest()
+    directory = str(run_dir.create_scratch_dir(f"model-{digest[:16]}", files))
     card = replace(
         model.card, model_dir=directory, tokenizer_dir=directory, trust_remote_code=False
     )

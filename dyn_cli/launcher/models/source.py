@@ -9,6 +9,7 @@ from dyn_cli.config.settings import PoolSettings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.paths import expand_user_path
+from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.ipc.control import DownloadResult
 from dyn_cli.launcher.models.weight_files import NO_GGUF, DownloadJob
 from dyn_cli.launcher.process_manager import ProcessManager
@@ -29,12 +30,15 @@ class ModelSource:
     async def fetch_card(self) -> ModelCard:
         """Fetch the config and tokenizer files, and return the card with the user's overrides."""
         pool = self._pool
-        chat_template = _read_chat_template(pool.chat_template) if pool.chat_template else None
+        chat_template = None
+        if pool.chat_template:
+            chat_template = await run_in_thread(_read_chat_template, pool.chat_template)
         model_dir = tokenizer_dir = await self._fetch_small_files(pool.model, pool.revision)
         if pool.tokenizer or pool.tokenizer_revision:
             tokenizer = pool.tokenizer or pool.model
             tokenizer_dir = await self._fetch_small_files(tokenizer, pool.tokenizer_revision)
-        card = read_model_card(
+        card = await run_in_thread(
+            read_model_card,
             names=pool.names,
             model_dir=model_dir,
             tokenizer_dir=tokenizer_dir,
@@ -58,14 +62,14 @@ class ModelSource:
     async def fetch_weights(self, card: ModelCard, patterns: tuple[str, ...]) -> None:
         """Download the weights of a Hub model, in the first format of `patterns` that it has."""
         pool = self._pool
-        if patterns and not find_local_directory(pool.model):
+        if patterns and not await run_in_thread(find_local_directory, pool.model):
             # A snapshot's directory is named after its commit, so the weights match the card.
             commit = Path(card.model_dir).name
             job = build_download_job(pool, pool.model, commit, patterns)
             await run_download(self._processes, job)
 
     async def _fetch_small_files(self, name: str, revision: str | None) -> Path:
-        directory = find_local_directory(name)
+        directory = await run_in_thread(find_local_directory, name)
         if directory is None:
             return await run_download(
                 self._processes, build_download_job(self._pool, name, revision)

@@ -1,13 +1,12 @@
 """The checks that each pool passes before any weights are downloaded or loaded."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.tasks import task_group
+from dyn_cli.core.tasks import run_in_thread, task_group
 from dyn_cli.ipc.control import HelperPoolSpec, ModelSpec, StartupPhase
 from dyn_cli.ipc.helper import HelperJob
 from dyn_cli.launcher.context import LaunchContext
@@ -43,7 +42,7 @@ class Preflight:
         `register_model` gets each model once, while the engine is still parsing its arguments.
         """
         # A missing or unsupported engine in any pool must cost no download.
-        pythons = [await asyncio.to_thread(self._executor.find_interpreter, p) for p in pools]
+        pythons = [await run_in_thread(self._executor.find_interpreter, p) for p in pools]
         for pool, python in zip(pools, pythons, strict=True):
             backend_name = pool.backend.name
             self._console.show_phase("model", StartupPhase(f"resolving {pool.settings.model}"))
@@ -56,7 +55,7 @@ class Preflight:
                 )
             model = resolving.result()
             if probe.weights:  # a backend that loads no weights needs only the tokenizer
-                check_generates_text(model.card)
+                await run_in_thread(check_generates_text, model.card)
             self._prepared.append(PreparedPool(pool, python, model, probe, gpus))
         self._check_unique_names()
         return self._prepared
@@ -77,10 +76,10 @@ class Preflight:
         backend, settings = pool.backend, pool.settings.processing
         card = await ModelSource(pool.settings, self._context.processes).fetch_card()
         check_default_sampling(card, backend.name, backend.features.refusals())
-        support = await asyncio.to_thread(inspect_model_support, card)
-        engine_problem = await asyncio.to_thread(self._find_engine_problem, pool, python, card)
+        support = await run_in_thread(inspect_model_support, card)
+        engine_problem = await run_in_thread(self._find_engine_problem, pool, python, card)
         processors = choose_processors(card, support, settings, backend, engine_problem)
-        for warning in describe_unserved_abilities(card):
+        for warning in await run_in_thread(describe_unserved_abilities, card):
             self._console.warning(warning)
         for message in processors.messages:
             self._console.log(message)

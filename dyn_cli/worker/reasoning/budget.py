@@ -16,10 +16,11 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Logprob, Request, Speculation
 from dyn_cli.processing.parsers.reasoning import HarmonyFormat, ThinkTagFormat
 from dyn_cli.processing.postprocessor import PROMPT_END_TOKENS
-from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle
+from dyn_cli.worker.handles import PostprocessorHandle
 from dyn_cli.worker.migration import build_resumed_request
 from dyn_cli.worker.reasoning.tracker import ReasoningTracker, find_reasoning_format
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
+from dyn_cli.worker.structured_output.resumption import SequenceResumer
 from dyn_cli.worker.vocabulary import LazyVocabulary, Vocabulary
 
 _PARAM = "thinking_token_budget"
@@ -81,7 +82,7 @@ class ThinkingBudgetEnforcer:
     """Generates sequences that have a thinking budget, in place of `Engine.generate`."""
 
     card: ModelCard
-    engine: EngineHandle
+    resumer: SequenceResumer
     postprocessor: PostprocessorHandle
     structured_outputs: StructuredOutputManager
     vocabulary: LazyVocabulary
@@ -93,14 +94,14 @@ class ThinkingBudgetEnforcer:
 
         The outputs look like those of one engine request, however many it takes.
         """
-        info = self.engine.info
-        attempt = build_resumed_request(request, emitted, info) if emitted else request
+        engine = self.resumer.engine
+        info, outputs = engine.info, self.resumer.generate(request, emitted)
         budget, generated = await self._create_budget(request), list(emitted)
         if budget:
             budget.replay(emitted)
         closed: EngineOutput | None = None  # The latest output that closed the reasoning.
         while True:
-            async with aclosing(self.engine.generate(attempt)) as outputs:
+            async with aclosing(outputs):
                 async for output in outputs:
                     if closed:
                         output = _carry_counts(closed, output)
@@ -120,7 +121,7 @@ class ThinkingBudgetEnforcer:
                 yield replace(closed, finish="length")
                 return
             yield closed
-            attempt = await self._build_continuation(request, list(generated))
+            outputs = engine.generate(await self._build_continuation(request, list(generated)))
 
     async def _create_budget(self, request: Request) -> ThinkingBudget | None:
         """Return the request's budget, or None if its output cannot have any reasoning."""
@@ -147,7 +148,7 @@ class ThinkingBudgetEnforcer:
 
     async def _build_continuation(self, request: Request, generated: list[int]) -> Request:
         """Return the request that makes the engine write the answer after `generated`."""
-        info = self.engine.info
+        info = self.resumer.engine.info
         if info.resumes or request.grammar is None:
             return build_resumed_request(request, generated, info)
         # This engine starts a grammar at the end of the prompt, which now has the reasoning.

@@ -37,6 +37,7 @@ class GrammarCompilerPool:
         self._timeout_s = timeout_s
         self._tasks = tasks
         self._idle: list[ChildProcess] = []
+        self._starting: asyncio.Task[DynError | None] | None = None
         self._slots = asyncio.Semaphore(_MAX_PROCESSES)
         self._dispatch_lock = asyncio.Lock()
 
@@ -46,11 +47,21 @@ class GrammarCompilerPool:
         The message of an `InvalidRequest` is only the reason, for the caller to put in a sentence.
         """
         async with self._slots:
-            async with self._dispatch_lock:
-                child = await self._acquire_process()
-                compilation = self._tasks.start(self._compile_in(child, rule))
-                await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
-            result = await compilation
+            compilation = None
+            try:
+                async with self._dispatch_lock:
+                    child = await self._acquire_process()
+                    compilation = self._tasks.start(self._compile_in(child, rule))
+                    await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
+                result = await asyncio.shield(compilation)
+            except asyncio.CancelledError:
+                # Nobody wants the result. The process is worth keeping only if it is free soon.
+                if compilation:
+                    await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
+                    if not compilation.done():
+                        child.kill()
+                        self._start_process_if_none()
+                raise
             if isinstance(result, DynError):
                 raise result
             return result
@@ -74,11 +85,25 @@ class GrammarCompilerPool:
         return reply.failure.to_error() if reply.failure else reply.text
 
     async def _acquire_process(self) -> ChildProcess:
-        """Return an idle process that is still alive, or start a new one."""
-        while self._idle:
-            child = self._idle.pop()
-            if child.status is None:
-                return child
+        """Return an idle process that is still alive, or wait for a new one."""
+        while True:
+            while self._idle:
+                child = self._idle.pop()
+                if child.status is None:
+                    return child
+            self._start_process_if_none()
+            assert self._starting
+            # The start is shielded, so that the process serves the next rule if this is dropped.
+            error = await asyncio.shield(self._starting)
+            if error:
+                raise error
+
+    def _start_process_if_none(self) -> None:
+        if not self._idle and (self._starting is None or self._starting.done()):
+            self._starting = self._tasks.start(self._start_process())
+
+    async def _start_process(self) -> DynError | None:
+        """Add a process to the idle ones, or return the reason why that failed."""
         spec = ChildSpec(
             name=f"{self._job.backend}'s compiler",
             python=sys.executable,
@@ -86,16 +111,18 @@ class GrammarCompilerPool:
             job=self._job,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         )
-        child = await ChildProcess.spawn(spec)
+        try:
+            child = await ChildProcess.spawn(spec)
+        except OSError as error:
+            return ServiceUnavailable(f"The system refused to start {spec.name}: {error.strerror}.")
         # The compiler's output quotes clients' schemas, so it is not forwarded to the log.
         self._tasks.start(child.monitor())
         try:
             await asyncio.wait_for(child.expect(HelperReady), _START_TIMEOUT_S)
         except ConfigError as error:
-            raise InvalidRequest(str(error).rstrip(".")) from error
-        except (LaunchError, TimeoutError) as error:
+            return InvalidRequest(str(error).rstrip("."))
+        except (LaunchError, TimeoutError):
             child.kill()
-            raise ServiceUnavailable(
-                f"{child.name} did not start.{child.format_last_lines()}"
-            ) from error
-        return child
+            return ServiceUnavailable(f"{child.name} did not start.{child.format_last_lines()}")
+        self._idle.append(child)
+        return None

@@ -4,12 +4,13 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ErrorInfo, InvalidRequest, RequestError
+from dyn_cli.core.errors import ErrorInfo, InvalidRequest, RequestError, ServerOverloaded
 from dyn_cli.core.grammar import Grammar, GrammarBackend, GrammarRule, StructuredOutputs
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import TaskSet
@@ -17,6 +18,7 @@ from dyn_cli.grammar.protocol import MAX_JSON_WHITESPACE, REJECTED_BY_ALL_LIBRAR
 from dyn_cli.worker.jobs import GrammarCompilerJob
 from dyn_cli.worker.structured_output.compiler_pool import GrammarCompilerPool, GrammarTimeout
 
+_MAX_IN_FLIGHT = 1024
 _MAX_CACHED_RESULTS = 1024
 _MAX_CACHED_CHARACTERS = 2**25
 
@@ -24,6 +26,14 @@ _CacheKey = tuple[GrammarBackend, bytes]
 """A library, and the digest of a rule."""
 _CompileResult = str | RequestError
 """The grammar's source in that library's syntax, or the reason why there is none."""
+
+
+@dataclass(slots=True)
+class _Compilation:
+    """A grammar that is being compiled, for as long as any request waits for it."""
+
+    task: asyncio.Task[_CompileResult]
+    num_waiters: int = 0
 
 
 class GrammarCache:
@@ -43,7 +53,7 @@ class GrammarCache:
             library: GrammarCompilerPool(build_job(backend=library), timeout_s, tasks)
             for library in info.grammar_backends
         }
-        self._in_flight: dict[_CacheKey, asyncio.Task[_CompileResult]] = {}
+        self._in_flight: dict[_CacheKey, _Compilation] = {}
         # This is not a cachetools cache, because the engine's environment may lack that library.
         self._results: OrderedDict[_CacheKey, _CompileResult] = OrderedDict()
         self._cached_characters = 0
@@ -91,9 +101,23 @@ class GrammarCache:
             self._results.move_to_end(key)
             return self._results[key]
         if key not in self._in_flight:
-            self._in_flight[key] = self._tasks.start(self._compile_and_store(key, rule))
-        # Other requests may be waiting for the same result, so an abort must not cancel the task.
-        return await asyncio.shield(self._in_flight[key])
+            if len(self._in_flight) >= _MAX_IN_FLIGHT:
+                raise ServerOverloaded(
+                    f"The server is overloaded: {_MAX_IN_FLIGHT} grammars are waiting to be "
+                    "compiled. Retry shortly."
+                )
+            self._in_flight[key] = _Compilation(
+                self._tasks.start(self._compile_and_store(key, rule))
+            )
+        compilation = self._in_flight[key]
+        compilation.num_waiters += 1
+        try:
+            return await asyncio.shield(compilation.task)
+        finally:
+            compilation.num_waiters -= 1
+            if not compilation.num_waiters:
+                compilation.task.cancel()
+                del self._in_flight[key]
 
     async def _compile_and_store(self, key: _CacheKey, rule: GrammarRule) -> _CompileResult:
         library, _ = key
@@ -102,7 +126,6 @@ class GrammarCache:
             result = await self._pools[library].compile(rule)
         except RequestError as error:
             result = error.with_traceback(None)  # The traceback would keep the rule in memory.
-        del self._in_flight[key]
         # A timeout, or a compiler that failed to start, may not recur, so neither is cached.
         if isinstance(result, str | InvalidRequest) and not isinstance(result, GrammarTimeout):
             self._store(key, result)

@@ -59,6 +59,10 @@ class StructuredOutputManager:
         chat, sampling = request.chat, request.sampling
         if chat and layout.reasoning:
             chat = replace(chat, reasoning_open=layout.reasoning.is_open)
+        # vLLM would take a client's stop token for an end-of-sequence token, which a grammar allows
+        # only at its end. The worker stops at those tokens by itself.
+        eos_token_ids = tuple(n for n in sampling.stop_token_ids if n in self.card.eos_token_ids)
+        sampling = replace(sampling, stop_token_ids=eos_token_ids)
         if sampling.ignore_eos:
             # A matcher accepts nothing after an end-of-sequence token, so the model must avoid it.
             sampling = replace(sampling, ignore_eos=False, min_tokens=sampling.max_tokens)

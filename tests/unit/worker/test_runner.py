@@ -58,6 +58,7 @@ def run_sequence(card):
             engine=EngineHandle(ScriptedEngine(steps, finish)),
             postprocessor=postprocessor,
             structured_outputs=None,
+            grammars=None,
             vocabulary=LazyVocabulary(card),
             speculation=SpeculationStats(logs=False),
             log_outputs=logs,
@@ -70,7 +71,7 @@ def run_sequence(card):
             chat=ChatContext(tools=[CLOCK]),
         )
         outputs = []
-        await request_runner.run(GenerateRequest(1, request, emitted=emitted), outputs.append)
+        await request_runner.run(GenerateRequest(1, request, emitted=emitted), outputs.append, None)
         return outputs
 
     return run

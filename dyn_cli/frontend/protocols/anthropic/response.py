@@ -10,13 +10,15 @@ from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.anthropic.signature import EMPTY_SIGNATURE, encode_signature
 from dyn_cli.frontend.protocols.anthropic.stream import BlockEncoder
 from dyn_cli.frontend.protocols.common.content_blocks import ContentBlock, ContentBlocks
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.held_output import ChoiceDelta
 from dyn_cli.frontend.validation import Json
 from dyn_cli.processing.parsers.values import load_json
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

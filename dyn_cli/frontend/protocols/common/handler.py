@@ -9,12 +9,16 @@ from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.keep_alive import SilenceTimer
 from dyn_cli.frontend.http.sse import KEEP_ALIVE_BY_CONTENT_TYPE
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.held_output import ChoiceDelta
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.service import GenerationService
+from dyn_cli.frontend.threads import run_by_size
 from dyn_cli.frontend.validation import Json
 
 Parsed = TypeVar("Parsed")
+
+_MAX_INLINE_LOGPROBS = 2**10  # rendering more would stall other clients' streams
 
 
 class ResponseWriter(Protocol):
@@ -74,13 +78,15 @@ class ApiHandler:
         """
         with await self.service.generate(request, build_request_context(http)) as generation:
             try:
-                http.watch_disconnect(generation.fail)
                 writer = make_writer(generation)
                 content_type = writer.stream_content_type
                 if content_type is None:
                     deltas = await generation.wait()
                     _set_routing_headers(http, generation)
-                    body = writer.body(deltas)
+                    if generation.held.num_logprobs > _MAX_INLINE_LOGPROBS:
+                        body = await run_by_size(http.memory.size, writer.body, deltas)
+                    else:
+                        body = writer.body(deltas)
                     if before_end:
                         await before_end(writer)
                     await http.respond(body)
@@ -136,7 +142,9 @@ class ApiHandler:
 
 
 def build_request_context(http: HttpContext) -> RequestContext:
-    return RequestContext(http.request_id, http.body_bytes, http.arrived_at)
+    return RequestContext(
+        http.request_id, http.body_bytes, http.arrived_at, http.api_key_index, http.memory
+    )
 
 
 def _set_routing_headers(http: HttpContext, generation: Generation) -> None:

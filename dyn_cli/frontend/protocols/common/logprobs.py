@@ -3,21 +3,23 @@
 from collections.abc import Iterable
 from itertools import accumulate
 
+from msgspec import Raw, json
+
 from dyn_cli.core.request import Logprob
 from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 
 
 def join_logprobs(parts: Iterable[OutputLogprobs | None]) -> OutputLogprobs | None:
-    """Join the logprobs of one sequence's deltas. Only the first has those of the prompt."""
+    """Join the logprobs of one sequence's deltas from `HeldOutput`, which share their token bytes.
+
+    Only the first has the logprobs of the prompt.
+    """
     present = [part for part in parts if part]
     if not present:
         return None
     tokens = [entry for part in present for entry in part.tokens]
-    token_bytes = {
-        token_id: data for part in present for token_id, data in part.token_bytes.items()
-    }
-    return OutputLogprobs(tokens, present[0].prompt, token_bytes)
+    return OutputLogprobs(tokens, present[0].prompt, present[0].token_bytes)
 
 
 def render_chat_logprobs(logprobs: OutputLogprobs, *, as_ids: bool = False) -> Json:
@@ -26,8 +28,10 @@ def render_chat_logprobs(logprobs: OutputLogprobs, *, as_ids: bool = False) -> J
         return {"token": label, "logprob": logprob, "bytes": list(data)}
 
     content = [
-        render_token(entry.token_id, entry.logprob)
-        | {"top_logprobs": [render_token(*pair) for pair in entry.top]}
+        _encode(
+            render_token(entry.token_id, entry.logprob)
+            | {"top_logprobs": [render_token(*pair) for pair in entry.top]}
+        )
         for entry in logprobs.tokens
     ]
     return {"content": content, "refusal": None}
@@ -44,10 +48,12 @@ def render_completion_logprobs(
         "tokens": [_label_token(logprobs, entry.token_id, as_ids) for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
         "top_logprobs": [
-            {
-                _label_token(logprobs, token_id, as_ids): logprob
-                for token_id, logprob in _collect_candidates(entry).items()
-            }
+            _encode(
+                {
+                    _label_token(logprobs, token_id, as_ids): logprob
+                    for token_id, logprob in _collect_candidates(entry).items()
+                }
+            )
             for entry in entries
         ],
         "text_offset": offsets,
@@ -66,7 +72,7 @@ def render_echo_logprobs(
     return rendered, next_offset
 
 
-def render_prompt_logprobs(logprobs: OutputLogprobs) -> list[Json | None]:
+def render_prompt_logprobs(logprobs: OutputLogprobs) -> list[Raw | None]:
     """Return vLLM's `prompt_logprobs`, except that a token outside the top ones has no rank."""
 
     def render_position(entry: Logprob) -> Json:
@@ -80,12 +86,17 @@ def render_prompt_logprobs(logprobs: OutputLogprobs) -> list[Json | None]:
             for token_id, logprob in _collect_candidates(entry).items()
         }
 
-    return [None, *map(render_position, logprobs.prompt)]
+    return [None, *(_encode(render_position(entry)) for entry in logprobs.prompt)]
 
 
 def decode_token(logprobs: OutputLogprobs, token_id: int) -> str:
     """Return a token's text. Partial characters are escaped, so that such tokens stay distinct."""
     return logprobs.token_bytes[token_id].decode(errors="backslashreplace")
+
+
+def _encode(position: Json) -> Raw:
+    """Encode one position at once, because its JSON takes a fifth of the memory of its dicts."""
+    return Raw(json.encode(position))
 
 
 def _collect_candidates(entry: Logprob) -> dict[int, float]:

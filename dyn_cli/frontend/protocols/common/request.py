@@ -71,6 +71,7 @@ def build_generation_request(
     parallel_tool_calls: bool = True,
     default_max_tokens: int | None = None,
     clamp_max_tokens: bool = False,
+    repeats_logprobs: bool = False,
     thinking_budget: int | None = None,
     truncation: PromptTruncation | None = None,
     adapter: str | None = None,
@@ -93,6 +94,7 @@ def build_generation_request(
         sampling=sampling,
         default_max_tokens=default_max_tokens,
         clamp_max_tokens=clamp_max_tokens,
+        repeats_logprobs=repeats_logprobs,
         decoding=Decoding(
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             include_stop_str_in_output=include_stop_str_in_output,

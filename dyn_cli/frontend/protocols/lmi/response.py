@@ -8,7 +8,8 @@ from dyn_cli.frontend.http.errors import get_error_status
 from dyn_cli.frontend.http.sse import StreamFraming
 from dyn_cli.frontend.protocols.common.logprobs import decode_token
 from dyn_cli.frontend.protocols.lmi.request import LmiResponseOptions
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, group_by_choice
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.held_output import ChoiceDelta, group_by_choice
 from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 

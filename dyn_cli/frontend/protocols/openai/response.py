@@ -23,7 +23,8 @@ from dyn_cli.frontend.protocols.common.logprobs import (
 )
 from dyn_cli.frontend.protocols.openai.custom_calls import CustomCalls
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation, group_by_choice
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.held_output import ChoiceDelta, group_by_choice
 from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 

@@ -180,6 +180,7 @@ def parse_responses_request(
         sources=[parsed.chat],
         sampling=read_sampling(fields, max_tokens=body.max_output_tokens, logprobs=logprobs),
         stop=body.stop,
+        repeats_logprobs=True,
         thinking_budget=body.reasoning.max_tokens,
         structured_outputs=build_structured_outputs(
             body,

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, count, pairwise
 
+from msgspec import Raw
+
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta
 from dyn_cli.frontend.http.sse import SSE, encode_typed_event
@@ -16,7 +18,8 @@ from dyn_cli.frontend.protocols.responses.conversation import encode_reasoning
 from dyn_cli.frontend.protocols.responses.ids import build_item_id, generate_response_id
 from dyn_cli.frontend.protocols.responses.request import ParsedRequest
 from dyn_cli.frontend.protocols.responses.tools import find_built_in_tool
-from dyn_cli.frontend.serving.generation import ChoiceDelta, Generation
+from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.held_output import ChoiceDelta
 from dyn_cli.frontend.validation import Json
 
 _ITEM_TYPES = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
@@ -213,11 +216,12 @@ class _TextLogprobs:
     """
 
     def __init__(self, content: ContentBlocks) -> None:
-        self.by_block: defaultdict[int, list[Json]] = defaultdict(list)
-        self.latest: list[Json] = []
+        self.by_block: defaultdict[int, list[Raw]] = defaultdict(list)
+        self.latest: list[Raw] = []
         """The logprobs of the piece of text that was appended last."""
         self._content = content
-        self._unassigned: list[Json] = []
+        self._unassigned: list[tuple[Raw, bytes]] = []
+        """Each token's rendered logprobs, and its bytes."""
         self._step: list[Delta] = []
 
     def add(self, part: ChoiceDelta) -> Iterator[BlockEvent]:
@@ -226,7 +230,9 @@ class _TextLogprobs:
         if not (part.delta.token_ids or part.delta.finish):
             return
         if part.logprobs:
-            self._unassigned += render_chat_logprobs(part.logprobs)["content"]
+            token_bytes = (part.logprobs.token_bytes[t.token_id] for t in part.logprobs.tokens)
+            rendered = render_chat_logprobs(part.logprobs)["content"]
+            self._unassigned += zip(rendered, token_bytes, strict=True)
         step, self._step = self._step, []
         last_kind = "text"
         for n, delta in enumerate(step):
@@ -242,19 +248,19 @@ class _TextLogprobs:
     def _assign(self, block: ContentBlock, later_deltas: list[Delta]) -> None:
         """Give the block the tokens of its newest piece, without the markup around that piece."""
         entries = self._unassigned
-        token_bytes = [bytes(entry["bytes"]) for entry in entries]
+        token_bytes = [data for _, data in entries]
         data, text = b"".join(token_bytes), block.pieces[-1].encode()
         is_before_call = any(call.name for delta in later_deltas for call in delta.tool_calls)
         found = data.find(text) if is_before_call else data.rfind(text)
         if found < 0:
-            self.latest, self._unassigned = entries, []
+            self.latest, self._unassigned = [rendered for rendered, _ in entries], []
         else:
             start = found if len(block.pieces) == 1 else 0
             end = found + len(text)  # later tokens are markup, or their text is held back
             spans = list(pairwise(accumulate(map(len, token_bytes), initial=0)))
             located = list(zip(entries, spans, strict=True))
             self.latest = [
-                entry for entry, (first, last) in located if last > start and first < end
+                entry[0] for entry, (first, last) in located if last > start and first < end
             ]
             self._unassigned = [entry for entry, (first, _) in located if first >= end]
         self.by_block[block.index] += self.latest

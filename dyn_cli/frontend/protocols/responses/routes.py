@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import parse_qsl
 
 from msgspec.structs import replace
 
@@ -80,7 +79,7 @@ class ResponsesRoutes:
         await http.respond({"object": "response.input_tokens", "input_tokens": len(token_ids)})
 
     async def get_response(self, http: HttpContext) -> None:
-        if _read_query(http).get("stream", "false").lower() != "false":
+        if http.read_query().get("stream", "false").lower() != "false":
             raise InvalidRequest("A stored response cannot be streamed. Remove stream.", "stream")
         stored = await self._open_storage(http).load(http.path_params["id"], with_items=False)
         await http.respond_bytes(stored.body, "application/json")
@@ -91,7 +90,7 @@ class ResponsesRoutes:
         await http.respond({"id": response_id, "object": "response", "deleted": True})
 
     async def list_input_items(self, http: HttpContext) -> None:
-        response_id, query = http.path_params["id"], _read_query(http)
+        response_id, query = http.path_params["id"], http.read_query()
         limit = query.get("limit", "")
         if limit.isdecimal() and len(limit) < 10:  # `convert_fields` rejects any other value
             query["limit"] = int(limit)
@@ -139,7 +138,3 @@ class ResponsesRoutes:
 
         kept = await truncate_conversation(items, fits, model.context_length)
         return kept, chat if kept is items else await http.run_blocking(build_chat, kept)
-
-
-def _read_query(http: HttpContext) -> Json:
-    return dict(parse_qsl(http.scope["query_string"].decode("latin-1")))

@@ -71,6 +71,9 @@ class RayExecutor:
         """Never run more workers than desired, since the cluster may have no spare GPUs."""
         return None if len(self._slots) < sum(desired.values()) else surplus[0]
 
+    def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        return []
+
     def reserve(
         self, pool: PreparedPool, desired: DesiredReplicas, replaces: WorkerSlot | None
     ) -> WorkerSlot:
