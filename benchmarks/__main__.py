@@ -18,7 +18,10 @@ BENCHMARKS = {
         "cache_hits", "Compare the prefix cache hit rates of dyn's router and NVIDIA Dynamo's."
     ),
     "chaos": Benchmark(
-        "chaos", "Check that no response changes while workers are killed, frozen and drained."
+        "chaos.main", "Check that no response changes while workers are killed, frozen and drained."
+    ),
+    "costly-requests": Benchmark(
+        "costly_requests", "Measure what the costliest requests do to other clients' streams."
     ),
     "cluster": Benchmark("cluster", "Measure one frontend's CPU and memory with 16 and 256 ranks."),
     "dynamo": Benchmark("dynamo", "Compare dyn's CPU time, latency and memory with Dynamo's."),
@@ -26,7 +29,7 @@ BENCHMARKS = {
         "engines", "Compare dyn's throughput with that of an engine's own server."
     ),
     "failures": Benchmark(
-        "failures", "Measure a killed worker, 2,000 streams, a long run and a 5 MB prompt."
+        "failures", "Measure a killed worker, 2,000 streams, a long run and 50 reloads."
     ),
     "gpu": Benchmark("gpu.main", "Check dyn with vLLM on a GPU, and compare it with `vllm serve`."),
     "growth": Benchmark(

@@ -3,11 +3,10 @@
 pause   the longest pause in 64 streams when a worker is killed
 crowd   failures, latency and memory with 2,000 streams at once
 memory  each process's memory over 100,000 requests
-huge    what rejecting a 5 MB prompt costs
+reload  the frontend's memory over 50 reloads
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
@@ -104,33 +103,21 @@ def measure_memory() -> None:
         print(f"{name} memory after each 10,000 requests, in MiB: {series}")
 
 
-def measure_huge_prompt() -> None:
-    text = "The quick brown fox, 12 of them. " * (5_000_000 // 33)
-    body = msgspec.json.encode({"messages": [{"role": "user", "content": text}]})
-    rejection_ms, growth_mib, pauses = [], [], []
-
-    def send_huge_prompt() -> None:
-        started = time.perf_counter()
-        assert server.http.post("/v1/chat/completions", content=body).status_code == 400
-        rejection_ms.append(1000 * (time.perf_counter() - started))
-
-    for _ in range(ROUNDS):
-        with start_server() as server:
-            server.ready().chat()
-            frontend = find_frontend(server)
-            rss_before = frontend.memory_info().rss
-            pauses.append(uvloop.run(measure_longest_pause_ms(server, 4, send_huge_prompt)))
-            growth_mib.append((read_peak_rss(frontend) - rss_before) / MIB)
-    print_median("time to reject a 5 MB prompt", rejection_ms, "ms")
-    print_median("  growth of the frontend's peak memory", growth_mib, "MiB")
-    print_median("  longest pause in other streams", pauses, "ms")
+def measure_reloads() -> None:
+    with start_server() as server:
+        frontend, sizes_mib = find_frontend(server.ready()), []
+        for _ in range(50):
+            assert server.command("reload").returncode == 0
+            assert server.chat().is_success
+            sizes_mib.append(round(frontend.memory_info().rss / MIB))
+    print(f"frontend memory after every fifth reload, in MiB: {sizes_mib[4::5]}")
 
 
 MEASUREMENTS = {
     "pause": measure_pause,
     "crowd": measure_crowd,
     "memory": measure_memory,
-    "huge": measure_huge_prompt,
+    "reload": measure_reloads,
 }
 
 

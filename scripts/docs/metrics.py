@@ -69,7 +69,8 @@ def _collect_metrics() -> list[Metric]:
         usage=TokenUsage(1, 1, 1, 1),
         context=SimpleNamespace(arrived_at=0, first_output_at=1, finished_at=2),
     )
-    requests.observe(generation)
+    requests.on_first_output(generation)
+    requests.on_finished(generation)
     status = _make_example(type_info.type_info(ServerStatus))
     body = render_metrics(status, [FrontendSnapshot("", status, requests.collect())], {})
     return list(text_string_to_metric_families(body.decode()))

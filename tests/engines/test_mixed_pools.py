@@ -51,11 +51,14 @@ def test_each_engine_exports_its_own_metrics(server):
         assert any(line.startswith(name) and label in line for line in lines)
 
 
-def test_a_stream_migrates_to_the_other_engine(server, texts):
-    with server.stream(QUESTION, **FIELDS) as events:
-        start = [next(events) for _ in range(10)]
-        killed = server.signal_busy_worker()
-        assert join_text([*start, *events]) == texts[0]
-    assert server.model()["moves"]["crash"] == 1
-    (survivor,) = (worker for worker in server.workers() if worker["id"] != killed["id"])
-    assert [rank["requests"] for rank in survivor["ranks"]] == [2]
+def test_streams_migrate_to_the_other_engine_even_inside_a_grammar(server, texts):
+    regex = {"regex": "([A-Z][a-z]{2,8}, ){6}end"}  # the model would not keep to this by itself
+    constrained = {"temperature": 0, "max_tokens": 30, "structured_outputs": regex}
+    expected = server.chat(QUESTION, **constrained).json()["choices"][0]["message"]["content"]
+    for fields, text in ((FIELDS, texts[0]), (constrained, expected)):
+        server.wait_until_all_ready()
+        with server.stream(QUESTION, **fields) as events:
+            start = [next(events) for _ in range(5)]
+            server.signal_busy_worker()
+            assert join_text([*start, *events]) == text
+    assert server.model()["moves"]["crash"] == 2

@@ -258,9 +258,8 @@ class TestVllmExampleConfig(ServingTests):
             ("logit_bias", dict.fromkeys(range(1025), 1)),
             ("allowed_token_ids", list(range(1025))),
             ("bad_words", ["1" * 1000, "2" * 1000]),
-            ("priority", 1),
         ],
-        ids=["logit_bias", "allowed_token_ids", "bad_words", "priority"],
+        ids=["logit_bias", "allowed_token_ids", "bad_words"],
     )
     def test_a_field_that_would_kill_the_engine_or_be_ignored_is_rejected(
         self, server, field, value
@@ -278,21 +277,14 @@ class TestVllmExampleConfig(ServingTests):
         pinned = {"dyn": {"worker": first_worker["id"]}}
         fields = {"temperature": 0, "ignore_eos": True, "max_tokens": 70}
         fields["stream_options"] = {"include_usage": True}
-        rows = {"type": "array", "items": {"const": {"a": 1}}, "minItems": 100}
-        constraint = {"structured_outputs": {"json": rows}, **THINKING_OFF, **pinned}
         # This request also caches the prompt on the first worker, so the stream is routed there.
         expected = server.chat(question, **fields, **pinned).json()
-        with (
-            server.stream(question, **fields) as events,
-            server.stream(**constraint, after=4) as constrained_events,
-        ):
+        with server.stream(question, **fields) as events:
             start = [next(events) for _ in range(5)]
             kill_engine_core(first_worker)
-            *_, error, _ = constrained_events
             start += [next(events) for _ in range(20)]
             server.signal_busy_worker()
             *rest, usage, _ = events
-        assert "in the middle of a grammar" in error["error"]["message"]
         assert join_text(start + rest) == expected["choices"][0]["message"]["content"]
         assert usage["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
         assert server.model()["moves"]["crash"] == 2
@@ -323,7 +315,7 @@ class TestSglangExampleConfig(ServingTests):
         engines = [worker["engine"] for worker in server.workers()]
         assert [(e["block_size"], e["context_length"]) for e in engines] == [(32, 2048 - 65)] * 2
 
-    @pytest.mark.parametrize(("field", "value"), [("priority", 1), ("repetition_penalty", 3)])
+    @pytest.mark.parametrize(("field", "value"), [("repetition_penalty", 3)])
     def test_an_unsupported_value_is_rejected_naming_field_and_backend(self, server, field, value):
         error = server.complete("a", stream=True, **{field: value}).json()["error"]
         assert error["param"] == field

@@ -23,6 +23,7 @@ PERSON = {
 }
 NEEDS_LLGUIDANCE = {"type": "string", "pattern": "^a+$", "maxLength": 2}
 PERSON_PROMPT = [say("user", "Make up a person, as JSON.")]
+AMBIGUOUS_GRAMMAR = {"structured_outputs": {"grammar": "root ::= e\ne ::= e e | [a-z ]"}}
 THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False, "shut": True}}
 
 

@@ -31,6 +31,7 @@ def _gauge(description: str) -> _MetricSpec:
 
 
 _QUEUED = _gauge("Sequences that have been admitted and have not produced a token yet.")
+_HELD = _gauge("Sequences that the frontends hold back, because every rank of the model is full.")
 _MIGRATIONS = _counter(
     "Sequences migrated off a worker, because the worker crashed (cause=crash) or was draining "
     "(cause=drain)."
@@ -132,6 +133,8 @@ def _collect_server_metrics(status: ServerStatus) -> Iterator[MetricFamily]:
     restarts = [({"worker": worker.id}, worker.restarts) for worker in status.workers]
     yield _build_family("dyn_worker_restarts", _WORKER_RESTARTS, restarts)
     yield _build_family("dyn_queued", _QUEUED, [({}, status.queued)])
+    held = [({"model": model.names[0]}, model.held) for model in status.models]
+    yield _build_family("dyn_held", _HELD, held)
 
 
 def _collect_rank_metrics(status: ServerStatus) -> Iterator[MetricFamily]:

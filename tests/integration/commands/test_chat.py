@@ -44,3 +44,17 @@ def test_a_conversation_on_a_terminal_remembers_its_turns(sim):
     os.close(ours)
     assert chat.returncode == 0
     assert expected_content(sim, "One", expected_content(sim, "One"), "Two") in screen.decode()
+
+
+def test_a_reader_that_stops_early_is_no_error(sim):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with os.fdopen(write_end, "wb") as closed_pipe:
+        result = subprocess.run(
+            [DYN, "chat", "Hi"],
+            env=environment(DYN_URL=sim.url),
+            stdin=subprocess.DEVNULL,
+            stdout=closed_pipe,
+            stderr=subprocess.PIPE,
+        )
+    assert (result.returncode, result.stderr) == (0, b"")

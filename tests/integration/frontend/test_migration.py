@@ -1,13 +1,15 @@
 """Sequences migrate when their worker crashes, hangs or drains."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.chaos import run_chaos
+from benchmarks.chaos.streams import run_chaos
 from tests.support.chats import TOOL_TEMPLATE, WEATHER, hermes, script
+from tests.support.constraints import AMBIGUOUS_GRAMMAR
 from tests.support.in_process import InProcessServer
 from tests.support.plugins import CRASH_PROMPT, HANG_PROMPT, install_plugins
 from tests.support.server import Server, join_text, wait_until
@@ -111,12 +113,20 @@ class TestAnEngineThatCannotResume:
         assert found["choices"] == expected["choices"]
         assert found["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
 
-    def test_a_grammar_that_was_partly_sent_ends_with_an_error(self, server):
-        with server.stream(**CONSTRAINED, after=4) as events:
+    def test_a_grammar_that_was_partly_sent_goes_on(self, server):
+        # Without its grammar, sim writes plain words, so each token here has to be sampled again.
+        fields = {"structured_outputs": {"regex": "([0-9]{3}-){12}"}, "max_tokens": 100}
+        with server.stream(**fields) as events:
+            start = [next(events) for _ in range(4)]
             server.signal_busy_worker()
-            *_, error, done = events
-        assert "in the middle of a grammar" in error["error"]["message"]
-        assert done == "[DONE]"
+            *rest, last, _ = events
+        assert re.fullmatch("([0-9]{3}-){12}", join_text([*start, *rest, last]))
+        assert last["choices"][0]["finish_reason"] == "stop"
+
+    def test_a_grammar_that_slows_every_step_ends_its_own_request(self, server):
+        response = server.complete("a", max_tokens=500, min_tokens=500, **AMBIGUOUS_GRAMMAR)
+        assert response.status_code == 400
+        assert "--dyn-max-mask-time" in response.text
 
     def test_a_request_that_kills_engines_fails_alone_and_only_once(self, server):
         restarts = server.workers()[0]["restarts"]
@@ -146,6 +156,6 @@ def test_requests_wait_for_a_restart_for_only_so_long(card):
 
 
 def test_no_request_is_lost_under_random_faults():
-    report = run_chaos(requests=1000, faults=6, workers=4, seed=0)
+    report = run_chaos(requests=300, faults=9, workers=2, seed=0)
     assert not any(report["problems"].values()), report
     assert report["moves"]["crash"]

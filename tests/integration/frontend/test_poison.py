@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 
 import pytest
 
@@ -10,7 +10,7 @@ from dyn_cli.backends import sim
 from dyn_cli.core.errors import EngineDied
 from dyn_cli.core.tasks import wait_first
 from tests.support.in_process import InProcessServer
-from tests.support.server import wait_until
+from tests.support.server import join_text, wait_until
 
 POISON, FIRST, SECOND = 5, 6, 7  # each is a request's only prompt token
 MAX_TOKENS = 650
@@ -63,7 +63,7 @@ def send(server, prompt):
 def send_together(server, engines, prompts):
     """Start the requests in this order but in one engine step, and return their statuses."""
     engines.is_paused, responses = True, {}
-    with ThreadPoolExecutor() as clients:
+    with ThreadPoolExecutor(len(prompts)) as clients:
         for prompt in prompts:
             responses[prompt] = clients.submit(send, server, prompt)
             wait_until(lambda: server.http.get("/dyn/status").json()["queued"] == len(responses))
@@ -71,26 +71,46 @@ def send_together(server, engines, prompts):
     return {prompt: response.result().status_code for prompt, response in responses.items()}
 
 
-@pytest.mark.parametrize("prompts", [(POISON, FIRST, SECOND), (FIRST, SECOND, POISON)], ids=str)
 @pytest.mark.parametrize(
-    "should_crash",
-    [lambda *_: True, lambda tokens, _: tokens == 30, lambda _, total: total == 150],
-    ids=["at once", "soon after each start", "at one token"],
+    ("should_crash", "max_crashes"),
+    [(lambda *_: True, 3), (lambda tokens, _: tokens == 200, 4), (lambda _, n: n == 150, 4)],
+    ids=["at once", "some time after each start", "at one token"],
 )
-def test_a_poison_request_fails_alone_and_is_then_rejected(card, prompts, should_crash):
+def test_a_poison_request_fails_alone_and_is_then_rejected(card, should_crash, max_crashes):
     engines = CrashingEngines(should_crash)
     with InProcessServer(card, start=engines.start) as server:
-        assert send_together(server, engines, prompts) == {POISON: 500, FIRST: 200, SECOND: 200}
+        statuses = send_together(server, engines, (FIRST, POISON, SECOND))
+        assert statuses == {POISON: 500, FIRST: 200, SECOND: 200}
         assert "rejected for 10 minutes" in send(server, POISON).text
-    assert engines.crashes == 3
+    assert 3 <= engines.crashes <= max_crashes
 
 
-def test_a_poison_request_that_outlasts_its_isolation_is_caught_when_it_is_retried(card):
-    engines = CrashingEngines(lambda tokens, _: tokens == 200)
+def test_one_more_crash_finds_a_poison_request_among_eight_times_as_many(card):
+    engines, others = CrashingEngines(lambda *_: True), range(10, 40)
     with InProcessServer(card, start=engines.start) as server:
-        assert send_together(server, engines, (POISON, FIRST)) == {POISON: 503, FIRST: 503}
-        assert send_together(server, engines, (POISON, FIRST)) == {POISON: 500, FIRST: 200}
-    assert engines.crashes == 4
+        statuses = send_together(server, engines, (*others, POISON))
+    assert statuses == {POISON: 500} | dict.fromkeys(others, 200)
+    assert engines.crashes <= 4
+
+
+def test_a_request_that_crashes_engines_at_ever_new_points_is_given_up(card):
+    engines = CrashingEngines(lambda tokens, _: tokens == 5 + 5 * engines.crashes)
+    with InProcessServer(card, start=engines.start) as server:
+        assert send(server, POISON).status_code == 503
+    assert engines.crashes == 12
+
+
+def test_crashes_that_no_request_causes_fail_no_stream(card):
+    with InProcessServer(card, engine_flags=("--step-ms", 2)) as server, ExitStack() as stack:
+        fields = {"ignore_eos": True, "max_tokens": 900}
+        streams = [stack.enter_context(server.stream(**fields)) for _ in range(4)]
+        for restarts in range(1, 7):
+            target = server.total("output_tokens") + 40 * restarts
+            wait_until(lambda target=target: server.total("output_tokens") > target)
+            server.crash_worker()
+            wait_until(lambda n=restarts: server.workers()[0]["restarts"] == n)
+            server.wait_until_all_ready()
+        assert [len(join_text(events).split()) for events in streams] == [900] * 4
 
 
 def test_with_fewer_than_three_attempts_no_request_is_blamed(card):

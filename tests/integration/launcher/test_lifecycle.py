@@ -208,7 +208,7 @@ class TestRestarting:
             wait_until(lambda: server.states() == ["parked", "ready"])
             assert "status 7 while starting. Restarting it in 1 s." in server.log
             server.wait_for_log(
-                "[dyn] Error: worker-0 exited with status 7 while starting. It will"
+                "[dyn] Error: worker-0 exited with status 7 while starting. It is now parked"
             )
             assert server.workers()[0]["restarts"] == 2
             assert server.chat(dyn={"worker": "worker-0"}).status_code == 503

@@ -61,7 +61,7 @@ def test_values_keep_their_spelling(config):
     assert report["engine_args"][2:] == ["--x", "12e3", "--y=-z"]
 
 
-def test_an_empty_file_sets_nothing(config):
+def test_a_file_with_only_comments_sets_nothing(config):
     assert dry_run(*config("# later\n"))["engine_flags"] == []
 
 

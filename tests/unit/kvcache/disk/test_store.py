@@ -8,11 +8,13 @@ import hashlib
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
 from dyn_cli.kvcache.disk import block_file
@@ -230,3 +232,26 @@ def test_evicting_and_clearing_delete_only_the_stores_own_files(store, tmp_path)
     store.clear()
     assert not any(path.is_file() for path in store.root.rglob("*.kv"))
     assert all(path.exists() for path in (*user_files, named_like_a_block))
+
+
+@pytest.mark.parametrize("size", [0, 100, 4096])
+def test_the_index_may_be_truncated_under_a_running_writer(store, size):
+    write_prompt(store, "ab")
+    store.poll_changes(SPACE)
+    assert not any(str(store.root) in region.path for region in psutil.Process().memory_maps())
+    for path in store.root.glob("index.sqlite*"):
+        os.truncate(path, size)
+    with suppress(*store_module.DISK_ERRORS):  # the write that finds the damage may fail
+        write_prompt(store, "x")
+    write_prompt(store, "x")
+    assert list_prefixes(store) == ["a", "ab", "x"]
+
+
+def test_an_index_that_an_earlier_release_has_open_can_be_shared(store):
+    write_prompt(store, "a")
+    store.close()
+    with closing(sqlite3.connect(store.root / "index.sqlite")) as earlier:
+        earlier.execute("PRAGMA journal_mode = WAL")
+        earlier.execute("SELECT * FROM total").fetchall()
+        write_prompt(store, "ab")
+        assert earlier.execute("SELECT count(*) FROM blocks").fetchone() == (2,)

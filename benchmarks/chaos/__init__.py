@@ -1,0 +1,1 @@
+"""`python -m benchmarks chaos`: streams must survive faults unchanged."""
