@@ -30,7 +30,10 @@ BACKEND = Backend(
                 "The penalty can be at most 2, and counts generated tokens but not prompt tokens."
             ),
             "logprobs": "Logprobs include the effect of `logit_bias` and the penalties.",
-            "priority": "Start dyn with `--enable-priority-scheduling`.",
+            "priority": (
+                "dyn's own queue always honors it. The engine's does so only with "
+                "`--enable-priority-scheduling`."
+            ),
             "structured_outputs": (
                 "SGLang loads only one grammar backend. With `auto`, dyn picks llguidance."
             ),

@@ -28,7 +28,10 @@ BACKEND = Backend(
                 "Only the tokenizer's end token is suppressed. Other stop tokens may come earlier."
             ),
             "prompt_logprobs": "A request with `prompt_logprobs` does not use the prefix cache.",
-            "priority": "Start dyn with `--set scheduler_config.waiting_queue_policy=priority`.",
+            "priority": (
+                "dyn's own queue always honors it. The engine's does so only with "
+                "`--set scheduler_config.waiting_queue_policy=priority`."
+            ),
             "structured_outputs": (
                 "TensorRT-LLM loads only one grammar backend. With `auto`, dyn picks llguidance."
             ),

@@ -32,7 +32,10 @@ BACKEND = Backend(
         notes={
             "logit_bias": "A request can bias up to 1024 tokens.",
             "allowed_token_ids": "A request can allow up to 1024 tokens.",
-            "priority": "Start dyn with `--scheduling-policy priority`.",
+            "priority": (
+                "dyn's own queue always honors it. The engine's does so only with "
+                "`--scheduling-policy priority`."
+            ),
             "lora": "Start dyn with `--enable-lora --lora-modules NAME=PATH`.",
         },
     ),
