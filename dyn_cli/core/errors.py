@@ -126,7 +126,7 @@ class EngineError(RequestError):
     """The engine failed on this request, and keeps serving others."""
 
 
-class GrammarFailed(EngineError):
+class GrammarFailed(InvalidRequest, EngineError):
     """The request's own grammar cannot continue its response. The client gets status 400."""
 
 
@@ -137,6 +137,7 @@ _ERROR_TYPES: dict[str, type[DynError]] = {
     "Unresumable": MigrationFailed,
     "Unavailable": ServiceUnavailable,
     "EngineError": EngineError,
+    "Overloaded": ServerOverloaded,
 }
 
 

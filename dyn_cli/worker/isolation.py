@@ -13,6 +13,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from dyn_cli.core.errors import EngineDied
 from dyn_cli.core.request import EngineOutput
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.link import IsolationState
@@ -52,28 +53,33 @@ class SuspectIsolator:
 
     async def isolate(
         self,
-        outputs: AsyncGenerator[EngineOutput, None],
+        generate: Callable[[], AsyncGenerator[EngineOutput, None]],
         report: Callable[[IsolationState], None],
         has_room: Callable[[], bool],
     ) -> AsyncGenerator[EngineOutput, None]:
-        """Yield a suspect's `outputs`, beginning when its group has its turn."""
+        """Yield a suspect's outputs from `generate`, beginning when its group has its turn."""
         suspect, num_outputs = _Suspect(), 0
         self._waiting.append(suspect)
         self._has_suspects.set()
         self._is_open.clear()
         report("waiting")
+        has_died = False
         try:
-            async with aclosing(outputs):
-                await suspect.may_start.wait()
-                # A sequence that the engine only queues cannot be the cause of a crash.
-                report("isolated" if suspect.is_alone and has_room() else "started")
+            await suspect.may_start.wait()
+            # A sequence that the engine only queues cannot be the cause of a crash.
+            report("isolated" if suspect.is_alone and has_room() else "started")
+            async with aclosing(generate()) as outputs:
                 async for output in outputs:
                     num_outputs += 1
                     if num_outputs == _OUTPUTS_PER_GROUP:
                         suspect.has_passed.set()
                     yield output
+        except EngineDied:
+            has_died = True  # the next group must not start, or it would share the blame
+            raise
         finally:
-            suspect.has_passed.set()
+            if not has_died:
+                suspect.has_passed.set()
 
     async def run(self) -> NoReturn:
         """Give each group of suspects its turn."""

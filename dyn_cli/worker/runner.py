@@ -77,13 +77,14 @@ class RequestRunner:
         stream_id, watchdog = message.stream_id, self.watchdogs[request.dp_rank]
         counter = ReasoningCounter(stream) if request.chat else None
         speculation, logprobs = None, None
-        outputs = self._generate(request, emitted)
+        generate = partial(self._generate, request, emitted)
         if message.is_suspect:
-            outputs = self.isolator.isolate(
-                outputs, report, partial(self._has_room, request.dp_rank)
-            )
-        elif not self.isolator.is_open:
-            await self.isolator.wait_until_open(report)
+            has_room = partial(self._has_room, request.dp_rank)
+            outputs = self.isolator.isolate(generate, report, has_room)
+        else:
+            if not self.isolator.is_open:
+                await self.isolator.wait_until_open(report)
+            outputs = generate()
         watchdog.add_request(request, generated)
         try:
             async with aclosing(outputs):

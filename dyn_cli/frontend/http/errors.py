@@ -7,7 +7,6 @@ from dyn_cli.core.errors import (
     ClientTimeout,
     DynError,
     ForbiddenOrigin,
-    GrammarFailed,
     HeadersTooLarge,
     InvalidApiKey,
     InvalidRequest,
@@ -40,7 +39,6 @@ _KINDS: dict[type[DynError], _ErrorKind] = {
         400, "invalid_request_error", "previous_response_not_found"
     ),
     InvalidRequest: _ErrorKind(400, "invalid_request_error", None),
-    GrammarFailed: _ErrorKind(400, "invalid_request_error", None),
     InvalidApiKey: _ErrorKind(401, "authentication_error", "invalid_api_key"),
     ForbiddenOrigin: _ErrorKind(403, "permission_error", "origin_not_allowed"),
     UnknownModel: _ErrorKind(404, "invalid_request_error", "model_not_found"),

@@ -33,6 +33,7 @@ from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
 
+_RECALL_AGAIN_S = 0.6
 _RECHECK_INTERVAL_S = 0.1  # other frontends make room too, which only heartbeats show
 
 
@@ -190,9 +191,15 @@ class RequestDispatcher:
         has_new_worker, self._ready_workers = bool(ready - self._ready_workers), ready
         for worker in workers:
             worker.migrate_all()
-            if has_new_worker:
-                worker.recall_queued()
+        if has_new_worker:
+            self._recall_queued()
+            # Again once the heartbeats are current, since several workers often join together.
+            asyncio.get_running_loop().call_later(_RECALL_AGAIN_S, self._recall_queued)
         self._check_for_room()
+
+    def _recall_queued(self) -> None:
+        for worker in self.model.workers.values():
+            worker.recall_queued()
 
     def stop_waiting(self, reason: str) -> None:
         """Fail every sequence that has to wait, now or later, because no worker will come back."""

@@ -66,9 +66,10 @@ class PoisonRequestDetector:
         history.total += 1
         history.in_a_row = history.in_a_row + 1 if is_repeat else 1
         history.while_isolated = history.while_isolated + was_isolated if is_repeat else 0
+        # Unless the sequence never gets anywhere, one crash beside it can be chance.
+        is_stuck = not num_outputs and history.last_outputs <= _LOST_OUTPUTS
         history.last_outputs = num_outputs
-        # Equal numbers of outputs can be chance, so they have to recur.
-        if was_isolated and history.while_isolated >= (2 if num_outputs else 1):
+        if was_isolated and history.while_isolated >= (1 if is_stuck else 2):
             self._known_poison[_hash_request(request)] = None
             return "poison"
         max_crashes = self._max_tries

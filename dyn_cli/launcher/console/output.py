@@ -101,11 +101,15 @@ def unblock_standard_streams(describe_dropped: Callable[[int], str]) -> Iterator
     A stream whose reader has stalled stays replaced, so that the process can still exit.
     """
     originals = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-    outputs = {
-        name: NonBlockingOutput(stream, describe_dropped)
-        for name, stream in originals.items()
-        if stream is not None and stream is getattr(sys, f"__{name}__")
-    }
+    # Streams that lead to the same file share one thread, which keeps their lines in order.
+    by_file: dict[tuple[int, int], NonBlockingOutput] = {}
+    outputs = {}
+    for name, stream in originals.items():
+        if stream is not None and stream is getattr(sys, f"__{name}__"):
+            status = os.fstat(stream.fileno())
+            file = status.st_dev, status.st_ino
+            by_file[file] = by_file.get(file) or NonBlockingOutput(stream, describe_dropped)
+            outputs[name] = by_file[file]
     for name, output in outputs.items():
         setattr(sys, name, output)
     try:

@@ -27,7 +27,7 @@ def test_sim_passes_behind_an_api_key(model):
     results = verify(model, "sim", *FAST_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
     assert results.keys() == {"pass", "inert", "skipped"}
     assert results["skipped"] == {
-        *("lora", "speculation_metrics", "bad_words", "thinking_token_budget", "include_reasoning")
+        *("lora", "speculation_metrics", "thinking_token_budget", "include_reasoning")
     }
 
 

@@ -20,9 +20,9 @@ def prompts(card, monkeypatch):
     texts, run = [], RequestRunner.run
     tokenizer = Tokenizer.from_file(f"{card.tokenizer_dir}/tokenizer.json")
 
-    def record(self, message, emit):
+    def record(self, message, *callbacks):
         texts.append(tokenizer.decode(message.request.token_ids, skip_special_tokens=False))
-        return run(self, message, emit)
+        return run(self, message, *callbacks)
 
     monkeypatch.setattr(RequestRunner, "run", record)
     return texts

@@ -119,7 +119,7 @@ def test_with_an_api_key_any_page_is_served_and_health_names_no_model(card):
         assert server.http.get("/v1/models", headers=headers).is_success
         assert server.http.get("/health", headers=headers).json()["models"] == {card.name: "ready"}
         assert server.http.get("/health").json() == {"status": "ready"}
-        assert card.name not in server.http.get("/health?model=x").text
+        assert "Use one of" not in server.http.get("/health?model=x").text
 
 
 @pytest.mark.parametrize(

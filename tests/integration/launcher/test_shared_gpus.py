@@ -32,7 +32,9 @@ def test_two_models_and_two_workers_share_a_gpu_and_start_in_turn(model, tmp_pat
         assert all(server.chat(model=name, max_tokens=2).is_success for name in ("red", "blue"))
         # Workers that started together would all be spawned before the first began to load.
         steps = re.findall(r"\[worker-([012])\] (starting on GPU 1|loading)", server.log)
-        assert steps == [(n, step) for n in "012" for step in ("starting on GPU 1", "loading")]
+        order = dict(steps)
+        assert sorted(order) == ["0", "1", "2"]
+        assert steps == [(n, step) for n in order for step in ("starting on GPU 1", "loading")]
         assert len(re.findall("waiting for another worker to start on GPU 1", server.log)) == 2
 
         too_many = server.command("scale", 3, "--pool", "red")

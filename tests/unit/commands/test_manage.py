@@ -47,6 +47,6 @@ def test_status_explains_a_parked_worker(capsys):
         workers=[worker],
     )
     print_status(info, None, as_json=False)
-    _, row, note = capsys.readouterr().out.splitlines()
+    _, row, _, note = capsys.readouterr().out.splitlines()
     assert row.split() == ["worker-0", "parked", "-", "5", "restarts", "m"]
-    assert "no longer restarted" in note
+    assert "--dyn-parked-retry" in note
