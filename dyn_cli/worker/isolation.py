@@ -20,6 +20,7 @@ from dyn_cli.ipc.link import IsolationState
 
 _MAX_GROUPS = 8
 _OUTPUTS_PER_GROUP = 3  # the prefill and two decode steps
+_FLUSH_S = 0.001  # uvloop sends a report later, which a crash of this process would prevent
 _GATHER_S = 0.25  # for every frontend to send its suspects
 
 
@@ -50,6 +51,7 @@ class SuspectIsolator:
         report("waiting")
         await self._is_open.wait()
         report("started")
+        await asyncio.sleep(_FLUSH_S)
 
     async def isolate(
         self,
@@ -68,6 +70,7 @@ class SuspectIsolator:
             await suspect.may_start.wait()
             # A sequence that the engine only queues cannot be the cause of a crash.
             report("isolated" if suspect.is_alone and has_room() else "started")
+            await asyncio.sleep(_FLUSH_S)
             async with aclosing(generate()) as outputs:
                 async for output in outputs:
                     num_outputs += 1

@@ -86,7 +86,7 @@ class FragileEngine:
     def __init__(self, launch):
         self._sim = sim.BACKEND.start(launch)
         self._hung = asyncio.Event()
-        self.info = replace(self._sim.info, resumes=False)
+        self.info = replace(self._sim.info, resumes=False, isolates_slow_grammars=False)
         self.load, self.close = self._sim.load, self._sim.close
 
     def generate(self, request):

@@ -159,13 +159,8 @@ class RequestDispatcher:
 
     def record_crash(self, work: Dispatchable, attempt: WorkerAttempt) -> RequestError | None:
         """Count a crash against `work`. Return the error to fail it with, or None to retry."""
-        if attempt.isolation == "waiting":  # the engine never saw it
-            return None
         verdict = self.poison_detector.record_crash(
-            work.crash_history,
-            work.request,
-            attempt.num_outputs,
-            was_isolated=attempt.isolation == "isolated",
+            work.crash_history, work.request, attempt.num_outputs, attempt.isolation
         )
         if verdict == "retry":
             return None

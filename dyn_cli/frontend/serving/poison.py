@@ -16,6 +16,7 @@ from cachetools import TTLCache
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Request
+from dyn_cli.ipc.link import IsolationState
 
 CrashVerdict = Literal["retry", "out_of_attempts", "poison"]
 
@@ -59,23 +60,29 @@ class PoisonRequestDetector:
         return history.in_a_row >= max(_MIN_TRIES, self._max_tries) - 1
 
     def record_crash(
-        self, history: CrashHistory, request: Request, num_outputs: int, *, was_isolated: bool
+        self, history: CrashHistory, request: Request, num_outputs: int, state: IsolationState
     ) -> CrashVerdict:
         """Record that the worker crashed `num_outputs` into an attempt, and decide what follows."""
-        is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
         history.total += 1
-        history.in_a_row = history.in_a_row + 1 if is_repeat else 1
-        history.while_isolated = history.while_isolated + was_isolated if is_repeat else 0
-        # Unless the sequence never gets anywhere, one crash beside it can be chance.
-        is_stuck = not num_outputs and history.last_outputs <= _LOST_OUTPUTS
-        history.last_outputs = num_outputs
-        if was_isolated and history.while_isolated >= (1 if is_stuck else 2):
+        # A sequence that the worker was holding back has never reached this engine.
+        if state != "waiting" and _count_crash(history, num_outputs, state == "isolated"):
             self._known_poison[_hash_request(request)] = None
             return "poison"
         max_crashes = self._max_tries
         if max_crashes >= _MIN_TRIES:
             max_crashes *= _MAX_CRASHES_PER_TRY
         return "retry" if history.total < max_crashes else "out_of_attempts"
+
+
+def _count_crash(history: CrashHistory, num_outputs: int, was_isolated: bool) -> bool:
+    """Add a crash to `history`, and return whether the sequence is now known to be its cause."""
+    is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
+    # Unless the sequence never gets anywhere, one crash beside it can be chance.
+    is_stuck = not num_outputs and history.last_outputs <= _LOST_OUTPUTS
+    history.in_a_row = history.in_a_row + 1 if is_repeat else 1
+    history.while_isolated = history.while_isolated + was_isolated if is_repeat else 0
+    history.last_outputs = num_outputs
+    return was_isolated and history.while_isolated >= (1 if is_stuck else 2)
 
 
 def _hash_request(request: Request) -> bytes:

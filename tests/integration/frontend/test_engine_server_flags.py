@@ -35,6 +35,7 @@ def server(start_sim, socket_path):
         *("--chat-template-content-format=openai", "--reasoning-effort-map.medium", "low"),
         *("--enable-force-include-usage", "--return-tokens-as-token-ids", "--allow-auto-truncate"),
         *("--fingerprint-mode", "custom", "--fingerprint-value", "v7", "--enable-log-outputs"),
+        *("--tool-call-parser", "hermes"),
         *("--tool-strict-level", "parameter", "--enable-tokenizer-info-endpoint"),
         *("--max-tokenize-tokens", 300, "--sse-keep-alive-interval", 0.05),
         *("--max-model-len", 1024, "--step-ms", 1, "--prefill-tokens-per-s", 2000),
