@@ -22,7 +22,7 @@ from tests.support.server import HELLO, Server
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _HUGE = 31 * MIB
 _LONG = {"ignore_eos": True, "max_tokens": 3000}
-_SCHEMA = {f"key{n}": {"type": "string", "description": "a word " * 8} for n in range(100)}
+_SCHEMA = {f"key{n}": {"type": "string", "description": "a word " * 8} for n in range(58)}
 
 REQUESTS: dict[str, Callable[[], tuple[str, dict[str, Any]]]] = {
     "none": lambda: (_CHAT, {"messages": HELLO, **_LONG}),
@@ -36,13 +36,15 @@ REQUESTS: dict[str, Callable[[], tuple[str, dict[str, Any]]]] = {
         "/v1/messages",
         {"max_tokens": 1, "messages": [*HELLO, *[say("assistant", "a " * 750)] * 19_998, *HELLO]},
     ),
-    "too-many-messages": lambda: (_CHAT, {"messages": HELLO * 600_000}),
+    "too-many-messages": lambda: (_CHAT, {"messages": HELLO * 130_000}),
     "items": lambda: ("/v1/responses", {"input": [say("assistant", "a " * 150)] * 80_000}),
     "parts": lambda: (
         _CHAT,
-        {"messages": [say("user", [{"type": "text", "text": "a"}] * 690_000)]},
+        {"messages": [say("user", [{"type": "text", "text": "a"}] * 130_000)]},
     ),
-    "values": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [[]] * 1_000_000}),
+    "values": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [[]] * 130_000}),
+    "too-many-values": lambda: (_CHAT, {"messages": HELLO * 600_000}),
+    "strings": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "other": ["ab"] * 2_000_000}),
     "token-ids": lambda: (_COMPLETIONS, {"prompt": [1000] * 2_000_000}),
     "tools": lambda: (
         _CHAT,

@@ -29,6 +29,8 @@ def run_resume(streams: int) -> dict[str, Any]:
         env = install_plugins(Path(directory), fragile="FRAGILE")
         flags = ("--backend", "fragile", "--step-ms", _STEP_MS, "--max-num-seqs", 2 * streams)
         sizes = ("--num-blocks", 64 * streams + 1024, "--dyn-crash-window", 0)
+        # The time to compute the prompts again is the engine's, so it is left out.
+        flags += ("--prefill-tokens-per-s", 0, "--max-num-batched-tokens", 2**20)
         with Server(model_dir(), *flags, *sizes, env=env) as server:
             server.ready()
             after_kills = uvloop.run(_stream(server, streams, _kill_three_times))

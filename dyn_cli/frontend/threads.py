@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
-_HUGE_REQUEST_BYTES = 2**21
+HUGE_REQUEST_BYTES = 2**21
 # Each busy thread takes turns with the event loop at the GIL, and needs several times its request's
 # size in memory. So huge requests share one thread, which also keeps them from delaying the rest.
 _HUGE_REQUEST_THREAD = ThreadPoolExecutor(1, "huge-requests")
@@ -16,5 +16,5 @@ _HUGE_REQUEST_THREAD = ThreadPoolExecutor(1, "huge-requests")
 
 async def run_by_size(num_bytes: int, function: Callable[[*Args], Result], *args: *Args) -> Result:
     """Call `function` on a thread. If the caller is cancelled before its turn, it never runs."""
-    executor = _HUGE_REQUEST_THREAD if num_bytes > _HUGE_REQUEST_BYTES else None
+    executor = _HUGE_REQUEST_THREAD if num_bytes > HUGE_REQUEST_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(executor, function, *args)

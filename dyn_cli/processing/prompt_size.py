@@ -36,17 +36,27 @@ def check_estimate(num_tokens: int, max_tokens: int) -> None:
         raise TextTooLong(num_tokens)
 
 
-def join_prompt_texts(source: Chat | Text) -> str:
-    """Return the texts that a chat template is likely to print, for want of its real output."""
+def iter_input_chunks(source: Chat | Text) -> Iterator[str]:
+    """Yield the text that a chat template is likely to print, in chunks, without rendering it."""
+    rest = ""
+    for text in _iter_input_texts(source):
+        for piece in split_into_chunks(text):
+            rest += piece
+            if len(rest) >= _CHUNK_CHARS:
+                yield rest
+                rest = ""
+
+
+def _iter_input_texts(source: Chat | Text) -> Iterator[str]:
     if isinstance(source, Text):
-        return source.text
-    texts = [str(source.tools), str(source.template_kwargs)]
-    last_turn: list[str] = []
-    for message in source.messages:
-        texts.append(extract_text(message["content"]))
-        texts += (str(call["function"]) for call in message.get("tool_calls", ()))
+        yield source.text
+        return
+    is_last_turn = True
+    for message in reversed(source.messages):
+        yield extract_text(message["content"])
+        yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
         # Most templates print other fields, such as reasoning, only after the last user message.
-        if message["role"] == "user":
-            last_turn.clear()
-        last_turn += (str(v) for k, v in message.items() if k not in ("content", "tool_calls"))
-    return "".join(texts + last_turn)
+        if is_last_turn:
+            yield from (v for k, v in message.items() if isinstance(v, str) and k != "content")
+        is_last_turn &= message["role"] != "user"
+    yield from map(str, (*source.tools, *source.template_kwargs.values()))

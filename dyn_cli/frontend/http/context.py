@@ -11,14 +11,14 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from dyn_cli.config.limits import RequestLimits
-from dyn_cli.core.errors import ClientTimeout, DynError, InvalidRequest, RequestTooLarge
+from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
+from dyn_cli.frontend.http.json_body import decode_body
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.threads import run_by_size
-from dyn_cli.frontend.validation import Json, check_list_lengths, drop_nulls, exceeds_depth
+from dyn_cli.frontend.validation import Json
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -72,7 +72,7 @@ class HttpContext:
 
     async def read_json(self) -> Json:
         """Return the body as a JSON object without its null fields, whatever its content type."""
-        return await self.run_blocking(_decode_body, await self._read_body(), self._limits)
+        return await self.run_blocking(decode_body, await self._read_body(), self._limits)
 
     async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:
         """Call a function whose cost grows with the body's size.
@@ -176,31 +176,3 @@ class HttpContext:
         raise RequestTooLarge(
             f"The request body is over the limit of {format_size(limit)} (--dyn-max-body-size)."
         )
-
-
-def _decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
-    # Count the values first: decoding holds the GIL, and takes up to 25 times the size in memory.
-    max_values = limits.max_json_values
-    if len(data) > max_values and sum(map(data.count, b"[{,")) > max_values:
-        raise RequestTooLarge(
-            f"The request body has over {max_values} commas and brackets (--dyn-max-json-values)."
-        )
-    try:
-        body = msgspec.json.decode(data)
-    except RecursionError:
-        raise _build_depth_error(limits) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
-    if not isinstance(body, dict):
-        raise InvalidRequest("The request body must be a JSON object.")
-    check_list_lengths(body, limits)
-    if exceeds_depth(body, limits.max_json_depth):
-        raise _build_depth_error(limits)
-    return drop_nulls(body)
-
-
-def _build_depth_error(limits: RequestLimits) -> InvalidRequest:
-    return InvalidRequest(
-        f"The request body is nested more than {limits.max_json_depth} levels deep "
-        "(--dyn-max-json-depth)."
-    )

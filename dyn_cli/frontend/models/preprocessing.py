@@ -12,16 +12,15 @@ from typing import Protocol
 from dyn_cli.core.errors import DynError, EngineError, LaunchError, ServiceUnavailable
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
-from dyn_cli.frontend.threads import run_by_size
+from dyn_cli.frontend.threads import HUGE_REQUEST_BYTES, run_by_size
 from dyn_cli.ipc.control import HelperPoolSpec, HelperReady
 from dyn_cli.ipc.helper import DecodeRequest, HelperReply
 from dyn_cli.process.child import ChildProcess, ChildSpec
 from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.processing.prompt_size import (
     check_estimate,
-    join_prompt_texts,
+    iter_input_chunks,
     may_be_too_long,
-    split_into_chunks,
 )
 
 log = logging.getLogger(__name__)
@@ -72,6 +71,9 @@ class InProcessPreprocessor:
         is_fast = self._preprocessor.is_fast
         if body_bytes <= (_MAX_INLINE_BYTES_FAST if is_fast else _MAX_INLINE_BYTES_SLOW):
             return self._preprocessor.encode(source, salt, max_tokens)
+        if body_bytes > HUGE_REQUEST_BYTES and may_be_too_long(body_bytes, max_tokens):
+            # Rendering would make several copies of the text before that could be judged.
+            await _check_input_length(self, source, body_bytes, max_tokens)
         return await run_by_size(body_bytes, self._preprocessor.encode, source, salt, max_tokens)
 
     async def decode(self, token_ids: list[int]) -> str:
@@ -104,11 +106,7 @@ class HelperPoolPreprocessor:
         # The rendered text stays inside the helper, so this judges the text that goes into it. A
         # user's preprocessor may shorten a long prompt on purpose.
         if may_be_too_long(body_bytes, max_tokens) and self._spec.job.preprocessor.code != "user":
-            text, num_tokens = await run_by_size(body_bytes, join_prompt_texts, source), 0
-            for chunk in split_into_chunks(text):
-                piece = await self.encode(Text(chunk, add_special_tokens=False), 0, salt)
-                num_tokens += len(piece.token_ids)
-                check_estimate(num_tokens, max_tokens)
+            await _check_input_length(self, source, body_bytes, max_tokens)
         prompt = (await self._call(source)).prompt
         assert prompt is not None
         return prompt
@@ -211,3 +209,14 @@ class HelperPoolPreprocessor:
             finally:
                 if not future.done():
                     future.set_result(reply)
+
+
+async def _check_input_length(
+    preprocessor: AsyncPreprocessor, source: Chat | Text, body_bytes: int, max_tokens: int
+) -> None:
+    """Raise `TextTooLong` if the texts in `source` alone are far over `max_tokens`."""
+    chunks, num_tokens = iter_input_chunks(source), 0
+    while chunk := await run_by_size(body_bytes, lambda: next(chunks, "")):
+        prompt = await preprocessor.encode(Text(chunk, add_special_tokens=False), len(chunk), None)
+        num_tokens += len(prompt.token_ids)
+        check_estimate(num_tokens, max_tokens)

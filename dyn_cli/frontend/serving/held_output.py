@@ -44,6 +44,8 @@ class HeldOutput:
         self._merged: list[ChoiceDelta] = []
         self._recent: list[ChoiceDelta] = []
         self._token_bytes: dict[int, bytes] = {}
+        self._token_ids: dict[int, int] = {}
+        """One object for each token id, since a new one for each use would take 28 bytes."""
 
     def add(self, part: ChoiceDelta) -> None:
         """Keep a delta, or raise a `RequestError` if its logprobs are too many."""
@@ -55,7 +57,7 @@ class HeldOutput:
         self._recent.append(part)
         if len(self._recent) >= _DELTAS_PER_MERGE * self._num_choices:
             for parts in group_by_choice(self._recent, self._num_choices):
-                self._merged += _merge_runs(parts)
+                self._merged += _merge_runs(parts, self._token_ids)
             self._recent = []
 
     def count_logprobs(self, logprobs: OutputLogprobs) -> None:
@@ -79,7 +81,7 @@ class HeldOutput:
         self._merged = [part for part in self.take() if part.choice != choice]
 
 
-def _merge_runs(parts: list[ChoiceDelta]) -> Iterator[ChoiceDelta]:
+def _merge_runs(parts: list[ChoiceDelta], token_ids: dict[int, int]) -> Iterator[ChoiceDelta]:
     """Join neighbours that have only content, or only reasoning."""
 
     def classify(part: ChoiceDelta) -> str | None:
@@ -92,7 +94,9 @@ def _merge_runs(parts: list[ChoiceDelta]) -> Iterator[ChoiceDelta]:
         if kind is None:
             yield from run
         else:
-            yield ChoiceDelta(parts[0].choice, join_deltas([part.delta for part in run]), None)
+            delta = join_deltas([part.delta for part in run])
+            delta.token_ids = list(map(token_ids.setdefault, delta.token_ids, delta.token_ids))
+            yield ChoiceDelta(parts[0].choice, delta, None)
 
 
 class _PackedTopLogprobs:

@@ -64,8 +64,9 @@ class PoisonRequestDetector:
     ) -> CrashVerdict:
         """Record that the worker crashed `num_outputs` into an attempt, and decide what follows."""
         history.total += 1
-        # A sequence that the worker was holding back has never reached this engine.
-        if state != "waiting" and _count_crash(history, num_outputs, state == "isolated"):
+        if state == "waiting":  # the engine has crashed without it, which clears it
+            history.in_a_row = history.while_isolated = 0
+        elif _count_crash(history, num_outputs, state == "isolated"):
             self._known_poison[_hash_request(request)] = None
             return "poison"
         max_crashes = self._max_tries

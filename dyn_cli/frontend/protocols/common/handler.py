@@ -18,7 +18,7 @@ from dyn_cli.frontend.validation import Json
 
 Parsed = TypeVar("Parsed")
 
-_MAX_INLINE_LOGPROBS = 2**10  # rendering more would stall other clients' streams
+_MAX_INLINE_VALUES = 2**12  # rendering more tokens and logprobs would stall other clients' streams
 
 
 class ResponseWriter(Protocol):
@@ -83,10 +83,12 @@ class ApiHandler:
                 if content_type is None:
                     deltas = await generation.wait()
                     _set_routing_headers(http, generation)
-                    if generation.held.num_logprobs > _MAX_INLINE_LOGPROBS:
+                    num_values = generation.held.num_logprobs + generation.usage.completion_tokens
+                    if num_values > _MAX_INLINE_VALUES:
                         body = await run_by_size(http.memory.size, writer.body, deltas)
                     else:
                         body = writer.body(deltas)
+                    deltas.clear()  # encoding the body takes as much memory again
                     if before_end:
                         await before_end(writer)
                     await http.respond(body)
