@@ -44,7 +44,7 @@ REQUESTS: dict[str, Callable[[], tuple[str, dict[str, Any]]]] = {
     ),
     "values": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [[]] * 130_000}),
     "too-many-values": lambda: (_CHAT, {"messages": HELLO * 600_000}),
-    "strings": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "other": ["ab"] * 2_000_000}),
+    "strings": lambda: (_CHAT, {"messages": HELLO, "max_tokens": 1, "other": ["ab"] * 690_000}),
     "token-ids": lambda: (_COMPLETIONS, {"prompt": [1000] * 2_000_000}),
     "tools": lambda: (
         _CHAT,

@@ -9,6 +9,7 @@ from dyn_cli.core.errors import InvalidRequest, RequestTooLarge
 from dyn_cli.frontend.validation import Json, check_list_lengths, drop_nulls, exceeds_depth
 
 _CHUNK_BYTES = 2**18  # each call on a chunk holds the GIL
+_EXTRA_VALUES_PER_STRING = 2
 _VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a number's memory
 
 
@@ -38,23 +39,23 @@ def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
     for markup in _iter_outside_strings(data):
         opened = markup.count(b"{") + markup.count(b"[")
         num_containers += opened
-        num_values += opened + markup.count(b",")
+        num_values += opened + markup.count(b",") + _EXTRA_VALUES_PER_STRING * markup.count(b'"')
         if num_values > max_values or num_containers > max_containers:
             raise RequestTooLarge(
-                f"The request body has over {max_values} values, or over {max_containers} objects "
-                "and arrays (--dyn-max-json-values)."
+                f"The request body has over {max_values} values, of which a string counts as "
+                f"three, or over {max_containers} objects and arrays (--dyn-max-json-values)."
             )
 
 
 def _iter_outside_strings(data: bytes | bytearray) -> Iterator[bytes]:
-    """Yield JSON text without its strings, chunk by chunk."""
+    """Yield JSON text in chunks, with about one quotation mark in place of each string."""
     is_in_string, unfinished_escape = False, b""
     for start in range(0, len(data), _CHUNK_BYTES):
         chunk = unfinished_escape + data[start : start + _CHUNK_BYTES]
         chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
         unfinished_escape = b"\\" if chunk.endswith(b"\\") else b""
         pieces = chunk.split(b'"')
-        yield b"".join(pieces[is_in_string::2])
+        yield b'"'.join(pieces[is_in_string::2])
         is_in_string ^= len(pieces) % 2 == 0
 
 

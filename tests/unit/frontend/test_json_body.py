@@ -13,4 +13,4 @@ from dyn_cli.frontend.http import json_body
 def test_punctuation_inside_strings_does_not_count(texts, chunk_bytes):
     with patch.object(json_body, "_CHUNK_BYTES", chunk_bytes):
         markup = b"".join(json_body._iter_outside_strings(json.dumps(texts).encode()))
-    assert markup.decode() == json.dumps([0] * len(texts)).replace("0", "")
+    assert markup.decode().replace('"', "") == json.dumps([0] * len(texts)).replace("0", "")
