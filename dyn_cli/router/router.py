@@ -26,7 +26,6 @@ from dyn_cli.router.stats import DecisionHistory, DriftDetector, RoutingDecision
 
 # An engine's queue should never run dry, so a rank takes a little more than it can run at once.
 _EXTRA_REQUEST_SHARE = 1 / 16
-_MAX_PREFILL_TOKENS = 2**15  # at least two steps' worth
 _DEFAULT_ROOT = root_hash()  # for a request with no cache salt and no LoRA adapter
 
 
@@ -67,8 +66,7 @@ class _TargetState:
     other_frontends: int = 0
     drift: DriftDetector = field(default_factory=DriftDetector)
 
-    @property
-    def is_full(self) -> bool:
+    def is_full(self, max_prefill_tokens: float) -> bool:
         """Whether one more request would only lengthen the engine's queue.
 
         The other frontends' load is up to a heartbeat old, so each may always use an equal share.
@@ -76,7 +74,7 @@ class _TargetState:
         own, other, frontends = self.stats.load, self.stats.other_load, 1 + self.other_frontends
         requests = min(own.requests + other.requests, own.requests * frontends)
         prefill = min(own.prefill_tokens + other.prefill_tokens, own.prefill_tokens * frontends)
-        return requests >= self.max_requests or prefill >= _MAX_PREFILL_TOKENS
+        return requests >= self.max_requests or prefill >= max_prefill_tokens
 
     def update_free_tokens(self) -> None:
         cached_tokens = self.cache.count_blocks("device") * self.block_size
@@ -116,9 +114,11 @@ class KvRouter:
 
     # Routing a prompt
 
-    def has_room(self, targets: Iterable[RouteTarget]) -> bool:
+    def has_room(
+        self, targets: Iterable[RouteTarget], max_prefill_tokens: float = math.inf
+    ) -> bool:
         """Return whether any target is not full. Otherwise a prompt is better routed later."""
-        return not all(self._states[target].is_full for target in targets)
+        return not all(self._states[target].is_full(max_prefill_tokens) for target in targets)
 
     def choose(
         self,

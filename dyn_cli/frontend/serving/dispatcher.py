@@ -5,6 +5,7 @@ The dispatcher never looks at a sequence's outputs. `SequenceState` handles thos
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections import Counter
@@ -33,6 +34,7 @@ from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
 
+_MAX_PREFILL_TOKENS = 2**15  # at least two steps' worth
 _RECALL_AGAIN_S = 0.6
 _RECHECK_INTERVAL_S = 0.1  # other frontends make room too, which only heartbeats show
 
@@ -89,6 +91,9 @@ class RequestDispatcher:
         self.poison_detector = PoisonRequestDetector(settings.max_tries)
         self._next_check: asyncio.Handle | None = None
         self._ready_workers: set[str] = set()
+        self._first_class: tuple[int, int] | None = None
+        """The API key and priority of the first request."""
+        self._max_prefill_tokens = math.inf
         self.migrations = Counter(crash=0, drain=0)
         self._max_attempts = settings.max_tries
 
@@ -98,13 +103,14 @@ class RequestDispatcher:
         `shared_route` is the route of another choice of the same prompt, which `work` follows so
         that the prompt is prefilled once.
         """
+        self._watch_for_competition(work)
         try:
             targets = filter_targets(self.model, work.pin, work.request.adapter)
             if not targets:
                 self.waiting.add(work)
                 return
             self.waiting.discard(work)
-            if (self.held or not self.model.router.has_room(targets)) and self._may_hold(work):
+            if (self.held or not self._has_room(targets)) and self._may_hold(work):
                 self._hold(work)
             else:
                 route = shared_route or self._choose_route(work, targets)
@@ -207,6 +213,20 @@ class RequestDispatcher:
         for work in sorted(self.waiting, key=lambda work: not is_suspect(work.crash_history)):
             self.dispatch(work)
 
+    def _watch_for_competition(self, work: Dispatchable) -> None:
+        """Keep the engines' prefill queues short, once requests differ in API key or priority.
+
+        Until then the order of arrival is the right one, and routing early hits the cache more.
+        """
+        request_class = work.context.api_key_index, work.request.sampling.priority
+        self._first_class = self._first_class or request_class
+        if request_class != self._first_class and self._max_prefill_tokens == math.inf:
+            self._max_prefill_tokens = _MAX_PREFILL_TOKENS
+            self._recall_queued()
+
+    def _has_room(self, targets: list[RouteTarget]) -> bool:
+        return self.model.router.has_room(targets, self._max_prefill_tokens)
+
     def _may_hold(self, work: Dispatchable) -> bool:
         """Return whether `work` is new, and could go to any rank. Only then does waiting pay."""
         is_underway = work.has_output or self.poison_detector.is_suspect(work.crash_history)
@@ -229,7 +249,7 @@ class RequestDispatcher:
         ranks = [
             target for worker in workers if worker.state == "ready" for target in worker.targets
         ]
-        while self.held and (not ranks or self.model.router.has_room(ranks)):
+        while self.held and (not ranks or self._has_room(ranks)):
             work = self.held.pop()
             try:
                 targets = filter_targets(self.model, work.pin, work.request.adapter)

@@ -8,6 +8,8 @@ be blamed.
 """
 
 import hashlib
+import math
+import time
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +26,7 @@ _REMEMBER_S = 600
 _MAX_REMEMBERED = 1024
 _MIN_TRIES = 3  # with fewer, a single crash would make a suspect of every request that it hit
 _MAX_CRASHES_PER_TRY = 4  # this ends a request that crashes engines at a new point each time
+_SAME_OUTAGE_S = 2  # when several workers die together, a request may be on each of them in turn
 _LOST_OUTPUTS = 1  # an engine that crashes may or may not have delivered its last step
 
 
@@ -32,6 +35,8 @@ class CrashHistory:
     """The worker crashes that one sequence has been through."""
 
     total: int = 0
+    counted_at: float = -math.inf
+    """The time of the last crash that `total` counts."""
     in_a_row: int = 0
     """The number of consecutive crashes at the same point."""
     while_isolated: int = 0
@@ -63,7 +68,9 @@ class PoisonRequestDetector:
         self, history: CrashHistory, request: Request, num_outputs: int, state: IsolationState
     ) -> CrashVerdict:
         """Record that the worker crashed `num_outputs` into an attempt, and decide what follows."""
-        history.total += 1
+        now = time.monotonic()
+        if now - history.counted_at >= _SAME_OUTAGE_S or self._max_tries < _MIN_TRIES:
+            history.total, history.counted_at = history.total + 1, now
         if state == "waiting":  # the engine has crashed without it, which clears it
             history.in_a_row = history.while_isolated = 0
         elif _count_crash(history, num_outputs, state == "isolated"):

@@ -93,7 +93,8 @@ def test_one_more_crash_finds_a_poison_request_among_eight_times_as_many(card):
     assert engines.crashes <= 4
 
 
-def test_a_request_that_crashes_engines_at_ever_new_points_is_given_up(card):
+def test_a_request_that_crashes_engines_at_ever_new_points_is_given_up(card, monkeypatch):
+    monkeypatch.setattr("dyn_cli.frontend.serving.poison._SAME_OUTAGE_S", 0)
     engines = CrashingEngines(lambda tokens, _: tokens == 5 + 5 * engines.crashes)
     with InProcessServer(card, start=engines.start) as server:
         assert send(server, POISON).status_code == 503
