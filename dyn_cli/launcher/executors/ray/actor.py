@@ -122,7 +122,8 @@ class RayWorkerActor:
         child = await processes.spawn("the worker", WORKER_MODULE, job, python=python.path)
         self._worker = child
         try:
-            self._emit(await child.expect(WorkerListening))
+            timeout_s = job.fault_tolerance.stall_timeout_s
+            self._emit(await child.expect_unless_stopped(WorkerListening, timeout_s))
         except LaunchError:
             # The launcher has already received the last lines, and adds them to the error itself.
             raise LaunchError(child.describe_exit()) from None
