@@ -29,3 +29,5 @@ class HelperReply(Struct, frozen=True, tag=True, kw_only=True, omit_defaults=Tru
     prompt: Prompt | None = None
     text: str = ""
     failure: ErrorInfo | None = None
+    task_id: int = 0
+    """The task that this answers, for a helper that works on several at once."""

@@ -6,7 +6,7 @@ A job is the first message that a child process receives, and holds all of its s
 from msgspec import Struct
 
 from dyn_cli.config.limits import FaultToleranceSettings
-from dyn_cli.core.grammar import GrammarBackend
+from dyn_cli.core.grammar import GrammarBackend, GrammarRule
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.ipc.control import ModelSpec
@@ -63,3 +63,10 @@ class GrammarCompilerJob(Struct, frozen=True, kw_only=True):
     card: ModelCard
     vocab_size: int
     max_json_whitespace: int
+
+
+class GrammarTask(Struct, frozen=True):
+    """A rule for the grammar compiler, or without one, the order to give up on an earlier task."""
+
+    id: int
+    rule: GrammarRule | None

@@ -249,8 +249,8 @@ _LIMITS = (
                 "Further requests get HTTP 429, unless their API key has less than its share."),
     Option("dyn-max-connections", "N", IntRange(1), 2**15,
            scope="server", commands=_SERVE | _FRONTEND,
-           help="The maximum number of client connections per frontend, if the limit on open files "
-                "allows as many. A further one replaces an idle one, or else gets HTTP 429."),
+           help="The maximum number of connections with an open request per frontend, if the limit "
+                "on open files allows as many. Further requests get HTTP 429."),
     Option("dyn-max-request-memory", "SIZE", values.parse_buffer_size, 512 * 2**20,
            scope="server", commands=_SERVE | _FRONTEND,
            help="The most memory per frontend for the bodies and logprobs of open requests, with a "

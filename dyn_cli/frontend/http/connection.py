@@ -11,7 +11,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dyn_cli.config.limits import RequestLimits
-from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge, ServerOverloaded
+from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection_limits import ConnectionLimiter
 from dyn_cli.frontend.http.errors import render_openai_error
@@ -49,12 +49,7 @@ class HttpConnection(HttpToolsProtocol):
         self._unread_bytes, self._last_read_at = 0, time.monotonic()
         self._expect("headers")
         if not self.limiter.admit(self):
-            error = ServerOverloaded(
-                f"The server is overloaded: it has {self.limiter.max_connections} busy connections "
-                "(--dyn-max-connections, or the limit on open files). Retry shortly."
-            )
-            transport.write(_encode_error_response(error))
-            transport.close()
+            transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.limiter.remove(self)

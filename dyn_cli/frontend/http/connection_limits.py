@@ -1,12 +1,14 @@
 """The limits that all of a frontend's connections share: their number, and their unread output."""
 
 import resource
+import sys
 from typing import Protocol
 
 from dyn_cli.config.limits import RequestLimits
+from dyn_cli.core.errors import ServerOverloaded
 from dyn_cli.frontend.memory_budget import SMALL_REQUEST_BYTES, MemoryBudget
 
-_RESERVED_FILES = 64  # for the links to workers, the helper processes and the libraries
+_RESERVED_FILES = 48  # for the links to workers, the helper processes and the libraries
 
 
 class LimitedConnection(Protocol):
@@ -25,16 +27,20 @@ class ConnectionLimiter:
     def __init__(self, limits: RequestLimits) -> None:
         self.memory = MemoryBudget(limits.max_request_memory)
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.max_connections = limits.max_connections
-        if max_files != resource.RLIM_INFINITY:
-            self.max_connections = min(self.max_connections, max(1, max_files - _RESERVED_FILES))
+        if max_files == resource.RLIM_INFINITY:
+            max_files = sys.maxsize
+        self._max_busy = max(1, min(limits.max_connections, max_files - 2 * _RESERVED_FILES))
+        # Further connections are let in, so that their requests can be read and get a proper 429.
+        self._max_open = max(
+            2, min(2 * self._max_busy + _RESERVED_FILES, max_files - _RESERVED_FILES)
+        )
         self._open: set[LimitedConnection] = set()
         self._idle: dict[LimitedConnection, None] = {}
         """The connections on which no request is being handled, the longest idle first."""
 
     def admit(self, connection: LimitedConnection) -> bool:
         """Add a new connection, in place of an idle one if need be. Return whether it may stay."""
-        if len(self._open) >= self.max_connections:
+        if len(self._open) >= self._max_open:
             oldest = next((idle for idle in self._idle if not idle.unread_bytes), None)
             if oldest is None:
                 return False
@@ -43,6 +49,14 @@ class ConnectionLimiter:
         self._open.add(connection)
         self._idle[connection] = None
         return True
+
+    def check_room(self) -> None:
+        """Raise `ServerOverloaded` if too many connections are busy, counting the caller's."""
+        if len(self._open) - len(self._idle) > self._max_busy:
+            raise ServerOverloaded(
+                f"The server is overloaded: it has {self._max_busy} busy connections "
+                "(--dyn-max-connections, or the limit on open files). Retry shortly."
+            )
 
     def remove(self, connection: LimitedConnection) -> None:
         self._open.discard(connection)

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge
+from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge, ServerOverloaded
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
@@ -66,6 +66,14 @@ class HttpContext:
     def get_header(self, lowercase_name: bytes) -> str:
         """Return a request header's value, or an empty string if the header is missing."""
         return self._request_headers.get(lowercase_name, b"").decode("latin-1")
+
+    def check_connection_limit(self) -> None:
+        """Raise `ServerOverloaded` if this request is one too many."""
+        try:
+            self._connection.limiter.check_room()
+        except ServerOverloaded:
+            self._connection.limiter.mark_idle(self._connection)  # at once, for the next request
+            raise
 
     def read_query(self) -> Json:
         return dict(parse_qsl(self.scope["query_string"].decode("latin-1")))

@@ -62,6 +62,8 @@ class RequestMiddleware:
                 self._check_api_key(http, is_required=not endpoint.is_public)
             elif http.get_header(b"origin") and not endpoint.is_public:
                 check_origin(http.get_header(b"origin"), self._allowed_origins)
+            if not endpoint.is_public:  # a liveness probe must not fail because the server is busy
+                http.check_connection_limit()
             await endpoint.handler(http)
             status = http.status or status
         except ClientDisconnected:

@@ -9,7 +9,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from dyn_cli.config.limits import FaultToleranceSettings
@@ -27,7 +27,7 @@ from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
 from dyn_cli.frontend.serving.admission import WaitQueue
 from dyn_cli.frontend.serving.fair_queue import FairQueue
-from dyn_cli.frontend.serving.poison import CrashHistory, PoisonRequestDetector
+from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
 from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
 from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
@@ -52,6 +52,8 @@ class WorkerAttempt:
     sent_at: float
     num_outputs: int = 0
     isolation: IsolationState = "started"
+    started_at: float = field(default_factory=time.monotonic)
+    """The time at which the worker stopped holding the sequence back, if it ever did."""
 
 
 class Dispatchable(Protocol):
@@ -165,9 +167,9 @@ class RequestDispatcher:
 
     def record_crash(self, work: Dispatchable, attempt: WorkerAttempt) -> RequestError | None:
         """Count a crash against `work`. Return the error to fail it with, or None to retry."""
-        verdict = self.poison_detector.record_crash(
-            work.crash_history, work.request, attempt.num_outputs, attempt.isolation
-        )
+        duration_s = time.monotonic() - attempt.started_at
+        crashed = CrashedAttempt(attempt.num_outputs, duration_s, attempt.isolation)
+        verdict = self.poison_detector.record_crash(work.crash_history, work.request, crashed)
         if verdict == "retry":
             return None
         cause = (
@@ -228,9 +230,8 @@ class RequestDispatcher:
         return self.model.router.has_room(targets, self._max_prefill_tokens)
 
     def _may_hold(self, work: Dispatchable) -> bool:
-        """Return whether `work` is new, and could go to any rank. Only then does waiting pay."""
-        is_underway = work.has_output or self.poison_detector.is_suspect(work.crash_history)
-        return not (is_underway or _is_restricted(self.model, work.pin, work.request.adapter))
+        """Return whether `work` is new. A stream that is underway must not pause for new ones."""
+        return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
 
     def _hold(self, work: Dispatchable) -> None:
         order = work.request.sampling.priority, work.context.arrived_at

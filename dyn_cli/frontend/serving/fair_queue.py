@@ -13,7 +13,7 @@ QueueOrder = tuple[int, float]
 class FairQueue(Generic[Entry]):
     """Takes turns between API keys, and serves each key's entries by priority and then by age.
 
-    A priority counts only within its key, since any client can choose the highest.
+    A priority counts only within its key, since any client can choose the lowest.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import hashlib
 import math
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from cachetools import TTLCache
@@ -27,6 +27,8 @@ _MAX_REMEMBERED = 1024
 _MIN_TRIES = 3  # with fewer, a single crash would make a suspect of every request that it hit
 _MAX_CRASHES_PER_TRY = 4  # this ends a request that crashes engines at a new point each time
 _SAME_OUTAGE_S = 2  # when several workers die together, a request may be on each of them in turn
+_AT_ONCE_S = 1
+_DURATION_TOLERANCE = 0.1
 _LOST_OUTPUTS = 1  # an engine that crashes may or may not have delivered its last step
 
 
@@ -40,9 +42,18 @@ class CrashHistory:
     in_a_row: int = 0
     """The number of consecutive crashes at the same point."""
     while_isolated: int = 0
-    """How many of those came after the sequence had been started alone."""
+    """How many of those came at the very same point, after it had been started alone."""
     last_outputs: int = 0
-    """The number of outputs in the attempt that crashed last."""
+    last_duration_s: float = 0
+    """The outputs and the duration of the attempt that crashed last."""
+
+
+class CrashedAttempt(NamedTuple):
+    """How far a sequence had come on the worker that crashed."""
+
+    num_outputs: int
+    duration_s: float
+    isolation: IsolationState
 
 
 class PoisonRequestDetector:
@@ -65,15 +76,15 @@ class PoisonRequestDetector:
         return history.in_a_row >= max(_MIN_TRIES, self._max_tries) - 1
 
     def record_crash(
-        self, history: CrashHistory, request: Request, num_outputs: int, state: IsolationState
+        self, history: CrashHistory, request: Request, attempt: CrashedAttempt
     ) -> CrashVerdict:
-        """Record that the worker crashed `num_outputs` into an attempt, and decide what follows."""
+        """Record that the worker crashed during an attempt, and decide what follows."""
         now = time.monotonic()
         if now - history.counted_at >= _SAME_OUTAGE_S or self._max_tries < _MIN_TRIES:
             history.total, history.counted_at = history.total + 1, now
-        if state == "waiting":  # the engine has crashed without it, which clears it
+        if attempt.isolation == "waiting":  # the engine has crashed without it, which clears it
             history.in_a_row = history.while_isolated = 0
-        elif _count_crash(history, num_outputs, state == "isolated"):
+        elif _count_crash(history, attempt):
             self._known_poison[_hash_request(request)] = None
             return "poison"
         max_crashes = self._max_tries
@@ -82,15 +93,23 @@ class PoisonRequestDetector:
         return "retry" if history.total < max_crashes else "out_of_attempts"
 
 
-def _count_crash(history: CrashHistory, num_outputs: int, was_isolated: bool) -> bool:
+def _count_crash(history: CrashHistory, attempt: CrashedAttempt) -> bool:
     """Add a crash to `history`, and return whether the sequence is now known to be its cause."""
+    num_outputs, duration_s, isolation = attempt
     is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
-    # Unless the sequence never gets anywhere, one crash beside it can be chance.
-    is_stuck = not num_outputs and history.last_outputs <= _LOST_OUTPUTS
+    if num_outputs:  # other sequences have started by now, and equal counts can be chance
+        is_same_point, needed = num_outputs == history.last_outputs, 3
+    elif duration_s < _AT_ONCE_S:
+        is_same_point, needed = history.last_outputs <= _LOST_OUTPUTS, 1
+    else:  # in a long prefill, only the time shows how far the sequence had come
+        tolerance = _DURATION_TOLERANCE
+        is_same_point = math.isclose(duration_s, history.last_duration_s, rel_tol=tolerance)
+        needed = 1
+    is_evidence = is_same_point and isolation == "isolated"
     history.in_a_row = history.in_a_row + 1 if is_repeat else 1
-    history.while_isolated = history.while_isolated + was_isolated if is_repeat else 0
-    history.last_outputs = num_outputs
-    return was_isolated and history.while_isolated >= (1 if is_stuck else 2)
+    history.while_isolated = history.while_isolated + is_evidence if is_repeat else 0
+    history.last_outputs, history.last_duration_s = num_outputs, duration_s
+    return is_evidence and history.while_isolated >= needed
 
 
 def _hash_request(request: Request) -> bytes:

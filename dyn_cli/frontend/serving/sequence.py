@@ -1,5 +1,6 @@
 """One sequence's outputs, and whether the sequence can continue on another worker."""
 
+import time
 from array import array
 from typing import Protocol
 
@@ -119,7 +120,7 @@ class SequenceState:
 
     def on_isolation_changed(self, state: IsolationState) -> None:
         assert self.attempt
-        self.attempt.isolation = state
+        self.attempt.isolation, self.attempt.started_at = state, time.monotonic()
 
     def on_output(self, output: SequenceOutput) -> None:
         """Pass one output to the owner. This runs for every token, so keep it short."""

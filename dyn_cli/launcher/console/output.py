@@ -12,7 +12,7 @@ from itertools import islice
 from typing import TextIO
 
 _MAX_BUFFERED_BYTES = 4 * 2**20
-_CHUNKS_PER_WRITE = 64
+_CHUNKS_PER_WRITE = 8
 _EXIT_WAIT_S = 2
 
 

@@ -1,8 +1,10 @@
-"""A pool of helper processes that compile grammars with one library."""
+"""The worker's side of the helper process that compiles grammars with one library."""
 
 import asyncio
 import os
 import sys
+from contextlib import suppress
+from itertools import count
 
 from dyn_cli.core.errors import (
     ConfigError,
@@ -16,12 +18,9 @@ from dyn_cli.core.tasks import TaskSet
 from dyn_cli.ipc.control import HelperReady
 from dyn_cli.ipc.helper import HelperReply
 from dyn_cli.process.child import ChildProcess, ChildSpec
-from dyn_cli.worker.jobs import GrammarCompilerJob
+from dyn_cli.worker.jobs import GrammarCompilerJob, GrammarTask
 
-_MAX_PROCESSES = 4
-# Starting a process takes longer than most compilations. So a rule waits this long for a busy
-# process before the pool starts another one.
-_WAIT_FOR_BUSY_PROCESS_S = 0.5
+_MAX_COMPILATIONS = 8
 _START_TIMEOUT_S = 300
 
 
@@ -30,80 +29,53 @@ class GrammarTimeout(InvalidRequest):
 
 
 class GrammarCompilerPool:
-    """Starts compiler processes on demand, up to four at once, and keeps one when it is idle."""
+    """Compiles up to eight rules at once, each in a fork of one process that starts on demand."""
 
     def __init__(self, job: GrammarCompilerJob, timeout_s: float, tasks: TaskSet) -> None:
         self._job = job
         self._timeout_s = timeout_s
         self._tasks = tasks
-        self._idle: list[ChildProcess] = []
-        self._starting: asyncio.Task[DynError | None] | None = None
-        self._slots = asyncio.Semaphore(_MAX_PROCESSES)
-        self._dispatch_lock = asyncio.Lock()
+        self._starting: asyncio.Task[ChildProcess | DynError] | None = None
+        self._slots = asyncio.Semaphore(_MAX_COMPILATIONS)
+        self._task_ids = count()
+        self._replies: dict[int, asyncio.Future[HelperReply]] = {}
 
     async def compile(self, rule: GrammarRule) -> str:
         """Return the rule as source in the library's syntax, having checked that it compiles.
 
         The message of an `InvalidRequest` is only the reason, for the caller to put in a sentence.
+        Cancelling this ends the compilation.
         """
         async with self._slots:
-            compilation = None
+            child, task_id = await self._get_process(), next(self._task_ids)
+            future = self._replies[task_id] = asyncio.get_running_loop().create_future()
+            child.send(GrammarTask(task_id, rule))
             try:
-                async with self._dispatch_lock:
-                    child = await self._acquire_process()
-                    compilation = self._tasks.start(self._compile_in(child, rule))
-                    await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
-                result = await asyncio.shield(compilation)
-            except asyncio.CancelledError:
-                # Nobody wants the result. The process is worth keeping only if it is free soon.
-                if compilation:
-                    await asyncio.wait([compilation], timeout=_WAIT_FOR_BUSY_PROCESS_S)
-                    if not compilation.done():
-                        child.kill()
-                        self._start_process_if_none()
-                raise
-            if isinstance(result, DynError):
-                raise result
-            return result
+                reply = await asyncio.wait_for(future, self._timeout_s)
+            except TimeoutError:
+                raise GrammarTimeout(
+                    f"it took over {self._timeout_s:g} s to compile, which is the limit set by "
+                    "--dyn-grammar-timeout"
+                ) from None
+            finally:
+                if self._replies.pop(task_id, None):
+                    child.send(GrammarTask(task_id, None))
+        if reply.failure:
+            raise reply.failure.to_error()
+        return reply.text
 
-    async def _compile_in(self, child: ChildProcess, rule: GrammarRule) -> str | DynError:
-        child.send(rule)
-        try:
-            reply = await asyncio.wait_for(child.expect(HelperReply), self._timeout_s)
-        except TimeoutError:
-            child.kill()
-            return GrammarTimeout(
-                f"it took over {self._timeout_s:g} s to compile, which is the limit set by "
-                "--dyn-grammar-timeout"
-            )
-        except DynError:
-            return InvalidRequest("it crashed the compiler, or took too much memory")
-        if self._idle:
-            child.kill()
-        else:
-            self._idle.append(child)
-        return reply.failure.to_error() if reply.failure else reply.text
-
-    async def _acquire_process(self) -> ChildProcess:
-        """Return an idle process that is still alive, or wait for a new one."""
-        while True:
-            while self._idle:
-                child = self._idle.pop()
-                if child.status is None:
-                    return child
-            self._start_process_if_none()
-            assert self._starting
-            # The start is shielded, so that the process serves the next rule if this is dropped.
-            error = await asyncio.shield(self._starting)
-            if error:
-                raise error
-
-    def _start_process_if_none(self) -> None:
-        if not self._idle and (self._starting is None or self._starting.done()):
+    async def _get_process(self) -> ChildProcess:
+        """Return the helper process, after starting one if there is none."""
+        if self._starting is None:
             self._starting = self._tasks.start(self._start_process())
+        # The start is shielded, so that the process serves the next rule if this one is dropped.
+        result = await asyncio.shield(self._starting)
+        if isinstance(result, DynError):
+            self._starting = None
+            raise type(result)(str(result))
+        return result
 
-    async def _start_process(self) -> DynError | None:
-        """Add a process to the idle ones, or return the reason why that failed."""
+    async def _start_process(self) -> ChildProcess | DynError:
         spec = ChildSpec(
             name=f"{self._job.backend}'s compiler",
             python=sys.executable,
@@ -124,5 +96,18 @@ class GrammarCompilerPool:
         except (LaunchError, TimeoutError):
             child.kill()
             return ServiceUnavailable(f"{child.name} did not start.{child.format_last_lines()}")
-        self._idle.append(child)
-        return None
+        self._tasks.start(self._deliver_replies(child))
+        return child
+
+    async def _deliver_replies(self, child: ChildProcess) -> None:
+        """Resolve each compilation, and fail the open ones once the process has died."""
+        with suppress(DynError):
+            while True:
+                reply = await child.expect(HelperReply)
+                future = self._replies.pop(reply.task_id, None)
+                if future and not future.done():
+                    future.set_result(reply)
+        self._starting = None
+        for future in self._replies.values():
+            if not future.done():
+                future.set_exception(ServiceUnavailable(f"{child.name} died. Retry the request."))

@@ -152,7 +152,7 @@ def test_idle_connections_make_room_and_busy_ones_do_not(card):
     with InProcessServer(card, "--dyn-max-connections", 4, engine_flags=()) as server:
         server.http.close()
         with ExitStack() as stack:
-            idle = [stack.enter_context(connect(server)) for _ in range(12)]
+            idle = [stack.enter_context(connect(server)) for _ in range(70)]
             assert httpx.get(f"{server.url}/live", trust_env=False).is_success
             with suppress(ConnectionResetError):
                 assert idle[0].recv(1) == b""
@@ -161,7 +161,13 @@ def test_idle_connections_make_room_and_busy_ones_do_not(card):
                 body = json.dumps(ENDLESS | {"stream": True}).encode()
                 busy.sendall(encode_head(len(body)) + body)
                 assert busy.recv(12) == b"HTTP/1.1 200"
-            assert b"--dyn-max-connections" in stack.enter_context(connect(server)).recv(1000)
+            with httpx.Client(base_url=server.url, trust_env=False) as http:
+                response = http.post("/tokenize", json={"prompt": "a" * 100_000})
+                assert (response.status_code, "--dyn-max-connections" in response.text) == (
+                    429,
+                    True,
+                )
+                assert http.get("/live").is_success
 
 
 @pytest.mark.slow
@@ -181,7 +187,7 @@ class TestGrammars:
             assert server.complete("b", max_tokens=500, ignore_eos=True).is_success
             assert server.total("output_tokens") - before < 500 + 100
 
-    def test_grammars_that_nobody_waits_for_are_not_compiled(self, server):
+    def test_a_small_grammar_waits_neither_for_a_few_slow_ones_nor_for_abandoned_ones(self, server):
         def build_slow(n):
             strings = {"type": "string", "minLength": 5000 + n, "maxLength": 9000}
             schema = {"type": "object", "properties": {f"k{k}": strings for k in range(50)}}
@@ -192,8 +198,14 @@ class TestGrammars:
                 fields = {"prompt": "a", "structured_outputs": build_slow(n)}
                 stack.enter_context(server.unread_request("/v1/completions", **fields))
             wait_until(lambda: server.total("active_requests") == 16)
-        choice = {"choice": ["yes"], "backend": "xgrammar"}
-        assert server.complete("a", structured_outputs=choice).json()["choices"][0]["text"] == "yes"
+        server.wait_until_idle()
+        with server.unread_request("/v1/completions", **fields):
+            wait_until(lambda: server.total("active_requests") == 1)
+            choice = {"choice": ["yes"], "backend": "xgrammar"}
+            assert (
+                server.complete("a", structured_outputs=choice).json()["choices"][0]["text"]
+                == "yes"
+            )
 
     @pytest.mark.parametrize("grammar", ['root ::= "a" root', 'root ::= [xy] b\nb ::= "a" b'])
     def test_a_grammar_that_forces_endless_text_is_the_clients_error(self, server, grammar):
