@@ -227,8 +227,8 @@ _FAULT_TOLERANCE = (
                 "restart."),
     Option("dyn-max-tries", "N", IntRange(1), 3,
            scope="server", commands=_SERVE | _FRONTEND,
-           help="Fail a request when this many workers have died at the same point of it. A "
-                "request is retried when its worker dies. Below 3, every death counts."),
+           help="Retry a request when its worker dies, and from this attempt on, test whether the "
+                "request is the cause. Below 3, fail a request after this many deaths instead."),
     Option("dyn-max-restarts", "N", IntRange(0), 5,
            scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
            help="Restart a crashed worker or frontend at most this many times in a row, and then "

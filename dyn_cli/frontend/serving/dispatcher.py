@@ -283,6 +283,8 @@ class RequestDispatcher:
         work.attempt = WorkerAttempt(
             worker, stream_id, reservation, shares_prefill, counters, time.monotonic()
         )
+        if self.poison_detector.is_suspect(work.crash_history):
+            work.attempt.isolation = "waiting"  # until the worker says otherwise, it may be dead
 
 
 def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> list[RouteTarget]:

@@ -41,8 +41,8 @@ class CrashHistory:
     """The time of the last crash that `total` counts."""
     in_a_row: int = 0
     """The number of consecutive crashes at the same point."""
-    while_isolated: int = 0
-    """How many of those came at the very same point, after it had been started alone."""
+    while_suspect: int = 0
+    """How many of those came at the very same point, when it was already a suspect."""
     last_outputs: int = 0
     last_duration_s: float = 0
     """The outputs and the duration of the attempt that crashed last."""
@@ -83,8 +83,8 @@ class PoisonRequestDetector:
         if now - history.counted_at >= _SAME_OUTAGE_S or self._max_tries < _MIN_TRIES:
             history.total, history.counted_at = history.total + 1, now
         if attempt.isolation == "waiting":  # the engine has crashed without it, which clears it
-            history.in_a_row = history.while_isolated = 0
-        elif _count_crash(history, attempt):
+            history.in_a_row = history.while_suspect = 0
+        elif _count_crash(history, attempt, is_suspect=self.is_suspect(history)):
             self._known_poison[_hash_request(request)] = None
             return "poison"
         max_crashes = self._max_tries
@@ -93,23 +93,23 @@ class PoisonRequestDetector:
         return "retry" if history.total < max_crashes else "out_of_attempts"
 
 
-def _count_crash(history: CrashHistory, attempt: CrashedAttempt) -> bool:
+def _count_crash(history: CrashHistory, attempt: CrashedAttempt, *, is_suspect: bool) -> bool:
     """Add a crash to `history`, and return whether the sequence is now known to be its cause."""
     num_outputs, duration_s, isolation = attempt
     is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
     if num_outputs:  # other sequences have started by now, and equal counts can be chance
         is_same_point, needed = num_outputs == history.last_outputs, 3
     elif duration_s < _AT_ONCE_S:
-        is_same_point, needed = history.last_outputs <= _LOST_OUTPUTS, 1
+        is_same_point, needed = history.last_outputs <= _LOST_OUTPUTS, 2
     else:  # in a long prefill, only the time shows how far the sequence had come
         tolerance = _DURATION_TOLERANCE
         is_same_point = math.isclose(duration_s, history.last_duration_s, rel_tol=tolerance)
         needed = 1
-    is_evidence = is_same_point and isolation == "isolated"
+    is_evidence = is_same_point and is_suspect
     history.in_a_row = history.in_a_row + 1 if is_repeat else 1
-    history.while_isolated = history.while_isolated + is_evidence if is_repeat else 0
+    history.while_suspect = history.while_suspect + is_evidence if is_repeat else 0
     history.last_outputs, history.last_duration_s = num_outputs, duration_s
-    return is_evidence and history.while_isolated >= needed
+    return is_evidence and isolation == "isolated" and history.while_suspect >= needed
 
 
 def _hash_request(request: Request) -> bytes:

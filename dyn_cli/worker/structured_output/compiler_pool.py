@@ -48,7 +48,8 @@ class GrammarCompilerPool:
         """
         async with self._slots:
             child, task_id = await self._get_process(), next(self._task_ids)
-            future = self._replies[task_id] = asyncio.get_running_loop().create_future()
+            future: asyncio.Future[HelperReply] = asyncio.get_running_loop().create_future()
+            self._replies[task_id] = future
             child.send(GrammarTask(task_id, rule))
             try:
                 reply = await asyncio.wait_for(future, self._timeout_s)

@@ -135,7 +135,7 @@ class TestAnEngineThatCannotResume:
             for _ in range(2):
                 assert server.complete(CRASH_PROMPT).status_code == 500
             assert [len(join_text(events).split()) for events in others] == [150] * 3
-        assert server.workers()[0]["restarts"] == restarts + 3
+        assert server.workers()[0]["restarts"] == restarts + 4
 
     def test_an_engine_without_progress_is_replaced(self, server):
         with server.stream(**LONG) as events:

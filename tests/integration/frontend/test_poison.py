@@ -73,7 +73,7 @@ def send_together(server, engines, prompts):
 
 @pytest.mark.parametrize(
     ("should_crash", "max_crashes"),
-    [(lambda *_: True, 3), (lambda tokens, _: tokens == 100, 5), (lambda _, n: n == 150, 4)],
+    [(lambda *_: True, 4), (lambda tokens, _: tokens == 100, 5), (lambda _, n: n == 150, 5)],
     ids=["at once", "some time after each start", "at one token"],
 )
 def test_a_poison_request_fails_alone_and_is_then_rejected(card, should_crash, max_crashes):
