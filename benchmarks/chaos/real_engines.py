@@ -45,8 +45,10 @@ def run_on_engine(engine: RealEngine, faults: int) -> dict[str, Any]:
         expected = list(threads.map(lambda fields: _stream(server, fields), _REQUESTS))
         has_ended = threading.Event()
         injecting = threads.submit(_inject_faults, server, faults, has_ended)
-        actual = list(threads.map(lambda fields: _stream(server, fields), _REQUESTS))
-        has_ended.set()
+        try:
+            actual = list(threads.map(lambda fields: _stream(server, fields), _REQUESTS))
+        finally:
+            has_ended.set()
         injected, moves = injecting.result(), server.model()["moves"]
         server.wait_until_all_ready()
     pairs = zip(expected, actual, strict=True)

@@ -70,6 +70,8 @@ def is_running(process):
 def read_events(response):
     """Yield the JSON of each server-sent event, and "[DONE]" as a string."""
     for line in filter(None, response.iter_lines()):
+        if line == ": keep-alive":  # a real engine's restart can take that long
+            continue
         assert line.startswith("data: ")
         yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
 

@@ -67,10 +67,14 @@ def test_a_list_is_counted_before_its_items_are_read(server, route, name, flag):
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(server):
     large = {"max_tokens": 1, "user": "a" * 2 * MIB}
-    with connect(server) as upload:
-        upload.sendall(encode_head(30 * MIB) + b" " * 3 * MIB)
-        wait_until(lambda: "--dyn-max-request-memory" in server.chat(**large).text)
-        assert server.chat(max_tokens=1).is_success
+
+    def is_rejected_beside_an_upload():
+        with connect(server) as upload:
+            upload.sendall(encode_head(30 * MIB) + b" " * 3 * MIB)
+            assert server.chat(max_tokens=5).is_success
+            return "--dyn-max-request-memory" in server.chat(**large).text
+
+    wait_until(is_rejected_beside_an_upload)  # if the upload is slow, it is the one to be rejected
     wait_until(lambda: server.chat(**large).is_success)
 
 
