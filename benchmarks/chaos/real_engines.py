@@ -38,8 +38,9 @@ _TOKENS_BETWEEN_FAULTS = 40
 def run_on_engine(engine: RealEngine, faults: int) -> dict[str, Any]:
     """Stream greedy responses without faults and then through `faults`, and compare them."""
     flags = ("--chat-template", TOOL_TEMPLATE, "--dyn-crash-window", 0, "--dyn-drain-timeout", 0)
+    context_flag = "--max-model-len" if engine.name == "vllm" else "--context-length"
     with (
-        engine.serve(model_dir(weights=True), *flags, "--max-model-len", 1024) as server,
+        engine.serve(model_dir(weights=True), *flags, context_flag, 1024) as server,
         ThreadPoolExecutor(len(_REQUESTS) + 1) as threads,
     ):
         expected = list(threads.map(lambda fields: _stream(server, fields), _REQUESTS))
