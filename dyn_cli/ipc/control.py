@@ -84,6 +84,8 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     restarts: int = 0
     engine: EngineInfo | None = None
     """The engine's limits at its last start, so that requests can be validated while it is down."""
+    was_killed: bool = False
+    """Whether the worker's last process to exit got SIGKILL, which mostly comes from outside."""
 
 
 class StartAccepting(Struct, frozen=True, tag="Accept"):

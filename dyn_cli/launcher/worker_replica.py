@@ -1,6 +1,7 @@
 """Starting and stopping one worker, and announcing each change of its state."""
 
 import asyncio
+import signal
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -71,7 +72,8 @@ class WorkerReplica:
 
     def announce_exit(self, *, is_parked: bool) -> None:
         """Tell the frontends that the process has exited, and whether it will be restarted."""
-        self._announce(state="parked" if is_parked else "dead")
+        was_killed = self.child.status == -signal.SIGKILL
+        self._announce(state="parked" if is_parked else "dead", was_killed=was_killed)
 
     async def stop(self) -> None:
         """Let the worker's requests finish or migrate, and then kill it.

@@ -115,6 +115,7 @@ class ModelManager:
             model.is_abandoned = False
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
+        worker.was_killed = update.was_killed
         if update.state == "listening":
             worker.is_listed = True
             open_link = partial(connect, update.address, self._job.links)

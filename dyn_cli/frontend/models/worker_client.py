@@ -91,6 +91,8 @@ class WorkerClient:
         self.id = worker_id
         self.state: WorkerState = "starting"
         self.restarts = 0
+        self.was_killed = False
+        """Whether the last exit that the launcher has reported was by SIGKILL."""
         self.is_listed = True
         """False once the worker's registration has left etcd. The link is then not reopened."""
         self.pool = ""

@@ -168,7 +168,7 @@ class RequestDispatcher:
     def record_crash(self, work: Dispatchable, attempt: WorkerAttempt) -> RequestError | None:
         """Count a crash against `work`. Return the error to fail it with, or None to retry."""
         duration_s = time.monotonic() - attempt.started_at
-        crashed = CrashedAttempt(attempt.num_outputs, duration_s, attempt.isolation)
+        crashed = CrashedAttempt(attempt.worker, attempt.num_outputs, duration_s, attempt.isolation)
         verdict = self.poison_detector.record_crash(work.crash_history, work.request, crashed)
         if verdict == "retry":
             return None

@@ -18,6 +18,7 @@ from cachetools import TTLCache
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Request
+from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.ipc.link import IsolationState
 
 CrashVerdict = Literal["retry", "out_of_attempts", "poison"]
@@ -43,14 +44,16 @@ class CrashHistory:
     """The number of consecutive crashes at the same point."""
     while_suspect: int = 0
     """How many of those came at the very same point, when it was already a suspect."""
+    last_worker: WorkerClient | None = None
     last_outputs: int = 0
     last_duration_s: float = 0
-    """The outputs and the duration of the attempt that crashed last."""
+    """The worker, the outputs and the duration of the attempt that crashed last."""
 
 
 class CrashedAttempt(NamedTuple):
     """How far a sequence had come on the worker that crashed."""
 
+    worker: WorkerClient
     num_outputs: int
     duration_s: float
     isolation: IsolationState
@@ -95,7 +98,7 @@ class PoisonRequestDetector:
 
 def _count_crash(history: CrashHistory, attempt: CrashedAttempt, *, is_suspect: bool) -> bool:
     """Add a crash to `history`, and return whether the sequence is now known to be its cause."""
-    num_outputs, duration_s, isolation = attempt
+    worker, num_outputs, duration_s, isolation = attempt
     is_repeat = not num_outputs or abs(num_outputs - history.last_outputs) <= _LOST_OUTPUTS
     if num_outputs:  # other sequences have started by now, and equal counts can be chance
         is_same_point, needed = num_outputs == history.last_outputs, 3
@@ -105,6 +108,10 @@ def _count_crash(history: CrashHistory, attempt: CrashedAttempt, *, is_suspect: 
         tolerance = _DURATION_TOLERANCE
         is_same_point = math.isclose(duration_s, history.last_duration_s, rel_tol=tolerance)
         needed = 1
+    # How this crash ended the process is not known yet, but how the one before did is.
+    if history.last_worker and history.last_worker.was_killed:
+        needed += 1
+    history.last_worker = worker
     is_evidence = is_same_point and is_suspect
     history.in_a_row = history.in_a_row + 1 if is_repeat else 1
     history.while_suspect = history.while_suspect + is_evidence if is_repeat else 0
