@@ -83,12 +83,12 @@ class MessageChannel(Generic[Incoming, Outgoing]):
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InvalidFrame(f"a frame could not be read: {error}") from error
 
-    async def close(self) -> None:
-        """Close the connection, waiting up to a second for the peer to take the queued messages."""
+    async def close(self, timeout_s: float = 1) -> None:
+        """Close the connection, after giving the peer `timeout_s` to take the queued messages."""
         self._flush()
         self._writer.close()
         try:
-            await asyncio.wait_for(self._writer.wait_closed(), 1)
+            await asyncio.wait_for(self._writer.wait_closed(), timeout_s)
         except OSError:
             self._writer.transport.abort()
 

@@ -76,7 +76,7 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     pool: str
     address: str
     state: Literal["starting", "listening", "dead", "parked", "removed", "unlisted"]
-    """A `dead` worker will be restarted. A `parked` worker crashed too often, and will not be.
+    """A `dead` worker will be restarted. A `parked` one crashed too often to wait for.
 
     An `unlisted` worker has disappeared from etcd. That may be etcd's fault, so a frontend keeps
     using the worker until its link goes down.

@@ -27,6 +27,7 @@ from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.deployment import Deployment
 from dyn_cli.launcher.servers.base import ManagedServer
 
+_SLOW_CLIENT_TIMEOUT_S = 300
 _AdminChannel = MessageChannel[AdminRequest, AdminReply]
 
 
@@ -88,7 +89,9 @@ class AdminServer:
         else:
             client.send(AdminResult(self._describe()))
         finally:
-            await client.close()
+            # The result follows the forwarded log lines, which the command may be slow to print.
+            is_stopping = self.info.state == "stopping"
+            await client.close(1 if is_stopping else _SLOW_CLIENT_TIMEOUT_S)
 
     async def _run_change(
         self, client: _AdminChannel, change: Callable[[Deployment], Awaitable[None]]
