@@ -3,19 +3,19 @@
 The engine generates without the grammar, and the worker checks each token with a matcher that it
 has brought up to date. A model in the middle of a structure mostly keeps to it. Where it does not,
 the worker drops that token and has the engine sample the position again, among the allowed tokens.
-That gives each token the probability that it would have under the mask.
+For greedy decoding, that gives the same token as the mask would.
 """
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from itertools import count
 
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import EngineError, MigrationFailed
 from dyn_cli.core.request import EngineOutput, Request
+from dyn_cli.core.tasks import wait_all
 from dyn_cli.grammar.libraries import GrammarLibraries, accept_token, compute_token_mask
 from dyn_cli.grammar.protocol import GrammarMatcher
 from dyn_cli.worker.handles import EngineHandle
@@ -94,24 +94,27 @@ class SequenceResumer:
         """Generate one token that the grammar allows, and advance the matcher past it."""
         allowed = await asyncio.to_thread(self._list_allowed, attempt, matcher)
         sampling = replace(attempt.sampling, max_tokens=1, min_tokens=0, stop_token_ids=())
-        sampling, banned = replace(sampling, ignore_eos=True), {rejected: _BAN}
-        for num_bans in count(1):
-            is_listed = (
-                len(allowed) <= _MAX_LISTED_TOKENS
-                or num_bans > _MAX_BANS
-                or len(sampling.logit_bias) + num_bans > _MAX_LISTED_TOKENS
-            )
-            if is_listed:  # A vocabulary begins with its most common tokens.
-                limited = replace(sampling, allowed_token_ids=tuple(allowed[:_MAX_LISTED_TOKENS]))
-            else:
-                limited = replace(sampling, logit_bias=sampling.logit_bias | banned)
-            output = await self._generate_one(replace(attempt, sampling=limited.reseeded(num_bans)))
+        attempt = replace(attempt, sampling=replace(sampling, ignore_eos=True))
+        # Where most tokens are allowed, it is cheaper to ban the few that the model tries.
+        bias = sampling.logit_bias | {rejected: _BAN}
+        for _ in range(_MAX_BANS if len(allowed) > _MAX_LISTED_TOKENS else 0):
+            if len(bias) > _MAX_LISTED_TOKENS:
+                break
+            output = await self._generate_one(attempt, logit_bias=bias)
             if await asyncio.to_thread(self._accept_valid, matcher, output.token_ids):
                 return output
-            if is_listed:
-                break
-            banned[output.token_ids[0]] = _BAN
-        raise EngineError("The engine sampled a token that is not among allowed_token_ids.")
+            bias = bias | {output.token_ids[0]: _BAN}
+        if len(allowed) > _MAX_LISTED_TOKENS:  # Choose from each part, and then among those chosen.
+            starts = range(0, len(allowed), _MAX_LISTED_TOKENS)
+            parts = (tuple(allowed[start : start + _MAX_LISTED_TOKENS]) for start in starts)
+            chosen = await wait_all(
+                *(self._generate_one(attempt, allowed_token_ids=p) for p in parts)
+            )
+            allowed = [output.token_ids[0] for output in chosen]
+        output = await self._generate_one(attempt, allowed_token_ids=tuple(allowed))
+        if not await asyncio.to_thread(self._accept_valid, matcher, output.token_ids):
+            raise EngineError("The engine sampled a token that is not among allowed_token_ids.")
+        return output
 
     def _list_allowed(self, attempt: Request, matcher: GrammarMatcher) -> list[int]:
         """Return the tokens that both the grammar and the request's own settings allow next."""
@@ -124,7 +127,9 @@ class SequenceResumer:
             allowed -= {*sampling.stop_token_ids}
         return sorted(allowed or by_grammar)
 
-    async def _generate_one(self, request: Request) -> EngineOutput:
+    async def _generate_one(self, attempt: Request, **limits: object) -> EngineOutput:
+        """Generate a token with `limits` as sampling fields, and with a seed of their own."""
+        request = replace(attempt, sampling=replace(attempt.sampling, **limits).reseeded(limits))
         async with aclosing(self.engine.generate(request)) as outputs:
             results = [output async for output in outputs if output.token_ids]
         if not results:
