@@ -92,8 +92,8 @@ class CallListParser:
             result.has_closing_tag |= has_tag(closer_found)
             before_next = reader.mark()
             start = yield from self._match_next_call(markup, is_in_marked_list=is_marked_list)
-            if start and has_tag(closer_found) and not _has_own_markup(start.opener):
-                reader.rewind(before_next)  # It is a call only if it has a closing tag of its own.
+            if start and has_tag(closer_found) and not (yield from self._is_set_apart(start)):
+                reader.rewind(before_next)
                 break
         end, before_separator = compile_markup(markup.end), reader.mark()
         yield from accept_markup(reader, compile_markup(markup.separator or ""))
@@ -105,6 +105,21 @@ class CallListParser:
         has_last_tag = bool(tags) and tags[-1] in (*closer_found, *end_found)
         result.is_closed = has_last_tag or (yield from reader.is_at_end())
         return result
+
+    def _is_set_apart(self, start: CallStart) -> Scan[bool]:
+        """Return whether a call has an opening or a closing tag, which tells it from prose."""
+        if _has_own_markup(start.opener):
+            return True
+        after_opener = self.reader.mark()
+        call = ToolCallWriter(DeltaBuilder(), self.tools, has_marker=False)
+        try:
+            yield from self._scan_call(start, call)
+            closer = fill_name(start.opener.closer, call.name)
+            is_closed = has_tag((yield from skip_markup(self.reader, closer)))
+        except MalformedOutput:
+            is_closed = False
+        self.reader.rewind(after_opener)
+        return is_closed
 
     def _scan_call(self, start: CallStart, call: ToolCallWriter) -> Scan[None]:
         reader, opener = self.reader, start.opener
