@@ -3,6 +3,7 @@
 The worker attaches each token's bytes, because the frontend has no cheap way to look them up.
 """
 
+import asyncio
 from collections.abc import Sequence
 
 from dyn_cli.core.errors import EngineError
@@ -13,7 +14,7 @@ from dyn_cli.processing.tokenizer.token_bytes import TokenBytes
 _MIN_LOGPROB = -9999.0  # JSON has no -inf, and this is the value that OpenAI uses in its place.
 
 
-def build_output_logprobs(
+async def build_output_logprobs(
     request: Request,
     output: EngineOutput,
     used_tokens: int,
@@ -25,9 +26,24 @@ def build_output_logprobs(
 
     The first step also carries the prompt's logprobs, if the request asks for them.
     """
-    sampling = request.sampling
-    tokens = _normalize(output.logprobs, len(output.token_ids), sampling.logprobs)[:used_tokens]
-    prompt_top_count = sampling.prompt_logprobs if is_first_step else None
+    prompt_top_count = request.sampling.prompt_logprobs if is_first_step else None
+    if prompt_top_count is None:
+        return _build(request, output, used_tokens, token_bytes, None)
+    # A long prompt's logprobs would hold up the worker's other sequences.
+    return await asyncio.to_thread(
+        _build, request, output, used_tokens, token_bytes, prompt_top_count
+    )
+
+
+def _build(
+    request: Request,
+    output: EngineOutput,
+    used_tokens: int,
+    token_bytes: TokenBytes,
+    prompt_top_count: int | None,
+) -> OutputLogprobs:
+    top_count = request.sampling.logprobs
+    tokens = _normalize(output.logprobs, len(output.token_ids), top_count)[:used_tokens]
     prompt = _normalize(output.prompt_logprobs, len(request.token_ids) - 1, prompt_top_count)
     token_ids = {n for entry in (*tokens, *prompt) for n in (entry.token_id, *dict(entry.top))}
     if prompt_top_count is not None:  # The prompt's first token has no logprob, but is shown too.

@@ -101,7 +101,7 @@ class RequestRunner:
                     generated += used
                     speculation = output.speculation or speculation
                     if token_bytes:
-                        logprobs = build_output_logprobs(
+                        logprobs = await build_output_logprobs(
                             request, output, used, token_bytes, is_first_step=logprobs is None
                         )
                     cached = output.cached_tokens

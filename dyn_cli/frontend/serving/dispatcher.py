@@ -3,9 +3,7 @@
 The dispatcher never looks at a sequence's outputs. `SequenceState` handles those.
 """
 
-import asyncio
 import logging
-import math
 import secrets
 import time
 from collections import Counter
@@ -26,17 +24,13 @@ from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
 from dyn_cli.frontend.serving.admission import WaitQueue
-from dyn_cli.frontend.serving.fair_queue import FairQueue
+from dyn_cli.frontend.serving.holding import HoldingQueue
 from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
 from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
 from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
-
-_MAX_PREFILL_TOKENS = 2**15  # at least two steps' worth
-_RECALL_AGAIN_S = 0.6
-_RECHECK_INTERVAL_S = 0.1  # other frontends make room too, which only heartbeats show
 
 
 @dataclass(slots=True)
@@ -88,14 +82,9 @@ class RequestDispatcher:
         self.model = model
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
         """The sequences whose workers are all down."""
-        self.held: FairQueue[Dispatchable] = FairQueue()
+        self.held: HoldingQueue[Dispatchable] = HoldingQueue(model, self._place)
         """The new sequences that came while every rank was full."""
         self.poison_detector = PoisonRequestDetector(settings.max_tries)
-        self._next_check: asyncio.Handle | None = None
-        self._ready_workers: set[str] = set()
-        self._first_class: tuple[int, int] | None = None
-        """The API key and priority of the first request."""
-        self._max_prefill_tokens = math.inf
         self.migrations = Counter(crash=0, drain=0)
         self._max_attempts = settings.max_tries
 
@@ -105,27 +94,15 @@ class RequestDispatcher:
         `shared_route` is the route of another choice of the same prompt, which `work` follows so
         that the prompt is prefilled once.
         """
-        self._watch_for_competition(work)
-        try:
-            targets = filter_targets(self.model, work.pin, work.request.adapter)
-            if not targets:
-                self.waiting.add(work)
-                return
-            self.waiting.discard(work)
-            if (self.held or not self._has_room(targets)) and self._may_hold(work):
-                self._hold(work)
-            else:
-                route = shared_route or self._choose_route(work, targets)
-                self._start_attempt(work, route, shares_prefill=shared_route is not None)
-        except RequestError as error:
-            work.fail(error)
+        self.held.watch_for_competition(work)
+        self._place(work, shared_route, may_hold=self._may_hold(work))
 
     def recall(self, work: Dispatchable) -> bool:
         """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
         if not (self.has_ready_target(work) and self._may_hold(work)):
             return False
         self.release(work)
-        self._hold(work)
+        self.held.add(work)
         return True
 
     def confirm_prefill(self, work: Dispatchable, cached_tokens: int) -> None:
@@ -134,7 +111,7 @@ class RequestDispatcher:
         assert attempt
         assert route
         attempt.reservation.finish_prefill()
-        self._check_for_room()
+        self.held.check_for_room()
         attempt.counters.requests += 1
         attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
         if attempt.shares_prefill:
@@ -156,7 +133,7 @@ class RequestDispatcher:
         if attempt:
             attempt.reservation.release()
             attempt.worker.close_stream(attempt.stream_id, finished=finished)
-            self._check_for_room()
+            self.held.check_for_room()
 
     def has_ready_target(self, work: Dispatchable) -> bool:
         """Return whether some worker could start `work` now."""
@@ -189,20 +166,9 @@ class RequestDispatcher:
     def reschedule(self) -> None:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
         self._dispatch_waiting()
-        workers = self.model.workers.values()
-        ready = {worker.id for worker in workers if worker.state == "ready"}
-        has_new_worker, self._ready_workers = bool(ready - self._ready_workers), ready
-        for worker in workers:
-            worker.migrate_all()
-        if has_new_worker:
-            self._recall_queued()
-            # Again once the heartbeats are current, since several workers often join together.
-            asyncio.get_running_loop().call_later(_RECALL_AGAIN_S, self._recall_queued)
-        self._check_for_room()
-
-    def _recall_queued(self) -> None:
         for worker in self.model.workers.values():
-            worker.recall_queued()
+            worker.migrate_all()
+        self.held.on_workers_changed()
 
     def stop_waiting(self, reason: str) -> None:
         """Fail every sequence that has to wait, now or later, because no worker will come back."""
@@ -215,56 +181,26 @@ class RequestDispatcher:
         for work in sorted(self.waiting, key=lambda work: not is_suspect(work.crash_history)):
             self.dispatch(work)
 
-    def _watch_for_competition(self, work: Dispatchable) -> None:
-        """Keep the engines' prefill queues short, once requests differ in API key or priority.
-
-        Until then the order of arrival is the right one, and routing early hits the cache more.
-        """
-        request_class = work.context.api_key_index, work.request.sampling.priority
-        self._first_class = self._first_class or request_class
-        if request_class != self._first_class and self._max_prefill_tokens == math.inf:
-            self._max_prefill_tokens = _MAX_PREFILL_TOKENS
-            self._recall_queued()
-
-    def _has_room(self, targets: list[RouteTarget]) -> bool:
-        return self.model.router.has_room(targets, self._max_prefill_tokens)
+    def _place(
+        self, work: Dispatchable, shared_route: RouteCandidate | None = None, may_hold: bool = False
+    ) -> None:
+        try:
+            targets = filter_targets(self.model, work.pin, work.request.adapter)
+            if not targets:
+                self.waiting.add(work)
+                return
+            self.waiting.discard(work)
+            if may_hold and (self.held or not self.held.has_room(targets)):
+                self.held.add(work)
+            else:
+                route = shared_route or self._choose_route(work, targets)
+                self._start_attempt(work, route, shares_prefill=shared_route is not None)
+        except RequestError as error:
+            work.fail(error)
 
     def _may_hold(self, work: Dispatchable) -> bool:
         """Return whether `work` is new. A stream that is underway must not pause for new ones."""
         return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
-
-    def _hold(self, work: Dispatchable) -> None:
-        order = work.request.sampling.priority, work.context.arrived_at
-        self.held.add(work, work.context.api_key_index, order)
-        self._check_for_room()
-
-    def _check_for_room(self) -> None:
-        """Start held sequences soon. Not at once, since the caller may be changing the workers."""
-        if self.held:
-            if self._next_check:
-                self._next_check.cancel()
-            self._next_check = asyncio.get_running_loop().call_soon(self._start_held)
-
-    def _start_held(self) -> None:
-        workers = self.model.workers.values()
-        ranks = [
-            target for worker in workers if worker.state == "ready" for target in worker.targets
-        ]
-        while self.held and (not ranks or self._has_room(ranks)):
-            work = self.held.pop()
-            try:
-                targets = filter_targets(self.model, work.pin, work.request.adapter)
-                if targets:
-                    self._start_attempt(
-                        work, self._choose_route(work, targets), shares_prefill=False
-                    )
-                else:
-                    self.waiting.add(work)
-            except RequestError as error:
-                work.fail(error)
-        if self.held:
-            loop = asyncio.get_running_loop()
-            self._next_check = loop.call_later(_RECHECK_INTERVAL_S, self._check_for_room)
 
     def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
         return self.model.router.choose(targets, work.token_ids, compute_root_hash(work.request))

@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF012  (msgspec copies mutable defaults, and ruff misses inherited structs)
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, cast
 
 from msgspec import Meta, Struct
 
@@ -340,15 +340,15 @@ def _read_response_format(given: _ResponseFormat | None) -> RequestedFormat | No
 def _read_prompts(body: CompletionBody) -> list[Text | Prompt]:
     """Read `prompt`: a text, a list of token ids, or a list of texts and lists of token ids."""
     items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    token_ids = [item for item in items if isinstance(item, int)]
-    if not token_ids:
+    num_token_ids = sum(isinstance(item, int) for item in items)
+    if not num_token_ids:
         return [
             Prompt(item) if isinstance(item, list) else Text(str(item), body.add_special_tokens)
             for item in items
         ]
-    if len(token_ids) < len(items):
+    if num_token_ids < len(items):
         raise InvalidRequest("prompt mixes token ids with whole prompts.", "prompt")
-    return [Prompt(token_ids)]
+    return [Prompt(cast(list[int], items))]
 
 
 def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings) -> Chat:
