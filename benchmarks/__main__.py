@@ -14,6 +14,9 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
+    "agents": Benchmark(
+        "agents", "Compare frontends' CPU time for a coding agent's turns: dyn, Dynamo and vllm-rs."
+    ),
     "cache-hits": Benchmark(
         "cache_hits", "Compare the prefix cache hit rates of dyn's router and NVIDIA Dynamo's."
     ),

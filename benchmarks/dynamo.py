@@ -6,26 +6,29 @@ figure divided by Dynamo's, so below 1 is better for dyn.
 Dynamo's workers listen on every interface, so run this in a network namespace.
 """
 
+import argparse
 import statistics
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import uvloop
 
-from benchmarks.support.console import MIB, ROUNDS, build_parser
+from benchmarks.support.comparison import Figures, Run, compare, copy_model_for_fastokens
+from benchmarks.support.console import MIB, add_rounds_argument, build_parser
 from benchmarks.support.loads import estimate_words, measure_cpu, write_prose
 from benchmarks.support.servers import (
     SystemCommands,
     build_dyn_commands,
     build_dynamo_commands,
+    build_vllm_rs_commands,
     run_system,
 )
 from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.manage.address import ServerAddress
-from dyn_cli.processing.tokenizer.fast import adapt_for_fastokens
-from tests.support.models import copy_model, model_dir
+from tests.support.models import model_dir
 from tests.support.server import HELLO
 
 WORKERS = 2
@@ -41,8 +44,6 @@ PROMPT_LOADS = {
         f"-c 4 -n 80 --prefix-tokens {estimate_words(3900)} --prompt-tokens {estimate_words(100)}"
     ),
 }
-Figures = dict[str, float]
-"""One system's measurements in one round, by a label that ends with the unit."""
 
 
 async def time_first_tokens_ms(url: str, *, reconnect: bool) -> list[float]:
@@ -85,54 +86,35 @@ def measure_requests(commands: SystemCommands, bench_flags: str) -> Figures:
     return figures
 
 
-def print_comparison(rounds: list[dict[str, Figures]]) -> None:
-    """Print each figure's median for every system, and the median and range of its ratio."""
-    for label in rounds[0]["dyn"]:
-        ours = [systems["dyn"][label] for systems in rounds]
-        line = f"{label:46} dyn {statistics.median(ours):7.2f}"
-        for peer, figures in rounds[0].items():
-            if peer == "dyn" or label not in figures:
-                continue
-            theirs = [systems[peer][label] for systems in rounds]
-            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            line += f" | {peer} {statistics.median(theirs):7.2f}"
-            line += f" {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(line)
-
-
-def compare_with_dynamo(python: str, rounds: int, scratch_dir: Path) -> None:
-    model, prose = model_dir(), write_prose(scratch_dir)
-    # Dynamo's fastokens needs the same changes to tokenizer.json that dyn makes for its own.
-    adapted_model = copy_model(scratch_dir / "model")
-    tokenizer = adapted_model / "tokenizer.json"
-    tokenizer.write_text(adapt_for_fastokens(tokenizer.read_bytes()))
+def list_runs(args: argparse.Namespace, scratch_dir: Path) -> list[Run]:
+    model, adapted = model_dir(), copy_model_for_fastokens(scratch_dir / "model")
+    dyn = partial(build_dyn_commands, model, WORKERS)
+    dynamo = partial(build_dynamo_commands, args.python)
     instant, realistic = "--speedup-ratio 1000", "--speedup-ratio 0.5"
     runs = [
-        ("dyn", measure_streaming, build_dyn_commands(model, WORKERS, "--step-ms 14")),
-        ("Dynamo", measure_streaming, build_dynamo_commands(python, model, WORKERS, "", realistic)),
-        ("dyn", measure_requests, build_dyn_commands(model, WORKERS, "--step-ms 0")),
-        ("Dynamo", measure_requests, build_dynamo_commands(python, model, WORKERS, "", instant)),
+        ("dyn", measure_streaming, dyn("--step-ms 14")),
+        ("Dynamo", measure_streaming, dynamo(model, WORKERS, "", realistic)),
+        ("dyn", measure_requests, dyn("--step-ms 0")),
+        ("Dynamo", measure_requests, dynamo(model, WORKERS, "", instant)),
         (
             "Dynamo with fastokens",
             measure_requests,
-            build_dynamo_commands(python, adapted_model, WORKERS, "--tokenizer fastokens", instant),
+            dynamo(adapted, WORKERS, "--tokenizer fastokens", instant),
         ),
     ]
-    results = []
-    for number in range(rounds):
-        figures: dict[str, Figures] = {name: {} for name, _, _ in runs}
-        for name, measure, commands in reversed(runs) if number % 2 else runs:
-            figures[name] |= measure(commands, f"--text {prose}")
-        results.append(figures)
-    print_comparison(results)
+    if args.vllm_python:
+        vllm_rs = partial(build_vllm_rs_commands, args.vllm_python, adapted, WORKERS)
+        runs.append(("vllm-rs", measure_streaming, vllm_rs(15)))
+        runs.append(("vllm-rs", measure_requests, vllm_rs(0)))
+    flags = f"--text {write_prose(scratch_dir)}"
+    return [(name, partial(measure, commands, flags)) for name, measure, commands in runs]
 
 
 def main(argv: list[str]) -> None:
     parser = build_parser("dynamo", __doc__)
     parser.add_argument("python", help="a Python interpreter that has ai-dynamo")
-    parser.add_argument(
-        "--rounds", type=int, default=ROUNDS, help="runs behind each median (default: %(default)s)"
-    )
+    parser.add_argument("--vllm-python", help="also compare with vllm-rs, from this interpreter")
+    add_rounds_argument(parser)
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch_dir:
-        compare_with_dynamo(args.python, args.rounds, Path(scratch_dir))
+        compare(list_runs(args, Path(scratch_dir)), args.rounds)

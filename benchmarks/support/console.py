@@ -17,6 +17,12 @@ def build_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     )
 
 
+def add_rounds_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rounds", type=int, default=ROUNDS, help="runs behind each median (default: %(default)s)"
+    )
+
+
 def add_measurements_argument(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
     """Add the positional argument `measurements`, which is any of `names` and by default all."""
 

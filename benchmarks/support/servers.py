@@ -1,4 +1,4 @@
-"""Start the systems under test: dyn, NVIDIA Dynamo, or an engine's own server.
+"""Start the systems under test: dyn, NVIDIA Dynamo, vllm-rs, or an engine's own server.
 
 Dynamo's workers listen on every interface, so run a benchmark that starts them in a network
 namespace.
@@ -53,6 +53,23 @@ def build_dynamo_commands(
     ]
 
 
+def build_vllm_rs_commands(
+    vllm_python: str, model: Path, workers: int, step_ms: float
+) -> SystemCommands:
+    """Return the commands for vLLM's Rust frontend with simulated engine cores, serving `m`."""
+    (executable,) = Path(vllm_python).parents[1].glob("lib/*/site-packages/vllm/vllm-rs")
+    handshake_port = free_port()
+    flags = (
+        "--served-model-name m --host 127.0.0.1 --tool-call-parser hermes --disable-access-log "
+        f"--data-parallel-size {workers} --data-parallel-size-local 0 "
+        f"--data-parallel-address 127.0.0.1 --data-parallel-rpc-port {handshake_port}"
+    )
+    core = [vllm_python, str(Path(__file__).with_name("vllm_core.py")), str(model)]
+    cores = [[*core, *map(str, (handshake_port, n, workers, step_ms))] for n in range(workers)]
+    serve = [str(executable), "serve", str(model), *flags.split()]
+    return lambda port: [[*serve, "--port", str(port)], *cores]
+
+
 @dataclass(frozen=True)
 class RunningSystem:
     """A server that has started, with its processes."""
@@ -92,7 +109,7 @@ def run_system(
         while not _is_serving(http, model):
             if time.perf_counter() - started > START_TIMEOUT_S or roots[0].poll() is not None:
                 sys.exit(f"The server did not start: {' '.join(commands(port)[0])}")
-            time.sleep(0.03)
+            time.sleep(0.01)
         first_response_s = time.perf_counter() - started
         time.sleep(2)  # dyn and Dynamo both respond as soon as their first worker is ready
         frontends, workers = roots[:1], roots[1:]

@@ -61,13 +61,16 @@ def bench(
         typer.Option(
             metavar="NAME",
             autocompletion=_complete_workloads,
-            help="The kind of prompts: synthetic, shared-prefix, multi-turn or trace. If unset, "
-            "the other options decide.",
+            help="The kind of prompts: synthetic, shared-prefix, multi-turn, agent or trace. If "
+            "unset, the other options decide.",
         ),
     ] = None,
     prompt_tokens: Annotated[
         int | None,
-        make_int_option("The length in tokens of a conversation's first message. Default: 256."),
+        make_int_option(
+            "The length in tokens of a conversation's first message, or of the tool results in an "
+            "agent's first request. Default: 256, or 20000 for agent."
+        ),
     ] = None,
     max_tokens: Annotated[
         int | None, make_int_option("The length in tokens of each response. Default: 128.")
@@ -76,7 +79,7 @@ def bench(
         int | None,
         make_int_option(
             "The length in tokens of the system prompt that requests share. Default: 1024 for "
-            "shared-prefix, 0 for multi-turn.",
+            "shared-prefix, 0 for multi-turn, 2000 for agent.",
             minimum=0,
         ),
     ] = None,
@@ -85,11 +88,16 @@ def bench(
     ] = None,
     turns: Annotated[
         int | None,
-        make_int_option("The number of requests in each multi-turn conversation. Default: 4."),
+        make_int_option(
+            "The number of requests in each conversation. Default: 4, or 41 for agent."
+        ),
     ] = None,
     turn_tokens: Annotated[
         int | None,
-        make_int_option("The length in tokens of each follow-up message. Default: 64."),
+        make_int_option(
+            "The length in tokens of each follow-up message or tool result. Default: 64, or 640 "
+            "for agent."
+        ),
     ] = None,
     think_ms: Annotated[
         int | None,

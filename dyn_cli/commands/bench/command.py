@@ -15,14 +15,15 @@ import msgspec
 import uvloop
 from tqdm import tqdm
 
+from dyn_cli.commands.bench.agent import AgentWorkload
 from dyn_cli.commands.bench.client import StreamingClient
+from dyn_cli.commands.bench.conversation import BenchConversation
 from dyn_cli.commands.bench.load import LoadGenerator, schedule_poisson_arrivals
 from dyn_cli.commands.bench.response import TimedResponse
 from dyn_cli.commands.bench.results import BenchRecorder, format_table, save_chart
 from dyn_cli.commands.bench.thresholds import NO_FAILURES, MetricThreshold
 from dyn_cli.commands.bench.workloads import (
     COMMON_WORDS,
-    BenchConversation,
     SyntheticWorkload,
     TraceWorkload,
     Workload,
@@ -156,6 +157,8 @@ class _BenchRun:
 def _check_options(options: BenchOptions) -> None:
     if options.concurrency and options.requests_per_s is not None:
         raise ConfigError("--concurrency and --rate both set the load. Keep one.")
+    if options.use_completions and isinstance(options.workload, AgentWorkload):
+        raise ConfigError("The agent workload sends tools, which --completions cannot. Remove one.")
     has_speed = isinstance(options.workload, TraceWorkload) and options.workload.speed is not None
     if has_speed and (options.concurrency or options.requests_per_s):
         raise ConfigError(

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from dyn_cli.commands.bench.client import StreamingClient
+from dyn_cli.commands.bench.conversation import BenchConversation, Json
 from dyn_cli.commands.bench.response import TimedResponse
-from dyn_cli.commands.bench.workloads import BenchConversation
 from dyn_cli.core.tasks import task_group, wait_all
 
 _STREAMING_FIELDS = {"stream": True, "stream_options": {"include_usage": True}}
@@ -52,26 +52,26 @@ class LoadGenerator:
 
     async def _run_conversation(self, conversation: BenchConversation) -> None:
         """Send every turn, even after a failure, so that all runs send as many requests."""
-        messages = []
-        if conversation.system_prompt:
-            messages.append({"role": "system", "content": conversation.system_prompt})
-        for turn, text in enumerate(conversation.user_messages):
-            if turn > 0 and self.think_s:
+        messages = list(conversation.first_messages)
+        response = await self._send(conversation, messages)
+        for follow_up in conversation.follow_ups:
+            if self.think_s:
                 await asyncio.sleep(self.random.uniform(0, 2 * self.think_s))
-            messages.append({"role": "user", "content": text})
-            response = await self._send(messages, conversation.max_tokens)
-            self.on_response(response)
-            messages.append({"role": "assistant", "content": response.text})
+            messages += follow_up.build_messages(response.text)
+            response = await self._send(conversation, messages)
 
-    async def _send(self, messages: list[dict[str, str]], max_tokens: int) -> TimedResponse:
+    async def _send(self, conversation: BenchConversation, messages: list[Json]) -> TimedResponse:
         body: dict[str, Any]
         if self.use_completions:
             path, body = "/v1/completions", {"prompt": "\n".join(m["content"] for m in messages)}
         else:
             path, body = "/v1/chat/completions", {"messages": messages}
-        body |= {"max_tokens": max_tokens, **_STREAMING_FIELDS, **self.fields}
+            body["tools"] = conversation.tools or None
+        body |= {"max_tokens": conversation.max_tokens, **_STREAMING_FIELDS, **self.fields}
         body = {name: value for name, value in body.items() if value is not None}
-        return await self.client.post(path, msgspec.json.encode(body))
+        response = await self.client.post(path, msgspec.json.encode(body))
+        self.on_response(response)
+        return response
 
 
 def schedule_poisson_arrivals(
@@ -81,4 +81,4 @@ def schedule_poisson_arrivals(
     random, start_s = Random(seed), 0.0
     for conversation in conversations:
         yield replace(conversation, start_s=start_s)
-        start_s += random.expovariate(requests_per_s / len(conversation.user_messages))
+        start_s += random.expovariate(requests_per_s / (1 + len(conversation.follow_ups)))

@@ -7,6 +7,13 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from dyn_cli.commands.bench.agent import AgentWorkload
+from dyn_cli.commands.bench.conversation import (
+    BenchConversation,
+    FollowUp,
+    build_message,
+    generate_text,
+)
 from dyn_cli.commands.replay.trace import RequestTrace, read_trace
 from dyn_cli.core.errors import ConfigError
 
@@ -17,29 +24,19 @@ power hour game line end law car city name team idea body back face level door a
 change reason girl air force sea tree road fire light rain good new first last long great little old
 right big high small large next early young few bad same able make know take see come think look
 give use find tell ask seem feel try leave call""".split()  # noqa: SIM905
-_WORDS_PER_PHRASE = 12
 
 _LENGTH_DEFAULTS = {"requests": 100, "prompt_tokens": 256, "max_tokens": 128}
 _PREFIX_DEFAULTS = {"prefix_tokens": 1024, "prefix_groups": 1}
 _TURN_DEFAULTS = {"prefix_tokens": 0, "turns": 4, "turn_tokens": 64, "think_ms": 0}
+_AGENT_DEFAULTS = {"prompt_tokens": 20_000, "prefix_tokens": 2000, "turns": 41, "turn_tokens": 640}
 WORKLOAD_DEFAULTS: dict[str, Mapping[str, Any]] = {
     "synthetic": _LENGTH_DEFAULTS,
     "shared-prefix": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS,
     "multi-turn": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS | _TURN_DEFAULTS,
+    "agent": _LENGTH_DEFAULTS | _TURN_DEFAULTS | _AGENT_DEFAULTS,
     "trace": {"requests": None, "trace": None, "trace_block_size": 512, "speed": None},
 }
 """The options that each workload accepts, with their defaults."""
-
-
-@dataclass(frozen=True, slots=True)
-class BenchConversation:
-    """A series of requests, each of which repeats the messages and responses before it."""
-
-    user_messages: Sequence[str]
-    max_tokens: int
-    system_prompt: str = ""
-    start_s: float = 0
-    """The time from the start of the run at which an open-loop load sends the first request."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,13 +57,17 @@ class SyntheticWorkload:
         """Yield conversations that have `requests` requests in total."""
         random = Random(seed)
         system_prompts = [
-            _generate_text(words, self.prefix_tokens, random) for _ in range(self.prefix_groups)
+            generate_text(words, self.prefix_tokens, random) for _ in range(self.prefix_groups)
         ]
         for sent in range(0, self.requests, self.turns):
-            follow_ups = min(self.turns, self.requests - sent) - 1
-            lengths = [self.prompt_tokens] + [self.turn_tokens] * follow_ups
-            messages = [_generate_text(words, length, random) for length in lengths]
-            yield BenchConversation(messages, self.max_tokens, random.choice(system_prompts))
+            first = build_message("user", generate_text(words, self.prompt_tokens, random))
+            follow_ups = [
+                FollowUp(build_message("user", generate_text(words, self.turn_tokens, random)))
+                for _ in range(min(self.turns, self.requests - sent) - 1)
+            ]
+            system_prompt = random.choice(system_prompts)
+            system = [build_message("system", system_prompt)] if system_prompt else []
+            yield BenchConversation([*system, first], self.max_tokens, follow_ups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,12 +92,13 @@ class TraceWorkload:
             blocks = []
             for index, hash_id in enumerate(request.hash_ids):
                 length = min(block_size, request.input_length - index * block_size)
-                blocks.append(_generate_text(words, length, Random(f"{seed}/{hash_id}")))
+                blocks.append(generate_text(words, length, Random(f"{seed}/{hash_id}")))
             start_s = (request.timestamp - first_ms) / 1000 / (self.speed or 1)
-            yield BenchConversation([" ".join(blocks)], request.max_tokens, start_s=start_s)
+            message = build_message("user", " ".join(blocks))
+            yield BenchConversation([message], request.max_tokens, start_s=start_s)
 
 
-Workload = SyntheticWorkload | TraceWorkload
+Workload = SyntheticWorkload | AgentWorkload | TraceWorkload
 
 
 def select_workload(name: str | None, **options: float | Path | None) -> Workload:
@@ -118,6 +120,8 @@ def select_workload(name: str | None, **options: float | Path | None) -> Workloa
         raise ConfigError(f"--{flag} has no meaning for the {name} workload. Leave it out.")
 
     values: dict[str, Any] = {**WORKLOAD_DEFAULTS[name], **given}
+    if name == "agent":
+        return AgentWorkload(**values)
     if name != "trace":
         return SyntheticWorkload(name=name, **values)
     if values["trace"] is None:
@@ -126,16 +130,3 @@ def select_workload(name: str | None, **options: float | Path | None) -> Workloa
         raise ConfigError("--speed must be a number above 0.")
     trace = read_trace(values["trace"], values["trace_block_size"], limit=values["requests"])
     return TraceWorkload(trace, values["speed"])
-
-
-def _generate_text(words: Sequence[str], length: int, random: Random) -> str:
-    """Return `length` words of random text.
-
-    The text begins with independent words, so that no two texts share a prefix by chance. It goes
-    on with consecutive words, which keeps the phrases of a `--text` file intact.
-    """
-    chosen = random.choices(words, k=_WORDS_PER_PHRASE)
-    while len(chosen) < length:
-        start = random.randrange(len(words))
-        chosen += words[start : start + _WORDS_PER_PHRASE]
-    return " ".join(chosen[:length])
