@@ -7,23 +7,23 @@ The disk cache stores these hashes, so they must never change.
 """
 
 import struct
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Literal, NewType, cast
 
 from msgspec import Struct, msgpack
 
+from dyn_cli.core.packed import pack_tokens
+
 BlockHash = NewType("BlockHash", bytes)
 CacheTier = Literal["device", "host", "disk"]
 TIERS: tuple[CacheTier, ...] = ("device", "host", "disk")
 
 DIGEST_BYTES = 16
-_WORD_BYTES = array("I").itemsize
-_RUN_TOKENS = 256
-_CACHED_RUNS = 2048  # half a million tokens, in about 5 MiB
+_WORD_BYTES = pack_tokens().itemsize
 _EMPTY_HASHER = blake2b(digest_size=DIGEST_BYTES)
+_HashPacked = Callable[[bytes, int, BlockHash], list[BlockHash]]
 
 
 def root_hash(cache_salt: str | None = None, adapter: str | None = None) -> BlockHash:
@@ -34,15 +34,14 @@ def root_hash(cache_salt: str | None = None, adapter: str | None = None) -> Bloc
 
 def hash_blocks(token_ids: Sequence[int], block_size: int, parent: BlockHash) -> list[BlockHash]:
     """Return one hash for each full block of tokens. A partial last block has no hash."""
-    return _hash_packed(_pack_full_blocks(token_ids, block_size).tobytes(), block_size, parent)
+    return _hash_packed(_pack_full_blocks(token_ids, block_size), block_size, parent)
 
 
-def _pack_full_blocks(token_ids: Sequence[int], block_size: int) -> "array[int]":
+def _pack_full_blocks(token_ids: Sequence[int], block_size: int) -> bytes:
     """Return the tokens of all full blocks as 32-bit integers."""
-    words = array("I")
-    words.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
-    del words[len(words) - len(words) % block_size :]
-    return words
+    return memoryview(pack_tokens(token_ids))[
+        : len(token_ids) - len(token_ids) % block_size
+    ].tobytes()
 
 
 def _hash_packed(words: bytes, block_size: int, parent: BlockHash) -> list[BlockHash]:
@@ -56,17 +55,31 @@ def _hash_packed(words: bytes, block_size: int, parent: BlockHash) -> list[Block
     return cast("list[BlockHash]", hashes)
 
 
-_hash_packed_cached = lru_cache(_CACHED_RUNS)(_hash_packed)
+def _reuse_runs(hash_packed: _HashPacked, run_tokens: int, max_runs: int) -> _HashPacked:
+    """Return a version of `hash_packed` that remembers its results for full runs of tokens."""
+    hash_run = lru_cache(max_runs)(hash_packed)
+
+    def hash_in_runs(words: bytes, block_size: int, parent: BlockHash) -> list[BlockHash]:
+        step = max(1, run_tokens // block_size) * block_size * _WORD_BYTES
+        hashes: list[BlockHash] = []
+        for start in range(0, len(words), step):
+            run = words[start : start + step]
+            hashes += (hash_run if len(run) == step else hash_packed)(run, block_size, parent)
+            parent = hashes[-1]
+        return hashes
+
+    return hash_in_runs
+
+
+# Short runs cover shared system prompts and the ends of histories, in about 5 MiB. Long runs cover
+# four million tokens of histories with few lookups, in about 30 MiB.
+_hash_short_runs = _reuse_runs(_hash_packed, run_tokens=256, max_runs=2048)
+_hash_long_runs = _reuse_runs(_hash_short_runs, run_tokens=8192, max_runs=512)
 
 
 def hash_prompt(token_ids: Sequence[int], block_size: int, parent: BlockHash) -> list[BlockHash]:
     """Return the same hashes as `hash_blocks`, reusing those of recent prompts with this prefix."""
-    data, hashes = _pack_full_blocks(token_ids, block_size).tobytes(), list[BlockHash]()
-    step = max(1, _RUN_TOKENS // block_size) * block_size * _WORD_BYTES
-    for start in range(0, len(data), step):
-        hashes += _hash_packed_cached(data[start : start + step], block_size, parent)
-        parent = hashes[-1]
-    return hashes
+    return _hash_long_runs(_pack_full_blocks(token_ids, block_size), block_size, parent)
 
 
 class BlocksStored(Struct, frozen=True, tag="Stored", omit_defaults=True):

@@ -1,5 +1,6 @@
 """Checks a client's JSON, with errors that name the client's own fields."""
 
+import gc
 from typing import Any, TypeVar
 
 import msgspec
@@ -119,10 +120,8 @@ def exceeds_depth(container: object, max_depth: int) -> bool:
     """Return whether a list or dict is nested more than `max_depth` levels deep."""
     level: list[Any] = [container]
     for _ in range(max_depth):
-        groups = (c.values() if type(c) is dict else c for c in level)
-        # `isdisjoint` runs in C, so a long list of token ids never reaches the Python loop below.
-        nesting = (items for items in groups if not _CONTAINERS.isdisjoint(map(type, items)))
-        level = [item for items in nesting for item in items if type(item) in _CONTAINERS]
+        # The garbage collector's own traversal lists the items of all containers at once, in C.
+        level = [item for item in gc.get_referents(*level) if type(item) in _CONTAINERS]
         if not level:
             return False
     return True
@@ -130,10 +129,9 @@ def exceeds_depth(container: object, max_depth: int) -> bool:
 
 def check_integer_sizes(value: object, path: str) -> None:
     """Reject integers over 64 bits, which JSON allows and msgpack cannot send to a worker."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            check_integer_sizes(item, path)
-    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+    try:
+        msgspec.msgpack.encode(value)
+    except OverflowError:
         raise InvalidRequest(
             f"{path} has an integer of more than 64 bits. Send it as a string.", path
-        )
+        ) from None

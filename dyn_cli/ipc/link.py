@@ -7,12 +7,14 @@ version.
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import ErrorInfo, LinkError, RequestError
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.packed import pack_tokens
 from dyn_cli.core.request import Delta, Logprob, Request
 from dyn_cli.core.routing import TargetLoad
 from dyn_cli.ipc.control import ModelSpec
@@ -35,6 +37,15 @@ class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """The output that the frontend already has, if the sequence migrated from another worker."""
     is_suspect: bool = False
     """Whether the sequence may have crashed other workers, and must start apart from others."""
+    packed_prompt: bytes = b""
+    """The prompt as the bytes of `PackedTokens`, which replace `request.token_ids`."""
+
+    def unpack_prompt(self) -> "GenerateRequest":
+        """Return this message with the prompt in `request.token_ids`."""
+        if not self.packed_prompt:
+            return self
+        request = replace(self.request, token_ids=pack_tokens(self.packed_prompt).tolist())
+        return replace(self, request=request, packed_prompt=b"")
 
 
 class AbortRequest(Struct, frozen=True, tag="Abort"):
@@ -83,6 +94,8 @@ class WorkerHello(Struct, frozen=True, tag="Hello", kw_only=True):
     engine: EngineInfo
     cached: list[list[CacheEvent]]
     """The events that rebuild the current contents of the KV cache, one list for each rank."""
+    takes_packed_prompts: bool = False
+    """Whether the worker reads `GenerateRequest.packed_prompt`, which older releases do not."""
 
 
 class OutputLogprobs(Struct, frozen=True, array_like=True):

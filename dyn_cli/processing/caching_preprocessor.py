@@ -6,7 +6,8 @@ Only the frontend may import this module: it needs cachetools, which a worker ma
 import sys
 
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.packed import PackedTokens, pack_tokens
+from dyn_cli.core.processing import Chat, Text
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
 from dyn_cli.processing.prompt_size import check_estimate, may_be_too_long, split_into_chunks
 from dyn_cli.processing.tokenizer.fast import Encoder, load_fast_encoder
@@ -49,21 +50,21 @@ class CachingPreprocessor:
 
     def encode(
         self, source: Chat | Text, cache_salt: str | None = None, max_tokens: int = sys.maxsize
-    ) -> Prompt:
-        """Return the prompt, or raise `TextTooLong` early if it is far over `max_tokens`."""
+    ) -> PackedTokens:
+        """Return the prompt's ids, or raise `TextTooLong` early if it is far over `max_tokens`."""
         if isinstance(source, Text):  # Plain text has no messages to reuse.
             self._check_length(source.text, max_tokens)
-            return Prompt(self._encode(source.text, source.add_special_tokens))
-        return self._base.escaper.encode(
-            source, lambda chat: self._encode_chat(chat, cache_salt, max_tokens)
-        )
+            return pack_tokens(self._encode(source.text, source.add_special_tokens))
+        escaped = self._base.escaper.escape_chat(source)
+        token_ids = self._encode_chat(escaped, cache_salt, max_tokens)
+        return token_ids if escaped is source else self._base.escaper.delete_digits(token_ids)
 
-    def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> Prompt:
+    def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> PackedTokens:
         text = self._base.render(chat)
         self._check_length(text, max_tokens)
         if chat.add_special_tokens and self._adds_special_tokens:
-            return Prompt(self._encode(text, True))  # They must be added to the whole prompt.
-        return Prompt(self.cache.encode(text, cache_salt, lambda part: self._encode(part, False)))
+            return pack_tokens(self._encode(text, True))  # They must be added to the whole prompt.
+        return self.cache.encode(text, cache_salt, lambda part: self._encode(part, False))
 
     def _check_length(self, text: str, max_tokens: int) -> None:
         num_tokens = 0

@@ -3,7 +3,7 @@
 Two ideas keep a lookup fast with a million blocks and a thousand targets.
 
 A block's hash covers the whole prefix that ends with the block. The index is therefore a flat dict
-and needs no radix tree: a lookup reads one entry for each block of the prompt.
+and needs no radix tree: a lookup reads the entries of the prompt's blocks.
 
 A set of targets is an `int` used as a bit set. Each target has a *slot* number, and its *bit* is
 `1 << slot`. One `&` then intersects all targets at once. A target can reuse a block only if it also
@@ -18,7 +18,8 @@ is useless without block 1. The number of leading blocks that a target matches i
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 from itertools import accumulate, groupby, repeat, takewhile
 from operator import and_, or_
 
@@ -31,6 +32,8 @@ from dyn_cli.core.blocks import (
     CacheEvent,
     CacheTier,
 )
+
+_STRIDE = 32  # blocks
 
 TargetSet = int
 """A bit set of targets, by slot."""
@@ -135,17 +138,19 @@ class PrefixIndex:
         continue in host memory or on disk.
         """
         depths: dict[CacheTier, MatchDepths] = {}
-        faster_tiers: list[BlockOwners] = []
+        tiers: list[BlockOwners] = []
+
+        def look_up(blocks: Sequence[BlockHash]) -> Iterator[TargetSet]:
+            return reduce(partial(map, or_), [tier.look_up(blocks) for tier in tiers])
+
         for name, tier in self.tiers.items():
             if not tier:
                 continue
-            owners = tier.look_up(hashes)
-            for faster in faster_tiers:
-                owners = map(or_, owners, faster.look_up(hashes))
+            tiers.append(tier)
             if name == "device" and self.needs_checkpoints:
-                owners = self._cut_at_last_checkpoint(owners, hashes)
-            depths[name] = compute_depths(owners)
-            faster_tiers.append(tier)
+                depths[name] = compute_depths(self._cut_at_last_checkpoint(look_up(hashes), hashes))
+            else:
+                depths[name] = _search_depths(look_up, hashes)
         return depths
 
     def _cut_at_last_checkpoint(
@@ -164,13 +169,36 @@ def compute_depths(owners: Iterable[TargetSet]) -> MatchDepths:
     """Return how deep each target matches, given the owners of each block of a prompt in order.
 
     The loop over blocks runs inside itertools, and Python code runs only where the set changes.
-    That makes this exact walk as fast as a search that skips blocks.
     """
     depths, depth = [], 0
     for targets, run in groupby(takewhile(bool, accumulate(owners, and_))):
         depth += len(list(run))
         depths.append((targets, depth))
     return depths
+
+
+def _search_depths(
+    look_up: Callable[[Sequence[BlockHash]], Iterator[TargetSet]], hashes: Sequence[BlockHash]
+) -> MatchDepths:
+    """Do as `compute_depths` does, but skip each stride whose last block all the targets hold.
+
+    Caches evict a prefix from its end, so such a stride has no gap. If it did, the match would be
+    overstated, which costs a cache hit but never changes a response.
+    """
+    depths: dict[TargetSet, int] = {}
+    matching, start = -1, 0
+    while True:
+        owners = map(and_, look_up(hashes[start : start + _STRIDE]), repeat(matching))
+        for matching, depth in compute_depths(owners):
+            depths[matching] = start + depth
+        start += _STRIDE
+        if depths.get(matching) != start:
+            return list(depths.items())
+        for last_owners in look_up(hashes[start + _STRIDE - 1 :: _STRIDE]):
+            if matching & ~last_owners:
+                break
+            start += _STRIDE
+        depths[matching] = start
 
 
 def get_depth(slot: int, depths: MatchDepths) -> int:

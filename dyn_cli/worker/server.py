@@ -95,6 +95,7 @@ class LinkServer:
                 card=self._model.card,
                 engine=self._info,
                 cached=[mirror.snapshot() for mirror in self._mirrors],
+                takes_packed_prompts=True,
             )
         )
         self._link_tasks[link] = self._tasks.start(self._serve_link(link))

@@ -54,7 +54,7 @@ class LinkSession:
                 while True:
                     match await self._link.receive():
                         case GenerateRequest(stream_id) as message:
-                            task = tasks.create_task(self._run_sequence(message))
+                            task = tasks.create_task(self._run_sequence(message.unpack_prompt()))
                             self._tasks_by_stream[stream_id] = task
                         case AbortRequest(stream_id) if stream_id in self._tasks_by_stream:
                             self._tasks_by_stream.pop(stream_id).cancel()

@@ -15,7 +15,9 @@ _VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a
 
 def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     """Return the JSON object in `data` without its null fields, or raise a `RequestError`."""
-    _check_value_counts(data, limits.max_json_values)
+    # This count includes the brackets inside strings, which is enough to clear most bodies.
+    num_brackets = data.count(b"{") + data.count(b"[")
+    _check_value_counts(data, num_brackets, limits.max_json_values)
     try:
         body = msgspec.json.decode(data)
     except RecursionError:
@@ -25,15 +27,15 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     check_list_lengths(body, limits)
-    if exceeds_depth(body, limits.max_json_depth):
+    if num_brackets > limits.max_json_depth and exceeds_depth(body, limits.max_json_depth):
         raise _build_depth_error(limits)
     return drop_nulls(body)
 
 
-def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
+def _check_value_counts(data: bytes | bytearray, num_brackets: int, max_values: int) -> None:
     """Count first, because decoding holds the GIL and takes up to 25 times the size in memory."""
     max_containers = max(max_values // _VALUES_PER_CONTAINER, min(max_values, 2**12))
-    if len(data) <= max_containers:
+    if len(data) <= max_values and num_brackets <= max_containers:
         return
     num_values = num_containers = 0
     for markup in _iter_outside_strings(data):

@@ -10,7 +10,8 @@ import sys
 from typing import Protocol
 
 from dyn_cli.core.errors import DynError, EngineError, LaunchError, ServiceUnavailable
-from dyn_cli.core.processing import Chat, Prompt, Text
+from dyn_cli.core.packed import PackedPrompt
+from dyn_cli.core.processing import Chat, Text
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
 from dyn_cli.frontend.threads import HUGE_REQUEST_BYTES, run_by_size
 from dyn_cli.ipc.control import HelperPoolSpec, HelperReady
@@ -43,7 +44,7 @@ class AsyncPreprocessor(Protocol):
 
     async def encode(
         self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
-    ) -> Prompt:
+    ) -> PackedPrompt:
         """Render and tokenize `source`. Only calls with equal `salt` share cached tokens.
 
         This may raise `TextTooLong` instead, if the result would be far over `max_tokens`.
@@ -67,14 +68,15 @@ class InProcessPreprocessor:
 
     async def encode(
         self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
-    ) -> Prompt:
+    ) -> PackedPrompt:
         is_fast = self._preprocessor.is_fast
         if body_bytes <= (_MAX_INLINE_BYTES_FAST if is_fast else _MAX_INLINE_BYTES_SLOW):
-            return self._preprocessor.encode(source, salt, max_tokens)
+            return PackedPrompt(self._preprocessor.encode(source, salt, max_tokens))
         if body_bytes > HUGE_REQUEST_BYTES and may_be_too_long(body_bytes, max_tokens):
             # Rendering would make several copies of the text before that could be judged.
             await _check_input_length(self, source, body_bytes, max_tokens)
-        return await run_by_size(body_bytes, self._preprocessor.encode, source, salt, max_tokens)
+        encode = self._preprocessor.encode
+        return PackedPrompt(await run_by_size(body_bytes, encode, source, salt, max_tokens))
 
     async def decode(self, token_ids: list[int]) -> str:
         return await asyncio.to_thread(self._preprocessor.decode, token_ids)
@@ -102,14 +104,14 @@ class HelperPoolPreprocessor:
 
     async def encode(
         self, source: Chat | Text, body_bytes: int, salt: str | None, max_tokens: int = sys.maxsize
-    ) -> Prompt:
+    ) -> PackedPrompt:
         # The rendered text stays inside the helper, so this judges the text that goes into it. A
         # user's preprocessor may shorten a long prompt on purpose.
         if may_be_too_long(body_bytes, max_tokens) and self._spec.job.preprocessor.code != "user":
             await _check_input_length(self, source, body_bytes, max_tokens)
         prompt = (await self._call(source)).prompt
         assert prompt is not None
-        return prompt
+        return PackedPrompt.from_prompt(prompt)
 
     async def decode(self, token_ids: list[int]) -> str:
         return (await self._call(DecodeRequest(token_ids))).text

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import LinkError, ServiceUnavailable
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.request import Delta, Request
 from dyn_cli.core.routing import RouteTarget
 from dyn_cli.core.tasks import wait_first
@@ -106,6 +109,7 @@ class WorkerClient:
         self._router = router
         self._on_ready = on_ready
         self._link: _Link | None = None
+        self._takes_packed_prompts = False
         self._streams: dict[int, StreamListener] = {}
         self._stream_ids = count()
         self._drained = asyncio.Event()
@@ -118,6 +122,7 @@ class WorkerClient:
         self,
         listener: StreamListener,
         request: Request,
+        prompt_ids: PackedTokens,
         prefill_tokens: int,
         emitted: Delta | None = None,
         *,
@@ -130,7 +135,13 @@ class WorkerClient:
         """
         assert self._link is not None
         stream_id = next(self._stream_ids)
-        self._link.send(GenerateRequest(stream_id, request, prefill_tokens, emitted, is_suspect))
+        if self._takes_packed_prompts:
+            packed = prompt_ids.tobytes()
+        else:
+            request, packed = replace(request, token_ids=prompt_ids.tolist()), b""
+        self._link.send(
+            GenerateRequest(stream_id, request, prefill_tokens, emitted, is_suspect, packed)
+        )
         self._streams[stream_id] = listener
         return stream_id
 
@@ -202,7 +213,7 @@ class WorkerClient:
             log.info("The link to %s is up again.", self.id)
         self._has_logged_outage = False
         self._drained.clear()
-        engine = hello.engine
+        engine, self._takes_packed_prompts = hello.engine, hello.takes_packed_prompts
         self._link, self.pid, self.engine = link, hello.pid, engine
         self.targets = [RouteTarget(self.id, rank) for rank in range(engine.dp_size)]
         self.engine_load = [RankLoad()] * engine.dp_size

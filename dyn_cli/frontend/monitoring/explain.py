@@ -3,7 +3,7 @@
 from functools import partial
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
 from dyn_cli.core.request import Request
@@ -82,7 +82,8 @@ class RequestExplainer:
             raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")
         model = self._api.service.registry.find(request.model)
         sequences = await build_sequences(request, model, build_request_context(self._http))
-        return model, sequences[0][0], request.pin
+        first = sequences[0][0]
+        return model, replace(first.request, token_ids=first.prompt_ids.tolist()), request.pin
 
     def _explain_routing(self, request: TokenizedBody) -> Json:
         """Return the router's choice and every rank's score."""

@@ -19,6 +19,7 @@ from dyn_cli.core.errors import (
     RequestError,
     ServiceUnavailable,
 )
+from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.request import Request
 from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
@@ -26,7 +27,7 @@ from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
 from dyn_cli.frontend.serving.admission import WaitQueue
 from dyn_cli.frontend.serving.holding import HoldingQueue
 from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
-from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
+from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
 from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
 
@@ -54,6 +55,7 @@ class Dispatchable(Protocol):
     """Work that the dispatcher can place on a worker. The dispatcher sets `route` and `attempt`."""
 
     request: Request
+    prompt_ids: PackedTokens
     context: RequestContext
     pin: RoutingPin
     crash_history: CrashHistory
@@ -63,7 +65,7 @@ class Dispatchable(Protocol):
     """None while the work waits, and after it has ended."""
 
     @property
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> PackedTokens:
         """The tokens that the next worker has to prefill or find in its cache."""
 
     @property
@@ -146,7 +148,8 @@ class RequestDispatcher:
         """Count a crash against `work`. Return the error to fail it with, or None to retry."""
         duration_s = time.monotonic() - attempt.started_at
         crashed = CrashedAttempt(attempt.worker, attempt.num_outputs, duration_s, attempt.isolation)
-        verdict = self.poison_detector.record_crash(work.crash_history, work.request, crashed)
+        sequence = PreparedSequence(work.request, work.prompt_ids)
+        verdict = self.poison_detector.record_crash(work.crash_history, sequence, crashed)
         if verdict == "retry":
             return None
         cause = (

@@ -4,13 +4,15 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple, Protocol, Self
 
-from dyn_cli.core.request import Delta, Request
+from dyn_cli.core.packed import PackedTokens
+from dyn_cli.core.request import Delta, Sampling
 from dyn_cli.frontend.serving.admission import AdmissionTicket
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
 from dyn_cli.frontend.serving.held_output import ChoiceDelta, HeldOutput
-from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence, RequestContext
 from dyn_cli.frontend.serving.sequence import SequenceState
 from dyn_cli.ipc.link import SequenceOutput
 from dyn_cli.router.router import RouteCandidate
@@ -45,7 +47,7 @@ class Generation:
         self,
         request: GenerationRequest,
         context: RequestContext,
-        prompts: list[list[Request]],
+        prompts: list[list[PreparedSequence]],
         dispatcher: RequestDispatcher,
         ticket: AdmissionTicket,
         observer: GenerationObserver,
@@ -59,12 +61,11 @@ class Generation:
         self._ticket = ticket
         self._observer = observer
         self._call_ids: dict[tuple[int, int], str] = {}
-        engine_requests = (engine_request for group in prompts for engine_request in group)
         self._sequences = [
-            SequenceState(self, dispatcher, choice, engine_request, request.pin, context)
-            for choice, engine_request in enumerate(engine_requests)
+            SequenceState(self, dispatcher, choice, prepared, request.pin, context)
+            for choice, prepared in enumerate(chain.from_iterable(prompts))
         ]
-        self._prompt_tokens = sum(len(group[0].token_ids) for group in prompts)
+        self._prompt_tokens = sum(len(group[0].prompt_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
         self._completion_tokens = 0
         self._reasoning_tokens = [0] * len(self._sequences)
@@ -91,8 +92,11 @@ class Generation:
         cached, reasoning = sum(self._cached_tokens), sum(self._reasoning_tokens)
         return TokenUsage(self._prompt_tokens, cached, self._completion_tokens, reasoning)
 
-    def get_request(self, choice: int) -> Request:
-        return self._sequences[choice].request
+    def get_sampling(self, choice: int) -> Sampling:
+        return self._sequences[choice].request.sampling
+
+    def get_prompt_ids(self, choice: int) -> PackedTokens:
+        return self._sequences[choice].prompt_ids
 
     def get_call_id(self, choice: int, index: int) -> str:
         """Return a tool call's id. The frontend makes it, so that it survives a migration."""

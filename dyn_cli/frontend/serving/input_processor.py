@@ -1,4 +1,4 @@
-"""Turns a `GenerationRequest` into one tokenized and validated `Request` for each sequence."""
+"""Turns a `GenerationRequest` into one `PreparedSequence` for each choice."""
 
 import hashlib
 import sys
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong
 from dyn_cli.core.features import uses_feature
 from dyn_cli.core.grammar import StructuredOutputs
+from dyn_cli.core.packed import PackedPrompt, pack_tokens
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.held_output import MAX_LOGPROBS_PER_RESPONSE
 from dyn_cli.frontend.serving.limits import encode_with_limit
-from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence, RequestContext
 from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
 from dyn_cli.frontend.validation import FieldNames, convert_fields
 from dyn_cli.processing.chat.normalize import extract_text
@@ -31,14 +32,14 @@ _MAX_TOKENS_TO_TRUNCATE = 2**18
 
 async def build_sequences(
     request: GenerationRequest, model: ServedModel, context: RequestContext
-) -> list[list[Request]]:
+) -> list[list[PreparedSequence]]:
     """Return the `n` sequences of each prompt, or raise if the model cannot serve the request."""
     names, constraint = request.field_names, _select_constraint(request, model)
     backend_options = _encode_backend_options(request, model)
     adapter = _select_adapter(request, model)
     # Hash the salt: engines accept different characters, and some put it into file names.
     salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
-    groups: list[list[Request]] = []
+    groups: list[list[PreparedSequence]] = []
     num_logprobs = 0
     for source in request.sources:
         if isinstance(source, Chat) and source.tools:
@@ -50,7 +51,7 @@ async def build_sequences(
         first_choice, is_alone = len(groups) * request.n, request.num_sequences == 1
         first = Request(
             id=context.id if is_alone else f"{context.id}-{first_choice}",
-            token_ids=prompt.token_ids,
+            token_ids=[],
             sampling=sampling,
             decoding=_build_decoding(request, model, prompt),
             chat=_build_chat_context(source, model, prompt) if isinstance(source, Chat) else None,
@@ -61,7 +62,7 @@ async def build_sequences(
             thinking_token_budget=_resolve_thinking_budget(request, sampling),
         )
         _check_engines_support(first, model, names)
-        num_logprobs += request.n * _estimate_logprobs(first)
+        num_logprobs += request.n * _estimate_logprobs(sampling, len(prompt.token_ids))
         if num_logprobs > MAX_LOGPROBS_PER_RESPONSE:
             raise InvalidRequest(
                 f"This request asks for over {MAX_LOGPROBS_PER_RESPONSE} logprobs. Ask for fewer "
@@ -72,7 +73,7 @@ async def build_sequences(
         for n in range(1, request.n):
             choice_id = f"{context.id}-{first_choice + n}"
             group.append(replace(first, id=choice_id, sampling=sampling.reseeded(n)))
-        groups.append(group)
+        groups.append([PreparedSequence(choice, prompt.token_ids) for choice in group])
     return groups
 
 
@@ -123,16 +124,16 @@ async def _tokenize(
     model: ServedModel,
     body_bytes: int,
     salt: str | None,
-) -> Prompt:
+) -> PackedPrompt:
     truncates, truncation = model.spec.allow_auto_truncate, request.truncation
     if isinstance(source, Prompt):
-        prompt = source
+        prompt = PackedPrompt.from_prompt(source)
     else:
         limit = max(model.context_length, _MAX_TOKENS_TO_TRUNCATE if truncation else 0)
         limit = sys.maxsize if truncates else limit
         prompt = await encode_with_limit(model, source, limit, body_bytes, salt)
     if truncation:
-        added = []
+        added = pack_tokens()
         if not isinstance(source, Prompt) and source.add_special_tokens:
             added = (await model.preprocessor.encode(Text(""), 0, salt)).token_ids
         prompt = truncate_prompt(prompt, _resolve_truncation(truncation, request, model), added)
@@ -156,7 +157,9 @@ def _resolve_truncation(
     return replace(truncation, max_tokens=length)
 
 
-def _build_sampling(request: GenerationRequest, model: ServedModel, prompt: Prompt) -> Sampling:
+def _build_sampling(
+    request: GenerationRequest, model: ServedModel, prompt: PackedPrompt
+) -> Sampling:
     """Validate the client's sampling fields on top of the model's defaults."""
     card, names = model.card, request.field_names
     given = {**request.sampling, **prompt.sampling}
@@ -225,7 +228,9 @@ def _resolve_max_tokens(
     return min(asked, room)
 
 
-def _build_decoding(request: GenerationRequest, model: ServedModel, prompt: Prompt) -> Decoding:
+def _build_decoding(
+    request: GenerationRequest, model: ServedModel, prompt: PackedPrompt
+) -> Decoding:
     asked = request.stop_in_reasoning
     return replace(
         request.decoding,
@@ -234,7 +239,7 @@ def _build_decoding(request: GenerationRequest, model: ServedModel, prompt: Prom
     )
 
 
-def _build_chat_context(chat: Chat, model: ServedModel, prompt: Prompt) -> ChatContext:
+def _build_chat_context(chat: Chat, model: ServedModel, prompt: PackedPrompt) -> ChatContext:
     continues = extract_text(chat.messages[-1]["content"]) if chat.continue_final_message else None
     return ChatContext(
         tools=chat.tools + chat.deferred_tools,
@@ -272,11 +277,11 @@ def _check_top_logprobs(count: int, model: ServedModel, param: str) -> None:
         )
 
 
-def _estimate_logprobs(sequence: Request) -> int:
+def _estimate_logprobs(sampling: Sampling, prompt_tokens: int) -> int:
     """Estimate how many logprobs a sequence returns. `max_tokens` is often the whole context."""
-    sampling, total = sequence.sampling, 0
+    total = 0
     if sampling.prompt_logprobs is not None:
-        total += (sampling.prompt_logprobs + 1) * len(sequence.token_ids)
+        total += (sampling.prompt_logprobs + 1) * prompt_tokens
     if sampling.logprobs is not None:
         total += (sampling.logprobs + 1) * min(sampling.max_tokens, _TYPICAL_OUTPUT_TOKENS)
     return total

@@ -6,15 +6,16 @@ import msgspec
 
 from dyn_cli.config.limits import RequestLimits
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong, RequestTooLarge
-from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Request
+from dyn_cli.core.packed import PackedPrompt
+from dyn_cli.core.processing import Chat, Text
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.serving.request import GenerationRequest
+from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence
 from dyn_cli.frontend.validation import FieldNames, check_count
 from dyn_cli.processing.prompt_size import TextTooLong
 
 _MAX_EXPANSION = 4  # times --dyn-max-body-size
+_BYTES_PER_TOKEN = 3  # what a typical id takes in msgpack
 
 
 def check_counts(request: GenerationRequest, limits: RequestLimits) -> None:
@@ -35,13 +36,17 @@ def check_chat_counts(chat: Chat, limits: RequestLimits, names: FieldNames) -> N
     check_count(num_tools, limits.max_tools, "tools", "tools", "--dyn-max-tools")
 
 
-def check_expanded_size(prompts: Sequence[Sequence[Request]], limits: RequestLimits) -> None:
+def check_expanded_size(
+    prompts: Sequence[Sequence[PreparedSequence]], limits: RequestLimits
+) -> None:
     """Reject a request that is too large once each choice has its own prompt, stops and schema."""
     if len(prompts) == len(prompts[0]) == 1:
         return
     size, limit = 0, _MAX_EXPANSION * limits.max_body_size
     for sequences in prompts:
-        size += len(sequences) * len(msgspec.msgpack.encode(sequences[0]))
+        request, prompt_ids = sequences[0].request, sequences[0].prompt_ids
+        request_bytes = len(msgspec.msgpack.encode(request)) + _BYTES_PER_TOKEN * len(prompt_ids)
+        size += len(sequences) * request_bytes
         if size > limit:
             raise RequestTooLarge(
                 f"Copied once for each choice, this request is over {format_size(limit)} "
@@ -51,7 +56,7 @@ def check_expanded_size(prompts: Sequence[Sequence[Request]], limits: RequestLim
 
 async def encode_with_limit(
     model: ServedModel, source: Chat | Text, max_tokens: int, body_bytes: int, salt: str | None
-) -> Prompt:
+) -> PackedPrompt:
     """Tokenize `source`, but raise `PromptTooLong` early if it is far over `max_tokens`.
 
     The result may still exceed `max_tokens` by a small factor.

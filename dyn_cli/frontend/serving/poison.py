@@ -17,8 +17,8 @@ import msgspec
 from cachetools import TTLCache
 
 from dyn_cli.core.errors import EngineError
-from dyn_cli.core.request import Request
 from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.frontend.serving.request import PreparedSequence
 from dyn_cli.ipc.link import IsolationState
 
 CrashVerdict = Literal["retry", "out_of_attempts", "poison"]
@@ -66,9 +66,9 @@ class PoisonRequestDetector:
         self._max_tries = max_tries
         self._known_poison: TTLCache[bytes, None] = TTLCache(_MAX_REMEMBERED, _REMEMBER_S)
 
-    def admit(self, request: Request) -> CrashHistory:
+    def admit(self, sequence: PreparedSequence) -> CrashHistory:
         """Return the history that a new sequence starts with, or reject a known poison request."""
-        if self._known_poison and _hash_request(request) in self._known_poison:
+        if self._known_poison and _hash_request(sequence) in self._known_poison:
             raise EngineError(
                 "An identical request has just crashed several workers, so this one is rejected "
                 f"for {_REMEMBER_S // 60} minutes. See the server's log."
@@ -79,7 +79,7 @@ class PoisonRequestDetector:
         return history.in_a_row >= max(_MIN_TRIES, self._max_tries) - 1
 
     def record_crash(
-        self, history: CrashHistory, request: Request, attempt: CrashedAttempt
+        self, history: CrashHistory, sequence: PreparedSequence, attempt: CrashedAttempt
     ) -> CrashVerdict:
         """Record that the worker crashed during an attempt, and decide what follows."""
         now = time.monotonic()
@@ -88,7 +88,7 @@ class PoisonRequestDetector:
         if attempt.isolation == "waiting":  # the engine has crashed without it, which clears it
             history.in_a_row = history.while_suspect = 0
         elif _count_crash(history, attempt, is_suspect=self.is_suspect(history)):
-            self._known_poison[_hash_request(request)] = None
+            self._known_poison[_hash_request(sequence)] = None
             return "poison"
         max_crashes = self._max_tries
         if max_crashes >= _MIN_TRIES:
@@ -119,8 +119,9 @@ def _count_crash(history: CrashHistory, attempt: CrashedAttempt, *, is_suspect: 
     return is_evidence and isolation == "isolated" and history.while_suspect >= needed
 
 
-def _hash_request(request: Request) -> bytes:
+def _hash_request(sequence: PreparedSequence) -> bytes:
     """Hash the parts of a request that decide what the engine computes."""
-    inputs = request.token_ids, request.sampling, request.structured_outputs, request.adapter
+    request, prompt = sequence.request, sequence.prompt_ids.tobytes()
+    inputs = prompt, request.sampling, request.structured_outputs, request.adapter
     rest = request.cache_salt, request.backend_options
     return hashlib.blake2b(msgspec.msgpack.encode((inputs, rest)), digest_size=16).digest()

@@ -7,8 +7,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from dyn_cli.core.grammar import StructuredOutputs
+from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.processing import Chat, Prompt, Text
-from dyn_cli.core.request import Decoding
+from dyn_cli.core.request import Decoding, Request
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
@@ -57,6 +58,14 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     @property
     def num_sequences(self) -> int:
         return len(self.sources) * self.n
+
+
+class PreparedSequence(Struct, frozen=True):
+    """One choice of a request, tokenized and validated."""
+
+    request: Request
+    """The request for the worker, without its `token_ids`."""
+    prompt_ids: PackedTokens
 
 
 @dataclass(slots=True)

@@ -1,16 +1,16 @@
 """One sequence's outputs, and whether the sequence can continue on another worker."""
 
 import time
-from array import array
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import DynError, MigrationFailed, ServiceUnavailable
+from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.request import Delta, Request, ToolCallDelta, join_calls
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher, WorkerAttempt
-from dyn_cli.frontend.serving.request import RequestContext, RoutingPin
+from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
 from dyn_cli.ipc.link import IsolationState, SequenceOutput
 from dyn_cli.router.router import RouteCandidate
 
@@ -25,7 +25,7 @@ class EmittedOutput:
 
     def __init__(self) -> None:
         self.num_deltas = 0
-        self.token_ids = array("I")
+        self.token_ids = pack_tokens()
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[ToolCallDelta] = []
@@ -76,26 +76,26 @@ class SequenceState:
         owner: SequenceOwner,
         dispatcher: RequestDispatcher,
         choice: int,
-        request: Request,
+        prepared: PreparedSequence,
         pin: RoutingPin,
         context: RequestContext,
     ) -> None:
         self.context = context
         self.choice = choice
-        self.request = request
+        self.request, self.prompt_ids = prepared.request, prepared.prompt_ids
         self.pin = pin
         self.emitted = EmittedOutput()
-        self.crash_history = dispatcher.poison_detector.admit(request)
+        self.crash_history = dispatcher.poison_detector.admit(prepared)
         self.route: RouteCandidate | None = None
         self.attempt: WorkerAttempt | None = None
         self._owner = owner
         self._dispatcher = dispatcher
 
     @property
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> PackedTokens:
         """The prompt, followed by the tokens generated so far."""
         generated = self.emitted.token_ids
-        return self.request.token_ids + generated.tolist() if generated else self.request.token_ids
+        return self.prompt_ids + generated if generated else self.prompt_ids
 
     @property
     def has_output(self) -> bool:
@@ -104,7 +104,7 @@ class SequenceState:
     def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
         request = self.request
         assert worker.engine
-        room = worker.engine.context_length - len(request.token_ids)
+        room = worker.engine.context_length - len(self.prompt_ids)
         if room < request.sampling.max_tokens:
             # A reload has shortened the context since the request was validated.
             if room <= len(self.emitted.token_ids):
@@ -116,7 +116,9 @@ class SequenceState:
             request = replace(request, sampling=replace(request.sampling, priority=0))
         is_suspect = self._dispatcher.poison_detector.is_suspect(self.crash_history)
         emitted = self.emitted.join()
-        return worker.open_stream(self, request, prefill_tokens, emitted, is_suspect=is_suspect)
+        return worker.open_stream(
+            self, request, self.prompt_ids, prefill_tokens, emitted, is_suspect=is_suspect
+        )
 
     def on_isolation_changed(self, state: IsolationState) -> None:
         assert self.attempt
@@ -144,7 +146,7 @@ class SequenceState:
         dispatcher = self._dispatcher
         if not dispatcher.has_ready_target(self):
             return
-        max_length = len(self.request.token_ids) + self.request.sampling.max_tokens
+        max_length = len(self.prompt_ids) + self.request.sampling.max_tokens
         fits = max_length <= dispatcher.model.context_length
         if fits and (not self.emitted.num_deltas or self._can_resume_exactly()):
             dispatcher.release(self)

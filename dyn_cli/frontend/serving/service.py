@@ -78,7 +78,7 @@ class GenerationService:
                 f"The prompt has {num_tokens} tokens, and --max-tokenize-tokens is {limit}.",
                 names["prompt"],
             )
-        return prompt.token_ids
+        return prompt.token_ids.tolist()
 
     async def detokenize(self, model: ServedModel, token_ids: list[int], param: str) -> str:
         """Return the text of `token_ids`, which the client sent in the field `param`."""

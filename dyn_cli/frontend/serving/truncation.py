@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dyn_cli.core.processing import Prompt
+from dyn_cli.core.packed import PackedPrompt, PackedTokens, pack_tokens
 
 
 class PromptTruncation(Struct, frozen=True):
@@ -17,7 +17,9 @@ class PromptTruncation(Struct, frozen=True):
     """The end of the prompt that is dropped."""
 
 
-def truncate_prompt(prompt: Prompt, truncation: PromptTruncation, added: list[int]) -> Prompt:
+def truncate_prompt(
+    prompt: PackedPrompt, truncation: PromptTruncation, added: PackedTokens
+) -> PackedPrompt:
     """Cut a prompt to `truncation.max_tokens` tokens, which must be at least 1.
 
     `added` has the special tokens that the tokenizer put around the text, such as the
@@ -27,7 +29,7 @@ def truncate_prompt(prompt: Prompt, truncation: PromptTruncation, added: list[in
     if len(token_ids) <= length:
         return prompt
     if len(added) > length:
-        added = []
+        added = pack_tokens()
     num_leading = 0
     while num_leading < len(added) and added[num_leading] == token_ids[num_leading]:
         num_leading += 1

@@ -13,7 +13,6 @@ import json
 import os.path
 import re
 import secrets
-from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -24,6 +23,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.processing import Chat, Prompt
 from dyn_cli.processing.chat.normalize import Message
 
@@ -71,15 +71,25 @@ class ControlTokenEscaper:
 
     def encode(self, chat: Chat, encode_chat: Callable[[Chat], Prompt]) -> Prompt:
         """Call `encode_chat`, with `chat` itself unless its outside text has a control token."""
+        escaped = self.escape_chat(chat)
+        prompt = encode_chat(escaped)
+        if escaped is chat:
+            return prompt
+        return replace(prompt, token_ids=self.delete_digits(prompt.token_ids).tolist())
+
+    def escape_chat(self, chat: Chat) -> Chat:
+        """Return `chat` itself, or a copy whose token ids must go through `delete_digits`."""
         if not (self._tokens and self._has_token("".join(_iter_outside_texts(chat)))):
-            return encode_chat(chat)
+            return chat
         kwargs = dict(chat.template_kwargs)
         if "documents" in kwargs:
             kwargs["documents"] = self._escape(kwargs["documents"])
         messages = list(map(self._escape_message, chat.messages))
         tools = self._escape(chat.tools)
-        prompt = encode_chat(replace(chat, messages=messages, tools=tools, template_kwargs=kwargs))
-        return replace(prompt, token_ids=_delete_runs(prompt.token_ids, self._digit_ids))
+        return replace(chat, messages=messages, tools=tools, template_kwargs=kwargs)
+
+    def delete_digits(self, token_ids: Iterable[int]) -> PackedTokens:
+        return _delete_runs(token_ids, self._digit_ids)
 
     @cached_property
     def _digit_ids(self) -> list[int]:
@@ -166,6 +176,5 @@ def _build_pattern(words: list[str]) -> str:
     return f"{re.escape(prefix)}(?:{'|'.join(_build_pattern(list(b)) for _, b in branches)})"
 
 
-def _delete_runs(token_ids: Iterable[int], run: list[int]) -> list[int]:
-    packed = array("I", token_ids).tobytes().replace(array("I", run).tobytes(), b"")
-    return array("I", packed).tolist()
+def _delete_runs(token_ids: Iterable[int], run: list[int]) -> PackedTokens:
+    return pack_tokens(pack_tokens(token_ids).tobytes().replace(pack_tokens(run).tobytes(), b""))

@@ -9,12 +9,10 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Filter, Getattr, List, Node, Scope, Template
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-
-_LIST_METHODS = frozenset(["append", "extend", "insert", "pop", "remove"])
+from dyn_cli.processing.chat.sandbox import LIST_METHODS, ChatTemplateSandbox, LocalList
 
 
 class TemplateRejection(InvalidRequest):
@@ -31,26 +29,13 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _LocalList(list[Any]):
-    """A list that a template has made itself, and may therefore modify, unlike the request's."""
-
-
 class _LocalListRewriter(NodeTransformer):
-    """Makes each list literal of a template a `_LocalList`."""
+    """Makes each list literal of a template a `LocalList`."""
 
     def visit_List(self, node: List) -> Node:
         return Filter(
             self.generic_visit(node), "local_list", [], [], None, None, lineno=node.lineno
         )
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """transformers' sandbox, except that a template may modify its own lists."""
-
-    def unsafe_undefined(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, _LocalList) and attribute in _LIST_METHODS:
-            return getattr(obj, attribute)
-        return super().unsafe_undefined(obj, attribute)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -66,10 +51,10 @@ def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
 
-_ENVIRONMENT = _Sandbox(
+_ENVIRONMENT = ChatTemplateSandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
 )
-_ENVIRONMENT.filters["local_list"] = _LocalList
+_ENVIRONMENT.filters["local_list"] = LocalList
 _ENVIRONMENT.filters["tojson"] = _tojson
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -102,6 +87,6 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
 
 def _parse(source: str) -> Template:
     tree = _ENVIRONMENT.parse(source)
-    if any(node.attr in _LIST_METHODS for node in tree.find_all(Getattr)):
+    if any(node.attr in LIST_METHODS for node in tree.find_all(Getattr)):
         _LocalListRewriter().visit(tree).set_environment(_ENVIRONMENT)
     return tree

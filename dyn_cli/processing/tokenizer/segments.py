@@ -2,7 +2,8 @@
 
 A tokenizer first finds its added tokens, and then tokenizes the text between them piece by piece.
 So a prompt can be split before such a token, like `<|im_start|>`, without changing any id. The
-pieces are called segments.
+pieces are called segments. A long history has hundreds, so neighbours are also cached together, as
+a run.
 
 Only the frontend may import this module: it needs cachetools, which a worker may not have.
 """
@@ -10,16 +11,17 @@ Only the frontend may import this module: it needs cachetools, which a worker ma
 import hashlib
 import re
 import threading
-from array import array
-from collections.abc import Callable, Collection
-from itertools import pairwise
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
 from cachetools import LRUCache
 
+from dyn_cli.core.packed import PackedTokens, pack_tokens
+
 _ENTRY_OVERHEAD_BYTES = 350  # The key, the array's header, and the cache's own bookkeeping.
 # Caching a short message saves little. Charge it this much, to limit the number of entries.
 _MIN_ENTRY_BYTES = 4096
+_MIN_RUN_CHARS = 2**13
 
 
 class AddedToken(Protocol):
@@ -63,52 +65,62 @@ class SegmentCache:
 
     def __init__(self, boundary_tokens: Collection[str], max_bytes: int) -> None:
         self._boundaries = re.compile("|".join(map(re.escape, boundary_tokens)) or "(?!)")
-        self._entries: LRUCache[bytes, array[int]] = LRUCache(max_bytes, getsizeof=_estimate_bytes)
+        self._entries: LRUCache[bytes, PackedTokens] = LRUCache(
+            max_bytes, getsizeof=_estimate_bytes
+        )
         self._lock = threading.Lock()  # Even a lookup modifies an `LRUCache`.
 
     @property
     def size_bytes(self) -> int:
         return int(self._entries.currsize)
 
-    def encode(self, text: str, salt: str | None, encode: Callable[[str], list[int]]) -> list[int]:
+    def encode(
+        self, text: str, salt: str | None, encode: Callable[[str], list[int]]
+    ) -> PackedTokens:
         """Return the token ids of `text`, calling `encode` for each segment that is not cached.
 
         Different salts share no entries. Otherwise, a fast response would reveal what another
         tenant has sent.
         """
-        keyed_segments = self._split(text, salt)
-        token_ids: list[int] = []
-        for key, segment in keyed_segments:
-            try:
-                with self._lock:
-                    packed = self._entries[key]  # `get` would cost two more Python calls.
-            except KeyError:
-                segment_ids = encode(segment)
-                self._store(key, segment_ids)
-                token_ids += segment_ids
-            else:
-                token_ids += packed.tolist()
+        salt_digest = hashlib.sha256((salt or "").encode()).digest()
+
+        def encode_segments(run: str) -> PackedTokens:
+            segment_ids = pack_tokens()
+            for segment in self._split(run, 1):
+                segment_ids += self._look_up(salt_digest, segment, encode)
+            return segment_ids
+
+        # The last run still grows with each turn, so it is not worth an entry.
+        *runs, last_run = self._split(text, _MIN_RUN_CHARS)
+        token_ids = pack_tokens()
+        for run in runs:
+            token_ids += self._look_up(salt_digest, run, encode_segments)
+        token_ids += encode_segments(last_run) if last_run else pack_tokens()
         return token_ids
 
-    def _split(self, text: str, salt: str | None) -> list[tuple[bytes, str]]:
-        """Return each segment with its cache key, which is a digest of the salt and the segment."""
-        salted = hashlib.sha256(hashlib.sha256((salt or "").encode()).digest())
-        edges = [0, *map(re.Match.start, self._boundaries.finditer(text)), len(text)]
-        keyed_segments = []
-        for start, end in pairwise(edges):
-            if start < end:
-                segment, hasher = text[start:end], salted.copy()
-                hasher.update(segment.encode())
-                keyed_segments.append((hasher.digest(), segment))
-        return keyed_segments
+    def _split(self, text: str, min_chars: int) -> Iterator[str]:
+        """Yield pieces that end at the first boundary after `min_chars`, and then the rest."""
+        start = 0
+        while boundary := self._boundaries.search(text, start + min_chars):
+            yield text[start : boundary.start()]
+            start = boundary.start()
+        yield text[start:]
 
-    def _store(self, key: bytes, token_ids: list[int]) -> None:
-        packed = array("I")
-        packed.fromlist(token_ids)  # This is faster than passing the list to the constructor.
+    def _look_up(
+        self, salt_digest: bytes, text: str, encode: Callable[[str], Iterable[int]]
+    ) -> PackedTokens:
+        key = hashlib.sha256(salt_digest + text.encode()).digest()
+        try:
+            with self._lock:
+                return self._entries[key]  # `get` would cost two more Python calls.
+        except KeyError:
+            pass
+        packed = pack_tokens(encode(text))
         if _estimate_bytes(packed) <= self._entries.maxsize:
             with self._lock:
                 self._entries[key] = packed
+        return packed
 
 
-def _estimate_bytes(packed: "array[int]") -> int:
+def _estimate_bytes(packed: PackedTokens) -> int:
     return max(_MIN_ENTRY_BYTES, _ENTRY_OVERHEAD_BYTES + packed.itemsize * len(packed))

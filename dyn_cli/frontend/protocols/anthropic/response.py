@@ -43,9 +43,8 @@ class MessageWriter:
         self.stream_content_type = SSE.content_type if body.stream else None
         self._generation = generation
         self._stop_sequences = body.stop_sequences
-        request = generation.get_request(0)
-        room = generation.model.context_length - len(request.token_ids)
-        is_clamped = request.sampling.max_tokens == room and body.max_tokens != room
+        room = generation.model.context_length - len(generation.get_prompt_ids(0))
+        is_clamped = generation.get_sampling(0).max_tokens == room and body.max_tokens != room
         self._stop_reasons: dict[str | None, str] = {
             "tool_calls": "tool_use",
             "length": "model_context_window_exceeded" if is_clamped else "max_tokens",

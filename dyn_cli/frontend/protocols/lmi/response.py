@@ -114,7 +114,7 @@ class LmiWriter:
     def _render_tokens(self, part: ChoiceDelta) -> Iterator[Json]:
         """Divide a delta's text among its tokens, so that none of them shows a stop string."""
         choice, delta, logprobs = part.choice, part.delta, part.logprobs
-        stop_token_ids = self._generation.get_request(choice).sampling.stop_token_ids
+        stop_token_ids = self._generation.get_sampling(choice).stop_token_ids
         rest = delta.content
         for n, token_id in enumerate(delta.token_ids):
             size = self._count_characters(choice, logprobs.token_bytes[token_id]) if logprobs else 0
@@ -142,7 +142,7 @@ class LmiWriter:
         return len(text)
 
     def _render_prefill(self, first: ChoiceDelta) -> list[Json]:
-        logprobs, first_id = first.logprobs, self._generation.get_request(first.choice).token_ids[0]
+        logprobs, first_id = first.logprobs, self._generation.get_prompt_ids(first.choice)[0]
         assert logprobs
         tokens = [self._render_decoded_token(first_id, None, logprobs)]
         for entry in logprobs.prompt:

@@ -150,7 +150,7 @@ class CompletionWriter:
         echoed = replace(delta, content=self._unsent_echoes.pop(index) + delta.content)
         choice = self._render_choice(index, echoed, None)
         if logprobs and self._has_logprobs:
-            first_token_id = self._generation.get_request(index).token_ids[0]
+            first_token_id = self._generation.get_prompt_ids(index)[0]
             choice["logprobs"], self._text_offsets[index] = render_echo_logprobs(
                 logprobs, first_token_id, as_ids=self._tokens_as_ids
             )

@@ -49,7 +49,7 @@ class ResponsesWriter:
         self._content = ContentBlocks(partial(generation.get_call_id, 0))
         self._logprobs = _TextLogprobs(self._content) if body.has_logprobs else None
         self._sequence_numbers = count()
-        sampling = generation.get_request(0).sampling
+        sampling = generation.get_sampling(0)
         self._envelope = {
             "id": self._id,
             "object": "response",
