@@ -1,13 +1,18 @@
-"""dyn's preprocessor as the frontend runs it, with a token cache and a faster tokenizer.
+"""dyn's preprocessor as the frontend runs it, with caches and a faster tokenizer.
 
 Only the frontend may import this module: it needs cachetools, which a worker may not have.
 """
 
 import sys
 
+from msgspec.structs import replace
+
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.processing import Chat, Text
+from dyn_cli.processing.chat.loop_cache import CHUNK_ITEMS, LoopCache
+from dyn_cli.processing.chat.loop_rewriter import CACHE_VARIABLE
+from dyn_cli.processing.digest_cache import DigestCache
 from dyn_cli.processing.preprocessor import TemplatePreprocessor
 from dyn_cli.processing.prompt_size import check_estimate, may_be_too_long, split_into_chunks
 from dyn_cli.processing.tokenizer.fast import Encoder, load_fast_encoder
@@ -25,9 +30,9 @@ class CachingPreprocessor:
         self._added_tokens = list(base.tokenizer.get_added_tokens_decoder().values())
         self._adds_special_tokens = base.encode_text("a", True) != base.encode_text("a", False)
         template_text = "\0".join([*card.chat_templates.values(), *card.special_tokens.values()])
-        self.cache = SegmentCache(
-            find_boundary_tokens(self._added_tokens, template_text), cache_bytes
-        )
+        self.cache = DigestCache(cache_bytes)
+        boundary_tokens = find_boundary_tokens(self._added_tokens, template_text)
+        self._segments = SegmentCache(boundary_tokens, self.cache)
         self.decode = base.decode
         self.is_fast = HAS_TOKENIZERS_V1
         """Whether tokenizers 1.x or fastokens does the encoding, rather than tokenizers 0.x."""
@@ -60,11 +65,14 @@ class CachingPreprocessor:
         return token_ids if escaped is source else self._base.escaper.delete_digits(token_ids)
 
     def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> PackedTokens:
+        if max(len(chat.messages), len(chat.tools)) > CHUNK_ITEMS and chat.template is None:
+            loop_cache = {CACHE_VARIABLE: LoopCache(self.cache, cache_salt)}
+            chat = replace(chat, template_kwargs=chat.template_kwargs | loop_cache)
         text = self._base.render(chat)
         self._check_length(text, max_tokens)
         if chat.add_special_tokens and self._adds_special_tokens:
             return pack_tokens(self._encode(text, True))  # They must be added to the whole prompt.
-        return self.cache.encode(text, cache_salt, lambda part: self._encode(part, False))
+        return self._segments.encode(text, cache_salt, lambda part: self._encode(part, False))
 
     def _check_length(self, text: str, max_tokens: int) -> None:
         num_tokens = 0

@@ -14,7 +14,8 @@ from dyn_cli.core.output_format import OutputFormat
 from dyn_cli.processing.chat.capabilities import find_template_losses, make_message
 from dyn_cli.processing.chat.normalize import normalize_tools
 from dyn_cli.processing.chat.renderer import ChatRenderer, ChatTemplate
-from dyn_cli.processing.chat.template import TemplateRejection, compile_template
+from dyn_cli.processing.chat.sandbox import TemplateRejection
+from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.derivation.declared import UnsupportedDeclaration, convert_declaration
 from dyn_cli.processing.derivation.selection import (
     DetectedFormat,

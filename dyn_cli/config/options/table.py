@@ -146,10 +146,10 @@ _PROCESSING = (
            scope="pool", commands=_SERVE | _FRONTEND,
            help="The number of helper processes that run the engine's preprocessor or a custom "
                 "one. Each handles one request at a time."),
-    Option("dyn-token-cache-size", "SIZE", values.parse_size, 32 * 2**20,
+    Option("dyn-token-cache-size", "SIZE", values.parse_size, 64 * 2**20,
            scope="server", commands=_SERVE | _FRONTEND,
-           help="The memory for caching the token ids of recent chat messages, per frontend and "
-                "model. 0 turns the cache off."),
+           help="The memory for caching the rendered text and the token ids of recent chat "
+                "messages, per frontend and model. 0 turns the cache off."),
     Option("dyn-grammar-backend", "NAME", OneOf("auto", "xgrammar", "llguidance"), "auto",
            scope="pool", commands=_SERVE | _WORKER, common=True,
            help="The library that enforces structured output: auto, xgrammar or llguidance."),

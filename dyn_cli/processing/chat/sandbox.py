@@ -1,11 +1,13 @@
 """The Jinja sandbox in which chat templates run."""
 
 from types import BuiltinMethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from jinja2.runtime import Context, LoopContext, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+from dyn_cli.core.errors import InvalidRequest
 
 LIST_METHODS = frozenset(["append", "extend", "insert", "pop", "remove"])
 
@@ -17,6 +19,16 @@ _HARMLESS_ATTRIBUTES: dict[type, frozenset[str]] = {
     # `format` and `format_map` can read any attribute, so Jinja must wrap them.
     str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
 }
+
+
+class TemplateRejection(InvalidRequest):
+    """The template called `raise_exception`: it works, but rejects this conversation."""
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise TemplateRejection(
+        f"The model's chat template rejects this request: {message}", "messages"
+    )
 
 
 class LocalList(list[Any]):

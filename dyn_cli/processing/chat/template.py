@@ -1,9 +1,11 @@
 """Runs Jinja chat templates in a sandbox, with the same filters and functions as transformers."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cache
+from typing import Any
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -12,11 +14,15 @@ from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-from dyn_cli.processing.chat.sandbox import LIST_METHODS, ChatTemplateSandbox, LocalList
-
-
-class TemplateRejection(InvalidRequest):
-    """The template called `raise_exception`: it works, but rejects this conversation."""
+from dyn_cli.processing.chat.loop_cache import LoopCache
+from dyn_cli.processing.chat.loop_rewriter import CACHE_VARIABLE, rewrite_loops
+from dyn_cli.processing.chat.sandbox import (
+    LIST_METHODS,
+    ChatTemplateSandbox,
+    LocalList,
+    TemplateRejection,
+    raise_exception,
+)
 
 
 class _GenerationTag(Extension):
@@ -38,12 +44,6 @@ class _LocalListRewriter(NodeTransformer):
         )
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateRejection(
-        f"The model's chat template rejects this request: {message}", "messages"
-    )
-
-
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **style: Any) -> str:
     """Replace Jinja's `tojson`, which sorts keys and escapes HTML, unlike models' training data."""
     if isinstance(value, Iterator):  # Filters such as `map` are lazy in Jinja.
@@ -56,12 +56,15 @@ _ENVIRONMENT = ChatTemplateSandbox(
 )
 _ENVIRONMENT.filters["local_list"] = LocalList
 _ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["raise_exception"] = raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
-    """Compile a template, or raise `ConfigError`. A failed render raises `InvalidRequest`."""
+    """Compile a template, or raise `ConfigError`. A failed render raises `InvalidRequest`.
+
+    With a `LoopCache` under `CACHE_VARIABLE`, a render reuses the loops of earlier ones.
+    """
     try:
         template = _ENVIRONMENT.from_string(_parse(source))
     except jinja2.TemplateSyntaxError as error:
@@ -70,9 +73,20 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
             f"the chat template has an error on line {error.lineno}: {problem}"
         ) from error
 
+    @cache
+    def compile_with_cached_loops() -> jinja2.Template | None:
+        tree = _parse(source)
+        is_rewritten = rewrite_loops(tree, hashlib.sha256(source.encode()).hexdigest())
+        return _ENVIRONMENT.from_string(tree) if is_rewritten else None
+
     def render(variables: Mapping[str, Any]) -> str:
+        chosen = None
+        if isinstance(variables.get(CACHE_VARIABLE), LoopCache):
+            chosen = compile_with_cached_loops()
+            if chosen is None:  # Only rewritten code may reach the cache.
+                variables = {**variables, CACHE_VARIABLE: None}
         try:
-            text = template.render(variables)
+            text = (chosen or template).render(variables)
             text.encode()  # Reject a lone surrogate, which an escape in JSON arguments can give.
         except TemplateRejection:
             raise

@@ -10,17 +10,12 @@ Only the frontend may import this module: it needs cachetools, which a worker ma
 
 import hashlib
 import re
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
-from cachetools import LRUCache
-
 from dyn_cli.core.packed import PackedTokens, pack_tokens
+from dyn_cli.processing.digest_cache import DigestCache
 
-_ENTRY_OVERHEAD_BYTES = 350  # The key, the array's header, and the cache's own bookkeeping.
-# Caching a short message saves little. Charge it this much, to limit the number of entries.
-_MIN_ENTRY_BYTES = 4096
 _MIN_RUN_CHARS = 2**13
 
 
@@ -61,18 +56,11 @@ def find_boundary_tokens(added: Collection[AddedToken], template_text: str) -> l
 
 
 class SegmentCache:
-    """A thread-safe LRU cache from a segment's text to its token ids, limited by memory."""
+    """Tokenizes prompts segment by segment, and keeps the ids in a store. It is thread-safe."""
 
-    def __init__(self, boundary_tokens: Collection[str], max_bytes: int) -> None:
+    def __init__(self, boundary_tokens: Collection[str], store: DigestCache) -> None:
         self._boundaries = re.compile("|".join(map(re.escape, boundary_tokens)) or "(?!)")
-        self._entries: LRUCache[bytes, PackedTokens] = LRUCache(
-            max_bytes, getsizeof=_estimate_bytes
-        )
-        self._lock = threading.Lock()  # Even a lookup modifies an `LRUCache`.
-
-    @property
-    def size_bytes(self) -> int:
-        return int(self._entries.currsize)
+        self._store = store
 
     def encode(
         self, text: str, salt: str | None, encode: Callable[[str], list[int]]
@@ -110,17 +98,8 @@ class SegmentCache:
         self, salt_digest: bytes, text: str, encode: Callable[[str], Iterable[int]]
     ) -> PackedTokens:
         key = hashlib.sha256(salt_digest + text.encode()).digest()
-        try:
-            with self._lock:
-                return self._entries[key]  # `get` would cost two more Python calls.
-        except KeyError:
-            pass
-        packed = pack_tokens(encode(text))
-        if _estimate_bytes(packed) <= self._entries.maxsize:
-            with self._lock:
-                self._entries[key] = packed
+        packed: PackedTokens | None = self._store.get(key)
+        if packed is None:
+            packed = pack_tokens(encode(text))
+            self._store.put(key, packed, packed.itemsize * len(packed))
         return packed
-
-
-def _estimate_bytes(packed: PackedTokens) -> int:
-    return max(_MIN_ENTRY_BYTES, _ENTRY_OVERHEAD_BYTES + packed.itemsize * len(packed))

@@ -89,7 +89,8 @@ _CONSTRAINT_KINDS = {
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = {"text": "text", "refusal": "refusal"}
-_STRING_KEYS = ("reasoning", "reasoning_content", "tool_call_id", "refusal")
+_REBUILT_KEYS = {"role", "content", "tool_calls"}
+_STRING_KEYS = {"reasoning", "reasoning_content", "tool_call_id", "refusal"}
 _UNSUPPORTED_KEYS = ("function_call", "audio")
 
 
@@ -389,19 +390,15 @@ def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings
 
 def _read_message(given: Json, path: str, *, in_history: bool) -> Json:
     """Return a message as `Chat` promises it. Unknown keys are kept, for templates to use."""
-    message = drop_nulls(given)
+    message = drop_nulls(given) if None in given.values() else dict(given)
     role = message.get("role")
     if role == "assistant" and message.pop("audio", None):  # the id of a spoken reply
         message.setdefault("content", build_omission_note("audio"))
     if role not in _ROLES:
         raise InvalidRequest(f"{path}.role must be one of {', '.join(_ROLES)}.", f"{path}.role")
-    for key, value in message.items():
-        if key in _UNSUPPORTED_KEYS:
-            raise InvalidRequest(f"{path}.{key} is not supported.", f"{path}.{key}")
-        if key in _STRING_KEYS and not isinstance(value, str):
-            raise InvalidRequest(f"{path}.{key} must be a string.", f"{path}.{key}")
-        if key not in ("role", "content", "tool_calls"):  # those three are rebuilt from strings
-            check_integer_sizes(value, f"{path}.{key}")
+    for key in message:
+        if key not in _REBUILT_KEYS and not (key in _STRING_KEYS and type(message[key]) is str):
+            _check_other_key(key, message[key], path)
 
     default = message.get("refusal", "") if role == "assistant" else None
     content = message.setdefault("content", default)
@@ -421,13 +418,24 @@ def _read_message(given: Json, path: str, *, in_history: bool) -> Json:
     return message
 
 
+def _check_other_key(key: str, value: object, message_path: str) -> None:
+    path = f"{message_path}.{key}"
+    if key in _UNSUPPORTED_KEYS:
+        raise InvalidRequest(f"{path} is not supported.", path)
+    if key in _STRING_KEYS:
+        raise InvalidRequest(f"{path} must be a string.", path)
+    check_integer_sizes(value, path)
+
+
 def _read_tool_call(call: object, index: int, message_path: str) -> Json:
-    match call:
-        case {"function": {"name": str(name)} as function, **rest}:
-            call_id = str(rest.get("id") or f"call_{index}")
-            return build_tool_call(call_id, name, function.get("arguments"))
-        case {"custom": {"name": str(name), "input": str(text)}, **rest}:
-            return build_tool_call(str(rest.get("id") or f"call_{index}"), name, {"input": text})
+    if isinstance(call, dict):
+        call_id, function = str(call.get("id") or f"call_{index}"), call.get("function")
+        # A history has hundreds of these, and `match` would take three times as long.
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            return build_tool_call(call_id, function["name"], function.get("arguments"))
+        match call.get("custom"):
+            case {"name": str(name), "input": str(text)}:
+                return build_tool_call(call_id, name, {"input": text})
     path = f"{message_path}.tool_calls[{index}]"
     raise InvalidRequest(f"{path} must have a function with a name.", path)
 
