@@ -52,6 +52,9 @@ BENCHMARKS = {
     "schema-coverage": Benchmark(
         "schema_coverage", "Count the JSON schemas that each grammar backend supports."
     ),
+    "streams": Benchmark(
+        "streams", "Compare the CPU time per token of text, reasoning and tool calls in each API."
+    ),
 }
 
 

@@ -43,6 +43,7 @@ class ApiSettings(Struct, frozen=True, kw_only=True):
     enable_force_include_usage: bool
     stream_response_default_include_usage: bool
     sse_keep_alive_interval: float
+    max_output_delay_s: float
     fingerprint_mode: str
     fingerprint_value: str | None
     reasoning_effort_map: dict[str, str] | None

@@ -10,6 +10,7 @@ from dyn_cli.frontend.app import build_app
 from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.http.server import HttpServer
 from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.frontend.load import watch_load
 from dyn_cli.frontend.models.manager import ModelManager
 from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
@@ -66,7 +67,10 @@ class Frontend:
         ):
             serving = wait_all(self._serve_http(), self._drain_when_asked())
             await wait_first(
-                serving, self._parent.receive_commands(self._on_command), self._apply_commands()
+                serving,
+                self._parent.receive_commands(self._on_command),
+                self._apply_commands(),
+                watch_load(self._merge_outputs_if_busy),
             )
 
     def drain_for_restart(self) -> None:
@@ -74,6 +78,10 @@ class Frontend:
         if not self._registry.is_draining:
             self._server.stop_accepting()
         self._must_exit.set()
+
+    def _merge_outputs_if_busy(self, is_busy: bool) -> None:
+        for worker in self._registry.workers:
+            worker.merge_outputs(self._job.api.max_output_delay_s if is_busy else 0)
 
     async def _serve_http(self) -> None:
         # After a restart, connections wait at the socket until this frontend knows the models and

@@ -21,6 +21,9 @@ from dyn_cli.ipc.control import ModelSpec
 
 PROTOCOL_VERSION = 1
 
+LinkExtension = Literal["packed_prompt", "merging"]
+"""A part of the protocol that a frontend may use only if the worker's `WorkerHello` lists it."""
+
 IsolationState = Literal["waiting", "started", "isolated"]
 """Whether a worker holds a sequence back from its engine, or started it with others or alone."""
 
@@ -39,6 +42,8 @@ class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """Whether the sequence may have crashed other workers, and must start apart from others."""
     packed_prompt: bytes = b""
     """The prompt as the bytes of `PackedTokens`, which replace `request.token_ids`."""
+    may_merge: bool = False
+    """Whether `MergeOutputs` applies to this sequence."""
 
     def unpack_prompt(self) -> "GenerateRequest":
         """Return this message with the prompt in `request.token_ids`."""
@@ -52,6 +57,16 @@ class AbortRequest(Struct, frozen=True, tag="Abort"):
     """The frontend's request to stop generating a sequence."""
 
     stream_id: int = field(name="stream")
+
+
+class MergeOutputs(Struct, frozen=True, tag=True):
+    """A busy frontend's request to get each sequence's tokens in fewer outputs.
+
+    A sequence's first output and its last never wait.
+    """
+
+    max_delay_s: float
+    """How long an output may wait for the next ones. 0 ends the merging."""
 
 
 class MetricsRequest(Struct, frozen=True, tag="AskMetrics"):
@@ -94,8 +109,8 @@ class WorkerHello(Struct, frozen=True, tag="Hello", kw_only=True):
     engine: EngineInfo
     cached: list[list[CacheEvent]]
     """The events that rebuild the current contents of the KV cache, one list for each rank."""
-    takes_packed_prompts: bool = False
-    """Whether the worker reads `GenerateRequest.packed_prompt`, which older releases do not."""
+    extensions: frozenset[str] = frozenset()
+    """The `LinkExtension` values that the worker understands. Older releases have none."""
 
 
 class OutputLogprobs(Struct, frozen=True, array_like=True):
@@ -152,7 +167,7 @@ class WorkerDraining(Struct, frozen=True, tag="Leaving"):
     """The worker accepts no new sequences, and exits once its own have finished or migrated."""
 
 
-ToWorker = GenerateRequest | AbortRequest | MetricsRequest | ModelFilesRequest
+ToWorker = GenerateRequest | AbortRequest | MergeOutputs | MetricsRequest | ModelFilesRequest
 ToFrontend = (
     WorkerHello
     | StepOutputs

@@ -83,7 +83,8 @@ class KvIndexer:
     def match(self, token_ids: Sequence[int], root: BlockHash) -> PrefixMatch:
         block_size, num_tokens = self._block_size, len(token_ids)
         # Engines always compute the last token, since its logits are not cached.
-        hashes = hash_prompt(token_ids, block_size, root)[: (num_tokens - 1) // block_size]
+        hashes = hash_prompt(token_ids, block_size, root)
+        del hashes[(num_tokens - 1) // block_size :]
         depths: dict[BlockSource, MatchDepths] = {"open": self.inflight.overlap(hashes)}
         depths.update(self.index.overlap(hashes).items())
         prefill_tokens = self._compute_prefill_tokens(num_tokens, depths)

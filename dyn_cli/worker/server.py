@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import get_args
 
 from dyn_cli.core.blocks import BlocksStored, CacheEvent
 from dyn_cli.core.engine import EngineInfo
@@ -15,6 +16,7 @@ from dyn_cli.ipc.link import (
     PROTOCOL_VERSION,
     CacheUpdate,
     Heartbeat,
+    LinkExtension,
     ToFrontend,
     ToWorker,
     WorkerDraining,
@@ -95,7 +97,7 @@ class LinkServer:
                 card=self._model.card,
                 engine=self._info,
                 cached=[mirror.snapshot() for mirror in self._mirrors],
-                takes_packed_prompts=True,
+                extensions=frozenset(get_args(LinkExtension)),
             )
         )
         self._link_tasks[link] = self._tasks.start(self._serve_link(link))

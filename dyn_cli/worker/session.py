@@ -1,4 +1,4 @@
-"""Serves one frontend's link: runs its sequences, and batches their outputs into frames."""
+"""Serves one frontend's link: runs its sequences, and answers its other requests."""
 
 import asyncio
 import logging
@@ -16,6 +16,7 @@ from dyn_cli.ipc.link import (
     GenerateRequest,
     IsolationState,
     LinkRejected,
+    MergeOutputs,
     MetricsRequest,
     ModelFiles,
     ModelFilesRequest,
@@ -24,6 +25,7 @@ from dyn_cli.ipc.link import (
     ToFrontend,
     ToWorker,
 )
+from dyn_cli.worker.outbox import Outbox
 from dyn_cli.worker.runner import RequestRunner
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,7 @@ class LinkSession:
         self.reserved_load = [TargetLoad() for _ in range(runner.engine.info.dp_size)]
         """The load that this frontend has put on each rank, which other frontends are told."""
         self._tasks_by_stream: dict[int, asyncio.Task[None]] = {}
-        self._unsent: list[SequenceOutput] = []
-        self._loop = asyncio.get_running_loop()
+        self._outbox = Outbox(link.send)
 
     async def serve(self) -> None:
         """Handle messages until the link closes, then abort any sequences still running."""
@@ -58,6 +59,8 @@ class LinkSession:
                             self._tasks_by_stream[stream_id] = task
                         case AbortRequest(stream_id) if stream_id in self._tasks_by_stream:
                             self._tasks_by_stream.pop(stream_id).cancel()
+                        case MergeOutputs(max_delay_s):
+                            self._outbox.max_delay_s = max_delay_s
                         case MetricsRequest():
                             tasks.create_task(self._send_metrics())
                         case ModelFilesRequest():
@@ -73,10 +76,17 @@ class LinkSession:
             self.reserved_load[request.dp_rank], message.prefill_tokens, len(request.token_ids)
         )
 
+        may_merge = False  # The first step's outputs never wait.
+
         def emit(output: SequenceOutput) -> None:
+            nonlocal may_merge
             if reservation.prefill_tokens:
                 reservation.finish_prefill()
-            self._queue_output(output)
+            delta = output.delta
+            assert delta
+            self._outbox.add(output, may_merge and not delta.finish)
+            if delta.token_ids:  # the last output of a step has them
+                may_merge = message.may_merge
 
         def report(state: IsolationState) -> None:
             # This is sent at once, because the engine may crash before the next flush.
@@ -87,11 +97,11 @@ class LinkSession:
         except EngineDied:
             pass  # The engine's `run` ends this worker, and the frontend migrates the sequence.
         except RequestError as error:
-            self._queue_output(SequenceOutput.from_error(stream_id, error))
+            self._outbox.add(SequenceOutput.from_error(stream_id, error))
         except Exception as error:  # One bad request must not end the link's other requests.
             log.exception("Request %s failed.", request.id)
             summary = f"The worker failed with {type(error).__name__}. See the server's log."
-            self._queue_output(SequenceOutput.from_error(stream_id, EngineError(summary)))
+            self._outbox.add(SequenceOutput.from_error(stream_id, EngineError(summary)))
         finally:
             reservation.release()
             self._tasks_by_stream.pop(stream_id, None)
@@ -105,17 +115,6 @@ class LinkSession:
         except Exception:
             log.exception("The engine's metrics cannot be read.")
         self._link.send(EngineMetrics(families))
-
-    def _queue_output(self, output: SequenceOutput) -> None:
-        # An engine step wakes all of its sequences at once, and `call_soon` runs the flush after
-        # the last of them. So the whole step costs one frame and one write.
-        if not self._unsent:
-            self._loop.call_soon(self._flush_outputs)
-        self._unsent.append(output)
-
-    def _flush_outputs(self) -> None:
-        outputs, self._unsent = self._unsent, []
-        self._link.send(StepOutputs(outputs))
 
 
 def _pack_model_files(model: ModelSpec) -> ModelFiles:

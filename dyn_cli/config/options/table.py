@@ -174,6 +174,10 @@ _PROCESSES = (
            aliases=("asc", "tokenizer-worker-num", "num-serve-frontends"),
            scope="server", commands=_SERVE | _FRONTEND, default_allowed_anywhere=True,
            help="The number of frontend processes, in the engines' spelling of --dyn-frontends."),
+    Option("dyn-max-output-delay", "SECONDS", SecondsAtLeast(0), 0.03,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="While a frontend is busy, workers may hold a token this long, to send it together "
+                "with its sequence's next tokens. 0 always sends each token at once."),
     Option("dyn-router", "POLICY", OneOf("kv", "round-robin", "least-loaded", "random"), "kv",
            scope="server", commands=_SERVE | _FRONTEND, common=True,
            help="How requests are routed to workers: kv (by cached prefix and load), round-robin, "

@@ -1,4 +1,4 @@
-"""One HTTP request and its response, on plain ASGI so that a streamed token costs one `send`."""
+"""One HTTP request and its response, on plain ASGI. A stream's chunks go straight to the socket."""
 
 import asyncio
 import re
@@ -130,16 +130,21 @@ class HttpContext:
 
     def begin_stream(self, content_type: str, render_error: Callable[[DynError], bytes]) -> None:
         """Send a stream's headers. `render_error` gives its last bytes, should it fail later."""
-        self._check_client_reads()
+        if self._connection.flow.write_paused:
+            raise self._build_slow_client_error()
         self._render_stream_error = render_error
         self.response_headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
         self._send_nowait(self._start_response(200, content_type))
 
     def write_nowait(self, chunk: bytes) -> None:
         """Write part of a stream. Raises `ClientTimeout` if the client has fallen behind."""
-        self._check_client_reads()
+        connection = self._connection
+        if connection.flow.write_paused:
+            raise self._build_slow_client_error()
         self.num_writes += 1
-        self._send_nowait({"type": "http.response.body", "body": chunk, "more_body": True})
+        # uvicorn's `send` would write the same bytes, for a tenth of a token's CPU time more.
+        if chunk and not connection.transport.is_closing():
+            connection.transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
 
     async def finish(self, last_chunk: bytes) -> None:
         self._is_finished = True
@@ -156,13 +161,12 @@ class HttpContext:
             await self.finish(self._render_stream_error(error))
         return status
 
-    def _check_client_reads(self) -> None:
-        if self._connection.flow.write_paused:
-            limit = format_size(self._limits.max_stream_buffer)
-            raise ClientTimeout(
-                f"The client reads this stream too slowly: over {limit} are still unread "
-                "(--dyn-max-stream-buffer)."
-            )
+    def _build_slow_client_error(self) -> ClientTimeout:
+        limit = format_size(self._limits.max_stream_buffer)
+        return ClientTimeout(
+            f"The client reads this stream too slowly: over {limit} are still unread "
+            "(--dyn-max-stream-buffer)."
+        )
 
     def _send_nowait(self, message: Message) -> None:
         """Run uvicorn's `send` without a task. It suspends only while writing is paused."""

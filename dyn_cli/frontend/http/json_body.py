@@ -15,9 +15,7 @@ _VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a
 
 def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     """Return the JSON object in `data` without its null fields, or raise a `RequestError`."""
-    # This count includes the brackets inside strings, which is enough to clear most bodies.
-    num_brackets = data.count(b"{") + data.count(b"[")
-    _check_value_counts(data, num_brackets, limits.max_json_values)
+    _check_value_counts(data, limits.max_json_values)
     try:
         body = msgspec.json.decode(data)
     except RecursionError:
@@ -27,15 +25,18 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     check_list_lengths(body, limits)
-    if num_brackets > limits.max_json_depth and exceeds_depth(body, limits.max_json_depth):
+    if _may_be_deep(data, limits.max_json_depth) and exceeds_depth(body, limits.max_json_depth):
         raise _build_depth_error(limits)
     return drop_nulls(body)
 
 
-def _check_value_counts(data: bytes | bytearray, num_brackets: int, max_values: int) -> None:
+def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
     """Count first, because decoding holds the GIL and takes up to 25 times the size in memory."""
     max_containers = max(max_values // _VALUES_PER_CONTAINER, min(max_values, 2**12))
-    if len(data) <= max_values and num_brackets <= max_containers:
+    # A value takes at least one byte, and a container two. The count includes brackets in strings.
+    if len(data) <= max_values and (
+        len(data) <= 2 * max_containers or _count_brackets(data) <= max_containers
+    ):
         return
     num_values = num_containers = 0
     for markup in _iter_outside_strings(data):
@@ -47,6 +48,15 @@ def _check_value_counts(data: bytes | bytearray, num_brackets: int, max_values: 
                 f"The request body has over {max_values} values, of which a string counts as "
                 f"three, or over {max_containers} objects and arrays (--dyn-max-json-values)."
             )
+
+
+def _may_be_deep(data: bytes | bytearray, max_depth: int) -> bool:
+    """Spare millions of token ids the walk that measures the depth, which is cheap otherwise."""
+    return len(data) <= _CHUNK_BYTES or _count_brackets(data) > max_depth
+
+
+def _count_brackets(data: bytes | bytearray) -> int:
+    return data.count(b"{") + data.count(b"[")
 
 
 def _iter_outside_strings(data: bytes | bytearray) -> Iterator[bytes]:

@@ -29,6 +29,7 @@ from dyn_cli.ipc.link import (
     Heartbeat,
     IsolationState,
     LinkRejected,
+    MergeOutputs,
     MetricsRequest,
     SequenceOutput,
     StepOutputs,
@@ -109,7 +110,8 @@ class WorkerClient:
         self._router = router
         self._on_ready = on_ready
         self._link: _Link | None = None
-        self._takes_packed_prompts = False
+        self._extensions: frozenset[str] = frozenset()
+        self._max_output_delay_s: float = 0
         self._streams: dict[int, StreamListener] = {}
         self._stream_ids = count()
         self._drained = asyncio.Event()
@@ -127,6 +129,7 @@ class WorkerClient:
         emitted: Delta | None = None,
         *,
         is_suspect: bool = False,
+        may_merge: bool = False,
     ) -> int:
         """Start a sequence on a `ready` worker, and return the stream's id.
 
@@ -135,12 +138,14 @@ class WorkerClient:
         """
         assert self._link is not None
         stream_id = next(self._stream_ids)
-        if self._takes_packed_prompts:
+        if "packed_prompt" in self._extensions:
             packed = prompt_ids.tobytes()
         else:
             request, packed = replace(request, token_ids=prompt_ids.tolist()), b""
         self._link.send(
-            GenerateRequest(stream_id, request, prefill_tokens, emitted, is_suspect, packed)
+            GenerateRequest(
+                stream_id, request, prefill_tokens, emitted, is_suspect, packed, may_merge
+            )
         )
         self._streams[stream_id] = listener
         return stream_id
@@ -150,6 +155,12 @@ class WorkerClient:
         if self._streams.pop(stream_id, None) and not finished and self._link:
             self._link.send(AbortRequest(stream_id))
         self._check_drained()
+
+    def merge_outputs(self, max_delay_s: float) -> None:
+        """Let the worker delay outputs this long to merge them, for as long as its link is up."""
+        if self._link and "merging" in self._extensions and max_delay_s != self._max_output_delay_s:
+            self._max_output_delay_s = max_delay_s
+            self._link.send(MergeOutputs(max_delay_s))
 
     def fail_streams(self, reason: str) -> None:
         for stream_id, listener in list(self._streams.items()):
@@ -213,7 +224,7 @@ class WorkerClient:
             log.info("The link to %s is up again.", self.id)
         self._has_logged_outage = False
         self._drained.clear()
-        engine, self._takes_packed_prompts = hello.engine, hello.takes_packed_prompts
+        engine, self._extensions = hello.engine, hello.extensions
         self._link, self.pid, self.engine = link, hello.pid, engine
         self.targets = [RouteTarget(self.id, rank) for rank in range(engine.dp_size)]
         self.engine_load = [RankLoad()] * engine.dp_size
@@ -233,7 +244,7 @@ class WorkerClient:
         """Treat the worker as dead: migrate its sequences, and drop its blocks from the router."""
         if self._link is None:
             return
-        self._link = None
+        self._link, self._max_output_delay_s = None, 0
         crashed = self.state == "ready"
         if crashed:
             self.state = "unreachable"

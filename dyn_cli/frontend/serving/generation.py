@@ -76,7 +76,7 @@ class Generation:
         self._last_deltas: list[ChoiceDelta] = []
         self._error: Exception | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._sink: Callable[[list[ChoiceDelta]], None] | None = None
+        self._sink: Callable[[ChoiceDelta], None] | None = None
 
     @property
     def route(self) -> RouteCandidate | None:
@@ -130,7 +130,7 @@ class Generation:
             raise self._error
         return self.held.take() + self._last_deltas
 
-    async def stream(self, sink: Callable[[list[ChoiceDelta]], None]) -> list[ChoiceDelta]:
+    async def stream(self, sink: Callable[[ChoiceDelta], None]) -> list[ChoiceDelta]:
         """Pass deltas to `sink` as they arrive, except for the last ones, which are returned.
 
         The worker client calls `sink` directly, so a token does not cost a task switch.
@@ -162,7 +162,7 @@ class Generation:
                 if part.logprobs and self._request.repeats_logprobs:
                     self.held.count_logprobs(part.logprobs)
                 if self._num_unfinished:
-                    self._sink([part])
+                    self._sink(part)
                 else:
                     self._last_deltas.append(part)
         except Exception as error:  # it must fail this request, and not the worker's link

@@ -73,7 +73,9 @@ async def build_sequences(
         for n in range(1, request.n):
             choice_id = f"{context.id}-{first_choice + n}"
             group.append(replace(first, id=choice_id, sampling=sampling.reseeded(n)))
-        groups.append([PreparedSequence(choice, prompt.token_ids) for choice in group])
+        has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        may_merge = not (has_logprobs or request.shows_each_token)
+        groups.append([PreparedSequence(each, prompt.token_ids, may_merge) for each in group])
     return groups
 
 

@@ -46,6 +46,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """Whether the response has the model's reasoning. Usage counts it either way."""
     repeats_logprobs: bool = False
     """Whether a stream's last event has all logprobs again, so that they stay in memory."""
+    shows_each_token: bool = False
+    """Whether the response has each token's own text, so that outputs must not be merged."""
     cache_salt: str | None = None
     structured_outputs: StructuredOutputs | None = None
     parallel_tool_calls: bool = True
@@ -66,6 +68,7 @@ class PreparedSequence(Struct, frozen=True):
     request: Request
     """The request for the worker, without its `token_ids`."""
     prompt_ids: PackedTokens
+    may_merge_outputs: bool = False
 
 
 @dataclass(slots=True)

@@ -88,6 +88,7 @@ class SequenceState:
         self.crash_history = dispatcher.poison_detector.admit(prepared)
         self.route: RouteCandidate | None = None
         self.attempt: WorkerAttempt | None = None
+        self._may_merge_outputs = prepared.may_merge_outputs
         self._owner = owner
         self._dispatcher = dispatcher
 
@@ -115,9 +116,16 @@ class SequenceState:
         if request.sampling.priority and "priority" in worker.engine.refusals:
             request = replace(request, sampling=replace(request.sampling, priority=0))
         is_suspect = self._dispatcher.poison_detector.is_suspect(self.crash_history)
-        emitted = self.emitted.join()
+        # The count of a suspect's outputs must show how far it came.
+        emitted, may_merge = self.emitted.join(), self._may_merge_outputs and not is_suspect
         return worker.open_stream(
-            self, request, self.prompt_ids, prefill_tokens, emitted, is_suspect=is_suspect
+            self,
+            request,
+            self.prompt_ids,
+            prefill_tokens,
+            emitted,
+            is_suspect=is_suspect,
+            may_merge=may_merge,
         )
 
     def on_isolation_changed(self, state: IsolationState) -> None:

@@ -45,6 +45,9 @@ class JsonPrefixChecker:
 
     def feed(self, piece: str) -> str:
         """Return the further text that is now known to be valid."""
+        is_in_value = self._in_string and self._has_value and not self._pending
+        if is_in_value and _STRING_RUN.fullmatch(piece):  # most pieces lie inside one string
+            return piece
         if len(self._pending) > _MAX_PENDING_CHARS:  # stuck at an error, so stop reading it again
             return ""
         text, position = self._pending + piece, 0

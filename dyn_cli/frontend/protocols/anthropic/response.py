@@ -74,9 +74,11 @@ class MessageWriter:
         message = self._envelope | empty | {"usage": self._render_usage() | {"output_tokens": 0}}
         return encode_typed_event("message_start", {"message": message})
 
-    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        add, encode = self._content.add, self._encoder.encode
-        return b"".join([encode(event) for part in deltas for event in add(part.delta)])
+    def stream_delta(self, part: ChoiceDelta) -> bytes:
+        block = self._content.try_append(part.delta)
+        if block:
+            return self._encoder.encode_append(block)
+        return b"".join(map(self._encoder.encode, self._content.add(part.delta)))
 
     def stream_end(self) -> bytes:
         fields: Json = {"delta": self._render_stop(), "usage": self._render_usage()}

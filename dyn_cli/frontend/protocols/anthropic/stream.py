@@ -2,12 +2,23 @@
 
 from collections.abc import Callable, Collection
 
+from msgspec.json import encode
+
 from dyn_cli.frontend.http.sse import encode_typed_event
 from dyn_cli.frontend.protocols.anthropic.partial_json import JsonPrefixChecker
 from dyn_cli.frontend.protocols.common.content_blocks import BlockEvent, ContentBlock
 from dyn_cli.frontend.validation import Json
 
 _PIECES_PER_PING = 32
+# Each token is one of these events, so they are formatted as bytes without building a dict.
+_DELTA_EVENT = (
+    b"event: content_block_delta\n"
+    b'data: {"type":"content_block_delta","index":%%d,"delta":{"type":"%b","%b":%%b}}\n\n'
+)
+_TEXT_DELTA = _DELTA_EVENT % (b"text_delta", b"text")
+_THINKING_DELTA = _DELTA_EVENT % (b"thinking_delta", b"thinking")
+_SIGNATURE_DELTA = _DELTA_EVENT % (b"signature_delta", b"signature")
+_INPUT_DELTA = _DELTA_EVENT % (b"input_json_delta", b"partial_json")
 
 
 class BlockEncoder:
@@ -37,15 +48,20 @@ class BlockEncoder:
 
     def encode(self, event: BlockEvent) -> bytes:
         action, block = event
+        if action == "append":
+            return self.encode_append(block)
         if block is self._current:
-            if action == "append":
-                return self._encode_piece(block, block.pieces[-1]) or _encode_ping_if_due(block)
             return self._close(block)
         if action == "open":
             if self._current is None:
                 return self._open(block)
             self._waiting.append(block)
-        return _encode_ping_if_due(block) if action == "append" else b""
+        return b""
+
+    def encode_append(self, block: ContentBlock) -> bytes:
+        """Return the event for a block's newest piece."""
+        event = self._encode_piece(block, block.pieces[-1]) if block is self._current else b""
+        return event or _encode_ping_if_due(block)
 
     def encode_waiting(self) -> bytes:
         """Return the events of the blocks that had to wait for the end of the message."""
@@ -68,11 +84,11 @@ class BlockEncoder:
 
     def _encode_piece(self, block: ContentBlock, piece: str) -> bytes:
         if block.kind == "text":
-            return self._encode_delta("text_delta", "text", piece)
+            return _TEXT_DELTA % (self._index, encode(piece))
         if block.kind == "reasoning":
             if self._hides_thinking:
                 return b""
-            return self._encode_delta("thinking_delta", "thinking", piece)
+            return _THINKING_DELTA % (self._index, encode(piece))
         if block.name in self._buffered_tools:
             return b""
         arguments = self._checker.feed(piece)
@@ -81,7 +97,7 @@ class BlockEncoder:
     def _close(self, block: ContentBlock) -> bytes:
         self._current, last = None, b""
         if block.kind == "reasoning":
-            last = self._encode_delta("signature_delta", "signature", self._sign(block))
+            last = _SIGNATURE_DELTA % (self._index, encode(self._sign(block)))
         elif block.is_invalid_call:
             if not self._num_sent_chars:
                 return b""
@@ -96,16 +112,12 @@ class BlockEncoder:
             fields = {"type": "tool_use", "id": call.call_id, "name": call.name, "input": {}}
             start = self._encode_start(fields)
         self._num_sent_chars += len(text)
-        return start + self._encode_delta("input_json_delta", "partial_json", text)
+        return start + _INPUT_DELTA % (self._index, encode(text))
 
     def _encode_start(self, content_block: Json) -> bytes:
         self._index += 1
         fields = {"index": self._index, "content_block": content_block}
         return encode_typed_event("content_block_start", fields)
-
-    def _encode_delta(self, delta_type: str, key: str, text: str) -> bytes:
-        fields = {"index": self._index, "delta": {"type": delta_type, key: text}}
-        return encode_typed_event("content_block_delta", fields)
 
 
 def _encode_ping_if_due(block: ContentBlock) -> bytes:

@@ -61,6 +61,28 @@ class ContentBlocks:
         self._calls: dict[int, ContentBlock] = {}
         self._unfinished_calls: list[ContentBlock] = []
 
+    def try_append(self, delta: Delta) -> ContentBlock | None:
+        """Apply a delta and return the last block, if the delta only adds one piece to that block.
+
+        Nearly every delta does. `add` would report one `append`, and take several times as long.
+        """
+        if delta.finish or not self.blocks:
+            return None
+        block, calls = self.blocks[-1], delta.tool_calls
+        if not calls:
+            is_reasoning = block.kind == "reasoning"
+            piece = delta.reasoning if is_reasoning else delta.content
+            if block.kind == "call" or (delta.content if is_reasoning else delta.reasoning):
+                return None
+        elif len(calls) == 1 and not (delta.content or delta.reasoning):
+            piece = calls[0].arguments if self._calls.get(calls[0].index) is block else ""
+        else:
+            return None
+        if not piece:
+            return None
+        block.pieces.append(piece)
+        return block
+
     def add(self, delta: Delta) -> Iterator[BlockEvent]:
         """Apply a delta lazily: at each event, the blocks have changed up to that event only.
 

@@ -33,8 +33,8 @@ class ResponseWriter(Protocol):
 
     def stream_start(self) -> bytes: ...
 
-    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        """Return the events for the next deltas. This runs for every token, so keep it short."""
+    def stream_delta(self, part: ChoiceDelta) -> bytes:
+        """Return the events for the next delta. This runs for every token, so keep it short."""
 
     def stream_end(self) -> bytes: ...
 
@@ -114,11 +114,11 @@ class ApiHandler:
             http.begin_stream(content_type, writer.stream_error)
             return writer.stream_start()
 
-        def write(deltas: Sequence[ChoiceDelta]) -> None:
+        def write(part: ChoiceDelta) -> None:
             if http.status is None:
-                http.write_nowait(begin() + writer.stream_deltas(deltas))
+                http.write_nowait(begin() + writer.stream_delta(part))
                 return
-            events = writer.stream_deltas(deltas)
+            events = writer.stream_delta(part)
             if events:
                 http.write_nowait(events)
 
@@ -137,7 +137,7 @@ class ApiHandler:
             if timer:
                 timer.cancel()
         start = begin() if http.status is None else b""
-        events = start + writer.stream_deltas(last_deltas)
+        events = start + b"".join(map(writer.stream_delta, last_deltas))
         if before_end:
             await before_end(writer)
         await http.finish(events + writer.stream_end())

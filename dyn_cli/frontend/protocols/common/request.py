@@ -72,6 +72,7 @@ def build_generation_request(
     default_max_tokens: int | None = None,
     clamp_max_tokens: bool = False,
     repeats_logprobs: bool = False,
+    shows_each_token: bool = False,
     thinking_budget: int | None = None,
     truncation: PromptTruncation | None = None,
     adapter: str | None = None,
@@ -95,6 +96,7 @@ def build_generation_request(
         default_max_tokens=default_max_tokens,
         clamp_max_tokens=clamp_max_tokens,
         repeats_logprobs=repeats_logprobs,
+        shows_each_token=shows_each_token,
         decoding=Decoding(
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             include_stop_str_in_output=include_stop_str_in_output,

@@ -167,6 +167,7 @@ def parse_lmi_request(
         structured_outputs=build_structured_outputs(parameters, _read_grammar(parameters.grammar)),
         field_names=names,
         repeats_logprobs=True,
+        shows_each_token=True,
         n=parameters.n,
         include_stop_str_in_output=parameters.include_stop_str_in_output,
         default_max_tokens=_DEFAULT_MAX_TOKENS,

@@ -60,16 +60,14 @@ class LmiWriter:
     def stream_start(self) -> bytes:
         return b""
 
-    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        lines: list[Json] = []
-        for part in deltas:
-            self._streamed.append(part.delta)
-            tokens = list(self._render_tokens(part))
-            if part.delta.finish and not tokens:  # an engine may finish without a last token
-                tokens = [self._render_token(-1, part.delta.content, -1, special=True)]
-            lines += [{"token": token} for token in tokens]
-            if part.delta.finish:
-                lines[-1] |= self._render_ending(self._inputs[0], self._streamed)
+    def stream_delta(self, part: ChoiceDelta) -> bytes:
+        self._streamed.append(part.delta)
+        tokens = list(self._render_tokens(part))
+        if part.delta.finish and not tokens:  # an engine may finish without a last token
+            tokens = [self._render_token(-1, part.delta.content, -1, special=True)]
+        lines: list[Json] = [{"token": token} for token in tokens]
+        if part.delta.finish:
+            lines[-1] |= self._render_ending(self._inputs[0], self._streamed)
         defaults = {"generated_text": None, "details": None} if self._options.tgi_compat else {}
         return b"".join([self._framing.encode(defaults | line) for line in lines])
 

@@ -28,9 +28,12 @@ from dyn_cli.frontend.serving.held_output import ChoiceDelta, group_by_choice
 from dyn_cli.frontend.validation import Json
 from dyn_cli.ipc.link import OutputLogprobs
 
-# Nearly every chunk has only text, and is formatted as bytes without building a dict.
-_CHAT_TEXT_CHOICE = b'{"index":%d,"logprobs":null,"finish_reason":null,"delta":{"content":%b}}'
-_COMPLETION_TEXT_CHOICE = b'{"index":%d,"logprobs":null,"finish_reason":null,"text":%b}'
+# Nearly every chunk only continues one text, and is formatted as bytes without building a dict.
+_UNFINISHED_CHOICE = b'{"index":%%d,"logprobs":null,"finish_reason":null,%b}'
+_COMPLETION_TEXT = b'"text":%b'
+_CHAT_TEXT = b'"delta":{"content":%b}'
+_REASONING = b'"delta":{"reasoning_content":%b,"reasoning":%b}'
+_ARGUMENTS = b'"delta":{"tool_calls":[{"index":%d,"function":{"arguments":%b}}]}'
 
 
 class CompletionWriter:
@@ -78,11 +81,12 @@ class CompletionWriter:
         self._envelope = _build_envelope(settings, body, generation)
         # The envelope is encoded once, and left open for each chunk's own fields.
         self._chunk_prefix = framing.prefix + encode(self._envelope)[:-1] + b',"choices":['
-        self._text_chunk_format = None
-        if not (self._has_continuous_usage or echoed_prompts):
-            choice_format = _CHAT_TEXT_CHOICE if self._is_chat else _COMPLETION_TEXT_CHOICE
-            escaped_prefix = self._chunk_prefix.replace(b"%", b"%%")
-            self._text_chunk_format = escaped_prefix + choice_format + b"]}" + framing.suffix
+        self._needs_dicts = bool(
+            self._has_continuous_usage or self._has_token_details or echoed_prompts
+        )
+        self._text_chunk = self._build_format(_CHAT_TEXT if self._is_chat else _COMPLETION_TEXT)
+        self._reasoning_chunk = self._build_format(_REASONING)
+        self._arguments_chunk = self._build_format(_ARGUMENTS)
 
     def body(self, deltas: Iterable[ChoiceDelta]) -> Json:
         body: Json = self._envelope | {"choices": [], "usage": self._render_usage()}
@@ -104,19 +108,22 @@ class CompletionWriter:
             for index in range(self._generation.num_choices)
         )
 
-    def stream_deltas(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        chunks = b""
-        for part in deltas:
-            delta = part.delta
-            if delta.reasoning or delta.tool_calls or delta.finish or self._has_token_details:
-                chunks += self._encode_chunk(self._render_choice(part.choice, delta, part.logprobs))
-            elif not delta.content:
-                pass  # the worker is holding these tokens' text back
-            elif self._text_chunk_format:
-                chunks += self._text_chunk_format % (part.choice, encode(delta.content))
-            else:
-                chunks += self._encode_chunk(self._render_choice(part.choice, delta, None))
-        return chunks
+    def stream_delta(self, part: ChoiceDelta) -> bytes:
+        delta = part.delta
+        content, reasoning, calls = delta.content, delta.reasoning, delta.tool_calls
+        if not (content or reasoning or calls or delta.finish or self._has_token_details):
+            return b""  # the worker is holding these tokens' text back
+        if not (delta.finish or self._needs_dicts):
+            if not (reasoning or calls):
+                return self._text_chunk % (part.choice, encode(content))
+            if self._is_chat and not (content or calls):
+                text = encode(reasoning)
+                return self._reasoning_chunk % (part.choice, text, text)
+            is_plain = self._is_chat and not (content or reasoning or self._custom_calls)
+            if is_plain and len(calls) == 1 and calls[0].name is None:
+                arguments = encode(calls[0].arguments)
+                return self._arguments_chunk % (part.choice, calls[0].index, arguments)
+        return self._encode_chunk(self._render_choice(part.choice, delta, part.logprobs))
 
     def stream_end(self) -> bytes:
         usage = self._encode_chunk_with_usage(b"") if self._has_final_usage else b""
@@ -124,6 +131,11 @@ class CompletionWriter:
 
     def stream_error(self, error: DynError) -> bytes:
         return self._framing.encode(render_openai_error(error)[1]) + self._framing.done
+
+    def _build_format(self, fields: bytes) -> bytes:
+        """Return the `%` format of a chunk, which takes the choice's index and then `fields`."""
+        prefix = self._chunk_prefix.replace(b"%", b"%%")
+        return prefix + _UNFINISHED_CHOICE % fields + b"]}" + self._framing.suffix
 
     def _render_choice(self, index: int, delta: Delta, logprobs: OutputLogprobs | None) -> Json:
         if index in self._unsent_echoes:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import accumulate, count, pairwise
 
 from msgspec import Raw
+from msgspec.json import encode
 
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.request import Delta
@@ -46,6 +47,7 @@ class ResponsesWriter:
         self._item_ids: list[str] = []
         self._custom_inputs: dict[int, CustomInputDecoder] = {}
         """The decoder of each streamed call of a custom tool, by the index of its block."""
+        self._delta_formats: dict[int, bytes] = {}
         self._content = ContentBlocks(partial(generation.get_call_id, 0))
         self._logprobs = _TextLogprobs(self._content) if body.has_logprobs else None
         self._sequence_numbers = count()
@@ -90,8 +92,11 @@ class ResponsesWriter:
             self._encode(kind, response=response) for kind in ("created", "in_progress")
         )
 
-    def stream_deltas(self, deltas: Sequence[ChoiceDelta]) -> bytes:
-        return b"".join([self._encode_event(event) for part in deltas for event in self._add(part)])
+    def stream_delta(self, part: ChoiceDelta) -> bytes:
+        block = None if self._logprobs else self._content.try_append(part.delta)
+        if block:
+            return self._encode_append(block)
+        return b"".join(map(self._encode_event, self._add(part)))
 
     def stream_end(self) -> bytes:
         return self._encode(self.response["status"], response=self.response)
@@ -107,19 +112,30 @@ class ResponsesWriter:
 
     def _encode_event(self, event: BlockEvent) -> bytes:
         action, block = event
-        location: Json = {"item_id": self._get_item_id(block), "output_index": block.index}
-        if block.kind != "call":
-            location["content_index"] = 0
-        if action == "open":
-            return self._encode_open(block, location)
-        if action == "close":
-            return self._encode_close(block, location)
+        if action == "append":
+            return self._encode_append(block)
+        encode_change = self._encode_open if action == "open" else self._encode_close
+        return encode_change(block, self._locate(block))
+
+    def _encode_append(self, block: ContentBlock) -> bytes:
+        piece = block.pieces[-1]
+        if block.index in self._delta_formats:
+            return self._delta_formats[block.index] % (next(self._sequence_numbers), encode(piece))
+        location = self._locate(block)
+        if block.index in self._custom_inputs:
+            return self._encode_custom_input(self._custom_inputs[block.index].push(piece), location)
+        kind = f"{_EVENT_NAMES[block.kind]}.delta"
         if block.kind == "text":
             location["logprobs"] = self._logprobs.latest if self._logprobs else []
-        elif block.index in self._custom_inputs:
-            text = self._custom_inputs[block.index].push(block.pieces[-1])
-            return self._encode_custom_input(text, location)
-        return self._encode(f"{_EVENT_NAMES[block.kind]}.delta", delta=block.pieces[-1], **location)
+        if not self._logprobs:
+            # Each token is such an event, so the next ones are formatted without building a dict.
+            fields = {"sequence_number": Raw(b"%d"), "delta": Raw(b"%b"), **location}
+            self._delta_formats[block.index] = encode_typed_event(f"response.{kind}", fields)
+        return self._encode(kind, delta=piece, **location)
+
+    def _locate(self, block: ContentBlock) -> Json:
+        location: Json = {"item_id": self._get_item_id(block), "output_index": block.index}
+        return location if block.kind == "call" else location | {"content_index": 0}
 
     def _encode_open(self, block: ContentBlock, location: Json) -> bytes:
         item = self._render_item(block) | {"status": "in_progress"}
