@@ -23,8 +23,8 @@ from tests.support.models import model_dir
 from tests.support.server import HELLO
 
 STREAMS = 64
-FLAGS = "--step-ms 14 --tool-call-parser hermes --reasoning-parser qwen3 --dyn-max-output-delay 0"
-_TEXT = " ".join(COMMON_WORDS * 2)
+FLAGS = "--step-ms 4 --tool-call-parser hermes --reasoning-parser qwen3 --dyn-max-output-delay 0"
+_TEXT = " ".join(COMMON_WORDS * 6)
 _CALL = json.dumps({"name": "write", "arguments": {"text": _TEXT}})
 REPLIES = {
     "text": _TEXT,
@@ -38,7 +38,7 @@ BODIES: dict[str, dict[str, Any]] = {
     "messages": {
         "messages": HELLO,
         "tools": [{"name": "write", "input_schema": _SCHEMA}],
-        "max_tokens": 1000,
+        "max_tokens": 2000,
     },
     "responses": {"input": HELLO, "tools": [{"type": "function", **_TOOL["function"]}]},
 }
