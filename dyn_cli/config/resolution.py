@@ -98,6 +98,7 @@ def resolve_settings(
         pools=() if role == "frontend" else tuple(pools),
         tiers=_build_kv_offload_settings(resolved),
         frontends=values["dyn-frontends"],
+        adds_frontends=resolved["dyn-frontends"].origin == DEFAULT_ORIGIN,
         name=values["dyn-name"],
         detach=values["dyn-detach"],
         log_format=values["dyn-log-format"],

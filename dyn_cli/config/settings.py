@@ -113,6 +113,8 @@ class ServerSettings:
     tiers: KvOffloadSettings | None
     """None if KV cache offloading is off."""
     frontends: int
+    adds_frontends: bool
+    """Whether `--dyn-frontends` is unset, so that more are added while they are busy."""
     name: str | None
     detach: bool
     log_format: str

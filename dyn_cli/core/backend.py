@@ -162,3 +162,9 @@ class Backend:
     """
     supports_kv_offload: bool = False
     """Whether `start` sets up `EngineLaunch.offload`. If not, dyn rejects `--dyn-kv-*` flags."""
+    gpu_count_flags: tuple[str, ...] | None = None
+    """The engine's flags, without dashes, whose product is usually a worker's number of GPUs.
+
+    If this is set, even to no flags, a server's first workers run `probe` themselves before
+    `start`, which saves one import of the engine. `probe` then sees only one worker's GPUs.
+    """

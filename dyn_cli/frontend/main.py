@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing, suppress
-from pathlib import Path
 
 from dyn_cli.core.errors import DynError, ErrorInfo
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
@@ -20,6 +19,7 @@ from dyn_cli.ipc.control import (
     ControlCommand,
     Drain,
     DropModel,
+    FrontendAdded,
     ModelLoaded,
     ModelSpec,
     SetDefaultModel,
@@ -50,8 +50,10 @@ class Frontend:
             job.api.max_tokenize_tokens,
             observer=metrics,
         )
-        name = Path(job.address).name if job.siblings else ""
-        self._status = StatusCollector(self._service, metrics, job.router, name, job.siblings)
+        self._siblings = list(job.siblings)
+        self._status = StatusCollector(
+            self._service, metrics, job.router, job.label, self._siblings
+        )
         self._middleware = RequestMiddleware(job.http, metrics.count_request)
         self._response_store = ResponseStoreClient(job.response_store)
         app = build_app(job, self._service, self._response_store, self._status, self._middleware)
@@ -131,6 +133,9 @@ class Frontend:
                         manager.set_default_model(name)
                     case WorkerUpdate() as update:
                         await manager.update_worker(update)
+                    case FrontendAdded(address) if address not in self._siblings:
+                        self._siblings.append(address)
+                        self._server.shed_connections(1 / (1 + len(self._siblings)))
                     case StartAccepting():
                         await manager.wait_for_links(_LINK_TIMEOUT_S)
                         self._may_accept.set()

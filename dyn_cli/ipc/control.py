@@ -92,6 +92,12 @@ class StartAccepting(Struct, frozen=True, tag="Accept"):
     """A command that lets a frontend accept connections, sent after all models and workers."""
 
 
+class FrontendAdded(Struct, frozen=True, tag=True):
+    """A command that tells a frontend of a new sibling, which should get some of its clients."""
+
+    address: str
+
+
 class Ping(Struct, frozen=True, tag=True):
     """A liveness check, to which the child's event loop replies with `Pong`."""
 
@@ -190,8 +196,9 @@ class ProcessFailed(Struct, frozen=True, tag="Failed"):
 
 
 ControlCommand = (
-    ModelSpec | DropModel | SetDefaultModel | WorkerUpdate | StartAccepting | Ping | Drain
-)
+    ModelSpec | DropModel | SetDefaultModel | WorkerUpdate | StartAccepting | FrontendAdded | Ping
+    | Drain
+)  # fmt: skip
 ChildReport = (
     ProcessStarted | StartupPhase | HelperReady | ModelLoaded | WorkerListening | WorkerLinked
     | Pong | ProbeResult | EngineFlagsHelp | DownloadResult | ParityResults | HelperReply

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from types import UnionType
 from typing import Any, NoReturn, TypeVar
 
 from dyn_cli.core.errors import DynError, ErrorInfo, LaunchError
@@ -141,7 +142,9 @@ def configure_logging(parent: ParentConnection | None = None) -> None:
         log.propagate = False  # engines reconfigure the root logger
 
 
-def run_child(job_type: type[Job], main: Callable[[Job, ParentConnection], None]) -> NoReturn:
+def run_child(
+    job_type: type[Job] | UnionType, main: Callable[[Job, ParentConnection], None]
+) -> NoReturn:
     """Read the job from the descriptor named in `argv`, run `main`, and report any failure."""
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)

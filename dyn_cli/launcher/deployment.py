@@ -129,7 +129,9 @@ class Deployment:
         self, pools: Sequence[PoolPlan], register_model: RegisterModel
     ) -> DesiredReplicas:
         """Check the pools, download their weights, and return how many workers each should have."""
-        prepared = await Preflight(self._context, self._executor).check(pools, register_model)
+        preflight = Preflight(self._context, self._executor)
+        # At a reload, the old workers decide where the new ones can go.
+        prepared = await preflight.check(pools, register_model, starts_early=not self._desired)
         current = {_identify_pool(pool): workers for pool, workers in self._desired.items()}
         desired = {
             pool: current.get(_identify_pool(pool), pool.plan.settings.workers) for pool in prepared

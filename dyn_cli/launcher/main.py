@@ -219,8 +219,7 @@ class Launcher:
         """Run the server until it has stopped, and return the exit status."""
         self._install_signal_handlers()
         async with composition as (context, server):
-            console = context.console
-            info = replace(self._info, frontends=server.frontend_addresses)
+            console, info = context.console, self._info
             admin = AdminServer(server, info, console, self._read_settings, self._request_stop)
             async with admin.serve(admin_listener), TaskSet() as tasks:
                 tasks.start(maintain_files(context.run_dir, self._registry, info.name, console))

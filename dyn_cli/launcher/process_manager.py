@@ -3,24 +3,51 @@
 import asyncio
 import os
 import sys
+from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import TypeVar
 
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.core.errors import LaunchError
 from dyn_cli.core.tasks import run_in_thread, task_group, wait_all
+from dyn_cli.ipc.control import LogMessage, StartupPhase
 from dyn_cli.launcher.admin.run_dir import RunDir
 from dyn_cli.launcher.console.plain import Console
 from dyn_cli.launcher.devices.allocator import UNRESTRICTED, Placement
 from dyn_cli.process.child import ChildProcess, ChildSpec
 
 Result = TypeVar("Result")
+_Spawning = asyncio.Task[ChildProcess | OSError]
 
 WORKER_MODULE = "dyn_cli.worker"
 PROBE_MODULE = "dyn_cli.worker.subprocesses.probe"
+_MAX_UNSHOWN = 100
+
+
+class _ChildOutput:
+    """Passes a child's log and phases to the console. A quiet child's last messages are kept."""
+
+    def __init__(self, console: Console, name: str, *, echo: bool) -> None:
+        self._console = console
+        self._name = name
+        self._unshown: deque[LogMessage] | None = None if echo else deque(maxlen=_MAX_UNSHOWN)
+
+    def log(self, message: LogMessage) -> None:
+        if self._unshown is None:
+            self._console.log(message, source=self._name)
+        else:
+            self._unshown.append(message)
+
+    def show_phase(self, phase: StartupPhase) -> None:
+        self._console.show_phase(self._name, phase)
+
+    def echo_as(self, name: str) -> None:
+        """Show the kept messages, and all later ones, under this name."""
+        unshown, self._name, self._unshown = self._unshown, name, None
+        for message in unshown or ():
+            self.log(message)
 
 
 class ProcessManager:
@@ -47,8 +74,9 @@ class ProcessManager:
         secrets = {option.env_var for option in OPTIONS.values() if option.secret} | {VLLM_API_KEY}
         self._env = {name: value for name, value in environ.items() if name not in secrets}
         self._env["PYTHONPATH"] = os.pathsep.join(import_path)
-        self._names: dict[asyncio.Task[ChildProcess | OSError], str] = {}
+        self._names: dict[_Spawning, str] = {}
         """The name of each living child, by the task that spawns it or has spawned it."""
+        self._running: dict[ChildProcess, tuple[_Spawning, _ChildOutput]] = {}
 
     async def spawn(
         self,
@@ -97,6 +125,12 @@ class ProcessManager:
         finally:
             child.kill()
 
+    def rename(self, child: ChildProcess, name: str) -> None:
+        """Give a living, quiet child another name, and show its log from now on."""
+        spawning, output = self._running[child]
+        self._names[spawning] = child.name = name
+        output.echo_as(name)
+
     async def kill(self, name: str | None = None) -> None:
         """Kill the children called `name`, or all children, and wait until they are gone."""
         spawns = [task for task, child_name in self._names.items() if name in (None, child_name)]
@@ -115,10 +149,10 @@ class ProcessManager:
         except OSError as error:
             del self._names[spawning]
             return error
-        on_log = partial(self._console.log, source=spec.name) if echo else lambda _: None
-        on_phase = partial(self._console.show_phase, spec.name)
-        monitoring = self._tasks.create_task(child.monitor(on_log, on_phase))
-        monitoring.add_done_callback(lambda _: self._names.pop(spawning))
+        output = _ChildOutput(self._console, spec.name, echo=echo)
+        self._running[child] = spawning, output
+        monitoring = self._tasks.create_task(child.monitor(output.log, output.show_phase))
+        monitoring.add_done_callback(lambda _: self._names.pop(self._running.pop(child)[0]))
         return child
 
 

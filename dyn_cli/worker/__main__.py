@@ -1,8 +1,18 @@
 """The entry point of `python -m dyn_cli.worker`, which the launcher runs."""
 
-from dyn_cli.ipc.parent import run_child
-from dyn_cli.worker.jobs import WorkerJob
+from dyn_cli.ipc.parent import ParentConnection, run_child
+from dyn_cli.worker.jobs import ProbeJob, WorkerJob
 from dyn_cli.worker.main import run_worker
+from dyn_cli.worker.subprocesses import probe
+
+
+def main(job: ProbeJob | WorkerJob, parent: ParentConnection) -> None:
+    if isinstance(job, WorkerJob):
+        run_worker(job, parent)
+    else:  # The launcher has started this worker early, to import the engine only once.
+        probe.main(job, parent)
+        run_worker(parent.receive(WorkerJob), parent)
+
 
 if __name__ == "__main__":
-    run_child(WorkerJob, run_worker)
+    run_child(ProbeJob | WorkerJob, main)

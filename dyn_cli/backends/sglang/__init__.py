@@ -63,4 +63,5 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
+    gpu_count_flags=("tp-size", "pp-size", "dp-size"),
 )

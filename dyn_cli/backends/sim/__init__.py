@@ -39,4 +39,5 @@ BACKEND = Backend(
     probe_imports_engine=False,
     validate_outputs=False,
     supports_kv_offload=True,
+    gpu_count_flags=(),
 )

@@ -24,4 +24,5 @@ BACKEND = Backend(
     takes={"model": "--model", "trust-remote-code": "--trust-remote-code"},
     validate_outputs=False,
     supports_kv_offload=True,
+    gpu_count_flags=(),
 )

@@ -58,4 +58,5 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
+    gpu_count_flags=tuple(f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "context")),
 )

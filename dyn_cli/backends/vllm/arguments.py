@@ -9,12 +9,11 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dyn_cli.backends.common.arguments import parse_arguments, reject_server_flags
-from dyn_cli.backends.vllm.flags import SERVER_FLAGS
+from dyn_cli.backends.vllm.flags import PARALLELISM_KINDS, SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import NOT_GENERATIVE
 
-_PARALLELISM_KINDS = ("tensor", "pipeline", "data", "prefill_context")
 _WEIGHTS_BY_LOAD_FORMAT = {
     "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # in vLLM's order of preference
     "dummy": (),
@@ -39,10 +38,10 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         flag = "--runner pooling" if parsed.runner == "pooling" else f"--convert {parsed.convert}"
         raise ConfigError(f"{flag} asks for an embedding or scoring model. {NOT_GENERATIVE}")
     gpus = 1
-    for kind in _PARALLELISM_KINDS:
-        size = getattr(parsed, f"{kind}_parallel_size", 1)
+    for kind in PARALLELISM_KINDS:
+        size = getattr(parsed, f"{kind.replace('-', '_')}_parallel_size", 1)
         if size < 1:
-            raise ConfigError(f"--{kind.replace('_', '-')}-parallel-size must be 1 or more.")
+            raise ConfigError(f"--{kind}-parallel-size must be 1 or more.")
         gpus *= size
     return Probe(
         gpus_per_worker=gpus if current_platform.is_cuda_alike() else 0,

@@ -15,6 +15,9 @@ from dyn_cli.backends.common.arguments import (
 )
 from dyn_cli.core.backend import Needless, Refused
 
+PARALLELISM_KINDS = ("tensor", "pipeline", "data", "prefill-context")
+"""The kinds of parallelism whose sizes multiply to a worker's number of GPUs."""
+
 ALIASES = {
     "tp": "tensor-parallel-size",
     "pp": "pipeline-parallel-size",

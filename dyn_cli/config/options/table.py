@@ -169,7 +169,8 @@ _PROCESSES = (
                 "same GPU share it. If unset, dyn picks free GPUs."),
     Option("dyn-frontends", "N", IntRange(1, 64), 1,
            scope="server", commands=_SERVE | _FRONTEND, common=True, default_allowed_anywhere=True,
-           help="The number of frontend processes, which serve HTTP on one shared port."),
+           help="The number of frontend processes, which serve HTTP on one shared port. If "
+                "unset, dyn starts one, and adds more while they are busy and cores are free."),
     Option("api-server-count", "N", IntRange(1, 64), 1,
            aliases=("asc", "tokenizer-worker-num", "num-serve-frontends"),
            scope="server", commands=_SERVE | _FRONTEND, default_allowed_anywhere=True,

@@ -25,6 +25,7 @@ class HttpConnection(HttpToolsProtocol):
 
     on_disconnect: Callable[[], None] | None = None
     """The current request's callback, which saves it a task that watches for a disconnect."""
+    is_next_request_last = False
     _expecting: Literal["headers", "body"] | None
     """The part of a request that is being read, or None between requests."""
 
@@ -89,6 +90,8 @@ class HttpConnection(HttpToolsProtocol):
         self._expect("body")
         self.limiter.mark_busy(self)
         super().on_headers_complete()
+        if self.is_next_request_last and self.cycle:
+            self.cycle.keep_alive = False  # uvicorn then sends `connection: close`
 
     def on_response_complete(self) -> None:
         if not self.pipeline:

@@ -1,5 +1,6 @@
 """The HTTP server: uvicorn on the launcher's listening socket."""
 
+import random
 import socket
 import time
 from collections.abc import Generator
@@ -53,6 +54,16 @@ class HttpServer(uvicorn.Server):
             server.close()
         for connection in list(self.server_state.connections):
             connection.shutdown()
+
+    def shed_connections(self, share: float) -> None:
+        """Close this share of the connections, each after its next response.
+
+        A client that keeps its connection would otherwise never reach a frontend that was added.
+        """
+        connections = list(self.server_state.connections)
+        for connection in random.sample(connections, round(share * len(connections))):
+            assert isinstance(connection, HttpConnection)
+            connection.is_next_request_last = True
 
     async def on_tick(self, counter: int) -> bool:
         if not counter % _TICKS_PER_CHECK:

@@ -37,7 +37,7 @@ class StatusCollector:
     metrics: RequestMetrics
     routing_policy: str
     frontend_name: str
-    """The value of the `frontend` label, which is empty for a server's only frontend."""
+    """The value of the `frontend` label, which may be empty."""
     sibling_addresses: Sequence[str]
 
     def take_snapshot(self) -> FrontendSnapshot:

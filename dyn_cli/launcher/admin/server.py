@@ -140,7 +140,8 @@ class AdminServer:
         if state == "ready":
             state = "changing" if self._change else self._server.health
         workers = list(self._server.directory.workers.values())
-        return replace(self.info, state=state, workers=workers)
+        frontends = self._server.frontend_addresses
+        return replace(self.info, state=state, workers=workers, frontends=frontends)
 
 
 def _keep_open_until_exit(writer: asyncio.StreamWriter) -> None:

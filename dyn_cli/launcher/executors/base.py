@@ -40,6 +40,9 @@ class Executor(Protocol):
     def find_interpreter(self, pool: PoolPlan) -> Interpreter:
         """Return the interpreter for the pool's processes on this machine. This may block."""
 
+    async def start_early(self, pools: Sequence[PoolPlan], pythons: Sequence[Interpreter]) -> None:
+        """Begin to start the server's first workers, if that can be done before the probe."""
+
     async def probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
         """Run the engine's argument parser. Also return the local GPUs that each worker needs."""
 

@@ -14,13 +14,14 @@ from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
 from dyn_cli.launcher.devices.gpu_request import GpuRequest, resolve_gpu_request
 from dyn_cli.launcher.executors.base import WorkerSlot, count_host_tier_parts
+from dyn_cli.launcher.executors.early_start import EarlyWorkers, build_probe_job
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.kv_offload import check_tiers
 from dyn_cli.launcher.planning.pools import DesiredReplicas, PoolPlan, PreparedPool
 from dyn_cli.launcher.process_manager import PROBE_MODULE, WORKER_MODULE
 from dyn_cli.process.child import ChildProcess
-from dyn_cli.worker.jobs import ProbeJob, WorkerJob
+from dyn_cli.worker.jobs import WorkerJob
 
 
 class LocalExecutor:
@@ -32,6 +33,7 @@ class LocalExecutor:
         self._context = context
         self._console = context.console
         self._devices = DeviceAllocator(context.machine, context.environ)
+        self._early_workers = EarlyWorkers(context)
         self._slots: list[WorkerSlot] = []
         self._gpu_start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         tiers = context.settings.tiers
@@ -50,19 +52,24 @@ class LocalExecutor:
             self._console.warning(warning)
         return python
 
+    async def start_early(self, pools: Sequence[PoolPlan], pythons: Sequence[Interpreter]) -> None:
+        await self._early_workers.start(pools, pythons)
+
     async def probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
-        backend, machine = pool.backend, self._context.machine
-        if backend.probe_imports_engine:
-            job = ProbeJob(
-                backend=backend.name, engine_args=pool.user_args, visible_gpus=len(machine.gpus)
-            )
-            result = await self._context.processes.run_job(
+        backend, context = pool.backend, self._context
+        prober = self._early_workers.find_prober(pool)
+        if not backend.probe_imports_engine:
+            probe = await run_in_thread(backend.probe, pool.user_args, len(context.machine.gpus))
+        elif prober:
+            timeout_s = context.settings.fault_tolerance.stall_timeout_s
+            probe = (await prober.expect_unless_stopped(ProbeResult, timeout_s)).probe
+        else:
+            job = build_probe_job(pool, context)
+            result = await context.processes.run_job(
                 backend.name, PROBE_MODULE, job, ProbeResult, python.path
             )
             probe = result.probe
-        else:
-            probe = await run_in_thread(backend.probe, pool.user_args, len(machine.gpus))
-        return probe, resolve_gpu_request(pool.settings, probe, machine)
+        return probe, resolve_gpu_request(pool.settings, probe, context.machine)
 
     def check_capacity(self, desired: DesiredReplicas) -> None:
         self._devices.check(_compute_gpu_demand(desired))
@@ -123,9 +130,7 @@ class LocalExecutor:
             where = f" on {placement.summary}" if placement.summary else ""
             self._console.show_phase(job.id, StartupPhase(f"starting{where}"))
             try:
-                yield await self._context.processes.spawn(
-                    job.id, WORKER_MODULE, job, python=slot.pool.python.path, placement=placement
-                )
+                yield await self._spawn_worker(slot, job)
             except DynError as error:
                 if self._devices.is_shared(placement):
                     error.args = (f"{error}\n{_describe_shared_gpu(job.id, slot)}",)
@@ -134,6 +139,18 @@ class LocalExecutor:
     def release(self, slot: WorkerSlot) -> None:
         self._slots.remove(slot)
         self._devices.release(slot.placement)
+
+    async def _spawn_worker(self, slot: WorkerSlot, job: WorkerJob) -> ChildProcess:
+        processes, placement = self._context.processes, slot.placement
+        child = self._early_workers.take(slot.pool.plan, placement)
+        if child is None:
+            python = slot.pool.python.path
+            return await processes.spawn(
+                job.id, WORKER_MODULE, job, python=python, placement=placement
+            )
+        processes.rename(child, job.id)
+        child.send(job)
+        return child
 
 
 def _compute_gpu_demand(desired: DesiredReplicas) -> GpuDemand:

@@ -35,14 +35,21 @@ class Preflight:
         self._prepared: list[PreparedPool] = []
 
     async def check(
-        self, pools: Sequence[PoolPlan], register_model: RegisterModel | None = None
+        self,
+        pools: Sequence[PoolPlan],
+        register_model: RegisterModel | None = None,
+        *,
+        starts_early: bool = False,
     ) -> list[PreparedPool]:
         """Check each pool's engine, arguments and model, downloading only the model's small files.
 
         `register_model` gets each model once, while the engine is still parsing its arguments.
+        With `starts_early`, the processes that parse them go on to become the pools' workers.
         """
         # A missing or unsupported engine in any pool must cost no download.
         pythons = [await run_in_thread(self._executor.find_interpreter, p) for p in pools]
+        if starts_early:
+            await self._executor.start_early(pools, pythons)
         for pool, python in zip(pools, pythons, strict=True):
             backend_name = pool.backend.name
             self._console.show_phase("model", StartupPhase(f"resolving {pool.settings.model}"))

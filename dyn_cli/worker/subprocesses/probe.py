@@ -1,6 +1,7 @@
 """A short-lived process that runs an engine's own argument parser.
 
-It exists so that the launcher never has to import an engine.
+It exists so that the launcher never has to import an engine. At a launch on one machine, the
+workers run `main` themselves.
 """
 
 from dyn_cli.backends.common.arguments import format_flags_help

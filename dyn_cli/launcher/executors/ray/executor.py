@@ -47,6 +47,9 @@ class RayExecutor:
         except ConfigError:
             return Interpreter.find(None)
 
+    async def start_early(self, pools: Sequence[PoolPlan], pythons: Sequence[Interpreter]) -> None:
+        """Do nothing, since Ray needs the probe's result to place a worker."""
+
     async def probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
         # The driver fills in `visible_gpus` from the node that it picks.
         work = ProbeJob(backend=pool.backend.name, engine_args=pool.user_args, visible_gpus=0)
