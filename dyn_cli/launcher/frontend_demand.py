@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.process.stats import read_process_stats
 
@@ -54,6 +52,8 @@ async def wait_for_demand(list_pids: Callable[[], list[int | None]], cores: Sequ
 
 
 def take_sample(pids: Sequence[int | None], cores: Sequence[int]) -> CpuSample:
+    import psutil  # slow to import, and not needed for a launch
+
     now, times = time.monotonic(), psutil.cpu_times(percpu=True)
     idle_s = sum(each.idle for core, each in enumerate(times) if core in cores)
     frontends_s = {pid: read_process_stats(pid).cpu_s for pid in pids}

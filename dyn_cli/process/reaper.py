@@ -17,7 +17,6 @@ import ctypes
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -118,6 +117,8 @@ def _read_process_table() -> Iterator[tuple[int, int]]:
 
 
 def _delete(paths: list[str]) -> None:
+    import shutil  # a third of this script's start, and seldom needed
+
     for path in map(Path, paths):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)

@@ -8,10 +8,15 @@ from contextlib import suppress
 _ALLOCATIONS_PER_COLLECTION = 20_000  # Python's default of 700 would collect in every engine step
 
 
+def collect_garbage_rarely() -> None:
+    """Call this before a process imports much. Python's default also slows an engine's import."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+
+
 def freeze_startup_memory() -> None:
     """Exempt everything loaded so far from garbage collection, whose pauses stall all streams."""
     gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    collect_garbage_rarely()
     # Loading a tokenizer frees tens of MiB, which glibc would not return to the system by itself.
     malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if malloc_trim:

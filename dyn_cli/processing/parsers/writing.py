@@ -1,8 +1,8 @@
 """Writes tool calls in a format's markup, as a model would, for examples and checks."""
 
 from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any
-from xml.sax.saxutils import escape
 
 from dyn_cli.core.output_format import ArgumentMarkup, CallMarkup, JsonType, ValueMarkup
 from dyn_cli.processing.parsers.schema_types import JSON_TYPES
@@ -53,5 +53,5 @@ def _write_argument(markup: ArgumentMarkup, key: str, value: Any) -> str:
     elif around.escaping == "backslash":
         text = escape_json_string(value).replace("'", "\\'")
     else:
-        text = escape(value) if around.escaping == "xml" else value
+        text = escape(value, quote=False) if around.escaping == "xml" else value
     return markup.before_key + key + around.before + text + around.after.replace("$key", key)
