@@ -19,7 +19,7 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     """The path of the Unix socket on which this frontend serves its `FrontendSnapshot`."""
     siblings: list[str]
     """The `address` of each of the server's other frontends."""
-    label: str
+    label: str = ""
     """The `frontend` label of its metrics, which is empty for a server that starts with one."""
     response_store: str
     """The path of the Unix socket on which the launcher serves stored responses."""

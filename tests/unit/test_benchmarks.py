@@ -32,7 +32,7 @@ def test_every_benchmark_imports_and_describes_itself(name, capsys):
 
 def test_an_unknown_benchmark_is_rejected_with_the_valid_names(capsys):
     assert main(["speed"]) == 2
-    assert "no benchmark named 'speed'. Use one of: cache-hits, " in capsys.readouterr().err
+    assert "no benchmark named 'speed'. Use one of: agents, " in capsys.readouterr().err
 
 
 def test_an_unknown_measurement_is_rejected_with_the_valid_names(capsys):

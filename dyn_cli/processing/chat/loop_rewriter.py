@@ -42,20 +42,27 @@ class _NotCacheable(Exception):
 def rewrite_loops(template: nodes.Template, template_id: str) -> bool:
     """Rewrite the template's outermost loops in place, and return whether any could be."""
     names = list(_iter_names([template]))
-    if (
-        any(map(template.find, _UNSUPPORTED_NODES))
-        or any(node.name.startswith(_PRIVATE_PREFIX) for node in names)
-        or any(node.attr in LIST_METHODS for node in template.find_all(nodes.Getattr))
-        # `map` takes a filter by its name.
-        or any(node.name == "random" for node in template.find_all(nodes.Filter))
-        or any(node.value == "random" for node in template.find_all(nodes.Const))
-    ):
+    if _defeats_caching(template) or any(n.name.startswith(_PRIVATE_PREFIX) for n in names):
         return False
     definitions = Counter(n.name for n in names if isinstance(n, nodes.Name) and n.ctx != "load")
     definitions.update(macro.name for macro in template.find_all(nodes.Macro))
     rewriter = _LoopRewriter(template_id, definitions)
     template.body = rewriter.rewrite(template.body, is_conditional=False)
     return rewriter.num_rewritten > 0
+
+
+def _defeats_caching(template: nodes.Template) -> bool:
+    """Return whether equal inputs could give a loop another result, anywhere in the template."""
+    identity_tests = (test for test in template.find_all(nodes.Test) if test.name == "sameas")
+    return (
+        any(map(template.find, _UNSUPPORTED_NODES))
+        or any(node.attr in LIST_METHODS for node in template.find_all(nodes.Getattr))
+        or any(node.name == "random" for node in template.find_all(nodes.Filter))
+        # A namespace may get back an object that equals the request's, but is not the same.
+        or any(not isinstance(arg, nodes.Const) for test in identity_tests for arg in test.args)
+        # `map` and `select` take a filter or a test by its name.
+        or any(node.value in ("random", "sameas") for node in template.find_all(nodes.Const))
+    )
 
 
 class _LoopRewriter:

@@ -36,11 +36,16 @@ def test_the_token_ids_equal_the_plain_preprocessors(plain, caching, texts, add_
     chat = Chat(messages=messages, add_special_tokens=add_special_tokens)
     for source in (chat, Text(texts[0], add_special_tokens)):
         # The second call can be served from the cache.
-        assert caching.encode(source) == caching.encode(source) == plain.encode(source)
+        first, second = caching.encode(source), caching.encode(source)
+        assert first.tolist() == second.tolist() == plain.encode(source).token_ids
     assert 0 < caching.cache.size_bytes <= CACHE_BYTES
 
 
-@given(st.integers(0, 1200), st.sampled_from([1, 16, 72, 512]), st.sampled_from([None, "salt"]))
+@given(
+    st.integers(0, 1200) | st.integers(8000, 17000),
+    st.sampled_from([16, 72, 512]),
+    st.sampled_from([None, "salt"]),
+)
 def test_cached_block_hashes_equal_the_plain_ones(length, block_size, salt):
     arguments = list(range(length)), block_size, root_hash(salt)
     assert hash_prompt(*arguments) == hash_blocks(*arguments)

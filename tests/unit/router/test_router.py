@@ -122,6 +122,18 @@ class TestPrefixMatching:
         route(router, PROMPT)
         assert router.choose(TARGETS, PROMPT).cached_tokens == 0
 
+    def test_a_long_prompt_matches_to_the_block_wherever_each_prefix_ends(self):
+        random, prompt = Random(2), list(range(201))
+        hashes = hash_blocks(prompt[:-1], 1, root_hash())
+        for _ in range(200):
+            router = make_router(block_size=1, blocks=0)
+            ends = [random.choice([0, 31, 32, 33, 64, 200, random.randrange(200)]) for _ in TARGETS]
+            for target, end in zip(TARGETS, ends, strict=True):
+                split = random.randint(0, end)
+                stored = [BlocksStored(hashes[:split]), BlocksStored(hashes[split:end], "host")]
+                router.apply(target, stored)
+            assert [c.cached_tokens for c in router.score_targets(TARGETS, prompt)] == ends
+
     def test_matches_and_costs_agree_with_plain_sets_under_random_events(self):
         random, router = Random(1), make_router(block_size=1, blocks=0)
         held = {(target, tier): set() for target in TARGETS for tier in TIERS}

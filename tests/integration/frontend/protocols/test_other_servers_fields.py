@@ -2,7 +2,7 @@
 
 import pytest
 
-from dyn_cli.core.processing import Prompt
+from dyn_cli.core.packed import PackedPrompt, pack_tokens
 from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
 from tests.support.chats import script
 from tests.support.constraints import THINKING_OFF
@@ -176,5 +176,6 @@ def test_a_chat_far_beyond_the_context_can_be_truncated(sim):
     [(4, "left", [1, 7, 8, 2]), (3, "right", [1, 5, 2]), (2, "left", [1, 2]), (1, "left", [2])],
 )
 def test_truncation_keeps_the_tokens_that_the_tokenizer_added(length, side, expected):
-    prompt = truncate_prompt(Prompt([1, 5, 6, 7, 8, 2]), PromptTruncation(length, side), [1, 2])
-    assert prompt.token_ids == expected
+    prompt = PackedPrompt(pack_tokens([1, 5, 6, 7, 8, 2]))
+    prompt = truncate_prompt(prompt, PromptTruncation(length, side), pack_tokens([1, 2]))
+    assert prompt.token_ids.tolist() == expected

@@ -4,10 +4,11 @@ import tempfile
 from contextlib import asynccontextmanager
 from functools import partial
 from random import Random
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
 
+from dyn_cli.core.packed import pack_tokens
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.routing import RouteTarget, TargetLoad
 from dyn_cli.core.tasks import TaskSet
@@ -20,7 +21,7 @@ from tests.support.in_process import listening_worker, start_engine, until
 
 RANK, PROMPT = RouteTarget("worker-0", 1), list(range(100, 200))
 REQUEST = Request(
-    id="r", token_ids=PROMPT, sampling=Sampling(max_tokens=8000, ignore_eos=True), dp_rank=1
+    id="r", token_ids=[], sampling=Sampling(max_tokens=8000, ignore_eos=True), dp_rank=1
 )
 
 
@@ -54,7 +55,7 @@ def count_cached_tokens(router):
 
 async def test_a_late_frontend_learns_the_cache_and_the_other_frontends_load(card, address):
     async with running_worker(card, address), connected_client(card, address) as (client, first):
-        stream_id = client.open_stream(Mock(), REQUEST, 100)
+        stream_id = client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
         await until(lambda: count_cached_tokens(first) == 96)
         async with connected_client(card, address) as (_, late):
             assert count_cached_tokens(late) == 96
@@ -68,11 +69,21 @@ async def test_a_restarted_worker_has_an_empty_cache_and_its_new_block_size(card
     first_process = running_worker(card, address)
     await first_process.__aenter__()
     async with connected_client(card, address) as (client, router):
-        client.open_stream(Mock(), REQUEST, 100)
+        client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
         await until(lambda: count_cached_tokens(router))
         await first_process.__aexit__(None, None, None)
         async with running_worker(card, address, "--block-size", 72):
             await until(lambda: client.state == "ready" and client.engine.block_size == 72)
             assert count_cached_tokens(router) == 0
-            client.open_stream(Mock(), REQUEST, 100)
+            client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
             await until(lambda: count_cached_tokens(router) == 72)
+
+
+async def test_a_worker_of_an_older_release_gets_only_what_it_understands(card, address):
+    with patch("dyn_cli.worker.server.get_args", return_value=()):
+        async with running_worker(card, address), connected_client(card, address) as (client, _):
+            with patch.object(client._link, "send") as send:
+                client.merge_outputs(0.03)
+                client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
+    ((message,), _), *others = send.call_args_list
+    assert (message.request.token_ids, message.packed_prompt, others) == (PROMPT, b"", [])

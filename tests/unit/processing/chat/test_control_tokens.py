@@ -1,6 +1,7 @@
 """Text from users and tools is encoded as plain characters, even if it spells a control token."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -39,7 +40,9 @@ def preprocessor(request, tool_card):
     if request.param == "caching":
         caching = CachingPreprocessor(tool_card, 2**20)
         caching.load_fast_tokenizer()
-        return caching
+        return SimpleNamespace(
+            encode=lambda source: Prompt(caching.encode(source).tolist()), decode=caching.decode
+        )
     return (default_preprocessor if request.param == "plain" else create_preprocessor)(tool_card)
 
 
