@@ -29,7 +29,7 @@ BENCHMARKS = {
     "cluster": Benchmark("cluster", "Measure one frontend's CPU and memory with 16 and 256 ranks."),
     "dynamo": Benchmark("dynamo", "Compare dyn's CPU time, latency and memory with Dynamo's."),
     "engines": Benchmark(
-        "engines", "Compare dyn's throughput with that of an engine's own server."
+        "engines", "Compare dyn's throughput or launch time with an engine's own server."
     ),
     "failures": Benchmark(
         "failures", "Measure a killed worker, 2,000 streams, a long run and 50 reloads."

@@ -33,6 +33,8 @@ from tests.support.server import HELLO
 
 WORKERS = 2
 STREAMING_LOAD = "-c 64 -n 128 --prompt-tokens 22 --max-tokens 256"
+SATURATING_LOAD = "-c 1024 -n 1024 --prompt-tokens 22 --max-tokens 256"
+"""So many streams that dyn's frontend is busy on two cores, and has its workers merge outputs."""
 PROMPT_LOADS = {
     "short request": "-c 16 -n 1000 --prompt-tokens 22",
     "unique 4k prompt": f"-c 4 -n 80 --prompt-tokens {estimate_words(4000)}",
@@ -63,11 +65,13 @@ def measure_streaming(commands: SystemCommands, bench_flags: str) -> Figures:
     with run_system(commands) as system:
         measure_cpu(system, f"{bench_flags} -c 64 -n 64 --max-tokens 8")  # a warm-up
         frontend_s, workers_s, report = measure_cpu(system, f"{bench_flags} {STREAMING_LOAD}")
+        busy_s, _, busy_report = measure_cpu(system, f"{bench_flags} {SATURATING_LOAD}")
     tokens = report["output_tokens"]
     return {
         "frontend CPU per token, us": 1e6 * frontend_s / tokens,
         "frontend and worker CPU per token, us": 1e6 * (frontend_s + workers_s) / tokens,
         "time between tokens (should match), ms": report["inter_token_ms"]["mean"],
+        "frontend CPU per token when busy, us": 1e6 * busy_s / busy_report["output_tokens"],
     }
 
 

@@ -1,4 +1,4 @@
-"""Compare dyn's throughput with that of an engine's own server, in alternating rounds.
+"""Compare dyn's throughput, or its launch time, with that of an engine's own server.
 
 For vllm or sglang, set DYN_TEST_VLLM_PYTHON or DYN_TEST_SGLANG_PYTHON. Engines listen on every
 interface, so run this in a network namespace.
@@ -8,10 +8,12 @@ import contextlib
 import signal
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.support.console import ROUNDS, build_parser, print_median
+from benchmarks.support.comparison import Figures, compare
+from benchmarks.support.console import add_rounds_argument, build_parser, print_median
 from benchmarks.support.loads import run_bench
 from benchmarks.support.servers import EnvironmentChanges, RunningSystem, run_system
 from tests.support.engines import SGLANG, VLLM
@@ -66,10 +68,12 @@ def measure_throughput(system: RunningSystem, flags: str) -> float:
     return report["output_tokens_per_s"]
 
 
-def compare_throughput(systems: dict[str, RunningSystem], streams: int, flags: str) -> None:
+def compare_throughput(
+    systems: dict[str, RunningSystem], streams: int, flags: str, num_rounds: int
+) -> None:
     names = [name for name in systems if streams == 1 or name != UNBATCHED_SERVER]
     rounds = []
-    for number in range(1 + ROUNDS):
+    for number in range(1 + num_rounds):
         load = f"{flags} -c {streams} -n {streams} --seed {10 * streams + number}"
         order = reversed(names) if number % 2 else names
         rounds.append({name: measure_throughput(systems[name], load) for name in order})
@@ -78,6 +82,11 @@ def compare_throughput(systems: dict[str, RunningSystem], streams: int, flags: s
         theirs = statistics.median(rates[name] for rates in rounds)
         ratios = [rates["dyn"] / rates[name] for rates in rounds]
         print_median(f"{streams} streams: dyn / {name} ({theirs:.1f} tokens/s)", ratios, "times")
+
+
+def time_launch(command: ServerCommand, model: str) -> Figures:
+    with run_system(command.bind, command.env, model) as system:
+        return {"launch to first response, s": system.first_response_s}
 
 
 def main(argv: list[str]) -> None:
@@ -89,14 +98,25 @@ def main(argv: list[str]) -> None:
         default=sys.executable,
         help="a Python interpreter that has transformers[serving] (default: this one)",
     )
+    parser.add_argument(
+        "--launch", action="store_true", help="compare the time from launch to the first response"
+    )
+    add_rounds_argument(parser)
     args = parser.parse_args(argv)
     model, is_transformers = str(model_dir(weights=True)), args.backend == "transformers"
+    servers = list_servers(args.backend, model, args.transformers_python)
+    if args.launch:
+        runs = [(name, partial(time_launch, command, model)) for name, command in servers.items()]
+        compare(runs, args.rounds)
+        return
     # transformers' server has no ignore_eos, so there each rate counts what was really generated.
     extra = '{"temperature":0,"ignore_eos":null}' if is_transformers else '{"temperature":0}'
     with contextlib.ExitStack() as stack:
         systems = {}
-        for name, command in list_servers(args.backend, model, args.transformers_python).items():
+        for name, command in servers.items():
             systems[name] = stack.enter_context(run_system(command.bind, command.env, model))
             systems[name].send_signal(signal.SIGSTOP)  # some servers spin while they are idle
         for streams in (8, 1) if is_transformers else (8,):
-            compare_throughput(systems, streams, f"{LOAD} --model {model} --extra {extra}")
+            compare_throughput(
+                systems, streams, f"{LOAD} --model {model} --extra {extra}", args.rounds
+            )

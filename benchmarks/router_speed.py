@@ -1,7 +1,8 @@
 """Time the router's decisions and its index updates, with a million blocks indexed.
 
 Every rank holds the system prompt and has one request in flight. Exactly one rank holds the rest of
-each 4,096-token prompt.
+each 4,096-token prompt. The router hashes that rest for the first decision, and remembers the
+hashes for the second, as it does for a conversation's next turn.
 """
 
 import statistics
@@ -10,6 +11,7 @@ from random import Random
 
 from benchmarks.support.console import build_parser
 from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, hash_blocks, root_hash
+from dyn_cli.core.packed import pack_tokens
 from dyn_cli.core.routing import RouteTarget
 from dyn_cli.router.policy import POLICIES
 from dyn_cli.router.router import KvRouter
@@ -35,7 +37,7 @@ def measure_router(num_ranks: int) -> None:
         hashes = hash_blocks(prompt, BLOCK_SIZE, root_hash())
         cached_prompts.append((targets[n % num_ranks], hashes))
         if n < DECISIONS + num_ranks:
-            prompts.append(prompt)
+            prompts.append(pack_tokens(prompt))  # as a frontend holds it
 
     def measure_blocks_per_s(event_type: type[BlocksStored | BlocksRemoved]) -> float:
         start = time.perf_counter()
@@ -46,7 +48,7 @@ def measure_router(num_ranks: int) -> None:
     stored_per_s = measure_blocks_per_s(BlocksStored)
     for target, prompt in zip(targets, prompts[DECISIONS:], strict=True):
         router.reserve(router.choose([target], prompt))
-    times: list[tuple[float, float, float]] = []
+    times: list[tuple[float, ...]] = []
     for prompt in prompts[:DECISIONS]:
         start = time.perf_counter()
         candidate = router.choose(targets, prompt)
@@ -54,14 +56,18 @@ def measure_router(num_ranks: int) -> None:
         router.reserve(candidate).release()
         released = time.perf_counter()
         hash_blocks(prompt, BLOCK_SIZE, root_hash())
-        times.append((chosen - start, released - chosen, time.perf_counter() - released))
-    decision_us, reservation_us, hashing_us = (
+        hashed = time.perf_counter()
+        router.choose(targets, prompt)
+        again_s = time.perf_counter() - hashed
+        times.append((chosen - start, released - chosen, hashed - released, again_s))
+    decision_us, reservation_us, hashing_us, again_us = (
         statistics.median(column) * 1e6 for column in zip(*times, strict=True)
     )
     removed_per_s = measure_blocks_per_s(BlocksRemoved)
     print(
         f"{num_ranks} ranks:",
         f"one decision: {decision_us:.0f} us, {decision_us / hashing_us:.1f} times hashing alone",
+        f"a second decision for the same prompt: {again_us:.0f} us",
         f"reserving and releasing its load: {reservation_us:.0f} us",
         f"storing in the index: {stored_per_s / 1e6:.1f} million blocks/s",
         f"removing from the index: {removed_per_s / 1e6:.1f} million blocks/s",

@@ -35,6 +35,8 @@ class RoutingPolicy(NamedTuple):
     cost: CostFunction
     random_ties: bool = False
     """If false, a tie goes to the target that was picked longest ago."""
+    min_cost_per_token: float = 0
+    """A target costs at least this much for each token of prefill, whatever its load."""
 
 
 def compute_kv_cost(prefill_tokens: float, target: TargetStats, average: RecentAverages) -> float:
@@ -67,7 +69,7 @@ def _score_equally(_tokens: float, _target: TargetStats, _average: RecentAverage
 
 
 POLICIES = {
-    "kv": RoutingPolicy(compute_kv_cost),
+    "kv": RoutingPolicy(compute_kv_cost, min_cost_per_token=_PREFILL_WEIGHT),
     "round-robin": RoutingPolicy(_score_equally),
     "least-loaded": RoutingPolicy(_count_requests),
     "random": RoutingPolicy(_score_equally, random_ties=True),

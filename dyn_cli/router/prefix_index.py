@@ -186,19 +186,20 @@ def _search_depths(
     overstated, which costs a cache hit but never changes a response.
     """
     depths: dict[TargetSet, int] = {}
-    matching, start = -1, 0
-    while True:
-        owners = map(and_, look_up(hashes[start : start + _STRIDE]), repeat(matching))
-        for matching, depth in compute_depths(owners):
-            depths[matching] = start + depth
-        start += _STRIDE
-        if depths.get(matching) != start:
-            return list(depths.items())
+    matching, start = next(look_up(hashes[:1]), 0), 0
+    while matching:
         for last_owners in look_up(hashes[start + _STRIDE - 1 :: _STRIDE]):
             if matching & ~last_owners:
                 break
             start += _STRIDE
         depths[matching] = start
+        owners = map(and_, look_up(hashes[start : start + _STRIDE]), repeat(matching))
+        for matching, depth in compute_depths(owners):  # noqa: B020
+            depths[matching] = start + depth
+        start += _STRIDE
+        if depths[matching] != start:
+            break
+    return list(depths.items())
 
 
 def get_depth(slot: int, depths: MatchDepths) -> int:

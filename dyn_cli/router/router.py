@@ -132,7 +132,7 @@ class KvRouter:
         so `reserve` the result before the next `await`. Otherwise a burst of requests all see the
         same idle target and pile onto it.
         """
-        scores = self._score(targets, token_ids, root)
+        scores = self._score(targets, token_ids, root, skips_hopeless=True)
         return scores.build_candidate(self._pick(scores))
 
     def score_targets(
@@ -146,15 +146,25 @@ class KvRouter:
         return [scores.build_candidate(position) for position in range(len(targets))]
 
     def _score(
-        self, targets: Sequence[RouteTarget], token_ids: Sequence[int], root: BlockHash
+        self,
+        targets: Sequence[RouteTarget],
+        token_ids: Sequence[int],
+        root: BlockHash,
+        *,
+        skips_hopeless: bool = False,
     ) -> _TargetScores:
+        """With `skips_hopeless`, a target that cannot be the cheapest gets an infinite cost."""
         states = list(map(self._states.__getitem__, targets))
         matches = {size: indexer.match(token_ids, root) for size, indexer in self._indexers.items()}
         average = self._history.compute_averages(len(self._states), self._capacity_tokens)
-        cost = self._policy.cost
+        prefills = [matches[state.block_size].prefill_tokens[state.cache.slot] for state in states]
+        cost, per_token, bound = self._policy.cost, self._policy.min_cost_per_token, math.inf
+        if skips_hopeless:  # The target with the best match usually wins.
+            best = prefills.index(min(prefills))
+            bound = cost(prefills[best], states[best].stats, average)
         costs = [
-            cost(matches[state.block_size].prefill_tokens[state.cache.slot], state.stats, average)
-            for state in states
+            cost(prefill, state.stats, average) if per_token * prefill <= bound else math.inf
+            for prefill, state in zip(prefills, states, strict=True)
         ]
         return _TargetScores(targets, states, costs, matches)
 

@@ -1,22 +1,18 @@
 """Loads a Hugging Face model for paged attention, and rejects those that it would get wrong."""
 
 import argparse
-import logging
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
 
 from dyn_cli.backends.transformers.attention import paged_attention
+from dyn_cli.backends.transformers.cpu_linear import replace_linear_layers
 from dyn_cli.core.errors import ConfigError
-
-log = logging.getLogger(__name__)
 
 _ATTENTION_NAME = "dyn_paged"
 _SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _DEFAULT_CONTEXT_LENGTH = 2048
-_TYPICAL_BATCH_SIZE = 8  # a hint for oneDNN's choice of weight layout
 
 
 def build_unsupported_error(hf_config: Any, reason: str) -> ConfigError:
@@ -72,39 +68,5 @@ def load_model(args: argparse.Namespace, hf_config: Any, device: torch.device) -
     model.set_attn_implementation(_ATTENTION_NAME)
     model.to(device).eval().requires_grad_(False)
     if device.type == "cpu" and model.dtype == torch.float32:
-        _pack_linear_layers(model)
+        replace_linear_layers(model)
     return model
-
-
-class PackedLinear(nn.Module):
-    """A float32 linear layer with its weights in oneDNN's layout, for small batches on a CPU."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(
-            linear.weight.data, _TYPICAL_BATCH_SIZE
-        )
-        self.bias = linear.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs, self.weight, self.bias, "none", [], ""
-        )
-        return outputs
-
-
-def _pack_linear_layers(model: nn.Module) -> None:
-    """Replace the model's large linear layers with the faster `PackedLinear`, if that works."""
-    # The oneDNN operators are private to torch and may change, so test them on a small layer first.
-    linear, inputs = nn.Linear(32, 16), torch.randn(1, 3, 32)
-    try:
-        torch.testing.assert_close(PackedLinear(linear)(inputs), linear(inputs))
-    except (AssertionError, AttributeError, RuntimeError) as error:
-        log.info("Using plain linear layers: this torch cannot pack weights for oneDNN: %s", error)
-        return
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            # Skip the routers of mixture-of-experts models: they are too small to matter, and the
-            # model's code reads their `weight` directly.
-            if type(child) is nn.Linear and name.endswith(("proj", "lm_head")):
-                setattr(parent, name, PackedLinear(child))

@@ -134,6 +134,14 @@ class TestPrefixMatching:
                 router.apply(target, stored)
             assert [c.cached_tokens for c in router.score_targets(TARGETS, prompt)] == ends
 
+    def test_the_choice_has_the_lowest_of_all_costs_under_any_load(self):
+        random, router = Random(3), make_router()
+        for _ in range(300):
+            prompt = [random.randrange(3)] * random.randrange(1, 200) + [random.randrange(99)] * 40
+            chosen = router.choose(TARGETS, prompt)
+            assert chosen.cost == min(c.cost for c in router.score_targets(TARGETS, prompt))
+            router.reserve(chosen)
+
     def test_matches_and_costs_agree_with_plain_sets_under_random_events(self):
         random, router = Random(1), make_router(block_size=1, blocks=0)
         held = {(target, tier): set() for target in TARGETS for tier in TIERS}
