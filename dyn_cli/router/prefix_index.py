@@ -194,7 +194,7 @@ def _search_depths(
             start += _STRIDE
         depths[matching] = start
         owners = map(and_, look_up(hashes[start : start + _STRIDE]), repeat(matching))
-        for matching, depth in compute_depths(owners):  # noqa: B020
+        for matching, depth in compute_depths(owners):
             depths[matching] = start + depth
         start += _STRIDE
         if depths[matching] != start:
