@@ -4,12 +4,15 @@ Only the frontend may import this module: it needs cachetools, which a worker ma
 """
 
 import sys
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.processing import Chat, Text
+from dyn_cli.processing.chat.capabilities import make_message
 from dyn_cli.processing.chat.loop_cache import CHUNK_ITEMS, LoopCache
 from dyn_cli.processing.chat.loop_rewriter import CACHE_VARIABLE
 from dyn_cli.processing.digest_cache import DigestCache
@@ -37,13 +40,19 @@ class CachingPreprocessor:
         self.is_fast = HAS_TOKENIZERS_V1
         """Whether tokenizers 1.x or fastokens does the encoding, rather than tokenizers 0.x."""
         self.highest_id: int | None = None
-        """The highest token id that `encode` can return, or None before `load_fast_tokenizer`."""
+        """The highest token id that `encode` can return, or None before `warm_up`."""
 
-    def load_fast_tokenizer(self) -> None:
-        """Switch to fastokens if that helps and is safe, and compute `highest_id`.
+    def warm_up(self) -> None:
+        """Do the slow work that no request should wait for. `encode` works in the meantime."""
+        self._load_fast_tokenizer()
+        # The first long history makes each template compile its cached loops.
+        history = [make_message(role, "a") for role in ("user", "assistant") * CHUNK_ITEMS]
+        for tools in ([], [{"type": "function", "function": {"name": "a"}}]):
+            with suppress(InvalidRequest):
+                self._render(Chat(messages=history, tools=tools), None)
 
-        This is slow, so run it on a thread. `encode` works in the meantime.
-        """
+    def _load_fast_tokenizer(self) -> None:
+        """Switch to fastokens if that helps and is safe, and compute `highest_id`."""
         highest_in_vocabulary = max(self._base.tokenizer.get_vocab().values())
         self.highest_id = max(highest_in_vocabulary, *self._base.encode_text("a", True), 0)
         if self.is_fast:
@@ -64,11 +73,14 @@ class CachingPreprocessor:
         token_ids = self._encode_chat(escaped, cache_salt, max_tokens)
         return token_ids if escaped is source else self._base.escaper.delete_digits(token_ids)
 
-    def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> PackedTokens:
+    def _render(self, chat: Chat, cache_salt: str | None) -> str:
         if max(len(chat.messages), len(chat.tools)) > CHUNK_ITEMS and chat.template is None:
             loop_cache = {CACHE_VARIABLE: LoopCache(self.cache, cache_salt)}
             chat = replace(chat, template_kwargs=chat.template_kwargs | loop_cache)
-        text = self._base.render(chat)
+        return self._base.render(chat)
+
+    def _encode_chat(self, chat: Chat, cache_salt: str | None, max_tokens: int) -> PackedTokens:
+        text = self._render(chat, cache_salt)
         self._check_length(text, max_tokens)
         if chat.add_special_tokens and self._adds_special_tokens:
             return pack_tokens(self._encode(text, True))  # They must be added to the whole prompt.

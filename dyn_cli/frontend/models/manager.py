@@ -199,7 +199,7 @@ class ModelManager:
         if spec.helpers is None:
             cache_size = self._job.token_cache_size
             preprocessor = await asyncio.to_thread(CachingPreprocessor, spec.card, cache_size)
-            self._tasks.create_task(_load_fast_tokenizer_on_thread(preprocessor))
+            self._tasks.create_task(_warm_up_on_thread(preprocessor))
             return InProcessPreprocessor(preprocessor)
         pool = HelperPoolPreprocessor(spec.helpers, self._job.fault_tolerance.stall_timeout_s)
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -214,10 +214,10 @@ class ModelManager:
             asyncio.get_running_loop().call_later(_HELPER_GRACE_S, task.cancel)
 
 
-async def _load_fast_tokenizer_on_thread(preprocessor: CachingPreprocessor) -> None:
-    """Load fastokens on a thread that then ends: it keeps 8 MiB for each thread that used it."""
+async def _warm_up_on_thread(preprocessor: CachingPreprocessor) -> None:
+    """Warm up on a thread that then ends: fastokens keeps 8 MiB for each thread that used it."""
     thread = ThreadPoolExecutor(1)
-    await asyncio.wrap_future(thread.submit(preprocessor.load_fast_tokenizer))
+    await asyncio.wrap_future(thread.submit(preprocessor.warm_up))
     await asyncio.to_thread(thread.shutdown)
     _freeze_live_objects()
 

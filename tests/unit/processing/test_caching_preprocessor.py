@@ -24,7 +24,7 @@ def plain(card):
 @pytest.fixture(scope="module")
 def caching(card):
     preprocessor = CachingPreprocessor(card, CACHE_BYTES)
-    preprocessor.load_fast_tokenizer()
+    preprocessor.warm_up()
     assert preprocessor.is_fast
     return preprocessor
 

@@ -39,7 +39,7 @@ def tool_card(card):
 def preprocessor(request, tool_card):
     if request.param == "caching":
         caching = CachingPreprocessor(tool_card, 2**20)
-        caching.load_fast_tokenizer()
+        caching.warm_up()
         return SimpleNamespace(
             encode=lambda source: Prompt(caching.encode(source).tolist()), decode=caching.decode
         )
