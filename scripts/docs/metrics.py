@@ -24,8 +24,9 @@ _INTRODUCTION = """\
 frontend handles the request. [`configs/grafana.json`](../../configs/grafana.json) is a Grafana
 dashboard for these metrics.
 
-A frontend's counters restart from 0 when that frontend restarts. With `--dyn-frontends` above 1,
-those counters therefore have an additional `frontend` label. Add up their rates, not their values.
+A frontend's counters restart from 0 when that frontend restarts. With several frontends, those
+counters therefore have an additional `frontend` label, except that a server that started with one
+frontend keeps that one's counters unlabelled. Add up their rates, not their values.
 """
 
 _ENGINE_METRICS = """\

@@ -24,6 +24,7 @@ from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_coun
 
 _LOAD_INTERVAL_S = 0.1
 _WARM_UP_TOKENS = 4
+_WARM_UP_STEPS = 2  # one prefill and one decode
 
 
 class SglangEngine:
@@ -88,7 +89,7 @@ class SglangEngine:
 
     async def _warm_up_rank(self, dp_rank: int) -> None:
         # The request is shorter than a block, so it leaves nothing for the router or a KV tier.
-        sampling = Sampling(max_tokens=_WARM_UP_TOKENS, temperature=0, ignore_eos=True)
+        sampling = Sampling(max_tokens=_WARM_UP_STEPS, temperature=0, ignore_eos=True)
         prompt = list(range(10, 10 + _WARM_UP_TOKENS))
         request = Request(
             id="warm-up", token_ids=prompt, sampling=sampling, dp_rank=dp_rank, cache_salt="warm-up"
