@@ -116,15 +116,18 @@ def check_list_lengths(body: Json, limits: RequestLimits) -> None:
                 check_count(len(body[name]), limits.max_n, "choices", "n", "--dyn-max-n")
 
 
-def exceeds_depth(container: object, max_depth: int) -> bool:
-    """Return whether a list or dict is nested more than `max_depth` levels deep."""
+def count_values(container: object, max_depth: int) -> int | None:
+    """Return the number of values in a list or dict, or None if it is over `max_depth` deep."""
     level: list[Any] = [container]
+    num_values = 0
     for _ in range(max_depth):
-        # The garbage collector's own traversal lists the items of all containers at once, in C.
-        level = [item for item in gc.get_referents(*level) if type(item) in _CONTAINERS]
+        # The garbage collector's own traversal lists the values of all containers at once, in C.
+        values = gc.get_referents(*level)
+        num_values += len(values)
+        level = [value for value in values if type(value) in _CONTAINERS]
         if not level:
-            return False
-    return True
+            return num_values
+    return None
 
 
 def check_integer_sizes(value: object, path: str) -> None:

@@ -46,7 +46,10 @@ async def wait_for_demand(list_pids: Callable[[], list[int | None]], cores: Sequ
     num_checks, before = 0, None
     while num_checks < _CHECKS_IN_A_ROW:
         await asyncio.sleep(_CHECK_INTERVAL_S)
-        after = await run_in_thread(take_sample, list_pids(), cores)
+        try:
+            after = await run_in_thread(take_sample, list_pids(), cores)
+        except OSError:  # such as too many open files, which must not end the server
+            continue
         num_checks = num_checks + 1 if before and needs_another_frontend(before, after) else 0
         before = after
 

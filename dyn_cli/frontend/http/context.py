@@ -24,10 +24,10 @@ Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
 _MAX_INLINE_BODY_BYTES = 2**16
-# Parsing takes time for each object and hardly any for text. An agent's turn is parsed in under a
+# Parsing takes time for each value and hardly any for text. An agent's turn is parsed in under a
 # millisecond, and a visit to a thread would add half as much again.
 _MAX_PLAIN_BODY_BYTES = 2**19
-_MAX_PLAIN_BODY_OBJECTS = 2**11
+_MAX_PLAIN_BODY_VALUES = 2**12
 _SAFE_REQUEST_ID = re.compile(r"[\w.:/=-]{1,128}", re.ASCII)  # the id goes into headers and logs
 
 
@@ -63,7 +63,7 @@ class HttpContext:
         """The response's status, or None until its headers have been sent."""
         self.num_writes = 0
         self.render_error = render_error
-        self._is_finished = self._is_mostly_text = False
+        self._is_finished = self._has_many_values = False
         self._on_disconnect: Callable[[], None] | None = None
         self._render_stream_error: Callable[[DynError], bytes] = lambda _: b""
 
@@ -85,9 +85,9 @@ class HttpContext:
     async def read_json(self) -> Json:
         """Return the body as a JSON object without its null fields, whatever its content type."""
         body = await self._read_body()
-        if _MAX_INLINE_BODY_BYTES < len(body) <= _MAX_PLAIN_BODY_BYTES:
-            self._is_mostly_text = body.count(b"{") <= _MAX_PLAIN_BODY_OBJECTS
-        return await self.run_blocking(decode_body, body, self._limits)
+        decoded = await self.run_blocking(decode_body, body, self._limits)
+        self._has_many_values = decoded.max_values > _MAX_PLAIN_BODY_VALUES
+        return decoded.fields
 
     async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:
         """Call a function whose cost grows with the body's size.
@@ -96,7 +96,7 @@ class HttpContext:
         """
         if self.body_bytes <= _MAX_INLINE_BODY_BYTES:
             return function(*args)
-        if self._is_mostly_text and self.body_bytes <= _MAX_PLAIN_BODY_BYTES:
+        if self.body_bytes <= _MAX_PLAIN_BODY_BYTES and not self._has_many_values:
             await asyncio.sleep(0)  # other streams get a turn between this request's steps
             return function(*args)
         return await run_by_size(self.body_bytes, function, *args)

@@ -1,20 +1,29 @@
 """Decodes a request's body, after cheap checks that decoding it is affordable."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
 from dyn_cli.config.limits import RequestLimits
 from dyn_cli.core.errors import InvalidRequest, RequestTooLarge
-from dyn_cli.frontend.validation import Json, check_list_lengths, drop_nulls, exceeds_depth
+from dyn_cli.frontend.validation import Json, check_list_lengths, count_values, drop_nulls
 
 _CHUNK_BYTES = 2**18  # each call on a chunk holds the GIL
 _EXTRA_VALUES_PER_STRING = 2
 _VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a number's memory
 
 
-def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
-    """Return the JSON object in `data` without its null fields, or raise a `RequestError`."""
+class DecodedBody(NamedTuple):
+    """A request's JSON object, without its null fields."""
+
+    fields: Json
+    max_values: int
+    """The body has at most this many values."""
+
+
+def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:
+    """Decode the JSON object in `data`, or raise a `RequestError`."""
     _check_value_counts(data, limits.max_json_values)
     try:
         body = msgspec.json.decode(data)
@@ -25,9 +34,13 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     check_list_lengths(body, limits)
-    if _may_be_deep(data, limits.max_json_depth) and exceeds_depth(body, limits.max_json_depth):
+    # Millions of token ids need no walk: with few brackets, they cannot be nested deeply.
+    if len(data) > _CHUNK_BYTES and _count_brackets(data) <= limits.max_json_depth:
+        return DecodedBody(drop_nulls(body), len(data))
+    num_values = count_values(body, limits.max_json_depth)
+    if num_values is None:
         raise _build_depth_error(limits)
-    return drop_nulls(body)
+    return DecodedBody(drop_nulls(body), num_values)
 
 
 def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
@@ -48,11 +61,6 @@ def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
                 f"The request body has over {max_values} values, of which a string counts as "
                 f"three, or over {max_containers} objects and arrays (--dyn-max-json-values)."
             )
-
-
-def _may_be_deep(data: bytes | bytearray, max_depth: int) -> bool:
-    """Spare millions of token ids the walk that measures the depth, which is cheap otherwise."""
-    return len(data) <= _CHUNK_BYTES or _count_brackets(data) > max_depth
 
 
 def _count_brackets(data: bytes | bytearray) -> int:

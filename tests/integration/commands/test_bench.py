@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.chats import TOOL_TEMPLATE
 from tests.support.cli import invoke_dyn
 
 pytestmark = pytest.mark.slow
@@ -67,3 +68,14 @@ def test_thresholds_set_the_exit_status(sim):
     assert (status, [text.split()[0] for text in result["unmet"]]) == (1, ["total_ms.p99"])
     status, result = bench(sim, "-n 2 --max-tokens 1 --require inter_token_ms.p99<1")
     assert (status, "unknown" in result["unmet"][0]) == (1, True)
+
+
+def test_each_turn_of_an_agent_extends_the_cached_history(start_sim):
+    with start_sim("--chat-template", TOOL_TEMPLATE, "--step-ms", 0) as server:
+        lengths = "--prefix-tokens 100 --prompt-tokens 300 --turn-tokens 50 --max-tokens 2"
+        status, first = bench(server.ready(), f"--workload agent {lengths} -n 1")
+        assert (status, first["cache_hit_rate"]) == (0, 0)
+        status, later = bench(server, f"--workload agent {lengths} -n 10 --turns 10")
+        assert (status, later["workload"]) == (0, "agent")
+        assert later["prompt_tokens"] > 10 * first["prompt_tokens"] + 45 * 50
+        assert later["cache_hit_rate"] > 0.9

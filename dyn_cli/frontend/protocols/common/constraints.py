@@ -20,7 +20,7 @@ from dyn_cli.core.grammar import (
     ToolCallConstraint,
 )
 from dyn_cli.frontend.protocols.common.chat import FunctionTool
-from dyn_cli.frontend.validation import Json, check_integer_sizes, exceeds_depth
+from dyn_cli.frontend.validation import Json, check_integer_sizes, count_values
 from dyn_cli.processing.structured_output.strictness import report_unenforced_tools
 
 JsonSchema = Json | bool | str
@@ -110,7 +110,7 @@ def build_json_constraint(schema: JsonSchema, path: str) -> JsonConstraint:
             schema = msgspec.json.decode(schema)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidRequest(f"{path} is not valid JSON: {error}", path) from error
-    if isinstance(schema, dict | list) and exceeds_depth(schema, _MAX_SCHEMA_DEPTH):
+    if isinstance(schema, dict | list) and count_values(schema, _MAX_SCHEMA_DEPTH) is None:
         raise InvalidRequest(
             f"The schema in {path} is nested more than {_MAX_SCHEMA_DEPTH} levels deep.", path
         )
