@@ -72,15 +72,10 @@ def measure_requests(commands: SystemCommands, source: Path) -> Figures:
 def measure_pauses(commands: SystemCommands, source: Path) -> Figures:
     """Measure how long each turn keeps dyn's frontend from answering another client."""
     workload = select_workload("agent", requests=CONVERSATIONS * TURNS, turns=TURNS, **WORDS)
-    cores, pauses_ms = sorted(os.sched_getaffinity(0)), []
+    pauses_ms = []
     with run_system(commands) as system:
-        # The frontend gets a core to itself, and the workers never delay this client.
-        for thread in system.frontends[0].threads():
-            os.sched_setaffinity(thread.id, cores[:1])
-        for worker in system.workers:
-            os.sched_setaffinity(worker.pid, cores[1:])
+        for worker in system.workers:  # so that their work on the prompt takes nobody's core
             os.sched_setscheduler(worker.pid, os.SCHED_IDLE, os.sched_param(0))
-        os.sched_setaffinity(0, cores[1:])
         agent, other = (HTTPConnection(system.url.removeprefix("http://")) for _ in range(2))
         for conversation in workload.generate(source.read_text().split(), seed=0):
             messages = list(conversation.first_messages)
@@ -89,7 +84,6 @@ def measure_pauses(commands: SystemCommands, source: Path) -> Figures:
             for follow_up in conversation.follow_ups:
                 messages += follow_up.build_messages("")
                 pauses_ms.append(_time_longest_pause_ms(agent, other, body))
-        os.sched_setaffinity(0, cores)
     return {
         "longest pause in a turn, median, ms": statistics.median(pauses_ms),
         "longest pause in a turn, p90, ms": statistics.quantiles(pauses_ms, n=10)[-1],

@@ -8,6 +8,8 @@ from typing import TypeVar, TypeVarTuple
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
 
+_LOOP_ITERATIONS_PER_TOKEN = 3  # to read the link, to run its task, and to write to the client
+
 HUGE_REQUEST_BYTES = 2**21
 # Each busy thread takes turns with the event loop at the GIL, and needs several times its request's
 # size in memory. So huge requests share one thread, which also keeps them from delaying the rest.
@@ -18,3 +20,9 @@ async def run_by_size(num_bytes: int, function: Callable[[*Args], Result], *args
     """Call `function` on a thread. If the caller is cancelled before its turn, it never runs."""
     executor = _HUGE_REQUEST_THREAD if num_bytes > HUGE_REQUEST_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(executor, function, *args)
+
+
+async def let_streams_run() -> None:
+    """Yield between two steps of a large request, until tokens that have arrived are written."""
+    for _ in range(_LOOP_ITERATIONS_PER_TOKEN):
+        await asyncio.sleep(0)

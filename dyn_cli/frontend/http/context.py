@@ -17,7 +17,7 @@ from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
 from dyn_cli.frontend.http.json_body import decode_body
 from dyn_cli.frontend.memory_budget import MemoryReservation
-from dyn_cli.frontend.threads import run_by_size
+from dyn_cli.frontend.threads import let_streams_run, run_by_size
 from dyn_cli.frontend.validation import Json
 
 Args = TypeVarTuple("Args")
@@ -97,7 +97,7 @@ class HttpContext:
         if self.body_bytes <= _MAX_INLINE_BODY_BYTES:
             return function(*args)
         if self.body_bytes <= _MAX_PLAIN_BODY_BYTES and not self._has_many_values:
-            await asyncio.sleep(0)  # other streams get a turn between this request's steps
+            await let_streams_run()
             return function(*args)
         return await run_by_size(self.body_bytes, function, *args)
 
