@@ -12,7 +12,7 @@ from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.process.tuning import raise_open_file_limit
 
 # The longest that a thread parsing a large request can keep the GIL from the event loop.
-_GIL_SWITCH_INTERVAL_S = 0.001
+_GIL_SWITCH_INTERVAL_S = 0.00025
 
 
 def main(job: FrontendJob, parent: ParentConnection) -> None:
