@@ -113,7 +113,11 @@ def main(argv: list[str]) -> None:
         "--rounds", type=int, default=3, help="runs behind each median (default: %(default)s)"
     )
     args = parser.parse_args(argv)
-    systems = {"dyn": build_dyn_commands(args.model, WORKERS, f"--num-blocks {BLOCKS_PER_WORKER}")}
+    flags = f"--num-blocks {BLOCKS_PER_WORKER}"
+    systems = {
+        "dyn": build_dyn_commands(args.model, WORKERS, flags),
+        "dyn, 4 frontends": build_dyn_commands(args.model, WORKERS, f"{flags} --dyn-frontends 4"),
+    }
     if args.dynamo_python:
         mocker_flags = f"--speedup-ratio 1 --num-gpu-blocks-override {BLOCKS_PER_WORKER}"
         for name, scale in (("Dynamo, default", 1), ("Dynamo, tuned", 10)):

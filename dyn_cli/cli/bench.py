@@ -53,7 +53,9 @@ def bench(
     requests: Annotated[
         int | None,
         make_int_option(
-            "The number of requests to send. Default: 100, or the whole trace.", "--requests", "-n"
+            "The number of requests to send. Default: 100, 328 for agent, or the whole trace.",
+            "--requests",
+            "-n",
         ),
     ] = None,
     workload: Annotated[

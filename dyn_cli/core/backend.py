@@ -163,8 +163,9 @@ class Backend:
     supports_kv_offload: bool = False
     """Whether `start` sets up `EngineLaunch.offload`. If not, dyn rejects `--dyn-kv-*` flags."""
     gpu_count_flags: tuple[str, ...] | None = None
-    """The engine's flags, without dashes, whose product is usually a worker's number of GPUs.
+    """The engine's flags whose values multiply to a worker's GPUs, such as `("tp-size",)`.
 
-    If this is set, even to no flags, a server's first workers run `probe` themselves before
-    `start`, which saves one import of the engine. `probe` then sees only one worker's GPUs.
+    With this, a server's first workers run `probe` themselves and then `start`, which saves one
+    import of the engine. `probe` then sees only one worker's GPUs. An engine that always uses one
+    GPU has `()`. With None, `probe` runs in a process of its own.
     """

@@ -187,6 +187,8 @@ def _check_reloadable(old: ServerSettings, new: ServerSettings) -> None:
     """Raise if anything differs other than the options of the pools."""
     fixed = [name for name in old.resolved if OPTIONS[name].scope != "pool"]
     changed = [name for name in fixed if old.resolved[name].value != new.resolved[name].value]
+    if old.adds_frontends != new.adds_frontends:
+        changed = list(dict.fromkeys([*changed, "dyn-frontends"]))
     if changed or old.http != new.http:
         raise ConfigError(
             f"{', '.join(changed or ['The keys in dyn-api-key-file'])} cannot change while the "

@@ -15,6 +15,7 @@ from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S, supervise
 from dyn_cli.process.child import ChildProcess, drain_children
 
 _ONLY_FRONTEND = "frontend"
+_MAX_AUTOMATIC = 8  # each one takes over 100 MiB, and has its own budget for requests
 
 
 class FrontendGroup:
@@ -64,7 +65,7 @@ class FrontendGroup:
             for replica in self._replicas:
                 tasks.create_task(self._supervise(replica))
             settings, cores = self._context.settings, self._context.machine.cores
-            while settings.adds_frontends and len(self._replicas) < len(cores):
+            while settings.adds_frontends and len(self._replicas) < min(len(cores), _MAX_AUTOMATIC):
                 await wait_for_demand(lambda: [each.child.pid for each in self._replicas], cores)
                 added = await self._try_to_add()
                 if added is None:
@@ -111,8 +112,8 @@ class FrontendGroup:
         console = self._context.console
         replica = FrontendReplica(f"frontend-{len(self._replicas)}", self._context, self)
         console.info(
-            f"Adding {replica.name}, because the frontends are busy and a core is free. To fix "
-            "their number, pass --dyn-frontends."
+            f"Adding {replica.name}, because the frontends are busy and a core is free. To keep "
+            "a set number, start dyn with --dyn-frontends."
         )
         try:
             await replica.start()

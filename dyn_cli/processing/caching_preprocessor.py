@@ -33,6 +33,7 @@ class CachingPreprocessor:
         self._added_tokens = list(base.tokenizer.get_added_tokens_decoder().values())
         self._adds_special_tokens = base.encode_text("a", True) != base.encode_text("a", False)
         template_text = "\0".join([*card.chat_templates.values(), *card.special_tokens.values()])
+        self._has_cache = cache_bytes > 0
         self.cache = DigestCache(cache_bytes)
         boundary_tokens = find_boundary_tokens(self._added_tokens, template_text)
         self._segments = SegmentCache(boundary_tokens, self.cache)
@@ -74,7 +75,8 @@ class CachingPreprocessor:
         return token_ids if escaped is source else self._base.escaper.delete_digits(token_ids)
 
     def _render(self, chat: Chat, cache_salt: str | None) -> str:
-        if max(len(chat.messages), len(chat.tools)) > CHUNK_ITEMS and chat.template is None:
+        is_long = max(len(chat.messages), len(chat.tools)) > CHUNK_ITEMS
+        if is_long and self._has_cache and chat.template is None:
             loop_cache = {CACHE_VARIABLE: LoopCache(self.cache, cache_salt)}
             chat = replace(chat, template_kwargs=chat.template_kwargs | loop_cache)
         return self._base.render(chat)

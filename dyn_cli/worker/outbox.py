@@ -56,8 +56,8 @@ def _try_merge(earlier: SequenceOutput, later: SequenceOutput) -> bool:
     first, second = earlier.delta, later.delta
     assert first
     assert second
-    text = _name_text(first)
-    if text is None or text != _name_text(second):
+    text = _find_continued_text(first)
+    if text is None or text != _find_continued_text(second):
         return False
     calls = [
         ToolCallDelta(call.index, None, call.arguments + second.tool_calls[0].arguments)
@@ -70,7 +70,7 @@ def _try_merge(earlier: SequenceOutput, later: SequenceOutput) -> bool:
     return True
 
 
-def _name_text(delta: Delta) -> str | int | None:
+def _find_continued_text(delta: Delta) -> str | int | None:
     """Return the one text that a delta continues: content, reasoning, or a call by its index."""
     if not delta.tool_calls:
         return (None if delta.content else "reasoning") if delta.reasoning else "content"

@@ -158,7 +158,9 @@ def _check_options(options: BenchOptions) -> None:
     if options.concurrency and options.requests_per_s is not None:
         raise ConfigError("--concurrency and --rate both set the load. Keep one.")
     if options.use_completions and isinstance(options.workload, AgentWorkload):
-        raise ConfigError("The agent workload sends tools, which --completions cannot. Remove one.")
+        raise ConfigError(
+            "The agent workload needs chat completions for its tools. Remove --completions."
+        )
     has_speed = isinstance(options.workload, TraceWorkload) and options.workload.speed is not None
     if has_speed and (options.concurrency or options.requests_per_s):
         raise ConfigError(

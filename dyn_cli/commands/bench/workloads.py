@@ -28,7 +28,13 @@ give use find tell ask seem feel try leave call""".split()  # noqa: SIM905
 _LENGTH_DEFAULTS = {"requests": 100, "prompt_tokens": 256, "max_tokens": 128}
 _PREFIX_DEFAULTS = {"prefix_tokens": 1024, "prefix_groups": 1}
 _TURN_DEFAULTS = {"prefix_tokens": 0, "turns": 4, "turn_tokens": 64, "think_ms": 0}
-_AGENT_DEFAULTS = {"prompt_tokens": 20_000, "prefix_tokens": 2000, "turns": 41, "turn_tokens": 640}
+_AGENT_DEFAULTS = {
+    "requests": 8 * 41,  # one conversation for each of the default clients
+    "prompt_tokens": 20_000,
+    "prefix_tokens": 2000,
+    "turns": 41,
+    "turn_tokens": 640,
+}
 WORKLOAD_DEFAULTS: dict[str, Mapping[str, Any]] = {
     "synthetic": _LENGTH_DEFAULTS,
     "shared-prefix": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS,

@@ -67,6 +67,8 @@ def _format_status(info: ServerInfo, workers: Sequence[WorkerStatus]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{info.name}: {info.shown_state} at {info.url}, pid {info.pid}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if len(info.frontends) > 1:
+        lines.append(f"  {len(info.frontends)} frontends")
     models = _list_model_states(workers)
     if len(models) > 1:
         lines += [f"  model {name}: {state}" for name, state in models.items()]

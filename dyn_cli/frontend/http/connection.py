@@ -26,6 +26,7 @@ class HttpConnection(HttpToolsProtocol):
     on_disconnect: Callable[[], None] | None = None
     """The current request's callback, which saves it a task that watches for a disconnect."""
     is_next_request_last = False
+    """Whether to close after the next response, so that the client reconnects to any frontend."""
     _expecting: Literal["headers", "body"] | None
     """The part of a request that is being read, or None between requests."""
 

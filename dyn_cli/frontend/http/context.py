@@ -86,7 +86,7 @@ class HttpContext:
         """Return the body as a JSON object without its null fields, whatever its content type."""
         body = await self._read_body()
         decoded = await self.run_blocking(decode_body, body, self._limits)
-        self._has_many_values = decoded.max_values > _MAX_PLAIN_BODY_VALUES
+        self._has_many_values = decoded.num_values > _MAX_PLAIN_BODY_VALUES
         return decoded.fields
 
     async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:

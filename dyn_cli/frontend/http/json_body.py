@@ -18,8 +18,8 @@ class DecodedBody(NamedTuple):
     """A request's JSON object, without its null fields."""
 
     fields: Json
-    max_values: int
-    """The body has at most this many values."""
+    num_values: int
+    """The number of values in the body, or a higher one if that was cheaper to find."""
 
 
 def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:

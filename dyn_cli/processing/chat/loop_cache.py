@@ -9,6 +9,8 @@ rewrites earlier turns does so through one of these inputs, and then misses.
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -19,6 +21,7 @@ from jinja2.utils import Namespace
 from dyn_cli.processing.chat.sandbox import raise_exception
 
 CHUNK_ITEMS = 8
+_MAX_STATE_BYTES = 2**16
 _PURE_FUNCTIONS = (raise_exception, Namespace, safe_range, dict)
 
 
@@ -38,12 +41,19 @@ class ChunkStore(Protocol):
     def put(self, key: bytes, value: RenderedChunk, num_bytes: int) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
 class LoopCache:
     """The entries of a store that belong to one cache salt. Rewritten templates call `split`."""
 
-    def __init__(self, store: ChunkStore, salt: str | None) -> None:
-        self._store = store
-        self._salt = salt
+    store: ChunkStore
+    salt: str | None
+    item_ids: frozenset[int] = frozenset()
+    """The `id` of each message and tool of the request. Only loops over those are cached."""
+
+    def bind(self, variables: Mapping[str, Any]) -> "LoopCache":
+        """Return the cache for one render with these template variables."""
+        items = chain(variables["messages"], variables.get("tools") or ())
+        return LoopCache(self.store, self.salt, frozenset(map(id, items)))
 
     def split(
         self, loop_id: str, items: object, inputs: Mapping[str, object]
@@ -53,16 +63,16 @@ class LoopCache:
             return None
         namespaces = [value for value in inputs.values() if type(value) is Namespace]
         # Two variables may be one namespace, which the index shows.
-        fixed = [namespaces.index(v) if type(v) is Namespace else v for v in inputs.values()]
-        types = _name_types(inputs)
-        shared = _encode([self._salt, loop_id, items[0], fixed, types])
-        if shared is None:
+        aliases = [namespaces.index(v) if type(v) is Namespace else None for v in inputs.values()]
+        fixed = _encode_variables({k: v for k, v in inputs.items() if type(v) is not Namespace})
+        shared = fixed and _encode([self.salt, loop_id, items[0], fixed, aliases])
+        if not (shared and self.item_ids.issuperset(map(id, items))):
             return None
-        return CachedLoop(self._store, hashlib.sha256(shared).digest(), items, namespaces)
+        return CachedLoop(self.store, hashlib.sha256(shared).digest(), items, namespaces)
 
 
 class CachedLoop:
-    """One run of one loop."""
+    """One loop of one render."""
 
     def __init__(
         self, store: ChunkStore, digest: bytes, items: list[Any], namespaces: list[Namespace]
@@ -72,6 +82,7 @@ class CachedLoop:
         self._items = items
         self._namespaces: list[dict[str, Any]] = [ns._Namespace__attrs for ns in namespaces]
         self._missed_key: bytes | None = None
+        self._has_large_state = False
 
     def __iter__(self) -> Iterator[str | list[tuple[Any, dict[str, Any]]]]:
         """Yield each chunk's text, or else its iterations, whose text must go to `record`."""
@@ -79,7 +90,8 @@ class CachedLoop:
         yield self._list_iterations(0, 1)
         for start in range(1, len(self._items), CHUNK_ITEMS):
             end = min(start + CHUNK_ITEMS, len(self._items))
-            inputs = _encode([start, end, self._items[start - 1 : end + 1], self._describe_state()])
+            state = self._encode_state()
+            inputs = state and _encode([start, end, self._items[start - 1 : end + 1], state])
             key = inputs and hashlib.sha256(self._digest + inputs).digest()
             chunk: RenderedChunk | None = self._store.get(key) if key else None
             if chunk is None:
@@ -92,14 +104,20 @@ class CachedLoop:
 
     def record(self, text: str) -> str:
         """Remember the chunk that has just been rendered, and return its text."""
-        state = _encode(self._describe_state())
+        state = self._encode_state()
         if self._missed_key and state:
             chunk = RenderedChunk(text, list(map(dict, self._namespaces)))
             self._store.put(self._missed_key, chunk, text.__sizeof__() + len(state))
         return text
 
-    def _describe_state(self) -> object:
-        return [(attributes, _name_types(attributes)) for attributes in self._namespaces]
+    def _encode_state(self) -> bytes | None:
+        """Encode the namespaces, until they grow so large that they must hold the history."""
+        if self._has_large_state:
+            return None
+        states = list(map(_encode_variables, self._namespaces))
+        encoded = None if None in states else _encode(states)
+        self._has_large_state = len(encoded or b"") > _MAX_STATE_BYTES
+        return encoded
 
     def _list_iterations(self, start: int, end: int) -> list[tuple[Any, dict[str, Any]]]:
         """Return each item, with the attributes of Jinja's `loop` that a chunk may read."""
@@ -114,12 +132,14 @@ class CachedLoop:
         return iterations
 
 
-def _name_types(values: Mapping[str, object]) -> list[str]:
-    """Return what msgpack leaves out: it encodes a tuple and a list alike."""
-    return [type(value).__name__ for value in values.values()]
+def _encode_variables(variables: dict[str, Any]) -> bytes | None:
+    """Encode values that a template may have built. msgpack alone takes a tuple for a list."""
+    encoded = _encode(variables)
+    spellings = encoded and [repr(value) for value in variables.values() if type(value) is not str]
+    return encoded and _encode([encoded, spellings])
 
 
-def _name_constant(value: object) -> msgspec.msgpack.Ext:
+def _encode_constant(value: object) -> msgspec.msgpack.Ext:
     """Identify a value that is not data. Any other could have a state, or read the clock."""
     if type(value) is Undefined:
         return msgspec.msgpack.Ext(0, b"")
@@ -129,6 +149,6 @@ def _name_constant(value: object) -> msgspec.msgpack.Ext:
 def _encode(value: object) -> bytes | None:
     """Return bytes that identify plain data, or None for anything else."""
     try:
-        return msgspec.msgpack.encode(value, enc_hook=_name_constant)
+        return msgspec.msgpack.encode(value, enc_hook=_encode_constant)
     except (TypeError, ValueError, OverflowError, RecursionError):
         return None

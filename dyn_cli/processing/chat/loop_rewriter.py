@@ -1,4 +1,4 @@
-"""Rewrites the loops of a chat template to use a `LoopCache`, where that provably changes nothing.
+"""Rewrites the loops of a chat template to use a `LoopCache`, where that cannot change the text.
 
 A loop that could read or change anything outside a chunk's key stays as it is. See `loop_cache`.
 """
@@ -19,19 +19,20 @@ _LOOP_VARIABLE = "dyn_private_loop"
 
 _CHUNKED_LOOP = """\
 {% with dyn_private_items = ITEMS %}\
-{% with dyn_private_run = dyn_private_cache.split(LOOP_ID, dyn_private_items, INPUTS) %}\
-{% if dyn_private_run is none %}\
+{% with dyn_private_chunks = dyn_private_cache.split(LOOP_ID, dyn_private_items, INPUTS) %}\
+{% if dyn_private_chunks is none %}\
 {% for TARGET in dyn_private_items %}{{ BODY }}{% endfor %}\
 {% else %}\
-{% for dyn_private_chunk in dyn_private_run %}\
+{% for dyn_private_chunk in dyn_private_chunks %}\
 {% if dyn_private_chunk is string %}{{ dyn_private_chunk }}{% else %}\
 {% set dyn_private_text %}\
 {% for TARGET, dyn_private_loop in dyn_private_chunk %}{{ CHUNK_BODY }}{% endfor %}\
 {% endset %}\
-{{ dyn_private_run.record(dyn_private_text) }}\
+{{ dyn_private_chunks.record(dyn_private_text) }}\
 {% endif %}{% endfor %}{% endif %}{% endwith %}{% endwith %}"""
 
 _LOOP_ATTRIBUTES = ("index0", "index", "first", "last", "previtem", "nextitem")
+_IMPURE_FILTERS = ("random", "local_list")
 _UNSUPPORTED_NODES = (nodes.Block, nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
 
 
@@ -57,11 +58,15 @@ def _defeats_caching(template: nodes.Template) -> bool:
     return (
         any(map(template.find, _UNSUPPORTED_NODES))
         or any(node.attr in LIST_METHODS for node in template.find_all(nodes.Getattr))
-        or any(node.name == "random" for node in template.find_all(nodes.Filter))
+        or any(node.name in _IMPURE_FILTERS for node in template.find_all(nodes.Filter))
+        # Unlike `{% set a.b = 1 %}`, a block assignment can also change a dict.
+        or any(isinstance(n.target, nodes.NSRef) for n in template.find_all(nodes.AssignBlock))
         # A namespace may get back an object that equals the request's, but is not the same.
         or any(not isinstance(arg, nodes.Const) for test in identity_tests for arg in test.args)
         # `map` and `select` take a filter or a test by its name.
-        or any(node.value in ("random", "sameas") for node in template.find_all(nodes.Const))
+        or any(
+            node.value in (*_IMPURE_FILTERS, "sameas") for node in template.find_all(nodes.Const)
+        )
     )
 
 

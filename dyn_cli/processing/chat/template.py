@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -77,14 +78,16 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
     def compile_with_cached_loops() -> jinja2.Template | None:
         tree = _parse(source)
         is_rewritten = rewrite_loops(tree, hashlib.sha256(source.encode()).hexdigest())
-        return _ENVIRONMENT.from_string(tree) if is_rewritten else None
+        with suppress(SyntaxError, RecursionError):  # Python limits how deep blocks can nest.
+            return _ENVIRONMENT.from_string(tree) if is_rewritten else None
+        return None
 
     def render(variables: Mapping[str, Any]) -> str:
-        chosen = None
-        if isinstance(variables.get(CACHE_VARIABLE), LoopCache):
+        chosen, loop_cache = None, variables.get(CACHE_VARIABLE)
+        if isinstance(loop_cache, LoopCache):
             chosen = compile_with_cached_loops()
-            if chosen is None:  # Only rewritten code may reach the cache.
-                variables = {**variables, CACHE_VARIABLE: None}
+            # Only rewritten code may reach the cache.
+            variables = {**variables, CACHE_VARIABLE: chosen and loop_cache.bind(variables)}
         try:
             text = (chosen or template).render(variables)
             text.encode()  # Reject a lone surrogate, which an escape in JSON arguments can give.

@@ -3,7 +3,7 @@
 A tokenizer first finds its added tokens, and then tokenizes the text between them piece by piece.
 So a prompt can be split before such a token, like `<|im_start|>`, without changing any id. The
 pieces are called segments. A long history has hundreds, so neighbours are also cached together, as
-a run.
+a group.
 
 Only the frontend may import this module: it needs cachetools, which a worker may not have.
 """
@@ -16,7 +16,7 @@ from typing import Protocol
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.processing.digest_cache import DigestCache
 
-_MIN_RUN_CHARS = 2**13
+_MIN_GROUP_CHARS = 2**13
 
 
 class AddedToken(Protocol):
@@ -72,18 +72,18 @@ class SegmentCache:
         """
         salt_digest = hashlib.sha256((salt or "").encode()).digest()
 
-        def encode_segments(run: str) -> PackedTokens:
+        def encode_segments(group: str) -> PackedTokens:
             segment_ids = pack_tokens()
-            for segment in self._split(run, 1):
+            for segment in self._split(group, 1):
                 segment_ids += self._look_up(salt_digest, segment, encode)
             return segment_ids
 
-        # The last run still grows with each turn, so it is not worth an entry.
-        *runs, last_run = self._split(text, _MIN_RUN_CHARS)
+        # The last group still grows with each turn, so it is not worth an entry.
+        *groups, last_group = self._split(text, _MIN_GROUP_CHARS)
         token_ids = pack_tokens()
-        for run in runs:
-            token_ids += self._look_up(salt_digest, run, encode_segments)
-        token_ids += encode_segments(last_run) if last_run else pack_tokens()
+        for group in groups:
+            token_ids += self._look_up(salt_digest, group, encode_segments)
+        token_ids += encode_segments(last_group) if last_group else pack_tokens()
         return token_ids
 
     def _split(self, text: str, min_chars: int) -> Iterator[str]:

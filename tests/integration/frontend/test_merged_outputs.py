@@ -70,7 +70,7 @@ async def test_the_loop_is_busy_after_two_full_checks_and_calm_after_two_quiet_o
     with (
         patch.object(load, "asyncio", sleep=pass_a_second),
         patch.object(load, "time", monotonic=lambda: now),
-        patch.object(load, "_read_runnable_s", lambda: runnable_s),
+        patch.object(load, "_open_runnable_clock", return_value=lambda: runnable_s),
         pytest.raises(RuntimeError, match="StopIteration"),
     ):
         await load.watch_load(reports.append)

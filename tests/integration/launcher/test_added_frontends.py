@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.server import wait_until
+from tests.support.server import run_dyn, wait_until
 
 LAUNCHER = """\
 #!{python}
@@ -78,3 +78,14 @@ def test_a_given_number_of_frontends_is_kept(start_sim, dyn):
     with start_sim("--dyn-frontends", 1, dyn=dyn) as server:
         server.ready().chat()
         assert dyn.with_name("demand").exists()
+
+
+def test_a_reload_cannot_set_the_number_of_frontends(start_sim, tmp_path):
+    config = tmp_path / "dyn.yaml"
+    config.write_text("dyn-workers: 1")
+    with start_sim("--config", config, "--dyn-name", "fixed-frontends") as server:
+        server.ready()
+        config.write_text("dyn-frontends: 1")
+        result = run_dyn("reload", "--name", "fixed-frontends")
+        assert result.returncode == 2
+        assert "dyn-frontends cannot change while the server is running" in result.stderr

@@ -14,7 +14,7 @@ from tests.support.server import free_port
         ("-c 1 --rate 1", 2, "Keep one"),
         ("--workload synthetic --turns 2", 2, "--turns has no meaning"),
         ("--workload best", 2, "must be one of synthetic"),
-        ("--workload agent --completions", 2, "agent workload sends tools"),
+        ("--workload agent --completions", 2, "Remove --completions"),
         ("--speed 2", 2, "needs --trace FILE"),
         ("--timeout 0", 2, "--timeout must be a number above 0"),
         ("--extra []", 2, "--extra must be a JSON object"),
