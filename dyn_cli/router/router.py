@@ -156,7 +156,10 @@ class KvRouter:
         """With `skips_hopeless`, a target that cannot be the cheapest gets an infinite cost."""
         states = list(map(self._states.__getitem__, targets))
         matches = {size: indexer.match(token_ids, root) for size, indexer in self._indexers.items()}
-        average = self._history.compute_averages(len(self._states), self._capacity_tokens)
+        num_frontends = 1 + states[0].other_frontends if states else 1
+        average = self._history.compute_averages(
+            len(self._states), self._capacity_tokens, num_frontends
+        )
         prefills = [matches[state.block_size].prefill_tokens[state.cache.slot] for state in states]
         cost, per_token, bound = self._policy.cost, self._policy.min_cost_per_token, math.inf
         if skips_hopeless:  # The target with the best match usually wins.
@@ -191,7 +194,9 @@ class KvRouter:
             self._history.record(decision, len(self._states))
         # The other frontends see the same caches and load, so they probably make the same choice.
         # Assume so until the worker's next heartbeat, or they would all overload one target.
-        if state.other_frontends:
+        # The exception is a conversation's turn, which is drawn by a prefix that is its own.
+        own_prefix_tokens = candidate.cached_tokens - candidate.matched_tokens["open"]
+        if state.other_frontends and own_prefix_tokens <= candidate.prefill_tokens:
             stats.other_load.requests += state.other_frontends
             stats.other_load.prefill_tokens += state.other_frontends * prefill_tokens
             stats.other_load.context_tokens += state.other_frontends * prompt_tokens

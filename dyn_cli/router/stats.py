@@ -4,6 +4,7 @@ The router has no clock, so "recent" means the last 64 routing decisions per tar
 adapts to the request rate by itself, and makes a replayed trace reproducible.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from dyn_cli.core.routing import TargetLoad
 _DECISIONS_PER_TARGET = 64
 # A floor, so that a few requests on an idle cluster do not look like an unfair share.
 _MIN_AVERAGE_REQUESTS = 4
+_TOLERATED_DEVIATIONS = 2
 
 _DRIFT_WINDOW_REQUESTS = 32
 # Some error is normal: blocks can be evicted while their request waits in the engine's queue.
@@ -43,7 +45,7 @@ class RecentAverages(NamedTuple):
     prompt_tokens: float
     """Per request."""
     requests: float
-    """Per target."""
+    """Per target, with a margin for chance if there are several frontends."""
     turnover: float
     """Prefilled tokens per token of cache capacity, which is how fast caches are overwritten."""
 
@@ -76,11 +78,17 @@ class DecisionHistory:
         while len(self._decisions) > _DECISIONS_PER_TARGET * num_targets:
             self._update_sums(self._decisions.popleft(), -1)
 
-    def compute_averages(self, num_targets: int, capacity_tokens: int) -> RecentAverages:
+    def compute_averages(
+        self, num_targets: int, capacity_tokens: int, num_frontends: int
+    ) -> RecentAverages:
         """Return the averages. `requests` and `turnover` are never 0, so they can be divisors."""
+        requests = max(self._requests / num_targets, _MIN_AVERAGE_REQUESTS)
+        # One of several frontends sees a random sample of the requests, which is uneven even if
+        # the whole is not. Only an excess beyond that chance is worth losing a cached prefix for.
+        standard_deviation = math.sqrt(requests * (1 - 1 / num_frontends))
         return RecentAverages(
             prompt_tokens=self._prompt_tokens / (len(self._decisions) or 1),
-            requests=max(self._requests / num_targets, _MIN_AVERAGE_REQUESTS),
+            requests=requests + _TOLERATED_DEVIATIONS * standard_deviation,
             turnover=(self._prefill_tokens or 1) / (capacity_tokens or 1),
         )
 

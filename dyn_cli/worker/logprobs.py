@@ -5,6 +5,7 @@ The worker attaches each token's bytes, because the frontend has no cheap way to
 
 import asyncio
 from collections.abc import Sequence
+from operator import itemgetter
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import EngineOutput, Logprob, Request
@@ -61,10 +62,13 @@ def _normalize(
     if len(entries) != token_count:
         raise EngineError(f"The engine returned {len(entries)} logprobs for {token_count} tokens.")
     return [
-        Logprob(
-            entry.token_id,
-            max(_MIN_LOGPROB, entry.logprob),
-            [(n, max(_MIN_LOGPROB, logprob)) for n, logprob in entry.top[:top_count]],
-        )
+        Logprob(entry.token_id, max(_MIN_LOGPROB, entry.logprob), _clamp(entry.top[:top_count]))
         for entry in entries
     ]
+
+
+def _clamp(top: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    # No logprob is above 0, so the sum shows that none is too low, and spares new tuples.
+    if sum(map(itemgetter(1), top)) >= _MIN_LOGPROB:
+        return top
+    return [(n, max(_MIN_LOGPROB, logprob)) for n, logprob in top]

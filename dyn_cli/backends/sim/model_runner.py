@@ -10,7 +10,7 @@ import re
 import struct
 import zlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -254,12 +254,22 @@ class SimModelRunner:
         """Give each token a probability of 1/2, and its alternatives 1/4, 1/8 and so on."""
         if num_top is None:
             return []
-        logprobs = []
-        for token_id in token_ids:
-            ranked = [*dict.fromkeys([token_id, *self._word_ids[:num_top]])][:num_top]
-            top = [(top_id, rank * _LOG_HALF) for rank, top_id in enumerate(ranked, 1)]
-            logprobs.append(Logprob(token_id, _LOG_HALF, top))
-        return logprobs
+
+        def rank(ranked: Iterable[int]) -> list[tuple[int, float]]:
+            return [(top_id, n * _LOG_HALF) for n, top_id in enumerate(ranked, 1)][:num_top]
+
+        alternatives = self._word_ids[:num_top]
+        shared = rank([0, *alternatives])[1:]  # most tokens have the same alternatives
+        return [
+            Logprob(
+                token_id,
+                _LOG_HALF,
+                rank(dict.fromkeys([token_id, *alternatives]))
+                if token_id in alternatives
+                else [(token_id, _LOG_HALF), *shared][:num_top],
+            )
+            for token_id in token_ids
+        ]
 
 
 def _read_options(request: Request) -> _SimRequestOptions:

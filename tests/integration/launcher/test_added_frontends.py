@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.server import run_dyn, wait_until
+from tests.support.server import wait_until
 
 LAUNCHER = """\
 #!{python}
@@ -83,9 +83,9 @@ def test_a_given_number_of_frontends_is_kept(start_sim, dyn):
 def test_a_reload_cannot_set_the_number_of_frontends(start_sim, tmp_path):
     config = tmp_path / "dyn.yaml"
     config.write_text("dyn-workers: 1")
-    with start_sim("--config", config, "--dyn-name", "fixed-frontends") as server:
+    with start_sim("--config", config) as server:
         server.ready()
         config.write_text("dyn-frontends: 1")
-        result = run_dyn("reload", "--name", "fixed-frontends")
+        result = server.command("reload")
         assert result.returncode == 2
         assert "dyn-frontends cannot change while the server is running" in result.stderr

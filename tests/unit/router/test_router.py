@@ -263,6 +263,16 @@ class TestPolicy:
             reservation.release()
         assert router.choose(TARGETS, PROMPT).target == TARGETS[0]
 
+    def test_turns_stay_with_their_caches_when_one_of_several_frontends_sees_a_few_together(self):
+        router = make_router()
+        histories = [[n] * 300 for n in range(7)]
+        for target in TARGETS:
+            router.update_other_load(target, TargetLoad(), 3)
+        for history in histories:
+            cache_prompt(router, TARGETS[0], history)
+        picks = {route(router, [*history, *[99] * 40])[0] for history in histories}
+        assert picks == {TARGETS[0]}
+
     def test_frontends_spread_a_burst_before_they_learn_of_each_others_load(self):
         def count_picks(other_frontends):
             counts = Counter()
