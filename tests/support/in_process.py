@@ -46,6 +46,17 @@ async def until(condition, timeout_s=60):
             await asyncio.sleep(0.005)
 
 
+def keep_frontend_busy():
+    """Return a patch under which an `InProcessServer` takes itself for busy."""
+
+    async def report_busy(report):
+        while True:
+            report(True)
+            await asyncio.sleep(0.001)
+
+    return patch("dyn_cli.frontend.main.watch_load", report_busy)
+
+
 def build_model_spec(card):
     own = ProcessorChoice("dyn", "it is a test")
     return ModelSpec(
@@ -94,7 +105,8 @@ class InProcessServer(Server):
         restarts_worker=True,
     ):
         self._card = card
-        self._settings = resolve_settings(list(map(str, flags)), {})
+        # The worker shares the frontend's thread, and would make it look busy at random.
+        self._settings = resolve_settings(list(map(str, flags)), {"DYN_MAX_OUTPUT_DELAY": "0"})
         self._start_engine = lambda: start_engine(card, *engine_flags, start=start)
         self._postprocessor = postprocessor or default_postprocessor(card)
         self._restarts_worker = restarts_worker

@@ -116,8 +116,9 @@ class SequenceState:
         if request.sampling.priority and "priority" in worker.engine.refusals:
             request = replace(request, sampling=replace(request.sampling, priority=0))
         is_suspect = self._dispatcher.poison_detector.is_suspect(self.crash_history)
-        # The count of a suspect's outputs must show how far it came.
-        emitted, may_merge = self.emitted.join(), self._may_merge_outputs and not is_suspect
+        # After a crash, the count of outputs must show whether the next one is at the same point.
+        may_merge = self._may_merge_outputs and not self.crash_history.total
+        emitted = self.emitted.join()
         return worker.open_stream(
             self,
             request,

@@ -1,6 +1,5 @@
 """A busy frontend gets merged outputs, and its clients get the same responses in fewer events."""
 
-import asyncio
 from unittest.mock import patch
 
 import pytest
@@ -8,18 +7,12 @@ from msgspec.structs import replace
 
 from dyn_cli.frontend import load
 from tests.support.chats import TOOL_TEMPLATE, WEATHER
-from tests.support.in_process import InProcessServer
+from tests.support.in_process import InProcessServer, keep_frontend_busy
 from tests.support.server import HELLO, read_events
 
 WORDS = "one two three four five " * 8
 CALL = f'{{"name": "get_weather", "arguments": {{"city": "{WORDS}"}}}}'
 REPLY = f"<think>{WORDS}</think>{WORDS}<tool_call>\n{CALL}\n</tool_call>"
-
-
-async def report_busy(report):
-    while True:
-        report(True)
-        await asyncio.sleep(0.001)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +21,7 @@ def server(card):
     card = replace(card, chat_templates={"default": TOOL_TEMPLATE}, **parsers)
     # No delay ends by itself, so only the end of a response sends what has been merged.
     with (
-        patch("dyn_cli.frontend.main.watch_load", report_busy),
+        keep_frontend_busy(),
         InProcessServer(card, "--dyn-max-output-delay", 600) as server,
     ):
         yield server

@@ -9,7 +9,7 @@ import pytest
 from dyn_cli.backends import sim
 from dyn_cli.core.errors import EngineDied
 from dyn_cli.core.tasks import wait_first
-from tests.support.in_process import InProcessServer
+from tests.support.in_process import InProcessServer, keep_frontend_busy
 from tests.support.server import join_text, wait_until
 
 POISON, FIRST, SECOND = 5, 6, 7  # each is a request's only prompt token
@@ -83,6 +83,15 @@ def test_a_poison_request_fails_alone_and_is_then_rejected(card, should_crash, m
         assert statuses == {POISON: 500, FIRST: 200, SECOND: 200}
         assert "rejected for 10 minutes" in send(server, POISON).text
     assert 3 <= engines.crashes <= max_crashes
+
+
+def test_merged_outputs_hide_a_poison_request_for_only_one_crash(card):
+    engines = CrashingEngines(lambda tokens, _: tokens == 100)
+    flags = ("--dyn-max-output-delay", 0.002)
+    with keep_frontend_busy(), InProcessServer(card, *flags, start=engines.start) as server:
+        statuses = send_together(server, engines, (FIRST, POISON, SECOND))
+    assert statuses == {POISON: 500, FIRST: 200, SECOND: 200}
+    assert engines.crashes <= 6
 
 
 def test_one_more_crash_finds_a_poison_request_among_eight_times_as_many(card):
