@@ -52,6 +52,9 @@ def test_keys_take_turns_and_priority_orders_the_requests_of_one_key(card):
         InProcessServer(card, *flags, engine_flags=("--max-num-seqs", 1), start=start) as server,
         ThreadPoolExecutor(len(requests)) as clients,
     ):
+        # The first priority that differs makes the frontend recall what waits in the engine.
+        assert send("a", 1, 1).is_success
+        started.clear()
         server.http.headers["x-api-key"] = "a"
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 2, "stream": True}):
             responses = []
