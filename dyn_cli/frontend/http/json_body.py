@@ -24,7 +24,10 @@ class DecodedBody(NamedTuple):
 
 def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:
     """Decode the JSON object in `data`, or raise a `RequestError`."""
-    _check_value_counts(data, limits.max_json_values)
+    # A container takes two bytes. Counting brackets, even those in strings, gives a closer bound.
+    is_large = len(data) > _CHUNK_BYTES
+    max_brackets = data.count(b"{") + data.count(b"[") if is_large else len(data) // 2
+    _check_value_counts(data, max_brackets, limits.max_json_values)
     try:
         body = msgspec.json.decode(data)
     except RecursionError:
@@ -35,7 +38,7 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:
         raise InvalidRequest("The request body must be a JSON object.")
     check_list_lengths(body, limits)
     # Millions of token ids need no walk: with few brackets, they cannot be nested deeply.
-    if len(data) > _CHUNK_BYTES and _count_brackets(data) <= limits.max_json_depth:
+    if is_large and max_brackets <= limits.max_json_depth:
         return DecodedBody(drop_nulls(body), len(data))
     num_values = count_values(body, limits.max_json_depth)
     if num_values is None:
@@ -43,13 +46,10 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:
     return DecodedBody(drop_nulls(body), num_values)
 
 
-def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
+def _check_value_counts(data: bytes | bytearray, max_brackets: int, max_values: int) -> None:
     """Count first, because decoding holds the GIL and takes up to 25 times the size in memory."""
     max_containers = max(max_values // _VALUES_PER_CONTAINER, min(max_values, 2**12))
-    # A value takes at least one byte, and a container two. The count includes brackets in strings.
-    if len(data) <= max_values and (
-        len(data) <= 2 * max_containers or _count_brackets(data) <= max_containers
-    ):
+    if len(data) <= max_values and max_brackets <= max_containers:
         return
     num_values = num_containers = 0
     for markup in _iter_outside_strings(data):
@@ -61,10 +61,6 @@ def _check_value_counts(data: bytes | bytearray, max_values: int) -> None:
                 f"The request body has over {max_values} values, of which a string counts as "
                 f"three, or over {max_containers} objects and arrays (--dyn-max-json-values)."
             )
-
-
-def _count_brackets(data: bytes | bytearray) -> int:
-    return data.count(b"{") + data.count(b"[")
 
 
 def _iter_outside_strings(data: bytes | bytearray) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import sys
 
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
+from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.processing import Chat, Text
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.serving.admission import AdmissionQueue
@@ -62,7 +63,7 @@ class GenerationService:
 
     async def tokenize(
         self, model: ServedModel, source: Chat | Text, body_bytes: int, names: FieldNames
-    ) -> list[int]:
+    ) -> PackedTokens:
         """Return the token ids that the engine would get for `source`."""
         if isinstance(source, Chat):
             check_chat_counts(source, self.limits, names)
@@ -78,7 +79,7 @@ class GenerationService:
                 f"The prompt has {num_tokens} tokens, and --max-tokenize-tokens is {limit}.",
                 names["prompt"],
             )
-        return prompt.token_ids.tolist()
+        return prompt.token_ids
 
     async def detokenize(self, model: ServedModel, token_ids: list[int], param: str) -> str:
         """Return the text of `token_ids`, which the client sent in the field `param`."""

@@ -104,7 +104,7 @@ class CachedLoop:
 
     def record(self, text: str) -> str:
         """Remember the chunk that has just been rendered, and return its text."""
-        state = self._encode_state()
+        state = self._encode_state() if self._missed_key else None
         if self._missed_key and state:
             chunk = RenderedChunk(text, list(map(dict, self._namespaces)))
             self._store.put(self._missed_key, chunk, text.__sizeof__() + len(state))

@@ -48,7 +48,7 @@ class ChatTemplateSandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
         if attribute in _HARMLESS_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_":
+        if kind is Namespace and not attribute.startswith("_"):
             value = getattr(obj, attribute, ...)
             if type(value) in _JSON_TYPES:
                 return value

@@ -77,7 +77,7 @@ class OpenAIRoutes:
         names = FieldNames(prompt="messages" if isinstance(source, Chat) else "prompt")
         tokens = await self.api.service.tokenize(model, source, http.body_bytes, names)
         await http.respond(
-            {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens}
+            {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens.tolist()}
         )
 
     async def detokenize(self, http: HttpContext) -> None:
