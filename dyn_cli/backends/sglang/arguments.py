@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from sglang.srt.server_args import ServerArgs
 
 from dyn_cli.backends.common.arguments import parse_arguments, reject_server_flags
-from dyn_cli.backends.sglang.flags import SERVER_FLAGS
+from dyn_cli.backends.sglang.flags import PARALLEL_SIZES, SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
 
-# Attention data parallelism is not listed, because its ranks share the GPUs of `tp_size`.
-_PARALLEL_SIZES = ("tp_size", "pp_size", "dp_size")
 _WEIGHTS_BY_LOAD_FORMAT = {
     "dummy": (),
     "mistral": (MISTRAL_WEIGHTS,),
@@ -29,7 +27,7 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     parser = build_parser()
     parsed = parse_arguments(parser, args, "SGLang")
     reject_server_flags(parser, parsed, SERVER_FLAGS)
-    for name in _PARALLEL_SIZES:
+    for name in PARALLEL_SIZES:
         if getattr(parsed, name) < 1:
             raise ConfigError(f"--{name.replace('_', '-')} must be 1 or more.")
     on_gpus = parsed.device == "cuda" or (parsed.device is None and visible_gpus > 0)

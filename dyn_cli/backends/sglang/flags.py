@@ -88,3 +88,6 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         "strip-thinking-cache enable-strict-thinking",
     ),
 }
+
+# Attention data parallelism is not listed, because its ranks share the GPUs of `tp_size`.
+PARALLEL_SIZES = ("tp_size", "pp_size", "dp_size")

@@ -5,7 +5,7 @@ The launcher imports this module and `flags`, so neither may import TensorRT-LLM
 
 from dyn_cli.backends.common.lazy import lazy
 from dyn_cli.backends.common.sampling import LOGIT_BIAS_NOTES
-from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, SERVER_FLAGS
+from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, PARALLEL_SIZES, SERVER_FLAGS
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
@@ -58,5 +58,5 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
-    gpu_count_flags=tuple(f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "context")),
+    gpu_count_flags=tuple(name.replace("_", "-") for name in PARALLEL_SIZES),
 )

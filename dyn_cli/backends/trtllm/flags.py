@@ -52,3 +52,5 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         disagg-cluster-uri disagg-cluster cache-transceiver-config""",
     ),
 }
+
+PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")

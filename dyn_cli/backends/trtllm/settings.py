@@ -22,12 +22,11 @@ from dyn_cli.backends.trtllm.arguments import (
     build_options_parser,
     parse_engine_args,
 )
-from dyn_cli.backends.trtllm.flags import SERVER_FLAGS
+from dyn_cli.backends.trtllm.flags import PARALLEL_SIZES, SERVER_FLAGS
 from dyn_cli.config.options import is_dyn_option
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, Needless, Probe, Refused
 from dyn_cli.core.errors import ConfigError
 
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 _UNSUPPORTED_KEYS = {
     ("kv_cache_config", "kv_events_config"): DYN_NEEDS_KV_EVENTS,
     ("env_overrides", "CUDA_VISIBLE_DEVICES"): DYN_ASSIGNS_GPUS,
@@ -62,7 +61,7 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     """Check the arguments, and return what they mean for GPUs and weight files."""
     arguments, _ = read_settings(args)
     options = arguments.options
-    gpus = prod(_get_size(options, name, 1) for name in _PARALLEL_SIZES)
+    gpus = prod(_get_size(options, name, 1) for name in PARALLEL_SIZES)
     if _get_size(options, "gpus_per_node", gpus) < gpus:
         raise ConfigError(
             f"gpus_per_node is below the {gpus} GPUs of one engine. {SINGLE_HOST_ONLY}"
