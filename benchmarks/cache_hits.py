@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import httpx
 
-from benchmarks.support.console import build_parser
+from benchmarks.support.console import add_rounds_argument, build_parser
 from benchmarks.support.servers import build_dyn_commands, build_dynamo_commands, run_system
 
 WORKERS = 4
@@ -109,9 +109,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--dynamo-python", help="a Python interpreter that has ai-dynamo (default: only dyn runs)"
     )
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="runs behind each median (default: %(default)s)"
-    )
+    add_rounds_argument(parser, default=3)
     args = parser.parse_args(argv)
     flags = f"--num-blocks {BLOCKS_PER_WORKER}"
     systems = {

@@ -17,9 +17,9 @@ def build_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     )
 
 
-def add_rounds_argument(parser: argparse.ArgumentParser) -> None:
+def add_rounds_argument(parser: argparse.ArgumentParser, default: int = ROUNDS) -> None:
     parser.add_argument(
-        "--rounds", type=int, default=ROUNDS, help="runs behind each median (default: %(default)s)"
+        "--rounds", type=int, default=default, help="runs behind each median (default: %(default)s)"
     )
 
 
