@@ -43,7 +43,7 @@ def test_the_token_ids_equal_the_plain_preprocessors(plain, caching, texts, add_
 
 @given(
     st.integers(0, 1200) | st.integers(8000, 17000),
-    st.sampled_from([16, 72, 512]),
+    st.sampled_from([1, 16, 72, 512]),
     st.sampled_from([None, "salt"]),
 )
 def test_cached_block_hashes_equal_the_plain_ones(length, block_size, salt):
