@@ -42,6 +42,9 @@ BENCHMARKS = {
         "kv_offload",
         "Measure what offloading the KV cache to host memory and disk gains and costs.",
     ),
+    "modalities": Benchmark(
+        "modalities", "Compare embedding throughput, or measure the pause that an image causes."
+    ),
     "output-formats": Benchmark(
         "output_formats", "Count the chat templates whose tool calls dyn reads back exactly."
     ),

@@ -10,7 +10,9 @@ from dyn_cli.core.engine import Engine, EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import Grammar
+from dyn_cli.core.media import MediaExpansion, MediaItem, MediaSpan
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import PoolingParams
 from dyn_cli.core.processing import (
     Answer,
     Chat,
@@ -58,8 +60,12 @@ __all__ = [
     "HashTranslator",
     "InvalidRequest",
     "Logprob",
+    "MediaExpansion",
+    "MediaItem",
+    "MediaSpan",
     "ModelCard",
     "Needless",
+    "PoolingParams",
     "Postprocessor",
     "PostprocessorFactory",
     "Preprocessor",

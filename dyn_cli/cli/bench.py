@@ -63,8 +63,8 @@ def bench(
         typer.Option(
             metavar="NAME",
             autocompletion=_complete_workloads,
-            help="The kind of prompts: synthetic, shared-prefix, multi-turn, agent or trace. If "
-            "unset, the other options decide.",
+            help="The kind of prompts: synthetic, shared-prefix, multi-turn, agent, trace, image, "
+            "embed, rerank or transcribe. If unset, the other options decide.",
         ),
     ] = None,
     prompt_tokens: Annotated[
@@ -116,6 +116,18 @@ def bench(
     trace_block_size: Annotated[
         int | None,
         make_int_option("The number of tokens that a trace's hash id stands for. Default: 512."),
+    ] = None,
+    image_size: Annotated[
+        int | None,
+        make_int_option("The width and height in pixels of each request's image. Default: 512."),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        make_int_option("The number of texts that each request embeds or reranks. Default: 16."),
+    ] = None,
+    audio_seconds: Annotated[
+        int | None,
+        make_int_option("The length in seconds of each recording to transcribe. Default: 10."),
     ] = None,
     speed: Annotated[
         float | None,
@@ -192,6 +204,9 @@ def bench(
             trace=trace,
             trace_block_size=trace_block_size,
             speed=speed,
+            image_size=image_size,
+            batch_size=batch_size,
+            audio_seconds=audio_seconds,
         ),
         text_file=text,
         use_completions=completions,

@@ -136,6 +136,13 @@ def chat(
         str | None,
         typer.Option(metavar="TEXT", help="The system prompt that begins the conversation."),
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="An image's file or URL to attach to the first message. Repeat it for several.",
+        ),
+    ] = None,
     max_tokens: Annotated[
         int | None, make_int_option("The maximum number of tokens in each response.")
     ] = None,
@@ -154,7 +161,7 @@ def chat(
 
     address = find_address(url, name, api_key, os.environ)
     fields = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
-    run_chat(address, " ".join(question or ()), system, fields)
+    run_chat(address, " ".join(question or ()), system, fields, image or ())
 
 
 def explain(

@@ -35,6 +35,12 @@ class RequestLimits(Struct, frozen=True, kw_only=True):
     max_json_values: int
     max_messages: int
     max_tools: int
+    max_inputs: int
+    max_media_items: int
+    max_media_size: int
+    max_image_pixels: int
+    max_audio_duration_s: float
+    media_timeout_s: float
     max_stops: int
     max_n: int
     header_timeout_s: float

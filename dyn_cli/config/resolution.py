@@ -42,6 +42,7 @@ from dyn_cli.config.sources import (
 from dyn_cli.config.yaml_file import read_yaml_file
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import TierCapacity
+from dyn_cli.core.media import MediaAccess
 
 _StructT = TypeVar("_StructT", bound=Struct)
 
@@ -246,6 +247,9 @@ def _build_pool_settings(
         generation_overrides=values["override-generation-config"],
         preferred_sampling=values["preferred-sampling-params"],
         max_logprobs=values["max-logprobs"],
+        media_access=MediaAccess(
+            tuple(values["allowed-media-domains"]), values["allowed-local-media-path"]
+        ),
         allow_auto_truncate=values["allow-auto-truncate"],
         processing=_build_processing_settings(values),
         backend=values["backend"],

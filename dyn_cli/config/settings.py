@@ -12,6 +12,7 @@ from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
+from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ContentFormat
 from dyn_cli.ipc.transport import LinkSettings
 
@@ -77,6 +78,7 @@ class PoolSettings:
     preferred_sampling: Mapping[str, Any] | None
     max_logprobs: int
     allow_auto_truncate: bool
+    media_access: MediaAccess
     processing: ProcessingSettings
     backend: str | None
     python: str | None

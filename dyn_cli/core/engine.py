@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from dyn_cli.core.blocks import CacheEvent, CacheTier
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.kv_offload import TierStats
+from dyn_cli.core.media import MediaKind
+from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 
 _Positive = Annotated[int, Meta(ge=1)]
@@ -76,6 +78,16 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The most requests that one rank runs at once. Frontends hold back those that would queue."""
     isolates_slow_grammars: bool = False
     """Whether other requests go on while a slow grammar's token mask is computed."""
+    task: ModelTask = "generate"
+    """The job that the engine runs the model for. `embed` and `classify` need the `pool` method."""
+    media: dict[MediaKind, int] = {}
+    """The most items of each kind that a prompt may have. Any needs the `expand_media` method."""
+    hashes_media: bool = False
+    """Whether the engine's cache events and KV offloading tell media apart by `MediaItem.digest`.
+
+    If they do not, dyn adds a request's digests to its `cache_salt`. That is safe on any engine,
+    but a conversation then shares no prefix with one that has other media.
+    """
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:
@@ -105,9 +117,12 @@ class Engine(Protocol):
 
     The worker calls every method except `close` on its event loop, so those must not block.
 
-    An engine may have two more methods. `async def warm_up()` does work that needs the event loop
-    and must succeed before the first request. `def metrics()` returns what `collect()` of a
-    prometheus_client registry returns, and is called on a separate thread.
+    An engine may have more methods. `async def warm_up()` does work that needs the event loop and
+    must succeed before the first request. `def metrics()` returns what `collect()` of a
+    prometheus_client registry returns, and is called on a separate thread. `async def
+    pool(request)` returns an embedding or a classifier's scores, as a sequence of floats. `async
+    def expand_media(item, placeholder)` returns the `MediaExpansion` of one `MediaItem`, given the
+    token ids of its placeholder.
     """
 
     @property

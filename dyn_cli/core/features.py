@@ -7,8 +7,6 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 
-NOT_GENERATIVE = "dyn serves only text generation so far, and has no route for this kind of model."
-
 # The frontend and the worker implement these fields themselves, so they work on every backend.
 COMMON_FIELDS = (
     *("max_tokens", "n", "stop", "stop_token_ids"),
@@ -19,7 +17,10 @@ _NEUTRAL = Sampling(max_tokens=1)
 _SAMPLING_FIELDS = tuple(name for name in Sampling.__struct_fields__ if name not in COMMON_FIELDS)
 _REQUEST_FIELDS = ("cache_salt", "structured_outputs")
 ENGINE_FIELDS = (*_SAMPLING_FIELDS, *_REQUEST_FIELDS)
-ABILITIES = ("cache_events", "dp_ranks", "lora", "speculation_metrics")
+ABILITIES = (
+    *("cache_events", "dp_ranks", "lora", "speculation_metrics"),
+    *("image", "audio", "video", "embed", "classify", "transcribe"),
+)
 FEATURES = (*ENGINE_FIELDS, *ABILITIES)
 
 

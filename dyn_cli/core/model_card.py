@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dyn_cli.core.media import MediaKind, MediaPlaceholder
+from dyn_cli.core.model_tasks import ModelTask, PoolingConfig, WhisperTokens
 from dyn_cli.core.output_format import OutputFormat
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -60,6 +62,14 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     """Whether text from users and tools that spells a control token is encoded as that token."""
     output_format: OutputFormat = OutputFormat()
     """The markup of the model's replies, as its chat template or `response_template` shows it."""
+    task: ModelTask = "generate"
+    """The job that the model's files say it does. `EngineInfo.task` is the one in force."""
+    media: dict[MediaKind, MediaPlaceholder] = {}
+    """The placeholder of each kind of media that the model takes in a chat."""
+    pooling: PoolingConfig = PoolingConfig()
+    """How the model makes an embedding or scores, if it is used for that."""
+    whisper: WhisperTokens | None = None
+    """The prompt tokens of a Whisper model."""
 
     @property
     def name(self) -> str:

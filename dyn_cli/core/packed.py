@@ -5,12 +5,13 @@ A list has an object for each id. Building, hashing, sending and freeing the lis
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from dyn_cli.core.media import MediaItem, MediaSpan
 from dyn_cli.core.processing import Prompt
 
 PackedTokens: TypeAlias = "array[int]"
@@ -27,6 +28,15 @@ def pack_tokens(token_ids: Iterable[int] | bytes = b"") -> PackedTokens:
     return packed
 
 
+class PromptMedia(Struct, frozen=True):
+    """The media of one prompt."""
+
+    items: list[MediaItem]
+    unexpanded_ids: list[int]
+    """The prompt as the engine gets it, with a placeholder for each item."""
+    spans: Sequence[MediaSpan] = ()
+
+
 class PackedPrompt(Struct, frozen=True):
     """A `Prompt` with packed token ids."""
 
@@ -35,6 +45,8 @@ class PackedPrompt(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     eos_token_ids: tuple[int, ...] = ()
     reasoning_open: bool | None = None
+    media: PromptMedia | None = None
+    """If this is set, `token_ids` has the placeholders expanded."""
 
     @classmethod
     def from_prompt(cls, prompt: Prompt) -> Self:

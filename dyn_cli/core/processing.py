@@ -13,7 +13,8 @@ class Chat(Struct, frozen=True, kw_only=True, tag=True):
     """A conversation in OpenAI's message format, which the frontend has already validated.
 
     Every message has `content`, which is a string or a list of text parts. Earlier reasoning is
-    under `reasoning_content`, and the `arguments` of earlier tool calls are strings.
+    under `reasoning_content`, and the `arguments` of earlier tool calls are strings. A part
+    that stands for media has the type `image`, `audio` or `video`, and its placeholder as `text`.
     """
 
     messages: list[dict[str, Any]]

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from dyn_cli.core.grammar import Grammar, StructuredOutputs
+from dyn_cli.core.media import MediaItem
+from dyn_cli.core.model_tasks import PoolingParams
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 """The reason that a sequence ended, with OpenAI's meanings."""
@@ -134,6 +136,14 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     thinking_token_budget: int | None = None
     """The most tokens that the model may reason for. The worker enforces it, so engines ignore it.
     """
+    media: list[MediaItem] = []
+    """The prompt's images, audio and video. `token_ids` has a placeholder for each, unexpanded.
+
+    Only an engine with `EngineInfo.media` receives any. A transcription has one recording of up to
+    30 seconds, and no placeholder.
+    """
+    pooling: PoolingParams | None = None
+    """The options of a request that goes to the engine's `pool`, and not to its `generate`."""
 
 
 class Logprob(Struct, frozen=True, array_like=True):

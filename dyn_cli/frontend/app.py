@@ -19,7 +19,9 @@ from dyn_cli.frontend.protocols.common.handler import ApiHandler
 from dyn_cli.frontend.protocols.lmi.response import render_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.protocols.pooling.routes import PoolingRoutes
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
+from dyn_cli.frontend.protocols.speech.routes import SpeechRoutes
 from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.ipc.response_store import ResponseStoreClient
 
@@ -73,6 +75,7 @@ def _build_routes(
     openai, anthropic = OpenAIRoutes(api), AnthropicRoutes(api)
     responses = ResponsesRoutes(api, response_store)
     lmi, monitoring = LmiRoutes(api), MonitoringRoutes(responses, status)
+    pooling, speech = PoolingRoutes(api), SpeechRoutes(api)
     route = middleware.build_route
     anthropic_route = partial(route, render_error=render_anthropic_error)
     lmi_route = partial(route, render_error=render_payload_error)
@@ -89,6 +92,12 @@ def _build_routes(
         anthropic_route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
         lmi_route("POST", "/invocations", lmi.invoke),
         lmi_route("POST", "/predictions/{name:path}", lmi.invoke),
+        route("POST", "/v1/embeddings", pooling.create_embeddings),
+        *(route("POST", f"{prefix}/rerank", pooling.rerank) for prefix in ("/v1", "/v2", "")),
+        *(route("POST", f"{prefix}/score", pooling.score) for prefix in ("/v1", "")),
+        route("POST", "/classify", pooling.classify),
+        route("POST", "/v1/audio/transcriptions", speech.transcribe),
+        route("POST", "/v1/audio/translations", speech.translate),
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),

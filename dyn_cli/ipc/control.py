@@ -13,6 +13,7 @@ from msgspec import Struct
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ErrorInfo
+from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.ipc.helper import HelperJob, HelperReply
@@ -45,6 +46,7 @@ class ModelSpec(Struct, frozen=True, tag="ServeModel", kw_only=True):
     helpers: HelperPoolSpec | None
     stop_in_reasoning: bool
     allow_auto_truncate: bool = False
+    media_access: MediaAccess = MediaAccess()
 
 
 class ModelLoaded(Struct, frozen=True, tag="Loaded"):

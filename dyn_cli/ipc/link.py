@@ -44,6 +44,8 @@ class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """The prompt as the bytes of `PackedTokens`, which replace `request.token_ids`."""
     may_merge: bool = False
     """Whether `MergeOutputs` applies to this sequence."""
+    expands_media: bool = False
+    """Whether to return the `MediaExpansion` of the request's one item, instead of generating."""
 
     def unpack_prompt(self) -> "GenerateRequest":
         """Return this message with the prompt in `request.token_ids`."""
@@ -133,6 +135,8 @@ class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     logprobs: OutputLogprobs | None = None
     reasoning_end: int = 0
     """The number of generated tokens at which the delta's reasoning ends, or 0 for all so far."""
+    result: bytes = b""
+    """The only output of a request that generates nothing: 32-bit floats, or a `MediaExpansion`."""
 
     @classmethod
     def from_error(cls, stream_id: int, error: RequestError) -> "SequenceOutput":

@@ -19,6 +19,7 @@ _CONTEXT_LENGTH_KEYS = (
     "max_seq_len",
     "seq_length",
     "n_ctx",
+    "max_target_positions",
 )
 _MISTRAL_EOS_TOKEN_ID = 2  # This is `</s>` in every version of Mistral's tokenizers.
 # The keys of generation_config.json that dyn reads, each with its field in `Sampling`.
@@ -69,10 +70,10 @@ def read_model_card(
     tokenizer_file = tokenizer_dir / "tokenizer.json"
     tokenizer_data = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     config |= config.get("text_config") or {}
-    generation = _read_json(model_dir / "generation_config.json")
+    generation = read_json_object(model_dir / "generation_config.json")
     tokenizer_config = read_tokenizer_config(tokenizer_dir)
     special_tokens = _collect_special_tokens(
-        _read_json(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
+        read_json_object(tokenizer_dir / "special_tokens_map.json"), tokenizer_config
     )
     overrides = _read_user_generation_config(generation_config, generation_overrides or {})
     preferred = dict(preferred_sampling or {})
@@ -108,17 +109,17 @@ def read_config(model_dir: Path) -> dict[str, Any]:
     """Return the model's config.json, or params.json for a model in Mistral's own format."""
     for name in ("config.json", "params.json"):
         if (model_dir / name).is_file():
-            return _read_json(model_dir / name)
+            return read_json_object(model_dir / name)
     raise ConfigError(
         f"{model_dir} has no config.json. MODEL must be a model in Hugging Face format."
     )
 
 
 def read_tokenizer_config(tokenizer_dir: Path) -> dict[str, Any]:
-    return _read_json(tokenizer_dir / "tokenizer_config.json")
+    return read_json_object(tokenizer_dir / "tokenizer_config.json")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path) -> dict[str, Any]:
     """Return the JSON object in a file, or {} if the file does not exist."""
     try:
         value = json.loads(path.read_bytes())
@@ -153,7 +154,7 @@ def _read_chat_templates(directory: Path, tokenizer_config: Mapping[str, Any]) -
     if files:
         return {name: path.read_text("utf-8", "replace") for name, path in files.items()}
     stored = tokenizer_config.get("chat_template")
-    match stored or _read_json(directory / "chat_template.json").get("chat_template"):
+    match stored or read_json_object(directory / "chat_template.json").get("chat_template"):
         case str(source):
             return {"default": source}
         case list(entries):
@@ -226,7 +227,7 @@ def _read_user_generation_config(source: str, overrides: Mapping[str, Any]) -> d
         raise ConfigError(
             f"--generation-config must be auto, vllm or a directory, and {file} does not exist."
         )
-    return _read_json(file) | dict(overrides)
+    return read_json_object(file) | dict(overrides)
 
 
 def _convert_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,15 @@
-"""Inspects a model before launch: what kind of model it is, and whether dyn can process it."""
+"""Inspects a model before launch, to find out whether dyn's own processors can serve it."""
 
-import json
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from dyn_cli.core.errors import ConfigError, InvalidRequest
-from dyn_cli.core.features import NOT_GENERATIVE
+from dyn_cli.core.media import MediaKind, MediaPlaceholder
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import PairTemplate
 from dyn_cli.core.output_format import OutputFormat
 from dyn_cli.processing.chat.capabilities import find_template_losses, make_message
 from dyn_cli.processing.chat.normalize import normalize_tools
@@ -22,21 +22,9 @@ from dyn_cli.processing.derivation.selection import (
     accept_declared_format,
     detect_format,
 )
-from dyn_cli.processing.model_files import read_config, read_tokenizer_config
+from dyn_cli.processing.media_placeholders import find_media_placeholders
+from dyn_cli.processing.model_files import read_tokenizer_config
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
-
-# Patterns for the `architectures` of models that do not generate text. A name that just ends in
-# `Model` proves nothing: ChatGLMModel generates text.
-_NON_GENERATIVE_ARCHITECTURES = {
-    "an embedding model": r"(Bert|BERT|Roberta|MPNet|CLIP|Siglip2?|Embedding)Model$|ForMaskedLM$",
-    "a classification or reranking model": r"For(Sequence|Token)Classification$|ForRanking$",
-    "a reward model": r"RewardModel$",
-    "a speech recognition model": r"^Whisper|ForCTC$",
-}
-_CONFIG_KEYS_BY_MODALITY = {
-    "images": ("vision_config", "vision_encoder", "image_token_id", "image_token_index"),
-    "audio": ("audio_config", "audio_token_id", "audio_token_index", "sound_config"),
-}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +40,8 @@ class ModelSupport:
     format: DetectedFormat = field(default_factory=DetectedFormat)
     template_losses: Sequence[str] = ()
     """The parts of a conversation with tools that the chat template leaves out."""
+    media: dict[MediaKind, MediaPlaceholder] = field(default_factory=dict)
+    pair: PairTemplate | None = None
 
 
 def inspect_model_support(card: ModelCard) -> ModelSupport:
@@ -63,8 +53,12 @@ def inspect_model_support(card: ModelCard) -> ModelSupport:
         tokenizer_problem = str(error)
     declared, declaration_problem = _read_declared_format(card)
     support = ModelSupport(
-        tokenizer_problem=tokenizer_problem, declaration_problem=declaration_problem
+        tokenizer_problem=tokenizer_problem,
+        declaration_problem=declaration_problem,
+        pair=None if tokenizer_problem else _read_pair_template(load_tokenizer(card)),
     )
+    if card.task != "generate" and not card.chat_templates:
+        return support
     try:
         renderer = ChatRenderer(card, compile_template)
         default, for_tools = renderer.default_template, renderer.tool_template
@@ -79,6 +73,9 @@ def inspect_model_support(card: ModelCard) -> ModelSupport:
         support,
         format=detect_format(renderer, for_tools, stop_tokens, declared),
         template_losses=find_template_losses(for_tools.render_messages, for_tools.capabilities),
+        media={}
+        if tokenizer_problem
+        else find_media_placeholders(card, default, load_tokenizer(card)),
     )
 
 
@@ -111,38 +108,19 @@ def _check_template_runs(template: ChatTemplate) -> None:
         raise ConfigError(f"the chat template fails: {error.__cause__}") from error
 
 
-def check_generates_text(card: ModelCard) -> None:
-    """Raise `ConfigError` if the model's architecture is made for a task other than generation."""
-    for architecture in read_config(Path(card.model_dir)).get("architectures") or ():
-        for kind, pattern in _NON_GENERATIVE_ARCHITECTURES.items():
-            if re.search(pattern, str(architecture)):
-                raise ConfigError(
-                    f"{card.name} is {kind} ({architecture}). {NOT_GENERATIVE} Serve it with the "
-                    "engine's own server."
-                )
-
-
-def describe_unserved_abilities(card: ModelCard) -> list[str]:
-    """Return a warning for each thing that the model is made for and that dyn cannot serve."""
-    model_dir, warnings = Path(card.model_dir), []
-    config = read_config(model_dir)
-    config |= config.get("thinker_config") or {}  # Qwen's Omni models keep their encoders there.
-    modalities = " and ".join(
-        name for name, keys in _CONFIG_KEYS_BY_MODALITY.items() if any(map(config.get, keys))
+def _read_pair_template(tokenizer: Tokenizer) -> PairTemplate | None:
+    """Encode a pair of texts, to see which special tokens and segment ids it gets."""
+    first, second = (tokenizer.encode(text, add_special_tokens=False).ids for text in "ab")
+    try:
+        pair = tokenizer.encode("a", "b")
+        start = pair.ids.index(first[0])
+        second_start = pair.ids.index(second[0], start + len(first))
+    except (IndexError, TypeError, ValueError):
+        return None
+    end = start + len(first)
+    return PairTemplate(
+        before=tuple(pair.ids[:start]),
+        between=tuple(pair.ids[end:second_start]),
+        after=tuple(pair.ids[second_start + len(second) :]),
+        second_segment_offset=pair.type_ids.index(1) - end if 1 in pair.type_ids else None,
     )
-    if modalities:
-        warnings.append(
-            f"{card.name} also takes {modalities}, but dyn serves only text so far. A request "
-            f"with {modalities} gets HTTP 400."
-        )
-    if _has_pooling_module(model_dir):
-        warnings.append(f"{card.name} is an embedding model, by its modules.json. {NOT_GENERATIVE}")
-    return warnings
-
-
-def _has_pooling_module(model_dir: Path) -> bool:
-    """Return whether sentence-transformers' modules.json describes an embedding model."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        modules = json.loads((model_dir / "modules.json").read_bytes())
-        return any("Pooling" in module["type"] for module in modules)
-    return False

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal, NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, hash_prompt
+from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheIdentity, CacheTier
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.router.prediction import ApproximateIndex, InflightPrefixes
 from dyn_cli.router.prefix_index import MatchDepths, PrefixIndex, TargetSet, get_depth, iter_slots
@@ -80,10 +80,10 @@ class KvIndexer:
             self.inflight.clear(cache.bit)
             self._used_slots.remove(cache.slot)
 
-    def match(self, token_ids: Sequence[int], root: BlockHash) -> PrefixMatch:
+    def match(self, token_ids: Sequence[int], identity: CacheIdentity) -> PrefixMatch:
         block_size, num_tokens = self._block_size, len(token_ids)
         # Engines always compute the last token, since its logits are not cached.
-        hashes = hash_prompt(token_ids, block_size, root)
+        hashes = identity.hash_prompt(token_ids, block_size)
         del hashes[(num_tokens - 1) // block_size :]
         depths: dict[BlockSource, MatchDepths] = {"open": self.inflight.overlap(hashes)}
         depths.update(self.index.overlap(hashes).items())

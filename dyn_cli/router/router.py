@@ -16,7 +16,7 @@ from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheTier, root_hash
+from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheIdentity, CacheTier
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
 from dyn_cli.router.indexer import BlockSource, KvIndexer, PrefixMatch, TargetCache
@@ -26,7 +26,7 @@ from dyn_cli.router.stats import DecisionHistory, DriftDetector, RoutingDecision
 
 # An engine's queue should never run dry, so a rank takes a little more than it can run at once.
 _EXTRA_REQUEST_SHARE = 1 / 16
-_DEFAULT_ROOT = root_hash()  # for a request with no cache salt and no LoRA adapter
+_PLAIN_TEXT = CacheIdentity()
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,38 +124,39 @@ class KvRouter:
         self,
         targets: Sequence[RouteTarget],
         token_ids: Sequence[int],
-        root: BlockHash = _DEFAULT_ROOT,
+        identity: CacheIdentity = _PLAIN_TEXT,
     ) -> RouteCandidate:
         """Score the targets that passed the caller's filter, and pick the cheapest.
 
-        `root` is the `root_hash` of the request's cache salt and adapter. Choosing changes no load,
-        so `reserve` the result before the next `await`. Otherwise a burst of requests all see the
-        same idle target and pile onto it.
+        Choosing changes no load, so `reserve` the result before the next `await`. Otherwise a burst
+        of requests all see the same idle target and pile onto it.
         """
-        scores = self._score(targets, token_ids, root, skips_hopeless=True)
+        scores = self._score(targets, token_ids, identity, skips_hopeless=True)
         return scores.build_candidate(self._pick(scores))
 
     def score_targets(
         self,
         targets: Sequence[RouteTarget],
         token_ids: Sequence[int],
-        root: BlockHash = _DEFAULT_ROOT,
+        identity: CacheIdentity = _PLAIN_TEXT,
     ) -> list[RouteCandidate]:
         """Return a candidate for every target, in the order given, to explain a decision."""
-        scores = self._score(targets, token_ids, root)
+        scores = self._score(targets, token_ids, identity)
         return [scores.build_candidate(position) for position in range(len(targets))]
 
     def _score(
         self,
         targets: Sequence[RouteTarget],
         token_ids: Sequence[int],
-        root: BlockHash,
+        identity: CacheIdentity,
         *,
         skips_hopeless: bool = False,
     ) -> _TargetScores:
         """With `skips_hopeless`, a target that cannot be the cheapest gets an infinite cost."""
         states = list(map(self._states.__getitem__, targets))
-        matches = {size: indexer.match(token_ids, root) for size, indexer in self._indexers.items()}
+        matches = {
+            size: indexer.match(token_ids, identity) for size, indexer in self._indexers.items()
+        }
         num_frontends = 1 + states[0].other_frontends if states else 1
         average = self._history.compute_averages(
             len(self._states), self._capacity_tokens, num_frontends

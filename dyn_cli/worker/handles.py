@@ -10,12 +10,13 @@ a method that also covers the case where the ability is missing.
 """
 
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 from dyn_cli.core.backend import Backend, EngineLaunch
 from dyn_cli.core.engine import Engine, EngineInfo
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.processing import Answer, Postprocessor
 from dyn_cli.core.request import Delta, FinishReason, Request
 from dyn_cli.processing.parsers.deltas import OutputStream
@@ -45,6 +46,20 @@ class DeclaresTierReporters(Protocol):
     @property
     def has_reporters(self) -> bool:
         """Whether each rank will connect to the worker and send `TierReport` messages."""
+
+
+class SupportsPooling(Protocol):
+    """An engine that runs embedding models and classifiers."""
+
+    async def pool(self, request: Request) -> Sequence[float]:
+        """Return the embedding or the scores of the request's tokens. Cancelling aborts it."""
+
+
+class SupportsMedia(Protocol):
+    """An engine that takes images, audio or video."""
+
+    async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
+        """Return the tokens that replace an item's placeholder, or raise `InvalidRequest`."""
 
 
 class SupportsReasoningMarkers(Protocol):
@@ -80,6 +95,8 @@ class EngineHandle:
         self._warmable = find_ability(engine, SupportsWarmUp)
         self._metrics_source = find_ability(engine, SupportsMetrics)
         self._reporters = find_ability(engine, DeclaresTierReporters)
+        self.pooler = find_ability(engine, SupportsPooling)
+        self.media_expander = find_ability(engine, SupportsMedia)
         self._tiers: TieredEngine | None = None
         if validate:
             engine = ValidatingEngine(engine)

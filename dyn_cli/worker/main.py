@@ -46,6 +46,7 @@ def run_worker(job: WorkerJob, parent: ParentConnection) -> None:
         loop.run(engine.warm_up())
         # Read the info only now, because vLLM learns its KV cache's layout while it warms up.
         info = _resolve_engine_info(job, backend, engine.info)
+        _check_abilities(engine, info)
         loop.run(_serve(job, parent, engine, info, postprocessor))
         # A failure skips this on purpose: closing a broken engine can hang, and the reaper, which
         # cannot hang, kills the engine's processes anyway.
@@ -81,7 +82,10 @@ def _resolve_engine_info(job: WorkerJob, backend: Backend, reported: EngineInfo)
             f"{unsupported['structured_outputs'] or 'Remove the flag.'}"
         )
     has_events = reported.cache_events and "cache_events" in backend.features.honoured
-    info = replace(reported, backend=backend.name, refusals=unsupported, cache_events=has_events)
+    media = {kind: n for kind, n in reported.media.items() if n and kind in job.card.media}
+    info = replace(
+        reported, backend=backend.name, refusals=unsupported, cache_events=has_events, media=media
+    )
     if info.cache_knowledge == "predicted":
         log.info(
             "This engine publishes no usable KV cache events, so the router predicts what it holds."
@@ -93,6 +97,14 @@ def _resolve_engine_info(job: WorkerJob, backend: Backend, reported: EngineInfo)
             "decoding, or does not report it for each request."
         )
     return info
+
+
+def _check_abilities(engine: EngineHandle, info: EngineInfo) -> None:
+    """Reject an engine whose info promises a method that it lacks."""
+    if info.task in ("embed", "classify") and not engine.pooler:
+        raise ConfigError(f"The backend's task is {info.task}, so its engine needs a pool method.")
+    if info.media and not engine.media_expander:
+        raise ConfigError("The backend takes media, so its engine needs an expand_media method.")
 
 
 async def _serve(

@@ -1,18 +1,21 @@
 """Drives one sequence through the engine and the postprocessor."""
 
 import asyncio
+from array import array
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.grammar import EbnfConstraint
+from dyn_cli.core.media import MediaExpansion
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.request import EngineOutput, FinishReason, Request, Sampling
+from dyn_cli.core.request import Delta, EngineOutput, FinishReason, Request, Sampling
 from dyn_cli.grammar.libraries import GrammarLibraries
 from dyn_cli.ipc.link import GenerateRequest, IsolationState, SequenceOutput
 from dyn_cli.processing.parsers.deltas import OutputStream
@@ -21,6 +24,7 @@ from dyn_cli.worker.isolation import SuspectIsolator
 from dyn_cli.worker.logprobs import build_output_logprobs
 from dyn_cli.worker.migration import ResumedOutputStream
 from dyn_cli.worker.output_log import OutputLogger
+from dyn_cli.worker.plugins import validate_as
 from dyn_cli.worker.reasoning.budget import ThinkingBudgetEnforcer
 from dyn_cli.worker.reasoning.counting import ReasoningCounter
 from dyn_cli.worker.speculation import SpeculationStats
@@ -63,6 +67,9 @@ class RequestRunner:
         calls. The last of them carries the step's token ids, logprobs and finish reason. They are
         emitted with no `await` in between, so that they travel in one frame.
         """
+        if message.request.pooling or message.expands_media:
+            emit(await self._compute_result(message, report))
+            return
         request, stream = await self._prepare(message)
         # Use the original limits, because the engine's request may have others.
         sampling = message.request.sampling
@@ -78,13 +85,7 @@ class RequestRunner:
         counter = ReasoningCounter(stream) if request.chat else None
         speculation, logprobs = None, None
         generate = partial(self._generate, request, emitted)
-        if message.is_suspect:
-            has_room = partial(self._has_room, request.dp_rank)
-            outputs = self.isolator.isolate(generate, report, has_room)
-        else:
-            if not self.isolator.is_open:
-                await self.isolator.wait_until_open(report)
-            outputs = generate()
+        outputs = await self._start(message, generate, report)
         watchdog.add_request(request, generated)
         try:
             async with aclosing(outputs):
@@ -118,6 +119,49 @@ class RequestRunner:
             watchdog.remove_request(request)
             if speculation:
                 self.speculation.record(request, generated, speculation)
+
+    async def _start(
+        self,
+        message: GenerateRequest,
+        generate: Callable[[], AsyncGenerator[EngineOutput, None]],
+        report: Callable[[IsolationState], None],
+    ) -> AsyncGenerator[EngineOutput, None]:
+        """Return the outputs of `generate`, which runs apart from others if it may crash them."""
+        if message.is_suspect:
+            has_room = partial(self._has_room, message.request.dp_rank)
+            return self.isolator.isolate(generate, report, has_room)
+        if not self.isolator.is_open:
+            await self.isolator.wait_until_open(report)
+        return generate()
+
+    async def _compute_result(
+        self, message: GenerateRequest, report: Callable[[IsolationState], None]
+    ) -> SequenceOutput:
+        """Run a request that has one result: an embedding, scores, or an item's expansion."""
+        request, engine = message.request, self.engine
+        output = SequenceOutput(message.stream_id, Delta([], finish="stop"))
+
+        async def compute() -> AsyncGenerator[EngineOutput, None]:
+            if message.expands_media:
+                assert engine.media_expander
+                item, placeholder = request.media[0], request.token_ids
+                expansion = await engine.media_expander.expand_media(item, placeholder)
+                output.result = msgspec.msgpack.encode(validate_as(expansion, MediaExpansion))
+            else:
+                assert engine.pooler
+                output.result = array("f", await engine.pooler.pool(request)).tobytes()
+            yield EngineOutput([], "stop")
+
+        outputs = await self._start(message, compute, report)
+        watchdog = self.watchdogs[request.dp_rank]
+        watchdog.add_request(request)
+        try:
+            async with aclosing(outputs):
+                await anext(outputs)
+        finally:
+            watchdog.remove_request(request)
+        watchdog.has_progressed = True
+        return output
 
     async def _prepare(self, message: GenerateRequest) -> tuple[Request, OutputStream]:
         """Return the request for the engine, and the stream that turns its tokens into deltas."""

@@ -52,3 +52,16 @@ def __getattr__(name):
     if name.endswith("_cpu"):
         return absent
     raise AttributeError(name)
+
+
+class _KernelNamespace(type(torch.ops.sgl_kernel)):
+    """Vision models look their kernels up in `torch.ops` when they are imported."""
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return __getattr__(name)
+
+
+torch.ops.sgl_kernel.__class__ = _KernelNamespace

@@ -88,3 +88,15 @@ def list_request_fields():
 
 def parse_with_each_card(cards, text):
     return parse_with_backend(BACKEND, cards, text)
+
+
+def describe_image(model_dir, text, image_file, max_tokens):
+    """Return transformers' prompt and greedy tokens. Only this environment has torchvision."""
+    import transformers
+    from PIL import Image
+
+    processor = transformers.AutoProcessor.from_pretrained(model_dir)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(model_dir)
+    inputs = processor(text=text, images=[Image.open(image_file)], return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)[0].tolist()
+    return output[:-max_tokens], output[-max_tokens:]

@@ -10,6 +10,10 @@ import tokenizers
 from dyn_cli.processing.model_files import read_model_card
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 
 
@@ -20,6 +24,14 @@ def model_dir(*, weights=False):
         if not isinstance(path, str):
             path = hub.hf_hub_download(MODEL, name)
     return Path(path).parent
+
+
+@functools.cache
+def download_model(name, *, weights=True):
+    """Return the directory of another small model, which the first call downloads."""
+    patterns = ["*.json", "*.txt", *["model.safetensors"] * weights]
+    options = {"allow_patterns": patterns, "ignore_patterns": ["onnx/*", "openvino/*"]}
+    return Path(hub.snapshot_download(name, **options))
 
 
 def copy_model(folder, **changes):

@@ -1,10 +1,18 @@
 """The scheduler's command-line flags, which use vLLM's names."""
 
 import argparse
+import sys
+from collections.abc import Iterable
+
+import msgspec
 
 from dyn_cli.backends.batching.scheduler import SchedulerConfig
 from dyn_cli.backends.common.arguments import make_integer_parser
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.media import MediaKind
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import ModelTask
+from dyn_cli.core.request import Count
 
 
 def add_scheduler_flags(
@@ -75,3 +83,40 @@ def resolve_context_length(
             "--num-blocks."
         )
     return max_model_len or min(model_limit, capacity)
+
+
+def add_task_flags(parser: argparse.ArgumentParser) -> None:
+    """Add vLLM's flags for choosing what the model is used for."""
+    parser.add_argument(
+        "--runner",
+        choices=("auto", "generate", "pooling"),
+        default="auto",
+        help="Whether the model generates text, or returns embeddings or scores; `auto` goes by "
+        "the model's files",
+    )
+    parser.add_argument(
+        "--limit-mm-per-prompt",
+        type=_parse_media_limits,
+        default={},
+        metavar="JSON",
+        help='Maximum number of items of each kind in a prompt, such as `{"image": 2}`',
+    )
+
+
+def resolve_task(args: argparse.Namespace, card: ModelCard) -> ModelTask:
+    if args.runner == "generate" and card.task != "transcribe":
+        return "generate"
+    return "embed" if args.runner == "pooling" and card.task == "generate" else card.task
+
+
+def resolve_media_limits(
+    args: argparse.Namespace, kinds: Iterable[MediaKind]
+) -> dict[MediaKind, int]:
+    return {kind: args.limit_mm_per_prompt.get(kind, sys.maxsize) for kind in kinds}
+
+
+def _parse_media_limits(text: str) -> dict[MediaKind, int]:
+    try:
+        return msgspec.json.decode(text, type=dict[MediaKind, Count])
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(f'{error}. Write it as {{"image": 2}}') from error

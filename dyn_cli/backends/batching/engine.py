@@ -76,6 +76,8 @@ class BatchingEngine:
         """Pass one connector for each rank to enable KV offload, or none to disable it."""
         self.info = info
         self._runner = runner
+        self.expand_media = getattr(runner, "expand_media", None)
+        """The engine's optional method, which only a runner that takes media has."""
         if connectors:
             self._ranks = [
                 _RankState(BatchScheduler(config, connector.count_loadable_tokens), connector)

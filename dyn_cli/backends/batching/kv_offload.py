@@ -42,6 +42,7 @@ class BatchOffloadConnector:
             computed_tokens,
             cache_salt=seq.request.cache_salt,
             adapter=seq.request.adapter,
+            media=seq.media,
             reusable_tokens=reusable_tokens,
         )
 

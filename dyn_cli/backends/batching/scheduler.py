@@ -12,8 +12,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlockHash, CacheIdentity
+from dyn_cli.core.media import MediaExpansion, MediaSpan, expand_prompt
+from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, FinishReason, Logprob, Request, Speculation
 from dyn_cli.kvcache.block_pool import BlockPool
 
@@ -51,6 +54,8 @@ class ScheduledSequence:
     """Whether the sequence sits out the steps, because its next token mask is not ready."""
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     """The model runner appends one entry for each of a chunk's `logprob_positions`."""
+    media: Sequence[MediaSpan] = ()
+    """The spans of the prompt's media, once `expand_media` has been called."""
 
     @property
     def pending_logprob_positions(self) -> range:
@@ -66,12 +71,17 @@ class ScheduledSequence:
 
     def hash_full_blocks(self, block_size: int) -> list[BlockHash]:
         """Return the hash of every full block, computing only those that are new."""
-        hashes = self.block_hashes
-        if len(hashes) < len(self.token_ids) // block_size:
-            request = self.request
-            parent = hashes[-1] if hashes else root_hash(request.cache_salt, request.adapter)
-            hashes += hash_blocks(self.token_ids[len(hashes) * block_size :], block_size, parent)
-        return hashes
+        identity = CacheIdentity(self.request.cache_salt, self.request.adapter, self.media)
+        num_blocks = len(self.token_ids) // block_size
+        identity.extend_hashes(self.block_hashes, self.token_ids, block_size, num_blocks)
+        return self.block_hashes
+
+    def expand_media(self, card: ModelCard, expansions: Sequence[MediaExpansion]) -> None:
+        """Replace the placeholders in the prompt. Call this before the sequence is queued."""
+        request = self.request
+        prompt, self.media = expand_prompt(request.token_ids, card.media, request.media, expansions)
+        self.request = replace(request, token_ids=prompt)
+        self.token_ids = prompt + request.generated
 
 
 # The next two records are created for every token. A `Struct` that the garbage collector does not

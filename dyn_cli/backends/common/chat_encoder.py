@@ -4,10 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import Chat, Prompt
 from dyn_cli.processing.chat.control_tokens import ControlTokenEscaper, find_control_tokens
 from dyn_cli.processing.chat.history import HistoryReshaper
+from dyn_cli.processing.chat.normalize import Message
 
 
 def build_chat_encoder(
@@ -18,8 +21,20 @@ def build_chat_encoder(
     def read_text(prompt: Prompt) -> str:
         return str(tokenizer.decode(prompt.token_ids, skip_special_tokens=False))
 
-    reshaper = HistoryReshaper(encode_as_given, read_text)
+    # Given a part of another type than text, the engine's code would try to load its file.
+    def encode_as_text(chat: Chat) -> Prompt:
+        return encode_as_given(replace(chat, messages=list(map(_write_as_text, chat.messages))))
+
+    reshaper = HistoryReshaper(encode_as_text if card.media else encode_as_given, read_text)
     return partial(build_escaper(card, tokenizer).encode, encode_chat=reshaper.render)
+
+
+def _write_as_text(message: Message) -> Message:
+    """Join the parts of a message that has media into one text, which has their placeholders."""
+    parts = message["content"]
+    if isinstance(parts, str) or all(part["type"] == "text" for part in parts):
+        return message
+    return message | {"content": "".join(part["text"] for part in parts)}
 
 
 def build_escaper(card: ModelCard, tokenizer: Any) -> ControlTokenEscaper:

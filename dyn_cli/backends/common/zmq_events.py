@@ -9,7 +9,9 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from dyn_cli.backends.common.event_media import read_sglang_tokens, read_vllm_media
 from dyn_cli.core.blocks import BlocksRemoved, BlocksStored, CacheEvent, CacheTier
+from dyn_cli.core.media import MediaSpan
 from dyn_cli.kvcache.events.checkpoints import CheckpointTracker
 from dyn_cli.kvcache.events.translation import EngineHash, HashTranslator
 
@@ -30,16 +32,19 @@ class _EngineEvent(msgspec.Struct):
     block_hashes: list[EngineHash] = []
     parent_block_hash: EngineHash | None = None
     token_ids: list[int | tuple[int, int]] = []
-    """With EAGLE, SGLang keys its cache by pairs: each token with the one after it."""
     cache_salt: str | None = None
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     medium: str | None = None
     group_idx: int | None = None
+    mm_routing_spans: list[list[tuple[int, int, str]]] | None = None
 
-    @property
-    def plain_token_ids(self) -> list[int]:
-        return [key if isinstance(key, int) else key[0] for key in self.token_ids]
+    def read_tokens(self) -> tuple[list[int], list[MediaSpan]]:
+        """Return the stored tokens, and the media among them."""
+        token_ids, media = read_sglang_tokens(self.token_ids, self.mm_routing_spans)
+        if self.extra_keys:
+            media = read_vllm_media(self.extra_keys, len(token_ids))
+        return token_ids, media
 
     @property
     def salt(self) -> str | None:
@@ -166,8 +171,9 @@ class KvEventSubscriber:
             if copied.hashes:
                 yield copied
                 return
+        token_ids, media = event.read_tokens()
         stored = self._translator.store(
-            hashes, parent, event.plain_token_ids, event.salt, event.lora_name, tier
+            hashes, parent, token_ids, event.salt, event.lora_name, tier, media
         )
         if stored:
             if checkpoints:

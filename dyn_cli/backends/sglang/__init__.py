@@ -21,7 +21,7 @@ BACKEND = Backend(
     name="sglang",
     api_version=API_VERSION,
     features=Features(
-        honoured=set(FEATURES),
+        honoured=set(FEATURES) - {"transcribe"},
         notes={
             **LOGIT_BIAS_NOTES,
             "seed": "Before SGLang 1.0, start dyn with `--enable-deterministic-inference`.",
@@ -36,6 +36,10 @@ BACKEND = Backend(
             ),
             "structured_outputs": (
                 "SGLang loads only one grammar backend. With `auto`, dyn picks llguidance."
+            ),
+            "embed": (
+                "SGLang pools by the first or the last token, so dyn rejects models with mean "
+                "pooling."
             ),
             "lora": "Start dyn with `--lora-paths NAME=PATH`.",
             "speculation_metrics": (

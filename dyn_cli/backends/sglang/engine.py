@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -13,11 +13,15 @@ from msgspec.structs import replace
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
 
 from dyn_cli.backends.common.zmq_events import KvEventSubscriber
-from dyn_cli.backends.sglang import BACKEND
+from dyn_cli.backends.sglang import BACKEND, pooling
+from dyn_cli.backends.sglang.media import MediaConverter
 from dyn_cli.backends.sglang.sampling import build_generate_kwargs, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import EngineDied, InvalidRequest, LaunchError, RequestError
 from dyn_cli.core.kv_offload import TierStats
+from dyn_cli.core.media import MediaExpansion, MediaItem
+from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.request import EngineOutput, Request, Sampling
 from dyn_cli.core.tasks import wait_all, wait_first
 from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
@@ -31,16 +35,26 @@ class SglangEngine:
     """A running SGLang, with all of its data-parallel ranks."""
 
     def __init__(
-        self, engine: Any, adapters: tuple[str, ...], events_endpoint: str, replay_endpoint: str
+        self,
+        engine: Any,
+        card: ModelCard,
+        adapters: tuple[str, ...],
+        events_endpoint: str,
+        replay_endpoint: str,
     ) -> None:
         self._engine = engine
+        self._card = card
+        self._media = MediaConverter(engine)
         self._manager = engine.tokenizer_manager
         self._endpoints = events_endpoint, replay_endpoint
         self._child_died = asyncio.Event()
         settings = engine.server_args.resolved_dict()
         self.has_reporters = bool(settings["hicache_storage_backend"])
         """Whether dyn's tiers report to the worker. The host tier is SGLang's own and does not."""
-        self._skips_warm_up = settings["skip_server_warmup"]
+        task: ModelTask = "classify" if card.task == "classify" else "embed"
+        if self._manager.is_generation:
+            task = "generate"
+        self._skips_warm_up = settings["skip_server_warmup"] or task != "generate"
         self._priority_sign = None
         if settings["enable_priority_scheduling"]:
             self._priority_sign = 1 if settings["schedule_low_priority_values_first"] else -1
@@ -61,12 +75,15 @@ class SglangEngine:
             block_size=block_size,
             blocks_per_rank=cache_tokens // block_size,
             prefix_caching=not settings["disable_radix_cache"],
-            context_length=context_length,
+            context_length=context_length if task == "generate" else max_prompt_tokens,
             max_prompt_tokens=max_prompt_tokens,
             vocab_size=self._manager.model_config.vocab_size,
             adapters=adapters,
             max_running=settings["max_running_requests"],
             refusals=unsupported,
+            task=task,
+            media=self._media.read_limits(),
+            hashes_media=self._media.has_labels,
             reports_speculation=bool(settings["speculative_algorithm"]),
             grammar_backends=(settings["grammar_backend"],) if has_grammars else (),
             max_json_whitespace=(
@@ -102,6 +119,8 @@ class SglangEngine:
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         kwargs = build_generate_kwargs(request, self._priority_sign)
+        if request.media:
+            kwargs |= await self._media.build_kwargs(request.media)
         sampling = request.sampling
         try:
             # Closing the stream aborts the request.
@@ -115,6 +134,12 @@ class SglangEngine:
                         is_first, sampling = False, replace(sampling, prompt_logprobs=None)
         except ValueError as error:
             raise InvalidRequest(f"SGLang rejects this request: {error}") from error
+
+    async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
+        return await self._media.expand(item, placeholder)
+
+    async def pool(self, request: Request) -> Sequence[float]:
+        return await pooling.pool(self._manager, self._card, request)
 
     async def run(self, publish: PublishEvents) -> None:
         ranks = range(self.info.dp_size)

@@ -13,7 +13,6 @@ from dyn_cli.backends.common.arguments import (
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
-from dyn_cli.core.features import NOT_GENERATIVE
 
 ALIASES = {
     "tensor-parallel-size": "tp-size",
@@ -60,7 +59,6 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "constrained-json-whitespace-pattern": Refused(
         "dyn builds JSON grammars itself. Use --constrained-json-max-whitespace-cnt instead."
     ),
-    "is-embedding": Refused(NOT_GENERATIVE),
     "default-priority-value": Refused(
         "A request without a priority always has priority 0.", harmless=("0",)
     ),

@@ -15,9 +15,9 @@ from dyn_cli.backends.common.grammars import select_grammar_backends
 from dyn_cli.backends.sglang.arguments import list_adapter_names, parse_engine_args
 from dyn_cli.backends.sglang.engine import SglangEngine
 from dyn_cli.backends.sglang.kv_offload import add_hicache
+from dyn_cli.backends.sglang.pooling import configure_pooling
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.model_card import ModelCard
 
 _ATTENTION_DP_PORTS = 8
@@ -39,6 +39,8 @@ def start_engine(launch: EngineLaunch) -> SglangEngine:
         usable = select_grammar_backends(launch, "--grammar-backend", args.grammar_backend)
         args.grammar_backend = usable[0] if usable else "none"
     _override_end_tokens(args, launch.card)
+    if args.is_embedding or launch.card.task in ("embed", "classify"):
+        configure_pooling(args, launch.card)
     _isolate_rendezvous(args, launch.scratch_dir)
     if args.enable_metrics:  # SGLang creates its metrics directory inside this one
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(launch.scratch_dir)
@@ -50,11 +52,7 @@ def start_engine(launch: EngineLaunch) -> SglangEngine:
         engine = sglang.Engine(server_args=ServerArgs.from_cli_args(args))
     except (ValueError, AssertionError, NotImplementedError) as error:
         raise ConfigError(f"SGLang rejects its settings: {error}") from error
-    if not engine.tokenizer_manager.is_generation:
-        raise ConfigError(
-            f"SGLang runs this model as an embedding or scoring model. {NOT_GENERATIVE}"
-        )
-    return SglangEngine(engine, list_adapter_names(args), *endpoints)
+    return SglangEngine(engine, launch.card, list_adapter_names(args), *endpoints)
 
 
 def _enable_cache_events(args: argparse.Namespace, scratch_dir: Path) -> tuple[str, str]:

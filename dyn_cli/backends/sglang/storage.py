@@ -16,8 +16,9 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_parallel
 
+from dyn_cli.backends.common.event_media import read_sglang_tokens
 from dyn_cli.backends.common.kv_offload import build_offload_error, record_config_error
-from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlockHash, hash_with_media, root_hash
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.ipc.parent import configure_logging
 from dyn_cli.kvcache.disk.block_file import NO_HASH
@@ -150,8 +151,8 @@ def _compute_label(page: Any, parent_label: bytes) -> bytes:
         parent_label = root_hash(page.cache_salt, page.lora_name)
     elif parent_label == NO_HASH:
         return NO_HASH
-    token_ids = [key if isinstance(key, int) else key[0] for key in page.token_ids]
-    return hash_blocks(token_ids, len(token_ids), BlockHash(parent_label))[0]
+    token_ids, media = read_sglang_tokens(page.token_ids, getattr(page, "mm_routing_spans", None))
+    return hash_with_media(token_ids, len(token_ids), BlockHash(parent_label), media)[0]
 
 
 def _as_bytes(page: torch.Tensor) -> memoryview:

@@ -12,6 +12,7 @@ _SUPPORTED_FEATURES = {
     *("min_tokens", "ignore_eos", "logprobs", "prompt_logprobs", "priority", "cache_salt"),
     *("cache_events", "dp_ranks", "speculation_metrics", "structured_outputs"),
     *("allowed_token_ids", "bad_words"),
+    *("image", "audio", "video", "embed", "classify", "transcribe"),
 }
 
 BACKEND = Backend(
@@ -24,6 +25,10 @@ BACKEND = Backend(
             **dict.fromkeys(
                 ("allowed_token_ids", "bad_words"),
                 "The field does not apply to a scripted reply or to structured output.",
+            ),
+            **dict.fromkeys(
+                ("image", "audio", "video"),
+                "Every item takes `--media-tokens` tokens, and only audio is decoded.",
             ),
             "structured_outputs": "Structured output needs llguidance or xgrammar to be installed.",
             "speculation_metrics": (

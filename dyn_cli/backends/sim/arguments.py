@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from dyn_cli.backends.batching.arguments import add_scheduler_flags
+from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags
 from dyn_cli.backends.common.arguments import (
     EngineArgumentParser,
     make_integer_parser,
@@ -25,7 +25,14 @@ def build_parser() -> EngineArgumentParser:
         default_cache_size=f"enough for {DEFAULT_CACHE_TOKENS:,} tokens, or for one full context "
         "if that is more",
     )
+    add_task_flags(parser)
     parse_count = make_integer_parser(minimum=1)
+    parser.add_argument(
+        "--media-tokens",
+        type=parse_count,
+        default=64,
+        help="Number of prompt tokens that each image, recording or video takes",
+    )
     parser.add_argument(
         "--step-ms",
         type=parse_non_negative,

@@ -23,6 +23,7 @@ from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.reply_script import ReplyScript, TokensPerStep
 from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, MigrationFailed
+from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
 from dyn_cli.grammar.libraries import GrammarLibraries
@@ -83,6 +84,7 @@ class SimModelRunner:
         reply_tokens: int,
         reply_script: ReplyScript | None,
         kv_caches: Sequence[SimKvCache],
+        media_tokens: int = 64,
     ) -> None:
         """`kv_caches` has one entry for each rank with KV offload, and is empty without it."""
         self._card = card
@@ -94,9 +96,22 @@ class SimModelRunner:
         self._reply_tokens = reply_tokens
         self._reply_script = reply_script
         self._kv_caches = kv_caches
+        self._media_tokens = media_tokens
         self._replies: dict[ScheduledSequence, _ReplyState] = {}
 
+    async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
+        start = len(placeholder) // 2  # Any other tokens are markers around the item.
+        tokens = [placeholder[start]] * self._media_tokens
+        token_ids = placeholder[:start] + tokens + placeholder[start + 1 :]
+        return MediaExpansion(token_ids, start, len(tokens))
+
     async def add_sequence(self, seq: ScheduledSequence) -> None:
+        if seq.request.media and not self._card.whisper:
+            expansions = [
+                await self.expand_media(item, list(self._card.media[item.kind].token_ids))
+                for item in seq.request.media
+            ]
+            seq.expand_media(self._card, expansions)
         request = seq.request
         options, origin = _read_options(request), "dyn.sim.reply"
         if self._reply_script and options.reply is None:
@@ -152,7 +167,8 @@ class SimModelRunner:
             length = max(self._reply_tokens, request.sampling.min_tokens)
         # A sequence that migrated from another engine may already be longer than that.
         length = max(length, len(request.generated))
-        checksum = _compute_checksum(request.token_ids)
+        digests = "".join(item.digest for item in request.media)
+        checksum = _compute_checksum(request.token_ids, zlib.crc32(digests.encode()))
         word_ids = self._list_words(request)
         return _ReplyState(
             scripted_token_ids, length, options.tokens_per_step or 1, checksum, word_ids

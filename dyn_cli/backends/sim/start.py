@@ -4,10 +4,18 @@ import time
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dyn_cli import __version__
-from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_context_length
+from dyn_cli.backends.batching.arguments import (
+    build_scheduler_config,
+    resolve_context_length,
+    resolve_media_limits,
+    resolve_task,
+)
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
+from dyn_cli.backends.batching.pooling_engine import PoolingEngine
 from dyn_cli.backends.batching.scheduler import cdiv
 from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
@@ -15,6 +23,7 @@ from dyn_cli.backends.common.transformers_processing import load_auto_tokenizer
 from dyn_cli.backends.sim.arguments import DEFAULT_CACHE_TOKENS, parse_args
 from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.model_runner import SimModelRunner, SimTokenizer
+from dyn_cli.backends.sim.pooling import SimPooler
 from dyn_cli.backends.sim.timing import SimTiming
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
@@ -26,10 +35,15 @@ from dyn_cli.processing.tokenizer.loading import load_tokenizer
 _DEFAULT_CONTEXT_LENGTH = 8192
 
 
-def start_engine(launch: EngineLaunch) -> BatchingEngine:
+def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
     args = parse_args(launch.args)
     tokenizer = _load_sim_tokenizer(launch.card)
-    model_limit = launch.card.context_length or _DEFAULT_CONTEXT_LENGTH
+    card, task = launch.card, resolve_task(args, launch.card)
+    model_limit = card.context_length or _DEFAULT_CONTEXT_LENGTH
+    if task == "embed":
+        model_limit = card.pooling.max_tokens or model_limit
+    if task != "generate":
+        args.enable_prefix_caching = False
     cache_tokens = max(DEFAULT_CACHE_TOKENS, args.max_model_len or model_limit)
     config = build_scheduler_config(args, default_num_blocks=cdiv(cache_tokens, args.block_size))
     info = EngineInfo(
@@ -48,10 +62,17 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine:
         resumes=True,
         max_running=config.max_num_seqs,
         isolates_slow_grammars=True,
+        task=task,
+        media=resolve_media_limits(args, card.media),
+        hashes_media=True,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
 
+    if task in ("embed", "classify"):
+        pooler = SimPooler(task, card.pooling, args.step_ms / 1000)
+        info = replace(info, dp_size=1, media={}, max_running=None)
+        return PoolingEngine(info, pooler.pool_batch, config.max_num_batched_tokens)
     kv_caches, connectors = [], []
     if launch.offload:
         check_prefix_caching(args)
@@ -72,6 +93,7 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine:
         timing=SimTiming.from_flags(args),
         reply_tokens=args.reply_tokens,
         reply_script=args.reply_script,
+        media_tokens=args.media_tokens,
         kv_caches=kv_caches,
     )
     return BatchingEngine(info, config, runner, connectors)

@@ -15,7 +15,13 @@ def _start(launch: EngineLaunch) -> Engine:
 BACKEND = Backend(
     name="transformers",
     api_version=API_VERSION,
-    features=Features(honoured={*ENGINE_FIELDS, "cache_events"}),
+    features=Features(
+        honoured={*ENGINE_FIELDS, "cache_events", "image", "embed", "classify", "transcribe"},
+        notes={
+            "image": "Images work with SmolVLM, Idefics 3 and LLaVA models.",
+            "embed": "A model with sentence-transformers' `Dense` module is rejected.",
+        },
+    ),
     probe=lazy("dyn_cli.backends.transformers.arguments:probe"),
     parser=lazy("dyn_cli.backends.transformers.arguments:build_parser"),
     start=_start,

@@ -3,7 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from dyn_cli.backends.batching.arguments import add_scheduler_flags
+import msgspec
+
+from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags
 from dyn_cli.backends.common.arguments import EngineArgumentParser
 from dyn_cli.core.backend import Probe
 
@@ -19,6 +21,14 @@ def build_parser() -> EngineArgumentParser:
         max_num_batched_tokens=512,
         default_cache_size="what fits in 70%% of the GPU memory that the weights leave free, or on "
         "a CPU in an eighth of the host's memory, up to 4 GiB",
+    )
+    add_task_flags(parser)
+    parser.add_argument(
+        "--mm-processor-kwargs",
+        type=_parse_processor_kwargs,
+        default={},
+        metavar="JSON",
+        help='Options for the processor of images, such as `{"do_image_splitting": false}`',
     )
     parser.add_argument(
         "--device",
@@ -54,3 +64,10 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
 
         uses_gpu = torch.cuda.is_available()  # a CPU build of torch cannot use the visible GPUs
     return Probe(gpus_per_worker=1 if uses_gpu else 0, gpu_memory_flag="--num-blocks")
+
+
+def _parse_processor_kwargs(text: str) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, object])
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(f"{error}. Write a JSON object") from error

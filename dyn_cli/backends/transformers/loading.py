@@ -23,7 +23,6 @@ def build_unsupported_error(hf_config: Any, reason: str) -> ConfigError:
 
 
 def load_hf_config(args: argparse.Namespace) -> Any:
-    """Load the model's config, and reject an unsupported architecture before any weights load."""
     try:
         hf_config = transformers.AutoConfig.from_pretrained(
             args.model, trust_remote_code=args.trust_remote_code
@@ -31,13 +30,17 @@ def load_hf_config(args: argparse.Namespace) -> Any:
     except (OSError, ValueError) as error:
         reason = str(error).replace("argument `trust_remote_code=True`", "flag --trust-remote-code")
         raise ConfigError(f"transformers cannot read the model's config: {reason}") from error
+    return hf_config
+
+
+def check_paged_attention(hf_config: Any) -> None:
+    """Reject an architecture that cannot generate with paged attention, before its weights load."""
     if hf_config.is_encoder_decoder:
         raise build_unsupported_error(hf_config, "they are not decoder-only")
     layer_types = getattr(hf_config.get_text_config(), "layer_types", None) or ()
     unsupported = sorted(set(layer_types) - _SUPPORTED_LAYER_TYPES)
     if unsupported:
         raise build_unsupported_error(hf_config, f"they have {', '.join(unsupported)} layers")
-    return hf_config
 
 
 def get_context_limit(hf_config: Any) -> int:
@@ -50,23 +53,36 @@ def get_context_limit(hf_config: Any) -> int:
     return int(getattr(text_config, "max_position_embeddings", None) or _DEFAULT_CONTEXT_LENGTH)
 
 
-def load_model(args: argparse.Namespace, hf_config: Any, device: torch.device) -> Any:
-    """Load the weights onto `device`, and replace the model's attention with `paged_attention`."""
-    transformers.AttentionInterface.register(_ATTENTION_NAME, paged_attention)
+def load_weights(
+    model_class: Any, args: argparse.Namespace, hf_config: Any, device: torch.device
+) -> Any:
+    """Load the model onto `device`, with one of transformers' `AutoModel` classes."""
     transformers.logging.disable_progress_bar()
     # Most CPUs emulate 16-bit arithmetic, which is several times slower than float32.
     dtype = "float32" if args.dtype == "auto" and device.type == "cpu" else args.dtype
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model = model_class.from_pretrained(
             args.model, config=hf_config, dtype=dtype, trust_remote_code=args.trust_remote_code
         )
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"transformers cannot load the model: {cause}") from error
+    return model.to(device).eval().requires_grad_(False)
+
+
+def load_model(
+    args: argparse.Namespace, hf_config: Any, device: torch.device, *, with_vision: bool = False
+) -> Any:
+    """Load a model that generates text, and replace its attention with `paged_attention`."""
+    transformers.AttentionInterface.register(_ATTENTION_NAME, paged_attention)
+    name = "AutoModelForImageTextToText" if with_vision else "AutoModelForCausalLM"
+    model = load_weights(getattr(transformers, name), args, hf_config, device)
     if not model.is_backend_compatible():
         raise build_unsupported_error(hf_config, "their attention cannot be replaced")
-    model.set_attn_implementation(_ATTENTION_NAME)
-    model.to(device).eval().requires_grad_(False)
+    # The vision tower keeps its own attention.
+    model.set_attn_implementation(
+        {"text_config": _ATTENTION_NAME} if with_vision else _ATTENTION_NAME
+    )
     if device.type == "cpu" and model.dtype == torch.float32:
         replace_linear_layers(model)
     return model

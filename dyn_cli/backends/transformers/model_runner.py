@@ -1,9 +1,9 @@
-"""The transformers backend's model runner, which computes each step in one forward pass."""
+"""The transformers backend's model runner, which turns each step's logits into tokens."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,33 +11,25 @@ from torch import Tensor
 from dyn_cli.backends.batching.engine import ChunkResult
 from dyn_cli.backends.batching.scheduler import SampledToken, ScheduledSequence, TokenChunk
 from dyn_cli.backends.batching.token_masks import TokenMasks
-from dyn_cli.backends.transformers.attention import UnsupportedAttention
-from dyn_cli.backends.transformers.batch import InputBatch
-from dyn_cli.backends.transformers.kv_cache import PagedKvCache
-from dyn_cli.backends.transformers.loading import build_unsupported_error
 from dyn_cli.backends.transformers.sampler import apply_token_mask, compute_logprob, sample
 from dyn_cli.core.errors import EngineError, MigrationFailed
-from dyn_cli.core.request import Request, Sampling
 from dyn_cli.grammar.libraries import GrammarLibraries
 
 
-class TorchModelRunner:
-    """A `ModelRunner` that runs a Hugging Face model on a thread of its own."""
+class TorchModelRunner(ABC):
+    """A `ModelRunner` that runs a Hugging Face model on a thread of its own, and samples."""
 
-    def __init__(
-        self,
-        model: Any,
-        kv_cache: PagedKvCache,
-        block_size: int,
-        torch_thread: ThreadPoolExecutor,
-        grammars: GrammarLibraries,
-    ) -> None:
-        self._model = model
-        self._kv_cache = kv_cache
-        self._block_size = block_size
+    def __init__(self, torch_thread: ThreadPoolExecutor, grammars: GrammarLibraries) -> None:
         self._torch_thread = torch_thread
         self._grammars = grammars
         self._masks: dict[ScheduledSequence, TokenMasks] = {}
+
+    @abstractmethod
+    def compute_logits(self, chunks: Sequence[TokenChunk]) -> Tensor:
+        """Return float32 logits for the positions that need them.
+
+        Each chunk in turn has one row for each of its `logprob_positions`, then one if it samples.
+        """
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.grammar is None:
@@ -61,7 +53,7 @@ class TorchModelRunner:
 
     @torch.inference_mode()
     def _compute_step(self, chunks: Sequence[TokenChunk]) -> list[ChunkResult]:
-        logits_rows = iter(_compute_logits(self._model, chunks, self._kv_cache, self._block_size))
+        logits_rows = iter(self.compute_logits(chunks))
         return [self._process_logits(chunk, logits_rows) for chunk in chunks]
 
     def _process_logits(self, chunk: TokenChunk, logits_rows: Iterator[Tensor]) -> ChunkResult:
@@ -94,39 +86,3 @@ class TorchModelRunner:
         token_id = sample(logits, seq)
         masks.advance(token_id)
         return token_id
-
-
-def profile_kv_cache(model: Any) -> PagedKvCache:
-    """Run the model on one token, and return a one-slot cache with the shape of each layer's KV.
-
-    Raises `ConfigError` if the run shows that some layer does not use paged attention.
-    """
-    kv_cache = PagedKvCache(num_slots=1)
-    request = Request(id="", token_ids=[0], sampling=Sampling(max_tokens=1))
-    seq = ScheduledSequence(request, token_ids=[0], block_ids=[0])
-    try:
-        _compute_logits(model, [TokenChunk(seq, 0, 1)], kv_cache, block_size=1)
-    except UnsupportedAttention as error:
-        raise build_unsupported_error(model.config, str(error)) from error
-    if len(kv_cache.layers) != model.config.get_text_config().num_hidden_layers:
-        raise build_unsupported_error(model.config, "some of their layers are not attention")
-    return kv_cache
-
-
-@torch.inference_mode()
-def _compute_logits(
-    model: Any, chunks: Sequence[TokenChunk], kv_cache: PagedKvCache, block_size: int
-) -> Tensor:
-    """Run one forward pass, and return float32 logits for the positions that need them.
-
-    Each chunk in turn has one row for each of its `logprob_positions`, then one if it samples.
-    """
-    batch = InputBatch(chunks, kv_cache, block_size, model.device)
-    logits: Tensor = model(
-        input_ids=batch.token_ids,
-        position_ids=batch.positions,
-        use_cache=False,
-        logits_to_keep=batch.logits_indices,
-        dyn_batch=batch,
-    ).logits
-    return logits[0].float()

@@ -21,7 +21,7 @@ BACKEND = Backend(
     name="trtllm",
     api_version=API_VERSION,
     features=Features(
-        honoured=set(FEATURES) - {"lora"},
+        honoured=set(FEATURES) - {"lora", "audio", "video", "embed", "classify", "transcribe"},
         notes={
             **LOGIT_BIAS_NOTES,
             "min_tokens": (
@@ -38,6 +38,7 @@ BACKEND = Backend(
             "dp_ranks": (
                 "With `--enable_attention_dp`, each tensor-parallel rank is a data-parallel rank."
             ),
+            "image": "A conversation shares its prefix only with those that have the same images.",
             "lora": NO_ADAPTERS,
         },
     ),

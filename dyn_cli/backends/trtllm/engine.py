@@ -1,7 +1,8 @@
 """dyn's `Engine` interface on top of a running `tensorrt_llm.LLM`."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import sys
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tensorrt_llm
 from tensorrt_llm.executor import utils as errors
 
+from dyn_cli.backends.common.media import build_media_error, decode_image
 from dyn_cli.backends.trtllm.release import is_limited_release, list_unsupported_fields
 from dyn_cli.backends.trtllm.reports import CacheEventConverter, LoadTracker, poll
 from dyn_cli.backends.trtllm.sampling import RequestConverter, convert_output
@@ -21,6 +23,7 @@ from dyn_cli.core.errors import (
     EngineError,
     InvalidRequest,
 )
+from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Request
 from dyn_cli.core.tasks import wait_all
@@ -71,13 +74,29 @@ class TrtllmEngine:
             refusals=list_unsupported_fields(args),
             reports_speculation=args.speculative_config is not None and not is_limited,
             grammar_backends=tuple(filter(None, [args.guided_decoding_backend])),
+            media={"image": sys.maxsize},
         )
+
+    async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
+        prompt = {"prompt": self._llm.tokenizer.decode(placeholder)} | await _load_images([item])
+        params = tensorrt_llm.SamplingParams(add_special_tokens=False)
+        try:
+            token_ids, _ = await asyncio.to_thread(self._llm.input_processor, prompt, params)
+        except ValueError as error:
+            raise build_media_error(item, f"was rejected by TensorRT-LLM: {error}") from error
+        return MediaExpansion(list(token_ids), 0, len(token_ids))
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         result, sent = None, 0
+        images = await _load_images(request.media) if request.media else None
         try:
             with self._loads.track_request(request.dp_rank):
-                result = self._llm.generate_async(**self._requests.build_generate_kwargs(request))
+                kwargs = self._requests.build_generate_kwargs(request)
+                if images:
+                    # The engine decodes these tokens and encodes the text again, with the images.
+                    kwargs["inputs"] = {"prompt_token_ids": request.token_ids} | images
+                    kwargs["sampling_params"].add_special_tokens = False
+                result = self._llm.generate_async(**kwargs)
                 async for _ in result:
                     self._has_output.set()
                     output = convert_output(request, result, sent)
@@ -144,3 +163,8 @@ class TrtllmEngine:
             fetch_steps = partial(self._llm.get_stats, timeout=0)
             polls.append(poll(fetch_steps, self._loads.record, _LOAD_INTERVAL_S))
         await wait_all(*polls)
+
+
+async def _load_images(items: Sequence[MediaItem]) -> dict[str, Any]:
+    images = [await asyncio.to_thread(decode_image, item) for item in items]
+    return {"multi_modal_data": {"image": images}}

@@ -12,7 +12,6 @@ from dyn_cli.backends.common.arguments import parse_arguments, reject_server_fla
 from dyn_cli.backends.vllm.flags import PARALLELISM_KINDS, SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.features import NOT_GENERATIVE
 
 _WEIGHTS_BY_LOAD_FORMAT = {
     "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # in vLLM's order of preference
@@ -34,9 +33,6 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     reject_server_flags(parser, parsed, SERVER_FLAGS)
     if parsed.lora_modules and not parsed.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")
-    if parsed.runner == "pooling" or parsed.convert not in ("auto", "none"):
-        flag = "--runner pooling" if parsed.runner == "pooling" else f"--convert {parsed.convert}"
-        raise ConfigError(f"{flag} asks for an embedding or scoring model. {NOT_GENERATIVE}")
     gpus = 1
     for kind in PARALLELISM_KINDS:
         size = getattr(parsed, f"{kind.replace('-', '_')}_parallel_size", 1)

@@ -20,6 +20,7 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
+from dyn_cli.backends.common.event_media import read_vllm_digest
 from dyn_cli.backends.common.kv_offload import (
     build_offload_error,
     check_block_size,
@@ -27,6 +28,7 @@ from dyn_cli.backends.common.kv_offload import (
 )
 from dyn_cli.backends.vllm.kv_offload import unsupported_layers_error
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.media import MediaSpan
 from dyn_cli.ipc.parent import configure_logging
 from dyn_cli.kvcache.offload.protocol import BlockTransfer, TransferPlan
 from dyn_cli.kvcache.offload.startup import open_offload_scheduler
@@ -112,6 +114,14 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
             num_computed_tokens,
             cache_salt=request.cache_salt,
             adapter=request.lora_request.lora_name if request.lora_request else None,
+            media=[
+                MediaSpan(
+                    read_vllm_digest(item.identifier),
+                    item.mm_position.offset,
+                    item.mm_position.length,
+                )
+                for item in request.mm_features or ()
+            ],
             reusable_tokens=0 if request.skip_reading_external_kv else None,
         )
         self._match_starts[request.request_id] = num_computed_tokens

@@ -2,30 +2,40 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import vllm
 from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.pooling_params import PoolingParams
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.kv_events import CacheGroups, build_subscriber
+from dyn_cli.backends.vllm.media import MediaRenderer
 from dyn_cli.backends.vllm.prefill_batching import PrefillBatcher
 from dyn_cli.backends.vllm.sampling import build_sampling_params, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
 from dyn_cli.core.errors import ConfigError, EngineDied, InvalidRequest, ServiceUnavailable
 from dyn_cli.core.grammar import GrammarBackend
+from dyn_cli.core.media import MediaExpansion, MediaItem
+from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.request import EngineOutput, Request, Speculation
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
 _HEALTH_INTERVAL_S = 0.2
 _STATS_INTERVAL_S = 10
+_TASKS: dict[str, ModelTask] = {
+    "generate": "generate",
+    "transcription": "transcribe",
+    "classify": "classify",
+    "embed": "embed",
+}
 
 
 class VllmEngine:
@@ -48,6 +58,7 @@ class VllmEngine:
         self._config = config
         self._loads = loads
         self._adapters = adapters
+        self._media = MediaRenderer(llm, config.model_config)
         self._batchers = [PrefillBatcher() for _ in loads] if batch_prefills else []
         self._died = asyncio.Event()
         self._groups = CacheGroups(0, {})  # a placeholder until `warm_up` asks the engine core
@@ -64,7 +75,7 @@ class VllmEngine:
             version=vllm.__version__,
             dp_size=len(loads),
             block_size=block_size,
-            blocks_per_rank=cache.num_gpu_blocks * page_size // block_size // len(loads),
+            blocks_per_rank=(cache.num_gpu_blocks or 0) * page_size // block_size // len(loads),
             prefix_caching=bool(cache.enable_prefix_caching),
             context_length=config.model_config.max_model_len,
             vocab_size=config.model_config.get_vocab_size(),
@@ -74,11 +85,15 @@ class VllmEngine:
             grammar_backends=grammar_backends,
             max_json_whitespace=0 if forbids_whitespace else None,
             max_running=config.scheduler_config.max_num_seqs,
+            media=self._media.read_limits(),
+            hashes_media=True,
         )
 
     async def warm_up(self) -> None:
         """Finish the start-up steps that need an event loop."""
-        await self._read_cache_groups()
+        await self._read_task()
+        if self.info.prefix_caching:
+            await self._read_cache_groups()
         for adapter in self._adapters.values():
             try:
                 await self._llm.add_lora(adapter)
@@ -94,13 +109,12 @@ class VllmEngine:
             if delay_s:
                 await asyncio.sleep(delay_s)
         try:
+            if request.media:
+                prompt = await self._media.build_prompt(request)
+            else:
+                prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
             results = self._llm.generate(
-                tokens_input(request.token_ids, cache_salt=request.cache_salt),
-                build_sampling_params(request),
-                request.id,
-                lora_request=self._adapters[request.adapter] if request.adapter else None,
-                priority=request.sampling.priority,
-                data_parallel_rank=request.dp_rank if self.info.dp_size > 1 else None,
+                prompt, build_sampling_params(request), request.id, **self._build_options(request)
             )
             async with aclosing(results):
                 async for result in results:
@@ -108,15 +122,52 @@ class VllmEngine:
                         # Exhaust the generator. If it were closed, vLLM would log an abort.
                         await anext(results, None)
                     yield convert_output(request, result)
-        except VLLMClientError as error:
-            raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
-        except GracefulHTTPError as error:
-            raise ServiceUnavailable(f"vLLM cannot serve the request: {error}") from error
         except Exception as error:
-            if not self._llm.errored:
+            self._raise_converted(error)
+
+    async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
+        return await self._media.expand(item, placeholder)
+
+    async def pool(self, request: Request) -> Sequence[float]:
+        assert request.pooling
+        params = PoolingParams(task=self.info.task, use_activation=request.pooling.use_activation)
+        if request.pooling.second_segment is not None:
+            segment = request.pooling.second_segment, len(request.token_ids)
+            params.extra_kwargs = {"compressed_token_type_ids": segment}
+        prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
+        try:
+            # `AsyncLLM.encode` cannot be given a data-parallel rank.
+            queue = await self._llm.add_request(
+                request.id, prompt, params, **self._build_options(request)
+            )
+            try:
+                values: list[float] = (await queue.get()).outputs.data.flatten().tolist()
+            except asyncio.CancelledError:
+                await self._llm.abort(queue.request_id, internal=True)
                 raise
-            self._died.set()
-            raise EngineDied from error
+            finally:
+                queue.close()
+        except Exception as error:
+            self._raise_converted(error)
+        return values
+
+    def _build_options(self, request: Request) -> dict[str, Any]:
+        return {
+            "lora_request": self._adapters[request.adapter] if request.adapter else None,
+            "priority": request.sampling.priority,
+            "data_parallel_rank": request.dp_rank if self.info.dp_size > 1 else None,
+        }
+
+    def _raise_converted(self, error: Exception) -> NoReturn:
+        """Raise dyn's error for one of vLLM's."""
+        if isinstance(error, VLLMClientError):
+            raise InvalidRequest(str(error), getattr(error, "parameter", None)) from error
+        if isinstance(error, GracefulHTTPError):
+            raise ServiceUnavailable(f"vLLM cannot serve the request: {error}") from error
+        if not self._llm.errored:
+            raise error
+        self._died.set()
+        raise EngineDied from error
 
     async def run(self, publish: PublishEvents) -> None:
         ranks = range(self.info.dp_size if self.info.cache_events else 0)
@@ -133,6 +184,18 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _read_task(self) -> None:
+        supported = await self._llm.get_supported_tasks()
+        task = next((ours for theirs, ours in _TASKS.items() if theirs in supported), None)
+        if task is None:
+            raise ConfigError(
+                f"vLLM runs this model for {' and '.join(supported)}, for which dyn has no route. "
+                "Pass --convert embed or --convert classify, or use vLLM's own server."
+            )
+        if task == "transcribe" and not self._config.model_config.is_encoder_decoder:
+            raise ConfigError("Of the speech recognition models, dyn serves only Whisper.")
+        self.info = replace(self.info, task=task)
 
     async def _read_cache_groups(self) -> None:
         """Ask the engine core for the model's KV cache groups, and update `info` to match."""

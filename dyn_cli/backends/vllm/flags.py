@@ -58,7 +58,9 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         Needless("--dyn-max-header-size and --dyn-max-body-size limit the size of a request."),
         "h11-max-incomplete-event-size h11-max-header-count",
     ),
-    "trust-request-mm-kwargs": Needless("dyn does not accept images or audio yet."),
+    "trust-request-mm-kwargs": Needless(
+        "requests cannot set the options of media processing. Use --mm-processor-kwargs."
+    ),
     **assign_to_flags(
         Needless("dyn logs no requests and no prompts."),
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",

@@ -22,7 +22,6 @@ from dyn_cli.backends.vllm.prefill_batching import should_batch_prefills
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import RankLoad
 from dyn_cli.core.errors import ConfigError
-from dyn_cli.core.features import NOT_GENERATIVE
 from dyn_cli.core.grammar import GrammarBackend
 
 _USAGE_CONTEXT = UsageContext.OPENAI_API_SERVER  # selects the default batch sizes of `vllm serve`
@@ -95,10 +94,6 @@ def _create_engine_config(args: argparse.Namespace, launch: EngineLaunch) -> Any
     except (ValueError, NotImplementedError, VLLMClientError) as error:
         raise ConfigError(f"vLLM rejects its settings: {describe_error(error)}") from error
     model_config = config.model_config
-    if model_config.runner_type != "generate":
-        raise ConfigError(
-            f"vLLM runs this model as an embedding or scoring model. {NOT_GENERATIVE}"
-        )
     if launch.offload and (model_config.is_hybrid or model_config.is_attention_free):
         raise unsupported_layers_error()
     # With a reasoning parser, vLLM would enforce a grammar only after the reasoning has ended.

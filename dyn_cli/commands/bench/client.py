@@ -28,18 +28,24 @@ class StreamingClient:
         self._host = url.hostname or ""
         self._port = url.port or (443 if self._tls else 80)
         self._path_prefix = url.path
-        headers = {"host": url.netloc, "content-type": "application/json", **address.headers}
+        headers = {"host": url.netloc, **address.headers}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._timeout_s = timeout_s
         self._idle: list[_KeepAliveConnection] = []
 
-    async def post(self, path: str, body: bytes) -> TimedResponse:
-        """Send a JSON body and read the whole stream. A failure is reported in `error`."""
+    async def post(
+        self,
+        path: str,
+        body: bytes,
+        content_type: str = "application/json",
+        response_class: type[TimedResponse] = TimedResponse,
+    ) -> TimedResponse:
+        """Send a body and read the whole response. A failure is reported in `error`."""
         head = (
             f"POST {self._path_prefix}{path} HTTP/1.1\r\n"
-            f"{self._headers}content-length: {len(body)}\r\n\r\n"
+            f"{self._headers}content-type: {content_type}\r\ncontent-length: {len(body)}\r\n\r\n"
         )
-        response = TimedResponse(sent_at=time.perf_counter())
+        response = response_class(sent_at=time.perf_counter())
         connection = None
         try:
             async with asyncio.timeout(self._timeout_s):

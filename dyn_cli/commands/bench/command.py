@@ -21,6 +21,7 @@ from dyn_cli.commands.bench.conversation import BenchConversation
 from dyn_cli.commands.bench.load import LoadGenerator, schedule_poisson_arrivals
 from dyn_cli.commands.bench.response import TimedResponse
 from dyn_cli.commands.bench.results import BenchRecorder, format_table, save_chart
+from dyn_cli.commands.bench.single_requests import SingleRequestWorkload
 from dyn_cli.commands.bench.thresholds import NO_FAILURES, MetricThreshold
 from dyn_cli.commands.bench.workloads import (
     COMMON_WORDS,
@@ -125,9 +126,11 @@ class _BenchRun:
             await self._measure(conversations)
 
     async def _warm_up(self) -> None:
-        warmup = SyntheticWorkload(
+        warmup: Workload = SyntheticWorkload(
             name="warm-up", requests=self._options.warmup_requests, prompt_tokens=8, max_tokens=2
         )
+        if isinstance(self._options.workload, SingleRequestWorkload):
+            warmup = replace(self._options.workload, requests=self._options.warmup_requests)
         conversations = warmup.generate(COMMON_WORDS, _WARMUP_SEED)
         await self._warmup_load.run_closed_loop(conversations, concurrency=1)
 
@@ -161,6 +164,13 @@ def _check_options(options: BenchOptions) -> None:
         raise ConfigError(
             "The agent workload needs chat completions for its tools. Remove --completions."
         )
+    if options.use_completions and options.workload.name in (
+        "image",
+        "embed",
+        "rerank",
+        "transcribe",
+    ):
+        raise ConfigError(f"--completions has no meaning for the {options.workload.name} workload.")
     has_speed = isinstance(options.workload, TraceWorkload) and options.workload.speed is not None
     if has_speed and (options.concurrency or options.requests_per_s):
         raise ConfigError(

@@ -1,9 +1,12 @@
 """One conversation of a benchmark, and the random text that it is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
+
+import httpx
+import msgspec
 
 Json = dict[str, Any]
 
@@ -23,6 +26,23 @@ class FollowUp(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class SingleRequest:
+    """One request to a route other than those that generate text."""
+
+    path: str
+    fields: Mapping[str, Any]
+    file: bytes | None = None
+
+    def encode(self, extra_fields: Mapping[str, Any]) -> tuple[bytes, str]:
+        """Return the body and its content type."""
+        fields = {k: v for k, v in {**self.fields, **extra_fields}.items() if v is not None}
+        if self.file is None:
+            return msgspec.json.encode(fields), "application/json"
+        form = httpx.Request("POST", "/", data=fields, files={"file": ("noise.wav", self.file)})
+        return form.read(), form.headers["content-type"]
+
+
+@dataclass(frozen=True, slots=True)
 class BenchConversation:
     """A series of requests, each of which repeats the messages and responses before it."""
 
@@ -32,6 +52,8 @@ class BenchConversation:
     tools: Sequence[Json] = ()
     start_s: float = 0
     """The time from the start of the run at which an open-loop load sends the first request."""
+    single_request: SingleRequest | None = None
+    """The request to send in place of a chat."""
 
 
 def build_message(role: str, content: str) -> Json:

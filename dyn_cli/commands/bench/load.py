@@ -11,6 +11,7 @@ import msgspec
 from dyn_cli.commands.bench.client import StreamingClient
 from dyn_cli.commands.bench.conversation import BenchConversation, Json
 from dyn_cli.commands.bench.response import TimedResponse
+from dyn_cli.commands.bench.single_requests import WholeResponse
 from dyn_cli.core.tasks import task_group, wait_all
 
 _STREAMING_FIELDS = {"stream": True, "stream_options": {"include_usage": True}}
@@ -52,6 +53,11 @@ class LoadGenerator:
 
     async def _run_conversation(self, conversation: BenchConversation) -> None:
         """Send every turn, even after a failure, so that all runs send as many requests."""
+        single = conversation.single_request
+        if single:
+            body, content_type = single.encode({**self.fields, "ignore_eos": None})
+            self.on_response(await self.client.post(single.path, body, content_type, WholeResponse))
+            return
         messages = list(conversation.first_messages)
         response = await self._send(conversation, messages)
         for follow_up in conversation.follow_ups:

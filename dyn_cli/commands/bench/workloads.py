@@ -14,7 +14,9 @@ from dyn_cli.commands.bench.conversation import (
     build_message,
     generate_text,
 )
+from dyn_cli.commands.bench.single_requests import SingleRequestWorkload
 from dyn_cli.commands.replay.trace import RequestTrace, read_trace
+from dyn_cli.commands.sample_media import build_image_part, draw_stripes
 from dyn_cli.core.errors import ConfigError
 
 # Each of these is one token in common vocabularies, so a length in words is a length in tokens.
@@ -28,6 +30,7 @@ give use find tell ask seem feel try leave call""".split()  # noqa: SIM905
 _LENGTH_DEFAULTS = {"requests": 100, "prompt_tokens": 256, "max_tokens": 128}
 _PREFIX_DEFAULTS = {"prefix_tokens": 1024, "prefix_groups": 1}
 _TURN_DEFAULTS = {"prefix_tokens": 0, "turns": 4, "turn_tokens": 64, "think_ms": 0}
+_BATCH_DEFAULTS = {"requests": 100, "prompt_tokens": 64, "batch_size": 16}
 _AGENT_DEFAULTS = {
     "requests": 8 * 41,  # one conversation for each of the default clients
     "prompt_tokens": 20_000,
@@ -40,6 +43,10 @@ WORKLOAD_DEFAULTS: dict[str, Mapping[str, Any]] = {
     "shared-prefix": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS,
     "multi-turn": _LENGTH_DEFAULTS | _PREFIX_DEFAULTS | _TURN_DEFAULTS,
     "agent": _LENGTH_DEFAULTS | _TURN_DEFAULTS | _AGENT_DEFAULTS,
+    "image": _LENGTH_DEFAULTS | {"image_size": 512},
+    "embed": _BATCH_DEFAULTS,
+    "rerank": _BATCH_DEFAULTS,
+    "transcribe": {"requests": 100, "audio_seconds": 10},
     "trace": {"requests": None, "trace": None, "trace_block_size": 512, "speed": None},
 }
 """The options that each workload accepts, with their defaults."""
@@ -58,6 +65,7 @@ class SyntheticWorkload:
     turns: int = 1
     turn_tokens: int = 0
     think_ms: int = 0
+    image_size: int = 0
 
     def generate(self, words: Sequence[str], seed: int) -> Iterator[BenchConversation]:
         """Yield conversations that have `requests` requests in total."""
@@ -67,6 +75,9 @@ class SyntheticWorkload:
         ]
         for sent in range(0, self.requests, self.turns):
             first = build_message("user", generate_text(words, self.prompt_tokens, random))
+            if self.image_size:
+                image = build_image_part(draw_stripes(self.image_size, random))
+                first["content"] = [image, {"type": "text", "text": first["content"]}]
             follow_ups = [
                 FollowUp(build_message("user", generate_text(words, self.turn_tokens, random)))
                 for _ in range(min(self.turns, self.requests - sent) - 1)
@@ -104,7 +115,7 @@ class TraceWorkload:
             yield BenchConversation([message], request.max_tokens, start_s=start_s)
 
 
-Workload = SyntheticWorkload | AgentWorkload | TraceWorkload
+Workload = SyntheticWorkload | AgentWorkload | TraceWorkload | SingleRequestWorkload
 
 
 def select_workload(name: str | None, **options: float | Path | None) -> Workload:
@@ -128,6 +139,8 @@ def select_workload(name: str | None, **options: float | Path | None) -> Workloa
     values: dict[str, Any] = {**WORKLOAD_DEFAULTS[name], **given}
     if name == "agent":
         return AgentWorkload(**values)
+    if name in ("embed", "rerank", "transcribe"):
+        return SingleRequestWorkload(name=name, **values)
     if name != "trace":
         return SyntheticWorkload(name=name, **values)
     if values["trace"] is None:

@@ -6,35 +6,44 @@ from dyn go to standard error.
 
 import importlib
 import json
+import mimetypes
 import os
 import select
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import httpx
 
 from dyn_cli.commands.manage.address import ServerAddress, format_http_error, sanitize_for_terminal
-from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.commands.sample_media import build_image_part, encode_data_url
+from dyn_cli.core.errors import ConfigError, DynError, LaunchError
+from dyn_cli.core.paths import expand_user_path
 from dyn_cli.launcher.console.plain import write_line
 
 _USAGE = (
-    "Ctrl-C interrupts a response, /clear starts a new conversation, and Ctrl-D or /exit quits."
+    "Ctrl-C interrupts a response, /clear starts a new conversation, and Ctrl-D or /exit quits.\n"
+    "/image FILE attaches a picture to your next message."
 )
 _PIPE_TIMEOUT_S = 3
 _DIM = "\x1b[2m{}\x1b[0m"
 
-_Message = dict[str, str]
+_Message = dict[str, Any]
 
 
 def run_chat(
-    address: ServerAddress, prompt: str, system_prompt: str | None, fields: Mapping[str, Any]
+    address: ServerAddress,
+    prompt: str,
+    system_prompt: str | None,
+    fields: Mapping[str, Any],
+    images: Sequence[str] = (),
 ) -> None:
     """Send `prompt` with any piped input appended. If there is neither, chat interactively.
 
     `fields` go into every request, except those that are None.
     """
+    attached = list(map(_load_image, images))
     if not sys.stdin.isatty():
         prompt = "\n\n".join(filter(None, (prompt, _read_stdin(is_optional=bool(prompt)))))
         if not prompt:
@@ -44,12 +53,30 @@ def run_chat(
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     if prompt:
         try:
-            _print_response(address, body, [*messages, {"role": "user", "content": prompt}])
+            _print_response(address, body, [*messages, _build_user_message(prompt, attached)])
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
             # Python flushes its output once more as it exits, which would fail in the same way.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     else:
-        _chat_interactively(address, body, messages)
+        _chat_interactively(address, body, messages, attached)
+
+
+def _load_image(name: str) -> _Message:
+    """Return the content part for an image's file or URL."""
+    if name.lower().startswith(("http://", "https://", "data:")):
+        return build_image_part(name)
+    try:
+        data = expand_user_path(name).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"dyn cannot read the image {name}: {error.strerror}.") from error
+    return build_image_part(encode_data_url(data, mimetypes.guess_type(name)[0] or "image/png"))
+
+
+def _build_user_message(text: str, images: list[_Message]) -> _Message:
+    return {
+        "role": "user",
+        "content": [*images, {"type": "text", "text": text}] if images else text,
+    }
 
 
 def _read_stdin(*, is_optional: bool) -> str:
@@ -64,7 +91,10 @@ def _read_stdin(*, is_optional: bool) -> str:
 
 
 def _chat_interactively(
-    address: ServerAddress, body: Mapping[str, Any], initial_messages: list[_Message]
+    address: ServerAddress,
+    body: Mapping[str, Any],
+    initial_messages: list[_Message],
+    attached: list[_Message],
 ) -> None:
     """Read prompts until the user quits. A failed or interrupted turn stays out of the history."""
     with suppress(ImportError):
@@ -77,9 +107,11 @@ def _chat_interactively(
             if line == "/exit":
                 return
             if line == "/clear":
-                history = initial_messages
+                history, attached = initial_messages, []
+            elif line.startswith("/image "):
+                attached.append(_load_image(line.removeprefix("/image ").strip(" '\"")))
             elif line:
-                messages = [*history, {"role": "user", "content": line}]
+                messages, attached = [*history, _build_user_message(line, attached)], []
                 content = _print_response(address, body, messages)
                 history = [*messages, {"role": "assistant", "content": content}]
         except EOFError:
@@ -87,7 +119,7 @@ def _chat_interactively(
             return
         except KeyboardInterrupt:
             write_line(sys.stderr, "")
-        except LaunchError as error:
+        except DynError as error:
             write_line(sys.stderr, f"dyn: error: {error}")
 
 

@@ -128,6 +128,11 @@ class ConformanceClient:
         self._raise_for_status(response)
         return ConformanceResponse(response.json(), response.headers)
 
+    async def upload(self, path: str, file: bytes) -> JsonObject:
+        response = await self._http.post(path, files={"file": file})
+        self._raise_for_status(response)
+        return dict(response.json())
+
     async def get(self, path: str) -> JsonObject:
         response = await self._http.get(path)
         self._raise_for_status(response)

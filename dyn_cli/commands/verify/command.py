@@ -10,7 +10,7 @@ import httpx
 import msgspec
 
 from dyn_cli.backends.registry import load_backend
-from dyn_cli.commands.verify.checks import CHECKS, run_check
+from dyn_cli.commands.verify.checks import list_checks, run_check
 from dyn_cli.commands.verify.client import ConformanceClient, JsonObject
 from dyn_cli.commands.verify.results import ConformanceResult
 from dyn_cli.commands.verify.server import start_server
@@ -93,7 +93,7 @@ async def _run_suite(
             status = (await http.get("/dyn/status")).json()
             backend = load_backend(status["workers"][0]["engine"]["backend"])
             client = ConformanceClient(http, status, backend.features)
-            for name in CHECKS:
+            for name in list_checks(client.engine):
                 result = await run_check(name, client)
                 record(result)
                 if result.result == "FAIL" and not await client.is_healthy():

@@ -15,6 +15,7 @@ from dyn_cli.core.errors import ClientTimeout, DynError, RequestTooLarge, Server
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
+from dyn_cli.frontend.http.form import Form, decode_form
 from dyn_cli.frontend.http.json_body import decode_body
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.threads import let_streams_run, run_by_size
@@ -88,6 +89,10 @@ class HttpContext:
         decoded = await self.run_blocking(decode_body, body, self._limits)
         self._has_many_values = decoded.num_values > _MAX_PLAIN_BODY_VALUES
         return decoded.fields
+
+    async def read_form(self) -> Form:
+        body, content_type = bytes(await self._read_body()), self.get_header(b"content-type")
+        return await run_by_size(self.body_bytes, decode_form, body, content_type)
 
     async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:
         """Call a function whose cost grows with the body's size.

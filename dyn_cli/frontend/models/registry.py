@@ -4,13 +4,21 @@ import time
 from dataclasses import dataclass, field
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
+from dyn_cli.core.errors import InvalidRequest, ServiceUnavailable, UnknownModel
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.frontend.models.preprocessing import AsyncPreprocessor
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.status import ModelState, compute_model_state
 from dyn_cli.router.router import KvRouter
+
+_USES_BY_TASK: dict[ModelTask, str] = {
+    "generate": "a text generation model. Use /v1/chat/completions or /v1/completions",
+    "embed": "an embedding model. Use /v1/embeddings",
+    "classify": "a classifier or reranker. Use /v1/rerank, /score or /classify",
+    "transcribe": "a speech recognition model. Use /v1/audio/transcriptions",
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +56,12 @@ class ServedModel:
         raise ServiceUnavailable(
             f"No worker can serve {self.card.name}: {states or 'none has started'}."
         )
+
+    @property
+    def task(self) -> ModelTask:
+        """The job that the model's engines do. It is the card's until one has started."""
+        engines = (worker.engine for worker in self.workers.values())
+        return next((engine.task for engine in engines if engine), self.card.task)
 
     @property
     def adapters(self) -> list[str]:
@@ -117,3 +131,19 @@ class ModelRegistry:
                 return model
         served = ", ".join(known for model in models for known in model.names)
         raise UnknownModel(f"The model {name!r} is not served here. Use one of: {served}.", "model")
+
+    def find_for(self, tasks: ModelTask | tuple[ModelTask, ...], name: str | None) -> ServedModel:
+        """Do as `find` does, for a route that needs one of `tasks`. The first is preferred.
+
+        No name gives the first model that suits the route.
+        """
+        tasks = (tasks,) if isinstance(tasks, str) else tasks
+        model = self.find(name)
+        if not name and model.task != tasks[0]:
+            models = [each for each in self.models if not each.is_abandoned]
+            model = next((each for task in tasks for each in models if each.task == task), model)
+        if model.task not in tasks:
+            raise InvalidRequest(
+                f"{name or model.card.name} is {_USES_BY_TASK[model.task]} for it.", "model"
+            )
+        return model

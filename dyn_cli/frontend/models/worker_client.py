@@ -130,6 +130,7 @@ class WorkerClient:
         *,
         is_suspect: bool = False,
         may_merge: bool = False,
+        expands_media: bool = False,
     ) -> int:
         """Start a sequence on a `ready` worker, and return the stream's id.
 
@@ -138,13 +139,22 @@ class WorkerClient:
         """
         assert self._link is not None
         stream_id = next(self._stream_ids)
-        if "packed_prompt" in self._extensions:
+        if request.media:  # The engine expands the placeholders itself.
+            packed = b""
+        elif "packed_prompt" in self._extensions:
             packed = prompt_ids.tobytes()
         else:
             request, packed = replace(request, token_ids=prompt_ids.tolist()), b""
         self._link.send(
             GenerateRequest(
-                stream_id, request, prefill_tokens, emitted, is_suspect, packed, may_merge
+                stream_id,
+                request,
+                prefill_tokens,
+                emitted,
+                is_suspect,
+                packed,
+                may_merge,
+                expands_media,
             )
         )
         self._streams[stream_id] = listener

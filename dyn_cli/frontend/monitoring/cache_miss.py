@@ -7,13 +7,14 @@ undone, by bisection, until the two prompts share more tokens. That works with a
 
 import os.path
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
 from dyn_cli.core.errors import RequestError
+from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.request import Request
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
@@ -49,6 +50,7 @@ class TokenizedBody:
     pin: RoutingPin
     text: str
     """The sequence's tokens, decoded."""
+    media: Sequence[MediaSpan] = ()
 
 
 class _Cause(NamedTuple):
@@ -73,7 +75,12 @@ async def compare_requests(
     cause = _find_separate_cache(earlier, later)
     if cause is None:
         num_shared = await http.run_blocking(_count_shared, old_ids, new_ids)
-        if num_shared == num_possible:
+        changed = _find_changed_media(earlier, later, num_shared)
+        if changed:
+            span, path = changed
+            summary = f"The media at {path} differs from that in the earlier request."
+            num_shared, cause = span.start, _Cause("media", summary, path)
+        elif num_shared == num_possible:
             cause = _describe_full_match(len(old_ids), len(new_ids))
         else:
             offset = await http.run_blocking(_count_shared, earlier.text, later.text)
@@ -116,6 +123,17 @@ def _find_separate_cache(earlier: TokenizedBody, later: TokenizedBody) -> _Cause
     if new.sampling.prompt_logprobs is not None:
         summary = "The later request asks for prompt logprobs, for which engines bypass the cache."
         return _Cause("prompt_logprobs", summary)
+    return None
+
+
+def _find_changed_media(
+    earlier: TokenizedBody, later: TokenizedBody, num_shared: int
+) -> tuple[MediaSpan, str] | None:
+    """Return the first item among the shared tokens that has other content, and its path."""
+    paths = {item.digest: item.param for item in reversed(later.sequence.media)}
+    for old, new in zip(earlier.media, later.media, strict=False):
+        if new.start < num_shared and old.digest != new.digest:
+            return new, paths[new.digest]
     return None
 
 

@@ -6,17 +6,16 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
-from dyn_cli.core.request import Request
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.monitoring.cache_miss import TokenizedBody, compare_requests
 from dyn_cli.frontend.monitoring.request_bodies import ApiName, detect_api, parse_body
 from dyn_cli.frontend.protocols.common.handler import build_request_context
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
-from dyn_cli.frontend.serving.dispatcher import compute_root_hash, filter_targets
+from dyn_cli.frontend.serving.dispatcher import build_cache_identity, filter_targets
 from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
-from dyn_cli.frontend.serving.request import RoutingPin
+from dyn_cli.frontend.serving.request import PreparedSequence, RoutingPin
 from dyn_cli.frontend.validation import Json, convert_fields, drop_nulls
 from dyn_cli.router.indexer import SOURCE_COSTS
 from dyn_cli.router.router import KvRouter, RouteCandidate
@@ -37,6 +36,7 @@ class RequestExplainer:
         self._responses = responses
         self._api = responses.api
         self._http = http
+        self._context = build_request_context(http)
         self._routing_policy = routing_policy
 
     async def explain(self, fields: Json) -> Json:
@@ -65,25 +65,26 @@ class RequestExplainer:
             raise InvalidRequest(message, ".".join(filter(None, [side, error.param]))) from error
 
     async def _tokenize(self, api_name: ApiName, body: Json) -> TokenizedBody:
-        model, sequence, pin = await self._build_sequence(api_name, body)
+        model, prepared, pin = await self._build_sequence(api_name, body)
+        sequence = replace(prepared.request, token_ids=prepared.prompt_ids.tolist())
         text = await model.preprocessor.decode(sequence.token_ids)
-        return TokenizedBody(body, api_name, model, sequence, pin, text)
+        return TokenizedBody(body, api_name, model, sequence, pin, text, prepared.media_spans)
 
     async def _get_token_ids(self, api_name: ApiName, body: Json) -> list[int]:
-        _, sequence, _ = await self._build_sequence(api_name, body)
-        return sequence.token_ids
+        _, prepared, _ = await self._build_sequence(api_name, body)
+        return prepared.prompt_ids.tolist()
 
     async def _build_sequence(
         self, api_name: ApiName, body: Json
-    ) -> tuple[ServedModel, Request, RoutingPin]:
+    ) -> tuple[ServedModel, PreparedSequence, RoutingPin]:
         request = await parse_body(self._responses, self._http, api_name, body)
         check_counts(request, self._api.service.limits)
         if len(request.sources) > 1:
             raise InvalidRequest("/dyn/explain takes one prompt at a time.", "prompt")
-        model = self._api.service.registry.find(request.model)
-        sequences = await build_sequences(request, model, build_request_context(self._http))
-        first = sequences[0][0]
-        return model, replace(first.request, token_ids=first.prompt_ids.tolist()), request.pin
+        model = self._api.service.registry.find_for("generate", request.model)
+        encoder = self._api.service.encoders[model]
+        sequences = await build_sequences(request, encoder, self._context)
+        return model, sequences[0][0], request.pin
 
     def _explain_routing(self, request: TokenizedBody) -> Json:
         """Return the router's choice and every rank's score."""
@@ -91,13 +92,13 @@ class RequestExplainer:
         targets = filter_targets(request.model, request.pin, sequence.adapter)
         if not targets:
             raise ServiceUnavailable("The workers that could take this request are restarting.")
-        token_ids, root = sequence.token_ids, compute_root_hash(sequence)
-        candidates = router.score_targets(targets, token_ids, root)
+        token_ids, identity = sequence.token_ids, build_cache_identity(sequence, request.media)
+        candidates = router.score_targets(targets, token_ids, identity)
         return {
             "prompt": request.text,
             "prompt_tokens": len(token_ids),
             "router": self._routing_policy,
-            "chosen": router.choose(targets, token_ids, root).target._asdict(),
+            "chosen": router.choose(targets, token_ids, identity).target._asdict(),
             "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
         }
 

@@ -1,5 +1,6 @@
 """The Prometheus metrics that a frontend records about its requests."""
 
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -7,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from dyn_cli.core.metrics import MetricFamily, convert_metric_families
 from dyn_cli.frontend.serving.generation import Generation
+from dyn_cli.frontend.serving.request import RequestContext
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
@@ -69,6 +71,10 @@ class RequestMetrics:
         self._cached_tokens(model).inc(usage.cached_tokens)
         self._completion_tokens(model).inc(usage.completion_tokens)
         self._duration(model).observe(context.finished_at - context.arrived_at)
+
+    def on_pooled(self, model: str, context: RequestContext, prompt_tokens: int) -> None:
+        self._prompt_tokens(model).inc(prompt_tokens)
+        self._duration(model).observe(time.monotonic() - context.arrived_at)
 
     def collect(self) -> list[MetricFamily]:
         return convert_metric_families(self._registry.collect())

@@ -140,6 +140,8 @@ def _describe_engine(info: EngineInfo) -> dict[str, Any]:
     return {
         "backend": info.backend,
         "version": info.version,
+        "task": info.task,
+        "media": list(info.media),
         "block_size": info.block_size,
         "context_length": info.context_length,
         "cache_knowledge": info.cache_knowledge,

@@ -7,11 +7,12 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from dyn_cli.config.limits import FaultToleranceSettings
-from dyn_cli.core.blocks import BlockHash, root_hash
+from dyn_cli.core.blocks import CacheIdentity
 from dyn_cli.core.errors import (
     DynError,
     EngineError,
@@ -19,6 +20,7 @@ from dyn_cli.core.errors import (
     RequestError,
     ServiceUnavailable,
 )
+from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.request import Request
 from dyn_cli.core.routing import LoadReservation, RouteTarget
@@ -56,6 +58,7 @@ class Dispatchable(Protocol):
 
     request: Request
     prompt_ids: PackedTokens
+    media_spans: Sequence[MediaSpan]
     context: RequestContext
     pin: RoutingPin
     crash_history: CrashHistory
@@ -206,7 +209,8 @@ class RequestDispatcher:
         return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
 
     def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
-        return self.model.router.choose(targets, work.token_ids, compute_root_hash(work.request))
+        identity = build_cache_identity(work.request, work.media_spans)
+        return self.model.router.choose(targets, work.token_ids, identity)
 
     def _start_attempt(
         self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
@@ -261,12 +265,12 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
     return [target for target in targets if target.dp_rank == pin.dp_rank]
 
 
-def compute_root_hash(request: Request) -> BlockHash:
-    """Return the hash that the request's block hashes start from, which decides what it reuses."""
+def build_cache_identity(request: Request, media: Sequence[MediaSpan]) -> CacheIdentity:
+    """Return what decides, beside its tokens, which cached blocks a request can reuse."""
     if request.sampling.prompt_logprobs is not None:
         # Engines bypass the prefix cache for prompt logprobs, so nothing may match.
-        return root_hash(secrets.token_hex(16))
-    return root_hash(request.cache_salt, request.adapter)
+        return CacheIdentity(secrets.token_hex(16))
+    return CacheIdentity(request.cache_salt, request.adapter, media)
 
 
 def _is_restricted(model: ServedModel, pin: RoutingPin, adapter: str | None) -> bool:

@@ -35,6 +35,9 @@ class GenerationObserver(Protocol):
 
     def on_finished(self, generation: "Generation") -> None: ...
 
+    def on_pooled(self, model: str, context: RequestContext, prompt_tokens: int) -> None:
+        """Record a request for embeddings or scores that has succeeded."""
+
 
 class Generation:
     """A request's sequences, one for each choice, with their deltas in order of arrival.

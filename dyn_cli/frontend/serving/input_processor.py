@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong
 from dyn_cli.core.features import uses_feature
 from dyn_cli.core.grammar import StructuredOutputs
-from dyn_cli.core.packed import PackedPrompt, pack_tokens
+from dyn_cli.core.media import MediaSpan
+from dyn_cli.core.packed import PackedPrompt, PromptMedia, pack_tokens
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import ChatContext, Decoding, Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.held_output import MAX_LOGPROBS_PER_RESPONSE
-from dyn_cli.frontend.serving.limits import encode_with_limit
+from dyn_cli.frontend.serving.prompt_encoder import PromptEncoder
 from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence, RequestContext
 from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
 from dyn_cli.frontend.validation import FieldNames, convert_fields
@@ -31,20 +32,20 @@ _MAX_TOKENS_TO_TRUNCATE = 2**18
 
 
 async def build_sequences(
-    request: GenerationRequest, model: ServedModel, context: RequestContext
+    request: GenerationRequest, encoder: PromptEncoder, context: RequestContext
 ) -> list[list[PreparedSequence]]:
     """Return the `n` sequences of each prompt, or raise if the model cannot serve the request."""
+    model = encoder.model
     names, constraint = request.field_names, _select_constraint(request, model)
     backend_options = _encode_backend_options(request, model)
     adapter = _select_adapter(request, model)
-    # Hash the salt: engines accept different characters, and some put it into file names.
-    salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
+    salt = hash_salt(request.cache_salt)
     groups: list[list[PreparedSequence]] = []
     num_logprobs = 0
     for source in request.sources:
         if isinstance(source, Chat) and source.tools:
             _check_can_parse_calls(model, constraint)
-        prompt = await _tokenize(source, request, model, context.body_bytes, salt)
+        prompt = await _tokenize(source, request, encoder, context, salt)
         sampling = _build_sampling(request, model, prompt)
         if isinstance(source, Prompt) or not model.preprocessor.fits_vocabulary(model.vocab_size):
             check_token_ids(prompt.token_ids, model, names["prompt"])
@@ -61,6 +62,7 @@ async def build_sequences(
             structured_outputs=constraint,
             thinking_token_budget=_resolve_thinking_budget(request, sampling),
         )
+        first, spans = _attach_media(first, prompt.media, model, names)
         _check_engines_support(first, model, names)
         num_logprobs += request.n * _estimate_logprobs(sampling, len(prompt.token_ids))
         if num_logprobs > MAX_LOGPROBS_PER_RESPONSE:
@@ -75,8 +77,31 @@ async def build_sequences(
             group.append(replace(first, id=choice_id, sampling=sampling.reseeded(n)))
         has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         may_merge = not (has_logprobs or request.shows_each_token)
-        groups.append([PreparedSequence(each, prompt.token_ids, may_merge) for each in group])
+        groups.append(
+            [PreparedSequence(each, prompt.token_ids, may_merge, spans) for each in group]
+        )
     return groups
+
+
+def hash_salt(salt: str | None) -> str | None:
+    """Hash a cache salt: engines accept different characters, and some put it into file names."""
+    return salt and hashlib.sha256(salt.encode()).hexdigest()
+
+
+def _attach_media(
+    request: Request, media: PromptMedia | None, model: ServedModel, names: FieldNames
+) -> tuple[Request, Sequence[MediaSpan]]:
+    """Return the request with its media, and the spans that enter its block hashes."""
+    if media is None:
+        return request, ()
+    if request.sampling.prompt_logprobs is not None:
+        param = names["prompt_logprobs"]
+        raise InvalidRequest(f"{param} cannot be combined with media. Remove it.", param)
+    request = replace(request, token_ids=media.unexpanded_ids, media=media.items)
+    if all(engine.hashes_media for engine in model.engines):
+        return request, media.spans
+    salt = hash_salt(" ".join([str(request.cache_salt), *(item.digest for item in media.items)]))
+    return replace(request, cache_salt=salt), ()
 
 
 def check_token_ids(token_ids: Collection[int], model: ServedModel, param: str) -> None:
@@ -123,17 +148,25 @@ def _select_adapter(request: GenerationRequest, model: ServedModel) -> str | Non
 async def _tokenize(
     source: Chat | Text | Prompt,
     request: GenerationRequest,
-    model: ServedModel,
-    body_bytes: int,
+    encoder: PromptEncoder,
+    context: RequestContext,
     salt: str | None,
 ) -> PackedPrompt:
+    model = encoder.model
     truncates, truncation = model.spec.allow_auto_truncate, request.truncation
     if isinstance(source, Prompt):
         prompt = PackedPrompt.from_prompt(source)
     else:
         limit = max(model.context_length, _MAX_TOKENS_TO_TRUNCATE if truncation else 0)
         limit = sys.maxsize if truncates else limit
-        prompt = await encode_with_limit(model, source, limit, body_bytes, salt)
+        prompt = await encoder.encode(source, limit, context, salt)
+    if request.recording:
+        return replace(prompt, media=PromptMedia([request.recording], prompt.token_ids.tolist()))
+    if prompt.media:  # A cut could go through an item, so such a prompt is never shortened.
+        if truncation:
+            param = request.field_names["truncate_prompt_tokens"]
+            raise InvalidRequest(f"{param} cannot be combined with media. Remove it.", param)
+        return prompt
     if truncation:
         added = pack_tokens()
         if not isinstance(source, Prompt) and source.add_special_tokens:

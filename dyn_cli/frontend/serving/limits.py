@@ -5,14 +5,11 @@ from collections.abc import Sequence
 import msgspec
 
 from dyn_cli.config.limits import RequestLimits
-from dyn_cli.core.errors import InvalidRequest, PromptTooLong, RequestTooLarge
-from dyn_cli.core.packed import PackedPrompt
-from dyn_cli.core.processing import Chat, Text
+from dyn_cli.core.errors import RequestTooLarge
+from dyn_cli.core.processing import Chat
 from dyn_cli.core.sizes import format_size
-from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence
 from dyn_cli.frontend.validation import FieldNames, check_count
-from dyn_cli.processing.prompt_size import TextTooLong
 
 _MAX_EXPANSION = 4  # times --dyn-max-body-size
 _BYTES_PER_TOKEN = 3  # what a typical id takes in msgpack
@@ -52,22 +49,3 @@ def check_expanded_size(
                 f"Copied once for each choice, this request is over {format_size(limit)} "
                 f"({_MAX_EXPANSION} times --dyn-max-body-size). Ask for fewer choices at once."
             )
-
-
-async def encode_with_limit(
-    model: ServedModel, source: Chat | Text, max_tokens: int, body_bytes: int, salt: str | None
-) -> PackedPrompt:
-    """Tokenize `source`, but raise `PromptTooLong` early if it is far over `max_tokens`.
-
-    The result may still exceed `max_tokens` by a small factor.
-    """
-    if isinstance(source, Chat) and source.template is not None and model.spec.helpers:
-        raise InvalidRequest(
-            "chat_template works only with dyn's built-in preprocessor, and this model uses "
-            "another. Start the server with --chat-template instead.",
-            "chat_template",
-        )
-    try:
-        return await model.preprocessor.encode(source, body_bytes, salt, max_tokens)
-    except TextTooLong as error:
-        raise PromptTooLong(error.num_tokens, model.context_length, or_more=True) from None

@@ -123,5 +123,5 @@ def _hash_request(sequence: PreparedSequence) -> bytes:
     """Hash the parts of a request that decide what the engine computes."""
     request, prompt = sequence.request, sequence.prompt_ids.tobytes()
     inputs = prompt, request.sampling, request.structured_outputs, request.adapter
-    rest = request.cache_salt, request.backend_options
+    rest = request.cache_salt, request.backend_options, [item.digest for item in request.media]
     return hashlib.blake2b(msgspec.msgpack.encode((inputs, rest)), digest_size=16).digest()

@@ -7,9 +7,11 @@ from typing import Any
 from msgspec import Struct, field
 
 from dyn_cli.core.grammar import StructuredOutputs
+from dyn_cli.core.media import MediaItem, MediaSpan
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding, Request
+from dyn_cli.frontend.media.loader import MediaLoader
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
@@ -30,6 +32,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     """The LoRA adapter, if the request names one in a field of its own and not as its model."""
     sources: Sequence[Chat | Text | Prompt]
     """The prompts, each as a conversation, as text or as token ids."""
+    recording: MediaItem | None = None
+    """The audio to transcribe, for a request whose one source is Whisper's prompt."""
     truncation: PromptTruncation | None = None
     n: int = 1
     sampling: Mapping[str, Any] = {}
@@ -66,9 +70,12 @@ class PreparedSequence(Struct, frozen=True):
     """One choice of a request, tokenized and validated."""
 
     request: Request
-    """The request for the worker, without its `token_ids`."""
+    """The request for the worker, with `token_ids` only if it has media. Those are unexpanded."""
     prompt_ids: PackedTokens
     may_merge_outputs: bool = False
+    media_spans: Sequence[MediaSpan] = ()
+    expands_media: bool = False
+    """Whether this only asks a worker for the expansion of the request's one item."""
 
 
 @dataclass(slots=True)
@@ -83,3 +90,5 @@ class RequestContext:
     memory: MemoryReservation
     first_output_at: float | None = None
     finished_at: float | None = None
+    media_loader: MediaLoader | None = None
+    """The request's media so far, since one request may tokenize its conversation many times."""

@@ -83,12 +83,14 @@ class SequenceState:
         self.context = context
         self.choice = choice
         self.request, self.prompt_ids = prepared.request, prepared.prompt_ids
+        self.media_spans = prepared.media_spans
         self.pin = pin
         self.emitted = EmittedOutput()
         self.crash_history = dispatcher.poison_detector.admit(prepared)
         self.route: RouteCandidate | None = None
         self.attempt: WorkerAttempt | None = None
         self._may_merge_outputs = prepared.may_merge_outputs
+        self._expands_media = prepared.expands_media
         self._owner = owner
         self._dispatcher = dispatcher
 
@@ -106,7 +108,7 @@ class SequenceState:
         request = self.request
         assert worker.engine
         room = worker.engine.context_length - len(self.prompt_ids)
-        if room < request.sampling.max_tokens:
+        if room < request.sampling.max_tokens and not request.pooling:
             # A reload has shortened the context since the request was validated.
             if room <= len(self.emitted.token_ids):
                 raise _build_migration_error("it is too long for the new worker's context")
@@ -127,6 +129,7 @@ class SequenceState:
             emitted,
             is_suspect=is_suspect,
             may_merge=may_merge,
+            expands_media=self._expands_media,
         )
 
     def on_isolation_changed(self, state: IsolationState) -> None:
@@ -143,7 +146,7 @@ class SequenceState:
             return
         attempt.num_outputs += 1
         attempt.counters.output_tokens += len(delta.token_ids)
-        if attempt.num_outputs == 1:
+        if attempt.num_outputs == 1 and not self._expands_media:
             self._dispatcher.confirm_prefill(self, output.cached_tokens)
         if delta.finish:
             self._dispatcher.release(self, finished=True)

@@ -1,6 +1,8 @@
 """The entry point of the serving layer, which every API's handlers call."""
 
 import sys
+from array import array
+from collections.abc import Sequence
 
 from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
@@ -15,9 +17,11 @@ from dyn_cli.frontend.serving.limits import (
     check_chat_counts,
     check_counts,
     check_expanded_size,
-    encode_with_limit,
 )
+from dyn_cli.frontend.serving.pooling import PoolingInputBuilder, PoolingRequest
+from dyn_cli.frontend.serving.prompt_encoder import PromptEncoder
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
+from dyn_cli.frontend.serving.single_results import collect_results
 from dyn_cli.frontend.validation import FieldNames
 
 # Token counts use their own cache entries, so that their timing reveals nobody's prompts.
@@ -42,6 +46,7 @@ class GenerationService:
         self.limits = limits
         self.admission_queue = AdmissionQueue(limits.max_queue)
         self.dispatchers: dict[ServedModel, RequestDispatcher] = {}
+        self.encoders: dict[ServedModel, PromptEncoder] = {}
         self._fault_tolerance = fault_tolerance
         self._max_tokenize_tokens = max_tokenize_tokens
         self._observer = observer
@@ -49,11 +54,13 @@ class GenerationService:
     async def generate(self, request: GenerationRequest, context: RequestContext) -> Generation:
         """Admit, tokenize and validate a request. The caller must enter the result at once."""
         check_counts(request, self.limits)
-        model = self.registry.find(request.model)
+        model = self.registry.find_for(
+            "transcribe" if request.recording else "generate", request.model
+        )
         dispatcher = self.dispatchers[model]
         ticket = self.admission_queue.admit(request.num_sequences, context.api_key_index)
         try:
-            prompts = await build_sequences(request, model, context)
+            prompts = await build_sequences(request, self.encoders[model], context)
             check_expanded_size(prompts, self.limits)
             return Generation(request, context, prompts, dispatcher, ticket, self._observer)
         except BaseException as error:
@@ -61,15 +68,30 @@ class GenerationService:
             request.field_names.rename_param(error)
             raise
 
+    async def pool(
+        self, model: ServedModel, request: PoolingRequest, context: RequestContext
+    ) -> tuple[list[Sequence[float]], int]:
+        """Return the embedding or the scores of each input, and the inputs' number of tokens."""
+        count, dispatcher = len(request.inputs), self.dispatchers[model]
+        ticket = self.admission_queue.admit(count, context.api_key_index)
+        try:
+            batch = await PoolingInputBuilder(request, model, context).build()
+            results = await collect_results(dispatcher, batch, context, request.pin)
+        finally:
+            ticket.release_all()
+        num_tokens = sum(len(sequence.prompt_ids) for sequence in batch)
+        self._observer.on_pooled(model.card.name, context, num_tokens)
+        return [array("f", result) for result in results], num_tokens
+
     async def tokenize(
-        self, model: ServedModel, source: Chat | Text, body_bytes: int, names: FieldNames
+        self, model: ServedModel, source: Chat | Text, context: RequestContext, names: FieldNames
     ) -> PackedTokens:
         """Return the token ids that the engine would get for `source`."""
         if isinstance(source, Chat):
             check_chat_counts(source, self.limits, names)
         limit = self._get_tokenize_limit(model)
         try:
-            prompt = await encode_with_limit(model, source, limit, body_bytes, _TOKENIZE_SALT)
+            prompt = await self.encoders[model].encode(source, limit, context, _TOKENIZE_SALT)
         except RequestError as error:
             names.rename_param(error)
             raise
@@ -105,11 +127,13 @@ class GenerationService:
 
     def on_model_added(self, model: ServedModel) -> None:
         self.dispatchers[model] = RequestDispatcher(model, self._fault_tolerance)
+        self.encoders[model] = PromptEncoder(self.dispatchers[model], self.limits)
 
     def on_model_removed(self, model: ServedModel) -> None:
-        del self.dispatchers[model]
+        del self.dispatchers[model], self.encoders[model]
 
     def on_workers_changed(self, model: ServedModel) -> None:
+        self.encoders[model].forget_expansions()
         self.dispatchers[model].reschedule()
 
     def _get_tokenize_limit(self, model: ServedModel) -> int:

@@ -15,6 +15,7 @@ Page d maps to the hash of block 0, and that block counts as cached exactly as l
 other page maps to a `_PartialBlock`, because a later event may continue or branch from any page.
 """
 
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -30,10 +31,11 @@ from dyn_cli.core.blocks import (
     BlocksRemoved,
     BlocksStored,
     CacheTier,
-    hash_blocks,
+    hash_with_media,
     root_hash,
 )
 from dyn_cli.core.engine import RankLoad
+from dyn_cli.core.media import MediaSpan
 
 MIN_BLOCK_SIZE = 16
 _TOKEN_BYTES = array("I").itemsize
@@ -51,6 +53,8 @@ class _PartialBlock(NamedTuple):
     prefix: bytes
     """The hash of the last whole block, then the tokens that follow it, through the last page."""
     pages: Sequence[EngineHash]
+    media: Sequence[MediaSpan] = ()
+    """The media in this block, at positions that count from its start."""
 
 
 _PageEntry = BlockHash | _PartialBlock
@@ -89,10 +93,12 @@ class HashTranslator:
         cache_salt: str | None = None,
         adapter: str | None = None,
         tier: CacheTier = "device",
+        media: Sequence[MediaSpan] = (),
     ) -> BlocksStored | None:
         """Record consecutive pages that follow `parent`, and return the blocks that they complete.
 
         `parent` is None at the start of a prompt. Only then are `cache_salt` and `adapter` used.
+        `media` has the items that these pages overlap, at positions in `token_ids`.
         Return None if the parent is unknown, or if `token_ids` does not fill the pages exactly.
         """
         page_size, block_size = self._page_size, self.block_size
@@ -103,15 +109,19 @@ class HashTranslator:
         # Start at the last block boundary, which may lie some pages before this event's first.
         last_block, tokens = BlockHash(prefix[:DIGEST_BYTES]), array("I", prefix[DIGEST_BYTES:])
         earlier_pages, pages_per_block = len(tokens) // page_size, block_size // page_size
+        spans = [*self._get_earlier_media(parent, len(tokens)), *_shift(media, len(tokens))]
         tokens.fromlist(list(token_ids))
-        blocks = hash_blocks(tokens, block_size, last_block)
+        blocks = hash_with_media(tokens, block_size, last_block, spans)
         entries: dict[EngineHash, _PageEntry] = {}
         for n, first_page in enumerate(range(-earlier_pages, len(hashes), pages_per_block)):
             last_page = first_page + pages_per_block - 1
             inner_pages = hashes[max(first_page, 0) : last_page]
             if inner_pages:
                 inner_tokens = tokens[n * block_size : (n + 1) * block_size - page_size]
-                partial = _PartialBlock(last_block + inner_tokens.tobytes(), inner_pages)
+                inner_media = _shift(spans, -n * block_size, block_size) if spans else ()
+                partial = _PartialBlock(
+                    last_block + inner_tokens.tobytes(), inner_pages, inner_media
+                )
                 entries |= dict.fromkeys(inner_pages, partial)
             if n < len(blocks):
                 last_block = entries[hashes[last_page]] = blocks[n]
@@ -167,6 +177,11 @@ class HashTranslator:
         later_pages = len(entry.pages) - 1 - entry.pages.index(page)
         return entry.prefix[: len(entry.prefix) - later_pages * self._page_size * _TOKEN_BYTES]
 
+    def _get_earlier_media(self, page: EngineHash | None, num_tokens: int) -> list[MediaSpan]:
+        """Return the media in the `num_tokens` between the last whole block and a page's end."""
+        entry = None if page is None else self._find_page(page)
+        return _shift(entry.media, 0, num_tokens) if isinstance(entry, _PartialBlock) else []
+
     def _add_pages(self, entries: dict[EngineHash, _PageEntry], tier: CacheTier) -> BlocksStored:
         held = self._pages[tier]
         repeated = {page for page in entries if page in held}
@@ -178,6 +193,12 @@ class HashTranslator:
         )
         held |= entries
         return BlocksStored(list(completed.values()), tier)
+
+
+def _shift(media: Sequence[MediaSpan], offset: int, limit: int = sys.maxsize) -> list[MediaSpan]:
+    """Move spans by `offset`, and keep what then lies between position 0 and `limit`."""
+    moved = ((s.digest, max(s.start + offset, 0), min(s.end + offset, limit)) for s in media)
+    return [MediaSpan(digest, start, end - start) for digest, start, end in moved if start < end]
 
 
 def add_unplaced_counts(

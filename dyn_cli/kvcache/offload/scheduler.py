@@ -26,7 +26,8 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, hash_blocks, root_hash
+from dyn_cli.core.blocks import BlockHash, CacheIdentity
+from dyn_cli.core.media import MediaSpan
 from dyn_cli.kvcache.events.publisher import TierEventPublisher
 from dyn_cli.kvcache.offload.host_tier import HostBlock
 from dyn_cli.kvcache.offload.protocol import BlockTransfer, TransferPlan, TransferResult
@@ -42,7 +43,7 @@ _NO_BLOCK = -1  # in place of a device block that has left a sliding window
 class _RequestState:
     """One request's blocks. A *position* is the index of a block within the request."""
 
-    root: BlockHash
+    identity: CacheIdentity
     hashes: list[BlockHash] = field(default_factory=list)
     """The hash at each position, as far as any has been needed."""
     first_matched_at: float = field(default_factory=time.monotonic)
@@ -107,6 +108,7 @@ class OffloadScheduler:
         *,
         cache_salt: str | None = None,
         adapter: str | None = None,
+        media: Sequence[MediaSpan] = (),
         reusable_tokens: int | None = None,
         waits: bool = False,
     ) -> int | None:
@@ -120,13 +122,14 @@ class OffloadScheduler:
         """
         block_size, request = self._block_size, self._requests.get(request_id)
         if request is None:
-            request = self._requests[request_id] = _RequestState(root_hash(cache_salt, adapter))
+            identity = CacheIdentity(cache_salt, adapter, media)
+            request = self._requests[request_id] = _RequestState(identity)
         elif request.device_blocks:
             request.reset_after_preemption()
         if reusable_tokens is None:  # the last token is always computed, for its logits
             reusable_tokens = len(token_ids) - 1
         end_position = reusable_tokens // block_size
-        self._extend_hashes(request, token_ids, end_position)
+        request.identity.extend_hashes(request.hashes, token_ids, block_size, end_position)
         with self._tiers.changed:
             if request.first_missing != computed_tokens // block_size:
                 self._unpin_match(request)
@@ -181,7 +184,7 @@ class OffloadScheduler:
         request.num_full = min(end, len(token_ids)) // block_size
         # Most decode steps fill no block, and so skip the lock.
         if request.pinned or request.num_offloaded < request.num_full:
-            self._extend_hashes(request, token_ids, request.num_full)
+            request.identity.extend_hashes(request.hashes, token_ids, block_size, request.num_full)
             with self._tiers.changed:
                 first_computed = start // block_size
                 self._next_load += self._accept_match(
@@ -247,15 +250,6 @@ class OffloadScheduler:
             self._publisher.record_save("host", len(copies), self._block_bytes, result.seconds)
         else:
             self._publisher.add_stats("host", dropped_blocks=len(copies))
-
-    def _extend_hashes(
-        self, request: _RequestState, token_ids: Sequence[int], num_blocks: int
-    ) -> None:
-        block_size, num_hashed = self._block_size, len(request.hashes)
-        if num_hashed < num_blocks:
-            tokens = token_ids[num_hashed * block_size : num_blocks * block_size]
-            parent = request.get_parent_hash(num_hashed) or request.root
-            request.hashes += hash_blocks(tokens, block_size, parent)
 
     # The methods below run under `self._tiers.changed`.
 

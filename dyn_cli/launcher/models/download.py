@@ -29,6 +29,7 @@ from dyn_cli.launcher.models.weight_files import (
 )
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "tokenizer*")
+_MODULE_DIRECTORY = "[0-9]_*"  # sentence-transformers has `1_Pooling`, `2_Dense` and so on
 _TRAINING_FILES = ("*_results.json", "trainer_state.json", "training_args.bin", "optimizer*")
 # Every model or tokenizer repository has one of these. Fetching it reveals the snapshot directory.
 _MARKER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "params.json")
@@ -84,7 +85,10 @@ def _choose_files(
         if ("/" not in name or name.startswith("additional_chat_templates/"))
         and any(fnmatch(name, pattern) for pattern in patterns)
     ]
-    return list(dict.fromkeys(small + weights))
+    module_files = ("config.json", "*.safetensors") if weights else ("config.json",)
+    in_modules = tuple(f"{_MODULE_DIRECTORY}/{name}" for name in module_files)
+    modules = [name for name in usable if any(fnmatch(name, pattern) for pattern in in_modules)]
+    return list(dict.fromkeys(small + modules + weights))
 
 
 def _download(job: DownloadJob, sizes: Mapping[str, int], parent: ParentConnection) -> Path:

@@ -14,6 +14,7 @@ from dyn_cli.ipc.control import DownloadResult
 from dyn_cli.launcher.models.weight_files import NO_GGUF, DownloadJob
 from dyn_cli.launcher.process_manager import ProcessManager
 from dyn_cli.processing.model_files import read_model_card
+from dyn_cli.processing.task_files import add_model_task
 
 
 class ModelSource:
@@ -48,6 +49,7 @@ class ModelSource:
             generation_overrides=pool.generation_overrides,
             preferred_sampling=pool.preferred_sampling,
         )
+        card = await run_in_thread(add_model_task, card)
         if pool.chat_template_name:
             card = _select_named_template(card, pool.chat_template_name)
         return replace(

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
+from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
+from dyn_cli.core.media import MediaKind
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import run_in_thread, task_group
 from dyn_cli.ipc.control import HelperPoolSpec, ModelSpec, StartupPhase
@@ -16,11 +18,9 @@ from dyn_cli.launcher.planning.compatibility import check_pools_compatible
 from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.pools import PoolPlan, PreparedPool
 from dyn_cli.launcher.planning.processors import choose_processors
-from dyn_cli.processing.model_support import (
-    check_generates_text,
-    describe_unserved_abilities,
-    inspect_model_support,
-)
+from dyn_cli.processing.media_placeholders import list_media_kinds
+from dyn_cli.processing.model_support import inspect_model_support
+from dyn_cli.processing.task_files import check_architecture
 
 RegisterModel = Callable[[ModelSpec], Awaitable[None]]
 
@@ -62,7 +62,8 @@ class Preflight:
                 )
             model = resolving.result()
             if probe.weights:  # a backend that loads no weights needs only the tokenizer
-                await run_in_thread(check_generates_text, model.card)
+                await run_in_thread(check_architecture, model.card)
+                _check_task(model.card, pool.backend)
             self._prepared.append(PreparedPool(pool, python, model, probe, gpus))
         self._check_unique_names()
         return self._prepared
@@ -86,8 +87,13 @@ class Preflight:
         support = await run_in_thread(inspect_model_support, card)
         engine_problem = await run_in_thread(self._find_engine_problem, pool, python, card)
         processors = choose_processors(card, support, settings, backend, engine_problem)
-        for warning in await run_in_thread(describe_unserved_abilities, card):
-            self._console.warning(warning)
+        for kind in await run_in_thread(list_media_kinds, card):
+            problem = _find_media_problem(kind, processors.card, backend)
+            if problem:
+                self._console.warning(
+                    f"{card.name} also takes {kind} input, but {problem}. A new message with "
+                    f"{kind} input gets HTTP 400."
+                )
         for message in processors.messages:
             self._console.log(message)
         preprocessor, helpers = processors.preprocessor, None
@@ -116,6 +122,7 @@ class Preflight:
             helpers=helpers,
             stop_in_reasoning=settings.stop_in_reasoning,
             allow_auto_truncate=pool.settings.allow_auto_truncate,
+            media_access=pool.settings.media_access,
         )
 
     def _find_engine_problem(
@@ -137,3 +144,20 @@ class Preflight:
         ((name, uses),) = sum(by_model.values(), Counter[str]()).most_common(1)
         if uses > 1:
             raise ConfigError(f"Two models or LoRA adapters are named {name}. Rename one of them.")
+
+
+def _check_task(card: ModelCard, backend: Backend) -> None:
+    """Reject a model whose task the backend lacks, unless the model can also generate text."""
+    if card.task not in ("generate", *backend.features.honoured) and not card.chat_templates:
+        raise ConfigError(
+            f"The task of {card.name} is `{card.task}`, which the {backend.name} backend does not "
+            "support. Pass --backend vllm or --backend transformers."
+        )
+
+
+def _find_media_problem(kind: MediaKind, card: ModelCard, backend: Backend) -> str | None:
+    if kind not in backend.features.honoured:
+        return f"the {backend.name} backend does not"
+    if kind not in card.media:
+        return "dyn finds no placeholder for it in the model's chat template and tokenizer.json"
+    return None

@@ -49,7 +49,12 @@ def choose_processors(
 ) -> ProcessorPlan:
     """Choose both processors. `engine_problem` says why the engine's own cannot run, if so."""
     card, substitutions = choose_parsers(card, support.format, settings, backend)
-    card = replace(card, parser_plugins=_resolve_parser_plugins(settings, backend))
+    card = replace(
+        card,
+        parser_plugins=_resolve_parser_plugins(settings, backend),
+        media=support.media,
+        pooling=replace(card.pooling, pair=support.pair),
+    )
     parser_problem = None if settings.post.factory else find_parser_problem(card, backend)
     tokenizer_problem, template_problem = support.tokenizer_problem, support.template_problem
     pre = _choose_processor("preprocessor", settings.pre, tokenizer_problem or template_problem)
@@ -66,7 +71,7 @@ def choose_processors(
         LogMessage(_describe_choice(_PREPROCESSOR_LABEL, pre, backend), "info"),
         LogMessage(_describe_choice(_POSTPROCESSOR_LABEL, post, backend), "info"),
         *substitutions,
-        *describe_parsers(card, support, settings, backend),
+        *(describe_parsers(card, support, settings, backend) if card.task == "generate" else ()),
     ]
     if settings.helpers > 1 and pre.code == "dyn":
         text = (

@@ -110,11 +110,19 @@ class ControlTokenEscaper:
         if message["role"] not in _UNTRUSTED_ROLES:
             return message
         escaped: Message = self._escape(message)
-        parts = escaped["content"]
-        if isinstance(parts, list) and self._has_token("".join(p["text"].strip() for p in parts)):
-            # A template may join the parts with nothing between them.
-            escaped["content"] = "\n".join(part["text"] for part in parts)
+        if isinstance(escaped["content"], list):
+            escaped["content"] = self._separate_parts(message["content"], escaped["content"])
         return escaped
+
+    def _separate_parts(self, given: list[Message], escaped: list[Message]) -> str | list[Message]:
+        """Keep the placeholders of media, and keep neighboring texts from spelling a token."""
+        parts = [
+            new if old["type"] == "text" else old for old, new in zip(given, escaped, strict=True)
+        ]
+        if not self._has_token("".join(_iter_part_texts(parts))):
+            return parts
+        # A template may join the parts with nothing between them.
+        return "\n".join(part["text"] for part in parts)
 
     def _escape_call(self, call: dict[str, Any]) -> Any:
         arguments = _undo_json_escapes(call["function"]["arguments"])
@@ -143,7 +151,7 @@ def _iter_outside_texts(chat: Chat) -> Iterator[str]:
             if isinstance(content, str):
                 yield content
             else:
-                yield from (part["text"].strip() for part in content)
+                yield from _iter_part_texts(content)
             yield f"{message.get('name')} {message.get('tool_call_id')}"
         for call in message.get("tool_calls", ()):
             yield f"{call['id']} {call['function']['name']}"
@@ -151,6 +159,11 @@ def _iter_outside_texts(chat: Chat) -> Iterator[str]:
     documents = chat.template_kwargs.get("documents")
     if chat.tools or documents:
         yield msgspec.json.encode([chat.tools, documents]).decode()
+
+
+def _iter_part_texts(parts: list[Message]) -> Iterator[str]:
+    """Yield the text of each content part, with a line break for the placeholder of media."""
+    return (part["text"].strip() if part["type"] == "text" else "\n" for part in parts)
 
 
 def _undo_json_escapes(arguments: str) -> str:

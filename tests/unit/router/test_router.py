@@ -12,6 +12,7 @@ from dyn_cli.core.blocks import (
     AllBlocksCleared,
     BlocksRemoved,
     BlocksStored,
+    CacheIdentity,
     hash_blocks,
     root_hash,
 )
@@ -64,7 +65,9 @@ class TestPrefixMatching:
             router = make_router()
             cache_prompt(router, TARGETS[0], PROMPT, root=root_hash(*held))
             found = [
-                key for key in keys if router.choose(TARGETS, PROMPT, root_hash(*key)).cached_tokens
+                key
+                for key in keys
+                if router.choose(TARGETS, PROMPT, CacheIdentity(*key)).cached_tokens
             ]
             assert found == [held]
 

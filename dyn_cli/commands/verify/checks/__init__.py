@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 
 import httpx
 
-from dyn_cli.commands.verify.checks import caching, generation, sampling
-from dyn_cli.commands.verify.client import ConformanceClient
+from dyn_cli.commands.verify.checks import caching, generation, sampling, tasks
+from dyn_cli.commands.verify.client import ConformanceClient, JsonObject
 from dyn_cli.commands.verify.results import CheckNotPassed, ConformanceResult
 from dyn_cli.core.features import COMMON_FIELDS, ENGINE_FIELDS
 
 _CHECK_TIMEOUT_S = 300
-_FUNCTIONS = vars(generation) | vars(sampling) | vars(caching)
+_FUNCTIONS = vars(generation) | vars(sampling) | vars(caching) | vars(tasks)
 
 # Every request field is looked up here, so adding a field without a check fails on import.
 CHECKS: dict[str, Callable[[ConformanceClient], Awaitable[str | None]]] = {
@@ -29,6 +29,13 @@ CHECKS: dict[str, Callable[[ConformanceClient], Awaitable[str | None]]] = {
 }
 
 
+def list_checks(engine: JsonObject) -> list[str]:
+    """Return the names of the checks for an engine, as `/dyn/status` describes it."""
+    if engine["task"] != "generate":
+        return [engine["task"]]
+    return [*CHECKS, "image"] if "image" in engine["media"] else list(CHECKS)
+
+
 async def run_check(name: str, client: ConformanceClient) -> ConformanceResult:
     """Run one check. A timeout or a lost connection counts as a failure."""
     if name in client.features.inert:
@@ -36,7 +43,7 @@ async def run_check(name: str, client: ConformanceClient) -> ConformanceResult:
     client.field_under_test = name if name in ENGINE_FIELDS else None
     try:
         async with asyncio.timeout(_CHECK_TIMEOUT_S):
-            remark = await CHECKS[name](client)
+            remark = await _FUNCTIONS[f"check_{name}"](client)
     except CheckNotPassed as error:
         return ConformanceResult(name, error.outcome, str(error))
     except TimeoutError:

@@ -12,6 +12,7 @@ from dyn_cli.frontend.protocols.anthropic.signature import decode_signature
 from dyn_cli.frontend.protocols.anthropic.tools import read_tool
 from dyn_cli.frontend.protocols.common.attachments import (
     ATTACHMENT_KINDS,
+    MediaAttachment,
     build_omission_note,
     find_new_user_message,
     read_attachment,
@@ -149,7 +150,8 @@ class _ConversationReader:
         blocks = content if isinstance(content, list) else [content]
         texts = [self._read_result(b, f"{path}.content[{n}]") for n, b in enumerate(blocks)]
         if block.get("is_error") or block.get("status") == "failed":
-            texts[0] = f"Error: {texts[0]}"
+            is_media = isinstance(texts[0], MediaAttachment)
+            texts[:1] = ["Error: ", texts[0]] if is_media else [f"Error: {texts[0]}"]
         self.builder.add_tool_result(block["tool_use_id"], texts)
 
     def _read_result(self, block: object, path: str) -> str:
@@ -160,6 +162,8 @@ class _ConversationReader:
             case {"type": "tool_search_tool_search_result", "tool_references": list(references)}:
                 return "\n".join(self._read_block(item, path) for item in references)
             case {"type": str(kind)} if kind not in ("text", "tool_reference", "search_result"):
+                if kind in ATTACHMENT_KINDS:
+                    return read_attachment(cast(Json, block), path, in_history=True)
                 readable = _drop_unreadable(block, path)
                 if isinstance(readable, str):
                     return readable

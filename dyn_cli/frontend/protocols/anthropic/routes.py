@@ -11,7 +11,7 @@ from dyn_cli.frontend.protocols.anthropic.request import (
     parse_messages_request,
 )
 from dyn_cli.frontend.protocols.anthropic.response import MessageWriter
-from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 
 _PING = encode_typed_event("ping", {})
 
@@ -30,5 +30,6 @@ class AnthropicRoutes:
     async def count_tokens(self, http: HttpContext) -> None:
         body, chat = await self.api.parse(http, parse_count_tokens_request, await http.read_json())
         model = self.api.service.registry.find(body.model)
-        token_ids = await self.api.service.tokenize(model, chat, http.body_bytes, FIELD_NAMES)
+        context = build_request_context(http)
+        token_ids = await self.api.service.tokenize(model, chat, context, FIELD_NAMES)
         await http.respond({"input_tokens": len(token_ids)})

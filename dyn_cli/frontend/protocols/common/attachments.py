@@ -1,8 +1,10 @@
-"""Turns the images, audio and files in a conversation into text, for a model that reads only text.
+"""Reads the images, audio, video and files in a conversation.
 
-A client sends its whole history with every request, so rejecting one picture in it would end the
-conversation for good. Only the message that the user has just written is rejected for one, because
-the user can still change that message, and would otherwise believe that the model saw the picture.
+A plain document becomes its text, and media becomes a reference that the serving layer loads.
+A client sends its whole history with every request, so rejecting what the model cannot read would
+end the conversation for good. Only the message that the user has just written is rejected for one,
+because the user can still change that message, and would otherwise believe that the model saw the
+picture.
 """
 
 import base64
@@ -11,8 +13,11 @@ import email.message
 import mimetypes
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.media import MediaKind
+from dyn_cli.frontend.media.source import MediaSource
 from dyn_cli.frontend.validation import Json
 
 ATTACHMENT_KINDS = {
@@ -34,11 +39,17 @@ class AttachmentText(str):
     __slots__ = ()
 
 
+class MediaAttachment(AttachmentText):
+    """An image, recording or video. Its text is the note for a model that cannot read it."""
+
+    source: MediaSource
+
+
 def separate_attachments(texts: Sequence[str]) -> list[str]:
-    """Add a line break on each side of an attachment. Many templates join parts with nothing."""
+    """Add a line break around a document or note. Many templates join parts with nothing."""
     separated = list(map(str, texts))
     for n, (text, following) in enumerate(pairwise(texts)):
-        if isinstance(text, AttachmentText) or isinstance(following, AttachmentText):
+        if AttachmentText in (type(text), type(following)):
             separated[n] = text if text.endswith("\n") else f"{text}\n"
     return separated
 
@@ -61,9 +72,10 @@ def find_new_user_message(roles: Sequence[object]) -> int | None:
 
 
 def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
-    """Return the text of a plain document, or a note in place of any other attachment.
+    """Return the text of a plain document, a `MediaAttachment`, or else a note.
 
-    Unless the part is `in_history`, an attachment without text raises `InvalidRequest` instead.
+    Unless the part is `in_history`, an attachment that needs a note raises `InvalidRequest`
+    instead.
     """
     kind, name = ATTACHMENT_KINDS[part["type"]], _get_file_name(part)
     text = _read_document(part, path, in_history=in_history) if kind == "file" else None
@@ -71,25 +83,43 @@ def read_attachment(part: Json, path: str, *, in_history: bool) -> str:
         context = part.get("context")
         lines = (name, context if isinstance(context, str) else "", text)
         return AttachmentText("\n".join(filter(None, lines)))
+    note = build_omission_note(f"{kind} {name}" if name else kind)
+    url = _find_media_url(part)
+    if url is not None and kind != "file":
+        media = MediaAttachment(note)
+        media.source = MediaSource(cast(MediaKind, kind), url, path, part["type"], in_history)
+        return media
     if in_history:
-        return build_omission_note(f"{kind} {name}" if name else kind)
+        return note
+    problem = "holds no plain text" if kind == "file" else "has no URL and no base64 data"
     # Claude Code removes the image and carries on if it finds "Could not process image".
     raise InvalidRequest(
-        f"Could not process {kind}: {path} is of type {part['type']!r}, and this model reads only "
-        "text. Remove it, or send its content as text.",
+        f"Could not process {kind}: {path} is of type {part['type']!r}, and {problem}. Remove it, "
+        "or send its content in the request.",
         path,
     )
 
 
 def build_omission_note(label: str) -> str:
     """Return the text that tells the model what was left out of the conversation."""
-    return AttachmentText(f"[Omitted: {label[:_MAX_LABEL_CHARS]}. This model reads only text.]")
+    return AttachmentText(f"[Omitted: {label[:_MAX_LABEL_CHARS]}. This model cannot read it.]")
 
 
 def _get_file_name(part: Json) -> str | None:
     match part:
         case {"title": str(name)} | {"filename": str(name)} | {"file": {"filename": str(name)}}:
             return name
+    return None
+
+
+def _find_media_url(part: Json) -> str | None:
+    """Return the URL of a media part of any API. Bare base64 becomes a `data:` URL."""
+    for key in ("image_url", "audio_url", "video_url", "input_audio", "source"):
+        match part.get(key):
+            case str(url) | {"url": str(url)}:
+                return url
+            case {"data": str(data)}:
+                return data if data.startswith("data:") else f"data:;base64,{data}"
     return None
 
 

@@ -13,6 +13,7 @@ from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.protocols.common.attachments import (
     ATTACHMENT_KINDS,
+    MediaAttachment,
     build_omission_note,
     read_attachment,
     separate_attachments,
@@ -89,8 +90,13 @@ def build_type_error(
 
 
 def build_text_parts(texts: list[str]) -> list[Json] | str:
-    """Return message content with one part for each text, or an empty string for no text."""
-    return [{"type": "text", "text": text} for text in separate_attachments(texts)] or ""
+    """Return message content with one part for each text or item, or an empty string for none."""
+    return [
+        {"type": given.source.kind, "text": text, "source": given.source}
+        if isinstance(given, MediaAttachment)
+        else {"type": "text", "text": text}
+        for given, text in zip(texts, separate_attachments(texts), strict=True)
+    ] or ""
 
 
 def build_tool_call(call_id: str, name: str, arguments: object) -> Json:
@@ -151,7 +157,8 @@ def _join_assistant_texts(message: Json) -> Json:
 
 
 def _join_content(texts: list[str]) -> list[Json] | str:
-    return str(texts[0]) if len(texts) == 1 else build_text_parts(texts)
+    is_one_text = len(texts) == 1 and not isinstance(texts[0], MediaAttachment)
+    return str(texts[0]) if is_one_text else build_text_parts(texts)
 
 
 class FunctionTool(NamedTuple):

@@ -13,7 +13,7 @@ from dyn_cli.core.request import TokenId
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.sse import SSE, StreamFraming
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 from dyn_cli.frontend.protocols.openai.request import (
     parse_chat_request,
     parse_completion_request,
@@ -75,7 +75,7 @@ class OpenAIRoutes:
         body, source = await self.api.parse(http, parse_tokenize_request, await http.read_json())
         model = self.api.service.registry.find(body.model)
         names = FieldNames(prompt="messages" if isinstance(source, Chat) else "prompt")
-        tokens = await self.api.service.tokenize(model, source, http.body_bytes, names)
+        tokens = await self.api.service.tokenize(model, source, build_request_context(http), names)
         await http.respond(
             {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens.tolist()}
         )
@@ -112,6 +112,8 @@ def _describe_model(model: ServedModel, name: str) -> Json:
         "created": model.created,
         "owned_by": "dyn",
         "max_model_len": model.context_length,
+        "task": model.task,
+        "input_modalities": ["text", *model.engines[0].media],
         "parent": None if name in model.card.names else model.card.name,
         # Anthropic's clients use the same route, and expect the fields below.
         "type": "model",

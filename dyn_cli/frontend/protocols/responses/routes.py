@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong, RequestError
 from dyn_cli.core.processing import Chat
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.protocols.common.handler import ApiHandler
+from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 from dyn_cli.frontend.protocols.responses.conversation import InputItem, build_messages
 from dyn_cli.frontend.protocols.responses.input_items import PageQuery, render_input_items
 from dyn_cli.frontend.protocols.responses.request import (
@@ -23,7 +23,7 @@ from dyn_cli.frontend.protocols.responses.request import (
 from dyn_cli.frontend.protocols.responses.response import ResponsesWriter
 from dyn_cli.frontend.protocols.responses.storage import ResponseStorage
 from dyn_cli.frontend.protocols.responses.truncation import truncate_conversation
-from dyn_cli.frontend.serving.limits import check_chat_counts, encode_with_limit
+from dyn_cli.frontend.serving.limits import check_chat_counts
 from dyn_cli.frontend.serving.request import GenerationRequest
 from dyn_cli.frontend.validation import Json, convert_fields
 from dyn_cli.ipc.response_store import ResponseStoreClient
@@ -75,7 +75,8 @@ class ResponsesRoutes:
         model, chat = self.api.service.registry.find(parsed.body.model), parsed.chat
         if parsed.body.truncation == "auto":
             _, chat = await self._truncate(http, parsed.body, chat, items)
-        token_ids = await self.api.service.tokenize(model, chat, http.body_bytes, FIELD_NAMES)
+        context = build_request_context(http)
+        token_ids = await self.api.service.tokenize(model, chat, context, FIELD_NAMES)
         await http.respond({"object": "response.input_tokens", "input_tokens": len(token_ids)})
 
     async def get_response(self, http: HttpContext) -> None:
@@ -116,6 +117,8 @@ class ResponsesRoutes:
         output_tokens = body.max_output_tokens or int(model.context_length * _DEFAULT_OUTPUT_SHARE)
         max_tokens = min(model.context_length - output_tokens, model.max_prompt_tokens)
 
+        encoder, context = self.api.service.encoders[model], build_request_context(http)
+
         def build_chat(kept: Sequence[InputItem]) -> Chat:
             messages = build_messages(body.instructions, kept, self.api.validator)
             return replace(chat, messages=messages)
@@ -126,8 +129,8 @@ class ResponsesRoutes:
                 return False
             check_chat_counts(candidate, limits, FIELD_NAMES)
             try:
-                prompt = await encode_with_limit(
-                    model, candidate, model.context_length, http.body_bytes, body.cache_salt
+                prompt = await encoder.encode(
+                    candidate, model.context_length, context, body.cache_salt
                 )
             except PromptTooLong:
                 return False

@@ -29,6 +29,7 @@ class SamplingParams:
     min_tokens: int | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    add_special_tokens: bool = True
     embedding_bias: Any = None
     temperature: float | None = None
     top_p: float | None = None

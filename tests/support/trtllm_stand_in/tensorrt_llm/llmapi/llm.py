@@ -28,11 +28,23 @@ class LLM:
             None if args.skip_tokenizer_init else tokenizer_factory(args.tokenizer or model)
         )
         self._vocab_size = config["vocab_size"]
+        self._image_token_id = config.get("image_token_id")
         self._executor = Executor(
             args,
             Model(self._vocab_size, config["eos_token_id"]),
             args.max_seq_len or config["max_position_embeddings"],
         )
+
+    def input_processor(self, inputs, sampling_params):
+        """Give an image one token for every 4 pixels of its width."""
+        images = list(inputs["multi_modal_data"]["image"])
+        special, token_ids = sampling_params.add_special_tokens, []
+        for token_id in self.tokenizer.encode(inputs["prompt"], add_special_tokens=special):
+            count = images.pop(0).width // 4 if token_id == self._image_token_id else 1
+            token_ids += [token_id] * count
+        if images:
+            raise ValueError("there are more images than placeholders")
+        return token_ids, {}
 
     def generate_async(
         self,
@@ -49,6 +61,9 @@ class LLM:
             raise TypeError("sampling_params must be SamplingParams")
         if not isinstance(scheduling_params, SchedulingParams | None):
             raise TypeError("scheduling_params must be SchedulingParams")
+        if isinstance(inputs, dict):
+            text = {"prompt": self.tokenizer.decode(inputs["prompt_token_ids"])}
+            inputs, _ = self.input_processor(inputs | text, params)
         if not (isinstance(inputs, list) and inputs and all(type(n) is int for n in inputs)):
             raise TypeError("inputs must be a list of token ids")
         if not isinstance(cache_salt, str | None):

@@ -1,0 +1,1 @@
+"""Loads the images, audio and video that requests name. Only workers decode images."""

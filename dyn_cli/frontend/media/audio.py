@@ -1,0 +1,75 @@
+"""Decodes audio files with FFmpeg, and cuts long recordings. Call these functions on a thread."""
+
+import hashlib
+import io
+import sys
+import wave
+from array import array
+
+from dyn_cli.core.media import MediaItem
+from dyn_cli.core.model_tasks import AUDIO_SAMPLE_RATE
+from dyn_cli.frontend.media.source import MediaProblem
+
+BYTES_PER_SECOND = 2 * AUDIO_SAMPLE_RATE
+
+# FFmpeg also has playlist formats, through which a client's file could open other files and URLs.
+_CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,amr,asf,caf,mpeg,avi"
+_PAUSE_SEARCH_BYTES = 5 * BYTES_PER_SECOND
+_PAUSE_BYTES = BYTES_PER_SECOND // 5
+
+
+def decode_samples(data: bytes, max_duration_s: float) -> bytes:
+    """Return the first audio track as mono 16-bit samples at `AUDIO_SAMPLE_RATE`."""
+    try:
+        import av
+    except ImportError as error:
+        raise MediaProblem(
+            f"needs dyn's `audio` extra. Run `pip install av` for {sys.executable}"
+        ) from error
+    samples = bytearray()
+    resampler = av.AudioResampler("s16", "mono", AUDIO_SAMPLE_RATE)
+
+    def append(frame: av.AudioFrame | None) -> None:
+        for resampled in resampler.resample(frame):
+            samples.extend(memoryview(resampled.planes[0])[: 2 * resampled.samples])
+        if len(samples) > max_duration_s * BYTES_PER_SECOND:
+            raise MediaProblem(f"is longer than {max_duration_s:g} s (--dyn-max-audio-duration)")
+
+    try:
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as file:
+            for frame in file.decode(file.streams.audio[0]):
+                append(frame)
+        append(None)
+    except (av.FFmpegError, IndexError, ValueError, OSError) as error:
+        raise MediaProblem(
+            "is damaged, or has no audio in a format such as WAV, MP3, FLAC, Ogg, MP4 or WebM"
+        ) from error
+    if not samples:
+        raise MediaProblem("has no sound in it")
+    return bytes(samples)
+
+
+def build_audio_item(samples: bytes, param: str) -> MediaItem:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, AUDIO_SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes(samples)
+    data = file.getvalue()
+    return MediaItem(kind="audio", data=data, digest=hashlib.sha256(data).hexdigest(), param=param)
+
+
+def find_windows(samples: bytes, max_duration_s: int) -> list[range]:
+    """Divide a recording at pauses, so that few words are cut. The ranges count bytes."""
+    windows, start, max_bytes = [], 0, max_duration_s * BYTES_PER_SECOND
+
+    def measure_loudness(position: int) -> int:
+        return sum(map(abs, array("h", samples[position : position + _PAUSE_BYTES])[::4]))
+
+    while len(samples) - start > max_bytes:
+        limit = start + max_bytes
+        pauses = range(limit - _PAUSE_BYTES, limit - _PAUSE_SEARCH_BYTES, -_PAUSE_BYTES // 2)
+        end = min(pauses, key=measure_loudness) + _PAUSE_BYTES // 2
+        windows.append(range(start, end))
+        start = end
+    return [*windows, range(start, len(samples))]

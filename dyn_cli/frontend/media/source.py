@@ -1,0 +1,27 @@
+"""The reference to one media item that an API's parser leaves in a conversation."""
+
+from msgspec import Struct
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.media import MediaKind
+
+
+class MediaSource(Struct, frozen=True):
+    """Where an item's bytes are. A content part has this under `source` until it is loaded."""
+
+    kind: MediaKind
+    url: str
+    """A `data:`, `http:`, `https:` or `file:` URL."""
+    path: str
+    """The item's place in the client's request."""
+    part_type: str = ""
+    """The `type` of the client's content part."""
+    in_history: bool = False
+
+    def build_error(self, problem: str) -> InvalidRequest:
+        # Claude Code removes the image and carries on if it finds "Could not process image".
+        return InvalidRequest(f"Could not process {self.kind}: {self.path} {problem}.", self.path)
+
+
+class MediaProblem(Exception):
+    """An item cannot be loaded. The message continues a sentence whose subject is the item."""

@@ -1,0 +1,1 @@
+"""The routes for embeddings, scores, reranking and classification."""
