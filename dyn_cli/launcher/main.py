@@ -9,7 +9,6 @@ import dataclasses
 import json
 import os
 import secrets
-import shlex
 import signal
 import socket
 import sys
@@ -22,12 +21,10 @@ from msgspec.structs import replace
 from dyn_cli import __version__
 from dyn_cli.config.cluster import ServerRole
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
-from dyn_cli.config.http import UNIX_SCHEME
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.config.sources import DEFAULT_ORIGIN
 from dyn_cli.core.errors import ConfigError, DynError
-from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.tasks import TaskSet, run_in_thread, wait_first
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.ipc.transport import load_frontend_tls
@@ -38,6 +35,7 @@ from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.admin.run_dir import open_run_dir
 from dyn_cli.launcher.admin.server import AdminServer
 from dyn_cli.launcher.admin.upkeep import maintain_files
+from dyn_cli.launcher.console.example import format_example
 from dyn_cli.launcher.console.output import unblock_standard_streams
 from dyn_cli.launcher.console.plain import Console, open_console, write_line
 from dyn_cli.launcher.context import LaunchContext, open_launch_context
@@ -274,7 +272,7 @@ class Launcher:
         serving = f"Serving {', '.join(c.name for c in cards) or 'no model yet'} at {info.url}"
         is_scripted = self._exec_command or self._report_ready or settings.log_format != "text"
         if isinstance(server, StandaloneServer) and not is_scripted:
-            write_line(sys.stdout, f"\n{serving}\nTry it:\n{_format_example(info, cards[0])}\n")
+            write_line(sys.stdout, f"\n{serving}\nTry it:\n{format_example(info, cards[0])}\n")
         else:
             context.console.info(serving)
         await run_in_thread(context.run_dir.write_ready_file, info.url)
@@ -324,17 +322,3 @@ def _log_access_notices(
     has_address = any(resolved[name].origin != DEFAULT_ORIGIN for name in ("host", "port"))
     if settings.http.uds and has_address:
         console.info("--host and --port have no effect, because --uds is set.")
-
-
-def _format_example(info: ServerInfo, card: ModelCard) -> str:
-    """Return a curl command that sends a first request to the server."""
-    body: dict[str, object]
-    if card.chat_templates:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    else:
-        route, body = "completions", {"prompt": "Once upon a time"}
-    key = ' -H "Authorization: Bearer YOUR_KEY"' if info.api_key else ""
-    target = info.url
-    if target.startswith(UNIX_SCHEME):
-        target = f"--unix-socket {shlex.quote(target.removeprefix(UNIX_SCHEME))} http://localhost"
-    return f"  curl {target}/v1/{route}{key} \\\n    -d {shlex.quote(json.dumps(body))}"

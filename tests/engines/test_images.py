@@ -53,6 +53,9 @@ def ask(server, color, max_tokens=1):
     response = server.chat(ask_about(color), max_tokens=max_tokens, **fields)
     assert response.status_code == 200, response.text
     body = response.json()
+    tokenized = server.http.post("/tokenize", json={"messages": ask_about(color)}).json()
+    assert tokenized["count"] == body["usage"]["prompt_tokens"]
+    body["prompt_token_ids"] = tokenized["tokens"]
     cached = body["usage"]["prompt_tokens_details"]["cached_tokens"]
     return body, cached, int(response.headers["x-dyn-expected-cached-tokens"])
 
@@ -78,7 +81,7 @@ def test_two_pictures_of_one_size_are_told_apart_in_every_tier(backend, referenc
         red, cached, _ = ask(server, "red")
         assert get_word(red) == "Red"
         assert cached >= 64
-        assert server.workers()[0]["ranks"][0]["tiers"]["host"]["loaded_blocks"]
+        wait_until(lambda: server.workers()[0]["ranks"][0]["tiers"]["host"]["loaded_blocks"])
         error = server.chat(ask_about("red", to_data_url(b"no picture"))).json()["error"]
         assert error["param"] == "messages[0].content[1]"
 
@@ -96,7 +99,8 @@ def test_sglang_gives_transformers_tokens_for_each_picture(tmp_path):
     assert expected["red"] != expected["blue"]
     flags = ("--mm-attention-backend", "sdpa", "--dyn-backend-preprocessor", "--page-size", 16)
     disk = ("--dyn-kv-disk-size", "64MiB", "--dyn-kv-disk-dir", tmp_path / "kv")
-    with SGLANG.serve(model, *flags, *TIERS, *disk) as server:
+    copies = ("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first")
+    with SGLANG.serve(model, *flags, *TIERS, *disk, *copies) as server:
         for color in ("red", "blue"):
             body, cached, _ = ask(server, color, 4)
             assert [body["prompt_token_ids"], body["choices"][0]["token_ids"]] == expected[color]

@@ -28,7 +28,8 @@ def serve(backend, model, *vllm_flags):
         with Server(model, "--backend", backend) as server:
             yield server.ready()
     else:
-        engine, flags = (VLLM, vllm_flags) if backend == "vllm" else (SGLANG, ())
+        sglang_flags = ("--mem-fraction-static", 0.5)  # On a CPU, its own estimate is below 0.
+        engine, flags = (VLLM, vllm_flags) if backend == "vllm" else (SGLANG, sglang_flags)
         with engine.serve(model, *flags) as server:
             yield server
 
@@ -108,7 +109,8 @@ def test_whisper_hears_what_transformers_hears(backend, speech):
         mp3 = encode_audio(long, "mp3", "mp3")
         verbose = transcribe(model="", file=mp3, language="en", response_format="verbose_json")
         webm = encode_audio(samples, "webm", "libopus")
-        subtitles = client.audio.translations.create(model="", file=webm, response_format="srt")
-    assert "weather" in verbose.segments[0].text
+        form = {"files": {"file": webm}, "data": {"response_format": "srt"}}
+        subtitles = server.http.post("/v1/audio/translations", **form).text
+    assert "very nice today" in verbose.segments[0].text
     assert any("morning" in each.text and each.end > 32 for each in verbose.segments)
-    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n.*weather", subtitles)
+    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\n.*nice", subtitles)

@@ -15,6 +15,7 @@ from dyn_cli.core.errors import ClientTimeout, DynError, HeadersTooLarge
 from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection_limits import ConnectionLimiter
 from dyn_cli.frontend.http.errors import render_openai_error
+from dyn_cli.frontend.http.history_cache import HistoryCache
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -31,11 +32,16 @@ class HttpConnection(HttpToolsProtocol):
     """The part of a request that is being read, or None between requests."""
 
     def __init__(
-        self, limits: RequestLimits, limiter: ConnectionLimiter, **uvicorn_args: Any
+        self,
+        limits: RequestLimits,
+        limiter: ConnectionLimiter,
+        histories: HistoryCache,
+        **uvicorn_args: Any,
     ) -> None:
         super().__init__(**uvicorn_args)
         self.limits = limits
         self.limiter = limiter
+        self.histories = histories
 
     @property
     def unread_bytes(self) -> int:

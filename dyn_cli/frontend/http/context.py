@@ -16,7 +16,6 @@ from dyn_cli.core.sizes import format_size
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
 from dyn_cli.frontend.http.form import Form, decode_form
-from dyn_cli.frontend.http.json_body import decode_body
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.threads import let_streams_run, run_by_size
 from dyn_cli.frontend.validation import Json
@@ -86,7 +85,9 @@ class HttpContext:
     async def read_json(self) -> Json:
         """Return the body as a JSON object without its null fields, whatever its content type."""
         body = await self._read_body()
-        decoded = await self.run_blocking(decode_body, body, self._limits)
+        decoded = await self.run_blocking(
+            self._connection.histories.decode, body, self.api_key_index
+        )
         self._has_many_values = decoded.num_values > _MAX_PLAIN_BODY_VALUES
         return decoded.fields
 

@@ -11,7 +11,7 @@ from dyn_cli.frontend.validation import Json, check_list_lengths, count_values, 
 
 _CHUNK_BYTES = 2**18  # each call on a chunk holds the GIL
 _EXTRA_VALUES_PER_STRING = 2
-_VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a number's memory
+VALUES_PER_CONTAINER = 16  # a dict and its translations take this many times a number's memory
 
 
 class DecodedBody(NamedTuple):
@@ -48,7 +48,7 @@ def decode_body(data: bytes | bytearray, limits: RequestLimits) -> DecodedBody:
 
 def _check_value_counts(data: bytes | bytearray, max_brackets: int, max_values: int) -> None:
     """Count first, because decoding holds the GIL and takes up to 25 times the size in memory."""
-    max_containers = max(max_values // _VALUES_PER_CONTAINER, min(max_values, 2**12))
+    max_containers = max(max_values // VALUES_PER_CONTAINER, min(max_values, 2**12))
     if len(data) <= max_values and max_brackets <= max_containers:
         return
     num_values = num_containers = 0

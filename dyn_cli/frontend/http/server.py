@@ -15,6 +15,7 @@ from dyn_cli.config.limits import RequestLimits
 from dyn_cli.frontend.http.certificate import CertificateRefresher, load_tls_context
 from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.connection_limits import ConnectionLimiter
+from dyn_cli.frontend.http.history_cache import HistoryCache
 from dyn_cli.frontend.job import LISTEN_BACKLOG
 
 _TICKS_PER_CHECK = 5  # uvicorn ticks every 0.1 s
@@ -27,7 +28,7 @@ class HttpServer(uvicorn.Server):
         self._limiter = ConnectionLimiter(limits)
         config = uvicorn.Config(
             _mount_at(http.root_path, app) if http.root_path else app,
-            http=partial(HttpConnection, limits, self._limiter),  # type: ignore[arg-type]
+            http=partial(HttpConnection, limits, self._limiter, HistoryCache(limits)),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_level="error",  # uvicorn would warn of every malformed request

@@ -22,6 +22,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from dyn_cli.core.memo import derive
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.processing import Chat, Prompt
@@ -63,6 +64,7 @@ class ControlTokenEscaper:
         """`encode_text` must add no special tokens."""
         self._tokens = sorted(control_tokens)
         self._encode_text = encode_text
+        self._memo_key = object()
         # A pattern that begins with a literal is searched many times faster than one for them all.
         self._patterns = {
             first: re.compile(_build_pattern(list(tokens)))
@@ -79,7 +81,7 @@ class ControlTokenEscaper:
 
     def escape_chat(self, chat: Chat) -> Chat:
         """Return `chat` itself, or a copy whose token ids must go through `delete_digits`."""
-        if not (self._tokens and self._has_token("".join(_iter_outside_texts(chat)))):
+        if not (self._tokens and self._needs_escaping(chat)):
             return chat
         kwargs = dict(chat.template_kwargs)
         if "documents" in kwargs:
@@ -98,6 +100,18 @@ class ControlTokenEscaper:
         ids = self._encode_text(" ".join(_break_up(token, _DIGITS) for token in self._tokens))
         num_deleted = len(ids) - len(_delete_runs(ids, digit_ids))
         return digit_ids if num_deleted == len(self._tokens) * len(digit_ids) else []
+
+    def _needs_escaping(self, chat: Chat) -> bool:
+        documents = chat.template_kwargs.get("documents")
+        if (chat.tools or documents) and self._has_token(
+            msgspec.json.encode([chat.tools, documents]).decode()
+        ):
+            return True
+        key, check = self._memo_key, self._message_has_token
+        return any(derive(key, check, message) for message in chat.messages)
+
+    def _message_has_token(self, message: Message) -> bool:
+        return self._has_token("".join(_iter_outside_texts(message)))
 
     def _has_token(self, text: str) -> bool:
         patterns = self._patterns.items()
@@ -144,21 +158,17 @@ class ControlTokenEscaper:
         return value
 
 
-def _iter_outside_texts(chat: Chat) -> Iterator[str]:
-    for message in chat.messages:
-        if message["role"] in _UNTRUSTED_ROLES:
-            content = message["content"]
-            if isinstance(content, str):
-                yield content
-            else:
-                yield from _iter_part_texts(content)
-            yield f"{message.get('name')} {message.get('tool_call_id')}"
-        for call in message.get("tool_calls", ()):
-            yield f"{call['id']} {call['function']['name']}"
-            yield _undo_json_escapes(call["function"]["arguments"])
-    documents = chat.template_kwargs.get("documents")
-    if chat.tools or documents:
-        yield msgspec.json.encode([chat.tools, documents]).decode()
+def _iter_outside_texts(message: Message) -> Iterator[str]:
+    if message["role"] in _UNTRUSTED_ROLES:
+        content = message["content"]
+        if isinstance(content, str):
+            yield content
+        else:
+            yield from _iter_part_texts(content)
+        yield f"{message.get('name')} {message.get('tool_call_id')}"
+    for call in message.get("tool_calls", ()):
+        yield f"{call['id']} {call['function']['name']}"
+        yield _undo_json_escapes(call["function"]["arguments"])
 
 
 def _iter_part_texts(parts: list[Message]) -> Iterator[str]:

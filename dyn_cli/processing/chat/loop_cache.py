@@ -18,6 +18,7 @@ from jinja2.runtime import Undefined
 from jinja2.sandbox import safe_range
 from jinja2.utils import Namespace
 
+from dyn_cli.core.memo import derive
 from dyn_cli.processing.chat.sandbox import raise_exception
 
 CHUNK_ITEMS = 8
@@ -65,7 +66,8 @@ class LoopCache:
         # Two variables may be one namespace, which the index shows.
         aliases = [namespaces.index(v) if type(v) is Namespace else None for v in inputs.values()]
         fixed = _encode_variables({k: v for k, v in inputs.items() if type(v) is not Namespace})
-        shared = fixed and _encode([self.salt, loop_id, items[0], fixed, aliases])
+        first = _digest_item(items[0])
+        shared = fixed and first and _encode([self.salt, loop_id, first, fixed, aliases])
         if not (shared and self.item_ids.issuperset(map(id, items))):
             return None
         return CachedLoop(self.store, hashlib.sha256(shared).digest(), items, namespaces)
@@ -88,11 +90,13 @@ class CachedLoop:
         """Yield each chunk's text, or else its iterations, whose text must go to `record`."""
         # In the first iteration, the item before is the last one, which changes with each turn.
         yield self._list_iterations(0, 1)
+        digests = list(map(_digest_item, self._items))
         for start in range(1, len(self._items), CHUNK_ITEMS):
             end = min(start + CHUNK_ITEMS, len(self._items))
             state = self._encode_state()
-            inputs = state and _encode([start, end, self._items[start - 1 : end + 1], state])
-            key = inputs and hashlib.sha256(self._digest + inputs).digest()
+            nearby = digests[start - 1 : end + 1]
+            inputs = state and all(nearby) and _encode([start, end, nearby, state])
+            key = hashlib.sha256(self._digest + inputs).digest() if inputs else None
             chunk: RenderedChunk | None = self._store.get(key) if key else None
             if chunk is None:
                 self._missed_key = key
@@ -130,6 +134,15 @@ class CachedLoop:
                 loop["nextitem"] = items[n + 1]
             iterations.append((items[n], loop))
         return iterations
+
+
+def _digest_item(item: object) -> bytes | None:
+    return derive("digest", _compute_digest, item)
+
+
+def _compute_digest(item: object) -> bytes | None:
+    encoded = _encode(item)
+    return encoded and hashlib.sha256(encoded).digest()
 
 
 def _encode_variables(variables: dict[str, Any]) -> bytes | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
+from dyn_cli.core.memo import derive
 from dyn_cli.core.model_card import ContentFormat
 
 Message = dict[str, Any]
@@ -62,7 +63,8 @@ def normalize_messages(
     messages: Sequence[Message], capabilities: TemplateCapabilities
 ) -> list[Message]:
     """Return the messages in a form that the template renders in full. The input is not changed."""
-    result = [_normalize_message(message, capabilities) for message in messages]
+    key = id(capabilities)
+    result = [derive(key, _normalize_message, message, capabilities) for message in messages]
     if capabilities.numbers_calls_within:
         result = list(_number_calls(result, capabilities.numbers_calls_within == "message"))
     if capabilities.needs_one_call_per_turn:

@@ -182,7 +182,7 @@ class TestSglangsFlags:
         assert "-sim-" in server.chat().json()["system_fingerprint"]
 
     def test_a_vision_model_gets_a_warning(self, server):
-        assert "also takes images, but dyn serves only text" in server.log
+        assert "also takes image input, but dyn finds no placeholder" in server.log
 
 
 def test_client_certificates_are_checked_and_a_renewed_certificate_is_loaded(start_sim, tmp_path):

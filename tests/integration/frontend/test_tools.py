@@ -83,8 +83,8 @@ def test_a_request_can_let_stops_match_in_the_reasoning(agent_sim, inside, conte
     [
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": [{"type": "function"}]}, "tools[0] must look like"),
-        ({"messages": [say("user", [{"type": "image_url", "image_url": {}}])]}, "reads only text"),
-        ({"messages": [say("user", [{"type": "input_audio"}])]}, "reads only text"),
+        ({"messages": [say("user", [{"type": "image_url", "image_url": {}}])]}, "has no URL"),
+        ({"messages": [say("user", [{"type": "input_audio"}])]}, "has no URL"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
         ({"chat_template_kwargs": {"tools": []}}, "cannot set tools"),
     ],

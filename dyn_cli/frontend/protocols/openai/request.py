@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from dyn_cli.config.http import ApiSettings
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.memo import derive
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import TokenId, TopLogprobs
 from dyn_cli.frontend.protocols.common.attachments import build_omission_note, find_new_user_message
@@ -213,6 +214,7 @@ def parse_chat_request(
 ) -> tuple[ChatBody, GenerationRequest]:
     body, fields, names = _read_body(fields, ChatBody, validator)
     names["prompt"] = "messages"
+    body.messages = fields["messages"]  # These very objects may have been read in an earlier turn.
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     tools = _read_tools(body, validator)
@@ -374,7 +376,9 @@ def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings
     new_message = find_new_user_message(roles[:-1] if continues else roles)
     return Chat(
         messages=[
-            _read_message(given, f"messages[{n}]", in_history=n != new_message)
+            _read_message(given, n, in_history=False)
+            if n == new_message
+            else derive("chat", _read_message, given, n)
             for n, given in enumerate(body.messages)
         ],
         tools=[tool.definition for tool in tools],
@@ -388,8 +392,9 @@ def _build_chat(body: ChatBody, tools: list[FunctionTool], settings: ApiSettings
     )
 
 
-def _read_message(given: Json, path: str, *, in_history: bool) -> Json:
+def _read_message(given: Json, index: int, *, in_history: bool = True) -> Json:
     """Return a message as `Chat` promises it. Unknown keys are kept, for templates to use."""
+    path = f"messages[{index}]"
     message = drop_nulls(given) if None in given.values() else dict(given)
     role = message.get("role")
     if role == "assistant" and message.pop("audio", None):  # the id of a spoken reply

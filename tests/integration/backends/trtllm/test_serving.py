@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.engines import ROOT
+from tests.support.media import ask_about, make_media_model
 from tests.support.server import Server, run_dyn, wait_until
 from tests.support.trtllm import TRTLLM_ENV, TRTLLM_FLAGS
 
@@ -56,3 +57,16 @@ def test_the_engines_death_fails_the_launch(model, tmp_path):
             assert any("error" in event for event in list(events)[-2:])
         assert server.exit_status() == 1
         assert "TensorRT-LLM's executor died" in server.log
+
+
+def test_an_image_is_expanded_counted_and_cached_apart_from_another(tmp_path):
+    with Server(make_media_model(tmp_path), "--backend", "trtllm", env=TRTLLM_ENV) as server:
+        assert server.ready().chat(ask_about("green"), max_tokens=1).is_success, server.log
+        text_tokens = server.chat(ask_about(), max_tokens=1).json()["usage"]["prompt_tokens"]
+        usages = [
+            server.chat(ask_about(color), max_tokens=1).json()["usage"]
+            for color in ("red", "red", "blue")
+        ]
+    assert {usage["prompt_tokens"] for usage in usages} == {text_tokens + 2 + 224 // 4}
+    hits = [usage["prompt_tokens_details"]["cached_tokens"] > 56 for usage in usages]
+    assert hits == [False, True, False]

@@ -4,12 +4,14 @@ The fields and their types come from the routes' own schemas. A value is of the 
 any JSON that is made of the words which the APIs know. FUZZ_EXAMPLES makes a run longer.
 """
 
+import json
 import os
 import re
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import msgspec.inspect as schema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,9 +21,14 @@ from dyn_cli.frontend import app, protocols
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.lmi.request import LmiPayload, _LmiParameters
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
+from dyn_cli.frontend.protocols.pooling import request as pooling
 from dyn_cli.frontend.protocols.responses.request import ResponsesBody
 from tests.support.conversations import CHAT, MESSAGES, RESPONSES
+from tests.support.media import encode_audio
+from tests.support.models import EMBEDDER, RERANKER, WHISPER, download_model
+from tests.support.server import Server
 
+SILENCE = encode_audio(np.zeros(2000, "h"))
 EXAMPLES = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "60")))
 SOURCE = "".join(path.read_text() for path in sorted(Path(protocols.__path__[0]).rglob("*.py")))
 WORDS = st.sampled_from(sorted(set(re.findall(r'"([a-z][a-z_]{1,30})"', SOURCE))))
@@ -115,6 +122,14 @@ BODIES = {
         for valid in (CHAT, MESSAGES, RESPONSES)
     ),
 }
+TASK_BODIES = {
+    "/v1/embeddings": build_bodies({"input": ["a"]}, pooling.EmbeddingsBody),
+    "/classify": build_bodies({"input": ["a"]}, pooling.ClassifyBody),
+    "/rerank": build_bodies({"query": "a", "documents": ["b"]}, pooling.RerankBody),
+    "/score": build_bodies({"text_1": "a", "text_2": ["b"]}, pooling.ScoreBody),
+}
+SAME_HANDLERS = ("/v1/rerank", "/v2/rerank", "/v1/score")
+AUDIO_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 ROUTES = re.findall(r'route\("([A-Z ]+)", "([^"]+)"', Path(app.__file__).read_text())
 
 
@@ -132,7 +147,35 @@ def server(agent_sim):
 
 def test_every_route_that_takes_a_body_is_fuzzed():
     posted = {path.replace("{name:path}", "red") for methods, path in ROUTES if methods == "POST"}
-    assert posted == BODIES.keys()
+    assert posted == {*BODIES, *TASK_BODIES, *SAME_HANDLERS, *AUDIO_ROUTES}
+
+
+@pytest.fixture(scope="module")
+def task_server(tmp_path_factory):
+    models = (download_model(name, weights=False) for name in (EMBEDDER, RERANKER, WHISPER))
+    pools = [{"model": str(model), "name": f"p{n}"} for n, model in enumerate(models)]
+    config = tmp_path_factory.mktemp("config") / "dyn.yaml"
+    config.write_text(json.dumps({"backend": "sim", "step-ms": 0, "pools": pools}))
+    with Server("--config", config) as running:
+        yield running.ready()
+        assert "Traceback" not in running.log
+
+
+@pytest.mark.parametrize("route", TASK_BODIES)
+@EXAMPLES
+@given(data=st.data())
+def test_no_pooling_body_gives_a_server_error(task_server, route, data):
+    assert task_server.http.post(route, json=data.draw(TASK_BODIES[route])).status_code < 500
+
+
+@EXAMPLES
+@given(
+    route=st.sampled_from(AUDIO_ROUTES),
+    file=st.just(SILENCE) | st.binary().map(lambda rest: SILENCE[:30] + rest),
+    fields=st.dictionaries(WORDS, TEXTS | INTEGERS.map(str), max_size=2),
+)
+def test_no_audio_form_gives_a_server_error(task_server, route, file, fields):
+    assert task_server.http.post(route, files={"file": file}, data=fields).status_code < 500
 
 
 @pytest.mark.parametrize("route", BODIES)

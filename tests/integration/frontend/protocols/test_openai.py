@@ -185,7 +185,7 @@ def test_an_unknown_model_is_a_404_that_lists_the_known(client):
 
 @pytest.mark.parametrize(
     ("path", "status", "fix"),
-    [("/v1/embeddings", 404, "POST /v1/chat/completions"), ("/v1/completions", 405, "Use POST")],
+    [("/v1/moderations", 404, "POST /v1/chat/completions"), ("/v1/completions", 405, "Use POST")],
 )
 def test_an_unknown_route_has_an_openai_error_too(sim, path, status, fix):
     response = sim.http.get(path)

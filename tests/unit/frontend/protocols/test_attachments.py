@@ -6,24 +6,25 @@ import json
 import pytest
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.media.chat_parts import take_media_sources
 from dyn_cli.frontend.protocols.anthropic.request import parse_messages_request
 from dyn_cli.frontend.protocols.common.fields import FieldValidator
 from dyn_cli.processing.chat.normalize import extract_text
 from tests.support.chats import API_SETTINGS, call, parse_chat, say
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-IMAGE_NOTE = "[Omitted: image. This model reads only text.]"
+IMAGE_NOTE = "[Omitted: image. This model cannot read it.]"
 TOOL_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
 
 
 def read_chat(*messages):
-    return parse_chat(messages=list(messages)).messages
+    return take_media_sources(parse_chat(messages=list(messages)), {})[0].messages
 
 
 def read_messages(*messages):
     fields = {"messages": list(messages)}
     _, request = parse_messages_request(fields, FieldValidator(strict=True), API_SETTINGS)
-    return request.sources[0].messages
+    return take_media_sources(request.sources[0], {})[0].messages
 
 
 def list_texts(messages):
@@ -63,7 +64,7 @@ each_unreadable_part = pytest.mark.parametrize(
 @pytest.mark.parametrize("between", [[say("assistant", "Hm.")], []])
 def test_an_earlier_attachment_becomes_a_note(read, part, label, between):
     messages = read(say("user", [part]), *between, say("user", "Next."))
-    assert list_texts(messages)[0] == f"[Omitted: {label}. This model reads only text.]"
+    assert list_texts(messages)[0] == f"[Omitted: {label}. This model cannot read it.]"
 
 
 @each_api
@@ -146,5 +147,5 @@ def test_a_spoken_reply_and_a_custom_call_are_accepted_in_a_chats_history():
     spoken, calling = read_chat(
         say("assistant", None, audio={"id": "a"}), say("assistant", None, tool_calls=[custom])
     )
-    assert spoken == say("assistant", "[Omitted: audio. This model reads only text.]")
+    assert spoken == say("assistant", "[Omitted: audio. This model cannot read it.]")
     assert calling["tool_calls"] == [call("f", '{"input": "x"}', "1")]

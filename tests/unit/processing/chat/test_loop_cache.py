@@ -1,11 +1,13 @@
 """A render that reuses the loops of earlier ones must give exactly the text of a fresh render."""
 
+import copy
 import random
 
 import pytest
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.memo import Memo
 from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
 from dyn_cli.processing.chat.loop_cache import LoopCache
 from dyn_cli.processing.chat.loop_rewriter import CACHE_VARIABLE
@@ -57,12 +59,19 @@ def grow_conversation(rng):
 
 
 def test_every_public_template_gives_the_ids_of_a_fresh_rendering(card):
+    memos = {}
     for path in sorted(data_file("").glob("*chat-templates/*.jinja")):
         with_template = replace(card, chat_templates={"default": path.read_text("utf-8")})
         fresh = TemplatePreprocessor(with_template)
         caching = CachingPreprocessor(with_template, 2**24)
         for chat in grow_conversation(random.Random(path.stem)):
-            assert caching.encode(chat).tolist() == fresh.encode(chat).token_ids, path.stem
+            # As in a frontend, a message that was seen before is the same object, with its memo.
+            shared = [
+                memos.setdefault(repr(message), Memo(copy.deepcopy(message))).value
+                for message in chat.messages
+            ]
+            token_ids = caching.encode(replace(chat, messages=shared)).tolist()
+            assert token_ids == fresh.encode(chat).token_ids, path.stem
 
 
 def render_or_fail(template, **variables):
