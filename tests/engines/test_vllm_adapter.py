@@ -32,7 +32,6 @@ def test_the_engines_environment_lacks_dyn():
         (["--max-modle-len", "8"], "Did you mean --max-model-len?"),
         (["--lora-modules", "a=b"], "needs --enable-lora"),
         (["--served-model-name", "a", "--enable-lora", "--lora-modules", "a=b"], "named a"),
-        (["--runner", "pooling"], "only text generation"),
         (["--", "--tokenizer", "other"], "dyn must see --tokenizer too"),
         (["--no-disable-log-stats", "--max-model-len", "99999"], "max_position_embeddings=8192"),
     ],

@@ -133,10 +133,12 @@ def convert_output(request: Request, result: Any, sent: int) -> EngineOutput:
     if sampling.logprobs is not None:
         logprobs = list(map(convert_logprobs, token_ids, (output.logprobs or ())[sent:]))
     wants_prompt = sampling.prompt_logprobs is not None and not sent
+    # The engine's own prompt has the tokens of each image, and the request only a placeholder.
+    prompt = result.prompt_token_ids if request.media else request.token_ids
     return EngineOutput(
         token_ids,
         output.finish_reason,
-        min(getattr(result, "cached_tokens", 0) or 0, len(request.token_ids)),
+        min(getattr(result, "cached_tokens", 0) or 0, len(prompt)),
         logprobs,
         _convert_prompt_logprobs(request, output) if wants_prompt else None,
         _count_speculation(result),

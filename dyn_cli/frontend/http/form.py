@@ -8,7 +8,7 @@ _MAX_PARTS = 64
 
 
 class Form(NamedTuple):
-    """The parts of a form by name. A name that occurs twice has its last value."""
+    """The parts of a form by name. A repeated field has its different values, joined by commas."""
 
     fields: dict[str, str]
     files: dict[str, bytes]
@@ -32,7 +32,9 @@ def decode_form(body: bytes, content_type: str) -> Form:
             raise InvalidRequest(f"The form has over {_MAX_PARTS} parts.")
         name = (part.field_name or b"").decode()
         if isinstance(part, Field):
-            form.fields[name] = (part.value or b"").decode()
+            value = (part.value or b"").decode()
+            earlier = form.fields.get(name, value)
+            form.fields[name] = value if value == earlier else f"{earlier},{value}"
         else:
             part.file_object.seek(0)
             form.files[name] = part.file_object.read()

@@ -7,6 +7,7 @@ checked as any body is, and the earlier messages take the marker's place.
 
 import secrets
 import threading
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -79,7 +80,7 @@ class HistoryCache:
         if not (isinstance(messages, list) and messages[:1] == [_MARKER]):
             return None
         decoded = DecodedBody(fields, history.num_values + num_values)
-        if fields.get("cache_salt") != history.tenant[1] or not self._is_small(decoded):
+        if _read_salts(fields) != history.tenant[1] or not self._is_small(decoded):
             return None
         messages[:1] = history.messages
         check_list_lengths(fields, self._limits)
@@ -110,7 +111,7 @@ class HistoryCache:
         start, end = _locate_messages(text, field)
         prefix = bytes(memoryview(data)[: len(data) - len(text) + end])
         history = _History(
-            (api_key_index, decoded.fields.get("cache_salt")),
+            (api_key_index, _read_salts(decoded.fields)),
             prefix,
             start,
             field,
@@ -136,3 +137,8 @@ def _locate_messages(text: bytes | bytearray, field: str) -> tuple[int, int]:
     for item in items[:-_CHANGING_MESSAGES]:
         end = text.index(item, end) + len(item)
     return start, end
+
+
+def _read_salts(fields: Mapping[str, object]) -> object:
+    """Return the body's cache salt, under vLLM's name and under SGLang's."""
+    return fields.get("cache_salt"), fields.get("extra_key")

@@ -5,6 +5,9 @@ import io
 import sys
 import wave
 from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, groupby
 
 from dyn_cli.core.media import MediaItem
 from dyn_cli.core.model_tasks import AUDIO_SAMPLE_RATE
@@ -27,20 +30,25 @@ def decode_samples(data: bytes, max_duration_s: float) -> bytes:
             f"needs dyn's `audio` extra. Run `pip install av` for {sys.executable}"
         ) from error
     samples = bytearray()
-    resampler = av.AudioResampler("s16", "mono", AUDIO_SAMPLE_RATE)
 
-    def append(frame: av.AudioFrame | None) -> None:
-        for resampled in resampler.resample(frame):
-            samples.extend(memoryview(resampled.planes[0])[: 2 * resampled.samples])
-        if len(samples) > max_duration_s * BYTES_PER_SECOND:
-            raise MediaProblem(f"is longer than {max_duration_s:g} s (--dyn-max-audio-duration)")
+    def decode_frames(file: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+        # Like any player, skip a damaged packet, or the tags between two joined files.
+        for packet in file.demux(file.streams.audio[0]):
+            with suppress(av.InvalidDataError):
+                yield from packet.decode()
 
     try:
         options = {"format_whitelist": _CONTAINERS}
         with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as file:
-            for frame in file.decode(file.streams.audio[0]):
-                append(frame)
-        append(None)
+            runs = groupby(decode_frames(file), lambda f: (f.format.name, f.layout.name, f.rate))
+            for _, frames in runs:  # A resampler takes only one format.
+                resampler = av.AudioResampler("s16", "mono", AUDIO_SAMPLE_RATE)
+                for part in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
+                    samples.extend(memoryview(part.planes[0])[: 2 * part.samples])
+                    if len(samples) > max_duration_s * BYTES_PER_SECOND:
+                        raise MediaProblem(
+                            f"is longer than {max_duration_s:g} s (--dyn-max-audio-duration)"
+                        )
     except (av.FFmpegError, IndexError, ValueError, OSError) as error:
         raise MediaProblem(
             "is damaged, or has no audio in a format such as WAV, MP3, FLAC, Ogg, MP4 or WebM"

@@ -38,7 +38,7 @@ def test_the_full_help_lists_every_option():
 
 @pytest.mark.parametrize(
     "config",
-    sorted(set(ROOT.glob("configs/*.yaml")) - {ROOT / "configs/pools.yaml"}),
+    sorted(path for path in ROOT.glob("configs/*.yaml") if "pools:" not in path.read_text()),
     ids=lambda path: path.name,
 )
 def test_a_dry_run_of_each_example_needs_no_engine(config):

@@ -71,7 +71,7 @@ def test_a_broken_backend_fails_just_the_checks_of_its_faults(
     ("fault", "caught_by"), [("random", "determinism"), ("cumulative", "usage")]
 )
 def test_wrong_tokens_are_caught(model, plugins, monkeypatch, fault, caught_by):
-    monkeypatch.setattr(command, "CHECKS", [caught_by])
+    monkeypatch.setattr(command, "list_checks", lambda engine: [caught_by])
     env = plugins | {"FAULTS": fault}
     assert caught_by in verify(model, "faulty", *FAST_SIM, env=env)["FAIL"]
 

@@ -13,6 +13,7 @@ from tests.support.hub import run_hub
 from tests.support.launcher import open_context, run_preflight
 from tests.support.server import Server, is_running, run_dyn, wait_until
 from tests.support.tiny_models import make_tiny_model
+from tests.support.trtllm import TRTLLM_ENV
 
 pytestmark = pytest.mark.slow
 
@@ -130,13 +131,16 @@ async def test_an_engine_release_that_is_known_to_fail_costs_no_download(
     assert not hub.downloads
 
 
-def test_a_reranker_is_rejected_before_its_weights_are_downloaded(hub):
+def test_a_kind_of_model_that_the_backend_lacks_costs_no_download_of_weights(hub):
     config = json.loads(hub.files["config.json"])
     config["architectures"] = ["XLMRobertaForSequenceClassification"]
-    hub.files = hub.files | {"config.json": json.dumps(config).encode()}
-    result = run_dyn("serve", "org/model", "--port", 0, env=hub.env)
+    tokenizer_config = json.loads(hub.files["tokenizer_config.json"]) | {"chat_template": None}
+    changed = {"config.json": config, "tokenizer_config.json": tokenizer_config}
+    hub.files = hub.files | {name: json.dumps(value).encode() for name, value in changed.items()}
+    env = hub.env | TRTLLM_ENV
+    result = run_dyn("serve", "org/model", "--backend", "trtllm", "--port", 0, env=env)
     assert result.returncode == 2
-    assert "is a classification or reranking model" in result.stderr.splitlines()[-1]
+    assert "is `classify`, which the trtllm backend does not" in result.stderr.splitlines()[-1]
     assert "model.safetensors" not in hub.downloads
 
 

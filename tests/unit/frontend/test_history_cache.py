@@ -46,8 +46,9 @@ def test_a_growing_edited_or_damaged_body_decodes_as_it_would_alone(turns, inden
 @pytest.mark.parametrize(
     ("api_key_index", "salt", "is_shared"), [(0, "a", True), (1, "a", False), (0, "b", False)]
 )
-def test_messages_are_shared_only_within_one_key_and_salt(api_key_index, salt, is_shared):
+@pytest.mark.parametrize("field", ["cache_salt", "extra_key"])
+def test_messages_are_shared_only_within_one_key_and_salt(api_key_index, salt, is_shared, field):
     cache = HistoryCache(LIMITS)
-    first = cache.decode(encode(START, cache_salt="a"), 0).fields
-    second = cache.decode(encode([*START, {}], cache_salt=salt), api_key_index).fields
+    first = cache.decode(encode(START, **{field: "a"}), 0).fields
+    second = cache.decode(encode([*START, {}], **{field: salt}), api_key_index).fields
     assert (second["messages"][0] is first["messages"][0]) == is_shared

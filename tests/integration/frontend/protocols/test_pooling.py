@@ -146,6 +146,7 @@ def test_a_bad_request_gets_a_400_with_the_fix(server, route, body, words):
         (SILENCE, {"temperature": "7"}, "temperature"),
         (SILENCE, {"response_format": "doc"}, "'srt'"),
         (SILENCE, {"timestamp_granularities[]": "word"}, "not supported"),
+        (SILENCE, {"timestamp_granularities[]": ["word", "segment"]}, "not supported"),
     ],
     ids=lambda value: "file" if isinstance(value, bytes) else None,
 )

@@ -49,7 +49,7 @@ class Executor:
         self._thread.start()
 
     def submit(self, prompt, params, streaming, scheduling, salt, priority):
-        result = GenerationResult(next(self._ids), self._cancel)
+        result = GenerationResult(next(self._ids), prompt, self._cancel)
         # The requested rank is only a hint, unless `attention_dp_relax` is off.
         is_pinned = scheduling and not scheduling.attention_dp_relax
         dp_rank = scheduling.attention_dp_rank if is_pinned else None

@@ -24,8 +24,9 @@ class GenerationResult:
     The real result can be awaited, which waits for the whole output. dyn must never do that.
     """
 
-    def __init__(self, request_id, cancel):
+    def __init__(self, request_id, prompt_token_ids, cancel):
         self.request_id = request_id
+        self.prompt_token_ids = prompt_token_ids
         self.outputs = [CompletionOutput()]
         self.finished = False
         self.cached_tokens = 0
