@@ -80,7 +80,7 @@ class HoldingQueue(Generic[Work]):
         """Take sequences back from the engines' queues, if a worker has become ready."""
         ready = {worker.id for worker in self._model.workers.values() if worker.state == "ready"}
         has_new_worker, self._ready_workers = bool(ready - self._ready_workers), ready
-        if has_new_worker:
+        if has_new_worker and len(ready) > 1:  # A lone worker would only get the same ones again.
             self._recall_queued()
             # Again once the heartbeats are current, since several workers often join together.
             asyncio.get_running_loop().call_later(_RECALL_AGAIN_S, self._recall_queued)
