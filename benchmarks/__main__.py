@@ -17,6 +17,9 @@ BENCHMARKS = {
     "agents": Benchmark(
         "agents", "Compare frontends' CPU time for a coding agent's turns: dyn, Dynamo and vllm-rs."
     ),
+    "autoscaling": Benchmark(
+        "autoscaling", "Measure autoscaling, the accuracy of `dyn replay`, and waking a model."
+    ),
     "cache-hits": Benchmark(
         "cache_hits", "Compare the prefix cache hit rates of dyn's router and NVIDIA Dynamo's."
     ),

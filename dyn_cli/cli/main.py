@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dyn_cli import __version__
-from dyn_cli.cli import manage
+from dyn_cli.cli import manage, models
 from dyn_cli.cli.bench import bench
 from dyn_cli.cli.parameters import JsonFlag
 from dyn_cli.cli.passthrough import (
@@ -85,7 +85,7 @@ def worker(context: typer.Context) -> None:
     raise typer.Exit(launch(context.args, os.environ, "worker"))
 
 
-for command in manage.COMMANDS:
+for command in (*manage.COMMANDS, *models.COMMANDS):
     app.command()(command)
 
 

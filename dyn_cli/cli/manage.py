@@ -14,6 +14,7 @@ from dyn_cli.cli.parameters import (
     UrlOption,
     make_float_option,
     make_int_option,
+    parse_parameter,
 )
 
 
@@ -75,7 +76,10 @@ def stop(
 
 def scale(
     workers: Annotated[
-        int, typer.Argument(min=1, max=1024, metavar="N", help="The new number of workers.")
+        str,
+        typer.Argument(
+            metavar="N", help="The new number of workers, or a range such as 1..8 to autoscale in."
+        ),
     ],
     pool: Annotated[
         str | None,
@@ -89,9 +93,12 @@ def scale(
     A worker that is removed first migrates or finishes its requests.
     """
     from dyn_cli.commands.manage.control import change_server
+    from dyn_cli.core.scaling import WorkerRange
     from dyn_cli.ipc.admin import ScaleRequest
 
-    change_server(ScaleRequest(workers, pool), name, os.environ, as_json=as_json)
+    limits = parse_parameter(WorkerRange.parse, workers, "N")
+    request = ScaleRequest(limits.low, pool, None if limits.is_fixed else limits.high)
+    change_server(request, name, os.environ, as_json=as_json)
 
 
 def reload(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:

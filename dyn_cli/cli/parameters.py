@@ -1,8 +1,9 @@
 """The typer parameters that several commands share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -53,6 +54,9 @@ ModelOption = Annotated[
 ]
 
 
+_Value = TypeVar("_Value")
+
+
 def make_int_option(summary: str, *flags: str, minimum: int = 1) -> Any:
     """Return a typer option for a whole number of `minimum` or more."""
 
@@ -74,3 +78,11 @@ def make_float_option(summary: str, metavar: str = "X") -> Any:
         return value
 
     return typer.Option(callback=check, metavar=metavar, help=summary)
+
+
+def parse_parameter(parse: Callable[[str], _Value], text: str, name: str) -> _Value:
+    """Return `parse(text)`, and report a `ValueError` as a usage error in the parameter `name`."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"the value {error}.", param_hint=name) from None

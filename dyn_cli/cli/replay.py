@@ -5,7 +5,13 @@ from typing import Annotated
 
 import typer
 
-from dyn_cli.cli.parameters import ChartOption, JsonFlag, make_float_option, make_int_option
+from dyn_cli.cli.parameters import (
+    ChartOption,
+    JsonFlag,
+    make_float_option,
+    make_int_option,
+    parse_parameter,
+)
 
 
 def replay(
@@ -13,15 +19,54 @@ def replay(
         Path, typer.Argument(help="The trace to replay: JSON lines in Mooncake's format.")
     ],
     workers: Annotated[
-        int, make_int_option("The number of simulated workers.", "--workers", "--dyn-workers")
-    ] = 8,
+        str | None,
+        typer.Option(
+            "--workers",
+            "--dyn-workers",
+            metavar="N",
+            help="The number of simulated workers, or a range such as 1..8 to autoscale in. "
+            "Default: 8.",
+        ),
+    ] = None,
+    ttft_target_s: Annotated[
+        float | None,
+        make_float_option(
+            "Report the share of first tokens that come within this time. Without --workers, "
+            "search for the cheapest number and range of workers that reach --target-share.",
+            "SECONDS",
+        ),
+    ] = None,
+    target_share: Annotated[
+        str,
+        typer.Option(
+            metavar="SHARE", help="The share of first tokens that must meet --ttft-target-s."
+        ),
+    ] = "0.95",
+    startup_s: Annotated[
+        float | None,
+        make_float_option(
+            "The time that a worker takes to start. Default: as recorded, or 60.", "SECONDS"
+        ),
+    ] = None,
+    target_utilization: Annotated[
+        str, typer.Option(metavar="SHARE", help="The --dyn-target-utilization to simulate.")
+    ] = "0.7",
+    scale_down_delay: Annotated[
+        str, typer.Option(metavar="SECONDS", help="The --dyn-scale-down-delay to simulate.")
+    ] = "120",
     dp_size: Annotated[
-        int,
-        make_int_option("The number of data-parallel ranks per worker.", "--data-parallel-size"),
-    ] = 1,
+        int | None,
+        make_int_option(
+            "The number of data-parallel ranks per worker. Default: as recorded, or 1.",
+            "--data-parallel-size",
+        ),
+    ] = None,
     cache_tokens: Annotated[
-        int, make_int_option("The size of each rank's KV cache, in tokens.")
-    ] = 2**20,
+        int | None,
+        make_int_option(
+            "The size of each rank's KV cache, in tokens. Default: as recorded, or 1048576."
+        ),
+    ] = None,
     speed: Annotated[
         float, make_float_option("Play the trace this many times as fast as it was recorded.")
     ] = 1,
@@ -54,21 +99,28 @@ def replay(
         ),
     ] = None,
     max_num_seqs: Annotated[
-        int, make_int_option("The maximum number of sequences in an engine step.")
-    ] = 1024,
+        int | None,
+        make_int_option(
+            "The maximum number of sequences in an engine step. Default: as recorded, or 1024."
+        ),
+    ] = None,
     max_num_batched_tokens: Annotated[
         int, make_int_option("The maximum number of tokens in an engine step.")
     ] = 8192,
     step_ms: Annotated[
-        float, make_float_option("The fixed time that each engine step takes, in milliseconds.")
-    ] = 10,
+        float | None,
+        make_float_option(
+            "The fixed time that each engine step takes, in milliseconds. Default: as "
+            "recorded, or 10."
+        ),
+    ] = None,
     prefill_tokens_per_s: Annotated[
-        float,
+        float | None,
         make_float_option(
             "The number of prompt tokens that a rank prefills per second. With 0, prefill takes no "
-            "time."
+            "time. Default: as recorded, or 20000."
         ),
-    ] = 20_000,
+    ] = None,
     context_tokens_per_s: Annotated[
         float,
         make_float_option(
@@ -79,11 +131,15 @@ def replay(
     chart: ChartOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Compare routing policies by simulating a request trace.
+    """Size a deployment, or compare routing policies, by simulating a request trace.
 
     The simulation needs no model and no GPU.
     """
     from dyn_cli.commands.replay.command import ReplayOptions, run_replay
+    from dyn_cli.config.limits import AutoscalingSettings
+    from dyn_cli.config.values import SecondsAtLeast, parse_share
+    from dyn_cli.core.scaling import WorkerRange
+    from dyn_cli.core.trace import MeasuredRates
 
     options = ReplayOptions(
         trace=trace,
@@ -91,15 +147,30 @@ def replay(
         limit=limit,
         speed=speed,
         policies=policies or (),
-        workers=workers,
-        dp_size=dp_size,
-        cache_tokens=cache_tokens,
+        workers=None
+        if workers is None
+        else parse_parameter(WorkerRange.parse, workers, "--workers"),
+        autoscaling=AutoscalingSettings(
+            target_utilization=parse_parameter(
+                parse_share, target_utilization, "--target-utilization"
+            ),
+            scale_down_delay_s=parse_parameter(
+                SecondsAtLeast(1), scale_down_delay, "--scale-down-delay"
+            ),
+        ),
+        ttft_target_s=ttft_target_s,
+        target_share=parse_parameter(parse_share, target_share, "--target-share"),
+        rates=MeasuredRates(
+            prefill_tokens_per_s=prefill_tokens_per_s,
+            step_ms=step_ms,
+            cache_tokens=cache_tokens,
+            max_num_seqs=max_num_seqs,
+            dp_size=dp_size,
+            startup_s=startup_s,
+        ),
         block_size=block_size,
         max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
-        step_ms=step_ms,
-        prefill_tokens_per_s=prefill_tokens_per_s,
         context_tokens_per_s=context_tokens_per_s,
         chart=chart,
         as_json=json,

@@ -35,6 +35,8 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
 class ApiSettings(Struct, frozen=True, kw_only=True):
     """The settings that change how the APIs read requests and write responses."""
 
+    admin_key: str | None
+    record_trace: str | None
     strict_fields: bool
     tgi_compat: bool
     lmi_formatter: str

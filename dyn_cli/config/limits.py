@@ -47,3 +47,10 @@ class RequestLimits(Struct, frozen=True, kw_only=True):
     body_timeout_s: float
     keep_alive_timeout_s: float
     max_stream_buffer: int
+
+
+class AutoscalingSettings(Struct, frozen=True, kw_only=True):
+    """The settings of the autoscaling rule."""
+
+    target_utilization: float
+    scale_down_delay_s: float

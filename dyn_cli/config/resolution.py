@@ -21,7 +21,7 @@ from dyn_cli.config.engine_aliases import (
     read_vllm_api_key,
 )
 from dyn_cli.config.http import ApiSettings, HttpSettings
-from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import (
     KvOffloadSettings,
@@ -43,6 +43,7 @@ from dyn_cli.config.yaml_file import read_yaml_file
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.media import MediaAccess
+from dyn_cli.core.scaling import WorkerRange
 
 _StructT = TypeVar("_StructT", bound=Struct)
 
@@ -89,6 +90,7 @@ def resolve_settings(
 
     resolved = pools[0].resolved  # server-wide options have the same value in every pool
     check_role(role, resolved, command_line.engine_flags)
+    _check_scaling(role, pools)
     values = {name: setting.value for name, setting in resolved.items()}
     api_keys = (*values["api-key"], *_read_api_key_file(values["dyn-api-key-file"]))
     return ServerSettings(
@@ -103,6 +105,7 @@ def resolve_settings(
         name=values["dyn-name"],
         detach=values["dyn-detach"],
         log_format=values["dyn-log-format"],
+        autoscaling=_build_struct(AutoscalingSettings, values),
         router=values["dyn-router"],
         token_cache_size=values["dyn-token-cache-size"],
         ready_file=values["dyn-ready-file"],
@@ -212,6 +215,21 @@ def _looks_like_model(word: str) -> bool:
     return ("/" in word and "://" not in word) or os.path.isdir(word)  # noqa: PTH112
 
 
+def _check_scaling(role: ServerRole, pools: Sequence[PoolSettings]) -> None:
+    for pool in pools:
+        if role == "worker" and not pool.workers.is_fixed:
+            raise ConfigError(
+                f"{pool.resolved['dyn-workers'].origin}: dyn worker takes a fixed number of "
+                "workers. To autoscale a cluster, scale on the metric dyn_wanted_workers."
+            )
+    origins = {pool.resolved["dyn-idle-timeout"].origin for pool in pools} - {DEFAULT_ORIGIN}
+    if role == "serve" and origins and all(pool.workers.low for pool in pools):
+        raise ConfigError(
+            f"{min(origins)}: an idle timeout needs a pool that may have no worker. Add "
+            "--dyn-workers 0..1, or another range from 0."
+        )
+
+
 def _build_struct(cls: type[_StructT], values: Mapping[str, Any]) -> _StructT:
     """Fill each field from the option of its name: `stall_timeout_s` from `dyn-stall-timeout`."""
     by_field = {name.removeprefix("dyn-").replace("-", "_"): v for name, v in values.items()}
@@ -254,7 +272,8 @@ def _build_pool_settings(
         processing=_build_processing_settings(values),
         backend=values["backend"],
         python=values["dyn-python"],
-        workers=values["dyn-workers"],
+        workers=WorkerRange.parse(str(values["dyn-workers"])),
+        idle_timeout_s=values["dyn-idle-timeout"],
         gpus=tuple(gpu for listed in values["dyn-gpus"] for gpu in listed.split(",")),
         log_speculation=values["dyn-log-speculation"],
         log_outputs=values["enable-log-outputs"],

@@ -9,11 +9,12 @@ from typing import Any
 
 from dyn_cli.config.cluster import ClusterSettings, ServerRole
 from dyn_cli.config.http import ApiSettings, HttpSettings
-from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
 from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ContentFormat
+from dyn_cli.core.scaling import WorkerRange
 from dyn_cli.ipc.transport import LinkSettings
 
 
@@ -82,7 +83,8 @@ class PoolSettings:
     processing: ProcessingSettings
     backend: str | None
     python: str | None
-    workers: int
+    workers: WorkerRange
+    idle_timeout_s: float
     gpus: tuple[str, ...]
     log_speculation: bool
     log_outputs: bool
@@ -121,6 +123,7 @@ class ServerSettings:
     detach: bool
     log_format: str
     router: str
+    autoscaling: AutoscalingSettings
     token_cache_size: int
     ready_file: str | None
     fault_tolerance: FaultToleranceSettings

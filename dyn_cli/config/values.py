@@ -13,6 +13,9 @@ from typing import Any
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.paths import expand_user_path
+from dyn_cli.core.scaling import WorkerRange
+
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class IntRange:
@@ -30,13 +33,15 @@ class IntRange:
 
 
 class SecondsAtLeast:
-    """A parser of durations in seconds, such as `30` or `0.5s`, with a lower bound."""
+    """A parser of durations in seconds, such as `30`, `0.5s` or `5m`, with a lower bound."""
 
     def __init__(self, minimum_s: float) -> None:
         self._minimum_s = minimum_s
 
     def __call__(self, text: str) -> float:
-        seconds = _parse_float_or_nan(text.strip().removesuffix("s"))
+        text = text.strip().lower()
+        unit = next((unit for unit in _SECONDS_PER_UNIT if text.endswith(unit)), "")
+        seconds = _parse_float_or_nan(text.removesuffix(unit)) * _SECONDS_PER_UNIT.get(unit, 1)
         if not self._minimum_s <= seconds < math.inf:
             raise ValueError(f"must be a number of seconds, {self._minimum_s:g} or more")
         return seconds
@@ -53,6 +58,19 @@ class OneOf:
         if name not in self._names:
             raise ValueError(f"must be one of {', '.join(self._names)}")
         return name
+
+
+def parse_workers(text: str) -> int | str:
+    """Return a fixed number of workers as a number, and a range as text such as `1..8`."""
+    workers = WorkerRange.parse(text)
+    return workers.low if workers.is_fixed else str(workers)
+
+
+def parse_share(text: str) -> float:
+    share = _parse_float_or_nan(text)
+    if not 0.05 <= share <= 1:
+        raise ValueError("must be a number from 0.05 to 1")
+    return share
 
 
 def parse_lowercase(text: str) -> str:

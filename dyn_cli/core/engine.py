@@ -88,6 +88,14 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     If they do not, dyn adds a request's digests to its `cache_salt`. That is safe on any engine,
     but a conversation then shares no prefix with one that has other media.
     """
+    can_sleep: bool = False
+    """Whether the engine's `sleep` frees its GPUs, so that dyn need not stop an idle worker."""
+    weight_version: str = ""
+    """The label of weights that were updated while serving. dyn sets it, and the next two."""
+    weights_digest: str = ""
+    """The digest of those weights."""
+    adapter_digests: dict[str, str] = {}
+    """The digest of each LoRA adapter that was loaded while serving."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:
@@ -110,6 +118,8 @@ class RankLoad(Struct, frozen=True):
     """The total of the pages in cache events that `HashTranslator` could not map to a prefix."""
     tiers: dict[CacheTier, TierStats] = {}
     """The counters of dyn's own host and disk tiers."""
+    prefill_tokens_per_s: float = 0
+    """The rank's prefill rate, or 0 if it is not known yet. The worker measures it."""
 
 
 class Engine(Protocol):
@@ -122,7 +132,9 @@ class Engine(Protocol):
     prometheus_client registry returns, and is called on a separate thread. `async def
     pool(request)` returns an embedding or a classifier's scores, as a sequence of floats. `async
     def expand_media(item, placeholder)` returns the `MediaExpansion` of one `MediaItem`, given the
-    token ids of its placeholder.
+    token ids of its placeholder. The coroutines `load_adapter(name, path)` with
+    `unload_adapter(name)`, `update_weights(path)`, and `sleep()` with `wake()` change a running
+    engine. It has no request during the last three.
     """
 
     @property

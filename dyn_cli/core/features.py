@@ -20,6 +20,7 @@ ENGINE_FIELDS = (*_SAMPLING_FIELDS, *_REQUEST_FIELDS)
 ABILITIES = (
     *("cache_events", "dp_ranks", "lora", "speculation_metrics"),
     *("image", "audio", "video", "embed", "classify", "transcribe"),
+    *("runtime_lora", "weight_updates", "sleep"),
 )
 FEATURES = (*ENGINE_FIELDS, *ABILITIES)
 

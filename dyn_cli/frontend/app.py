@@ -13,6 +13,7 @@ from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.job import FrontendJob
 from dyn_cli.frontend.monitoring.routes import MonitoringRoutes
 from dyn_cli.frontend.monitoring.status import StatusCollector
+from dyn_cli.frontend.protocols.admin.routes import AdminRoutes
 from dyn_cli.frontend.protocols.anthropic.response import render_anthropic_error
 from dyn_cli.frontend.protocols.anthropic.routes import AnthropicRoutes
 from dyn_cli.frontend.protocols.common.handler import ApiHandler
@@ -31,6 +32,7 @@ _CORS_EXPOSED_HEADERS = (
     "x-dyn-worker",
     "x-dyn-dp-rank",
     "x-dyn-expected-cached-tokens",
+    "x-dyn-weight-version",
 )
 
 
@@ -41,7 +43,9 @@ def build_app(
     status: StatusCollector,
     middleware: RequestMiddleware,
 ) -> ASGIApp:
-    routes = _build_routes(ApiHandler(service, job.api), response_store, status, middleware)
+    api = ApiHandler(service, job.api)
+    admin = AdminRoutes(job.api.admin_key, job.admin_socket, api.validator)
+    routes = _build_routes(api, admin, response_store, status, middleware)
     fallback = middleware.build_fallback(partial(_reject_unknown_route, routes))
 
     # Starlette's own router would send its 404 and 405 responses without checking the API key.
@@ -68,6 +72,7 @@ def build_app(
 
 def _build_routes(
     api: ApiHandler,
+    admin: AdminRoutes,
     response_store: ResponseStoreClient,
     status: StatusCollector,
     middleware: RequestMiddleware,
@@ -105,6 +110,10 @@ def _build_routes(
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),
         route("POST", "/detokenize", openai.detokenize),
+        # These three check a key of their own.
+        route("POST", "/v1/load_lora_adapter", admin.load_adapter, public=True),
+        route("POST", "/v1/unload_lora_adapter", admin.unload_adapter, public=True),
+        route("POST", "/update_weights_from_disk", admin.update_weights, public=True),
         route("GET", "/health", monitoring.check_health, public=True),
         lmi_route("GET POST", "/ping", monitoring.check_health, public=True),
         route("GET", "/live", monitoring.check_liveness, public=True),

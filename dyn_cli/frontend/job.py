@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dyn_cli.config.http import ApiSettings, HttpSettings
-from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
 from dyn_cli.ipc.transport import LinkSettings
 
 LISTEN_BACKLOG = 4096
@@ -29,6 +29,11 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     """How to connect to workers on other hosts, or None if all workers are local."""
     router: str
     """The name of the routing policy."""
+    autoscaling: AutoscalingSettings
+    admin_socket: str
+    """The path of the launcher's admin socket, to which the admin routes pass their requests."""
+    trace_salt: str
+    """The secret with which all of a server's frontends hash the blocks of a recorded trace."""
     token_cache_size: int
     fault_tolerance: FaultToleranceSettings
     limits: RequestLimits

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing, suppress
+from pathlib import Path
 
 from dyn_cli.core.errors import DynError, ErrorInfo
 from dyn_cli.core.tasks import task_group, wait_all, wait_first
@@ -14,6 +15,8 @@ from dyn_cli.frontend.models.manager import ModelManager
 from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
 from dyn_cli.frontend.monitoring.status import StatusCollector
+from dyn_cli.frontend.monitoring.trace_recorder import TraceRecorder
+from dyn_cli.frontend.serving.generation import Generation
 from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.ipc.control import (
     ControlCommand,
@@ -21,11 +24,14 @@ from dyn_cli.ipc.control import (
     DropModel,
     FrontendAdded,
     ModelLoaded,
+    ModelOnDemand,
     ModelSpec,
+    PauseModel,
     SetDefaultModel,
     StartAccepting,
     WorkerLinked,
     WorkerUpdate,
+    WorkerWanted,
 )
 from dyn_cli.ipc.parent import ParentConnection
 from dyn_cli.ipc.response_store import ResponseStoreClient
@@ -42,13 +48,17 @@ class Frontend:
         self._job = job
         self._parent = parent
         self._registry = ModelRegistry()
-        metrics = RequestMetrics()
+        trace = job.api.record_trace
+        self._recorder = TraceRecorder(Path(trace), job.trace_salt) if trace else None
+        metrics = RequestMetrics(self._record_if_default_model if trace else None)
         self._service = GenerationService(
             self._registry,
             job.limits,
             job.fault_tolerance,
             job.api.max_tokenize_tokens,
+            job.autoscaling,
             observer=metrics,
+            request_worker=lambda: parent.report(WorkerWanted()),
         )
         self._siblings = list(job.siblings)
         self._status = StatusCollector(
@@ -73,6 +83,8 @@ class Frontend:
                 self._parent.receive_commands(self._on_command),
                 self._apply_commands(),
                 watch_load(self._merge_outputs_if_busy),
+                self._service.sample_demand_forever(),
+                *([self._recorder.write_forever(self._service)] if self._recorder else ()),
             )
 
     def drain_for_restart(self) -> None:
@@ -80,6 +92,10 @@ class Frontend:
         if not self._registry.is_draining:
             self._server.stop_accepting()
         self._must_exit.set()
+
+    def _record_if_default_model(self, generation: Generation) -> None:
+        if self._recorder and [generation.model] == self._registry.models[:1]:
+            self._recorder.record(generation)
 
     def _merge_outputs_if_busy(self, is_busy: bool) -> None:
         for worker in self._registry.workers:
@@ -133,6 +149,10 @@ class Frontend:
                         manager.set_default_model(name)
                     case WorkerUpdate() as update:
                         await manager.update_worker(update)
+                    case ModelOnDemand() as command:
+                        manager.set_on_demand(command)
+                    case PauseModel() as command:
+                        manager.set_paused(command)
                     case FrontendAdded(address) if address not in self._siblings:
                         self._siblings.append(address)
                         self._server.shed_connections(1 / (1 + len(self._siblings)))

@@ -28,6 +28,31 @@ class ScaleRequest(Struct, frozen=True, tag="Scale"):
 
     workers: int
     pool: str | None = None
+    max_workers: int | None = None
+    """The upper end of an autoscaling range, of which `workers` is then the lower."""
+
+
+class UnloadRequest(Struct, frozen=True, tag=True):
+    """A request to stop the workers of a pool that is loaded on demand, until its next request."""
+
+    pool: str | None = None
+
+
+class AdapterRequest(Struct, frozen=True, tag=True):
+    """A request to load a LoRA adapter from a directory, or without one, to unload it."""
+
+    name: str
+    path: str | None
+    model: str | None = None
+
+
+class WeightsRequest(Struct, frozen=True, tag=True):
+    """A request to replace a model's weights with the checkpoint in a directory."""
+
+    path: str
+    version: str | None = None
+    is_rolling: bool = True
+    model: str | None = None
 
 
 class ReloadRequest(Struct, frozen=True, tag="Reload"):
@@ -82,5 +107,6 @@ class AdminResult(Struct, frozen=True, tag="Outcome"):
     failure: ErrorInfo | None = None
 
 
-AdminRequest = DescribeRequest | ScaleRequest | ReloadRequest | StopRequest
+ChangeRequest = ScaleRequest | UnloadRequest | ReloadRequest | AdapterRequest | WeightsRequest
+AdminRequest = DescribeRequest | ChangeRequest | StopRequest
 AdminReply = LogLine | AdminResult

@@ -16,6 +16,7 @@ from dyn_cli.core.errors import ErrorInfo
 from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import ProcessorChoice
+from dyn_cli.core.revision import ModelRevision
 from dyn_cli.ipc.helper import HelperJob, HelperReply
 
 LogLevel = Literal["info", "warning", "error"]
@@ -88,6 +89,55 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """The engine's limits at its last start, so that requests can be validated while it is down."""
     was_killed: bool = False
     """Whether the worker's last process to exit got SIGKILL, which mostly comes from outside."""
+    startup_s: float = 0
+    """How long the worker's last process took to start."""
+
+
+class ModelOnDemand(Struct, frozen=True, tag=True):
+    """A command that tells a frontend whether a model may have no worker and still be served."""
+
+    name: str
+    engine: EngineInfo | None
+    """What to validate requests with while there is no worker, or None for an ordinary model."""
+    failure: str | None = None
+    """Why the last attempt to load the model failed. Requests fail until the next may begin."""
+
+
+class WorkerWanted(Struct, frozen=True, tag=True):
+    """A frontend's report that a request has begun to wait for a model that has no worker."""
+
+
+class PauseModel(Struct, frozen=True, tag=True):
+    """A command that makes a model's new requests wait before they are tokenized, or go on."""
+
+    name: str
+    is_paused: bool
+
+
+class ApplyRevision(Struct, frozen=True, tag=True):
+    """A command that gives a worker other weights or adapters. It replies `RevisionApplied`."""
+
+    revision: ModelRevision
+
+
+class RevisionApplied(Struct, frozen=True, tag=True):
+    """A worker's reply to `ApplyRevision`. After a failure, it serves what it served before."""
+
+    failure: ErrorInfo | None = None
+
+
+class Sleep(Struct, frozen=True, tag=True):
+    """A command that makes a worker drain and free its GPUs. It replies `Asleep`."""
+
+
+class Asleep(Struct, frozen=True, tag=True):
+    """A worker's reply to `Sleep`."""
+
+
+class Wake(Struct, frozen=True, tag=True):
+    """A command that makes a sleeping worker serve again. It replies `WorkerListening`."""
+
+    revision: ModelRevision
 
 
 class StartAccepting(Struct, frozen=True, tag="Accept"):
@@ -159,6 +209,7 @@ class WorkerListening(Struct, frozen=True, tag="Listening"):
 
     address: str
     engine: EngineInfo
+    """The info as it is at launch, before any `ModelRevision`."""
 
 
 class WorkerLinked(Struct, frozen=True, tag="Linked"):
@@ -199,10 +250,10 @@ class ProcessFailed(Struct, frozen=True, tag="Failed"):
 
 ControlCommand = (
     ModelSpec | DropModel | SetDefaultModel | WorkerUpdate | StartAccepting | FrontendAdded | Ping
-    | Drain
+    | Drain | ModelOnDemand | PauseModel | ApplyRevision | Sleep | Wake
 )  # fmt: skip
 ChildReport = (
     ProcessStarted | StartupPhase | HelperReady | ModelLoaded | WorkerListening | WorkerLinked
     | Pong | ProbeResult | EngineFlagsHelp | DownloadResult | ParityResults | HelperReply
-    | LogMessage | ProcessFailed
+    | LogMessage | ProcessFailed | WorkerWanted | RevisionApplied | Asleep
 )  # fmt: skip

@@ -11,11 +11,15 @@ from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.core.request import Speculation
+from dyn_cli.core.scaling import ModelDemand
 
 WorkerState = Literal["starting", "ready", "draining", "unreachable", "dead", "parked"]
 
-ModelState = Literal["starting", "ready", "degraded", "restarting", "unavailable"]
-"""A `degraded` model serves, but has a parked worker. Requests wait for a `restarting` one."""
+ModelState = Literal["starting", "ready", "degraded", "restarting", "unavailable", "asleep"]
+"""A `degraded` model serves, but has a parked worker. Requests wait for a `restarting` one.
+
+An `asleep` model has no worker, and its next request starts one.
+"""
 
 _PER_FRONTEND_COUNTERS = (
     *("active_requests", "requests", "prompt_tokens", "output_tokens", "first_token_seconds"),
@@ -77,6 +81,9 @@ class ModelStatus(Struct, kw_only=True):
     state: ModelState = "ready"
     held: int = 0
     """The number of sequences that the frontends hold, because every rank is full."""
+    demand: ModelDemand = ModelDemand()
+    wanted_workers: float = 0
+    """The number of workers that the autoscaling rule gives for `demand`, before rounding."""
 
 
 def compute_model_state(workers: Collection[tuple[WorkerState, bool]]) -> ModelState:
@@ -121,6 +128,7 @@ class ServerStatus(Struct, kw_only=True):
                 model.moves = moves
                 model.waiting += same.waiting
                 model.held += same.held
+                model.demand += same.demand
                 model.helper_pids = model.helper_pids + same.helper_pids
         theirs = other.ranks()
         for key, rank in self.ranks().items():

@@ -1,5 +1,6 @@
 """Starting, supervising and stopping a server's frontend processes."""
 
+import secrets
 import socket
 from typing import NoReturn
 
@@ -33,6 +34,7 @@ class FrontendGroup:
         self.addresses = list(map(self._get_address, names))
         """The paths of the sockets at which the frontends report their status."""
         self._listener = listener
+        self._trace_salt = secrets.token_hex(16)
         self._replicas = [FrontendReplica(name, context, self) for name in names]
 
     async def start(self) -> None:
@@ -90,6 +92,9 @@ class FrontendGroup:
             links=settings.links,
             api=settings.api,
             router=settings.router,
+            autoscaling=settings.autoscaling,
+            admin_socket=str(self._context.run_dir.admin_socket),
+            trace_salt=self._trace_salt,
             token_cache_size=settings.token_cache_size,
             fault_tolerance=settings.fault_tolerance,
             limits=settings.limits,

@@ -15,6 +15,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -296,6 +297,14 @@ def _check_options(settings: ServerSettings, exec_command: str | None) -> None:
     """Reject options that make no sense for this way of launching."""
     if settings.json and not (settings.dry_run or settings.detach):
         raise ConfigError("--json works only with --dry-run or --dyn-detach.")
+    trace = settings.api.record_trace
+    if trace and not settings.dry_run:
+        try:
+            Path(trace).open("ab").close()
+        except OSError as error:
+            raise ConfigError(
+                f"--dyn-record-trace: cannot write {trace}: {error.strerror}."
+            ) from error
     if exec_command and settings.http.uds:
         raise ConfigError(
             f"{settings.resolved['uds'].origin}: dyn run cannot use --uds, because its command "

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 
 from dyn_cli.core.errors import DynError, LaunchError
@@ -9,7 +10,7 @@ from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.control import StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
-from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.executors.base import Executor, WorkerSlot
 from dyn_cli.launcher.planning.pools import DesiredReplicas, PreparedPool
 from dyn_cli.launcher.supervisor import supervise
 from dyn_cli.launcher.worker_replica import WorkerReplica
@@ -21,7 +22,8 @@ class Reconciler:
 
     The reconciler does not know where the desired counts come from. A change is a call of
     `reconcile`, then of `roll_back` if that raised, and finally of `deregister_stopped`. The caller
-    must run one change at a time.
+    must run one change at a time. Between changes, the autoscaler calls `add_soon` and
+    `remove_soon`, which return at once. A change begins with `settle`, which ends their work.
     """
 
     def __init__(
@@ -40,6 +42,10 @@ class Reconciler:
         """A task for each worker that has started successfully."""
         self._stopped: list[WorkerReplica] = []
         """The workers that the current change has stopped, and that are not yet deregistered."""
+        self._starting: dict[WorkerReplica, asyncio.Task[None]] = {}
+        self.leaving: dict[WorkerReplica, asyncio.Task[None]] = {}
+        """The workers that `remove_soon` is stopping. They still have their slots."""
+        self._sleeping: dict[PreparedPool, WorkerReplica] = {}
         self._changed = asyncio.Event()
         self._last_failure = ""
 
@@ -50,6 +56,12 @@ class Reconciler:
         executor has room for both. This raises if a worker cannot start.
         """
         missing, surplus = self._find_missing_and_surplus(desired)
+        for pool in self._sleeping.keys() - desired.keys():
+            await self._stop_sleeper(pool)
+        oversized = self._executor.list_oversized(desired)
+        for worker in [w for w in self.workers if w.slot in oversized and w not in surplus]:
+            self._context.console.info(f"Replacing {worker.name}, to divide the host tier anew.")
+            await self._replace_one(worker.pool, desired, [worker])
         for worker in [old for old in surplus if old.is_parked and old.pool.gpus.groups]:
             surplus.remove(worker)
             await self._stop(worker)  # first, so that its replacement gets the same named GPUs
@@ -63,14 +75,69 @@ class Reconciler:
             self._context.console.info(f"Replacing {worker.name}, to use the cores that are free.")
             await self._replace_one(worker.pool, desired, [worker])
 
+    async def stop_model(self, name: str) -> None:
+        await wait_all(*(self._stop(w) for w in list(self.workers) if w.pool.card.name == name))
+
+    async def replace_worker(self, worker: WorkerReplica, desired: DesiredReplicas) -> None:
+        await self._replace_one(worker.pool, desired, [worker])
+
+    def count_workers(self, pools: Iterable[PreparedPool]) -> dict[PreparedPool, int]:
+        """Return each pool's number of workers, with those that start and without those leaving."""
+        counts = Counter(worker.pool for worker in self.workers if worker not in self.leaving)
+        return {pool: counts[pool] for pool in pools}
+
+    def add_soon(
+        self, pool: PreparedPool, desired: DesiredReplicas, on_done: Callable[[str | None], None]
+    ) -> None:
+        """Begin to start a worker. `on_done` gets the cause if it fails, and None if it serves."""
+        worker = self._create_worker(pool, desired, None)
+
+        async def start() -> None:
+            try:
+                await self._start_and_supervise(worker)
+            except (DynError, OSError) as error:
+                del self._starting[worker]
+                self._context.console.error(str(error))
+                on_done(error.cause if isinstance(error, ChildExited) else str(error))
+                self.remove_soon(worker, lambda: None)
+            else:
+                del self._starting[worker]
+                on_done(None)
+
+        self._starting[worker] = self._context.tasks.start(start())
+
+    def remove_soon(
+        self, worker: WorkerReplica, on_done: Callable[[], None], *, may_sleep: bool = False
+    ) -> None:
+        """Begin to drain a worker, or cancel its start. With `may_sleep`, it may stay alive."""
+
+        async def remove() -> None:
+            await self._stop(worker, may_sleep=may_sleep)
+            await self.deregister_stopped()
+            del self.leaving[worker]
+            on_done()
+
+        if worker not in self.leaving:  # Its start may fail just as it is cancelled.
+            self.leaving[worker] = self._context.tasks.start(remove())
+
+    async def settle(self, changing: Collection[PreparedPool]) -> None:
+        """Cancel the starts of the pools that a command changes, and wait for leaving workers."""
+        for worker in [worker for worker in self._starting if worker.pool in changing]:
+            self.remove_soon(worker, lambda: None)
+        while self.leaving:
+            await asyncio.wait(self.leaving.values())
+
+    def is_asleep(self, pool: PreparedPool) -> bool:
+        return pool in self._sleeping
+
     async def roll_back(self, previous: DesiredReplicas) -> None:
         """Undo a failed `reconcile`. If that fails too, keep the workers that are still serving."""
-        await self._stop_unstarted()
+        await self.stop_unstarted()
         try:
             await self.reconcile(previous)
         except DynError as error:
             self._context.console.error(f"Rolling back to the previous settings failed: {error}")
-            await self._stop_unstarted()
+            await self.stop_unstarted()
 
     async def deregister_stopped(self) -> None:
         """Tell the frontends that the stopped workers will not come back.
@@ -81,18 +148,19 @@ class Reconciler:
             await self._stopped.pop().deregister()
         self._changed.set()
 
-    async def raise_when_all_parked(self) -> None:
+    async def raise_when_all_parked(self, can_recover: Callable[[], bool]) -> None:
         """Raise `LaunchError` once every worker is parked, unless a change is replacing some."""
-        while self._stopped or not all(worker.is_parked for worker in self.workers):
+        while self._stopped or can_recover() or not all(w.is_parked for w in self.workers):
             self._changed.clear()
             await self._changed.wait()
         raise LaunchError(f"No worker is left: {self._last_failure}")
 
     async def stop_supervising(self) -> None:
         """Stop restarting workers, so that they can be shut down."""
-        for task in self._supervisors.values():
+        tasks = [*self._supervisors.values(), *self._starting.values()]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._supervisors.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _find_missing_and_surplus(
         self, desired: DesiredReplicas
@@ -127,11 +195,26 @@ class Reconciler:
     async def _start(
         self, pool: PreparedPool, desired: DesiredReplicas, predecessor: WorkerReplica | None = None
     ) -> None:
+        await self._start_and_supervise(self._create_worker(pool, desired, predecessor))
+
+    def _create_worker(
+        self, pool: PreparedPool, desired: DesiredReplicas, predecessor: WorkerReplica | None
+    ) -> WorkerReplica:
+        """Reserve a slot, for the pool's sleeping worker if that has the same GPUs."""
         slot = self._executor.reserve(pool, desired, predecessor.slot if predecessor else None)
-        worker = WorkerReplica(
-            next(self._names), slot, self._context, self._executor, self._directory
-        )
+        worker = self._sleeping.get(pool)
+        if worker and worker.child.status is None and _is_same_place(worker.slot, slot):
+            worker.slot = slot
+            del self._sleeping[pool]
+        else:
+            worker = WorkerReplica(
+                next(self._names), slot, self._context, self._executor, self._directory
+            )
         self.workers.append(worker)
+        return worker
+
+    async def _start_and_supervise(self, worker: WorkerReplica) -> None:
+        await self._stop_sleeper(worker.pool)  # It has a copy of the weights in host memory.
         try:
             await worker.start()
         except DynError as error:
@@ -148,17 +231,40 @@ class Reconciler:
         context = self._context
         await supervise(worker, context.settings.fault_tolerance, context.console, on_exit)
 
-    async def _stop_unstarted(self) -> None:
-        unstarted = [worker for worker in self.workers if worker not in self._supervisors]
+    async def stop_unstarted(self) -> None:
+        busy = {*self._supervisors, *self._starting, *self.leaving}
+        unstarted = [worker for worker in self.workers if worker not in busy]
         await wait_all(*map(self._stop, unstarted))
 
-    async def _stop(self, worker: WorkerReplica) -> None:
+    async def _stop_sleeper(self, pool: PreparedPool) -> None:
+        worker = self._sleeping.pop(pool, None)
+        if worker:
+            await worker.stop()
+            await worker.deregister()
+
+    async def _stop(self, worker: WorkerReplica, *, may_sleep: bool = False) -> None:
+        starting = self._starting.pop(worker, None)
+        if starting:
+            starting.cancel()
+            await asyncio.wait([starting])
         supervisor = self._supervisors.pop(worker, None)
         if supervisor:
             supervisor.cancel()
             await asyncio.wait([supervisor])
             self._context.console.show_phase(worker.name, StartupPhase("draining"))
-        await worker.stop()
+        pool, engine = worker.pool, worker.pool.state.engine
+        can_sleep = engine and engine.can_sleep and self._executor.is_local and worker.is_serving
+        if may_sleep and can_sleep and not starting and pool not in self._sleeping:
+            await worker.sleep()
+        else:
+            await worker.stop()
+        if worker.is_asleep:
+            self._context.console.show_phase(worker.name, StartupPhase("asleep"), done=True)
+            self._sleeping[pool] = worker
         self.workers.remove(worker)
         self._stopped.append(worker)
         self._executor.release(worker.slot)
+
+
+def _is_same_place(old: WorkerSlot, new: WorkerSlot) -> bool:
+    return (old.placement.gpus, old.host_tier_parts) == (new.placement.gpus, new.host_tier_parts)

@@ -2,12 +2,26 @@
 
 import asyncio
 import signal
+import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.core.revision import ModelRevision
 from dyn_cli.core.tasks import run_in_thread, wait_first
-from dyn_cli.ipc.control import Drain, StartupPhase, WorkerListening, WorkerUpdate
+from dyn_cli.ipc.control import (
+    ApplyRevision,
+    Asleep,
+    Drain,
+    RevisionApplied,
+    Sleep,
+    StartupPhase,
+    Wake,
+    WorkerListening,
+    WorkerUpdate,
+)
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, WorkerSlot
@@ -16,11 +30,14 @@ from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import WorkerJob
 
+_SLEEP_TIMEOUT_S = 120
+
 
 class WorkerReplica:
     """One worker through all of its restarts, with the same name and slot throughout."""
 
     child: ChildProcess
+    _engine_at_launch: EngineInfo
 
     def __init__(
         self,
@@ -38,6 +55,11 @@ class WorkerReplica:
         self._directory = directory
         self._fault_tolerance = context.settings.fault_tolerance
         self._scratch_dir = context.run_dir.path / name
+        self.revision = ModelRevision()
+        """The weights and adapters that the latest process has."""
+        self.serving_since: float | None = None
+        """When the worker first served in its slot, or None while it is starting."""
+        self.is_asleep = False
         self._starts = 0
         self._status = WorkerUpdate(
             id=name, model=self.pool.card.name, pool=self.pool.name, address="", state="starting"
@@ -56,19 +78,51 @@ class WorkerReplica:
         # Requests must not wait for a parked worker, which is likely to fail again.
         self._announce(state="parked" if self.is_parked else "starting", restarts=self._starts)
         self._starts += 1
-        await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
-        async with self._executor.start_worker(self.slot, self._build_job()) as child:
-            self.child = child
+        state, started_at = self.pool.state, time.monotonic()
+        self.revision = state.revision.remove_adapters(state.untried_adapters)
+        wakes, self.is_asleep = self.is_asleep, False
+        if wakes:
+            self._context.console.show_phase(self.name, StartupPhase("waking"))
+            self.child.send(Wake(self.revision))
             listening = await self._wait_until_listening()
-        self._announce(state="listening", address=listening.address, engine=listening.engine)
+        else:
+            await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
+            async with self._executor.start_worker(self.slot, self._build_job()) as self.child:
+                listening = await self._wait_until_listening()
+        await self._catch_up()
+        state.engine, state.startup_s = listening.engine, time.monotonic() - started_at
+        self._status = replace(self._status, address=listening.address, startup_s=state.startup_s)
+        self._engine_at_launch = listening.engine
         await wait_first(
-            self._directory.wait_until_routable(self.name),
-            child.wait(),
-            child.kill_when_frozen(self._fault_tolerance.stall_timeout_s),
+            self._announce_listening(),
+            self.child.kill_when_frozen(self._fault_tolerance.stall_timeout_s),
         )
-        if child.status is not None:
-            raise child.build_error(while_starting=True)
+        if self.child.status is not None:
+            raise self.child.build_error(while_starting=True)
+        self.serving_since = self.serving_since or time.monotonic()
         self._context.console.show_phase(self.name, StartupPhase("ready"), done=True)
+
+    async def apply_revision(self, revision: ModelRevision) -> None:
+        """Change the serving process's weights and adapters. Raise if it fails or dies."""
+        try:
+            await self._send_revision(revision)
+        except ConfigError:  # The worker serves as before.
+            await self._announce_listening()
+            raise
+        await self._announce_listening()  # A change of weights has closed the links.
+
+    async def sleep(self) -> None:
+        """Let the worker's requests finish or migrate, and have it free its GPUs. Else stop it."""
+        self.child.send(Sleep())
+        timeout_s = self._fault_tolerance.drain_timeout_s + _SLEEP_TIMEOUT_S
+        try:
+            await asyncio.wait_for(self.child.expect(Asleep), timeout_s)
+        except (TimeoutError, DynError):
+            self._context.console.warning(f"{self.name} failed to sleep, so it is stopped.")
+            await self._context.processes.kill(self.name)
+        else:
+            self.is_asleep, self.serving_since = True, None
+        self._announce(state="dead")
 
     def announce_exit(self, *, is_parked: bool) -> None:
         """Tell the frontends that the process has exited, and whether it will be restarted."""
@@ -80,7 +134,8 @@ class WorkerReplica:
 
         Requests that no other worker can take keep waiting until `deregister` is called.
         """
-        if self.is_serving:
+        was_asleep, self.is_asleep = self.is_asleep, False
+        if self.is_serving or was_asleep:
             self.child.send(Drain())
             timeout_s = self._fault_tolerance.drain_timeout_s + EXIT_TIMEOUT_S
             with suppress(TimeoutError):
@@ -91,7 +146,41 @@ class WorkerReplica:
     async def deregister(self) -> None:
         """Tell the frontends that this stopped worker will not come back."""
         self._announce(state="removed")
-        await run_in_thread(self._context.run_dir.remove_scratch_dir, self.name)
+        if not self.is_asleep:
+            await run_in_thread(self._context.run_dir.remove_scratch_dir, self.name)
+
+    async def _send_revision(self, revision: ModelRevision) -> None:
+        self.child.send(ApplyRevision(revision))
+        try:
+            failure = (await self.child.expect(RevisionApplied)).failure
+        except DynError:  # `expect` would say that the worker was starting.
+            raise self.child.build_error() from None
+        if failure:
+            raise failure.to_error()
+        self.revision = revision
+
+    async def _catch_up(self) -> None:
+        """Give a process that does not serve yet the pool's latest revision, or kill it."""
+        state = self.pool.state
+        for name in list(state.untried_adapters):
+            adapter = {name: state.revision.adapters[name]}
+            try:
+                await self._send_revision(self.revision.add_adapters(adapter))
+            except ConfigError as error:  # The model itself must still serve.
+                self._context.console.error(f"The LoRA adapter {name} is unloaded: {error}")
+                state.revision = state.revision.add_adapters({name: None})
+            state.untried_adapters.discard(name)
+        try:
+            while self._executor.is_local and self.revision != self.pool.state.revision:
+                await self._send_revision(self.pool.state.revision)
+        except ConfigError:
+            await self._context.processes.kill(self.name)
+            raise
+
+    async def _announce_listening(self) -> None:
+        """Announce the worker, and wait until requests can reach it or it has exited."""
+        self._announce(state="listening", engine=self.revision.describe(self._engine_at_launch))
+        await wait_first(self._directory.wait_until_routable(self.name), self.child.wait())
 
     def _announce(self, **changes: object) -> None:
         self._status = replace(self._status, **changes)
@@ -132,4 +221,5 @@ class WorkerReplica:
             grammar_backend=plan.settings.grammar_backend,
             grammar_timeout_s=plan.settings.grammar_timeout_s,
             offload=offload,
+            revision=self.revision,
         )

@@ -62,6 +62,32 @@ class SupportsMedia(Protocol):
         """Return the tokens that replace an item's placeholder, or raise `InvalidRequest`."""
 
 
+class SupportsAdapterChanges(Protocol):
+    """An engine that loads LoRA adapters while it serves."""
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        """Load an adapter under a name that is new, or raise `ConfigError` and serve on."""
+
+    async def unload_adapter(self, name: str) -> None:
+        """Free an adapter that no request uses any more."""
+
+
+class SupportsWeightUpdates(Protocol):
+    """An engine that can load another checkpoint of its model."""
+
+    async def update_weights(self, path: str) -> None:
+        """Load the weights. No request runs meanwhile, and any error ends the worker."""
+
+
+class SupportsSleep(Protocol):
+    """An engine that can give up its GPUs' memory. See `EngineInfo.can_sleep`."""
+
+    async def sleep(self) -> None:
+        """Free the GPUs, and publish that the device's cache is empty. No request runs."""
+
+    async def wake(self) -> None: ...
+
+
 class SupportsReasoningMarkers(Protocol):
     """A postprocessor that can describe a reasoning format that dyn does not know."""
 
@@ -97,6 +123,9 @@ class EngineHandle:
         self._reporters = find_ability(engine, DeclaresTierReporters)
         self.pooler = find_ability(engine, SupportsPooling)
         self.media_expander = find_ability(engine, SupportsMedia)
+        self.adapter_loader = find_ability(engine, SupportsAdapterChanges)
+        self.weight_loader = find_ability(engine, SupportsWeightUpdates)
+        self.sleeper = find_ability(engine, SupportsSleep)
         self._tiers: TieredEngine | None = None
         if validate:
             engine = ValidatingEngine(engine)

@@ -9,6 +9,7 @@ from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.grammar import GrammarBackend, GrammarRule
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.revision import ModelRevision
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.transport import LinkSettings
 from dyn_cli.processing.parity import ParityCase
@@ -22,6 +23,8 @@ class ProbeJob(Struct, frozen=True, tag=True, kw_only=True):
     visible_gpus: int
     only_help: bool = False
     """Report the help text of the engine's flags instead."""
+    preloads: bool = False
+    """Also import what the engine needs to start, because the process is a spare worker."""
 
 
 class ParityJob(Struct, frozen=True, kw_only=True):
@@ -50,6 +53,7 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     log_outputs: bool = False
     log_deltas: bool = True
     hf_token: str | None = None
+    revision: ModelRevision = ModelRevision()
 
     @property
     def card(self) -> ModelCard:

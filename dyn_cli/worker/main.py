@@ -18,12 +18,13 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import TaskSet, wait_first
 from dyn_cli.grammar.libraries import GrammarLibraries, find_allowed_backends
-from dyn_cli.ipc.control import StartupPhase, WorkerListening
+from dyn_cli.ipc.control import ControlCommand, Drain, StartupPhase, WorkerListening
 from dyn_cli.ipc.parent import ParentConnection
-from dyn_cli.process.tuning import freeze_startup_memory
+from dyn_cli.worker.commands import CommandHandler
 from dyn_cli.worker.handles import EngineHandle, PostprocessorHandle, start_engine
 from dyn_cli.worker.jobs import WorkerJob
 from dyn_cli.worker.processors import load_postprocessor
+from dyn_cli.worker.revisions import RevisionLoader
 from dyn_cli.worker.runner import RequestRunner
 from dyn_cli.worker.server import LinkServer
 from dyn_cli.worker.speculation import SpeculationStats
@@ -103,6 +104,8 @@ def _check_abilities(engine: EngineHandle, info: EngineInfo) -> None:
     """Reject an engine whose info promises a method that it lacks."""
     if info.task in ("embed", "classify") and not engine.pooler:
         raise ConfigError(f"The backend's task is {info.task}, so its engine needs a pool method.")
+    if info.can_sleep and not engine.sleeper:
+        raise ConfigError("The backend can sleep, so its engine needs the methods sleep and wake.")
     if info.media and not engine.media_expander:
         raise ConfigError("The backend takes media, so its engine needs an expand_media method.")
 
@@ -129,20 +132,18 @@ async def _serve(
         log_deltas=job.log_deltas,
     )
     server = LinkServer(job.id, runner, info, job.model)
-    timeouts, drain_requested = job.fault_tolerance, asyncio.Event()
-
-    async def announce_and_drain(address: str) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain_requested.set)
-        freeze_startup_memory()
-        parent.report(WorkerListening(address, info))
-        await drain_requested.wait()
-        await server.drain(timeouts.drain_timeout_s)
-
+    revisions = RevisionLoader(engine, job.card, runner.requests_by_adapter, tasks)
+    timeouts, commands = job.fault_tolerance, asyncio.Queue[ControlCommand]()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, commands.put_nowait, Drain())
     async with tasks, server.listen(job.links or f"{job.scratch_dir}/link") as address:
+        listening = WorkerListening(address, info)
+        handler = CommandHandler(
+            parent, engine, server, revisions, listening, timeouts.drain_timeout_s
+        )
         await wait_first(
             server.run(timeouts.stall_timeout_s, timeouts.progress_timeout_s),
-            parent.receive_commands(lambda _drain_command: drain_requested.set()),
-            announce_and_drain(address),
+            parent.receive_commands(commands.put_nowait),
+            handler.run(job.revision, commands),
         )
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from dyn_cli.core.grammar import EbnfConstraint
 from dyn_cli.core.media import MediaExpansion
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Delta, EngineOutput, FinishReason, Request, Sampling
+from dyn_cli.core.scaling import PrefillMeter
 from dyn_cli.grammar.libraries import GrammarLibraries
 from dyn_cli.ipc.link import GenerateRequest, IsolationState, SequenceOutput
 from dyn_cli.processing.parsers.deltas import OutputStream
@@ -51,6 +52,10 @@ class RequestRunner:
         default_factory=lambda: defaultdict(EngineWatchdog)
     )
     """The watchdog of each data-parallel rank."""
+    prefill_meters: defaultdict[int, PrefillMeter] = field(
+        default_factory=lambda: defaultdict(PrefillMeter)
+    )
+    requests_by_adapter: Counter[str | None] = field(default_factory=Counter)
     isolator: SuspectIsolator = field(default_factory=SuspectIsolator)
     log_outputs: bool = False
     log_deltas: bool = False

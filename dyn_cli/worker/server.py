@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import get_args
 
+from msgspec.structs import replace
+
 from dyn_cli.core.blocks import BlocksStored, CacheEvent
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.routing import TargetLoad
@@ -82,6 +84,17 @@ class LinkServer:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._wait_for_links_to_close(), timeout_s)
 
+    async def close_links(self, timeout_s: float) -> None:
+        """Drain, and then abort what is left, so that the engine has no request."""
+        await self.drain(timeout_s)
+        for task in self._link_tasks.values():
+            task.cancel()
+        await self._wait_for_links_to_close()
+
+    def accept_links(self, info: EngineInfo) -> None:
+        """End a drain, and describe the engine to new links with `info`."""
+        self._info, self._is_draining = info, False
+
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # This is not a coroutine, so no cache event can fall between the snapshot and the moment
         # at which the link starts to receive broadcasts.
@@ -130,6 +143,11 @@ class LinkServer:
     def _send_heartbeat(self, links: Iterable[FrontendLink]) -> None:
         """Send each link the engine's load, and the load that the other frontends have reserved."""
         loads = self._runner.speculation.add_totals(self._runner.engine.load())
+        meters = self._runner.prefill_meters
+        loads = [
+            replace(load, prefill_tokens_per_s=meters[dp_rank].tokens_per_s)
+            for dp_rank, load in enumerate(loads)
+        ]
         for link in links:
             others = [session for other, session in self._sessions.items() if other is not link]
             reserved = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from pathlib import Path
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
@@ -77,10 +78,17 @@ class LinkSession:
         )
 
         may_merge = False  # The first step's outputs never wait.
+        meter = self._runner.prefill_meters[request.dp_rank]
+        is_measured = message.prefill_tokens >= (1 if request.pooling else meter.MIN_TOKENS)
+        if is_measured:
+            meter.begin(time.monotonic())
+        self._runner.requests_by_adapter[request.adapter] += 1
 
         def emit(output: SequenceOutput) -> None:
             nonlocal may_merge
             if reservation.prefill_tokens:
+                if is_measured:
+                    meter.end(time.monotonic(), reservation.prefill_tokens)
                 reservation.finish_prefill()
             delta = output.delta
             assert delta
@@ -103,6 +111,9 @@ class LinkSession:
             summary = f"The worker failed with {type(error).__name__}. See the server's log."
             self._outbox.add(SequenceOutput.from_error(stream_id, EngineError(summary)))
         finally:
+            if is_measured and reservation.prefill_tokens:
+                meter.end(time.monotonic(), 0)
+            self._runner.requests_by_adapter[request.adapter] -= 1
             reservation.release()
             self._tasks_by_stream.pop(stream_id, None)
 

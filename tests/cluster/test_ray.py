@@ -137,6 +137,15 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(serve):
         assert "8 of 8 GPUs are free, and the largest node has 4" in server.log
 
 
+def test_workers_come_on_demand_and_one_that_ray_cannot_place_blocks_nothing(serve):
+    scaling = ("--dyn-workers", "0..4", "--dyn-idle-timeout", 1, "--dyn-scale-down-delay", 1)
+    with serve("-tp", 4, "--max-num-seqs", 1, *scaling) as server:
+        assert server.ready().workers() == []
+        with under_load(server):
+            wait_until(lambda: server.states().count("ready") == 2 < len(server.states()), 300)
+        wait_until(lambda: not server.workers(), 120)
+
+
 def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, nodes, tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY_POSTPROCESSOR)
     logging = ("--dyn-log-format", "json", "--dyn-postprocessor", f"{tmp_path}/noisy.py:create")

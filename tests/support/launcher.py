@@ -41,5 +41,5 @@ async def run_preflight(*args, env=None):
         executor = create_executor(context)
         pools = plan_pools(context.settings, context.machine, context.environ)
         prepared = await Preflight(context, executor).check(pools)
-        executor.check_capacity({pool: pool.plan.settings.workers for pool in prepared})
+        executor.check_capacity({pool: pool.state.limits.low for pool in prepared})
         return prepared

@@ -25,9 +25,9 @@ _TINY_CONFIG = {
 }
 
 
-def make_tiny_model(directory, model_type="llama", **changes):
+def make_tiny_model(directory, model_type="llama", *, seed=0, **changes):
     """Save a model beside the test model's tokenizer, and return it with eager attention."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **_TINY_CONFIG | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     model.save_pretrained(copy_model(directory))

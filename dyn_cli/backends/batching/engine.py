@@ -23,6 +23,11 @@ from dyn_cli.core.tasks import wait_all
 # How soon an idle rank schedules again while sequences wait, as they do for a disk or a mask.
 _RESCHEDULE_DELAY_S = 0.001
 
+_RUNNER_METHODS = (
+    *("expand_media", "load_adapter", "unload_adapter", "update_weights", "sleep", "wake"),
+)
+"""The optional methods of an `Engine`, which this one has if its runner does."""
+
 ChunkResult = SampledToken | EngineError | None
 """A chunk's new tokens, an error that fails only its sequence, or None if it samples nothing."""
 
@@ -76,8 +81,8 @@ class BatchingEngine:
         """Pass one connector for each rank to enable KV offload, or none to disable it."""
         self.info = info
         self._runner = runner
-        self.expand_media = getattr(runner, "expand_media", None)
-        """The engine's optional method, which only a runner that takes media has."""
+        for name in _RUNNER_METHODS:
+            setattr(self, name, getattr(runner, name, None))
         if connectors:
             self._ranks = [
                 _RankState(BatchScheduler(config, connector.count_loadable_tokens), connector)

@@ -41,6 +41,10 @@ BACKEND = Backend(
                 "SGLang pools by the first or the last token, so dyn rejects models with mean "
                 "pooling."
             ),
+            "runtime_lora": (
+                "Start dyn with `--enable-lora`, `--max-lora-rank` and `--lora-target-modules`."
+            ),
+            "sleep": "Start dyn with `--enable-memory-saver --enable-weights-cpu-backup`.",
             "lora": "Start dyn with `--lora-paths NAME=PATH`.",
             "speculation_metrics": (
                 "Only requests that SGLang finishes itself are counted, not those that dyn aborts."

@@ -11,13 +11,21 @@ from typing import Any
 import sglang
 from msgspec.structs import replace
 from sglang.srt.disaggregation.kv_events import ZmqEventPublisher
+from sglang.srt.managers import io_struct
 
 from dyn_cli.backends.common.zmq_events import KvEventSubscriber
 from dyn_cli.backends.sglang import BACKEND, pooling
 from dyn_cli.backends.sglang.media import MediaConverter
 from dyn_cli.backends.sglang.sampling import build_generate_kwargs, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
-from dyn_cli.core.errors import EngineDied, InvalidRequest, LaunchError, RequestError
+from dyn_cli.core.errors import (
+    ConfigError,
+    EngineDied,
+    InvalidRequest,
+    LaunchError,
+    RequestError,
+    ServiceUnavailable,
+)
 from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
@@ -44,6 +52,7 @@ class SglangEngine:
     ) -> None:
         self._engine = engine
         self._card = card
+        self._adapters = set(adapters)
         self._media = MediaConverter(engine)
         self._manager = engine.tokenizer_manager
         self._endpoints = events_endpoint, replay_endpoint
@@ -82,6 +91,7 @@ class SglangEngine:
             max_running=settings["max_running_requests"],
             refusals=unsupported,
             task=task,
+            can_sleep=settings["enable_memory_saver"] and settings["enable_weights_cpu_backup"],
             media=self._media.read_limits(),
             hashes_media=self._media.has_labels,
             reports_speculation=bool(settings["speculative_algorithm"]),
@@ -118,6 +128,8 @@ class SglangEngine:
             raise LaunchError(f"SGLang's warm-up request failed: {error}") from error
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
+        if request.adapter and request.adapter not in self._adapters:  # SGLang would load it again.
+            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
         kwargs = build_generate_kwargs(request, self._priority_sign)
         if request.media:
             kwargs |= await self._media.build_kwargs(request.media)
@@ -140,6 +152,33 @@ class SglangEngine:
 
     async def pool(self, request: Request) -> Sequence[float]:
         return await pooling.pool(self._manager, self._card, request)
+
+    async def load_adapter(self, name: str, path: str) -> None:
+        result = await self._engine.async_load_lora_adapter(name, path)
+        if not result.success:
+            raise ConfigError(
+                f"SGLang cannot load the LoRA adapter: {result.error_message.rstrip('.')}. "
+                + BACKEND.features.notes["runtime_lora"]
+            )
+        self._adapters.add(name)
+
+    async def unload_adapter(self, name: str) -> None:
+        self._adapters.remove(name)
+        await self._engine.async_unload_lora_adapter(name)
+
+    async def update_weights(self, path: str) -> None:
+        request = io_struct.UpdateWeightFromDiskReqInput(model_path=path)
+        succeeded, message, *_ = await self._manager.update_weights_from_disk(request, None)
+        if not succeeded:
+            raise LaunchError(message)
+
+    async def sleep(self) -> None:
+        request = io_struct.ReleaseMemoryOccupationReqInput()
+        await self._manager.release_memory_occupation(request, None)
+
+    async def wake(self) -> None:
+        request = io_struct.ResumeMemoryOccupationReqInput()
+        await self._manager.resume_memory_occupation(request, None)
 
     async def run(self, publish: PublishEvents) -> None:
         ranks = range(self.info.dp_size)

@@ -13,6 +13,7 @@ _SUPPORTED_FEATURES = {
     *("cache_events", "dp_ranks", "speculation_metrics", "structured_outputs"),
     *("allowed_token_ids", "bad_words"),
     *("image", "audio", "video", "embed", "classify", "transcribe"),
+    *("runtime_lora", "weight_updates", "sleep"),
 }
 
 BACKEND = Backend(
@@ -30,6 +31,7 @@ BACKEND = Backend(
                 ("image", "audio", "video"),
                 "Every item takes `--media-tokens` tokens, and only audio is decoded.",
             ),
+            "sleep": "Start dyn with `--wake-s`.",
             "structured_outputs": "Structured output needs llguidance or xgrammar to be installed.",
             "speculation_metrics": (
                 "A request simulates speculative decoding by setting `dyn.sim.tokens_per_step` "

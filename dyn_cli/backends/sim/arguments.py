@@ -59,6 +59,12 @@ def build_parser() -> EngineArgumentParser:
         help="Simulated time that a worker takes to load the model, in seconds",
     )
     parser.add_argument(
+        "--wake-s",
+        type=parse_non_negative,
+        help="Simulated time that a worker takes to wake, in seconds; with this flag, a model that "
+        "is unloaded sleeps instead of exiting",
+    )
+    parser.add_argument(
         "--data-parallel-size",
         "-dp",
         type=parse_count,

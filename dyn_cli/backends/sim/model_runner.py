@@ -22,7 +22,13 @@ from dyn_cli.backends.sim.grammar_walker import GrammarWalker, check_scripted_re
 from dyn_cli.backends.sim.kv_cache import SimKvCache
 from dyn_cli.backends.sim.reply_script import ReplyScript, TokensPerStep
 from dyn_cli.backends.sim.timing import SimTiming
-from dyn_cli.core.errors import ConfigError, EngineError, InvalidRequest, MigrationFailed
+from dyn_cli.core.errors import (
+    ConfigError,
+    EngineError,
+    InvalidRequest,
+    MigrationFailed,
+    ServiceUnavailable,
+)
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
@@ -85,6 +91,7 @@ class SimModelRunner:
         reply_script: ReplyScript | None,
         kv_caches: Sequence[SimKvCache],
         media_tokens: int = 64,
+        wake_s: float = 0,
     ) -> None:
         """`kv_caches` has one entry for each rank with KV offload, and is empty without it."""
         self._card = card
@@ -97,6 +104,10 @@ class SimModelRunner:
         self._reply_script = reply_script
         self._kv_caches = kv_caches
         self._media_tokens = media_tokens
+        self._wake_s = wake_s
+        self._weights = ""
+        """Stands for the weights and, with an adapter's name, changes every generated reply."""
+        self._unloaded_adapters: set[str] = set()
         self._replies: dict[ScheduledSequence, _ReplyState] = {}
 
     async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
@@ -105,7 +116,24 @@ class SimModelRunner:
         token_ids = placeholder[:start] + tokens + placeholder[start + 1 :]
         return MediaExpansion(token_ids, start, len(tokens))
 
+    async def load_adapter(self, name: str, path: str) -> None:
+        self._unloaded_adapters.discard(name)
+
+    async def unload_adapter(self, name: str) -> None:
+        self._unloaded_adapters.add(name)
+
+    async def update_weights(self, path: str) -> None:
+        self._weights = "" if path == self._card.model_dir else path
+
+    async def sleep(self) -> None:
+        """Do nothing, since sim holds no GPU memory. Its cache stays valid."""
+
+    async def wake(self) -> None:
+        await asyncio.sleep(self._wake_s)
+
     async def add_sequence(self, seq: ScheduledSequence) -> None:
+        if seq.request.adapter in self._unloaded_adapters:
+            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
         if seq.request.media and not self._card.whisper:
             expansions = [
                 await self.expand_media(item, list(self._card.media[item.kind].token_ids))
@@ -167,7 +195,8 @@ class SimModelRunner:
             length = max(self._reply_tokens, request.sampling.min_tokens)
         # A sequence that migrated from another engine may already be longer than that.
         length = max(length, len(request.generated))
-        digests = "".join(item.digest for item in request.media)
+        media = (item.digest for item in request.media)
+        digests = "".join([self._weights, request.adapter or "", *media])
         checksum = _compute_checksum(request.token_ids, zlib.crc32(digests.encode()))
         word_ids = self._list_words(request)
         return _ReplyState(

@@ -65,13 +65,14 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
         task=task,
         media=resolve_media_limits(args, card.media),
         hashes_media=True,
+        can_sleep=args.wake_s is not None,
     )
     launch.announce("loading")
     time.sleep(args.startup_s)
 
     if task in ("embed", "classify"):
         pooler = SimPooler(task, card.pooling, args.step_ms / 1000)
-        info = replace(info, dp_size=1, media={}, max_running=None)
+        info = replace(info, dp_size=1, media={}, max_running=None, can_sleep=False)
         return PoolingEngine(info, pooler.pool_batch, config.max_num_batched_tokens)
     kv_caches, connectors = [], []
     if launch.offload:
@@ -94,6 +95,7 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
         reply_tokens=args.reply_tokens,
         reply_script=args.reply_script,
         media_tokens=args.media_tokens,
+        wake_s=args.wake_s or 0,
         kv_caches=kv_caches,
     )
     return BatchingEngine(info, config, runner, connectors)

@@ -16,9 +16,19 @@ BACKEND = Backend(
     name="transformers",
     api_version=API_VERSION,
     features=Features(
-        honoured={*ENGINE_FIELDS, "cache_events", "image", "embed", "classify", "transcribe"},
+        honoured={
+            *ENGINE_FIELDS,
+            "cache_events",
+            "image",
+            "embed",
+            "classify",
+            "transcribe",
+            "runtime_lora",
+            "weight_updates",
+        },
         notes={
             "image": "Images work with SmolVLM, Idefics 3 and LLaVA models.",
+            "weight_updates": "An update needs memory for a second copy of the weights.",
             "embed": "A model with sentence-transformers' `Dense` module is rejected.",
         },
     ),

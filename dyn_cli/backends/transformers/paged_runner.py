@@ -1,7 +1,7 @@
 """Runs a decoder-only model with paged attention, in one forward pass for each step."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,8 +13,10 @@ from dyn_cli.backends.transformers.attention import UnsupportedAttention
 from dyn_cli.backends.transformers.batch import InputBatch
 from dyn_cli.backends.transformers.kv_cache import PagedKvCache
 from dyn_cli.backends.transformers.loading import build_unsupported_error
+from dyn_cli.backends.transformers.lora import LoraAdapters
 from dyn_cli.backends.transformers.model_runner import TorchModelRunner
 from dyn_cli.backends.transformers.vision import ImageEncoder, PendingImage
+from dyn_cli.core.errors import ServiceUnavailable
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
@@ -33,6 +35,7 @@ class PagedModelRunner(TorchModelRunner):
         torch_thread: ThreadPoolExecutor,
         grammars: GrammarLibraries,
         image_encoder: ImageEncoder | None,
+        load_checkpoint: Callable[[str], Any],
     ) -> None:
         super().__init__(torch_thread, grammars)
         self._model = model
@@ -40,13 +43,37 @@ class PagedModelRunner(TorchModelRunner):
         self._kv_cache = kv_cache
         self._block_size = block_size
         self._image_encoder = image_encoder
+        self._load_checkpoint = load_checkpoint
+        self._adapters = LoraAdapters()
         self._images: dict[ScheduledSequence, list[PendingImage]] = {}
 
     async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
         assert self._image_encoder
         return (await asyncio.to_thread(self._image_encoder.process, item)).expansion
 
+    async def load_adapter(self, name: str, path: str) -> None:
+        await self._run_on_torch_thread(lambda: self._adapters.load(self._model, name, path))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._run_on_torch_thread(lambda: self._adapters.unload(name))
+
+    async def update_weights(self, path: str) -> None:
+        """Load a whole new model, since the layers of the old one may have repacked weights."""
+
+        def replace_model() -> None:
+            self._model = self._load_checkpoint(path)
+            self._adapters.move_to(self._model)
+            if self._image_encoder:
+                self._image_encoder.model = self._model
+
+        await self._run_on_torch_thread(replace_model)
+
+    async def _run_on_torch_thread(self, function: Callable[[], None]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._torch_thread, function)
+
     async def add_sequence(self, seq: ScheduledSequence) -> None:
+        if seq.request.adapter and seq.request.adapter not in self._adapters:
+            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
         images = []
         for item in seq.request.media:
             assert self._image_encoder
@@ -63,6 +90,7 @@ class PagedModelRunner(TorchModelRunner):
 
     def compute_logits(self, chunks: Sequence[TokenChunk]) -> Tensor:
         batch = InputBatch(chunks, self._kv_cache, self._block_size, self._model.device)
+        self._adapters.select(chunks)
         if not self._image_encoder:
             return _run_model(self._model, batch, input_ids=batch.token_ids)
         embeddings = self._model.get_input_embeddings()(batch.token_ids)

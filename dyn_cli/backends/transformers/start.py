@@ -186,8 +186,21 @@ def _build_text_engine(
 
     kv_cache = one_token_cache.allocate_like(config.num_blocks * config.block_size)
     grammars = GrammarLibraries(build_grammar_vocabulary(launch.card, info.vocab_size))
+
+    def load_checkpoint(path: str) -> Any:
+        changed = argparse.Namespace(**vars(args) | {"model": path, "dtype": dtype})
+        return load_model(changed, hf_config, device, with_vision=has_vision)
+
+    dtype = model.dtype  # The KV cache has this type, whatever a new checkpoint has.
     runner = PagedModelRunner(
-        model, launch.card, kv_cache, config.block_size, torch_thread, grammars, image_encoder
+        model,
+        launch.card,
+        kv_cache,
+        config.block_size,
+        torch_thread,
+        grammars,
+        image_encoder,
+        load_checkpoint,
     )
     connectors = []
     if offload:

@@ -34,7 +34,7 @@ class ImageEncoder:
     """The model's processor and vision tower. Only `process` may be called off the torch thread."""
 
     def __init__(self, model: Any, card: ModelCard, args: argparse.Namespace) -> None:
-        self._model = model
+        self.model = model
         self._placeholder = card.media["image"].text
         self._processor = transformers.AutoProcessor.from_pretrained(
             args.model, trust_remote_code=args.trust_remote_code
@@ -77,7 +77,7 @@ class ImageEncoder:
         for span, image in zip(chunk.seq.media, images, strict=True):
             if span.start < chunk.end and chunk.start < span.end:
                 token_ids = torch.tensor(image.processed.expansion.token_ids, device=rows.device)
-                is_image_token = token_ids == self._model.config.image_token_id
+                is_image_token = token_ids == self.model.config.image_token_id
                 indices = is_image_token.nonzero()[:, 0] + span.start - chunk.start
                 in_chunk = (indices >= 0) & (indices < len(rows))
                 if image.embeddings is None:
@@ -85,8 +85,8 @@ class ImageEncoder:
                 rows[indices[in_chunk]] = image.embeddings[in_chunk].to(rows.dtype)
 
     def _encode(self, image: ProcessedImage) -> Tensor:
-        inputs = {name: value.to(self._model.device) for name, value in image.inputs.items()}
-        features = self._model.model.get_image_features(**inputs).pooler_output
+        inputs = {name: value.to(self.model.device) for name, value in image.inputs.items()}
+        features = self.model.model.get_image_features(**inputs).pooler_output
         return torch.cat([each.reshape(-1, each.shape[-1]) for each in features])
 
 

@@ -21,7 +21,18 @@ BACKEND = Backend(
     name="trtllm",
     api_version=API_VERSION,
     features=Features(
-        honoured=set(FEATURES) - {"lora", "audio", "video", "embed", "classify", "transcribe"},
+        honoured=set(FEATURES)
+        - {
+            "lora",
+            "audio",
+            "video",
+            "embed",
+            "classify",
+            "transcribe",
+            "runtime_lora",
+            "weight_updates",
+            "sleep",
+        },
         notes={
             **LOGIT_BIAS_NOTES,
             "min_tokens": (

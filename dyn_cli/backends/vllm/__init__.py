@@ -36,6 +36,8 @@ BACKEND = Backend(
                 "dyn's own queue always honors it. The engine's does so only with "
                 "`--scheduling-policy priority`."
             ),
+            "runtime_lora": "Start dyn with `--enable-lora`, and a `--max-lora-rank` that fits.",
+            "sleep": "Start dyn with `--enable-sleep-mode`.",
             "lora": "Start dyn with `--enable-lora --lora-modules NAME=PATH`.",
         },
     ),

@@ -89,7 +89,7 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
+        return True  # vLLM maps the KV tensors to the same addresses when it wakes.
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -180,6 +180,10 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
         rank = self._parallel.rank % self._parallel.world_size
         transfers = TransferWorker(self._offload, self._parallel.data_parallel_index, rank, cache)
         self._transfers = self._exit_stack.enter_context(closing(transfers))
+
+    def unregister_kv_caches(self) -> None:
+        """Finish the saves before vLLM sleeps, because it unmaps the blocks that they read."""
+        self._transfers.watch_pending_saves().result()
 
     def handle_preemptions(self, kv_connector_metadata: DynConnectorMetadata) -> None:
         """Finish or cancel the saves of blocks that this step reuses, and start its loads.

@@ -5,12 +5,14 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
+from itertools import count
 from typing import Any, NoReturn
 
 import vllm
 from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.pooling_params import PoolingParams
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
@@ -58,6 +60,8 @@ class VllmEngine:
         self._config = config
         self._loads = loads
         self._adapters = adapters
+        self._adapter_ids = count(len(adapters) + 1)
+        self._publish: PublishEvents = lambda dp_rank, events: None
         self._media = MediaRenderer(llm, config.model_config)
         self._batchers = [PrefillBatcher() for _ in loads] if batch_prefills else []
         self._died = asyncio.Event()
@@ -87,6 +91,7 @@ class VllmEngine:
             max_running=config.scheduler_config.max_num_seqs,
             media=self._media.read_limits(),
             hashes_media=True,
+            can_sleep=config.model_config.enable_sleep_mode,
         )
 
     async def warm_up(self) -> None:
@@ -95,12 +100,7 @@ class VllmEngine:
         if self.info.prefix_caching:
             await self._read_cache_groups()
         for adapter in self._adapters.values():
-            try:
-                await self._llm.add_lora(adapter)
-            except Exception as error:  # the engine core sends only the text of its error
-                raise ConfigError(
-                    f"vLLM cannot load the LoRA adapter {adapter.lora_name}: {error}"
-                ) from error
+            await self._add_lora(adapter)
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         if self._batchers:
@@ -151,7 +151,46 @@ class VllmEngine:
             self._raise_converted(error)
         return values
 
+    async def load_adapter(self, name: str, path: str) -> None:
+        if not self._config.lora_config:
+            raise ConfigError(
+                "vLLM loads LoRA adapters only if dyn was started with --enable-lora."
+            )
+        adapter = LoRARequest(name, next(self._adapter_ids), path)
+        await self._add_lora(adapter)
+        self._adapters[name] = adapter
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._llm.remove_lora(self._adapters.pop(name).lora_int_id)
+
+    async def update_weights(self, path: str) -> None:
+        await self._llm.pause_generation(mode="wait", clear_cache=True)
+        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        await self._llm.resume_generation()
+        self._publish_cleared()
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(1)  # Level 1 keeps the weights in host memory.
+        self._publish_cleared()
+
+    async def wake(self) -> None:
+        await self._llm.wake_up()
+
+    def _publish_cleared(self) -> None:
+        """Say at once that the cache is empty. vLLM would say so only with its next request."""
+        for dp_rank, translator in enumerate(self._translators):
+            self._publish(dp_rank, [translator.clear()])
+
+    async def _add_lora(self, adapter: Any) -> None:
+        try:
+            await self._llm.add_lora(adapter)
+        except Exception as error:  # the engine core sends only the text of its error
+            name = adapter.lora_name.partition("@")[0]
+            raise ConfigError(f"vLLM cannot load the LoRA adapter {name}: {error}") from error
+
     def _build_options(self, request: Request) -> dict[str, Any]:
+        if request.adapter and request.adapter not in self._adapters:
+            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
         return {
             "lora_request": self._adapters[request.adapter] if request.adapter else None,
             "priority": request.sampling.priority,
@@ -170,6 +209,7 @@ class VllmEngine:
         raise EngineDied from error
 
     async def run(self, publish: PublishEvents) -> None:
+        self._publish = publish
         ranks = range(self.info.dp_size if self.info.cache_events else 0)
         subscriptions = [self._forward_cache_events(dp_rank, publish) for dp_rank in ranks]
         await wait_all(self._watch_health(), self._log_stats(), *subscriptions)

@@ -21,7 +21,7 @@ from dyn_cli.launcher.admin.run_dir import open_run_dir
 from dyn_cli.launcher.console.plain import SilentConsole, write_line
 from dyn_cli.launcher.context import LaunchContext, open_launch_context
 from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, Machine, inspect_machine
-from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.executors.base import Executor, check_pools_fit
 from dyn_cli.launcher.listener import listen
 from dyn_cli.launcher.main import create_executor
 from dyn_cli.launcher.models.source import ModelSource
@@ -210,7 +210,7 @@ async def _check_launch(
         return [*findings, Finding("model", "problem", str(error))]
     try:
         prepared = await Preflight(context, executor).check(pools)
-        executor.check_capacity({pool: pool.plan.settings.workers for pool in prepared})
+        check_pools_fit(executor, {pool: pool.state.limits.low for pool in prepared})
     except DynError as error:
         return [*findings, Finding("launch", "problem", str(error))]
     names = dict.fromkeys(pool.backend.name for pool in pools)

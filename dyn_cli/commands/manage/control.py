@@ -10,7 +10,7 @@ from pathlib import Path
 from dyn_cli.commands.manage.servers import ServerNotRunning, find_server, list_running_servers
 from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.ipc.admin import ReloadRequest, ScaleRequest, ServerInfo
+from dyn_cli.ipc.admin import ChangeRequest, ServerInfo
 from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.console.plain import Console
 
@@ -52,13 +52,13 @@ def stop_server(name: str | None, environ: Mapping[str, str], *, force: bool) ->
 
 
 def change_server(
-    request: ScaleRequest | ReloadRequest,
+    request: ChangeRequest,
     name: str | None,
     environ: Mapping[str, str],
     *,
     as_json: bool,
 ) -> None:
-    """Scale or reload a server, show the launcher's progress, and print the new status."""
+    """Change a server, show the launcher's progress, and print the new status."""
     server = find_server(name, environ)
     info = server.send(request, Console().log_line)
     status = server.fetch_status()

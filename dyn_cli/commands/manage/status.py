@@ -29,6 +29,7 @@ _STATE_NOTES = {
     "healing": "a worker is down or restarting, and the log says why",
     "waiting": "the server cannot reach etcd, or has found no worker there",
     "changing": "a dyn scale or dyn reload is in progress",
+    "asleep": "the model has no worker, and its next request starts one",
     "degraded": "a worker is parked, so capacity is missing",
     "parked": "the worker crashed too often in a row, and is now tried only every "
     "--dyn-parked-retry seconds. Fix the cause, and run `dyn reload` to try at once",
@@ -58,10 +59,12 @@ def print_status(info: ServerInfo, status: ServerStatus | None, *, as_json: bool
         report = info.summarize() | {"workers": workers} | (asdict(status) if status else {})
         write_line(sys.stdout, msgspec.json.encode(report).decode())
     else:
-        write_line(sys.stdout, _format_status(info, workers))
+        write_line(sys.stdout, _format_status(info, workers, status))
 
 
-def _format_status(info: ServerInfo, workers: Sequence[WorkerStatus]) -> str:
+def _format_status(
+    info: ServerInfo, workers: Sequence[WorkerStatus], status: ServerStatus | None
+) -> str:
     has_several_pools = len({worker.pool for worker in workers}) > 1
     rows = [_format_row(worker, shows_pool=has_several_pools) for worker in workers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -70,9 +73,11 @@ def _format_status(info: ServerInfo, workers: Sequence[WorkerStatus]) -> str:
     if len(info.frontends) > 1:
         lines.append(f"  {len(info.frontends)} frontends")
     models = _list_model_states(workers)
-    if len(models) > 1:
+    asleep = [model for model in (status.models if status else ()) if model.state == "asleep"]
+    models |= {model.names[0]: model.state for model in asleep}
+    if len(models) > 1 or asleep:
         lines += [f"  model {name}: {state}" for name, state in models.items()]
-    states = {info.shown_state, *(worker.state for worker in workers)}
+    states = {info.shown_state, *models.values(), *(worker.state for worker in workers)}
     lines += [f"  ({state}: {note})" for state, note in _STATE_NOTES.items() if state in states]
     return "\n".join(lines)
 

@@ -12,7 +12,8 @@ from rich.text import Text
 from dyn_cli.commands.manage.address import ServerAddress, sanitize_for_terminal
 from dyn_cli.core.blocks import CacheTier
 from dyn_cli.core.errors import LaunchError
-from dyn_cli.ipc.status import RankStatus, ServerStatus, WorkerStatus
+from dyn_cli.ipc.status import ModelStatus, RankStatus, ServerStatus, WorkerStatus
+from dyn_cli.router.autoscaling import describe_demand
 
 _STATE_COLORS = {"ready": "green", "starting": "yellow", "draining": "yellow"}
 _OFFLOAD_TIERS: tuple[CacheTier, ...] = ("host", "disk")
@@ -57,12 +58,22 @@ def render_status(
     )
     active = sum(rank.active_requests for rank in ranks.values())
     totals = f"  {active:,} active, {current.queued:,} queued, {tokens_per_s:,.0f} tokens/s"
-    models = sanitize_for_terminal(", ".join(model.names[0] for model in current.models))
+    models = sanitize_for_terminal(", ".join(map(_describe_model, current.models)))
     return Group(
         Text.assemble((title, "bold cyan"), totals),
         Text(models, "dim", no_wrap=True, overflow="ellipsis"),
         _build_table(current, previous, elapsed_s, width),
     )
+
+
+def _describe_model(model: ModelStatus) -> str:
+    """Return a model's name, and what autoscaling makes of its load."""
+    if model.state == "asleep":
+        return f"{model.names[0]} (asleep)"
+    if model.wanted_workers < 0.05:
+        return model.names[0]
+    wanted = f"wants {model.wanted_workers:.1f} workers: {describe_demand(model.demand)}"
+    return f"{model.names[0]} ({wanted})"
 
 
 def _fetch_status(address: ServerAddress) -> ServerStatus:

@@ -1,11 +1,11 @@
-"""Replays a trace under each routing policy, and prints the comparison."""
+"""Replays a trace, and prints a comparison of routing policies or of numbers of workers."""
 
 import math
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,9 @@ import msgspec
 
 from dyn_cli.backends.batching.scheduler import SchedulerConfig
 from dyn_cli.backends.sim.timing import SimTiming
+from dyn_cli.commands.replay.autoscaled import AutoscaledSimulation, SimulatedAutoscaling
 from dyn_cli.commands.replay.baseline import DYNAMO_PREFILL_WEIGHTS
+from dyn_cli.commands.replay.rates import WorkerRates, resolve_rates
 from dyn_cli.commands.replay.results import (
     PolicyResult,
     ReplayReport,
@@ -22,15 +24,21 @@ from dyn_cli.commands.replay.results import (
     summarize_simulation,
 )
 from dyn_cli.commands.replay.simulation import ClusterSimulation, SimulatedCluster
+from dyn_cli.commands.replay.sizing import format_sizing, save_sizing_chart, search_sizes
 from dyn_cli.commands.replay.trace import RequestTrace, read_trace
 from dyn_cli.commands.reporting import check_chart_path
+from dyn_cli.config.limits import AutoscalingSettings
 from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.core.scaling import WorkerRange
+from dyn_cli.core.trace import MeasuredRates
 from dyn_cli.launcher.console.plain import write_line
 from dyn_cli.launcher.devices.machine import list_usable_cores
 from dyn_cli.router.policy import POLICIES
 
 _ALL_POLICIES = (*POLICIES, *DYNAMO_PREFILL_WEIGHTS)
 _DEFAULT_POLICIES = [name for name in _ALL_POLICIES if name != "random"]
+_DEFAULT_WORKERS = WorkerRange(8, 8)
+_DEFAULT_TTFT_TARGET_S = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,48 +50,112 @@ class ReplayOptions:
     limit: int | None
     speed: float
     policies: Sequence[str]
-    workers: int
-    dp_size: int
-    cache_tokens: int
+    workers: WorkerRange | None
+    autoscaling: AutoscalingSettings
+    ttft_target_s: float | None
+    target_share: float
+    rates: MeasuredRates
+    """The rates that the command line gives. The others come from the recording, or are defaults.
+    """
     block_size: int | None
     max_model_len: int | None
-    max_num_seqs: int
     max_num_batched_tokens: int
-    step_ms: float
-    prefill_tokens_per_s: float
     context_tokens_per_s: float
     chart: Path | None
     as_json: bool
 
 
+@dataclass(frozen=True, slots=True)
+class _Replay:
+    """A trace and a kind of worker, which can be simulated with any policy and any size."""
+
+    options: ReplayOptions
+    trace: RequestTrace
+    cluster: SimulatedCluster
+    startup_s: float
+
+    @property
+    def ttft_target_s(self) -> float:
+        return self.options.ttft_target_s or _DEFAULT_TTFT_TARGET_S
+
+    def simulate(self, workers: WorkerRange, policy: str) -> PolicyResult:
+        cluster = replace(self.cluster, workers=workers.low)
+        if workers.is_fixed:
+            simulation = ClusterSimulation(self.trace, cluster, policy)
+        else:
+            autoscaling = SimulatedAutoscaling(workers, self.options.autoscaling, self.startup_s)
+            simulation = AutoscaledSimulation(self.trace, cluster, policy, autoscaling)
+        stats = simulation.run(self.options.speed)
+        return summarize_simulation(policy, stats, workers, cluster.dp_size, self.ttft_target_s)
+
+
 def run_replay(options: ReplayOptions) -> None:
-    policies = _parse_policies(options.policies)
-    cluster = _build_cluster(options)
-    if not 1e-6 <= options.speed < math.inf:
-        raise ConfigError("--speed must be a number of 0.000001 or more.")
-    if options.chart:
-        check_chart_path(options.chart)
+    searches_sizes = options.ttft_target_s is not None and options.workers is None
+    workers = options.workers or _DEFAULT_WORKERS
+    policies = _parse_policies(options.policies, autoscales=searches_sizes or not workers.is_fixed)
+    _check_options(options)
+    if searches_sizes and len(policies) > 1:
+        raise ConfigError(
+            "The search for a size takes one --policy. Give --workers to compare more."
+        )
+    rates = resolve_rates(options.rates, options.trace)
+    cluster = _build_cluster(options, rates)
     trace = read_trace(options.trace, options.trace_block_size, options.limit)
     if not any(request.fits_in(cluster.context_length) for request in trace.requests):
         raise ConfigError(
             f"Every request is longer than {cluster.context_length} tokens. Raise --max-model-len "
             "or --cache-tokens."
         )
-
     write_line(
         sys.stderr, f"Replaying {len(trace.requests):,} requests under {', '.join(policies)}."
     )
+    replay = _Replay(options, trace, cluster, rates.startup_s)
+    if searches_sizes:
+        _compare_sizes(replay, policies[0])
+    else:
+        _compare_policies(replay, workers, policies)
+
+
+def _check_options(options: ReplayOptions) -> None:
+    if not 1e-6 <= options.speed < math.inf:
+        raise ConfigError("--speed must be a number of 0.000001 or more.")
+    if options.workers and not options.workers.low:
+        raise ConfigError(
+            f"dyn replay does not simulate unloading. Use --workers 1..{options.workers.high}."
+        )
+    if options.ttft_target_s == 0:
+        raise ConfigError("--ttft-target-s must be above 0.")
+    if options.chart:
+        check_chart_path(options.chart)
+
+
+def _compare_policies(replay: _Replay, workers: WorkerRange, policies: Sequence[str]) -> None:
+    options, trace, cluster = replay.options, replay.trace, replay.cluster
     block_size = cluster.scheduler_config.block_size
     report = ReplayReport(
         requests=len(trace.requests),
-        ranks=len(cluster.targets),
+        ranks=workers.high * cluster.dp_size,
+        ttft_target_s=replay.ttft_target_s,
         hit_rate_ceiling=trace.compute_hit_rate_ceiling(block_size, cluster.context_length),
-        results=_map_in_processes(partial(_simulate, trace, cluster, options.speed), policies),
+        results=_map_in_processes(partial(replay.simulate, workers), policies),
     )
-    text = msgspec.json.encode(report).decode() if options.as_json else format_table(report)
-    write_line(sys.stdout, text)
+    table = format_table(report, shows_target=bool(options.ttft_target_s) or not workers.is_fixed)
+    write_line(sys.stdout, msgspec.json.encode(report).decode() if options.as_json else table)
     if options.chart:
         save_chart(report, options.chart)
+
+
+def _compare_sizes(replay: _Replay, policy: str) -> None:
+    def simulate(workers: WorkerRange) -> PolicyResult:
+        write_line(sys.stderr, f"Simulating --workers {workers}.")
+        return replay.simulate(workers, policy)
+
+    options = replay.options
+    report = search_sizes(simulate, replay.ttft_target_s, options.target_share)
+    text = msgspec.json.encode(report).decode() if options.as_json else format_sizing(report)
+    write_line(sys.stdout, text)
+    if options.chart:
+        save_sizing_chart(report, options.chart)
 
 
 def _map_in_processes(
@@ -103,25 +175,22 @@ def _map_in_processes(
         ) from error
 
 
-def _simulate(
-    trace: RequestTrace, cluster: SimulatedCluster, speed: float, policy: str
-) -> PolicyResult:
-    stats = ClusterSimulation(cluster, policy).run(trace, speed)
-    return summarize_simulation(policy, stats, len(cluster.targets))
-
-
-def _parse_policies(arguments: Sequence[str]) -> list[str]:
+def _parse_policies(arguments: Sequence[str], *, autoscales: bool) -> list[str]:
     """Return the distinct policies in the values of `--policy`, each of which may list several."""
     names = [name.strip() for argument in arguments for name in argument.split(",")]
     unknown = [name for name in names if name not in _ALL_POLICIES]
     if unknown:
         raise ConfigError(f"--policy: {unknown[0]!r} is not one of {', '.join(_ALL_POLICIES)}.")
-    return list(dict.fromkeys(names)) or _DEFAULT_POLICIES
+    if autoscales and not POLICIES.keys() >= set(names):
+        raise ConfigError(
+            "The dynamo policies are simulated only with a fixed number of --workers."
+        )
+    return list(dict.fromkeys(names)) or (["kv"] if autoscales else _DEFAULT_POLICIES)
 
 
-def _build_cluster(options: ReplayOptions) -> SimulatedCluster:
+def _build_cluster(options: ReplayOptions, rates: WorkerRates) -> SimulatedCluster:
     block_size = options.block_size or options.trace_block_size
-    num_blocks = options.cache_tokens // block_size
+    num_blocks = rates.cache_tokens // block_size
     capacity = num_blocks * block_size
     required = options.max_model_len or block_size
     if capacity < required:
@@ -129,18 +198,19 @@ def _build_cluster(options: ReplayOptions) -> SimulatedCluster:
             f"--cache-tokens holds {capacity} tokens in whole blocks of {block_size}, but must "
             f"hold at least {required}. Raise it."
         )
-    timing = (options.step_ms, options.prefill_tokens_per_s, options.context_tokens_per_s)
-    if not all(map(math.isfinite, timing)):
+    timing = (rates.step_ms, rates.prefill_tokens_per_s, options.context_tokens_per_s)
+    if not all(map(math.isfinite, (*timing, rates.startup_s))):
         raise ConfigError(
-            "--step-ms, --prefill-tokens-per-s and --context-tokens-per-s must be finite numbers."
+            "--startup-s, --step-ms, --prefill-tokens-per-s and --context-tokens-per-s must be "
+            "finite numbers."
         )
     return SimulatedCluster(
-        workers=options.workers,
-        dp_size=options.dp_size,
+        workers=1,
+        dp_size=rates.dp_size,
         scheduler_config=SchedulerConfig(
             block_size=block_size,
             num_blocks=num_blocks,
-            max_num_seqs=options.max_num_seqs,
+            max_num_seqs=rates.max_num_seqs,
             max_num_batched_tokens=options.max_num_batched_tokens,
         ),
         context_length=options.max_model_len or capacity,

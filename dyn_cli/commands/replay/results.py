@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from dyn_cli.commands.replay.simulation import SimulationStats
 from dyn_cli.commands.reporting import LatencySummary, save_figure, summarize_latencies
+from dyn_cli.core.scaling import WorkerRange
 
 _HEADERS = (
     *("policy", "hit rate", "TTFT mean", "p50", "p90", "p99", "ITL p50", "p99"),
@@ -34,6 +35,14 @@ class PolicyResult(Struct, frozen=True, kw_only=True):
     """The busiest rank's number of requests, divided by the mean."""
     utilization: float
     """The share of the ranks' time that was spent on prefill and attention."""
+    workers: str
+    """The number or the range of workers, as `--dyn-workers` takes it."""
+    mean_workers: float
+    """The mean number of workers, with those that are starting or draining."""
+    peak_workers: int
+    scaling_changes: int
+    share_within_target: float
+    """The share of the served requests whose first token came within the target."""
 
 
 class ReplayReport(Struct, frozen=True, kw_only=True):
@@ -41,13 +50,20 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
 
     requests: int
     ranks: int
+    """The number of ranks, or under autoscaling, the most that are allowed."""
+    ttft_target_s: float
     hit_rate_ceiling: float
     """The hit rate of a single cache of unlimited size, which no policy can exceed."""
     results: Sequence[PolicyResult]
 
 
-def summarize_simulation(policy: str, stats: SimulationStats, ranks: int) -> PolicyResult:
+def summarize_simulation(
+    policy: str, stats: SimulationStats, workers: WorkerRange, dp_size: int, ttft_target_s: float
+) -> PolicyResult:
     served = len(stats.first_token_s)
+    mean_workers = stats.worker_s / (stats.duration_s or 1)
+    mean_workers = workers.low if workers.is_fixed else mean_workers
+    ranks = mean_workers * dp_size
     return PolicyResult(
         policy=policy,
         served=served,
@@ -57,10 +73,15 @@ def summarize_simulation(policy: str, stats: SimulationStats, ranks: int) -> Pol
         inter_token_ms=summarize_latencies(stats.inter_token_s),
         busiest_share=max(stats.requests_by_target.values(), default=0) * ranks / (served or 1),
         utilization=stats.busy_s / (stats.duration_s * ranks or 1),
+        workers=str(workers),
+        mean_workers=mean_workers,
+        peak_workers=stats.peak_workers,
+        scaling_changes=stats.scaling_changes,
+        share_within_target=sum(s <= ttft_target_s for s in stats.first_token_s) / (served or 1),
     )
 
 
-def format_table(report: ReplayReport) -> str:
+def format_table(report: ReplayReport, *, shows_target: bool) -> str:
     rows = [_HEADERS, *map(_format_row, report.results)]
     name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [
@@ -71,7 +92,22 @@ def format_table(report: ReplayReport) -> str:
     ]
     for name, *cells in rows:
         lines.append("  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]))
+    if shows_target:
+        lines += ["", *(_describe_scaling(each, report.ttft_target_s) for each in report.results)]
     return "\n".join(lines)
+
+
+def _describe_scaling(result: PolicyResult, ttft_target_s: float) -> str:
+    text = (
+        f"Under {result.policy}, {result.share_within_target:.1%} of first tokens came within "
+        f"{ttft_target_s:g} s."
+    )
+    if result.workers.isdigit():
+        return text
+    return (
+        f"{text} There were {result.mean_workers:.1f} workers on average and {result.peak_workers} "
+        f"at most, with {result.scaling_changes} changes."
+    )
 
 
 def _format_row(result: PolicyResult) -> tuple[str, ...]:

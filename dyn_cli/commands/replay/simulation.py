@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from random import Random
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dyn_cli.backends.batching.scheduler import (
     BatchScheduler,
@@ -38,6 +38,7 @@ class SimulatedCluster:
     """The size of the cluster, and the capacity and speed of each of its identical ranks."""
 
     workers: int
+    """The number of workers at the start."""
     dp_size: int
     scheduler_config: SchedulerConfig
     context_length: int
@@ -45,11 +46,10 @@ class SimulatedCluster:
 
     @property
     def targets(self) -> list[RouteTarget]:
-        return [
-            RouteTarget(f"worker-{index}", dp_rank)
-            for index in range(self.workers)
-            for dp_rank in range(self.dp_size)
-        ]
+        return [target for index in range(self.workers) for target in self.list_ranks(index)]
+
+    def list_ranks(self, worker_index: int) -> list[RouteTarget]:
+        return [RouteTarget(f"worker-{worker_index}", rank) for rank in range(self.dp_size)]
 
 
 @dataclass(slots=True)
@@ -66,6 +66,10 @@ class SimulationStats:
     busy_s: float = 0
     """The time that all ranks together spent on prefill and attention, without fixed step costs."""
     duration_s: float = 0
+    worker_s: float = 0
+    """The time that all workers together existed, including their starts."""
+    peak_workers: int = 0
+    scaling_changes: int = 0
 
 
 class _ReplayRouter(Protocol):
@@ -79,17 +83,25 @@ class _ReplayRouter(Protocol):
         """Return whether to route the next request now, rather than to hold it."""
 
 
-class _KvRouterAdapter:
+class KvRouterAdapter:
     """dyn's own router as a `_ReplayRouter`."""
 
     def __init__(self, policy: str, cluster: SimulatedCluster, random: Random) -> None:
         self._router = KvRouter(POLICIES[policy], random)
-        self._targets = cluster.targets
-        config = cluster.scheduler_config
-        for target in self._targets:
-            self._router.add(
-                target, config.block_size, config.num_blocks, max_running=config.max_num_seqs
-            )
+        self._config = cluster.scheduler_config
+        self._targets: list[RouteTarget] = []
+        for target in cluster.targets:
+            self.add(target)
+
+    def add(self, target: RouteTarget) -> None:
+        config = self._config
+        self._targets.append(target)
+        self._router.add(
+            target, config.block_size, config.num_blocks, max_running=config.max_num_seqs
+        )
+
+    def stop_routing_to(self, target: RouteTarget) -> None:
+        self._targets.remove(target)
 
     def has_room(self) -> bool:
         return self._router.has_room(self._targets)
@@ -102,10 +114,19 @@ class _KvRouterAdapter:
         return candidate.target, self._router.reserve(candidate)
 
 
-@dataclass(slots=True)
-class _SimulatedRequest:
-    """The frontend's state for a request that is running."""
+class WaitingRequest(NamedTuple):
+    """A request that has arrived, and that is on no worker."""
 
+    entry: TraceRequest
+    arrived_at_s: float
+
+
+@dataclass(slots=True)
+class SimulatedRequest:
+    """The frontend's state for a request that is on a worker."""
+
+    entry: TraceRequest
+    target: RouteTarget
     reservation: LoadReservation
     last_event_s: float
     """The time of the request's latest token, or of its arrival."""
@@ -114,31 +135,38 @@ class _SimulatedRequest:
 class ClusterSimulation:
     """One run of a trace on a simulated cluster, under one routing policy."""
 
-    def __init__(self, cluster: SimulatedCluster, policy: str, seed: int = 0) -> None:
-        self._stats = SimulationStats()
+    def __init__(
+        self, trace: RequestTrace, cluster: SimulatedCluster, policy: str, seed: int = 0
+    ) -> None:
+        self._stats = SimulationStats(peak_workers=cluster.workers)
+        self._trace = trace
         self._cluster = cluster
         self._router = _build_router(policy, cluster, Random(seed))
         self._schedulers = {t: BatchScheduler(cluster.scheduler_config) for t in cluster.targets}
-        self._held: deque[Callable[[], None]] = deque()
+        self._held: deque[WaitingRequest] = deque()
         self._busy_targets: set[RouteTarget] = set()
-        self._running: dict[ScheduledSequence, _SimulatedRequest] = {}
+        self._running: dict[ScheduledSequence, SimulatedRequest] = {}
         # A heap of (time, serial number, action). The number keeps simultaneous events in order.
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial_numbers = count()
         self._now_s = 0.0
 
-    def run(self, trace: RequestTrace, speed: float) -> SimulationStats:
+    def run(self, speed: float) -> SimulationStats:
         """Submit each request at its time, divided by `speed`, and run until all have finished."""
-        first_ms = trace.requests[0].timestamp
-        for request in trace.requests:
+        first_ms = self._trace.requests[0].timestamp
+        for request in self._trace.requests:
             self._run_until((request.timestamp - first_ms) / 1000 / speed)
             if request.fits_in(self._cluster.context_length):
-                self._held.append(partial(self._submit, trace, request, self._now_s))
+                self._held.append(WaitingRequest(request, self._now_s))
                 self._submit_held()
             else:
                 self._stats.rejected += 1
-        self._run_until(math.inf)
+        self._finish()
         return self._stats
+
+    def _finish(self) -> None:
+        self._run_until(math.inf)
+        self._stats.worker_s = self._cluster.workers * self._stats.duration_s
 
     def _run_until(self, time_s: float) -> None:
         while self._events and self._events[0][0] < time_s:
@@ -152,19 +180,20 @@ class ClusterSimulation:
 
     def _submit_held(self) -> None:
         while self._held and self._router.has_room():
-            self._held.popleft()()
+            self._submit(*self._held.popleft())
 
-    def _submit(self, trace: RequestTrace, entry: TraceRequest, arrived_at_s: float) -> None:
-        token_ids, max_tokens = trace.build_token_ids(entry), entry.max_tokens
+    def _submit(self, entry: TraceRequest, arrived_at_s: float) -> SimulatedRequest:
+        token_ids, max_tokens = self._trace.build_token_ids(entry), entry.max_tokens
         target, reservation = self._router.route(token_ids)
         request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
         seq = ScheduledSequence(request, list(token_ids))
-        self._running[seq] = _SimulatedRequest(reservation, arrived_at_s)
+        self._running[seq] = SimulatedRequest(entry, target, reservation, arrived_at_s)
         self._schedulers[target].add(seq)
         self._stats.requests_by_target[target] += 1
         if target not in self._busy_targets:
             self._busy_targets.add(target)
             self._call_later(0, partial(self._step, target, []))
+        return self._running[seq]
 
     def _step(self, target: RouteTarget, computed: Sequence[TokenChunk]) -> None:
         """Complete the engine step that computed these chunks, and schedule the rank's next one."""
@@ -206,4 +235,4 @@ def _build_router(policy: str, cluster: SimulatedCluster, random: Random) -> _Re
     if policy in DYNAMO_PREFILL_WEIGHTS:
         block_size = cluster.scheduler_config.block_size
         return DynamoRouter(DYNAMO_PREFILL_WEIGHTS[policy], cluster.targets, block_size, random)
-    return _KvRouterAdapter(policy, cluster, random)
+    return KvRouterAdapter(policy, cluster, random)

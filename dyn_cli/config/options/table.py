@@ -168,9 +168,27 @@ _PROCESSING = (
 )
 
 _PROCESSES = (
-    Option("dyn-workers", "N", IntRange(1, 1024), 1,
+    Option("dyn-workers", "N", values.parse_workers, 1,
            scope="pool", commands=_SERVE | _WORKER, common=True,
-           help="The number of workers. Each runs its own copy of the engine and the model."),
+           help="The number of workers. Each runs its own copy of the engine and the model. A "
+                "range such as 1..8 turns on autoscaling, and with 0..N the model is loaded on "
+                "demand."),
+    Option("dyn-idle-timeout", "SECONDS", SecondsAtLeast(0.1), 300,
+           scope="pool", commands=_SERVE,
+           help="With --dyn-workers 0..N, unload the model after this long without a request. "
+                "Minutes can be written as 5m."),
+    Option("dyn-target-utilization", "SHARE", values.parse_share, 0.7,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="How busy autoscaling keeps the workers. A lower share leaves more room for "
+                "bursts, and costs more workers."),
+    Option("dyn-scale-down-delay", "SECONDS", SecondsAtLeast(1), 120,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Remove a worker only after the load has not needed it for this long, or for "
+                "twice the time that a worker takes to start if that is longer."),
+    Option("dyn-record-trace", "FILE", values.parse_path,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Append each request's time, lengths and block hashes to this file, for `dyn "
+                "replay`. The file holds no text."),
     Option("dyn-gpus", "GPU...", values.parse_gpu_list, (), arity="many",
            scope="pool", commands=_SERVE | _WORKER, common=True,
            help="The GPUs for the workers, by index or UUID, such as 0,1. Workers that get the "
@@ -406,6 +424,10 @@ _HTTP = (
     _switch("allow-credentials",
            scope="server", commands=_SERVE | _FRONTEND,
            help="Allow cross-origin requests to send cookies (CORS). Needs --allowed-origins."),
+    Option("dyn-admin-key", "KEY", secret=True,
+           scope="server", commands=_SERVE,
+           help="Serve the routes that load LoRA adapters and update weights, to clients that send "
+                "this key. Those routes read any path on the server."),
     _switch("dyn-strict-fields",
            scope="server", commands=_SERVE | _FRONTEND,
            help="Reject requests that have unknown fields, instead of ignoring those fields."),

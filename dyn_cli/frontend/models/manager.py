@@ -18,7 +18,7 @@ from dyn_cli.frontend.models.preprocessing import (
 )
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.ipc.control import ModelSpec, WorkerUpdate
+from dyn_cli.ipc.control import ModelOnDemand, ModelSpec, PauseModel, WorkerUpdate
 from dyn_cli.ipc.transport import connect
 from dyn_cli.process.tuning import freeze_startup_memory
 from dyn_cli.processing.caching_preprocessor import CachingPreprocessor
@@ -46,9 +46,9 @@ class _LinkTask:
     task: asyncio.Task[None]
     update: WorkerUpdate
 
-    def is_running_for(self, update: WorkerUpdate) -> bool:
+    def is_running_for(self, update: WorkerUpdate, worker: WorkerClient) -> bool:
         is_same = (update.address, update.restarts) == (self.update.address, self.update.restarts)
-        return is_same and not self.task.done()
+        return is_same and not (self.task.done() or worker.is_drained)
 
 
 class ModelManager:
@@ -95,6 +95,20 @@ class ModelManager:
         self._listener.on_model_removed(model)
         self._retire_preprocessor(model.preprocessor)
 
+    def set_on_demand(self, command: ModelOnDemand) -> None:
+        model = self._get_model(command.name)
+        if model:
+            model.on_demand = command if command.engine else None
+            self._listener.on_workers_changed(model)
+
+    def set_paused(self, command: PauseModel) -> None:
+        model = self._get_model(command.name)
+        if model and command.is_paused:
+            model.resumed = model.resumed or asyncio.Event()
+        elif model and model.resumed:
+            model.resumed.set()
+            model.resumed = None
+
     def set_default_model(self, name: str) -> None:
         self._registry.models.sort(key=lambda model: model.card.name != name)
 
@@ -112,10 +126,10 @@ class ModelManager:
         if update.id not in model.workers:
             on_ready = partial(self._on_worker_ready, model, update.id)
             model.workers[update.id] = WorkerClient(update.id, model.card, model.router, on_ready)
-            model.is_abandoned = False
+            model.has_lost_workers = False
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
-        worker.was_killed = update.was_killed
+        worker.was_killed, worker.startup_s = update.was_killed, update.startup_s
         if update.state == "listening":
             worker.is_listed = True
             open_link = partial(connect, update.address, self._job.links)
@@ -142,9 +156,11 @@ class ModelManager:
             worker.is_listed = False
             self._tasks.create_task(self._remove_when_disconnected(model, worker, link))
             return True
-        if update.state == "listening" and link.is_running_for(update):
+        if update.state == "listening" and link.is_running_for(update, worker):
             worker.is_listed = True  # the same process has registered in etcd again
             if worker.state == "ready":
+                worker.engine = update.engine or worker.engine  # Its adapters may have changed.
+                self._listener.on_workers_changed(model)
                 self._on_linked(worker.id)
             return True
         return False
@@ -177,7 +193,7 @@ class ModelManager:
     def _remove_worker(self, model: ServedModel, worker_id: str) -> None:
         model.workers.pop(worker_id, None)
         self._links.pop(worker_id, None)
-        model.is_abandoned = not model.workers
+        model.has_lost_workers = not model.workers
         self._listener.on_workers_changed(model)
 
     async def _on_worker_ready(self, model: ServedModel, worker_id: str) -> None:

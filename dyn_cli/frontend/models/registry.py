@@ -1,5 +1,6 @@
 """The models that a frontend serves, and the look-up of a model by name."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.frontend.models.preprocessing import AsyncPreprocessor
 from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.ipc.control import ModelSpec
+from dyn_cli.ipc.control import ModelOnDemand, ModelSpec
 from dyn_cli.ipc.status import ModelState, compute_model_state
 from dyn_cli.router.router import KvRouter
 
@@ -29,13 +30,26 @@ class ServedModel:
     preprocessor: AsyncPreprocessor
     router: KvRouter
     workers: dict[str, WorkerClient] = field(default_factory=dict)
-    is_abandoned: bool = False
+    has_lost_workers: bool = False
     """Whether the model had workers, and the last of them has been removed."""
+    on_demand: ModelOnDemand | None = None
+    """Set for a model that the launcher loads when a request waits for it."""
+    resumed: asyncio.Event | None = None
+    """Set while new requests must wait before they are tokenized. They wait for this event."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def card(self) -> ModelCard:
         return self.spec.card
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.has_lost_workers and not self.on_demand
+
+    @property
+    def is_loadable(self) -> bool:
+        """Whether a request may wait for the launcher to start a worker."""
+        return bool(self.on_demand) and all(w.state != "parked" for w in self.workers.values())
 
     @property
     def usable_workers(self) -> list[WorkerClient]:
@@ -44,6 +58,8 @@ class ServedModel:
 
     @property
     def state(self) -> ModelState:
+        if self.on_demand and not self.workers:
+            return "unavailable" if self.on_demand.failure else "asleep"
         return compute_model_state([(w.state, bool(w.engine)) for w in self.workers.values()])
 
     @property
@@ -52,6 +68,8 @@ class ServedModel:
         engines = [worker.engine for worker in self.usable_workers if worker.engine]
         if engines:
             return engines
+        if self.on_demand and self.on_demand.engine and self.is_loadable:
+            return [self.on_demand.engine]
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
         raise ServiceUnavailable(
             f"No worker can serve {self.card.name}: {states or 'none has started'}."
@@ -60,13 +78,12 @@ class ServedModel:
     @property
     def task(self) -> ModelTask:
         """The job that the model's engines do. It is the card's until one has started."""
-        engines = (worker.engine for worker in self.workers.values())
-        return next((engine.task for engine in engines if engine), self.card.task)
+        return next((engine.task for engine in self._list_known_engines()), self.card.task)
 
     @property
     def adapters(self) -> list[str]:
         """The LoRA adapters' names. Workers that are down count, so clients get 503 and not 404."""
-        engines = filter(None, (worker.engine for worker in self.workers.values()))
+        engines = self._list_known_engines()
         return list(dict.fromkeys(name for engine in engines for name in engine.adapters))
 
     @property
@@ -87,6 +104,11 @@ class ServedModel:
     def vocab_size(self) -> int:
         return min(engine.vocab_size for engine in self.engines)
 
+    def _list_known_engines(self) -> list[EngineInfo]:
+        engines = [worker.engine for worker in self.workers.values() if worker.engine]
+        standby = self.on_demand and self.on_demand.engine
+        return engines or ([standby] if standby else [])
+
 
 @dataclass(slots=True)
 class ModelRegistry:
@@ -104,7 +126,7 @@ class ModelRegistry:
         """Return the models that have a usable worker, or raise `ServiceUnavailable` if none do."""
         if self.is_draining:
             raise ServiceUnavailable("The server is shutting down.")
-        models = [model for model in self.models if model.usable_workers]
+        models = [model for model in self.models if model.usable_workers or model.is_loadable]
         if models:
             return models
         if all(worker.state == "starting" for worker in self.workers):
@@ -116,7 +138,8 @@ class ModelRegistry:
 
     def check_health(self) -> None:
         """Raise `ServiceUnavailable` unless some worker could start a request now."""
-        self.list_servable()
+        if any(model.is_loadable for model in self.list_servable()):
+            return
         if not any(worker.state == "ready" for worker in self.workers):
             raise ServiceUnavailable("Every worker is restarting. Requests wait until one is back.")
 

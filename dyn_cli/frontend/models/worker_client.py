@@ -97,6 +97,7 @@ class WorkerClient:
         self.restarts = 0
         self.was_killed = False
         """Whether the last exit that the launcher has reported was by SIGKILL."""
+        self.startup_s: float = 0
         self.is_listed = True
         """False once the worker's registration has left etcd. The link is then not reopened."""
         self.pool = ""
@@ -119,6 +120,11 @@ class WorkerClient:
         self._has_logged_outage = False
         self._metrics: list[MetricFamily] = []
         self._metrics_arrived = asyncio.Event()
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether the link has closed, or is closing, because the worker asked for that."""
+        return self._drained.is_set()
 
     def open_stream(
         self,
@@ -202,6 +208,7 @@ class WorkerClient:
 
     async def run(self, open_link: OpenLink, stall_timeout_s: float) -> None:
         """Keep the link up until cancelled, or until the worker has drained or is unlisted."""
+        self._drained.clear()
         while self.is_listed:
             try:
                 await wait_first(self._run_link(open_link), self._detect_stall(stall_timeout_s))
@@ -233,7 +240,6 @@ class WorkerClient:
         if self.state == "unreachable":
             log.info("The link to %s is up again.", self.id)
         self._has_logged_outage = False
-        self._drained.clear()
         engine, self._extensions = hello.engine, hello.extensions
         self._link, self.pid, self.engine = link, hello.pid, engine
         self.targets = [RouteTarget(self.id, rank) for rank in range(engine.dp_size)]

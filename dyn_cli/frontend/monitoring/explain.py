@@ -16,6 +16,7 @@ from dyn_cli.frontend.serving.dispatcher import build_cache_identity, filter_tar
 from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
 from dyn_cli.frontend.serving.request import PreparedSequence, RoutingPin
+from dyn_cli.frontend.serving.versions import narrow_to_version
 from dyn_cli.frontend.validation import Json, convert_fields, drop_nulls
 from dyn_cli.router.indexer import SOURCE_COSTS
 from dyn_cli.router.router import KvRouter, RouteCandidate
@@ -91,8 +92,12 @@ class RequestExplainer:
         sequence, router = request.sequence, request.model.router
         targets = filter_targets(request.model, request.pin, sequence.adapter)
         if not targets:
-            raise ServiceUnavailable("The workers that could take this request are restarting.")
-        token_ids, identity = sequence.token_ids, build_cache_identity(sequence, request.media)
+            raise ServiceUnavailable(
+                "The workers that could take this request are restarting, or the model is asleep."
+            )
+        version, targets = narrow_to_version(request.model, targets, sequence.adapter, None)
+        token_ids = sequence.token_ids
+        identity = build_cache_identity(version.apply(sequence), request.media)
         candidates = router.score_targets(targets, token_ids, identity)
         return {
             "prompt": request.text,

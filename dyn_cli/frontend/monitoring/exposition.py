@@ -32,6 +32,13 @@ def _gauge(description: str) -> _MetricSpec:
 
 _QUEUED = _gauge("Sequences that have been admitted and have not produced a token yet.")
 _HELD = _gauge("Sequences that the frontends hold back, because every rank of the model is full.")
+_WANTED_WORKERS = _gauge(
+    "Workers that the autoscaling rule wants for this server's requests to the model, unrounded."
+)
+_DEMAND = _gauge(
+    "The terms of dyn_wanted_workers, each in fully used workers: prefill, memory, sequences and "
+    "backlog."
+)
 _MIGRATIONS = _counter(
     "Sequences migrated off a worker, because the worker crashed (cause=crash) or was draining "
     "(cause=drain)."
@@ -135,6 +142,14 @@ def _collect_server_metrics(status: ServerStatus) -> Iterator[MetricFamily]:
     yield _build_family("dyn_queued", _QUEUED, [({}, status.queued)])
     held = [({"model": model.names[0]}, model.held) for model in status.models]
     yield _build_family("dyn_held", _HELD, held)
+    wanted = [({"model": model.names[0]}, model.wanted_workers) for model in status.models]
+    yield _build_family("dyn_wanted_workers", _WANTED_WORKERS, wanted)
+    terms = [
+        ({"model": model.names[0], "term": term}, getattr(model.demand, term))
+        for model in status.models
+        for term in ("prefill", "memory", "sequences", "backlog")
+    ]
+    yield _build_family("dyn_demand_workers", _DEMAND, terms)
 
 
 def _collect_rank_metrics(status: ServerStatus) -> Iterator[MetricFamily]:

@@ -19,7 +19,9 @@ class RequestMetrics:
     Each metric's `labels` method is cached, because the look-up costs more than the update.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_finished: Callable[[Generation], None] | None = None) -> None:
+        """`on_finished` also gets each generation that has produced output."""
+        self._on_finished = on_finished
         self._registry = CollectorRegistry()
         self._requests = self._add_counter(
             "dyn_requests",
@@ -66,6 +68,8 @@ class RequestMetrics:
         context = generation.context
         if context.first_output_at is None or context.finished_at is None:
             return
+        if self._on_finished:
+            self._on_finished(generation)
         model, usage = generation.model.card.name, generation.usage
         self._prompt_tokens(model).inc(usage.prompt_tokens)
         self._cached_tokens(model).inc(usage.cached_tokens)

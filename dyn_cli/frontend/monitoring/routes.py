@@ -32,7 +32,8 @@ class MonitoringRoutes:
                 if http.is_authenticated:
                     raise
                 raise UnknownModel("That model is not served here.", "model") from None
-            if state not in ("ready", "degraded"):
+            is_loading = registry.find(name).is_loadable and state != "unavailable"
+            if not (state in ("ready", "degraded") or is_loading):
                 raise ServiceUnavailable(f"That model is {state}. /dyn/status shows its workers.")
             body["status"] = state
         elif http.is_authenticated:  # this route is public, and the models' names are not

@@ -14,7 +14,6 @@ from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.frontend.monitoring.exposition import render_metrics
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
-from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
 from dyn_cli.frontend.serving.service import GenerationService
 from dyn_cli.ipc.snapshots import gather_snapshots
 from dyn_cli.ipc.status import (
@@ -26,6 +25,7 @@ from dyn_cli.ipc.status import (
     WorkerStatus,
 )
 from dyn_cli.processing.parsers.formats import write_example_call
+from dyn_cli.router.autoscaling import compute_wanted_workers
 from dyn_cli.router.router import KvRouter
 
 
@@ -59,6 +59,9 @@ class StatusCollector:
         status = self._build_status()
         for other in others:
             status.add(other.status)
+        target = self.service.autoscaling.target_utilization
+        for model in status.models:
+            model.wanted_workers = compute_wanted_workers(model.demand, target)
         return status
 
     def _build_status(self) -> ServerStatus:
@@ -70,7 +73,7 @@ class StatusCollector:
             router=self.routing_policy,
             queued=service.admission_queue.length,
             frontends=[FrontendStatus(os.getpid())],
-            models=[_describe_model(service.dispatchers[model]) for model in models],
+            models=[_describe_model(service, model) for model in models],
             workers=[
                 _describe_worker(model, worker)
                 for model in models
@@ -79,8 +82,8 @@ class StatusCollector:
         )
 
 
-def _describe_model(dispatcher: RequestDispatcher) -> ModelStatus:
-    model = dispatcher.model
+def _describe_model(service: GenerationService, model: ServedModel) -> ModelStatus:
+    dispatcher = service.dispatchers[model]
     return ModelStatus(
         names=model.card.names,
         preprocessor=model.spec.preprocessor,
@@ -89,6 +92,7 @@ def _describe_model(dispatcher: RequestDispatcher) -> ModelStatus:
         state=model.state,
         waiting=len(dispatcher.waiting),
         held=len(dispatcher.held),
+        demand=service.demand_meters[model].compute_demand(),
         moves=dispatcher.migrations,
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
@@ -141,6 +145,7 @@ def _describe_engine(info: EngineInfo) -> dict[str, Any]:
         "backend": info.backend,
         "version": info.version,
         "task": info.task,
+        "weight_version": info.weight_version or None,
         "media": list(info.media),
         "block_size": info.block_size,
         "context_length": info.context_length,

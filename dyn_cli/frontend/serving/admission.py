@@ -92,17 +92,18 @@ class WaitQueue(Generic[Entry]):
         """Yield the entries, oldest first."""
         return iter(self._deadlines)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, extra_s: float = 0) -> None:
         """Make `entry` wait. An entry that already waits keeps its position and its deadline."""
         if self._closed_error:
             entry.fail(self._closed_error)
         elif entry not in self._deadlines:
+            timeout_s = self._timeout_s + extra_s
             error = ServiceUnavailable(
-                f"No worker could take this request within {self._timeout_s:g} s "
+                f"No worker could take this request within {timeout_s:g} s "
                 "(--dyn-wait-timeout). /dyn/status shows the workers' states."
             )
             loop = asyncio.get_running_loop()
-            self._deadlines[entry] = loop.call_later(self._timeout_s, entry.fail, error)
+            self._deadlines[entry] = loop.call_later(timeout_s, entry.fail, error)
 
     def discard(self, entry: Entry) -> None:
         deadline = self._deadlines.pop(entry, None)

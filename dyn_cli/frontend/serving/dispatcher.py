@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -23,6 +23,7 @@ from dyn_cli.core.errors import (
 from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.request import Request
+from dyn_cli.core.revision import RequestVersion
 from dyn_cli.core.routing import LoadReservation, RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
@@ -30,6 +31,7 @@ from dyn_cli.frontend.serving.admission import WaitQueue
 from dyn_cli.frontend.serving.holding import HoldingQueue
 from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
+from dyn_cli.frontend.serving.versions import list_versions, narrow_to_version
 from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
 
@@ -66,13 +68,22 @@ class Dispatchable(Protocol):
     """The router's latest decision."""
     attempt: WorkerAttempt | None
     """None while the work waits, and after it has ended."""
+    version: RequestVersion
+    """The version of the latest attempt."""
 
     @property
     def token_ids(self) -> PackedTokens:
         """The tokens that the next worker has to prefill or find in its cache."""
 
     @property
+    def num_tokens(self) -> int:
+        """The length of `token_ids`, without building them."""
+
+    @property
     def has_output(self) -> bool: ...
+
+    def discard_output(self) -> bool:
+        """Forget the output so far and return True, unless the client already has some of it."""
 
     def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
         """Send the work to `worker` and return the stream's id, or raise a `RequestError`."""
@@ -83,8 +94,18 @@ class Dispatchable(Protocol):
 class RequestDispatcher:
     """Places one model's sequences on its workers, at first and again after a worker is lost."""
 
-    def __init__(self, model: ServedModel, settings: FaultToleranceSettings) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        settings: FaultToleranceSettings,
+        request_worker: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`request_worker` asks the launcher for a worker of a model that is loaded on demand."""
         self.model = model
+        self.running: set[Dispatchable] = set()
+        """The sequences that are on a worker."""
+        self.sent_prefill_tokens = 0
+        self.last_active_at = time.monotonic()
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
         """The sequences whose workers are all down."""
         self.held: HoldingQueue[Dispatchable] = HoldingQueue(model, self._place)
@@ -92,6 +113,10 @@ class RequestDispatcher:
         self.poison_detector = PoisonRequestDetector(settings.max_tries)
         self.migrations = Counter(crash=0, drain=0)
         self._max_attempts = settings.max_tries
+        self._load_timeout_s = settings.startup_timeout_s
+        self._request_worker = request_worker
+        self._has_versions = False
+        """Whether the weights or an adapter have ever changed. Until then, routing skips that."""
 
     def dispatch(self, work: Dispatchable, shared_route: RouteCandidate | None = None) -> None:
         """Start `work` on the best worker, make it wait, or fail it if no worker can ever run it.
@@ -106,6 +131,8 @@ class RequestDispatcher:
         """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
         if not (self.has_ready_target(work) and self._may_hold(work)):
             return False
+        if work.attempt:  # Its prompt is counted again when it is sent again.
+            self.sent_prefill_tokens -= work.attempt.reservation.prefill_tokens
         self.release(work)
         self.held.add(work)
         return True
@@ -136,6 +163,8 @@ class RequestDispatcher:
         self.held.discard(work)
         attempt, work.attempt = work.attempt, None
         if attempt:
+            self.running.remove(work)
+            self.last_active_at = time.monotonic()
             attempt.reservation.release()
             attempt.worker.close_stream(attempt.stream_id, finished=finished)
             self.held.check_for_room()
@@ -143,7 +172,7 @@ class RequestDispatcher:
     def has_ready_target(self, work: Dispatchable) -> bool:
         """Return whether some worker could start `work` now."""
         try:
-            return bool(filter_targets(self.model, work.pin, work.request.adapter))
+            return bool(self._list_targets(work)[1])
         except RequestError:
             return False
 
@@ -171,6 +200,8 @@ class RequestDispatcher:
 
     def reschedule(self) -> None:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
+        engines = filter(None, (worker.engine for worker in self.model.workers.values()))
+        self._has_versions |= any(e.weights_digest or e.adapter_digests for e in engines)
         self._dispatch_waiting()
         for worker in self.model.workers.values():
             worker.migrate_all()
@@ -191,25 +222,60 @@ class RequestDispatcher:
         self, work: Dispatchable, shared_route: RouteCandidate | None = None, may_hold: bool = False
     ) -> None:
         try:
-            targets = filter_targets(self.model, work.pin, work.request.adapter)
+            self._restart_if_version_is_gone(work)
+            version, targets = self._list_targets(work)
             if not targets:
-                self.waiting.add(work)
+                self._wait_for_worker(work)
                 return
             self.waiting.discard(work)
+            if shared_route and shared_route.target not in targets:
+                shared_route = None
+            work.version = version
             if may_hold and (self.held or not self.held.has_room(targets)):
                 self.held.add(work)
             else:
                 route = shared_route or self._choose_route(work, targets)
+                work.context.version = version
                 self._start_attempt(work, route, shares_prefill=shared_route is not None)
         except RequestError as error:
             work.fail(error)
+
+    def _list_targets(self, work: Dispatchable) -> tuple[RequestVersion, list[RouteTarget]]:
+        adapter = work.request.adapter
+        targets = filter_targets(self.model, work.pin, adapter)
+        if not (targets and self._has_versions):
+            return work.version, targets
+        context = work.context
+        is_bound = _has_output(work) or (
+            context.has_several_sequences and any(each.context is context for each in self.running)
+        )
+        kept = context.version if is_bound else None
+        return narrow_to_version(self.model, targets, adapter, kept)
+
+    def _restart_if_version_is_gone(self, work: Dispatchable) -> None:
+        if not (self._has_versions and _has_output(work)):
+            return
+        versions = list_versions(self.model, work.request.adapter).values()
+        if not versions or work.context.version in versions:
+            return
+        if work.context.has_several_sequences or not work.discard_output():
+            raise ServiceUnavailable(
+                "No worker still has the version of the weights or of the LoRA adapter that began "
+                "this response. Retry the request."
+            )
+
+    def _wait_for_worker(self, work: Dispatchable) -> None:
+        is_first, on_demand = not self.waiting, self.model.on_demand
+        self.waiting.add(work, extra_s=self._load_timeout_s if on_demand else 0)
+        if is_first and on_demand:
+            self._request_worker()
 
     def _may_hold(self, work: Dispatchable) -> bool:
         """Return whether `work` is new. A stream that is underway must not pause for new ones."""
         return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
 
     def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
-        identity = build_cache_identity(work.request, work.media_spans)
+        identity = build_cache_identity(work.version.apply(work.request), work.media_spans)
         return self.model.router.choose(targets, work.token_ids, identity)
 
     def _start_attempt(
@@ -222,12 +288,20 @@ class RequestDispatcher:
         stream_id = work.open_stream(worker, target.dp_rank, prefill_tokens)
         pinned = _is_restricted(model, work.pin, work.request.adapter)
         reservation = model.router.reserve(route, pinned=pinned, shares_prefill=shares_prefill)
+        self.running.add(work)
+        self.sent_prefill_tokens += prefill_tokens
         counters = worker.rank_counters[target.dp_rank]
         work.attempt = WorkerAttempt(
             worker, stream_id, reservation, shares_prefill, counters, time.monotonic()
         )
         if self.poison_detector.is_suspect(work.crash_history):
             work.attempt.isolation = "waiting"  # until the worker says otherwise, it may be dead
+
+
+def _has_output(work: Dispatchable) -> bool:
+    """Return whether `work` or another choice of its request has output. All need one version."""
+    context = work.context
+    return work.has_output or (context.has_several_sequences and bool(context.first_output_at))
 
 
 def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> list[RouteTarget]:
@@ -245,6 +319,12 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
             "dyn.worker",
         )
     workers = [worker for worker in model.usable_workers if pin.worker in (None, worker.id)]
+    if not workers and model.on_demand and model.is_loadable:
+        if model.on_demand.failure:
+            raise ServiceUnavailable(
+                f"{model.card.name} failed to load: {model.on_demand.failure} See the server's log."
+            )
+        return []
     if not workers:
         raise ServiceUnavailable(
             f"{pin.worker or 'Every worker'} is unable to serve, because it has not started or "

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol, Self
 
@@ -68,6 +68,7 @@ class Generation:
             SequenceState(self, dispatcher, choice, prepared, request.pin, context)
             for choice, prepared in enumerate(chain.from_iterable(prompts))
         ]
+        context.has_several_sequences = len(self._sequences) > 1
         self._prompt_tokens = sum(len(group[0].prompt_ids) for group in prompts)
         self._cached_tokens = [0] * len(prompts)
         self._completion_tokens = 0
@@ -85,6 +86,10 @@ class Generation:
     def route(self) -> RouteCandidate | None:
         """The router's latest decision for the first choice."""
         return self._sequences[0].route
+
+    @property
+    def sequences(self) -> Sequence[SequenceState]:
+        return self._sequences
 
     @property
     def num_choices(self) -> int:
@@ -121,10 +126,10 @@ class Generation:
         for sequence in self._sequences:
             self._dispatcher.release(sequence)
         self._ticket.release_all()
-        # Break the reference cycles, so that this object is freed without the garbage collector.
-        self._sequences, self._sink = [], None
         self.context.finished_at = time.monotonic()
         self._observer.on_finished(self)
+        # Break the reference cycles, so that this object is freed without the garbage collector.
+        self._sequences, self._sink = [], None
 
     async def wait(self) -> list[ChoiceDelta]:
         """Wait until every sequence has finished, and return the deltas that no sink has taken."""

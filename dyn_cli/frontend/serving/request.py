@@ -11,10 +11,13 @@ from dyn_cli.core.media import MediaItem, MediaSpan
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.processing import Chat, Prompt, Text
 from dyn_cli.core.request import Decoding, Request
+from dyn_cli.core.revision import RequestVersion
 from dyn_cli.frontend.media.loader import MediaLoader
 from dyn_cli.frontend.memory_budget import MemoryReservation
 from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
+
+_LAUNCH_VERSION = RequestVersion()
 
 
 class RoutingPin(Struct, frozen=True):
@@ -90,5 +93,8 @@ class RequestContext:
     memory: MemoryReservation
     first_output_at: float | None = None
     finished_at: float | None = None
+    has_several_sequences: bool = False
+    version: RequestVersion = _LAUNCH_VERSION
+    """The version of the weights and of the adapter on which a sequence last started."""
     media_loader: MediaLoader | None = None
     """The request's media so far, since one request may tokenize its conversation many times."""

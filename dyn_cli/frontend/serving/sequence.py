@@ -5,9 +5,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dyn_cli.core.errors import DynError, MigrationFailed, ServiceUnavailable
+from dyn_cli.core.errors import DynError, MigrationFailed, PromptTooLong, ServiceUnavailable
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.request import Delta, Request, ToolCallDelta, join_calls
+from dyn_cli.core.revision import RequestVersion
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher, WorkerAttempt
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
@@ -89,6 +90,10 @@ class SequenceState:
         self.crash_history = dispatcher.poison_detector.admit(prepared)
         self.route: RouteCandidate | None = None
         self.attempt: WorkerAttempt | None = None
+        self.version = RequestVersion()
+        self.weight_version = ""
+        """The label of the weights in `version`."""
+        self._tokenizer_digest = dispatcher.model.card.tokenizer_digest
         self._may_merge_outputs = prepared.may_merge_outputs
         self._expands_media = prepared.expands_media
         self._owner = owner
@@ -101,15 +106,24 @@ class SequenceState:
         return self.prompt_ids + generated if generated else self.prompt_ids
 
     @property
+    def num_tokens(self) -> int:
+        return len(self.prompt_ids) + len(self.emitted.token_ids)
+
+    @property
     def has_output(self) -> bool:
         return bool(self.emitted.num_deltas)
 
     def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
-        request = self.request
+        request = self.version.apply(self.request)
         assert worker.engine
+        if self._tokenizer_digest != self._dispatcher.model.card.tokenizer_digest:
+            raise _build_migration_error("a reload has put another model under its name")
+        self.weight_version = worker.engine.weight_version
         room = worker.engine.context_length - len(self.prompt_ids)
         if room < request.sampling.max_tokens and not request.pooling:
-            # A reload has shortened the context since the request was validated.
+            # The request was validated before a reload, or before the model's first worker ran.
+            if room <= 0 and not self.has_output:
+                raise PromptTooLong(len(self.prompt_ids), worker.engine.context_length)
             if room <= len(self.emitted.token_ids):
                 raise _build_migration_error("it is too long for the new worker's context")
             request = _limit_max_tokens(request, room)
@@ -180,7 +194,7 @@ class SequenceState:
             return
         # If resuming would change the output, starting over is better while that is still possible.
         if not self._can_resume_exactly():
-            self._discard_output()
+            self.discard_output()
         dispatcher.migrate(self, "crash" if crashed else "drain")
 
     def fail(self, error: DynError) -> None:
@@ -193,12 +207,12 @@ class SequenceState:
             return
         # The new worker cannot continue from the output so far, so start over if possible.
         self._dispatcher.release(self, finished=True)
-        if self.emitted.num_deltas and self._discard_output():
+        if self.emitted.num_deltas and self.discard_output():
             self._dispatcher.dispatch(self)
         else:
             self.fail(_build_migration_error(str(error)))
 
-    def _discard_output(self) -> bool:
+    def discard_output(self) -> bool:
         """Forget the output so far and return True, unless the client already has some of it."""
         is_discarded = self._owner.discard_deltas(self)
         if is_discarded:

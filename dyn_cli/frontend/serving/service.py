@@ -1,15 +1,17 @@
 """The entry point of the serving layer, which every API's handlers call."""
 
+import asyncio
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from dyn_cli.config.limits import FaultToleranceSettings, RequestLimits
+from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.processing import Chat, Text
 from dyn_cli.frontend.models.registry import ModelRegistry, ServedModel
 from dyn_cli.frontend.serving.admission import AdmissionQueue
+from dyn_cli.frontend.serving.demand import DemandMeter
 from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
 from dyn_cli.frontend.serving.generation import Generation, GenerationObserver
 from dyn_cli.frontend.serving.input_processor import build_sequences, check_token_ids
@@ -23,6 +25,7 @@ from dyn_cli.frontend.serving.prompt_encoder import PromptEncoder
 from dyn_cli.frontend.serving.request import GenerationRequest, RequestContext
 from dyn_cli.frontend.serving.single_results import collect_results
 from dyn_cli.frontend.validation import FieldNames
+from dyn_cli.router.autoscaling import SAMPLE_INTERVAL_S
 
 # Token counts use their own cache entries, so that their timing reveals nobody's prompts.
 _TOKENIZE_SALT = "tokenize"
@@ -40,8 +43,13 @@ class GenerationService:
         limits: RequestLimits,
         fault_tolerance: FaultToleranceSettings,
         max_tokenize_tokens: int | None,
+        autoscaling: AutoscalingSettings,
         observer: GenerationObserver,
+        request_worker: Callable[[], None],
     ) -> None:
+        self.autoscaling = autoscaling
+        self.demand_meters: dict[ServedModel, DemandMeter] = {}
+        self._request_worker = request_worker
         self.registry = registry
         self.limits = limits
         self.admission_queue = AdmissionQueue(limits.max_queue)
@@ -60,6 +68,8 @@ class GenerationService:
         dispatcher = self.dispatchers[model]
         ticket = self.admission_queue.admit(request.num_sequences, context.api_key_index)
         try:
+            if model.resumed:
+                await model.resumed.wait()
             prompts = await build_sequences(request, self.encoders[model], context)
             check_expanded_size(prompts, self.limits)
             return Generation(request, context, prompts, dispatcher, ticket, self._observer)
@@ -75,6 +85,8 @@ class GenerationService:
         count, dispatcher = len(request.inputs), self.dispatchers[model]
         ticket = self.admission_queue.admit(count, context.api_key_index)
         try:
+            if model.resumed:
+                await model.resumed.wait()
             batch = await PoolingInputBuilder(request, model, context).build()
             results = await collect_results(dispatcher, batch, context, request.pin)
         finally:
@@ -111,6 +123,12 @@ class GenerationService:
         check_token_ids(token_ids, model, param)
         return await model.preprocessor.decode(token_ids)
 
+    async def sample_demand_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_INTERVAL_S)
+            for meter in self.demand_meters.values():
+                meter.take_sample()
+
     def stop_waiting(self, reason: str) -> None:
         """Fail every sequence that has to wait for a worker, now or later."""
         for dispatcher in self.dispatchers.values():
@@ -126,11 +144,14 @@ class GenerationService:
             worker.fail_streams(reason)
 
     def on_model_added(self, model: ServedModel) -> None:
-        self.dispatchers[model] = RequestDispatcher(model, self._fault_tolerance)
-        self.encoders[model] = PromptEncoder(self.dispatchers[model], self.limits)
+        dispatcher = RequestDispatcher(model, self._fault_tolerance, self._request_worker)
+        self.dispatchers[model] = dispatcher
+        self.encoders[model] = PromptEncoder(dispatcher, self.limits)
+        self.demand_meters[model] = DemandMeter(dispatcher, self.autoscaling)
 
     def on_model_removed(self, model: ServedModel) -> None:
-        del self.dispatchers[model], self.encoders[model]
+        self.dispatchers[model].stop_waiting(f"{model.card.name} is no longer served.")
+        del self.dispatchers[model], self.encoders[model], self.demand_meters[model]
 
     def on_workers_changed(self, model: ServedModel) -> None:
         self.encoders[model].forget_expansions()

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from dyn_cli.config.resolution import check_config_has_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
+from dyn_cli.core.scaling import WorkerRange
 from dyn_cli.core.tasks import TaskSet, run_in_thread
 from dyn_cli.ipc.admin import (
+    AdapterRequest,
     AdminReply,
     AdminRequest,
     AdminResult,
@@ -20,6 +22,8 @@ from dyn_cli.ipc.admin import (
     ScaleRequest,
     ServerInfo,
     StopRequest,
+    UnloadRequest,
+    WeightsRequest,
 )
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.unix_server import serve_unix_socket
@@ -74,8 +78,13 @@ class AdminServer:
     async def _handle(self, client: _AdminChannel, writer: asyncio.StreamWriter) -> None:
         try:
             match await client.receive():
-                case ScaleRequest(workers, pool):
-                    await self._run_change(client, lambda target: target.scale(workers, pool))
+                case ScaleRequest(workers, pool, max_workers):
+                    limits = WorkerRange(workers, max_workers or workers)
+                    await self._run_change(client, lambda target: target.scale(limits, pool))
+                case UnloadRequest(pool):
+                    await self._run_change(client, lambda target: target.unload(pool))
+                case AdapterRequest() | WeightsRequest() as request:
+                    await self._run_change(client, lambda target: target.update_model(request))
                 case ReloadRequest():
                     await self._run_change(client, self._reload)
                 case StopRequest(force):
@@ -102,7 +111,9 @@ class AdminServer:
         the old or the new state.
         """
         state, deployment = self._describe().state, self._server.deployment
-        if state in ("starting", "changing", "stopping"):
+        if state == "stopping":
+            raise LaunchError("The server is stopping, so it takes no more changes.")
+        if state in ("starting", "changing"):
             raise LaunchError(f"The server is {state}. Run `dyn wait` to wait until it is ready.")
         if deployment is None:
             raise ConfigError(

@@ -122,7 +122,7 @@ class DeviceAllocator:
         needs = [(n, each.count) for each, n in demand.items() if each.count and not each.groups]
         total, named = sum(workers * gpus for workers, gpus in needs), _collect_named_gpus(demand)
         if total > len(self._machine.gpus) - len(named):
-            parts = " + ".join(f"{workers} x {gpus}" for workers, gpus in needs)
+            parts = " + ".join(f"{workers} x {gpus}" for workers, gpus in needs if workers)
             reserved = f", of which other pools name {len(named)}" if named else ""
             raise ConfigError(
                 f"Too few GPUs: {total} needed ({parts} per worker), {len(self._machine.gpus)} "

@@ -70,4 +70,4 @@ def _find_named_gpus(
             )
         names.append(machine.gpus[device] if isinstance(device, int) else device)
     # The engine's flag picks devices for the workers that start, and reserves no others.
-    return flag, names[: pool.workers * probe.gpus_per_worker or None]
+    return flag, names[: pool.workers.high * probe.gpus_per_worker or None]

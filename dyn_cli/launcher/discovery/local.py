@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from dyn_cli.core.errors import DynError, ErrorInfo
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.ipc.control import (
+    ControlCommand,
     DropModel,
     ModelLoaded,
+    ModelOnDemand,
     ModelSpec,
+    PauseModel,
     SetDefaultModel,
     StartupPhase,
     WorkerLinked,
     WorkerUpdate,
+    WorkerWanted,
 )
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.process.child import ChildProcess
@@ -55,6 +59,9 @@ class LocalDirectory:
         self.models: dict[str, ModelSpec] = {}
         self.workers: dict[str, WorkerUpdate] = {}
         self.frontends: list[FrontendConnection] = []
+        self.worker_wanted = asyncio.Event()
+        """Set when a frontend has a request for a model that has no worker."""
+        self._notices: dict[tuple[type, str], ModelOnDemand | PauseModel] = {}
         self._console = context.console
         self._tasks = context.tasks
         self._changed = asyncio.Condition()
@@ -65,8 +72,8 @@ class LocalDirectory:
         self.frontends.append(frontend)
         self._tasks.start(self._read_reports(frontend))
         loads = [frontend.load_model(model) for model in self.models.values()]
-        for update in self.workers.values():
-            child.send(update)
+        for command in (*self.workers.values(), *self._notices.values()):
+            child.send(command)
         return loads
 
     async def register_model(self, model: ModelSpec) -> None:
@@ -88,7 +95,14 @@ class LocalDirectory:
         """Stop serving a model, and forget its workers."""
         del self.models[name]
         self.workers = {key: worker for key, worker in self.workers.items() if worker.model != name}
+        self._notices = {key: each for key, each in self._notices.items() if each.name != name}
         self._broadcast(DropModel(name))
+
+    def notify(self, command: ModelOnDemand | PauseModel) -> None:
+        """Tell the frontends, and any that start later, how to treat a model's requests."""
+        if self._notices.get((type(command), command.name)) != command:
+            self._notices[type(command), command.name] = command
+            self._broadcast(command)
 
     def retain_models(self, names: Sequence[str]) -> None:
         default = names[0]
@@ -111,7 +125,7 @@ class LocalDirectory:
                 lambda: all(worker_id in frontend.linked_workers for frontend in self.frontends)
             )
 
-    def _broadcast(self, command: DropModel | SetDefaultModel | WorkerUpdate) -> None:
+    def _broadcast(self, command: ControlCommand) -> None:
         for frontend in self.frontends:
             frontend.child.send(command)
 
@@ -126,6 +140,8 @@ class LocalDirectory:
                 match await frontend.child.expect(object):
                     case ModelLoaded(failure):
                         frontend.finish_load(failure)
+                    case WorkerWanted():
+                        self.worker_wanted.set()
                     case WorkerLinked(worker_id):
                         frontend.linked_workers.add(worker_id)
                         await self._notify()

@@ -60,6 +60,18 @@ class Executor(Protocol):
         `surplus` is not empty, and lists the candidates in order of preference.
         """
 
+    def has_room(self, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        """Return whether `pool` can have one more worker beside those that have slots."""
+
+    def is_in_the_way(self, slot: WorkerSlot, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        """Return whether `slot` has a GPU that the next worker of `pool` could use."""
+
+    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+        """Keep a process that has already imported the engine of each of these pools."""
+
+    def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        """Return the slots whose part of the host tier leaves too little for `desired`."""
+
     def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
         """Return the slots that have fewer CPU cores than a new worker would get."""
 
@@ -80,4 +92,18 @@ class Executor(Protocol):
 def count_host_tier_parts(desired: DesiredReplicas, reserved: Iterable[WorkerSlot]) -> int:
     """Return `host_tier_parts` for a new worker. It never gets more than a worker that stays."""
     staying = (slot.host_tier_parts for slot in reserved if slot.pool in desired)
-    return max([sum(desired.values()), *staying])
+    return max([count_possible_workers(desired), *staying])
+
+
+def count_possible_workers(desired: DesiredReplicas) -> int:
+    """Return the number of workers if autoscaling takes every pool to the end of its range."""
+    limits = ((count, pool.state.limits) for pool, count in desired.items())
+    return sum(count if each.is_fixed else max(count, each.high) for count, each in limits)
+
+
+def check_pools_fit(executor: Executor, minimums: DesiredReplicas) -> None:
+    """Check that the minimums fit together, and leave room for one worker of any pool."""
+    executor.check_capacity(minimums)
+    for pool, count in minimums.items():
+        if not count:
+            executor.check_capacity({**minimums, pool: 1})

@@ -14,13 +14,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import DeviceAllocator, Placement
 from dyn_cli.launcher.devices.gpu_request import resolve_gpu_request
 from dyn_cli.launcher.planning.interpreter import Interpreter
-from dyn_cli.launcher.planning.pools import PoolPlan
+from dyn_cli.launcher.planning.pools import PoolPlan, PreparedPool
 from dyn_cli.launcher.process_manager import WORKER_MODULE
 from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import ProbeJob
@@ -40,6 +42,8 @@ class EarlyWorkers:
     def __init__(self, context: LaunchContext) -> None:
         self._context = context
         self._workers: list[_EarlyWorker] = []
+        self._spares: dict[tuple[str, str], _EarlyWorker] = {}
+        """For models that are loaded on demand: one process for each interpreter and backend."""
 
     async def start(self, pools: Sequence[PoolPlan], pythons: Sequence[Interpreter]) -> None:
         """Start the workers of every pool whose backend allows it, each with the pool's probe."""
@@ -59,11 +63,34 @@ class EarlyWorkers:
                 )
                 self._workers.append(_EarlyWorker(pool, placement, child))
 
+    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+        """Start the spare processes that are missing for these pools, and kill all others."""
+        wanted = {
+            _identify_engine(pool): pool
+            for pool in reversed(pools)
+            if pool.plan.backend.gpu_count_flags is not None
+        }
+        for key in self._spares.keys() - wanted.keys():
+            self._spares.pop(key).child.kill()
+        for key in wanted.keys() - self._spares.keys():
+            pool, context = wanted[key], self._context
+            devices = DeviceAllocator(context.machine, context.environ)
+            placement = devices.allocate(pool.gpus, {pool.gpus: 1})
+            child = await context.processes.spawn(
+                f"spare-{pool.plan.backend.name}",
+                WORKER_MODULE,
+                replace(build_probe_job(pool.plan, context), preloads=True),
+                python=pool.python.path,
+                placement=placement,
+                echo=False,
+            )
+            self._spares[key] = _EarlyWorker(pool.plan, placement, child)
+
     def find_prober(self, pool: PoolPlan) -> ChildProcess | None:
         """Return a process that will report the pool's `ProbeResult`."""
         return next((worker.child for worker in self._workers if worker.pool is pool), None)
 
-    def take(self, pool: PoolPlan, placement: Placement) -> ChildProcess | None:
+    def take(self, pool: PreparedPool, placement: Placement) -> ChildProcess | None:
         """Return a process with this placement. If the pool has only others, kill one of those."""
 
         def fits(worker: _EarlyWorker) -> bool:
@@ -73,9 +100,11 @@ class EarlyWorkers:
             )
             return is_same and worker.child.status is None
 
-        worker = max((each for each in self._workers if each.pool is pool), key=fits, default=None)
+        own = (each for each in self._workers if each.pool is pool.plan)
+        worker = max(own, key=fits, default=None)
         if worker is None:
-            return None
+            spare = self._spares.get(_identify_engine(pool))
+            return self._spares.pop(_identify_engine(pool)).child if spare and fits(spare) else None
         self._workers.remove(worker)
         if fits(worker):
             return worker.child
@@ -91,9 +120,13 @@ class EarlyWorkers:
             request = resolve_gpu_request(
                 pool.settings, _guess_probe(pool, len(machine.gpus)), machine
             )
-            demand[request] = pool.settings.workers
+            demand[request] = pool.settings.workers.low
         devices.check(demand)
         return [[devices.allocate(each, demand) for _ in range(n)] for each, n in demand.items()]
+
+
+def _identify_engine(pool: PreparedPool) -> tuple[str, str]:
+    return pool.python.path, pool.plan.backend.name
 
 
 def build_probe_job(pool: PoolPlan, context: LaunchContext) -> ProbeJob:

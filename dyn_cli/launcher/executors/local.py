@@ -7,13 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from fractions import Fraction
 
 from dyn_cli.core.backend import Probe
-from dyn_cli.core.errors import ConfigError, DynError
+from dyn_cli.core.errors import DynError
 from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.ipc.control import ProbeResult, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import DeviceAllocator, GpuDemand
 from dyn_cli.launcher.devices.gpu_request import GpuRequest, resolve_gpu_request
-from dyn_cli.launcher.executors.base import WorkerSlot, count_host_tier_parts
+from dyn_cli.launcher.executors.base import (
+    WorkerSlot,
+    count_host_tier_parts,
+    count_possible_workers,
+)
 from dyn_cli.launcher.executors.early_start import EarlyWorkers, build_probe_job
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.interpreter import Interpreter
@@ -73,16 +77,6 @@ class LocalExecutor:
 
     def check_capacity(self, desired: DesiredReplicas) -> None:
         self._devices.check(_compute_gpu_demand(desired))
-        if not self._is_host_tier_divided:
-            return
-        parts = [slot.host_tier_parts for slot in self._slots if slot.pool in desired]
-        if parts and min(parts) < sum(desired.values()):
-            raise ConfigError(
-                "The host memory of the KV cache tiers is already divided among the running "
-                "workers, so a new one would get none. Restart with a higher --dyn-workers, or "
-                "raise dyn-workers in the config file and run `dyn reload`. With "
-                "--dyn-kv-host-blocks, which applies to each worker, `dyn scale` works."
-            )
 
     async def fetch_weights(self, pool: PreparedPool) -> None:
         source = ModelSource(pool.plan.settings, self._context.processes)
@@ -97,9 +91,23 @@ class LocalExecutor:
             return next((slot for slot in surplus if usable & set(slot.placement.gpus)), surplus[0])
         if self._is_host_tier_divided:
             used = sum(Fraction(1, slot.host_tier_parts) for slot in self._slots)
-            if used + Fraction(1, sum(desired.values())) > 1:
+            if used + Fraction(1, count_possible_workers(desired)) > 1:
                 return surplus[0]
         return None
+
+    def has_room(self, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        return self._devices.has_room(pool.gpus, _compute_gpu_demand(current))
+
+    def is_in_the_way(self, slot: WorkerSlot, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        usable = self._devices.list_usable_gpus(pool.gpus, _compute_gpu_demand(current))
+        return bool(pool.gpus.count) and not usable.isdisjoint(slot.placement.gpus)
+
+    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+        await self._early_workers.keep_spares(pools)
+
+    def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        parts = count_possible_workers(desired) if self._is_host_tier_divided else 0
+        return [s for s in self._slots if s.pool in desired and s.host_tier_parts < parts]
 
     def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
         demand = _compute_gpu_demand(desired)
@@ -142,7 +150,7 @@ class LocalExecutor:
 
     async def _spawn_worker(self, slot: WorkerSlot, job: WorkerJob) -> ChildProcess:
         processes, placement = self._context.processes, slot.placement
-        child = self._early_workers.take(slot.pool.plan, placement)
+        child = self._early_workers.take(slot.pool, placement)
         if child is None:
             python = slot.pool.python.path
             return await processes.spawn(

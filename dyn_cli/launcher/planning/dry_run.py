@@ -79,7 +79,7 @@ def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[s
                 pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)
             ),
         }
-        for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers))
+        for number, pool in enumerate(p for p in pools for _ in range(p.settings.workers.low or 1))
     ]
     return {
         **_build_pool_report(pools[0], names),

@@ -1,15 +1,18 @@
 """Pools, which are groups of identical workers, and the choice of their backend and arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dyn_cli.backends.registry import FALLBACK_BACKEND, PREFERRED_BACKENDS, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
 from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
 from dyn_cli.core.backend import Backend, Probe
+from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.revision import ModelRevision
+from dyn_cli.core.scaling import WorkerRange
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.devices.machine import Machine
@@ -51,6 +54,22 @@ class PoolPlan:
         return args + self.user_args
 
 
+@dataclass(slots=True)
+class PoolState:
+    """What commands have asked of a pool since its launch, and what its workers have shown."""
+
+    limits: WorkerRange
+    revision: ModelRevision = field(default_factory=ModelRevision)
+    """The weights and adapters that every worker gets before it serves."""
+    untried_adapters: set[str] = field(default_factory=set)
+    """The adapters that were loaded while no worker served, and may yet be rejected."""
+    is_updating: bool = False
+    """Whether a command is changing the workers' revision, during which none may be stopped."""
+    engine: EngineInfo | None = None
+    """The info of the worker that started last, as it was before any revision."""
+    startup_s: float = 0
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class PreparedPool:
     """A pool that has passed its preflight checks.
@@ -64,6 +83,7 @@ class PreparedPool:
     probe: Probe
     gpus: GpuRequest
     """The GPUs that each worker needs on this machine. A worker on Ray needs none here."""
+    state: PoolState
 
     @property
     def name(self) -> str:
@@ -104,7 +124,7 @@ def _plan_pool(
             "options."
         )
     gpus = len(set(pool.gpus) or machine.gpus)
-    flags = _fill_in_gpu_count(pool.file_flags, gpus // pool.workers)
+    flags = _fill_in_gpu_count(pool.file_flags, gpus // pool.workers.high)
     for overrides in (pool.pool_flags, pool.command_line_flags):
         flags = merge_engine_flags(flags, overrides, backend.aliases)
     flags, flag_notices = remove_server_flags(flags, backend)

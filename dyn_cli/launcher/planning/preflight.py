@@ -16,7 +16,7 @@ from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.compatibility import check_pools_compatible
 from dyn_cli.launcher.planning.interpreter import Interpreter
-from dyn_cli.launcher.planning.pools import PoolPlan, PreparedPool
+from dyn_cli.launcher.planning.pools import PoolPlan, PoolState, PreparedPool
 from dyn_cli.launcher.planning.processors import choose_processors
 from dyn_cli.processing.media_placeholders import list_media_kinds
 from dyn_cli.processing.model_support import inspect_model_support
@@ -64,7 +64,9 @@ class Preflight:
             if probe.weights:  # a backend that loads no weights needs only the tokenizer
                 await run_in_thread(check_architecture, model.card)
                 _check_task(model.card, pool.backend)
-            self._prepared.append(PreparedPool(pool, python, model, probe, gpus))
+            self._prepared.append(
+                PreparedPool(pool, python, model, probe, gpus, PoolState(pool.settings.workers))
+            )
         self._check_unique_names()
         return self._prepared
 

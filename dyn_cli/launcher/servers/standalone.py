@@ -10,6 +10,7 @@ from dyn_cli.launcher.deployment import Deployment
 from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.frontend_group import FrontendGroup
 from dyn_cli.launcher.planning.pools import PoolPlan
+from dyn_cli.launcher.scaling.traffic import ModelTraffic
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 
 _DRAIN_AFTER_FAILURE_S = 2  # long enough for the frontends to send open requests an error
@@ -26,7 +27,8 @@ class StandaloneServer:
         pools: Sequence[PoolPlan],
     ) -> None:
         self.directory = frontends.directory
-        self.deployment = Deployment(context, executor, self.directory)
+        traffic = ModelTraffic(self.directory, frontends.addresses)
+        self.deployment = Deployment(context, executor, self.directory, traffic=traffic)
         self.frontend_addresses = frontends.addresses
         self._frontends = frontends
         self._pools = pools
@@ -43,7 +45,11 @@ class StandaloneServer:
 
     async def supervise(self) -> None:
         try:
-            await wait_first(self._frontends.supervise(), self.deployment.raise_when_all_parked())
+            await wait_first(
+                self._frontends.supervise(),
+                self.deployment.raise_when_all_parked(),
+                self.deployment.autoscale(),
+            )
         except LaunchError:
             await self._frontends.drain(_DRAIN_AFTER_FAILURE_S)
             raise

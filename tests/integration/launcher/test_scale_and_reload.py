@@ -59,7 +59,6 @@ def test_scaling_and_reloading_lose_no_request(configure):
 def test_without_room_for_a_spare_the_old_worker_stops_first_and_a_rollback_restores_it(configure):
     tier = {"dyn_kv_host_size": "1MiB"}
     with Server(*configure(**tier)) as server, under_load(server.ready()):
-        assert "is already divided" in server.command("scale", 2).stderr
         configure(**tier, num_blocks=1, max_model_len=99)
         result = server.command("reload")
         assert result.returncode == 2
@@ -69,6 +68,9 @@ def test_without_room_for_a_spare_the_old_worker_stops_first_and_a_rollback_rest
         assert server.command("reload").returncode == 0
         hosts = [w["ranks"][0]["tiers"]["host"]["capacity_blocks"] for w in server.workers()]
         assert hosts == [512, 512]
+        assert server.command("scale", 4).returncode == 0
+        hosts = [w["ranks"][0]["tiers"]["host"]["capacity_blocks"] for w in server.workers()]
+        assert hosts == [256] * 4
 
 
 def test_pools_serve_by_name_and_requests_migrate_between_those_of_one_model(configure):

@@ -42,7 +42,7 @@ def test_a_file_from_an_lmi_container_gives_options_and_engine_flags(read):
         *("--no-enable-prefix-caching", "--speculative-config", '{"method": "ngram"}'),
         *("--max-num-seqs", "8"),
     ]
-    assert (pool.settings.trust_remote_code, pool.settings.workers) == (True, 2)
+    assert (pool.settings.trust_remote_code, pool.settings.workers) == (True, (2, 2))
     assert (pool.settings.processing.tool_parser, settings.api.lmi_formatter) == (
         "hermes",
         "sse",
@@ -92,7 +92,10 @@ def test_the_example_file_leaves_the_backend_open():
 
 
 def test_max_workers_overrides_min_workers_in_any_order(read):
-    assert read("option.rolling_batch=sim\nmaxWorkers=4\nminWorkers=1")[1].settings.workers == 4
+    assert read("option.rolling_batch=sim\nmaxWorkers=4\nminWorkers=1")[1].settings.workers == (
+        4,
+        4,
+    )
 
 
 def test_files_that_lmi_would_use_are_reported(read, tmp_path):

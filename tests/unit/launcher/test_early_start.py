@@ -25,8 +25,9 @@ async def start_early(command_line):
     processes = SimpleNamespace(spawn=AsyncMock(side_effect=spawn))
     workers = EarlyWorkers(SimpleNamespace(machine=MACHINE, environ={}, processes=processes))
     (pool,) = plan_pools(resolve_settings(command_line.split(), {}), MACHINE, {})
-    await workers.start([pool], [Interpreter.find(None)])
-    return workers, pool, children
+    python = Interpreter.find(None)
+    await workers.start([pool], [python])
+    return workers, SimpleNamespace(plan=pool, python=python), children
 
 
 def place_on(*gpus):

@@ -155,3 +155,6 @@ def _set_routing_headers(http: HttpContext, generation: Generation) -> None:
         headers["x-dyn-worker"] = route.target.worker
         headers["x-dyn-dp-rank"] = str(route.target.dp_rank)
         headers["x-dyn-expected-cached-tokens"] = str(route.cached_tokens)
+        version = generation.sequences[0].weight_version
+        if version:
+            headers["x-dyn-weight-version"] = version

@@ -74,6 +74,19 @@ class RayExecutor:
         """Never run more workers than desired, since the cluster may have no spare GPUs."""
         return None if len(self._slots) < sum(desired.values()) else surplus[0]
 
+    def has_room(self, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        """Always ask Ray, because a worker that waits for a GPU is what makes it add a node."""
+        return True
+
+    def is_in_the_way(self, slot: WorkerSlot, pool: PreparedPool, current: DesiredReplicas) -> bool:
+        return False
+
+    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+        """Do nothing, since a worker's node is not known in advance."""
+
+    def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
+        return []
+
     def list_undersized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
         return []
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from dyn_cli.core.request import Sampling
 from dyn_cli.frontend import app, protocols
+from dyn_cli.frontend.protocols.admin import routes as admin
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.lmi.request import LmiPayload, _LmiParameters
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
@@ -128,6 +129,11 @@ TASK_BODIES = {
     "/rerank": build_bodies({"query": "a", "documents": ["b"]}, pooling.RerankBody),
     "/score": build_bodies({"text_1": "a", "text_2": ["b"]}, pooling.ScoreBody),
 }
+ADMIN_BODIES = {
+    "/v1/load_lora_adapter": build_bodies({"lora_name": "a", "lora_path": "b"}, admin._LoadBody),
+    "/v1/unload_lora_adapter": build_bodies({"lora_name": "a"}, admin._UnloadBody),
+    "/update_weights_from_disk": build_bodies({"model_path": "b"}, admin._WeightsBody),
+}
 SAME_HANDLERS = ("/v1/rerank", "/v2/rerank", "/v1/score")
 AUDIO_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 ROUTES = re.findall(r'route\("([A-Z ]+)", "([^"]+)"', Path(app.__file__).read_text())
@@ -147,7 +153,22 @@ def server(agent_sim):
 
 def test_every_route_that_takes_a_body_is_fuzzed():
     posted = {path.replace("{name:path}", "red") for methods, path in ROUTES if methods == "POST"}
-    assert posted == {*BODIES, *TASK_BODIES, *SAME_HANDLERS, *AUDIO_ROUTES}
+    assert posted == {*BODIES, *TASK_BODIES, *ADMIN_BODIES, *SAME_HANDLERS, *AUDIO_ROUTES}
+
+
+@pytest.fixture(scope="module")
+def admin_server(start_sim, tmp_path_factory):
+    with start_sim("--dyn-admin-key", "key", cwd=tmp_path_factory.mktemp("empty")) as running:
+        running.ready().http.headers["Authorization"] = "Bearer key"
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.mark.parametrize("route", ADMIN_BODIES)
+@EXAMPLES
+@given(data=st.data())
+def test_no_admin_body_gives_a_server_error(admin_server, route, data):
+    assert admin_server.http.post(route, json=data.draw(ADMIN_BODIES[route])).status_code < 500
 
 
 @pytest.fixture(scope="module")

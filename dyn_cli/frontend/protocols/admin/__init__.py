@@ -1,0 +1,1 @@
+"""The routes with which trainers change a model's adapters and weights."""

@@ -1,0 +1,1 @@
+"""Autoscaling, loading models on demand, and swapping them when GPUs are short."""
