@@ -1,12 +1,11 @@
 """Made-up images and recordings for `dyn verify` and `dyn bench`, built with no library."""
 
 import base64
-import io
 import struct
-import wave
 import zlib
 from random import Random
 
+from dyn_cli.core.media import encode_wav
 from dyn_cli.core.model_tasks import AUDIO_SAMPLE_RATE
 
 
@@ -33,8 +32,4 @@ def draw_stripes(size: int, random: Random) -> str:
 
 def record_noise(duration_s: int, random: Random) -> bytes:
     """Return a WAV file of white noise."""
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, AUDIO_SAMPLE_RATE, 0, "NONE", ""))
-        writer.writeframes(random.randbytes(2 * AUDIO_SAMPLE_RATE * duration_s))
-    return file.getvalue()
+    return encode_wav(random.randbytes(2 * AUDIO_SAMPLE_RATE * duration_s))

@@ -4,10 +4,15 @@ The chat template writes a *placeholder* for each item. The engine *expands* tha
 as many tokens as the item needs, which only the model's own processor knows.
 """
 
+import io
+import wave
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+
+from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.core.model_tasks import AUDIO_SAMPLE_RATE
 
 MediaKind = Literal["image", "audio", "video"]
 
@@ -110,3 +115,18 @@ class MediaAccess(Struct, frozen=True):
     """The value of `--allowed-media-domains`."""
     directory: str | None = None
     """The value of `--allowed-local-media-path`."""
+
+
+def build_item_error(kind: str, param: str, problem: str) -> InvalidRequest:
+    """Return the error for the item at `param`. `problem` continues a sentence about the item."""
+    # Claude Code removes the image and carries on if it finds "Could not process image".
+    return InvalidRequest(f"Could not process {kind}: {param} {problem}.", param)
+
+
+def encode_wav(samples: bytes) -> bytes:
+    """Return a WAV file of mono 16-bit samples at `AUDIO_SAMPLE_RATE`."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, AUDIO_SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes(samples)
+    return file.getvalue()

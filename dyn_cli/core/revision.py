@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo
+from dyn_cli.core.errors import ServiceUnavailable
 from dyn_cli.core.request import Request
 
 _NUM_SAMPLES = 64
@@ -108,3 +109,7 @@ def fingerprint_files(files: Iterable[Path]) -> str:
                 file.seek(n * stat.st_size // _NUM_SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:32]
+
+
+def build_unloaded_adapter_error() -> ServiceUnavailable:
+    return ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")

@@ -5,15 +5,14 @@ import wave
 from typing import Any
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.media import MediaItem
+from dyn_cli.core.media import MediaItem, build_item_error
 
 # Pillow's other decoders are rarely used and less well tested, and one of them runs Ghostscript.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def build_media_error(item: MediaItem, problem: str) -> InvalidRequest:
-    # Claude Code removes the image and carries on if it finds "Could not process image".
-    return InvalidRequest(f"Could not process {item.kind}: {item.param} {problem}.", item.param)
+    return build_item_error(item.kind, item.param, problem)
 
 
 def decode_image(item: MediaItem) -> Any:

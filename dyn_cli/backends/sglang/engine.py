@@ -24,13 +24,13 @@ from dyn_cli.core.errors import (
     InvalidRequest,
     LaunchError,
     RequestError,
-    ServiceUnavailable,
 )
 from dyn_cli.core.kv_offload import TierStats
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.request import EngineOutput, Request, Sampling
+from dyn_cli.core.revision import build_unloaded_adapter_error
 from dyn_cli.core.tasks import wait_all, wait_first
 from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
@@ -129,7 +129,7 @@ class SglangEngine:
 
     async def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         if request.adapter and request.adapter not in self._adapters:  # SGLang would load it again.
-            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
+            raise build_unloaded_adapter_error()
         kwargs = build_generate_kwargs(request, self._priority_sign)
         if request.media:
             kwargs |= await self._media.build_kwargs(request.media)

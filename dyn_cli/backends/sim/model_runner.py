@@ -27,11 +27,11 @@ from dyn_cli.core.errors import (
     EngineError,
     InvalidRequest,
     MigrationFailed,
-    ServiceUnavailable,
 )
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Logprob, Request, Speculation
+from dyn_cli.core.revision import build_unloaded_adapter_error
 from dyn_cli.grammar.libraries import GrammarLibraries
 from dyn_cli.processing.parsers.formats import resolve_reasoning_format
 
@@ -133,7 +133,7 @@ class SimModelRunner:
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.adapter in self._unloaded_adapters:
-            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
+            raise build_unloaded_adapter_error()
         if seq.request.media and not self._card.whisper:
             expansions = [
                 await self.expand_media(item, list(self._card.media[item.kind].token_ids))

@@ -16,10 +16,10 @@ from dyn_cli.backends.transformers.loading import build_unsupported_error
 from dyn_cli.backends.transformers.lora import LoraAdapters
 from dyn_cli.backends.transformers.model_runner import TorchModelRunner
 from dyn_cli.backends.transformers.vision import ImageEncoder, PendingImage
-from dyn_cli.core.errors import ServiceUnavailable
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
+from dyn_cli.core.revision import build_unloaded_adapter_error
 from dyn_cli.grammar.libraries import GrammarLibraries
 
 
@@ -73,7 +73,7 @@ class PagedModelRunner(TorchModelRunner):
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.adapter and seq.request.adapter not in self._adapters:
-            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
+            raise build_unloaded_adapter_error()
         images = []
         for item in seq.request.media:
             assert self._image_encoder

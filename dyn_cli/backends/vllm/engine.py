@@ -27,6 +27,7 @@ from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.request import EngineOutput, Request, Speculation
+from dyn_cli.core.revision import build_unloaded_adapter_error
 from dyn_cli.core.tasks import wait_all
 from dyn_cli.kvcache.events.translation import HashTranslator, add_unplaced_counts
 
@@ -190,7 +191,7 @@ class VllmEngine:
 
     def _build_options(self, request: Request) -> dict[str, Any]:
         if request.adapter and request.adapter not in self._adapters:
-            raise ServiceUnavailable("The LoRA adapter has just been unloaded or replaced.")
+            raise build_unloaded_adapter_error()
         return {
             "lora_request": self._adapters[request.adapter] if request.adapter else None,
             "priority": request.sampling.priority,

@@ -61,8 +61,7 @@ def summarize_simulation(
     policy: str, stats: SimulationStats, workers: WorkerRange, dp_size: int, ttft_target_s: float
 ) -> PolicyResult:
     served = len(stats.first_token_s)
-    mean_workers = stats.worker_s / (stats.duration_s or 1)
-    mean_workers = workers.low if workers.is_fixed else mean_workers
+    mean_workers = workers.low if workers.is_fixed else stats.worker_s / (stats.duration_s or 1)
     ranks = mean_workers * dp_size
     return PolicyResult(
         policy=policy,

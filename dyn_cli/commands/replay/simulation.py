@@ -67,7 +67,7 @@ class SimulationStats:
     """The time that all ranks together spent on prefill and attention, without fixed step costs."""
     duration_s: float = 0
     worker_s: float = 0
-    """The time that all workers together existed, including their starts."""
+    """Under autoscaling, the time that all workers together existed, including their starts."""
     peak_workers: int = 0
     scaling_changes: int = 0
 
@@ -166,7 +166,6 @@ class ClusterSimulation:
 
     def _finish(self) -> None:
         self._run_until(math.inf)
-        self._stats.worker_s = self._cluster.workers * self._stats.duration_s
 
     def _run_until(self, time_s: float) -> None:
         while self._events and self._events[0][0] < time_s:

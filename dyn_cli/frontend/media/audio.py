@@ -3,13 +3,12 @@
 import hashlib
 import io
 import sys
-import wave
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, groupby
 
-from dyn_cli.core.media import MediaItem
+from dyn_cli.core.media import MediaItem, encode_wav
 from dyn_cli.core.model_tasks import AUDIO_SAMPLE_RATE
 from dyn_cli.frontend.media.source import MediaProblem
 
@@ -59,11 +58,7 @@ def decode_samples(data: bytes, max_duration_s: float) -> bytes:
 
 
 def build_audio_item(samples: bytes, param: str) -> MediaItem:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, AUDIO_SAMPLE_RATE, 0, "NONE", ""))
-        writer.writeframes(samples)
-    data = file.getvalue()
+    data = encode_wav(samples)
     return MediaItem(kind="audio", data=data, digest=hashlib.sha256(data).hexdigest(), param=param)
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dyn_cli.core.errors import InvalidRequest
-from dyn_cli.core.media import MediaKind
+from dyn_cli.core.media import MediaKind, build_item_error
 
 
 class MediaSource(Struct, frozen=True):
@@ -19,8 +19,7 @@ class MediaSource(Struct, frozen=True):
     in_history: bool = False
 
     def build_error(self, problem: str) -> InvalidRequest:
-        # Claude Code removes the image and carries on if it finds "Could not process image".
-        return InvalidRequest(f"Could not process {self.kind}: {self.path} {problem}.", self.path)
+        return build_item_error(self.kind, self.path, problem)
 
 
 class MediaProblem(Exception):
