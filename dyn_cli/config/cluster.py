@@ -66,7 +66,8 @@ def check_role(
         if role not in option.commands and not is_allowed_default:
             commands = " or ".join(f"dyn {r}" for r in get_args(ServerRole) if r in option.commands)
             raise ConfigError(f"--{name} has no meaning for dyn {role}. It is for {commands}.")
-        if is_single_node and option.multi_node_only:
+        authenticates_nodes = name.startswith("dyn-link-secret") and resolved["nnodes"].value > 1
+        if is_single_node and option.multi_node_only and not authenticates_nodes:
             raise ConfigError(f"--{name} has no meaning on one machine. It is for --dyn-ray.")
     if role == "frontend" and engine_flags:
         raise ConfigError(
@@ -94,7 +95,7 @@ def build_cluster_settings(
             "nodes have."
         )
     links = LinkSettings(
-        secret=_read_link_secret(values["dyn-link-secret"], values["dyn-link-secret-file"]),
+        secret=read_link_secret(resolved),
         host=values["dyn-link-host"].strip("[]"),
         port=values["dyn-link-port"],
         advertised_host=values["dyn-link-advertise"],
@@ -114,8 +115,9 @@ def build_cluster_settings(
     )
 
 
-def _read_link_secret(secret: str | None, secret_file: str | None) -> str:
+def read_link_secret(resolved: Mapping[str, OptionValue]) -> str:
     """Return the secret that authenticates links, or "" if none is set."""
+    secret, secret_file = resolved["dyn-link-secret"].value, resolved["dyn-link-secret-file"].value
     if secret and secret_file:
         raise ConfigError("--dyn-link-secret and --dyn-link-secret-file are both set. Keep one.")
     if secret_file:

@@ -5,6 +5,7 @@ config file, the file's top-level keys, and the defaults.
 """
 
 import copy
+import dataclasses
 import json
 import os.path
 import re
@@ -22,6 +23,7 @@ from dyn_cli.config.engine_aliases import (
 )
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
+from dyn_cli.config.nodes import build_node_settings, list_needless_node_options
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import (
     KvOffloadSettings,
@@ -86,11 +88,14 @@ def resolve_settings(
         resolved = _merge_sources([file, pool_source, environment, command_line], environ)
         _check_combinations(resolved)
         _check_model(resolved["model"], command_line)
-        pools.append(_build_pool_settings(name, resolved, file, pool_source, command_line))
+        pool = _build_pool_settings(name, resolved, file, pool_source, command_line)
+        pools += _split_pool(pool) if resolved["dyn-prefill-workers"].value else [pool]
 
     resolved = pools[0].resolved  # server-wide options have the same value in every pool
     check_role(role, resolved, command_line.engine_flags)
     _check_scaling(role, pools)
+    if role != "frontend":
+        _check_pools(pools)
     values = {name: setting.value for name, setting in resolved.items()}
     api_keys = (*values["api-key"], *_read_api_key_file(values["dyn-api-key-file"]))
     return ServerSettings(
@@ -100,6 +105,8 @@ def resolve_settings(
         cluster=build_cluster_settings(role, resolved),
         pools=() if role == "frontend" else tuple(pools),
         tiers=_build_kv_offload_settings(resolved),
+        shares_kv=values["dyn-kv-sharing"],
+        kv_port=values["dyn-kv-port"],
         frontends=values["dyn-frontends"],
         adds_frontends=resolved["dyn-frontends"].origin == DEFAULT_ORIGIN,
         name=values["dyn-name"],
@@ -107,6 +114,7 @@ def resolve_settings(
         log_format=values["dyn-log-format"],
         autoscaling=_build_struct(AutoscalingSettings, values),
         router=values["dyn-router"],
+        min_split_tokens=values["dyn-min-split-tokens"],
         token_cache_size=values["dyn-token-cache-size"],
         ready_file=values["dyn-ready-file"],
         fault_tolerance=_build_struct(FaultToleranceSettings, values),
@@ -230,6 +238,43 @@ def _check_scaling(role: ServerRole, pools: Sequence[PoolSettings]) -> None:
         )
 
 
+def _check_pools(pools: Sequence[PoolSettings]) -> None:
+    names = [pool.name for pool in pools]
+    for pool in pools:
+        if names.count(pool.name) > 1:
+            raise ConfigError(
+                f"--dyn-prefill-workers adds a pool named {pool.name}, which exists. Rename that."
+            )
+        is_alone = len(pools) == 1 and pool.workers.high == 1
+        if pool.nodes.count > 1 and not (is_alone or pool.resolved["dyn-ray"].value):
+            raise ConfigError(
+                f"{pool.resolved['nnodes'].origin}: with --nnodes, each dyn command runs one host "
+                "of one worker. For more workers, use --dyn-ray, or one dyn worker for each host."
+            )
+
+
+def _split_pool(pool: PoolSettings) -> list[PoolSettings]:
+    """Return a pool as decode workers, and the pool that its `--dyn-prefill-workers` add."""
+    count = pool.resolved["dyn-prefill-workers"]
+    if pool.role not in (None, "decode"):
+        raise ConfigError(
+            f"{count.origin}: --dyn-prefill-workers makes the other workers decode workers, but "
+            f"--dyn-role is {pool.role}. Remove one of them."
+        )
+    decode = {**pool.resolved, "dyn-role": OptionValue("decode", count.origin)}
+    prefill = decode | {"dyn-role": OptionValue("prefill", count.origin), "dyn-workers": count}
+    return [
+        dataclasses.replace(pool, role="decode", resolved=decode),
+        dataclasses.replace(
+            pool,
+            name="prefill" if pool.name == "default" else f"{pool.name}-prefill",
+            role="prefill",
+            workers=WorkerRange.parse(str(count.value)),
+            resolved=prefill,
+        ),
+    ]
+
+
 def _build_struct(cls: type[_StructT], values: Mapping[str, Any]) -> _StructT:
     """Fill each field from the option of its name: `stall_timeout_s` from `dyn-stall-timeout`."""
     by_field = {name.removeprefix("dyn-").replace("-", "_"): v for name, v in values.items()}
@@ -273,6 +318,8 @@ def _build_pool_settings(
         backend=values["backend"],
         python=values["dyn-python"],
         workers=WorkerRange.parse(str(values["dyn-workers"])),
+        role=values["dyn-role"],
+        nodes=build_node_settings(resolved),
         idle_timeout_s=values["dyn-idle-timeout"],
         gpus=tuple(gpu for listed in values["dyn-gpus"] for gpu in listed.split(",")),
         log_speculation=values["dyn-log-speculation"],
@@ -280,7 +327,7 @@ def _build_pool_settings(
         log_deltas=values["enable-log-deltas"],
         grammar_backend=values["dyn-grammar-backend"],
         grammar_timeout_s=values["dyn-grammar-timeout"],
-        file_notices=file.notices,
+        file_notices=[*file.notices, *list_needless_node_options(resolved)],
         file_flags=file.engine_flags,
         pool_flags=pool_source.engine_flags,
         resolved=resolved,

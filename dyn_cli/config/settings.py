@@ -10,8 +10,10 @@ from typing import Any
 from dyn_cli.config.cluster import ClusterSettings, ServerRole
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
+from dyn_cli.config.nodes import NodeSettings
 from dyn_cli.config.sources import EngineFlag, OptionValue
 from dyn_cli.core.kv_offload import TierCapacity
+from dyn_cli.core.kv_transfer import WorkerRole
 from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ContentFormat
 from dyn_cli.core.scaling import WorkerRange
@@ -84,6 +86,9 @@ class PoolSettings:
     backend: str | None
     python: str | None
     workers: WorkerRange
+    role: WorkerRole | None
+    """None leaves the role to the engine's own flags."""
+    nodes: NodeSettings
     idle_timeout_s: float
     gpus: tuple[str, ...]
     log_speculation: bool
@@ -92,7 +97,7 @@ class PoolSettings:
     grammar_backend: str
     grammar_timeout_s: float
     file_notices: Sequence[str]
-    """Messages about settings in the config file that have no effect."""
+    """Messages about settings that have no effect."""
     file_flags: Sequence[EngineFlag]
     """The engine's flags from the top level of the config file."""
     pool_flags: Sequence[EngineFlag]
@@ -116,6 +121,8 @@ class ServerSettings:
     """Empty for `dyn frontend`, which starts no workers."""
     tiers: KvOffloadSettings | None
     """None if KV cache offloading is off."""
+    shares_kv: bool
+    kv_port: int
     frontends: int
     adds_frontends: bool
     """Whether `--dyn-frontends` is unset, so that more are added while they are busy."""
@@ -123,6 +130,7 @@ class ServerSettings:
     detach: bool
     log_format: str
     router: str
+    min_split_tokens: int
     autoscaling: AutoscalingSettings
     token_cache_size: int
     ready_file: str | None
@@ -132,6 +140,11 @@ class ServerSettings:
     json: bool
     resolved: Mapping[str, OptionValue]
     """The value and the origin of every option, by name. Pool options are the first pool's."""
+
+    @property
+    def is_follower(self) -> bool:
+        """Whether this launcher runs a further host of another launcher's engine."""
+        return any(pool.nodes.rank for pool in self.pools)
 
     @property
     def links(self) -> LinkSettings | None:

@@ -66,6 +66,11 @@ def parse_workers(text: str) -> int | str:
     return workers.low if workers.is_fixed else str(workers)
 
 
+def parse_optional_workers(text: str) -> int | str:
+    """Do as `parse_workers` does, but also accept 0."""
+    return 0 if _parse_float_or_nan(text) == 0 else parse_workers(text)
+
+
 def parse_share(text: str) -> float:
     share = _parse_float_or_nan(text)
     if not 0.05 <= share <= 1:
@@ -131,6 +136,15 @@ def parse_host(text: str) -> str:
     if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
         raise ValueError("must be a host name or an IP address, without a port")
     return text
+
+
+def parse_host_and_port(text: str) -> str:
+    """Return `HOST:PORT`. An IPv6 address loses its brackets."""
+    host, _, port = text.strip().removeprefix("tcp://").rpartition(":")
+    try:
+        return f"{parse_host(host)}:{IntRange(1, 65535)(port)}"
+    except ValueError:
+        raise ValueError("must be HOST:PORT, such as 10.0.0.1:29501") from None
 
 
 def parse_ray_address(text: str) -> str:

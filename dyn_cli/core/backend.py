@@ -12,7 +12,9 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import Features
 from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.kv_transfer import SplitFlags, WorkerRole
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.nodes import EngineNode
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
 API_VERSION = 1
@@ -86,6 +88,12 @@ class EngineLaunch:
     """The grammar libraries that are installed and that the user allows, best first."""
     offload: OffloadConfig | None = None
     """The KV offload tiers that the user asked for. See `Backend.supports_kv_offload`."""
+    role: WorkerRole = "both"
+    """The worker's part in the prefill/decode split. See `Backend.read_split_flags`."""
+    host: str = "127.0.0.1"
+    """The address at which other workers reach this one, for the engine's own KV transport."""
+    node: EngineNode | None = None
+    """This host's part in an engine that spans several. See `Backend.follow`."""
 
 
 def _reject_all_flags(args: Sequence[str], visible_gpus: int) -> Probe:
@@ -169,3 +177,9 @@ class Backend:
     import of the engine. `probe` then sees only one worker's GPUs. An engine that always uses one
     GPU has `()`. With None, `probe` runs in a process of its own.
     """
+    uses_dyn_host_tier: bool = True
+    """False if the engine keeps offloaded blocks itself, so that no other worker can pull them."""
+    read_split_flags: Callable[[Mapping[str, str]], SplitFlags] = lambda flags: SplitFlags()
+    """A function of the user's engine flags, each with its first value. It runs in the launcher."""
+    follow: Callable[[EngineLaunch], None] | None = None
+    """A function that runs a further host of an engine with `--nnodes`, until any of it fails."""

@@ -96,6 +96,17 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The digest of those weights."""
     adapter_digests: dict[str, str] = {}
     """The digest of each LoRA adapter that was loaded while serving."""
+    handoff_format: dict[str, str] = {}
+    """The settings, by name, that a prefill worker and a decode worker must have in common.
+
+    An engine that moves KV between workers by itself fills this in. For others, dyn does.
+    """
+    needs_handoff: bool = False
+    """Whether this decode engine cannot compute a prompt itself."""
+    peer_addresses: tuple[str, ...] = ()
+    """Where other workers pull from each rank's host tier. dyn sets it, and the next."""
+    peer_space: str = ""
+    """The digest of the weights and the KV layout. Only workers with the same one are peers."""
 
     @property
     def cache_knowledge(self) -> CacheKnowledge:
@@ -120,6 +131,8 @@ class RankLoad(Struct, frozen=True):
     """The counters of dyn's own host and disk tiers."""
     prefill_tokens_per_s: float = 0
     """The rank's prefill rate, or 0 if it is not known yet. The worker measures it."""
+    pull_tokens_per_s: float = 0
+    """The rate of the rank's recent pulls from peers, or 0 if it has made none."""
 
 
 class Engine(Protocol):

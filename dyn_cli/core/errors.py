@@ -18,6 +18,7 @@ DynError
     ├── ServerOverloaded
     ├── MigrationFailed
     ├── ServiceUnavailable
+    │   └── HandoffFailed
     └── EngineError
 """
 
@@ -122,6 +123,10 @@ class ServiceUnavailable(RequestError):
     """No worker can serve the request at present. The client can safely retry."""
 
 
+class HandoffFailed(ServiceUnavailable):
+    """A decode worker did not get a prompt's KV. The frontend has the prompt prefilled again."""
+
+
 class EngineError(RequestError):
     """The engine failed on this request, and keeps serving others."""
 
@@ -135,6 +140,7 @@ _ERROR_TYPES: dict[str, type[DynError]] = {
     "ConfigError": ConfigError,
     "InvalidRequest": InvalidRequest,
     "Unresumable": MigrationFailed,
+    "HandoffFailed": HandoffFailed,
     "Unavailable": ServiceUnavailable,
     "EngineError": EngineError,
     "Overloaded": ServerOverloaded,

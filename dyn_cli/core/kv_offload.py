@@ -26,6 +26,15 @@ class OffloadConfig(Struct, frozen=True, kw_only=True):
     identity: dict[str, str] = {}
     """Everything that determines a block's bytes, apart from its tokens and the ranks' KV layouts.
     """
+    is_shared: bool = False
+    """Whether the host tier serves other workers, and pulls from theirs."""
+    state_dir: str | None = None
+    """The directory that remembers the weights' digests if there is no disk tier."""
+
+    @property
+    def digest_dir(self) -> str | None:
+        """Where the weights' digests are cached, or None if no block leaves this worker."""
+        return self.disk_dir or ((self.state_dir or self.scratch_dir) if self.is_shared else None)
 
     def divide_among(self, sharers: int) -> "OffloadConfig":
         """Return these settings with the host tier's bytes divided among `sharers`.
@@ -51,6 +60,13 @@ class TierStats(Struct, kw_only=True):
     save_seconds: float = 0
     dropped_blocks: int = 0
     errors: int = 0
+    pulled_blocks: int = 0
+    pulled_bytes: int = 0
+    pull_seconds: float = 0
+    failed_pulls: int = 0
+    served_blocks: int = 0
+    held_blocks: int = 0
+    """The blocks that are pinned just now, for a pull or a handoff."""
 
 
 class TierReport(Struct, frozen=True):

@@ -144,6 +144,13 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
     pooling: PoolingParams | None = None
     """The options of a request that goes to the engine's `pool`, and not to its `generate`."""
+    prefills_only: bool = False
+    """Whether to compute only the prompt, and return an `EngineOutput.handoff` for its KV.
+
+    Only an engine with `EngineInfo.handoff_format` gets this, or the next field.
+    """
+    handoff: bytes = b""
+    """A prefill worker's handoff for this very prompt, with which to fetch its KV."""
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -193,6 +200,8 @@ class EngineOutput(Struct, frozen=True):
     """One entry for each prompt token but the first, in the first output, if the request asked."""
     speculation: Speculation | None = None
     """The request's speculative decoding counts so far."""
+    handoff: bytes = b""
+    """The result of `Request.prefills_only`. It may come before the prefill, or with its end."""
 
 
 class ToolCallDelta(Struct, array_like=True):

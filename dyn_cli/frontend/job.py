@@ -29,6 +29,7 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     """How to connect to workers on other hosts, or None if all workers are local."""
     router: str
     """The name of the routing policy."""
+    min_split_tokens: int
     autoscaling: AutoscalingSettings
     admin_socket: str
     """The path of the launcher's admin socket, to which the admin routes pass their requests."""

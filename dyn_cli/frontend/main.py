@@ -57,6 +57,7 @@ class Frontend:
             job.fault_tolerance,
             job.api.max_tokenize_tokens,
             job.autoscaling,
+            job.min_split_tokens,
             observer=metrics,
             request_worker=lambda: parent.report(WorkerWanted()),
         )

@@ -15,6 +15,7 @@ Outgoing = TypeVar("Outgoing")
 HEADER = struct.Struct(">I")
 MAX_FRAME_BYTES = 256 * 2**20
 
+_DECODING_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -27,10 +28,19 @@ def encode_frame(message: object) -> bytes:
     return HEADER.pack(len(payload)) + payload
 
 
-def receive_blocking(peer: socket.socket, kind: Any) -> Any:
+def receive_blocking(peer: socket.socket, kind: Any, max_bytes: int = 2**32) -> Any:
     """Block until the next message arrives, and return it. Do not call this on an event loop."""
     (size,) = HEADER.unpack(_read_exactly(peer, HEADER.size))
-    return msgspec.msgpack.decode(_read_exactly(peer, size), type=kind)
+    if size > max_bytes:
+        raise _build_size_error(size, max_bytes)
+    try:
+        return msgspec.msgpack.decode(_read_exactly(peer, size), type=kind)
+    except _DECODING_ERRORS as error:
+        raise InvalidFrame(f"a frame could not be read: {error}") from error
+
+
+def _build_size_error(size: int, max_bytes: int) -> InvalidFrame:
+    return InvalidFrame(f"a frame of {size} bytes is over the limit of {max_bytes}")
 
 
 def _read_exactly(peer: socket.socket, size: int) -> bytes:
@@ -74,13 +84,11 @@ class MessageChannel(Generic[Incoming, Outgoing]):
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             if size > self._max_bytes:
-                raise InvalidFrame(
-                    f"a frame of {size} bytes is over the limit of {self._max_bytes}"
-                )
+                raise _build_size_error(size, self._max_bytes)
             return self._decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, OSError) as error:
             raise LinkError("the connection closed") from error
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except _DECODING_ERRORS as error:
             raise InvalidFrame(f"a frame could not be read: {error}") from error
 
     async def close(self, timeout_s: float = 1) -> None:

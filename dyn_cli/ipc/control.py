@@ -13,6 +13,7 @@ from msgspec import Struct
 from dyn_cli.core.backend import Probe
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ErrorInfo
+from dyn_cli.core.kv_transfer import WorkerRole
 from dyn_cli.core.media import MediaAccess
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.processing import ProcessorChoice
@@ -91,6 +92,9 @@ class WorkerUpdate(Struct, frozen=True, tag=True, kw_only=True):
     """Whether the worker's last process to exit got SIGKILL, which mostly comes from outside."""
     startup_s: float = 0
     """How long the worker's last process took to start."""
+    role: WorkerRole = "both"
+    leader_address: str = ""
+    """Where a worker with `--nnodes` waits for its followers, if they look for it in etcd."""
 
 
 class ModelOnDemand(Struct, frozen=True, tag=True):

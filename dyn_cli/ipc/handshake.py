@@ -8,12 +8,13 @@ worker therefore learns nothing that would help to guess the secret.
 import asyncio
 import hmac
 import secrets
+import socket
 from typing import Any
 
 from msgspec import Struct
 
 from dyn_cli.core.errors import LinkError
-from dyn_cli.ipc.channel import InvalidFrame, MessageChannel, encode_frame
+from dyn_cli.ipc.channel import InvalidFrame, MessageChannel, encode_frame, receive_blocking
 from dyn_cli.ipc.link import PROTOCOL_VERSION, LinkRejected
 
 TIMEOUT_S = 10
@@ -41,33 +42,80 @@ async def authenticate_client(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str
 ) -> None:
     """Run the worker's side of the handshake. If the frontend fails, tell it why and raise."""
-    ours = secrets.token_bytes(_NONCE_BYTES)
-    writer.write(encode_frame(HandshakeChallenge(PROTOCOL_VERSION, ours)))
+    challenge = _create_challenge()
+    writer.write(encode_frame(challenge))
     try:
         proof = await _receive(reader, writer, HandshakeProof)
-        _check_version(proof.protocol_version)
-        if not hmac.compare_digest(proof.signature, _sign(secret, b"frontend", ours, proof.nonce)):
-            raise InvalidFrame(_WRONG_SECRET)
+        writer.write(encode_frame(_check_client(secret, challenge, proof)))
     except InvalidFrame as error:
         writer.write(encode_frame(LinkRejected(str(error))))
         raise
-    signature = _sign(secret, b"worker", ours, proof.nonce)
-    writer.write(encode_frame(HandshakeProof(PROTOCOL_VERSION, b"", signature)))
 
 
 async def authenticate_to_server(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str
 ) -> None:
     """Run the frontend's side of the handshake. Raise `LinkError` if either side fails."""
-    theirs = await _receive(reader, writer, HandshakeChallenge)
-    _check_version(theirs.protocol_version)
-    ours = secrets.token_bytes(_NONCE_BYTES)
-    signature = _sign(secret, b"frontend", theirs.nonce, ours)
-    writer.write(encode_frame(HandshakeProof(PROTOCOL_VERSION, ours, signature)))
+    challenge = await _receive(reader, writer, HandshakeChallenge)
+    proof = _answer_challenge(secret, challenge)
+    writer.write(encode_frame(proof))
     reply = await _receive(reader, writer, HandshakeProof | LinkRejected)
+    _check_server(secret, challenge, proof, reply)
+
+
+def authenticate_client_blocking(client: socket.socket, secret: str) -> None:
+    """Do as `authenticate_client` does, on a blocking socket."""
+    challenge = _create_challenge()
+    client.sendall(encode_frame(challenge))
+    try:
+        proof = receive_blocking(client, HandshakeProof, _MAX_BYTES)
+        client.sendall(encode_frame(_check_client(secret, challenge, proof)))
+    except InvalidFrame as error:
+        client.sendall(encode_frame(LinkRejected(str(error))))
+        raise
+
+
+def authenticate_to_server_blocking(server: socket.socket, secret: str) -> None:
+    """Do as `authenticate_to_server` does, on a blocking socket."""
+    challenge = receive_blocking(server, HandshakeChallenge, _MAX_BYTES)
+    proof = _answer_challenge(secret, challenge)
+    server.sendall(encode_frame(proof))
+    reply = receive_blocking(server, HandshakeProof | LinkRejected, _MAX_BYTES)
+    _check_server(secret, challenge, proof, reply)
+
+
+def _create_challenge() -> HandshakeChallenge:
+    return HandshakeChallenge(PROTOCOL_VERSION, secrets.token_bytes(_NONCE_BYTES))
+
+
+def _answer_challenge(secret: str, challenge: HandshakeChallenge) -> HandshakeProof:
+    _check_version(challenge.protocol_version)
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    signature = _sign(secret, b"frontend", challenge.nonce, nonce)
+    return HandshakeProof(PROTOCOL_VERSION, nonce, signature)
+
+
+def _check_client(
+    secret: str, challenge: HandshakeChallenge, proof: HandshakeProof
+) -> HandshakeProof:
+    """Check the client's proof, and return the server's."""
+    _check_version(proof.protocol_version)
+    nonces = challenge.nonce, proof.nonce
+    if not hmac.compare_digest(proof.signature, _sign(secret, b"frontend", *nonces)):
+        raise InvalidFrame(_WRONG_SECRET)
+    return HandshakeProof(PROTOCOL_VERSION, b"", _sign(secret, b"worker", *nonces))
+
+
+def _check_server(
+    secret: str,
+    challenge: HandshakeChallenge,
+    proof: HandshakeProof,
+    reply: HandshakeProof | LinkRejected,
+) -> None:
     if isinstance(reply, LinkRejected):
         raise reply.to_error()
-    if not hmac.compare_digest(reply.signature, _sign(secret, b"worker", theirs.nonce, ours)):
+    expected = _sign(secret, b"worker", challenge.nonce, proof.nonce)
+    if not hmac.compare_digest(reply.signature, expected):
         raise LinkError(_WRONG_SECRET)
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dyn_cli.core.blocks import CacheEvent
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import ErrorInfo, LinkError, RequestError
+from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.packed import pack_tokens
@@ -46,6 +47,7 @@ class GenerateRequest(Struct, frozen=True, tag="Generate"):
     """Whether `MergeOutputs` applies to this sequence."""
     expands_media: bool = False
     """Whether to return the `MediaExpansion` of the request's one item, instead of generating."""
+    transfer: KvTransfer | None = None
 
     def unpack_prompt(self) -> "GenerateRequest":
         """Return this message with the prompt in `request.token_ids`."""
@@ -136,7 +138,7 @@ class SequenceOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     reasoning_end: int = 0
     """The number of generated tokens at which the delta's reasoning ends, or 0 for all so far."""
     result: bytes = b""
-    """The only output of a request that generates nothing: 32-bit floats, or a `MediaExpansion`."""
+    """What a request that generates nothing returns: floats, a `MediaExpansion` or a handoff."""
 
     @classmethod
     def from_error(cls, stream_id: int, error: RequestError) -> "SequenceOutput":

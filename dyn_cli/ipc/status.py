@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from dyn_cli.core.blocks import CacheTier
 from dyn_cli.core.kv_offload import TierStats
+from dyn_cli.core.kv_transfer import WorkerRole
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.processing import ProcessorChoice
 from dyn_cli.core.request import Speculation
@@ -61,6 +62,7 @@ class WorkerStatus(Struct, kw_only=True):
     restarts: int
     engine: dict[str, Any] | None
     ranks: list[RankStatus]
+    role: WorkerRole = "both"
 
 
 class ModelStatus(Struct, kw_only=True):
@@ -84,6 +86,11 @@ class ModelStatus(Struct, kw_only=True):
     demand: ModelDemand = ModelDemand()
     wanted_workers: float = 0
     """The number of workers that the autoscaling rule gives for `demand`, before rounding."""
+    prefill_demand: ModelDemand = ModelDemand()
+    """The load on the prefill workers. `demand` is that on all others."""
+    wanted_prefill_workers: float = 0
+    splits: dict[str, int] = {}
+    """The number of long prompts for decode workers, by outcome. See `dyn_splits`."""
 
 
 def compute_model_state(workers: Collection[tuple[WorkerState, bool]]) -> ModelState:
@@ -123,12 +130,12 @@ class ServerStatus(Struct, kw_only=True):
         for model in self.models:
             same = models.get(model.names[0])
             if same:
-                moves = Counter(model.moves)
-                moves.update(same.moves)  # unlike `+`, this keeps the counts that are zero
-                model.moves = moves
+                model.moves = _add_counts(model.moves, same.moves)
+                model.splits = _add_counts(model.splits, same.splits)
                 model.waiting += same.waiting
                 model.held += same.held
                 model.demand += same.demand
+                model.prefill_demand += same.prefill_demand
                 model.helper_pids = model.helper_pids + same.helper_pids
         theirs = other.ranks()
         for key, rank in self.ranks().items():
@@ -140,6 +147,12 @@ class ServerStatus(Struct, kw_only=True):
     def ranks(self) -> dict[tuple[str, int], RankStatus]:
         """Return every rank by its worker's id and its rank number."""
         return {(w.id, rank.dp_rank): rank for w in self.workers for rank in w.ranks}
+
+
+def _add_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    total = Counter(first)
+    total.update(second)  # unlike `+`, this keeps the counts that are zero
+    return total
 
 
 class FrontendSnapshot(Struct):

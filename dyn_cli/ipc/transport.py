@@ -29,6 +29,19 @@ class LinkSettings(Struct, frozen=True, kw_only=True):
     keyfile: str | None = None
     cafile: str | None = None
 
+    @property
+    def public_host(self) -> str:
+        """The address at which other hosts reach this one's workers."""
+        return self.advertised_host or self.host
+
+    def format_address(self, port: int) -> str:
+        """Return the URL of a listener on this host."""
+        return f"{'tls' if self.certfile else 'tcp'}://{join_host_and_port(self.public_host, port)}"
+
+
+def join_host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +101,7 @@ async def listen(accept: AcceptLink, settings: LinkSettings) -> tuple[asyncio.Se
         accept(reader, writer)
 
     listener, tls = bind(settings), load_worker_tls(settings)
-    host, port = settings.advertised_host or settings.host, listener.getsockname()[1]
-    address = f"{'tls' if tls else 'tcp'}://{f'[{host}]' if ':' in host else host}:{port}"
+    address = settings.format_address(listener.getsockname()[1])
     return await asyncio.start_server(authenticate, sock=listener, ssl=tls), address
 
 

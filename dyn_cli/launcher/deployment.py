@@ -16,7 +16,13 @@ from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, check_pools_fit
 from dyn_cli.launcher.model_updates import ModelUpdater
 from dyn_cli.launcher.planning.compatibility import identify_tokenizer
-from dyn_cli.launcher.planning.pools import DesiredReplicas, PoolPlan, PreparedPool, plan_pools
+from dyn_cli.launcher.planning.pools import (
+    DesiredReplicas,
+    PoolPlan,
+    PreparedPool,
+    check_handoff_formats,
+    plan_pools,
+)
 from dyn_cli.launcher.planning.preflight import Preflight, RegisterModel
 from dyn_cli.launcher.reconciler import Reconciler
 from dyn_cli.launcher.scaling.autoscaler import Autoscaler
@@ -71,7 +77,7 @@ class Deployment:
 
     @property
     def _loads_on_demand(self) -> bool:
-        return not all(pool.state.limits.low for pool in self._desired)
+        return not all(p.state.limits.low for p in self._desired if p.plan.role != "prefill")
 
     async def start(self, pools: Sequence[PoolPlan]) -> None:
         """Start the workers and wait until all of them serve. Raise if any one cannot start."""
@@ -87,6 +93,7 @@ class Deployment:
         async with task_group() as tasks:
             self._desired = await self._prepare(pools, register_in_background)
             await self._reconciler.reconcile(self._desired)
+        check_handoff_formats(self._desired)
         self._follow_pools()
 
     async def autoscale(self) -> None:
@@ -183,6 +190,7 @@ class Deployment:
 
     async def stop_supervising(self) -> None:
         """Stop restarting workers. A shutdown calls this first."""
+        self._executor.begin_shutdown()
         await self._reconciler.stop_supervising()
 
     async def drain(self, timeout_s: float) -> None:
@@ -269,9 +277,10 @@ class Deployment:
 
     def _find_pool(self, name: str | None) -> PreparedPool:
         pools = {pool.name: pool for pool in self._desired}
-        if name is None and len(pools) == 1:
-            (name,) = pools
-        of_model = [pool for pool in self._desired if name in pool.card.names]
+        generating = [pool for pool in self._desired if pool.plan.role != "prefill"] or [
+            *self._desired
+        ]
+        of_model = [pool for pool in generating if name is None or name in pool.card.names]
         if name not in pools and len(of_model) == 1:
             return of_model[0]
         if name not in pools:
@@ -304,6 +313,7 @@ class Deployment:
                 await self._reconciler.stop_model(model.card.name)
                 await self._directory.register_model(model)
             await self._reconciler.reconcile(desired)
+            check_handoff_formats(desired)
             for model in updated_models:
                 await self._directory.register_model(model)
             self._desired = desired

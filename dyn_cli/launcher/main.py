@@ -22,13 +22,14 @@ from msgspec.structs import replace
 from dyn_cli import __version__
 from dyn_cli.config.cluster import ServerRole
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
+from dyn_cli.config.nodes import NodeSettings
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.config.sources import DEFAULT_ORIGIN
 from dyn_cli.core.errors import ConfigError, DynError
 from dyn_cli.core.tasks import TaskSet, run_in_thread, wait_first
 from dyn_cli.ipc.admin import ServerInfo
-from dyn_cli.ipc.transport import load_frontend_tls
+from dyn_cli.ipc.transport import join_host_and_port, load_frontend_tls
 from dyn_cli.launcher.admin.client_environment import build_client_environment, list_context_lengths
 from dyn_cli.launcher.admin.detach import detach
 from dyn_cli.launcher.admin.exec_command import run_exec_command
@@ -46,9 +47,11 @@ from dyn_cli.launcher.executors.local import LocalExecutor
 from dyn_cli.launcher.executors.ray.executor import RayExecutor
 from dyn_cli.launcher.frontend_group import FrontendGroup
 from dyn_cli.launcher.listener import build_default_name, build_url, is_local, listen
+from dyn_cli.launcher.nodes.leader import LeaderExecutor
 from dyn_cli.launcher.planning.dry_run import format_dry_run
 from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
 from dyn_cli.launcher.servers.base import ManagedServer
+from dyn_cli.launcher.servers.follower import FollowerServer
 from dyn_cli.launcher.servers.standalone import StandaloneServer
 from dyn_cli.process.orphans import reap_orphans_forever
 
@@ -92,7 +95,11 @@ def _launch(
         return 0
     settings = resolve_link_settings(settings)
     with ExitStack() as stack:
-        if settings.role == "worker":
+        if settings.is_follower:
+            nodes, listener, exec_command = settings.pools[0].nodes, None, None
+            url = settings.resolved["dyn-discovery"].value or f"tcp://{_get_leader_address(nodes)}"
+            default_name = f"node-{nodes.rank}"
+        elif settings.role == "worker":
             listener, url, default_name = None, settings.resolved["dyn-discovery"].value, "worker"
         else:
             listener = stack.enter_context(listen(settings.http))
@@ -135,12 +142,18 @@ def _launch(
         return exit_status
 
 
-def create_executor(context: LaunchContext) -> Executor:
-    """Return the executor that the settings ask for."""
+def create_executor(context: LaunchContext, pools: Sequence[PoolPlan] = ()) -> Executor:
+    """Return the executor that the settings ask for. Without `pools`, it starts no workers."""
     cluster = context.settings.cluster
     if cluster and cluster.ray:
         return RayExecutor(context, cluster.ray, cluster.placement_timeout_s)
+    if pools and pools[0].settings.nodes.count > 1:
+        return LeaderExecutor(context, pools[0])
     return LocalExecutor(context)
+
+
+def _get_leader_address(nodes: NodeSettings) -> str:
+    return join_host_and_port(nodes.leader_host or "", nodes.leader_port)
 
 
 @asynccontextmanager
@@ -152,23 +165,34 @@ async def _compose_server(
 ) -> AsyncIterator[tuple[LaunchContext, ManagedServer]]:
     """Yield the command's kind of server, with its executor and discovery."""
     etcd_settings = settings.cluster.etcd if settings.cluster else None
+    if settings.is_follower and pools[0].settings.nodes.leader_host:
+        leaders = [_get_leader_address(pools[0].settings.nodes)]
+        async with open_context() as context:
+            yield context, FollowerServer(context, pools[0], lambda: leaders)
+        return
     if etcd_settings is None:
         assert listener
         async with open_context() as context:
-            frontends, executor = FrontendGroup(context, listener), create_executor(context)
+            frontends, executor = FrontendGroup(context, listener), create_executor(context, pools)
             yield context, StandaloneServer(context, frontends, executor, pools)
         return
 
     # These import httpx, which would slow down every launch.
     from dyn_cli.etcd.client import EtcdClient
-    from dyn_cli.launcher.servers.clustered import FrontendOnlyServer, WorkerOnlyServer
+    from dyn_cli.launcher.servers.clustered import (
+        FrontendOnlyServer,
+        WorkerOnlyServer,
+        watch_leaders,
+    )
 
     # The client outlives the context's tasks, one of which revokes the etcd lease as it ends.
     async with aclosing(EtcdClient(etcd_settings)) as etcd, open_context() as context:
         if listener:
             yield context, FrontendOnlyServer(context, FrontendGroup(context, listener), etcd)
+        elif settings.is_follower:
+            yield context, FollowerServer(context, pools[0], watch_leaders(context, etcd, pools[0]))
         else:
-            yield context, WorkerOnlyServer(context, create_executor(context), etcd, pools)
+            yield context, WorkerOnlyServer(context, create_executor(context, pools), etcd, pools)
 
 
 def resolve_link_settings(settings: ServerSettings) -> ServerSettings:
@@ -181,7 +205,7 @@ def resolve_link_settings(settings: ServerSettings) -> ServerSettings:
     if cluster.ray:
         # Ray may carry the secret: whoever can talk to Ray can already run any code there.
         links = replace(links, secret=links.secret or secrets.token_hex(32))
-    elif cluster.etcd and settings.role == "worker":
+    elif cluster.etcd and settings.role == "worker" and not settings.is_follower:
         from dyn_cli.launcher.servers.clustered import resolve_worker_links
 
         links = resolve_worker_links(links, cluster.etcd.endpoints[0])
@@ -272,7 +296,9 @@ class Launcher:
         cards = [model.card for model in server.directory.models.values()]
         serving = f"Serving {', '.join(c.name for c in cards) or 'no model yet'} at {info.url}"
         is_scripted = self._exec_command or self._report_ready or settings.log_format != "text"
-        if isinstance(server, StandaloneServer) and not is_scripted:
+        if settings.is_follower:
+            context.console.info(f"Ready to follow the leader at {info.url}")
+        elif isinstance(server, StandaloneServer) and not is_scripted:
             write_line(sys.stdout, f"\n{serving}\nTry it:\n{format_example(info, cards[0])}\n")
         else:
             context.console.info(serving)

@@ -152,5 +152,7 @@ def _check_feature(pools: Sequence[PreparedPool], feature: str, action: str) -> 
             raise ConfigError(
                 f"{pool.card.name} does not generate text, so it cannot {action}. Use `dyn reload`."
             )
+        if pool.plan.settings.nodes.count > 1:
+            raise ConfigError(f"An engine on several hosts cannot {action}. Restart it instead.")
         if feature not in backend.features.honoured:
             raise ConfigError(f"The {backend.name} backend cannot {action}. Use `dyn reload`.")

@@ -150,7 +150,7 @@ class Reconciler:
 
     async def raise_when_all_parked(self, can_recover: Callable[[], bool]) -> None:
         """Raise `LaunchError` once every worker is parked, unless a change is replacing some."""
-        while self._stopped or can_recover() or not all(w.is_parked for w in self.workers):
+        while self._stopped or can_recover() or not all(w.is_parked for w in self._list_needed()):
             self._changed.clear()
             await self._changed.wait()
         raise LaunchError(f"No worker is left: {self._last_failure}")
@@ -161,6 +161,10 @@ class Reconciler:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _list_needed(self) -> list[WorkerReplica]:
+        """Return the workers that generate, because prefill workers alone serve nothing."""
+        return [w for w in self.workers if w.pool.plan.role != "prefill"] or self.workers
 
     def _find_missing_and_surplus(
         self, desired: DesiredReplicas

@@ -14,7 +14,6 @@ from dyn_cli.core.tasks import run_in_thread, wait_first
 from dyn_cli.ipc.control import (
     ApplyRevision,
     Asleep,
-    Drain,
     RevisionApplied,
     Sleep,
     StartupPhase,
@@ -22,6 +21,7 @@ from dyn_cli.ipc.control import (
     WorkerListening,
     WorkerUpdate,
 )
+from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, WorkerSlot
@@ -54,7 +54,6 @@ class WorkerReplica:
         self._executor = executor
         self._directory = directory
         self._fault_tolerance = context.settings.fault_tolerance
-        self._scratch_dir = context.run_dir.path / name
         self.revision = ModelRevision()
         """The weights and adapters that the latest process has."""
         self.serving_since: float | None = None
@@ -62,7 +61,13 @@ class WorkerReplica:
         self.is_asleep = False
         self._starts = 0
         self._status = WorkerUpdate(
-            id=name, model=self.pool.card.name, pool=self.pool.name, address="", state="starting"
+            id=name,
+            model=self.pool.card.name,
+            pool=self.pool.name,
+            address="",
+            state="starting",
+            role=self.pool.plan.role,
+            leader_address=slot.leader_address,
         )
 
     @property
@@ -87,7 +92,10 @@ class WorkerReplica:
             listening = await self._wait_until_listening()
         else:
             await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
-            async with self._executor.start_worker(self.slot, self._build_job()) as self.child:
+            job = await run_in_thread(
+                build_worker_job, self.name, self.slot, self._context, self.revision
+            )
+            async with self._executor.start_worker(self.slot, job) as self.child:
                 listening = await self._wait_until_listening()
         await self._catch_up()
         state.engine, state.startup_s = listening.engine, time.monotonic() - started_at
@@ -136,7 +144,7 @@ class WorkerReplica:
         """
         was_asleep, self.is_asleep = self.is_asleep, False
         if self.is_serving or was_asleep:
-            self.child.send(Drain())
+            self.child.drain()
             timeout_s = self._fault_tolerance.drain_timeout_s + EXIT_TIMEOUT_S
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.child.wait(), timeout_s)
@@ -199,27 +207,35 @@ class WorkerReplica:
             )
             raise self.child.build_error() from None
 
-    def _build_job(self) -> WorkerJob:
-        plan, card, settings = self.pool.plan, self.pool.card, self._context.settings
-        separate_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
-        offload = None
-        if settings.tiers:
-            parts = self.slot.host_tier_parts
-            offload = build_offload_config(settings.tiers, parts, self._scratch_dir)
-        return WorkerJob(
-            id=self.name,
-            backend=plan.backend.name,
-            engine_args=plan.build_engine_args(card.model_dir, separate_tokenizer),
-            model=self.pool.model,
-            links=settings.links,
-            scratch_dir=str(self._scratch_dir),
-            fault_tolerance=self._fault_tolerance,
-            log_speculation=plan.settings.log_speculation,
-            log_outputs=plan.settings.log_outputs,
-            log_deltas=plan.settings.log_deltas,
-            hf_token=plan.settings.hf_token,
-            grammar_backend=plan.settings.grammar_backend,
-            grammar_timeout_s=plan.settings.grammar_timeout_s,
-            offload=offload,
-            revision=self.revision,
-        )
+
+def build_worker_job(
+    name: str, slot: WorkerSlot, context: LaunchContext, revision: ModelRevision
+) -> WorkerJob:
+    plan, card, settings = slot.pool.plan, slot.pool.card, context.settings
+    separate_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
+    scratch_dir, tiers = context.run_dir.path / name, settings.tiers or plan.default_tiers
+    offload = None
+    if tiers:
+        parts = slot.host_tier_parts if settings.tiers else 1
+        offload = build_offload_config(tiers, parts, scratch_dir)
+        state_dir = str(ServerRegistry.open(context.environ).directory)
+        offload = replace(offload, is_shared=plan.shares_kv, state_dir=state_dir)
+    return WorkerJob(
+        id=name,
+        backend=plan.backend.name,
+        engine_args=plan.build_engine_args(card.model_dir, separate_tokenizer),
+        model=slot.pool.model,
+        links=settings.links,
+        scratch_dir=str(scratch_dir),
+        fault_tolerance=settings.fault_tolerance,
+        log_speculation=plan.settings.log_speculation,
+        log_outputs=plan.settings.log_outputs,
+        log_deltas=plan.settings.log_deltas,
+        hf_token=plan.settings.hf_token,
+        grammar_backend=plan.settings.grammar_backend,
+        grammar_timeout_s=plan.settings.grammar_timeout_s,
+        offload=offload,
+        revision=revision,
+        role=plan.role,
+        peer_port=settings.kv_port,
+    )

@@ -78,6 +78,7 @@ class ChildProcess:
         self.status: int | None = None
         """The exit status, which is set once the child and all of its descendants are gone."""
         self.pid: int | None = None
+        self.is_draining = False
         self.send = outgoing.send
         self._process = process
         self._incoming = incoming
@@ -186,6 +187,11 @@ class ChildProcess:
         self._kill_reason = reason
         self.kill()
         await self.wait()
+
+    def drain(self) -> None:
+        """Ask the child to finish its requests and exit."""
+        self.is_draining = True
+        self.send(Drain())
 
     def kill(self) -> None:
         """Kill the child and all of its descendants, without waiting for them."""
@@ -300,6 +306,6 @@ async def _open_channels(control: socket.socket) -> tuple[_ControlChannel, _Cont
 async def drain_children(children: Sequence[ChildProcess], timeout_s: float) -> None:
     """Ask the children to finish their requests and exit, and wait up to `timeout_s` for that."""
     for child in children:
-        child.send(Drain())
+        child.drain()
     with suppress(TimeoutError):
         await asyncio.wait_for(wait_all(*(child.wait() for child in children)), timeout_s)

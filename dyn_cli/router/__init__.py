@@ -8,6 +8,8 @@ A *target* is one data-parallel rank of one worker. Routing a prompt takes three
    `policy` weighs the remaining prefill against the target's load.
 3. **Pick.** The lowest cost wins.
 
+If the winner is a decode worker, `split` decides whether a prefill worker computes the prompt.
+
 Start reading at `KvRouter.choose` in `router`. The package does no I/O and reads no clock, so
 `dyn replay` and the tests drive exactly the code that a frontend runs. docs/design/routing.md
 explains the design to users.

@@ -153,6 +153,10 @@ class PrefixIndex:
                 depths[name] = _search_depths(look_up, hashes)
         return depths
 
+    def overlap_in_host(self, hashes: Sequence[BlockHash]) -> MatchDepths:
+        """Match a prompt's blocks against the host tier alone, which is what peers can pull."""
+        return _search_depths(self.tiers["host"].look_up, hashes)
+
     def _cut_at_last_checkpoint(
         self, owners: Iterator[TargetSet], hashes: Sequence[BlockHash]
     ) -> Iterator[TargetSet]:

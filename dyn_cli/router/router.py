@@ -16,12 +16,13 @@ from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from dyn_cli.core.blocks import BlockHash, CacheEvent, CacheIdentity, CacheTier
+from dyn_cli.core.blocks import TIERS, BlockHash, CacheEvent, CacheIdentity, CacheTier
 from dyn_cli.core.engine import CacheKnowledge
 from dyn_cli.core.routing import LoadReservation, RouteTarget, TargetLoad
 from dyn_cli.router.indexer import BlockSource, KvIndexer, PrefixMatch, TargetCache
 from dyn_cli.router.policy import RoutingPolicy, pick_cheapest
 from dyn_cli.router.prediction import SAMPLE_SPACING
+from dyn_cli.router.prefix_index import iter_slots
 from dyn_cli.router.stats import DecisionHistory, DriftDetector, RoutingDecision, TargetStats
 
 # An engine's queue should never run dry, so a rank takes a little more than it can run at once.
@@ -40,6 +41,8 @@ class RouteCandidate:
     cost: float
     hashes: Sequence[BlockHash] = field(repr=False)
     """The prompt's block hashes, kept so that reserving does not compute them again."""
+    peer: RouteTarget | None = None
+    """The target from whose host tier to pull `matched_tokens["peer"]`."""
 
     @property
     def cached_tokens(self) -> int:
@@ -48,6 +51,21 @@ class RouteCandidate:
     @property
     def prefill_tokens(self) -> int:
         return self.prompt_tokens - self.cached_tokens
+
+    @property
+    def missing_tokens(self) -> int:
+        """The tokens that no cache has yet. A request in flight may still have to compute them."""
+        stored = (n for source, n in self.matched_tokens.items() if source != "open")
+        return self.prompt_tokens - max(stored, default=0)
+
+
+@dataclass(slots=True)
+class _RoleTotals:
+    """The targets that compete for the same prompts: all prefill workers, or all others."""
+
+    history: DecisionHistory = field(default_factory=DecisionHistory)
+    num_targets: int = 0
+    capacity_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -63,6 +81,8 @@ class _TargetState:
     It starts as a random number below 1, so that frontends do not all rotate in the same order.
     """
     max_requests: float
+    totals: _RoleTotals
+    peer_space: str
     other_frontends: int = 0
     drift: DriftDetector = field(default_factory=DriftDetector)
 
@@ -92,13 +112,6 @@ class _TargetScores(NamedTuple):
     costs: list[float]
     matches_by_block_size: dict[int, PrefixMatch]
 
-    def build_candidate(self, position: int) -> RouteCandidate:
-        state = self.states[position]
-        match = self.matches_by_block_size[state.block_size]
-        matched_tokens = match.count_matched_tokens(state.cache.slot)
-        target, cost = self.targets[position], self.costs[position]
-        return RouteCandidate(target, match.prompt_tokens, matched_tokens, cost, match.hashes)
-
 
 class KvRouter:
     """Routes the prompts of one model. Each frontend has its own, and calls it from one thread."""
@@ -109,8 +122,8 @@ class KvRouter:
         self._indexers: dict[int, KvIndexer] = {}  # by block size
         self._states: dict[RouteTarget, _TargetState] = {}
         self._reservation_numbers = count(1)
-        self._history = DecisionHistory()
-        self._capacity_tokens = 0  # of all targets together
+        self._targets_by_slot: dict[tuple[int, int], RouteTarget] = {}  # with the block size first
+        self._prefill_totals, self._other_totals = _RoleTotals(), _RoleTotals()
 
     # Routing a prompt
 
@@ -132,7 +145,7 @@ class KvRouter:
         of requests all see the same idle target and pile onto it.
         """
         scores = self._score(targets, token_ids, identity, skips_hopeless=True)
-        return scores.build_candidate(self._pick(scores))
+        return self._build_candidate(scores, self._pick(scores))
 
     def score_targets(
         self,
@@ -142,7 +155,19 @@ class KvRouter:
     ) -> list[RouteCandidate]:
         """Return a candidate for every target, in the order given, to explain a decision."""
         scores = self._score(targets, token_ids, identity)
-        return [scores.build_candidate(position) for position in range(len(targets))]
+        return [self._build_candidate(scores, position) for position in range(len(targets))]
+
+    def _build_candidate(self, scores: _TargetScores, position: int) -> RouteCandidate:
+        state = scores.states[position]
+        match = scores.matches_by_block_size[state.block_size]
+        matched_tokens = match.count_matched_tokens(state.cache.slot)
+        pull, peer = match.find_pull(state.cache.slot), None
+        if pull:
+            matched_tokens["peer"] = pull.depth * state.block_size
+            slot = self._random.choice(list(iter_slots(pull.holders)))
+            peer = self._targets_by_slot[state.block_size, slot]
+        target, cost = scores.targets[position], scores.costs[position]
+        return RouteCandidate(target, match.prompt_tokens, matched_tokens, cost, match.hashes, peer)
 
     def _score(
         self,
@@ -158,8 +183,9 @@ class KvRouter:
             size: indexer.match(token_ids, identity) for size, indexer in self._indexers.items()
         }
         num_frontends = 1 + states[0].other_frontends if states else 1
-        average = self._history.compute_averages(
-            len(self._states), self._capacity_tokens, num_frontends
+        totals = states[0].totals if states else self._other_totals
+        average = totals.history.compute_averages(
+            totals.num_targets, totals.capacity_tokens, num_frontends
         )
         prefills = [matches[state.block_size].prefill_tokens[state.cache.slot] for state in states]
         cost, per_token, bound = self._policy.cost, self._policy.min_cost_per_token, math.inf
@@ -192,7 +218,7 @@ class KvRouter:
         state.last_picked = next(self._reservation_numbers)
         if not shares_prefill:
             decision = RoutingDecision(stats, prompt_tokens, prefill_tokens, is_pinned=pinned)
-            self._history.record(decision, len(self._states))
+            state.totals.history.record(decision, state.totals.num_targets)
         # The other frontends see the same caches and load, so they probably make the same choice.
         # Assume so until the worker's next heartbeat, or they would all overload one target.
         # The exception is a conversation's turn, which is drawn by a prefix that is its own.
@@ -211,10 +237,11 @@ class KvRouter:
         Return True if the target's cache has just started to drift from the router's index.
         """
         state, matched = self._states[candidate.target], candidate.matched_tokens
-        # An in-flight prompt may not be computed yet, or may match beyond its last sampled block.
-        at_least = max((n for source, n in matched.items() if source != "open"), default=0)
+        # A pull may come short. An in-flight prompt may not be computed yet, or may match beyond
+        # its last sampled block.
+        at_least = max(matched.get(tier, 0) for tier in TIERS)
         inflight = matched["open"] + matched["open"] // SAMPLE_SPACING
-        plausible = range(at_least, max(at_least, inflight) + state.block_size)
+        plausible = range(at_least, max(candidate.cached_tokens, inflight) + state.block_size)
         return state.drift.observe(
             candidate.prompt_tokens, plausible, candidate.cached_tokens, cached_tokens
         )
@@ -230,17 +257,27 @@ class KvRouter:
         *,
         needs_checkpoints: bool = False,
         max_running: int | None = None,
+        peer_space: str = "",
+        prefills_only: bool = False,
     ) -> None:
-        """Add a target, with an empty cache and no load."""
+        """Add a target, with an empty cache and no load. Equal `peer_space` values make peers."""
         indexer = self._indexers.setdefault(block_size, KvIndexer(block_size))
         capacity_tokens = capacity_blocks * block_size
-        self._capacity_tokens += capacity_tokens
+        totals = self._prefill_totals if prefills_only else self._other_totals
+        totals.num_targets += 1
+        totals.capacity_tokens += capacity_tokens
+        cache = indexer.add_target(
+            capacity_blocks, knowledge, needs_checkpoints=needs_checkpoints, peer_space=peer_space
+        )
+        self._targets_by_slot[block_size, cache.slot] = target
         self._states[target] = _TargetState(
-            indexer.add_target(capacity_blocks, knowledge, needs_checkpoints=needs_checkpoints),
+            cache,
             block_size,
             TargetStats(capacity_tokens, free_tokens=capacity_tokens),
             last_picked=self._random.random(),
             max_requests=max_running * (1 + _EXTRA_REQUEST_SHARE) if max_running else math.inf,
+            totals=totals,
+            peer_space=peer_space,
         )
 
     def drop(self, *targets: RouteTarget) -> None:
@@ -251,7 +288,10 @@ class KvRouter:
             indexer.remove_targets([s.cache for s in states if s.block_size == block_size])
             if indexer.is_empty:
                 del self._indexers[block_size]
-        self._capacity_tokens -= sum(state.stats.capacity_tokens for state in states)
+        for state in states:
+            del self._targets_by_slot[state.block_size, state.cache.slot]
+            state.totals.num_targets -= 1
+            state.totals.capacity_tokens -= state.stats.capacity_tokens
 
     def apply(self, target: RouteTarget, events: Iterable[CacheEvent]) -> None:
         """Update the index with a target's KV events."""
@@ -266,6 +306,17 @@ class KvRouter:
         """
         state = self._states[target]
         state.stats.other_load, state.other_frontends = load, frontends
+
+    def update_rates(
+        self, target: RouteTarget, prefill_tokens_per_s: float, pull_tokens_per_s: float
+    ) -> None:
+        """Price pulls by a target's measured rates. A rate of 0 is not known."""
+        state = self._states[target]
+        if state.peer_space:
+            is_known = prefill_tokens_per_s and pull_tokens_per_s
+            cost = prefill_tokens_per_s / pull_tokens_per_s if is_known else None
+            group = self._indexers[state.block_size].peer_groups[state.peer_space]
+            group.update_cost(state.cache.slot, cost)
 
     # Monitoring
 

@@ -35,6 +35,10 @@ class TargetStats:
     recent_requests: int = 0
     recent_prefill_tokens: int = 0
 
+    @property
+    def total_load(self) -> TargetLoad:
+        return self.load + self.other_load
+
 
 class RecentAverages(NamedTuple):
     """Recent averages over all targets.

@@ -19,8 +19,10 @@ from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.processing import Answer, Postprocessor
 from dyn_cli.core.request import Delta, FinishReason, Request
+from dyn_cli.ipc.transport import LinkSettings
 from dyn_cli.processing.parsers.deltas import OutputStream
 from dyn_cli.worker.kv_offload import TieredEngine, listen_for_tier_reports
+from dyn_cli.worker.kv_sharing import BlockSharing
 from dyn_cli.worker.plugins import ValidatingEngine, ValidatingOutputStream
 
 Ability = TypeVar("Ability")
@@ -127,6 +129,8 @@ class EngineHandle:
         self.weight_loader = find_ability(engine, SupportsWeightUpdates)
         self.sleeper = find_ability(engine, SupportsSleep)
         self._tiers: TieredEngine | None = None
+        self.sharing: BlockSharing | None = None
+        """Set by `start_sharing`."""
         if validate:
             engine = ValidatingEngine(engine)
         if offload:
@@ -149,6 +153,13 @@ class EngineHandle:
         if self._tiers is not None:
             has_reporters = self._reporters is None or self._reporters.has_reporters
             await self._tiers.connect(has_reporters=has_reporters)
+
+    async def start_sharing(
+        self, offload: OffloadConfig, info: EngineInfo, links: LinkSettings | None
+    ) -> EngineInfo:
+        """Share the host tier with other workers, and return `info` with its addresses."""
+        self.sharing = BlockSharing(offload, info.block_size)
+        return await self.sharing.start(info, links)
 
     def collect_metrics(self) -> Iterable[Any]:
         """Return the engine's own Prometheus metric families. This may block, so use a thread."""

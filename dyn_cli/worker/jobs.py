@@ -8,7 +8,9 @@ from msgspec import Struct
 from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.grammar import GrammarBackend, GrammarRule
 from dyn_cli.core.kv_offload import OffloadConfig
+from dyn_cli.core.kv_transfer import WorkerRole
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.nodes import EngineNode
 from dyn_cli.core.revision import ModelRevision
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.transport import LinkSettings
@@ -54,6 +56,10 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     log_deltas: bool = True
     hf_token: str | None = None
     revision: ModelRevision = ModelRevision()
+    role: WorkerRole = "both"
+    peer_port: int = 0
+    """The first port on which to try serving the host tier to other hosts. 0 picks any."""
+    node: EngineNode | None = None
 
     @property
     def card(self) -> ModelCard:

@@ -14,7 +14,7 @@ from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.backend import Backend, EngineLaunch
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.errors import ConfigError, EngineDied
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.tasks import TaskSet, wait_first
 from dyn_cli.grammar.libraries import GrammarLibraries, find_allowed_backends
@@ -40,6 +40,10 @@ def run_worker(job: WorkerJob, parent: ParentConnection) -> None:
     if job.hf_token:  # The engine downloads some files itself, such as adapters and draft models.
         os.environ["HF_TOKEN"] = job.hf_token
     backend = load_backend(job.backend)
+    if job.node and job.node.rank:
+        assert backend.follow
+        backend.follow(_build_launch(job, parent))
+        raise EngineDied("one of its engine's processes has exited")
     # Load the postprocessor first, so that a wrong parser name fails before the weights load.
     postprocessor = load_postprocessor(job.model.postprocessor, backend, job.card)
     engine = start_engine(backend, _build_launch(job, parent))
@@ -47,7 +51,15 @@ def run_worker(job: WorkerJob, parent: ParentConnection) -> None:
         loop.run(engine.warm_up())
         # Read the info only now, because vLLM learns its KV cache's layout while it warms up.
         info = _resolve_engine_info(job, backend, engine.info)
+        if job.offload and job.offload.is_shared:
+            links = job.links and replace(job.links, port=job.peer_port)
+            info = loop.run(engine.start_sharing(job.offload, info, links))
         _check_abilities(engine, info)
+        if job.role != "both" and info.task != "generate":
+            raise ConfigError(
+                f"{job.card.name} does not generate text, so it has no prefill and decode to "
+                "split. Remove --dyn-prefill-workers or --dyn-role."
+            )
         loop.run(_serve(job, parent, engine, info, postprocessor))
         # A failure skips this on purpose: closing a broken engine can hang, and the reaper, which
         # cannot hang, kills the engine's processes anyway.
@@ -65,6 +77,9 @@ def _build_launch(job: WorkerJob, parent: ParentConnection) -> EngineLaunch:
         wants_speculation=job.log_speculation,
         grammar_backends=grammar_backends,
         offload=job.offload,
+        role=job.role,
+        host=job.links.public_host if job.links else "127.0.0.1",
+        node=job.node,
     )
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from dyn_cli.core.errors import EngineError
+from dyn_cli.core.errors import EngineError, HandoffFailed
 from dyn_cli.core.grammar import EbnfConstraint
 from dyn_cli.core.media import MediaExpansion
 from dyn_cli.core.model_card import ModelCard
@@ -29,6 +29,7 @@ from dyn_cli.worker.plugins import validate_as
 from dyn_cli.worker.reasoning.budget import ThinkingBudgetEnforcer
 from dyn_cli.worker.reasoning.counting import ReasoningCounter
 from dyn_cli.worker.speculation import SpeculationStats
+from dyn_cli.worker.split import apply_handoff, build_prefill_request
 from dyn_cli.worker.structured_output.manager import StructuredOutputManager
 from dyn_cli.worker.structured_output.mask_time import limit_mask_time
 from dyn_cli.worker.structured_output.resumption import SequenceResumer
@@ -75,6 +76,10 @@ class RequestRunner:
         if message.request.pooling or message.expands_media:
             emit(await self._compute_result(message, report))
             return
+        if message.transfer and message.transfer.prefills_only:
+            await self._prefill(message, emit, report)
+            return
+        message = apply_handoff(message, self.engine)
         request, stream = await self._prepare(message)
         # Use the original limits, because the engine's request may have others.
         sampling = message.request.sampling
@@ -132,12 +137,56 @@ class RequestRunner:
         report: Callable[[IsolationState], None],
     ) -> AsyncGenerator[EngineOutput, None]:
         """Return the outputs of `generate`, which runs apart from others if it may crash them."""
+        transfer, sharing = message.transfer, self.engine.sharing
+        if transfer and transfer.peer and sharing:
+            start, dp_rank = generate, message.request.dp_rank
+
+            def generate() -> AsyncGenerator[EngineOutput, None]:
+                return sharing.pull_before(start(), dp_rank, transfer)
+
         if message.is_suspect:
             has_room = partial(self._has_room, message.request.dp_rank)
             return self.isolator.isolate(generate, report, has_room)
         if not self.isolator.is_open:
             await self.isolator.wait_until_open(report)
         return generate()
+
+    async def _prefill(
+        self,
+        message: GenerateRequest,
+        emit: Callable[[SequenceOutput], None],
+        report: Callable[[IsolationState], None],
+    ) -> None:
+        """Compute a prompt for a decode worker. Emit its handoff, and then that it is computed."""
+        engine, request, stream_id = self.engine, message.request, message.stream_id
+        if engine.info.handoff_format:
+            request, _ = await self._prepare(message)
+        emitted = message.emitted.token_ids if message.emitted else []
+        request = build_prefill_request(request, emitted, engine)
+        outputs = await self._start(message, partial(engine.generate, request), report)
+        watchdog, cached_tokens, has_handed_off = self.watchdogs[request.dp_rank], 0, False
+        watchdog.add_request(request)
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    cached_tokens = output.cached_tokens
+                    if output.handoff:
+                        has_handed_off = True
+                        emit(SequenceOutput(stream_id, Delta([]), result=output.handoff))
+        finally:
+            watchdog.remove_request(request)
+        watchdog.has_progressed = True
+        computed = SequenceOutput(stream_id, Delta([], finish="stop"), cached_tokens)
+        if request.prefills_only:
+            if not has_handed_off:
+                raise HandoffFailed("The prefill worker's engine returned no handoff.")
+            emit(computed)
+            return
+        assert engine.sharing
+        assert message.transfer
+        async with engine.sharing.hold(request.dp_rank, message.transfer) as handoff:
+            emit(replace(computed, result=handoff))
+            await asyncio.Future()  # The frontend aborts this once the decode worker has begun.
 
     async def _compute_result(
         self, message: GenerateRequest, report: Callable[[IsolationState], None]

@@ -144,8 +144,13 @@ class LinkServer:
         """Send each link the engine's load, and the load that the other frontends have reserved."""
         loads = self._runner.speculation.add_totals(self._runner.engine.load())
         meters = self._runner.prefill_meters
+        sharing = self._runner.engine.sharing
         loads = [
-            replace(load, prefill_tokens_per_s=meters[dp_rank].tokens_per_s)
+            replace(
+                load,
+                prefill_tokens_per_s=meters[dp_rank].tokens_per_s,
+                pull_tokens_per_s=sharing.meters[dp_rank].tokens_per_s if sharing else 0,
+            )
             for dp_rank, load in enumerate(loads)
         ]
         for link in links:

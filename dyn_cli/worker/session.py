@@ -86,12 +86,13 @@ class LinkSession:
 
         def emit(output: SequenceOutput) -> None:
             nonlocal may_merge
-            if reservation.prefill_tokens:
+            delta = output.delta
+            assert delta
+            # A handoff can come before its prefill, in an output that has neither.
+            if reservation.prefill_tokens and (delta.token_ids or delta.finish):
                 if is_measured:
                     meter.end(time.monotonic(), reservation.prefill_tokens)
                 reservation.finish_prefill()
-            delta = output.delta
-            assert delta
             self._outbox.add(output, may_merge and not delta.finish)
             if delta.token_ids:  # the last output of a step has them
                 may_merge = message.may_merge

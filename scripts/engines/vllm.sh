@@ -21,7 +21,7 @@ src=$PWD/vllm-$version
 "$project_venv/bin/python" -m venv --without-pip "$venv"
 install_cpu_torch "$venv" 2.13.0
 install_into "$venv" -c "$scripts/engines/vllm.txt" numba -r "$src/requirements/common.txt"
-install_into "$venv" --no-deps "vllm==$version"
+install_into "$venv" --no-deps "vllm==$version" nixl==1.5.1 nixl-cu12==1.5.1
 python_path() { "$venv/bin/python" -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
 site=$(python_path purelib)
 

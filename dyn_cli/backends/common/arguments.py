@@ -164,6 +164,9 @@ def _parse_number(text: str) -> float:
 # tables. The user reads each one after "dyn does not support --FLAG."
 NOT_SUPPORTED_YET = "Leave it out: dyn lacks that feature so far."
 SINGLE_HOST_ONLY = "Each worker runs a whole engine on this host. Add workers with --dyn-workers."
+DYN_PLACES_RANKS = (
+    "Spread one engine over hosts with --nnodes, and add replicas with --dyn-workers."
+)
 NO_SUCH_ROUTE = "It configures an HTTP route that dyn does not serve."
 DYN_ASSIGNS_GPUS = "dyn assigns GPUs to each worker. Choose them with --dyn-gpus."
 DYN_NEEDS_KV_EVENTS = (
@@ -172,7 +175,7 @@ DYN_NEEDS_KV_EVENTS = (
 NO_MIDDLEWARE = (
     "dyn writes tokens straight to the socket, which bypasses ASGI middleware. Use a proxy."
 )
-NO_DISAGGREGATION = "dyn cannot yet run prefill, decode or encoding on separate workers."
+NO_DISAGGREGATION = "dyn splits only prefill from decode, with --dyn-prefill-workers."
 
 
 def assign_to_flags(rule: Needless | Refused, names: str) -> dict[str, Needless | Refused]:

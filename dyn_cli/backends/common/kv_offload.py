@@ -52,9 +52,9 @@ def with_cache_identity(
     adapters: Mapping[str, str] | None = None,
     weights: Path | None = None,
 ) -> OffloadConfig:
-    """Return the launch's offload config, with an identity for its blocks on disk.
+    """Return the launch's offload config, with an identity for its blocks.
 
-    Servers share blocks on disk only if their identities are equal, so the identity covers all that
+    Workers share blocks only if their identities are equal, so the identity covers all that
     can change the KV: the `engine` and its version, its `settings`, and the contents of the
     weights, of the LoRA `adapters` and of any file that a setting names. `weights` defaults to the
     model's directory.
@@ -63,7 +63,7 @@ def with_cache_identity(
     """
     offload = launch.offload
     assert offload
-    if not offload.disk_dir:
+    if not offload.digest_dir:
         return offload
     launch.announce("identifying the weights")
     identity = {
@@ -75,13 +75,16 @@ def with_cache_identity(
         if "path" in name and isinstance(value, str) and expand_user_path(value).exists():
             files[name] = expand_user_path(value)
     for name, path in (adapters or {}).items():
-        if not expand_user_path(path).exists():
+        if expand_user_path(path).exists():
+            files[f"adapter {name}"] = expand_user_path(path)
+        elif offload.disk_dir:
             raise build_offload_error(
                 f"the adapter {name} is not a local directory, so its contents could change"
             )
-        files[f"adapter {name}"] = expand_user_path(path)
+        else:  # Blocks in memory do not outlive the workers that downloaded the adapter.
+            identity[f"adapter {name}"] = path
     identity |= {
-        name: compute_weights_digest(path, offload.disk_dir) for name, path in files.items()
+        name: compute_weights_digest(path, offload.digest_dir) for name, path in files.items()
     }
     digests = {str(path): identity[name] for name, path in files.items()}
     Path(offload.path(_DIGESTS_FILE)).write_text(json.dumps(digests))
@@ -93,10 +96,10 @@ def check_cache_identity(offload: OffloadConfig) -> None:
 
     Call this once the engine has loaded, so that new weights never save blocks under an old digest.
     """
-    if not offload.disk_dir:
+    if not offload.digest_dir:
         return
     for path, digest in json.loads(Path(offload.path(_DIGESTS_FILE)).read_text()).items():
-        if compute_weights_digest(Path(path), offload.disk_dir) != digest:
+        if compute_weights_digest(Path(path), offload.digest_dir) != digest:
             raise ConfigError(f"{path} changed while it was being loaded. Start the server again.")
 
 

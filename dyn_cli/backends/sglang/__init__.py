@@ -5,7 +5,7 @@ The launcher imports this module and `flags`, so neither may import SGLang.
 
 from dyn_cli.backends.common.lazy import lazy
 from dyn_cli.backends.common.sampling import LOGIT_BIAS_NOTES
-from dyn_cli.backends.sglang.flags import ALIASES, PARALLEL_SIZES, SERVER_FLAGS
+from dyn_cli.backends.sglang.flags import ALIASES, PARALLEL_SIZES, SERVER_FLAGS, read_split_flags
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
@@ -71,5 +71,8 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
+    uses_dyn_host_tier=False,
+    read_split_flags=read_split_flags,
+    follow=lazy("dyn_cli.backends.sglang.start:follow_leader"),
     gpu_count_flags=tuple(name.replace("_", "-") for name in PARALLEL_SIZES),
 )

@@ -15,6 +15,7 @@ from sglang.srt.managers import io_struct
 
 from dyn_cli.backends.common.zmq_events import KvEventSubscriber
 from dyn_cli.backends.sglang import BACKEND, pooling
+from dyn_cli.backends.sglang.disaggregation import RoomAssigner
 from dyn_cli.backends.sglang.media import MediaConverter
 from dyn_cli.backends.sglang.sampling import build_generate_kwargs, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
@@ -64,6 +65,8 @@ class SglangEngine:
         if self._manager.is_generation:
             task = "generate"
         self._skips_warm_up = settings["skip_server_warmup"] or task != "generate"
+        has_role = settings["disaggregation_mode"] != "null"
+        self._rooms = RoomAssigner(settings) if has_role else None
         self._priority_sign = None
         if settings["enable_priority_scheduling"]:
             self._priority_sign = 1 if settings["schedule_low_priority_values_first"] else -1
@@ -91,6 +94,8 @@ class SglangEngine:
             max_running=settings["max_running_requests"],
             refusals=unsupported,
             task=task,
+            handoff_format=self._rooms.handoff_format if self._rooms else {},
+            needs_handoff=bool(self._rooms and self._rooms.is_decode),
             can_sleep=settings["enable_memory_saver"] and settings["enable_weights_cpu_backup"],
             media=self._media.read_limits(),
             hashes_media=self._media.has_labels,
@@ -121,6 +126,8 @@ class SglangEngine:
         request = Request(
             id="warm-up", token_ids=prompt, sampling=sampling, dp_rank=dp_rank, cache_salt="warm-up"
         )
+        if self._rooms:
+            request = replace(request, handoff=self._rooms.create_warm_up_handoff(dp_rank))
         try:
             async for _ in self.generate(request):
                 pass
@@ -133,6 +140,11 @@ class SglangEngine:
         kwargs = build_generate_kwargs(request, self._priority_sign)
         if request.media:
             kwargs |= await self._media.build_kwargs(request.media)
+        if self._rooms:
+            if request.prefills_only:
+                request = replace(request, handoff=self._rooms.create_handoff(request.dp_rank))
+                yield EngineOutput([], handoff=request.handoff)
+            kwargs |= self._rooms.build_kwargs(request)
         sampling = request.sampling
         try:
             # Closing the stream aborts the request.
@@ -245,6 +257,8 @@ def _list_unsupported_fields(settings: Mapping[str, Any]) -> dict[str, str]:
     notes, unsupported = BACKEND.features.notes, {}
     if not settings["enable_priority_scheduling"]:
         unsupported["priority"] = notes["priority"]
+    if settings["disaggregation_mode"] != "null":
+        unsupported["prompt_logprobs"] = "SGLang's decode workers do not compute the prompt."
     if settings["speculative_algorithm"]:
         unsupported["min_p"] = notes["min_p"]
     if sglang.__version__.startswith("0.5.") and not settings["enable_deterministic_inference"]:

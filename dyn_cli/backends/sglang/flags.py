@@ -5,14 +5,16 @@ dyn replaces that server, so each of its flags is one of dyn's own options, or i
 list is complete.
 """
 
+from collections.abc import Mapping
+
 from dyn_cli.backends.common.arguments import (
     DYN_NEEDS_KV_EVENTS,
     NO_DISAGGREGATION,
     NO_SUCH_ROUTE,
-    SINGLE_HOST_ONLY,
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
+from dyn_cli.core.kv_transfer import SplitFlags, WorkerRole
 
 ALIASES = {
     "tensor-parallel-size": "tp-size",
@@ -26,7 +28,6 @@ ALIASES = {
     "attention-context-parallel-size": "attn-cp-size",
     "decode-context-parallel-size": "dcp-size",
     "moe-data-parallel-size": "moe-dp-size",
-    "nccl-init-addr": "dist-init-addr",
     "context-bucket": "cuda-graph-prefill-max-context",
     "enable-rocm-allreduce-fusion": "enable-aiter-allreduce-fusion",
     "speculative-draft-model": "speculative-draft-model-path",
@@ -46,14 +47,14 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         Needless("dyn logs no requests and no prompts."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),
-    **assign_to_flags(Needless("dyn gives each worker its own ports."), "nccl-port dist-init-addr"),
+    "nccl-port": Needless("dyn gives each worker its own ports."),
     "load-balance-method": Needless("dyn's router picks the data-parallel rank. See --dyn-router."),
     "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
     "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
-    "nnodes": Refused(SINGLE_HOST_ONLY, harmless=("1",)),
-    "node-rank": Refused(SINGLE_HOST_ONLY, harmless=("0",)),
-    "use-ray": Refused(SINGLE_HOST_ONLY),
-    "disaggregation-mode": Refused(NO_DISAGGREGATION, harmless=("null",)),
+    "use-ray": Refused(
+        "To run on Ray, pass --dyn-ray, with --nnodes for an engine on several hosts."
+    ),
+    "enable-pd-role-switch": Refused("A worker keeps its role. Scale each role's pool instead."),
     **assign_to_flags(Refused(NO_DISAGGREGATION), "encoder-only language-only"),
     "kv-events-config": Refused(DYN_NEEDS_KV_EVENTS),
     "constrained-json-whitespace-pattern": Refused(
@@ -89,3 +90,8 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
 
 # Attention data parallelism is not listed, because its ranks share the GPUs of `tp_size`.
 PARALLEL_SIZES = ("tp_size", "pp_size", "dp_size")
+
+
+def read_split_flags(flags: Mapping[str, str]) -> SplitFlags:
+    roles: dict[str, WorkerRole] = {"prefill": "prefill", "decode": "decode"}
+    return SplitFlags(role=roles.get(flags.get("disaggregation-mode", "")), has_own_transport=True)

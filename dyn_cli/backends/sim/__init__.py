@@ -42,6 +42,7 @@ BACKEND = Backend(
     probe=lazy("dyn_cli.backends.sim.arguments:probe"),
     parser=lazy("dyn_cli.backends.sim.arguments:build_parser"),
     start=lazy("dyn_cli.backends.sim.start:start_engine"),
+    follow=lazy("dyn_cli.backends.sim.start:follow_leader"),
     aliases={"dp": "data-parallel-size", "tp": "tensor-parallel-size"},
     probe_imports_engine=False,
     validate_outputs=False,

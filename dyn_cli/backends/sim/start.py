@@ -1,5 +1,6 @@
 """Builds the sim backend's engine from its flags."""
 
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -99,6 +100,11 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
         kv_caches=kv_caches,
     )
     return BatchingEngine(info, config, runner, connectors)
+
+
+def follow_leader(launch: EngineLaunch) -> None:
+    """Stand in for a further host of the engine, which computes nothing."""
+    threading.Event().wait()
 
 
 def _load_sim_tokenizer(card: ModelCard) -> SimTokenizer:

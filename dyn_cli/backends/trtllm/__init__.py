@@ -9,6 +9,7 @@ from dyn_cli.backends.trtllm.flags import ALIASES, NO_ADAPTERS, PARALLEL_SIZES, 
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
+from dyn_cli.core.kv_transfer import SplitFlags
 
 
 def _start(launch: EngineLaunch) -> Engine:
@@ -70,5 +71,6 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
+    read_split_flags=lambda flags: SplitFlags(has_own_transport=True),
     gpu_count_flags=tuple(name.replace("_", "-") for name in PARALLEL_SIZES),
 )

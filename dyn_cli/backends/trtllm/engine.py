@@ -8,9 +8,15 @@ from functools import partial
 from typing import Any
 
 import tensorrt_llm
+from msgspec.structs import replace
 from tensorrt_llm.executor import utils as errors
 
 from dyn_cli.backends.common.media import build_media_error, decode_image
+from dyn_cli.backends.trtllm.disaggregation import (
+    build_split_kwargs,
+    describe_handoff_format,
+    read_handoff,
+)
 from dyn_cli.backends.trtllm.release import is_limited_release, list_unsupported_fields
 from dyn_cli.backends.trtllm.reports import CacheEventConverter, LoadTracker, poll
 from dyn_cli.backends.trtllm.sampling import RequestConverter, convert_output
@@ -26,20 +32,24 @@ from dyn_cli.core.errors import (
 from dyn_cli.core.media import MediaExpansion, MediaItem
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import EngineOutput, Request
-from dyn_cli.core.tasks import wait_all
+from dyn_cli.core.tasks import TaskSet, wait_all
 from dyn_cli.kvcache.events.translation import add_unplaced_counts
 
 _EVENTS_INTERVAL_S = 0.01
 _LOAD_INTERVAL_S = 0.1
 _HEALTH_INTERVAL_S = 0.2
+_TRANSFER_TIMEOUT_S = 60
 _ENGINE_DEAD_ERROR = getattr(errors, "EngineDeadError", ())  # not in every release
 
 
 class TrtllmEngine:
     """A running TensorRT-LLM, with all of its attention data-parallel ranks."""
 
-    def __init__(self, llm: Any, card: ModelCard, vocab_size: int) -> None:
+    def __init__(
+        self, llm: Any, card: ModelCard, vocab_size: int, *, has_role: bool = False
+    ) -> None:
         self._llm = llm
+        self._late_aborts = TaskSet(logs_errors=True)
         args = llm.args
         ranks = args.tensor_parallel_size if args.enable_attention_dp else 1
         capacity: dict[str, int] = getattr(llm, "get_kv_cache_capacity", dict)() or {}
@@ -75,6 +85,7 @@ class TrtllmEngine:
             reports_speculation=args.speculative_config is not None and not is_limited,
             grammar_backends=tuple(filter(None, [args.guided_decoding_backend])),
             media={"image": sys.maxsize},
+            handoff_format=describe_handoff_format(args) if has_role else {},
         )
 
     async def expand_media(self, item: MediaItem, placeholder: list[int]) -> MediaExpansion:
@@ -92,6 +103,8 @@ class TrtllmEngine:
         try:
             with self._loads.track_request(request.dp_rank):
                 kwargs = self._requests.build_generate_kwargs(request)
+                if self.info.handoff_format:
+                    kwargs |= build_split_kwargs(request)
                 if images:
                     # The engine decodes these tokens and encodes the text again, with the images.
                     kwargs["inputs"] = {"prompt_token_ids": request.token_ids} | images
@@ -100,15 +113,19 @@ class TrtllmEngine:
                 async for _ in result:
                     self._has_output.set()
                     output = convert_output(request, result, sent)
-                    if output.token_ids or output.finish:
+                    if request.prefills_only and result.finished:
+                        yield replace(output, handoff=read_handoff(result))
+                    elif output.token_ids or output.finish:
                         sent += len(output.token_ids)
                         yield output
         except (ValueError, RuntimeError) as error:
             raise await self._classify_error(error, request, sent) from error
         finally:
             if result is not None and not result.finished:
-                with suppress(RuntimeError):  # a dead engine has nothing left to abort
-                    result.abort()
+                if request.handoff and not sent:
+                    self._late_aborts.start(_abort_after_transfer(result))
+                else:
+                    _abort(result)
 
     async def run(self, publish: PublishEvents) -> None:
         await wait_all(
@@ -163,6 +180,19 @@ class TrtllmEngine:
             fetch_steps = partial(self._llm.get_stats, timeout=0)
             polls.append(poll(fetch_steps, self._loads.record, _LOAD_INTERVAL_S))
         await wait_all(*polls)
+
+
+def _abort(result: Any) -> None:
+    with suppress(RuntimeError):  # a dead engine has nothing left to abort
+        result.abort()
+
+
+async def _abort_after_transfer(result: Any) -> None:
+    """Abort after the first token. A transfer that is cut off leaves the sender's blocks in use."""
+    with suppress(TimeoutError, RuntimeError, ValueError):
+        await asyncio.wait_for(anext(result, None), _TRANSFER_TIMEOUT_S)
+    if not result.finished:
+        _abort(result)
 
 
 async def _load_images(items: Sequence[MediaItem]) -> dict[str, Any]:

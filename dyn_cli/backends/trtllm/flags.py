@@ -38,6 +38,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "middleware": Refused(NO_MIDDLEWARE),
     "max-beam-width": Refused("dyn does not support beam search.", harmless=("1",)),
     "orchestrator-type": Refused(SINGLE_HOST_ONLY, harmless=("rpc",)),
+    "server-role": Refused("Pass --dyn-role prefill or --dyn-role decode instead."),
     "lora-config": Refused(NO_ADAPTERS),
     "agent-percentage": Refused(NOT_SUPPORTED_YET, harmless=("0", "0.0")),
     **assign_to_flags(Refused(NO_SUCH_ROUTE), "grpc grpc-protocol internal-request-auth-key"),
@@ -48,8 +49,8 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     ),
     **assign_to_flags(
         Refused(NOT_SUPPORTED_YET),
-        """allow-request-chat-template agent-types server-role metadata-server-config-file
-        disagg-cluster-uri disagg-cluster cache-transceiver-config""",
+        """allow-request-chat-template agent-types metadata-server-config-file
+        disagg-cluster-uri disagg-cluster""",
     ),
 }
 

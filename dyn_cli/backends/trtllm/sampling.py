@@ -82,6 +82,8 @@ class RequestConverter:
             if sampling.prompt_logprobs is None
             else max(sampling.prompt_logprobs, 1),
         }
+        if request.prefills_only:
+            fields["max_tokens"] = 1
         if sampling.presence_penalty or sampling.frequency_penalty:
             fields["prompt_ignore_length"] = len(request.token_ids)
         grammar = request.grammar

@@ -12,6 +12,7 @@ from tensorrt_llm.logger import logger
 from dyn_cli.backends.common.grammars import select_grammar_backends
 from dyn_cli.backends.trtllm import settings
 from dyn_cli.backends.trtllm.arguments import merge_options
+from dyn_cli.backends.trtllm.disaggregation import add_transceiver
 from dyn_cli.backends.trtllm.engine import TrtllmEngine
 from dyn_cli.backends.trtllm.kv_offload import build_connector_options
 from dyn_cli.backends.trtllm.tokenizer import build_tokenizer_options
@@ -34,7 +35,7 @@ def start_engine(launch: EngineLaunch) -> TrtllmEngine:
     for directory in arguments.module_dirs:
         _import_modules(directory)
     card = launch.card
-    options = settings.build_llm_kwargs(_enable_reports(arguments.options))
+    options = settings.build_llm_kwargs(_enable_reports(add_transceiver(arguments.options, launch)))
     options |= build_tokenizer_options(card)
     if launch.offload:
         options |= build_connector_options(arguments.options, launch)
@@ -49,7 +50,7 @@ def start_engine(launch: EngineLaunch) -> TrtllmEngine:
         llm = LLM(model=card.model_dir, trust_remote_code=card.trust_remote_code, **options)
     except (ValueError, NotImplementedError) as error:
         raise settings.to_config_error(error) from error
-    return TrtllmEngine(llm, card, _read_vocab_size(llm, card))
+    return TrtllmEngine(llm, card, _read_vocab_size(llm, card), has_role=launch.role != "both")
 
 
 def _enable_reports(options: Mapping[str, Any]) -> dict[str, Any]:

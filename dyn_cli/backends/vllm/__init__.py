@@ -6,7 +6,7 @@ The launcher imports this module and `flags`, so neither may import vLLM.
 from collections.abc import Mapping
 
 from dyn_cli.backends.common.lazy import lazy
-from dyn_cli.backends.vllm.flags import ALIASES, PARALLELISM_KINDS, SERVER_FLAGS
+from dyn_cli.backends.vllm.flags import ALIASES, PARALLELISM_KINDS, SERVER_FLAGS, read_split_flags
 from dyn_cli.core.backend import API_VERSION, Backend, EngineLaunch
 from dyn_cli.core.engine import Engine
 from dyn_cli.core.features import FEATURES, Features
@@ -59,5 +59,7 @@ BACKEND = Backend(
     server_flags=SERVER_FLAGS,
     validate_outputs=False,
     supports_kv_offload=True,
+    read_split_flags=read_split_flags,
+    follow=lazy("dyn_cli.backends.vllm.start:follow_leader"),
     gpu_count_flags=tuple(f"{kind}-parallel-size" for kind in PARALLELISM_KINDS),
 )

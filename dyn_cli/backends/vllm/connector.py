@@ -129,10 +129,11 @@ class DynConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        block_ids = [-1 if block.is_null else block.block_id for block in blocks.blocks[0]]
         if not num_external_tokens:
+            self._scheduler.decline_match(request.request_id, block_ids)
             return
         end = self._match_starts[request.request_id] + num_external_tokens
-        block_ids = [-1 if block.is_null else block.block_id for block in blocks.blocks[0]]
         load = self._scheduler.begin_load(request.request_id, block_ids, end)
         assert load  # even a sliding window covers the last matched block
         self._new_loads[request.request_id] = load

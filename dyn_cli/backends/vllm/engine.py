@@ -19,6 +19,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from dyn_cli.backends.vllm import BACKEND
 from dyn_cli.backends.vllm.kv_events import CacheGroups, build_subscriber
 from dyn_cli.backends.vllm.media import MediaRenderer
+from dyn_cli.backends.vllm.nixl import build_split_params, describe_handoff_format, read_handoff
 from dyn_cli.backends.vllm.prefill_batching import PrefillBatcher
 from dyn_cli.backends.vllm.sampling import build_sampling_params, convert_output
 from dyn_cli.core.engine import EngineInfo, PublishEvents, RankLoad
@@ -56,6 +57,7 @@ class VllmEngine:
         grammar_backends: tuple[GrammarBackend, ...] = (),
         *,
         batch_prefills: bool = False,
+        uses_nixl: bool = False,
     ) -> None:
         self._llm = llm
         self._config = config
@@ -93,6 +95,7 @@ class VllmEngine:
             media=self._media.read_limits(),
             hashes_media=True,
             can_sleep=config.model_config.enable_sleep_mode,
+            handoff_format=describe_handoff_format(config) if uses_nixl else {},
         )
 
     async def warm_up(self) -> None:
@@ -114,15 +117,18 @@ class VllmEngine:
                 prompt = await self._media.build_prompt(request)
             else:
                 prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
-            results = self._llm.generate(
-                prompt, build_sampling_params(request), request.id, **self._build_options(request)
-            )
+            is_split = request.prefills_only or request.handoff
+            params = build_split_params(request) if is_split else build_sampling_params(request)
+            results = self._llm.generate(prompt, params, request.id, **self._build_options(request))
             async with aclosing(results):
                 async for result in results:
                     if result.finished:
                         # Exhaust the generator. If it were closed, vLLM would log an abort.
                         await anext(results, None)
-                    yield convert_output(request, result)
+                    output = convert_output(request, result)
+                    if request.prefills_only:
+                        output = replace(output, handoff=read_handoff(result))
+                    yield output
         except Exception as error:
             self._raise_converted(error)
 

@@ -5,18 +5,24 @@ dyn replaces that server, so each of its flags is one of dyn's own options, or i
 list is complete.
 """
 
+from collections.abc import Mapping
+
 from dyn_cli.backends.common.arguments import (
     DYN_NEEDS_KV_EVENTS,
+    DYN_PLACES_RANKS,
     NO_DISAGGREGATION,
     NO_MIDDLEWARE,
     NO_SUCH_ROUTE,
-    SINGLE_HOST_ONLY,
     assign_to_flags,
 )
 from dyn_cli.core.backend import Needless, Refused
+from dyn_cli.core.kv_transfer import SplitFlags, WorkerRole
 
 PARALLELISM_KINDS = ("tensor", "pipeline", "data", "prefill-context")
 """The kinds of parallelism whose sizes multiply to a worker's number of GPUs."""
+
+NIXL_CONNECTOR = "NixlConnector"
+KV_ROLES: dict[WorkerRole, str] = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 ALIASES = {
     "tp": "tensor-parallel-size",
@@ -66,11 +72,9 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
     ),
     "log-error-stack": Needless("dyn always logs the stack trace of an unexpected error."),
-    "nnodes": Refused(SINGLE_HOST_ONLY, harmless=("1",)),
-    "node-rank": Refused(SINGLE_HOST_ONLY, harmless=("0",)),
     **assign_to_flags(
-        Refused(SINGLE_HOST_ONLY),
-        """headless headless-client-handshake-address data-parallel-rank data-parallel-start-rank
+        Refused(DYN_PLACES_RANKS),
+        """headless-client-handshake-address data-parallel-rank data-parallel-start-rank
         data-parallel-size-local data-parallel-hybrid-lb data-parallel-external-lb
         data-parallel-multi-port-external-lb data-parallel-supervisor-port enable-elastic-ep
         dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
@@ -97,3 +101,12 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         "Responses do not include timings yet. Use the latency histograms in /metrics."
     ),
 }
+
+
+def read_split_flags(flags: Mapping[str, str]) -> SplitFlags:
+    """Find NIXL and its role in `--kv-transfer-config`, which may be JSON or dotted flags."""
+    text = " ".join(f"{k} {v}" for k, v in flags.items() if k.startswith("kv-transfer-config"))
+    if NIXL_CONNECTOR not in text:
+        return SplitFlags()
+    roles = [role for role, kv_role in KV_ROLES.items() if kv_role in text]
+    return SplitFlags(role=roles[0] if len(roles) == 1 else None, has_own_transport=True)

@@ -1,6 +1,8 @@
 """Configures vLLM to offload its KV cache to dyn's host and disk tiers, through `connector`."""
 
 import argparse
+import dataclasses
+from typing import Any
 
 import msgspec
 import vllm
@@ -13,6 +15,7 @@ from dyn_cli.backends.common.kv_offload import (
     with_cache_identity,
 )
 from dyn_cli.backends.vllm.arguments import parse_engine_args
+from dyn_cli.backends.vllm.flags import NIXL_CONNECTOR
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.errors import ConfigError
 
@@ -23,7 +26,7 @@ _NOT_IN_CACHE_KEY = """
     max_num_batched_tokens enable_chunked_prefill enable_prefix_caching scheduling_policy
     async_scheduling stream_interval structured_outputs_config enable_log_requests
     disable_log_stats aggregate_engine_logging per_request_spec_decode_metrics
-    logprobs_mode
+    logprobs_mode kv_transfer_config
 """.split()  # noqa: SIM905
 
 
@@ -32,12 +35,14 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
 
     `args` must still be as the user gave them, because they become part of the disk cache key.
     """
-    for name in ("kv_transfer_config", "kv_offloading_size"):
-        if getattr(args, name, None) is not None:
-            flag = name.replace("_", "-")
-            raise build_offload_error(
-                f"--{flag} sets up another KV connector, and vLLM allows only one"
-            )
+    if getattr(args, "kv_offloading_size", None) is not None:
+        raise build_offload_error("--kv-offloading-size sets up vLLM's own offloading")
+    theirs = args.kv_transfer_config
+    if theirs and theirs.kv_connector != NIXL_CONNECTOR:
+        raise build_offload_error(
+            f"--kv-transfer-config sets up another KV connector, and only {NIXL_CONNECTOR} works "
+            "beside dyn's"
+        )
     check_prefix_caching(args)
     offload = with_cache_identity(
         launch,
@@ -51,15 +56,29 @@ def add_connector(args: argparse.Namespace, launch: EngineLaunch) -> None:
         args.max_cpu_loras = args.max_cpu_loras or max(args.max_loras, len(args.lora_modules))
         if args.max_cpu_loras < len(args.lora_modules):
             raise build_offload_error("--max-cpu-loras is below the number of LoRA adapters")
-    args.kv_transfer_config = KVTransferConfig(
-        kv_connector="DynConnector",
-        kv_connector_module_path="dyn_cli.backends.vllm.connector",
-        kv_role="kv_both",
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config=msgspec.to_builtins(
+    connector = {
+        "kv_connector": "DynConnector",
+        "kv_connector_module_path": "dyn_cli.backends.vllm.connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": msgspec.to_builtins(
             offload.divide_among(args.data_parallel_size)
         ),
-    )
+    }
+    if theirs:  # The first connector that has a request's KV loads it.
+        connector = {
+            "kv_connector": "MultiConnector",
+            "kv_role": theirs.kv_role,
+            "engine_id": theirs.engine_id,
+            "kv_connector_extra_config": {"connectors": [_describe_child(theirs), connector]},
+        }
+    args.kv_transfer_config = KVTransferConfig(**connector, kv_load_failure_policy="recompute")
+
+
+def _describe_child(config: Any) -> dict[str, Any]:
+    """Return a connector's settings without its id, which must follow each rank's engine."""
+    return {
+        name: value for name, value in dataclasses.asdict(config).items() if name != "engine_id"
+    }
 
 
 def unsupported_layers_error() -> ConfigError:

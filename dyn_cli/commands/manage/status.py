@@ -27,7 +27,8 @@ _WORKER_STATES: dict[str, WorkerState] = {
 # Explanations for the states of a server or a worker whose names do not explain themselves.
 _STATE_NOTES = {
     "healing": "a worker is down or restarting, and the log says why",
-    "waiting": "the server cannot reach etcd, or has found no worker there",
+    "waiting": "the server cannot reach etcd, has found no worker there, or is a follower without "
+    "a running leader",
     "changing": "a dyn scale or dyn reload is in progress",
     "asleep": "the model has no worker, and its next request starts one",
     "degraded": "a worker is parked, so capacity is missing",
@@ -92,7 +93,8 @@ def _list_model_states(workers: Sequence[WorkerStatus]) -> dict[str, ModelState]
 def _format_row(worker: WorkerStatus, *, shows_pool: bool) -> list[str]:
     backend = worker.engine["backend"] if worker.engine else "-"
     restarts = f"{worker.restarts} restart{'' if worker.restarts == 1 else 's'}"
-    row = [worker.id, worker.state, backend, restarts, worker.model]
+    state = worker.state if worker.role == "both" else f"{worker.state} ({worker.role})"
+    row = [worker.id, state, backend, restarts, worker.model]
     return [*row, worker.pool] if shows_pool else row
 
 
@@ -102,6 +104,7 @@ def _convert_worker(worker: WorkerUpdate) -> WorkerStatus:
         id=worker.id,
         model=worker.model,
         pool=worker.pool,
+        role=worker.role,
         pid=None,
         state=_WORKER_STATES.get(worker.state, "dead"),
         restarts=worker.restarts,

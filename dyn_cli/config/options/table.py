@@ -173,6 +173,18 @@ _PROCESSES = (
            help="The number of workers. Each runs its own copy of the engine and the model. A "
                 "range such as 1..8 turns on autoscaling, and with 0..N the model is loaded on "
                 "demand."),
+    Option("dyn-prefill-workers", "N", values.parse_optional_workers, 0,
+           scope="pool", commands=_SERVE | _WORKER, common=True,
+           help="Add this many workers that only compute long prompts, and hand the KV cache to "
+                "those of --dyn-workers. A range such as 1..4 turns on autoscaling."),
+    Option("dyn-role", "ROLE", OneOf("both", "prefill", "decode"),
+           scope="pool", commands=_SERVE | _WORKER,
+           help="The workers' part in the prefill/decode split: prefill, decode or both. If unset, "
+                "it is both, unless the engine's own flags name a role."),
+    Option("dyn-min-split-tokens", "N", IntRange(0), 512,
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Send a prompt to a prefill worker only if its decode worker lacks at least this "
+                "many of its tokens."),
     Option("dyn-idle-timeout", "SECONDS", SecondsAtLeast(0.1), 300,
            scope="pool", commands=_SERVE,
            help="With --dyn-workers 0..N, unload the model after this long without a request. "
@@ -366,6 +378,14 @@ _KV_OFFLOAD = (
     Option("dyn-kv-disk-blocks", "N", IntRange(1),
            scope="server", commands=_SERVE | _WORKER,
            help="The total number of KV cache blocks on disk. Overrides --dyn-kv-disk-size."),
+    _switch("dyn-kv-sharing", default=True,
+           scope="server", commands=_SERVE | _WORKER,
+           help="Let workers pull KV cache blocks from each other's host memory, when that is "
+                "quicker than computing them. SGLang's workers never do."),
+    Option("dyn-kv-port", "PORT", IntRange(0, 65535), 0,
+           scope="server", commands=_SERVE | _WORKER, multi_node_only=True,
+           help="The lowest port on which workers serve KV cache blocks to other workers; each "
+                "data-parallel rank takes the next free one. 0 picks any free port."),
 )
 
 _HTTP = (
@@ -491,6 +511,29 @@ _API = (
 )
 
 _MULTI_NODE = (
+    Option("nnodes", "N", IntRange(1, 1024), 1,
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="The number of hosts over which one engine spreads its tensor- and "
+                "pipeline-parallel ranks."),
+    Option("node-rank", "N", IntRange(0, 1023), 0,
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="This host's number among --nnodes. Host 0 is the leader, which serves requests, "
+                "and the others follow it."),
+    Option("master-addr", "HOST", values.parse_host,
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="The address of the leader among --nnodes. With etcd or Ray, it is not needed."),
+    Option("master-port", "PORT", IntRange(1, 65535),
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="The port on which the leader among --nnodes waits for its followers. If unset, it "
+                "is 29501 with --master-addr, and otherwise any free port."),
+    Option("dist-init-addr", "HOST:PORT", values.parse_host_and_port, aliases=("nccl-init-addr",),
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="The leader's address and port, in SGLang's spelling of --master-addr and "
+                "--master-port."),
+    _switch("headless",
+           scope="pool", commands=_SERVE | _WORKER | _CHECK,
+           help="Confirm that this host is a follower, as vLLM's launch lines do. --node-rank "
+                "alone decides that."),
     Option("dyn-ray", "ADDRESS", values.parse_ray_address,
            scope="server", commands=_SERVE, common=True,
            help="Run the workers on the Ray cluster at this address: HOST:PORT, or auto."),
@@ -527,8 +570,9 @@ _MULTI_NODE = (
            scope="server", commands=_SERVE | _WORKER, multi_node_only=True,
            help="The private key for --dyn-link-certfile."),
     Option("dyn-link-cafile", "FILE", values.parse_path,
-           scope="server", commands=_SERVE | _FRONTEND, multi_node_only=True,
-           help="The CA certificate against which frontends verify workers' TLS certificates."),
+           scope="server", commands=_SERVE | _FRONTEND | _WORKER, multi_node_only=True,
+           help="The CA certificate against which frontends, and workers that pull KV cache "
+                "blocks, verify workers' TLS certificates."),
     Option("dyn-etcd-password", "TEXT", str, secret=True,
            scope="server", commands=_FRONTEND | _WORKER,
            help="The password of the etcd user that --dyn-discovery names."),

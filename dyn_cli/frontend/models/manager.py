@@ -126,10 +126,11 @@ class ModelManager:
         if update.id not in model.workers:
             on_ready = partial(self._on_worker_ready, model, update.id)
             model.workers[update.id] = WorkerClient(update.id, model.card, model.router, on_ready)
-            model.has_lost_workers = False
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         worker.was_killed, worker.startup_s = update.was_killed, update.startup_s
+        worker.role = update.role
+        model.has_lost_workers &= update.role == "prefill"
         if update.state == "listening":
             worker.is_listed = True
             open_link = partial(connect, update.address, self._job.links)
@@ -193,7 +194,7 @@ class ModelManager:
     def _remove_worker(self, model: ServedModel, worker_id: str) -> None:
         model.workers.pop(worker_id, None)
         self._links.pop(worker_id, None)
-        model.has_lost_workers = not model.workers
+        model.has_lost_workers = not model.generating_workers
         self._listener.on_workers_changed(model)
 
     async def _on_worker_ready(self, model: ServedModel, worker_id: str) -> None:

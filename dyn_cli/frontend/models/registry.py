@@ -49,25 +49,40 @@ class ServedModel:
     @property
     def is_loadable(self) -> bool:
         """Whether a request may wait for the launcher to start a worker."""
-        return bool(self.on_demand) and all(w.state != "parked" for w in self.workers.values())
+        return bool(self.on_demand) and all(w.state != "parked" for w in self.generating_workers)
+
+    @property
+    def generating_workers(self) -> list[WorkerClient]:
+        """The workers to which requests are routed: all but the prefill workers."""
+        return [worker for worker in self.workers.values() if worker.role != "prefill"]
+
+    @property
+    def prefill_workers(self) -> list[WorkerClient]:
+        return [worker for worker in self.workers.values() if worker.role == "prefill"]
 
     @property
     def usable_workers(self) -> list[WorkerClient]:
-        """The workers that serve now, or that have served and are being restarted."""
-        return [w for w in self.workers.values() if w.engine and w.state != "parked"]
+        """The generating workers that serve now, or that have served and are being restarted."""
+        return [w for w in self.generating_workers if w.engine and w.state != "parked"]
 
     @property
     def state(self) -> ModelState:
-        if self.on_demand and not self.workers:
+        workers = self.generating_workers
+        if self.on_demand and not workers:
             return "unavailable" if self.on_demand.failure else "asleep"
-        return compute_model_state([(w.state, bool(w.engine)) for w in self.workers.values()])
+        state = _summarize_states(workers)
+        prefill_state = _summarize_states(self.prefill_workers)
+        if state == "ready" and all(w.engine and w.engine.needs_handoff for w in workers):
+            return prefill_state
+        is_parked = any(worker.state == "parked" for worker in self.prefill_workers)
+        return "degraded" if state == "ready" and is_parked else state
 
     @property
     def engines(self) -> list[EngineInfo]:
         """The usable workers' engines. Raises `ServiceUnavailable` if there is none."""
         engines = [worker.engine for worker in self.usable_workers if worker.engine]
         if engines:
-            return engines
+            return engines + [worker.engine for worker in self.prefill_workers if worker.engine]
         if self.on_demand and self.on_demand.engine and self.is_loadable:
             return [self.on_demand.engine]
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
@@ -110,6 +125,10 @@ class ServedModel:
         return engines or ([standby] if standby else [])
 
 
+def _summarize_states(workers: list[WorkerClient]) -> ModelState:
+    return compute_model_state([(worker.state, bool(worker.engine)) for worker in workers])
+
+
 @dataclass(slots=True)
 class ModelRegistry:
     """All of a frontend's models. `ModelManager` changes it, and everything else reads it."""
@@ -140,7 +159,7 @@ class ModelRegistry:
         """Raise `ServiceUnavailable` unless some worker could start a request now."""
         if any(model.is_loadable for model in self.list_servable()):
             return
-        if not any(worker.state == "ready" for worker in self.workers):
+        if not any(model.state in ("ready", "degraded") for model in self.models):
             raise ServiceUnavailable("Every worker is restarting. Requests wait until one is back.")
 
     def find(self, name: str | None) -> ServedModel:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo, RankLoad
 from dyn_cli.core.errors import LinkError, ServiceUnavailable
+from dyn_cli.core.kv_transfer import KvTransfer, WorkerRole
 from dyn_cli.core.metrics import MetricFamily
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.packed import PackedTokens
@@ -101,6 +102,7 @@ class WorkerClient:
         self.is_listed = True
         """False once the worker's registration has left etcd. The link is then not reopened."""
         self.pool = ""
+        self.role: WorkerRole = "both"
         self.rank_counters: defaultdict[int, RankCounters] = defaultdict(RankCounters)
         self.pid: int | None = None
         self.engine: EngineInfo | None = None
@@ -126,9 +128,18 @@ class WorkerClient:
         """Whether the link has closed, or is closing, because the worker asked for that."""
         return self._drained.is_set()
 
-    def open_stream(
+    def open_stream(self, listener: StreamListener) -> int:
+        """Return the id of a new stream. A draining worker stays until its last one is closed.
+
+        The caller must call `close_stream`, however the sequence ends.
+        """
+        stream_id = next(self._stream_ids)
+        self._streams[stream_id] = listener
+        return stream_id
+
+    def send_request(
         self,
-        listener: StreamListener,
+        stream_id: int,
         request: Request,
         prompt_ids: PackedTokens,
         prefill_tokens: int,
@@ -137,14 +148,10 @@ class WorkerClient:
         is_suspect: bool = False,
         may_merge: bool = False,
         expands_media: bool = False,
-    ) -> int:
-        """Start a sequence on a `ready` worker, and return the stream's id.
-
-        `emitted` is a migrated sequence's output so far. The caller must call `close_stream`,
-        however the sequence ends.
-        """
+        transfer: KvTransfer | None = None,
+    ) -> None:
+        """Start an open stream's sequence. `emitted` is a migrated sequence's output so far."""
         assert self._link is not None
-        stream_id = next(self._stream_ids)
         if request.media:  # The engine expands the placeholders itself.
             packed = b""
         elif "packed_prompt" in self._extensions:
@@ -161,16 +168,16 @@ class WorkerClient:
                 packed,
                 may_merge,
                 expands_media,
+                transfer,
             )
         )
-        self._streams[stream_id] = listener
-        return stream_id
 
     def close_stream(self, stream_id: int, *, finished: bool) -> None:
         """Stop delivering a stream's outputs, and abort its sequence unless that has finished."""
         if self._streams.pop(stream_id, None) and not finished and self._link:
             self._link.send(AbortRequest(stream_id))
-        self._check_drained()
+        if self.state == "draining":  # Not at once: the sequence's next worker may pull from here.
+            asyncio.get_running_loop().call_soon(self._check_drained)
 
     def merge_outputs(self, max_delay_s: float) -> None:
         """Let the worker delay outputs this long to merge them, for as long as its link is up."""
@@ -252,6 +259,8 @@ class WorkerClient:
                 engine.cache_knowledge,
                 needs_checkpoints=engine.needs_checkpoints,
                 max_running=engine.max_running,
+                peer_space=engine.peer_space,
+                prefills_only=self.role == "prefill",
             )
             self._router.apply(target, events)
         self.state = "ready"
@@ -286,8 +295,10 @@ class WorkerClient:
                     self._router.apply(self.targets[dp_rank], events)
                 case Heartbeat(load, others, num_frontends):
                     self.engine_load = load
-                    for target, reserved in zip(self.targets, others, strict=True):
+                    for target, rank, reserved in zip(self.targets, load, others, strict=True):
                         self._router.update_other_load(target, reserved, num_frontends)
+                        rates = rank.prefill_tokens_per_s, rank.pull_tokens_per_s
+                        self._router.update_rates(target, *rates)
                 case EngineMetrics(families):
                     self._metrics = families
                     self._metrics_arrived.set()

@@ -18,8 +18,18 @@ from dyn_cli.frontend.serving.limits import check_counts
 from dyn_cli.frontend.serving.request import PreparedSequence, RoutingPin
 from dyn_cli.frontend.serving.versions import narrow_to_version
 from dyn_cli.frontend.validation import Json, convert_fields, drop_nulls
-from dyn_cli.router.indexer import SOURCE_COSTS
+from dyn_cli.router.indexer import SOURCE_COSTS, BlockSource
 from dyn_cli.router.router import KvRouter, RouteCandidate
+from dyn_cli.router.split import SplitReason
+
+_SPLIT_REASONS: dict[SplitReason, str] = {
+    "required": "The decode worker's engine cannot compute a prompt itself.",
+    "long": "The decode worker lacks {missing} tokens, and --dyn-min-split-tokens is {limit}.",
+    "short": "The decode worker lacks {missing} tokens, and --dyn-min-split-tokens is {limit}.",
+    "busy": "The decode worker computes the prompt much sooner than any prefill worker would.",
+    "absent": "No prefill worker that suits the decode worker is ready.",
+    "unsupported": "Prompt logprobs need the decode worker to compute the prompt.",
+}
 
 
 class _BodyPair(Struct, forbid_unknown_fields=True):
@@ -99,13 +109,25 @@ class RequestExplainer:
         token_ids = sequence.token_ids
         identity = build_cache_identity(version.apply(sequence), request.media)
         candidates = router.score_targets(targets, token_ids, identity)
-        return {
+        chosen = router.choose(targets, token_ids, identity)
+        explanation: Json = {
             "prompt": request.text,
             "prompt_tokens": len(token_ids),
             "router": self._routing_policy,
-            "chosen": router.choose(targets, token_ids, identity).target._asdict(),
+            "chosen": chosen.target._asdict(),
             "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
         }
+        if request.model.workers[chosen.target.worker].role == "decode":
+            planner = self._api.service.dispatchers[request.model].split_planner
+            prefill, reason = planner.decide(sequence, token_ids, identity, chosen)
+            explanation["split"] = {
+                "prefill": _describe_candidate(router, prefill) if prefill else None,
+                "reason": reason,
+                "explanation": _SPLIT_REASONS[reason].format(
+                    missing=chosen.missing_tokens, limit=planner.min_tokens
+                ),
+            }
+        return explanation
 
 
 def _describe_candidate(router: KvRouter, candidate: RouteCandidate) -> Json:
@@ -115,7 +137,8 @@ def _describe_candidate(router: KvRouter, candidate: RouteCandidate) -> Json:
         "cost": round(candidate.cost, 1),
         "cached_tokens": candidate.cached_tokens,
         "overlap_tokens": _split_overlap_by_source(candidate),
-        "load": asdict(stats.load + stats.other_load),
+        "peer": candidate.peer._asdict() if candidate.peer else None,
+        "load": asdict(stats.total_load),
         "free_tokens": stats.free_tokens,
         "recent_requests": stats.recent_requests,
         "recent_prefill_tokens": stats.recent_prefill_tokens,
@@ -126,7 +149,8 @@ def _split_overlap_by_source(candidate: RouteCandidate) -> dict[str, int]:
     """Return the tokens that each cache source adds to the faster ones. They sum to the hit."""
     overlap: dict[str, int] = {}
     covered = 0
-    for source in SOURCE_COSTS:
+    sources: list[BlockSource] = [*SOURCE_COSTS, "peer"] if candidate.peer else [*SOURCE_COSTS]
+    for source in sources:
         overlap[source] = max(0, candidate.matched_tokens.get(source, 0) - covered)
         covered += overlap[source]
     return overlap

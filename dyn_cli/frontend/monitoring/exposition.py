@@ -35,6 +35,13 @@ _HELD = _gauge("Sequences that the frontends hold back, because every rank of th
 _WANTED_WORKERS = _gauge(
     "Workers that the autoscaling rule wants for this server's requests to the model, unrounded."
 )
+_WANTED_PREFILL_WORKERS = _gauge(
+    "Prefill workers that the autoscaling rule wants for the model, beside dyn_wanted_workers."
+)
+_SPLITS = _counter(
+    "Long prompts for decode workers that went to a prefill worker (outcome=split), or that did "
+    "not, because those were busy or absent. outcome=failed counts the splits that were redone."
+)
 _DEMAND = _gauge(
     "The terms of dyn_wanted_workers, each in fully used workers: prefill, memory, sequences and "
     "backlog."
@@ -96,6 +103,12 @@ _TIER_METRICS = {
         "KV blocks that were not saved because the offload tier was full or could not keep up."
     ),
     "errors": _counter("Failed reads, failed writes and corrupt KV blocks in the offload tier."),
+    "pulled_blocks": _counter("KV blocks pulled into the host tier from other workers."),
+    "pulled_bytes": _counter("Bytes of KV blocks pulled into the host tier from other workers."),
+    "pull_seconds": _counter("Seconds spent pulling KV blocks from other workers."),
+    "failed_pulls": _counter("Pulls from other workers that failed, and became cache misses."),
+    "served_blocks": _counter("KV blocks that other workers have pulled from the host tier."),
+    "held_blocks": _gauge("KV blocks that are pinned in the host tier for a pull or a handoff."),
 }
 
 
@@ -131,6 +144,12 @@ def _collect_frontend_metrics(snapshot: FrontendSnapshot) -> Iterator[MetricFami
         for cause, count in model.moves.items()
     ]
     yield _build_family("dyn_moves", _MIGRATIONS, migrations)
+    splits = [
+        ({"model": model.names[0], "outcome": outcome}, count)
+        for model in snapshot.status.models
+        for outcome, count in model.splits.items()
+    ]
+    yield _build_family("dyn_splits", _SPLITS, splits)
     yield from _build_families("dyn", _PER_FRONTEND_RANK_METRICS, _label_ranks(snapshot.status))
 
 
@@ -144,6 +163,8 @@ def _collect_server_metrics(status: ServerStatus) -> Iterator[MetricFamily]:
     yield _build_family("dyn_held", _HELD, held)
     wanted = [({"model": model.names[0]}, model.wanted_workers) for model in status.models]
     yield _build_family("dyn_wanted_workers", _WANTED_WORKERS, wanted)
+    wanted = [({"model": m.names[0]}, m.wanted_prefill_workers) for m in status.models]
+    yield _build_family("dyn_wanted_prefill_workers", _WANTED_PREFILL_WORKERS, wanted)
     terms = [
         ({"model": model.names[0], "term": term}, getattr(model.demand, term))
         for model in status.models

@@ -62,6 +62,7 @@ class StatusCollector:
         target = self.service.autoscaling.target_utilization
         for model in status.models:
             model.wanted_workers = compute_wanted_workers(model.demand, target)
+            model.wanted_prefill_workers = compute_wanted_workers(model.prefill_demand, target)
         return status
 
     def _build_status(self) -> ServerStatus:
@@ -93,7 +94,9 @@ def _describe_model(service: GenerationService, model: ServedModel) -> ModelStat
         waiting=len(dispatcher.waiting),
         held=len(dispatcher.held),
         demand=service.demand_meters[model].compute_demand(),
+        prefill_demand=service.demand_meters[model].compute_prefill_demand(),
         moves=dispatcher.migrations,
+        splits=dispatcher.splits,
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
         reasoning_parser=model.card.reasoning_parser,
@@ -106,6 +109,7 @@ def _describe_worker(model: ServedModel, worker: WorkerClient) -> WorkerStatus:
         id=worker.id,
         model=model.card.name,
         pool=worker.pool,
+        role=worker.role,
         pid=worker.pid,
         state=worker.state,
         restarts=worker.restarts,

@@ -8,8 +8,10 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, Protocol
+
+from msgspec.structs import replace
 
 from dyn_cli.config.limits import FaultToleranceSettings
 from dyn_cli.core.blocks import CacheIdentity
@@ -20,42 +22,27 @@ from dyn_cli.core.errors import (
     RequestError,
     ServiceUnavailable,
 )
+from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.packed import PackedTokens
 from dyn_cli.core.request import Request
 from dyn_cli.core.revision import RequestVersion
-from dyn_cli.core.routing import LoadReservation, RouteTarget
+from dyn_cli.core.routing import RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
+from dyn_cli.frontend.models.worker_client import StreamListener
 from dyn_cli.frontend.serving.admission import WaitQueue
+from dyn_cli.frontend.serving.attempt import PrefillLeg, WorkerAttempt
 from dyn_cli.frontend.serving.holding import HoldingQueue
 from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
+from dyn_cli.frontend.serving.split import SplitPlanner
 from dyn_cli.frontend.serving.versions import list_versions, narrow_to_version
-from dyn_cli.ipc.link import IsolationState
 from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class WorkerAttempt:
-    """One run of a sequence on one worker."""
-
-    worker: WorkerClient
-    stream_id: int
-    reservation: LoadReservation
-    shares_prefill: bool
-    """Whether another choice of the same prompt is charged for the prefill on this rank."""
-    counters: RankCounters
-    sent_at: float
-    num_outputs: int = 0
-    isolation: IsolationState = "started"
-    started_at: float = field(default_factory=time.monotonic)
-    """The time at which the worker stopped holding the sequence back, if it ever did."""
-
-
-class Dispatchable(Protocol):
+class Dispatchable(StreamListener, Protocol):
     """Work that the dispatcher can place on a worker. The dispatcher sets `route` and `attempt`."""
 
     request: Request
@@ -70,6 +57,9 @@ class Dispatchable(Protocol):
     """None while the work waits, and after it has ended."""
     version: RequestVersion
     """The version of the latest attempt."""
+    failed_handoffs: int
+    """The number of splits that have failed since the work last had a first output."""
+    expands_media: bool
 
     @property
     def token_ids(self) -> PackedTokens:
@@ -85,8 +75,8 @@ class Dispatchable(Protocol):
     def discard_output(self) -> bool:
         """Forget the output so far and return True, unless the client already has some of it."""
 
-    def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
-        """Send the work to `worker` and return the stream's id, or raise a `RequestError`."""
+    def send(self, attempt: WorkerAttempt, transfer: KvTransfer | None) -> None:
+        """Send the work on the attempt's stream, or raise a `RequestError`."""
 
     def fail(self, error: DynError) -> None: ...
 
@@ -98,6 +88,7 @@ class RequestDispatcher:
         self,
         model: ServedModel,
         settings: FaultToleranceSettings,
+        min_split_tokens: int,
         request_worker: Callable[[], None] = lambda: None,
     ) -> None:
         """`request_worker` asks the launcher for a worker of a model that is loaded on demand."""
@@ -105,6 +96,10 @@ class RequestDispatcher:
         self.running: set[Dispatchable] = set()
         """The sequences that are on a worker."""
         self.sent_prefill_tokens = 0
+        self.split_prefill_tokens = 0
+        """The tokens that prefill workers were sent, or would have been sent if they had room."""
+        self.split_planner = SplitPlanner(model, min_split_tokens)
+        self.splits = Counter(split=0, busy=0, absent=0, failed=0)
         self.last_active_at = time.monotonic()
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
         """The sequences whose workers are all down."""
@@ -129,7 +124,8 @@ class RequestDispatcher:
 
     def recall(self, work: Dispatchable) -> bool:
         """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
-        if not (self.has_ready_target(work) and self._may_hold(work)):
+        is_split = work.attempt and work.attempt.prefill_leg
+        if is_split or not (self.has_ready_target(work) and self._may_hold(work)):
             return False
         if work.attempt:  # Its prompt is counted again when it is sent again.
             self.sent_prefill_tokens -= work.attempt.reservation.prefill_tokens
@@ -137,16 +133,47 @@ class RequestDispatcher:
         self.held.add(work)
         return True
 
-    def confirm_prefill(self, work: Dispatchable, cached_tokens: int) -> None:
-        """Record an attempt's first output, and check the router's prediction of its cache hit."""
-        attempt, route = work.attempt, work.route
+    def confirm_prefill(self, work: Dispatchable, cached_tokens: int) -> int:
+        """Record an attempt's first output, and return the cached tokens to tell the client."""
+        attempt = work.attempt
         assert attempt
-        assert route
-        attempt.reservation.finish_prefill()
+        leg, work.failed_handoffs = attempt.prefill_leg, 0
+        self._record_prefill(attempt, None if leg or attempt.shares_prefill else cached_tokens)
         self.held.check_for_room()
+        # To the decode worker, the tokens that were computed for this request look cached.
+        return cached_tokens if leg is None or leg.cached_tokens is None else leg.cached_tokens
+
+    def retry_handoff(self, work: Dispatchable, error: DynError) -> None:
+        """End both halves of a split that has failed, and dispatch `work` again or fail it."""
+        self._give_up_split(work)
+        # A decode worker that can compute the prompt reports the error too, if it is the request's.
+        is_final = isinstance(error, InvalidRequest) and self.split_planner.needs_handoffs
+        if is_final or work.failed_handoffs > self._max_attempts:
+            work.fail(error)
+        else:
+            self.dispatch(work)
+
+    def _give_up_split(self, work: Dispatchable) -> None:
+        self.splits["failed"] += 1
+        work.failed_handoffs += 1
+        self.release(work)
+
+    def _on_prefill_worker_lost(self, work: Dispatchable, crashed: WorkerAttempt | None) -> None:
+        self._give_up_split(work)
+        error = self.record_crash(work, crashed) if crashed else None
+        if error:
+            work.fail(error)
+        else:
+            self.dispatch(work)
+
+    def _record_prefill(self, attempt: WorkerAttempt, cached_tokens: int | None) -> None:
+        """Count a prompt as done. Check the router's prediction if this rank has computed it."""
+        route = attempt.route
+        attempt.reservation.finish_prefill()
+        attempt.release_sources()
         attempt.counters.requests += 1
         attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
-        if attempt.shares_prefill:
+        if cached_tokens is None:
             return
         attempt.counters.prompt_tokens += route.prompt_tokens
         if self.model.router.record_cached_tokens(route, cached_tokens):
@@ -165,8 +192,7 @@ class RequestDispatcher:
         if attempt:
             self.running.remove(work)
             self.last_active_at = time.monotonic()
-            attempt.reservation.release()
-            attempt.worker.close_stream(attempt.stream_id, finished=finished)
+            attempt.close(finished=finished)
             self.held.check_for_room()
 
     def has_ready_target(self, work: Dispatchable) -> bool:
@@ -202,6 +228,7 @@ class RequestDispatcher:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
         engines = filter(None, (worker.engine for worker in self.model.workers.values()))
         self._has_versions |= any(e.weights_digest or e.adapter_digests for e in engines)
+        self.split_planner.on_workers_changed()
         self._dispatch_waiting()
         for worker in self.model.workers.values():
             worker.migrate_all()
@@ -243,6 +270,8 @@ class RequestDispatcher:
     def _list_targets(self, work: Dispatchable) -> tuple[RequestVersion, list[RouteTarget]]:
         adapter = work.request.adapter
         targets = filter_targets(self.model, work.pin, adapter)
+        if self.split_planner.needs_handoffs and not work.expands_media:
+            targets = self.split_planner.remove_stranded(targets, adapter)
         if not (targets and self._has_versions):
             return work.version, targets
         context = work.context
@@ -275,27 +304,81 @@ class RequestDispatcher:
         return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
 
     def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
-        identity = build_cache_identity(work.version.apply(work.request), work.media_spans)
-        return self.model.router.choose(targets, work.token_ids, identity)
+        return self.model.router.choose(targets, work.token_ids, _identify_cache(work))
 
     def _start_attempt(
         self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
     ) -> None:
+        work.route = route
+        prefill_route = self._choose_prefill_route(work, route, shares_prefill=shares_prefill)
+        attempt = work.attempt = self._open_attempt(work, work, route, shares_prefill)
+        self.running.add(work)
+        if prefill_route is None:
+            self.sent_prefill_tokens += attempt.reservation.prefill_tokens
+            work.send(attempt, None if shares_prefill else self._plan_pull(attempt))
+            return
+        # The decode worker gets the request with the handoff. Its stream is open already, so that
+        # the sequence hears if that worker is lost meanwhile, and is not blamed for it.
+        attempt.reservation.finish_prefill()
+        isolation, attempt.isolation = attempt.isolation, "waiting"
+
+        def send_to_decode_worker(handoff: bytes) -> None:
+            attempt.set_isolation(isolation)
+            try:
+                work.send(attempt, attempt.describe_blocks(handoff=handoff))
+            except RequestError as error:
+                work.fail(error)
+
+        leg = attempt.prefill_leg = PrefillLeg(
+            on_handoff=send_to_decode_worker,
+            on_computed=self._record_prefill,
+            on_error=partial(self.retry_handoff, work),
+            on_lost=partial(self._on_prefill_worker_lost, work),
+        )
+        leg.attempt = self._open_attempt(work, leg, prefill_route, shares_prefill=False)
+        transfer = self._plan_pull(leg.attempt) or leg.attempt.describe_blocks()
+        work.send(leg.attempt, replace(transfer, prefills_only=True))
+
+    def _choose_prefill_route(
+        self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
+    ) -> RouteCandidate | None:
+        """Return the prefill worker's route if `work` is to be split, and count the decision."""
+        if self.model.workers[route.target.worker].role != "decode" or work.expands_media:
+            return None
+        prefers_local = shares_prefill or bool(work.failed_handoffs)
+        prefill, reason = self.split_planner.decide(
+            work.request, work.token_ids, _identify_cache(work), route, prefers_local=prefers_local
+        )
+        if prefill or reason in ("busy", "absent"):
+            self.splits["split" if prefill else reason] += 1
+            self.split_prefill_tokens += (prefill or route).prefill_tokens
+        return prefill
+
+    def _open_attempt(
+        self,
+        work: Dispatchable,
+        listener: StreamListener,
+        route: RouteCandidate,
+        shares_prefill: bool,
+    ) -> WorkerAttempt:
         model, target = self.model, route.target
         worker = model.workers[target.worker]
-        work.route = route
-        prefill_tokens = 0 if shares_prefill else route.prefill_tokens
-        stream_id = work.open_stream(worker, target.dp_rank, prefill_tokens)
         pinned = _is_restricted(model, work.pin, work.request.adapter)
         reservation = model.router.reserve(route, pinned=pinned, shares_prefill=shares_prefill)
-        self.running.add(work)
-        self.sent_prefill_tokens += prefill_tokens
         counters = worker.rank_counters[target.dp_rank]
-        work.attempt = WorkerAttempt(
-            worker, stream_id, reservation, shares_prefill, counters, time.monotonic()
-        )
+        stream_id = worker.open_stream(listener)
+        attempt = WorkerAttempt(worker, stream_id, route, reservation, shares_prefill, counters)
         if self.poison_detector.is_suspect(work.crash_history):
-            work.attempt.isolation = "waiting"  # until the worker says otherwise, it may be dead
+            attempt.isolation = "waiting"  # until the worker says otherwise, it may be dead
+        return attempt
+
+    def _plan_pull(self, attempt: WorkerAttempt) -> KvTransfer | None:
+        peer = attempt.route.peer
+        return attempt.plan_pull(self.model.workers[peer.worker]) if peer else None
+
+
+def _identify_cache(work: Dispatchable) -> CacheIdentity:
+    return build_cache_identity(work.version.apply(work.request), work.media_spans)
 
 
 def _has_output(work: Dispatchable) -> bool:
@@ -317,6 +400,10 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
         raise InvalidRequest(
             f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
             "dyn.worker",
+        )
+    if pin.worker is not None and model.workers[pin.worker].role == "prefill":
+        raise InvalidRequest(
+            f"{pin.worker} is a prefill worker, which generates nothing. Pin another.", "dyn.worker"
         )
     workers = [worker for worker in model.usable_workers if pin.worker in (None, worker.id)]
     if not workers and model.on_demand and model.is_loadable:

@@ -77,6 +77,8 @@ class Generation:
         self.held = HeldOutput(
             len(self._sequences), context.memory, request.field_names["logprobs"]
         )
+        self._split_choices: set[int] = set()
+        """The first choices whose prompt's others wait until the decode worker has its KV."""
         self._last_deltas: list[ChoiceDelta] = []
         self._error: Exception | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -111,12 +113,13 @@ class Generation:
         return self._call_ids.setdefault((choice, index), f"call_{secrets.token_hex(12)}")
 
     def __enter__(self) -> Self:
-        route = None  # the choices of one prompt share the first one's route, and so its prefill
         try:
-            for sequence in self._sequences:
-                is_first_of_prompt = sequence.choice % self._request.n == 0
-                self._dispatcher.dispatch(sequence, None if is_first_of_prompt else route)
-                route = sequence.route
+            for first in self._sequences[:: self._request.n]:
+                self._dispatcher.dispatch(first)
+                if first.attempt and first.attempt.prefill_leg:
+                    self._split_choices.add(first.choice)
+                else:
+                    self._dispatch_other_choices(first)
         except BaseException:
             self.__exit__()
             raise
@@ -194,6 +197,11 @@ class Generation:
         self._reasoning_tokens[sequence.choice] = 0
         return True
 
+    def _dispatch_other_choices(self, first: SequenceState) -> None:
+        """Send a prompt's further choices along its first one's route, to share its prefill."""
+        for sequence in self._sequences[first.choice + 1 : first.choice + self._request.n]:
+            self._dispatcher.dispatch(sequence, first.route)
+
     def _on_first_output(self, choice: int, cached_tokens: int) -> None:
         if self.context.first_output_at is None:
             self.context.first_output_at = time.monotonic()
@@ -202,3 +210,6 @@ class Generation:
         prompt_index, index_in_prompt = divmod(choice, self._request.n)
         if index_in_prompt == 0:
             self._cached_tokens[prompt_index] = cached_tokens
+        if choice in self._split_choices:
+            self._split_choices.remove(choice)
+            self._dispatch_other_choices(self._sequences[choice])

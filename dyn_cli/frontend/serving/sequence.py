@@ -1,16 +1,23 @@
 """One sequence's outputs, and whether the sequence can continue on another worker."""
 
-import time
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from dyn_cli.core.errors import DynError, MigrationFailed, PromptTooLong, ServiceUnavailable
+from dyn_cli.core.errors import (
+    DynError,
+    EngineError,
+    HandoffFailed,
+    MigrationFailed,
+    PromptTooLong,
+    ServiceUnavailable,
+)
+from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.packed import PackedTokens, pack_tokens
 from dyn_cli.core.request import Delta, Request, ToolCallDelta, join_calls
 from dyn_cli.core.revision import RequestVersion
-from dyn_cli.frontend.models.worker_client import WorkerClient
-from dyn_cli.frontend.serving.dispatcher import RequestDispatcher, WorkerAttempt
+from dyn_cli.frontend.serving.attempt import WorkerAttempt
+from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
 from dyn_cli.ipc.link import IsolationState, SequenceOutput
 from dyn_cli.router.router import RouteCandidate
@@ -95,7 +102,8 @@ class SequenceState:
         """The label of the weights in `version`."""
         self._tokenizer_digest = dispatcher.model.card.tokenizer_digest
         self._may_merge_outputs = prepared.may_merge_outputs
-        self._expands_media = prepared.expands_media
+        self.expands_media = prepared.expands_media
+        self.failed_handoffs = 0
         self._owner = owner
         self._dispatcher = dispatcher
 
@@ -113,7 +121,8 @@ class SequenceState:
     def has_output(self) -> bool:
         return bool(self.emitted.num_deltas)
 
-    def open_stream(self, worker: WorkerClient, dp_rank: int, prefill_tokens: int) -> int:
+    def send(self, attempt: WorkerAttempt, transfer: KvTransfer | None) -> None:
+        worker, dp_rank = attempt.worker, attempt.route.target.dp_rank
         request = self.version.apply(self.request)
         assert worker.engine
         if self._tokenizer_digest != self._dispatcher.model.card.tokenizer_digest:
@@ -135,20 +144,21 @@ class SequenceState:
         # After a crash, the count of outputs must show whether the next one is at the same point.
         may_merge = self._may_merge_outputs and not self.crash_history.total
         emitted = self.emitted.join()
-        return worker.open_stream(
-            self,
+        worker.send_request(
+            attempt.stream_id,
             request,
             self.prompt_ids,
-            prefill_tokens,
+            attempt.reservation.prefill_tokens,
             emitted,
             is_suspect=is_suspect,
             may_merge=may_merge,
-            expands_media=self._expands_media,
+            expands_media=self.expands_media,
+            transfer=transfer,
         )
 
     def on_isolation_changed(self, state: IsolationState) -> None:
         assert self.attempt
-        self.attempt.isolation, self.attempt.started_at = state, time.monotonic()
+        self.attempt.set_isolation(state)
 
     def on_output(self, output: SequenceOutput) -> None:
         """Pass one output to the owner. This runs for every token, so keep it short."""
@@ -160,8 +170,8 @@ class SequenceState:
             return
         attempt.num_outputs += 1
         attempt.counters.output_tokens += len(delta.token_ids)
-        if attempt.num_outputs == 1 and not self._expands_media:
-            self._dispatcher.confirm_prefill(self, output.cached_tokens)
+        if attempt.num_outputs == 1 and not self.expands_media:
+            output.cached_tokens = self._dispatcher.confirm_prefill(self, output.cached_tokens)
         if delta.finish:
             self._dispatcher.release(self, finished=True)
         self.emitted.add(delta)
@@ -202,10 +212,16 @@ class SequenceState:
         self._owner.fail(error)
 
     def _on_error(self, error: DynError) -> None:
-        if not isinstance(error, MigrationFailed):
+        is_split = self.attempt and self.attempt.prefill_leg
+        if isinstance(error, MigrationFailed):
+            self._start_over(error)
+        elif isinstance(error, HandoffFailed) or (is_split and isinstance(error, EngineError)):
+            self._dispatcher.retry_handoff(self, error)
+        else:
             self.fail(error)
-            return
-        # The new worker cannot continue from the output so far, so start over if possible.
+
+    def _start_over(self, error: MigrationFailed) -> None:
+        """Start from the prompt if possible, as the new worker cannot continue from the output."""
         self._dispatcher.release(self, finished=True)
         if self.emitted.num_deltas and self.discard_output():
             self._dispatcher.dispatch(self)

@@ -44,6 +44,7 @@ class GenerationService:
         fault_tolerance: FaultToleranceSettings,
         max_tokenize_tokens: int | None,
         autoscaling: AutoscalingSettings,
+        min_split_tokens: int,
         observer: GenerationObserver,
         request_worker: Callable[[], None],
     ) -> None:
@@ -57,6 +58,7 @@ class GenerationService:
         self.encoders: dict[ServedModel, PromptEncoder] = {}
         self._fault_tolerance = fault_tolerance
         self._max_tokenize_tokens = max_tokenize_tokens
+        self._min_split_tokens = min_split_tokens
         self._observer = observer
 
     async def generate(self, request: GenerationRequest, context: RequestContext) -> Generation:
@@ -144,7 +146,9 @@ class GenerationService:
             worker.fail_streams(reason)
 
     def on_model_added(self, model: ServedModel) -> None:
-        dispatcher = RequestDispatcher(model, self._fault_tolerance, self._request_worker)
+        dispatcher = RequestDispatcher(
+            model, self._fault_tolerance, self._min_split_tokens, self._request_worker
+        )
         self.dispatchers[model] = dispatcher
         self.encoders[model] = PromptEncoder(dispatcher, self.limits)
         self.demand_meters[model] = DemandMeter(dispatcher, self.autoscaling)

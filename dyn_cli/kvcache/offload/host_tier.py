@@ -19,6 +19,8 @@ from typing import Literal
 
 from dyn_cli.core.blocks import BlockHash
 
+Filling = Literal["saving", "reading", "pulling"]
+
 
 @dataclass(eq=False, slots=True)
 class HostBlock:
@@ -27,8 +29,8 @@ class HostBlock:
     hash: BlockHash
     parent: BlockHash | None
     slot: int
-    state: Literal["saving", "reading", "ready", "discarded"]
-    """The slot is filled by `saving` from the device or by `reading` from disk.
+    state: Literal[Filling, "ready", "discarded"]
+    """The slot is filled by `saving` from the device, `reading` from disk or `pulling` from a peer.
 
     Once the block is `ready`, its bytes never change. A block that was evicted, or whose slot could
     not be filled, is `discarded`.
@@ -58,7 +60,7 @@ class HostTier:
         self,
         block_hash: BlockHash,
         parent_hash: BlockHash | None,
-        state: Literal["saving", "reading"],
+        state: Filling,
         *,
         may_evict_parent: bool = False,
     ) -> HostBlock | None:

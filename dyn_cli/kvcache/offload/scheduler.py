@@ -157,6 +157,17 @@ class OffloadScheduler:
             copies = self._accept_match(request, device_blocks, end // self._block_size)
             return self._start_transfer(copies, self._loads)
 
+    def decline_match(self, request_id: Hashable, device_blocks: Sequence[int]) -> None:
+        """Release the last match, because the engine fills the request's blocks in another way.
+
+        Another connector may write to them before the request is scheduled.
+        """
+        request = self._requests[request_id]
+        self._overwritten_blocks.update(device_blocks[request.first_missing :])
+        if request.pinned:
+            with self._tiers.changed:
+                self._unpin_match(request)
+
     def schedule(
         self,
         request_id: Hashable,

@@ -16,6 +16,7 @@ from dyn_cli.kvcache.offload.host_tier import HostTier
 from dyn_cli.kvcache.offload.ranks import RankConnections
 from dyn_cli.kvcache.offload.scheduler import OffloadScheduler
 from dyn_cli.kvcache.offload.tiers import OffloadTiers
+from dyn_cli.kvcache.sharing.service import SharingService
 
 
 @contextmanager
@@ -36,15 +37,18 @@ def open_offload_scheduler(
         host_blocks = _count_host_blocks(config, block_bytes)
         publisher.add_stats("host", capacity_blocks=host_blocks)
         buffer = stack.enter_context(closing(SharedHostBuffer(host_blocks, block_bytes_by_rank)))
+        # These keys and values enter the space on disk, so they must not change.
+        layout = {"block_size": block_size, "ranks": [rank.layout for rank in ranks.layouts]}
         disk = None
         if config.disk_dir:
-            # These keys and values enter the space on disk, so they must not change.
-            layout = {"block_size": block_size, "ranks": [rank.layout for rank in ranks.layouts]}
             disk = stack.enter_context(closing(DiskTier(config, layout, block_bytes, publisher)))
         ranks.share_host_memory(buffer, host_blocks, disk.capacity_blocks if disk else 0)
 
         tiers = OffloadTiers(HostTier(host_blocks), buffer, disk, publisher)
         scheduler = OffloadScheduler(tiers, publisher, block_size, block_bytes)
+        if config.is_shared:
+            sharing = SharingService(config, dp_rank, layout, tiers, publisher)
+            stack.enter_context(closing(sharing))
         ranks.start_receiving(scheduler.complete_transfer)
         publisher.start()
         yield scheduler

@@ -23,7 +23,7 @@ from dyn_cli.kvcache.offload.host_tier import HostBlock, HostTier
 class OffloadTiers:
     """The host tier and the optional disk tier of one data-parallel rank.
 
-    Callers must hold the lock of `changed`, which is notified whenever a disk read ends.
+    Callers must hold the lock of `changed`, which is notified whenever a slot has been filled.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class OffloadTiers:
         """Return whether a block is in host memory, or can be read from disk."""
         block = self.host.get(block_hash)
         if block:
-            return block.state != "saving"  # a save may yet be cancelled
+            return block.state in ("reading", "ready")  # a save or a pull may yet be cancelled
         return self._is_on_disk(block_hash) and not self.is_disk_stalled
 
     def is_being_read(self, block_hash: BlockHash) -> bool:
@@ -73,6 +73,23 @@ class OffloadTiers:
             read.add_done_callback(partial(self._on_read_done, block))
         return block
 
+    def pin_if_present(self, block_hash: BlockHash, parent: BlockHash | None) -> HostBlock | None:
+        """Pin a block that is in host memory, that is on its way there, or that can be read."""
+        is_present = self.host.get(block_hash) or self.can_load(block_hash)
+        return self.pin_for_load(block_hash, parent) if is_present else None
+
+    def allocate_for_pull(
+        self, block_hash: BlockHash, parent: BlockHash | None
+    ) -> HostBlock | None:
+        """Do as `allocate_for_save` does, for a block that comes from a peer."""
+        block = self.host.allocate(block_hash, parent, "pulling")
+        self._publish_evictions()
+        return block
+
+    def list_views(self, blocks: Iterable[HostBlock]) -> list[memoryview]:
+        """Return the bytes of pinned blocks, in order. This needs no lock."""
+        return [view for block in blocks for view in self._buffer.get_slot_views(block.slot)]
+
     def allocate_for_save(
         self, block_hash: BlockHash, parent: BlockHash | None
     ) -> HostBlock | None:
@@ -84,8 +101,8 @@ class OffloadTiers:
         return block
 
     def finish_filling(self, blocks: Sequence[HostBlock], *, ok: bool) -> None:
-        """End a save or a disk read: make the blocks ready or discard them, and unpin them."""
-        if ok:
+        """End a save, a read or a pull: make the blocks ready or discard them, and unpin them."""
+        if ok and blocks:
             self._publisher.publish(BlocksStored([block.hash for block in blocks], "host"))
         for block in blocks:
             if ok:
@@ -94,6 +111,7 @@ class OffloadTiers:
             else:
                 self.host.discard(block)
             self.host.unpin(block)
+        self.changed.notify_all()
 
     def unpin(self, blocks: Iterable[HostBlock]) -> None:
         for block in blocks:
@@ -137,7 +155,6 @@ class OffloadTiers:
     def _on_read_done(self, block: HostBlock, read: Future[bool]) -> None:
         with self.changed:
             self.finish_filling([block], ok=read.result())
-            self.changed.notify_all()
 
     def _on_write_done(self, block: HostBlock) -> None:
         with self.changed:

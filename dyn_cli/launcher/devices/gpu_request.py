@@ -26,7 +26,7 @@ class GpuRequest:
 
 def resolve_gpu_request(pool: PoolSettings, probe: Probe, machine: Machine) -> GpuRequest:
     """Return a pool's request, after checking any named GPUs against the visible ones."""
-    count = probe.gpus_per_worker
+    count = count_gpus_per_node(pool, probe)
     source, names = _find_named_gpus(pool, probe, machine)
     if not names:
         return GpuRequest(pool.name, count)
@@ -49,6 +49,16 @@ def resolve_gpu_request(pool: PoolSettings, probe: Probe, machine: Machine) -> G
             f"List the devices in groups of {count}, or change the engine's parallel sizes."
         )
     return GpuRequest(pool.name, count, groups, probe.gpu_memory_fraction, probe.gpu_memory_flag)
+
+
+def count_gpus_per_node(pool: PoolSettings, probe: Probe) -> int:
+    count, remainder = divmod(probe.gpus_per_worker, pool.nodes.count)
+    if remainder:
+        raise ConfigError(
+            f"The engine's parallel sizes need {probe.gpus_per_worker} GPUs, which cannot be "
+            f"divided evenly among --nnodes {pool.nodes.count}. Change one of them."
+        )
+    return count
 
 
 def _find_named_gpus(

@@ -22,6 +22,7 @@ class WorkerSlot:
     placement: Placement
     host_tier_parts: int
     """The worker gets one of this many equal parts of the KV cache's host tier."""
+    leader_address: str = ""
 
 
 class Executor(Protocol):
@@ -87,6 +88,9 @@ class Executor(Protocol):
 
     def release(self, slot: WorkerSlot) -> None:
         """Free the resources of a worker that has exited and will not be restarted."""
+
+    def begin_shutdown(self) -> None:
+        """Note that the server is stopping, so that no worker will start again."""
 
 
 def count_host_tier_parts(desired: DesiredReplicas, reserved: Iterable[WorkerSlot]) -> int:

@@ -39,6 +39,7 @@ class LocalExecutor:
         self._devices = DeviceAllocator(context.machine, context.environ)
         self._early_workers = EarlyWorkers(context)
         self._slots: list[WorkerSlot] = []
+        self._leader_address = ""
         self._gpu_start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         tiers = context.settings.tiers
         # --dyn-kv-host-size is a total for the machine, while --dyn-kv-host-blocks is per worker.
@@ -118,7 +119,8 @@ class LocalExecutor:
     ) -> WorkerSlot:
         leaving = replaces.placement if replaces else None
         placement = self._devices.allocate(pool.gpus, _compute_gpu_demand(desired), leaving)
-        slot = WorkerSlot(pool, placement, count_host_tier_parts(desired, self._slots))
+        parts = count_host_tier_parts(desired, self._slots)
+        slot = WorkerSlot(pool, placement, parts, self._leader_address)
         self._slots.append(slot)
         return slot
 
@@ -147,6 +149,9 @@ class LocalExecutor:
     def release(self, slot: WorkerSlot) -> None:
         self._slots.remove(slot)
         self._devices.release(slot.placement)
+
+    def begin_shutdown(self) -> None:
+        pass
 
     async def _spawn_worker(self, slot: WorkerSlot, job: WorkerJob) -> ChildProcess:
         processes, placement = self._context.processes, slot.placement

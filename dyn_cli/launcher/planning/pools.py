@@ -1,22 +1,30 @@
 """Pools, which are groups of identical workers, and the choice of their backend and arguments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dyn_cli.backends.registry import FALLBACK_BACKEND, PREFERRED_BACKENDS, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
-from dyn_cli.config.settings import PoolSettings, ServerSettings
+from dyn_cli.config.settings import KvOffloadSettings, PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
 from dyn_cli.core.backend import Backend, Probe
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.kv_transfer import WorkerRole, describe_mismatch
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.revision import ModelRevision
 from dyn_cli.core.scaling import WorkerRange
+from dyn_cli.core.sizes import format_size
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.devices.machine import Machine
 from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
+from dyn_cli.launcher.planning.split import (
+    choose_role,
+    find_sharing_problem,
+    read_split_flags,
+    size_default_host_tier,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +35,11 @@ class PoolPlan:
     backend: Backend
     flags: Sequence[EngineFlag]
     notices: Sequence[str]
+    role: WorkerRole = "both"
+    shares_kv: bool = False
+    """Whether the workers serve their host tiers, if they have any, to other workers."""
+    default_tiers: KvOffloadSettings | None = None
+    """Each worker's own host tier, if the split needs one and the server has none."""
 
     @property
     def user_args(self) -> list[str]:
@@ -102,7 +115,45 @@ def plan_pools(
     settings: ServerSettings, machine: Machine, environ: Mapping[str, str]
 ) -> list[PoolPlan]:
     """Choose each pool's backend, and merge its engine flags from all sources."""
-    return [_plan_pool(pool, settings, machine, environ) for pool in settings.pools]
+    plans = [_plan_pool(pool, settings, machine, environ) for pool in settings.pools]
+    return (
+        [_check_counterpart(plan, plans) for plan in plans] if settings.role == "serve" else plans
+    )
+
+
+def check_handoff_formats(pools: Collection[PreparedPool]) -> None:
+    """Raise `ConfigError` if a started pool can exchange KV with no pool of the other role."""
+    formats = {pool: pool.state.engine.handoff_format for pool in pools if pool.state.engine}
+    started = [pool for pool in formats if formats[pool] and pool.plan.role != "both"]
+    for pool in started:
+        others = [p for p in started if p.card.name == pool.card.name]
+        pairs = [
+            (pool, other) if pool.plan.role == "prefill" else (other, pool)
+            for other in others
+            if other.plan.role != pool.plan.role
+        ]
+        mismatches = [describe_mismatch(formats[prefill], formats[d]) for prefill, d in pairs]
+        if pairs and all(mismatches):
+            prefill, decode = pairs[0]
+            raise ConfigError(
+                f"The pool {decode.name} cannot use the KV cache of the pool {prefill.name}: "
+                f"{mismatches[0]}"
+            )
+
+
+def _check_counterpart(plan: PoolPlan, plans: Sequence[PoolPlan]) -> PoolPlan:
+    """Require a pool of the other role for the same model, in a server that no worker can join."""
+    needed = {"prefill": "decode", "decode": "prefill"}.get(plan.role)
+    name = plan.settings.names[0]
+    if not needed or any(p.role == needed and p.settings.names[0] == name for p in plans):
+        return plan
+    if plan.settings.role:
+        raise ConfigError(
+            f"{plan.settings.resolved['dyn-role'].origin}: {name} has {plan.role} workers, but no "
+            f"{needed} workers. Use --dyn-prefill-workers, or add a pool with dyn-role: {needed}."
+        )
+    notice = f"The engine's flags name the role {plan.role}, but {name} has no {needed} workers."
+    return replace(plan, role="both", notices=[*plan.notices, notice])
 
 
 def _plan_pool(
@@ -128,7 +179,46 @@ def _plan_pool(
     for overrides in (pool.pool_flags, pool.command_line_flags):
         flags = merge_engine_flags(flags, overrides, backend.aliases)
     flags, flag_notices = remove_server_flags(flags, backend)
-    return PoolPlan(pool, backend, flags, [*notices, *flag_notices])
+    plan = _plan_kv_transfer(PoolPlan(pool, backend, flags, [*notices, *flag_notices]), settings)
+    _check_nodes(plan, settings)
+    return plan
+
+
+def _plan_kv_transfer(plan: PoolPlan, settings: ServerSettings) -> PoolPlan:
+    split = read_split_flags(plan.backend, plan.flags)
+    problem = find_sharing_problem(settings, plan.backend)
+    plan = replace(plan, role=choose_role(plan.settings, split), shares_kv=not problem)
+    if plan.role == "both" or split.has_own_transport:
+        return plan
+    if problem:
+        raise ConfigError(
+            f"The prefill/decode split moves KV between the workers' host tiers, but {problem}. "
+            "Change that, or remove --dyn-prefill-workers or --dyn-role."
+        )
+    if settings.tiers:
+        return plan
+    tiers = size_default_host_tier(settings.pools)
+    notice = (
+        f"The prefill/decode split moves KV through {format_size(tiers.host.bytes)} of host memory "
+        "for each worker, which bounds the length of a prompt's KV. --dyn-kv-host-size changes it."
+    )
+    return replace(plan, default_tiers=tiers, notices=[*plan.notices, notice])
+
+
+def _check_nodes(plan: PoolPlan, settings: ServerSettings) -> None:
+    if plan.settings.nodes.count == 1:
+        return
+    origin = plan.settings.resolved["nnodes"].origin
+    if not plan.backend.follow:
+        raise ConfigError(
+            f"{origin}: the {plan.backend.name} backend cannot spread an engine over several "
+            "hosts. Remove --nnodes, or pass --backend vllm or --backend sglang."
+        )
+    if settings.tiers or plan.default_tiers:
+        fix = "Remove the --dyn-kv-* options" if settings.tiers else "Use vLLM's NixlConnector"
+        raise ConfigError(
+            f"{origin}: dyn's KV tiers do not work for an engine on several hosts. {fix}."
+        )
 
 
 def _fill_in_gpu_count(flags: Sequence[EngineFlag], gpus: int) -> list[EngineFlag]:

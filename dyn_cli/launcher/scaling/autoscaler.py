@@ -19,7 +19,7 @@ from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.planning.pools import PreparedPool
 from dyn_cli.launcher.reconciler import Reconciler
 from dyn_cli.launcher.scaling.eviction import EvictionCandidate, choose_victim
-from dyn_cli.launcher.scaling.traffic import ModelTraffic
+from dyn_cli.launcher.scaling.traffic import DemandKey, ModelTraffic
 from dyn_cli.launcher.supervisor import compute_backoff_s
 from dyn_cli.launcher.worker_replica import WorkerReplica
 from dyn_cli.router.autoscaling import (
@@ -78,7 +78,8 @@ class Autoscaler:
             for pool in pools
         }
         for name in {pool.card.name for pool in pools}:
-            own = [each for each in self._pools.values() if each.pool.card.name == name]
+            key = DemandKey(name, is_prefill=False)
+            own = [each for each in self._pools.values() if _get_demand_key(each.pool) == key]
             state = own[0].pool.state
             is_on_demand = not any(each.pool.state.limits.low for each in own)
             engine = (
@@ -91,12 +92,12 @@ class Autoscaler:
         for scaled in self._pools.values():
             scaled.failure, scaled.retry_at = None, 0
 
-    async def run_round(self, demands: Mapping[str, ModelDemand]) -> None:
+    async def run_round(self, demands: Mapping[DemandKey, ModelDemand]) -> None:
         now = time.monotonic()
         counts = self._reconciler.count_workers(self._pools)
         scaled = [each for each in self._pools.values() if not each.pool.state.limits.is_fixed]
         for each in scaled:
-            each.demand = demands.get(each.pool.card.name, each.demand)
+            each.demand = demands.get(_get_demand_key(each.pool), each.demand)
             is_starved = each.demand.open_requests and not counts[each.pool]
             each.starved_since = min(each.starved_since, now) if is_starved else math.inf
             if now >= each.retry_at:
@@ -115,9 +116,8 @@ class Autoscaler:
         """Return the number of workers that the pool should have, and the reason."""
         pool, demand = scaled.pool, scaled.demand
         counts = self._reconciler.count_workers(self._pools)
-        elsewhere = (
-            sum(n for p, n in counts.items() if p.card.name == pool.card.name) - counts[pool]
-        )
+        key = _get_demand_key(pool)
+        elsewhere = sum(n for p, n in counts.items() if _get_demand_key(p) == key) - counts[pool]
         wanted = compute_wanted_workers(demand, self._settings.target_utilization) - elsewhere
         target = scaled.policy.decide(
             now, wanted, pool.state.limits, pool.state.startup_s, demand.backlog
@@ -182,6 +182,8 @@ class Autoscaler:
             )
             for worker in rivals
             if worker.pool is not taker.pool
+            # One role of a split must not take the last worker of the other.
+            and (counts[worker.pool] > 1 or worker.pool.card.name != taker.pool.card.name)
             and counts[worker.pool] > worker.pool.state.limits.low
             and not worker.pool.state.is_updating
         ]
@@ -221,4 +223,9 @@ class Autoscaler:
         return [w for w in self._reconciler.workers if w.pool is pool and w not in leaving]
 
     def _log_change(self, pool: PreparedPool, old: int, new: int, reason: str) -> None:
-        self._console.info(f"Scaling {pool.card.name} from {old} to {new} workers: {reason}.")
+        kind = "workers" if pool.plan.role == "both" else f"{pool.plan.role} workers"
+        self._console.info(f"Scaling {pool.card.name} from {old} to {new} {kind}: {reason}.")
+
+
+def _get_demand_key(pool: PreparedPool) -> DemandKey:
+    return DemandKey(pool.card.name, pool.plan.role == "prefill")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 from dyn_cli.core.scaling import ModelDemand
 from dyn_cli.ipc.control import PauseModel
@@ -10,6 +11,13 @@ from dyn_cli.ipc.snapshots import gather_snapshots
 from dyn_cli.launcher.discovery.local import LocalDirectory
 
 _POLL_INTERVAL_S = 0.1
+
+
+class DemandKey(NamedTuple):
+    """The workers that share one load: a model's prefill workers, or all its others."""
+
+    model: str
+    is_prefill: bool
 
 
 class ModelTraffic:
@@ -21,13 +29,14 @@ class ModelTraffic:
         self.notify = directory.notify
         self._addresses = frontend_addresses
 
-    async def fetch_demands(self) -> dict[str, ModelDemand]:
-        """Return the demand by model name. It is empty while no frontend replies."""
-        demands: dict[str, ModelDemand] = {}
+    async def fetch_demands(self) -> dict[DemandKey, ModelDemand]:
+        """Return the demand by model and role. It is empty while no frontend replies."""
+        demands: dict[DemandKey, ModelDemand] = {}
         for snapshot in await gather_snapshots(self._addresses):
             for model in snapshot.status.models:
-                name = model.names[0]
-                demands[name] = demands[name] + model.demand if name in demands else model.demand
+                for is_prefill, demand in ((False, model.demand), (True, model.prefill_demand)):
+                    key = DemandKey(model.names[0], is_prefill)
+                    demands[key] = demands[key] + demand if key in demands else demand
         return demands
 
     @asynccontextmanager
@@ -47,4 +56,5 @@ class ModelTraffic:
         while names:
             await asyncio.sleep(_POLL_INTERVAL_S)
             demands = await self.fetch_demands()
-            names = [name for name in names if name in demands and demands[name].open_requests]
+            busy = {key.model for key, demand in demands.items() if demand.open_requests}
+            names = busy.intersection(names)

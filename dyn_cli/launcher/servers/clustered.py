@@ -8,7 +8,7 @@ import ipaddress
 import re
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -102,6 +102,23 @@ class WorkerOnlyServer:
         await self.deployment.stop_supervising()
         drain_timeout_s = self._context.settings.fault_tolerance.drain_timeout_s
         await self.deployment.drain(drain_timeout_s + EXIT_TIMEOUT_S)
+
+
+def watch_leaders(
+    context: LaunchContext, etcd: EtcdClient, plan: PoolPlan
+) -> Callable[[], list[str]]:
+    """Return a function that lists the addresses of the leaders of a follower's model and role."""
+    registrations = RegistrationWatcher(etcd, context.console.log)
+    context.tasks.start(registrations.run())
+
+    def list_leaders() -> list[str]:
+        workers = (entry.worker for entry in registrations.entries.values())
+        wanted = plan.settings.names[0], plan.role
+        return [
+            w.leader_address for w in workers if w.leader_address and (w.model, w.role) == wanted
+        ]
+
+    return list_leaders
 
 
 def _generate_name_prefix() -> str:

@@ -96,6 +96,7 @@ class ThinkingBudgetEnforcer:
         """
         engine = self.resumer.engine
         info, outputs = engine.info, self.resumer.generate(request, emitted)
+        request = replace(request, handoff=b"")  # A handoff serves one request of the engine.
         budget, generated = await self._create_budget(request), list(emitted)
         if budget:
             budget.replay(emitted)

@@ -59,6 +59,7 @@ class SequenceResumer:
         max_generated = (info.max_prompt_tokens or info.context_length) - len(request.token_ids)
         while len(generated) <= max_generated:
             attempt = build_resumed_request(free, generated, info)
+            free = replace(free, handoff=b"")  # A handoff serves one request of the engine.
             async with aclosing(self.engine.generate(attempt)) as outputs:
                 async for output in outputs:
                     kept = await asyncio.to_thread(self._accept_valid, matcher, output.token_ids)

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from dyn_cli import __version__
 from dyn_cli.backends.registry import load_backend
 from dyn_cli.core.errors import ConfigError, DynError, ErrorInfo, LaunchError
+from dyn_cli.core.nodes import RENDEZVOUS_PORTS
+from dyn_cli.core.ports import find_free_ports
 from dyn_cli.core.tasks import wait_first
 from dyn_cli.ipc.control import (
-    Drain,
     LogMessage,
     ProbeResult,
     ProcessFailed,
@@ -78,10 +79,13 @@ class RayWorkerActor:
             events.append(self._events.get_nowait())
         return msgspec.msgpack.encode(events)
 
+    async def find_rendezvous_port(self) -> int:
+        return find_free_ports(RENDEZVOUS_PORTS)
+
     async def drain(self) -> None:
         """Ask the worker to finish its requests and exit."""
         if self._worker:
-            self._worker.send(Drain())
+            self._worker.drain()
 
     async def _run(self, job: RayJob, node_address: str) -> None:
         if job.version != __version__:
@@ -158,5 +162,5 @@ def _adapt_to_node(
         model=replace(job.model, card=card),
         links=replace(job.links, host=host),
         scratch_dir=str(scratch_dir),
-        offload=replace(job.offload, scratch_dir=str(scratch_dir)) if job.offload else None,
+        offload=job.offload and replace(job.offload, scratch_dir=str(scratch_dir), state_dir=None),
     )

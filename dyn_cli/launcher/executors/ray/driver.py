@@ -7,6 +7,7 @@ import asyncio
 import os
 import socket
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,8 +15,9 @@ import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import ConfigError, LaunchError
+from dyn_cli.core.nodes import EngineNode
 from dyn_cli.core.tasks import wait_first
-from dyn_cli.ipc.control import ProcessFailed, StartupPhase
+from dyn_cli.ipc.control import ChildReport, LogMessage, ProcessFailed, StartupPhase
 from dyn_cli.ipc.parent import ParentConnection, run_child
 from dyn_cli.launcher.executors.ray.actor import RayWorkerActor
 from dyn_cli.launcher.executors.ray.job import ActorEvent, ActorFinished, RayJob
@@ -25,7 +27,7 @@ _CONNECT_TIMEOUT_S = 10
 
 
 def main(job: RayJob, parent: ParentConnection) -> None:
-    """Place an actor, and relay between it and the launcher until its work ends."""
+    """Place an actor on each node of the job, and relay between them and the launcher."""
     ray = _join_cluster(job.address)
     strategies, group = ray.util.scheduling_strategies, None
     try:
@@ -34,16 +36,22 @@ def main(job: RayJob, parent: ParentConnection) -> None:
             gpus = int(node["Resources"].get("GPU", 0))
             job = replace(job, work=replace(job.work, visible_gpus=gpus))
             strategy = strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": strategy}
+            nodes, options = [node], [{"num_cpus": 0, "scheduling_strategy": strategy}]
         else:
             parent.report(StartupPhase("waiting for room on the cluster"))
-            group, node = _reserve_placement_group(ray, job)
-            strategy = strategies.PlacementGroupSchedulingStrategy(group)
-            options = {"num_cpus": 1, "num_gpus": job.gpus, "scheduling_strategy": strategy}
-        address = node["NodeManagerAddress"]
-        parent.report(StartupPhase(f"placed on {address}, node {node['NodeID'][:8]}"))
-        actor = ray.remote(RayWorkerActor).options(**options).remote()
-        asyncio.run(_relay(actor, actor.run.remote(msgspec.msgpack.encode(job), address), parent))
+            group, nodes = _reserve_placement_group(ray, job)
+            options = [
+                {
+                    "num_cpus": 1,
+                    "num_gpus": job.gpus,
+                    "scheduling_strategy": strategies.PlacementGroupSchedulingStrategy(group, rank),
+                }
+                for rank in range(len(nodes))
+            ]
+        places = (f"{node['NodeManagerAddress']}, node {node['NodeID'][:8]}" for node in nodes)
+        parent.report(StartupPhase(f"placed on {' and '.join(places)}"))
+        actors = [ray.remote(RayWorkerActor).options(**each).remote() for each in options]
+        asyncio.run(_run_actors(actors, [n["NodeManagerAddress"] for n in nodes], job, parent))
     except ray.exceptions.RayError as error:
         if "No module named 'dyn_cli" in str(error):  # Ray passes on only the error's text
             raise ConfigError(
@@ -83,13 +91,14 @@ def _list_live_nodes(ray: Any) -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _reserve_placement_group(ray: Any, job: RayJob) -> tuple[Any, dict[str, Any]]:
-    """Reserve a worker's resources on one node, and return the placement group and the node."""
+def _reserve_placement_group(ray: Any, job: RayJob) -> tuple[Any, list[dict[str, Any]]]:
+    """Reserve a worker's resources, and return the placement group and its nodes by rank."""
     needs = {"CPU": 1, "GPU": job.gpus} if job.gpus else {"CPU": 1}
-    group = ray.util.placement_group([needs], strategy="STRICT_PACK")
+    group = ray.util.placement_group([needs] * job.num_nodes, strategy="STRICT_SPREAD")
     if group.wait(job.placement_timeout_s):
-        node_id = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
-        return group, next(node for node in ray.nodes() if node["NodeID"] == node_id)
+        node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        nodes_by_id = {node["NodeID"]: node for node in ray.nodes()}
+        return group, [nodes_by_id[node_ids[rank]] for rank in range(job.num_nodes)]
     ray.util.remove_placement_group(group)
     free, nodes = ray.available_resources(), [node["Resources"] for node in _list_live_nodes(ray)]
     needed = " and ".join(f"{count} {kind}" for kind, count in needs.items())
@@ -98,15 +107,61 @@ def _reserve_placement_group(ray: Any, job: RayJob) -> tuple[Any, dict[str, Any]
         f"and the largest node has {max(node.get(kind, 0) for node in nodes):g}"
         for kind in needs
     )
+    where = "one node" if job.num_nodes == 1 else f"each of {job.num_nodes} nodes"
     raise ConfigError(
-        f"The Ray cluster has no room for a worker, which needs {needed} on one node: {available}. "
+        f"The Ray cluster has no room for a worker, which needs {needed} on {where}: {available}. "
         "Add nodes or lower --dyn-workers. If the cluster autoscales, raise "
         "--dyn-placement-timeout."
     )
 
 
-async def _relay(actor: Any, run_result: Any, parent: ParentConnection) -> None:
-    """Pass the actor's events to the launcher, and the launcher's `Drain` to the actor."""
+async def _run_actors(
+    actors: Sequence[Any], addresses: Sequence[str], job: RayJob, parent: ParentConnection
+) -> None:
+    """Run the job on each of its nodes, until the leader ends or a follower fails."""
+    jobs, is_draining = [job], False
+    if len(actors) > 1:
+        port = await actors[0].find_rendezvous_port.remote()
+        nodes = (
+            EngineNode(
+                num_nodes=len(actors),
+                rank=rank,
+                leader_host=addresses[0],
+                leader_port=port,
+                own_host=address,
+            )
+            for rank, address in enumerate(addresses)
+        )
+        jobs = [replace(job, work=replace(job.work, node=node)) for node in nodes]
+
+    def drain(_command: object) -> None:
+        nonlocal is_draining
+        is_draining = True
+        actors[0].drain.remote()
+
+    async def run_follower(rank: int) -> None:
+        def report_log(report: ChildReport) -> None:
+            if isinstance(report, LogMessage):
+                parent.report(replace(report, text=f"node {rank}: {report.text}"))
+
+        try:
+            await _relay(actors[rank], jobs[rank], addresses[rank], report_log)
+        except LaunchError:
+            if not is_draining:  # A leader that shuts down ends its followers first.
+                raise
+        await asyncio.Future()
+
+    await wait_first(
+        _relay(actors[0], jobs[0], addresses[0], parent.report),
+        *map(run_follower, range(1, len(actors))),
+        parent.receive_commands(drain),
+    )
+
+
+async def _relay(
+    actor: Any, job: RayJob, address: str, report: Callable[[ChildReport], None]
+) -> None:
+    """Run a job in an actor, and pass on its events."""
 
     async def forward_events() -> None:
         while True:
@@ -117,18 +172,14 @@ async def _relay(actor: Any, run_result: Any, parent: ParentConnection) -> None:
                         raise failure.to_error()
                     case ActorFinished():
                         return
-                    case report:
-                        parent.report(report)
+                    case _:
+                        report(event)
 
     async def raise_if_actor_crashes() -> None:
-        await run_result
+        await actor.run.remote(msgspec.msgpack.encode(job), address)
         await asyncio.Future()  # `forward_events` still has the last events to pass on
 
-    await wait_first(
-        forward_events(),
-        raise_if_actor_crashes(),
-        parent.receive_commands(lambda _drain: actor.drain.remote()),
-    )
+    await wait_first(forward_events(), raise_if_actor_crashes())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.ipc.control import ProbeResult, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.devices.allocator import UNRESTRICTED
-from dyn_cli.launcher.devices.gpu_request import GpuRequest
+from dyn_cli.launcher.devices.gpu_request import GpuRequest, count_gpus_per_node
 from dyn_cli.launcher.executors.base import WorkerSlot, count_host_tier_parts
 from dyn_cli.launcher.executors.ray.job import RayJob
 from dyn_cli.launcher.models.source import build_download_job, find_local_directory
@@ -60,6 +60,7 @@ class RayExecutor:
                 f"{result.probe.devices_flag} cannot be combined with --dyn-ray, because Ray "
                 "chooses each worker's GPUs. Remove one of them."
             )
+        count_gpus_per_node(pool.settings, result.probe)
         return result.probe, GpuRequest(pool.settings.name, 0)
 
     def check_capacity(self, desired: DesiredReplicas) -> None:
@@ -101,11 +102,15 @@ class RayExecutor:
     async def start_worker(self, slot: WorkerSlot, job: WorkerJob) -> AsyncIterator[ChildProcess]:
         pool = slot.pool
         self._context.console.show_phase(job.id, StartupPhase("starting"))
-        ray_job = self._build_job(pool.plan, job, pool.probe.gpus_per_worker, _list_downloads(pool))
+        gpus = count_gpus_per_node(pool.plan.settings, pool.probe)
+        ray_job = self._build_job(pool.plan, job, gpus, _list_downloads(pool))
         yield await self._context.processes.spawn(job.id, _DRIVER_MODULE, ray_job)
 
     def release(self, slot: WorkerSlot) -> None:
         self._slots.remove(slot)
+
+    def begin_shutdown(self) -> None:
+        pass
 
     def _build_job(
         self,
@@ -119,6 +124,7 @@ class RayExecutor:
             version=__version__,
             placement_timeout_s=self._placement_timeout_s,
             gpus=gpus,
+            num_nodes=pool.settings.nodes.count,
             python=pool.settings.python,
             work=work,
             downloads=downloads,

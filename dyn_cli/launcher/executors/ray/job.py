@@ -21,6 +21,8 @@ class RayJob(Struct, frozen=True, kw_only=True):
     """The launcher's version of dyn, which the node must have too."""
     placement_timeout_s: float
     gpus: int
+    """The number of GPUs on each of a worker's nodes."""
+    num_nodes: int
     python: str | None
     work: ProbeJob | WorkerJob
     downloads: dict[str, DownloadJob]

@@ -55,7 +55,8 @@ def count_cached_tokens(router):
 
 async def test_a_late_frontend_learns_the_cache_and_the_other_frontends_load(card, address):
     async with running_worker(card, address), connected_client(card, address) as (client, first):
-        stream_id = client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
+        stream_id = client.open_stream(Mock())
+        client.send_request(stream_id, REQUEST, pack_tokens(PROMPT), 100)
         await until(lambda: count_cached_tokens(first) == 96)
         async with connected_client(card, address) as (_, late):
             assert count_cached_tokens(late) == 96
@@ -69,13 +70,13 @@ async def test_a_restarted_worker_has_an_empty_cache_and_its_new_block_size(card
     first_process = running_worker(card, address)
     await first_process.__aenter__()
     async with connected_client(card, address) as (client, router):
-        client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
+        client.send_request(client.open_stream(Mock()), REQUEST, pack_tokens(PROMPT), 100)
         await until(lambda: count_cached_tokens(router))
         await first_process.__aexit__(None, None, None)
         async with running_worker(card, address, "--block-size", 72):
             await until(lambda: client.state == "ready" and client.engine.block_size == 72)
             assert count_cached_tokens(router) == 0
-            client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
+            client.send_request(client.open_stream(Mock()), REQUEST, pack_tokens(PROMPT), 100)
             await until(lambda: count_cached_tokens(router) == 72)
 
 
@@ -84,6 +85,6 @@ async def test_a_worker_of_an_older_release_gets_only_what_it_understands(card, 
         async with running_worker(card, address), connected_client(card, address) as (client, _):
             with patch.object(client._link, "send") as send:
                 client.merge_outputs(0.03)
-                client.open_stream(Mock(), REQUEST, pack_tokens(PROMPT), 100)
+                client.send_request(client.open_stream(Mock()), REQUEST, pack_tokens(PROMPT), 100)
     ((message,), _), *others = send.call_args_list
     assert (message.request.token_ids, message.packed_prompt, others) == (PROMPT, b"", [])

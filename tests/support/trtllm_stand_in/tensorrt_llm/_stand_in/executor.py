@@ -48,7 +48,7 @@ class Executor:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def submit(self, prompt, params, streaming, scheduling, salt, priority):
+    def submit(self, prompt, params, streaming, scheduling, salt, priority, disaggregated):
         result = GenerationResult(next(self._ids), prompt, self._cancel)
         # The requested rank is only a hint, unless `attention_dp_relax` is off.
         is_pinned = scheduling and not scheduling.attention_dp_relax
@@ -66,6 +66,7 @@ class Executor:
                 return result
             limit = min(params.max_tokens, self._max_seq_len - len(prompt))
             sequence = Sequence(self._model, result, prompt, params, limit, salt, priority, dp_rank)
+            sequence.disaggregated = disaggregated
             sequence.guide = params.guided_decoding and Guide(self._args, params)
             self._waiting.append(sequence)
             if streaming:

@@ -1,6 +1,6 @@
 """One request inside the executor."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorrt_llm._stand_in.model import Context, Sampler, logprobs
 
@@ -17,6 +17,7 @@ class Response:
     cached_tokens: int = 0
     drafted: list = field(default_factory=list)
     accepted: list = field(default_factory=list)
+    disaggregated_params: object = None
 
 
 class Sequence:
@@ -33,7 +34,7 @@ class Sequence:
         self._max_tokens = max_tokens
         self._sampler = Sampler(params, prompt)
         self._context = Context()
-        self.guide = None
+        self.guide = self.disaggregated = None
 
     def prefill(self, cached_tokens):
         self.unsent.cached_tokens = cached_tokens
@@ -41,7 +42,19 @@ class Sequence:
         for token_id in self.prompt:
             self._context = self._model.extend(self._context, token_id)
             contexts.append(self._context)
+        kind = self.disaggregated and self.disaggregated.request_type
+        if kind == "generation_only":
+            self._take_first_token(self.disaggregated)
+            return
         self._generate()
+        if kind == "context_only":
+            self.unsent.disaggregated_params = replace(
+                self.disaggregated,
+                first_gen_tokens=list(self.output_ids),
+                first_gen_log_probs=self.unsent.logprobs or None,
+                ctx_request_id=self.result.request_id,
+                opaque_state=repr(self.prompt).encode(),
+            )
         if (alternatives := self._params.prompt_logprobs) is not None:
             # As in the real engine, reused tokens have no logits, which misaligns the others.
             targets = [*self.prompt[1:], self.output_ids[0]]
@@ -66,10 +79,19 @@ class Sequence:
         self.unsent = Response(**vars(sent) | {"token_ids": [], "logprobs": []})
         self.result._deliver(sent)
 
-    def _generate(self):
+    def _take_first_token(self, handoff):
+        """Start from the prefill's token, or from nonsense if the handoff is another prompt's."""
+        if handoff.opaque_state != repr(self.prompt).encode():
+            self._context = Context()
+        self.unsent.cached_tokens = len(self.prompt)
+        self._generate(*handoff.first_gen_tokens)
+        self.unsent.logprobs = handoff.first_gen_log_probs or []
+
+    def _generate(self, given=None):
         params, response = self._params, self.unsent
         logits = self._model.logits(self._context)
         token_id = self._sampler.draw(self.guide.restrict(logits) if self.guide else logits)
+        token_id = token_id if given is None else given
         self.output_ids.append(token_id)
         if self.guide:
             self.guide.accept(token_id)

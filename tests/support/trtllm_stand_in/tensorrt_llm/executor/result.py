@@ -16,6 +16,7 @@ class CompletionOutput:
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: int | None = None
+    disaggregated_params: object = None
 
 
 class GenerationResult:
@@ -57,6 +58,7 @@ class GenerationResult:
         output.logprobs += response.logprobs
         output.prompt_logprobs = response.prompt_logprobs
         output.finish_reason, output.stop_reason = response.finish_reason, response.stop_reason
+        output.disaggregated_params = response.disaggregated_params
         self.finished = response.finish_reason is not None
         self.cached_tokens = response.cached_tokens
         if response.drafted:

@@ -55,6 +55,7 @@ class LLM:
         scheduling_params=None,
         cache_salt=None,
         priority=0.5,
+        disaggregated_params=None,
     ):
         params = sampling_params or SamplingParams()
         if not isinstance(params, SamplingParams):
@@ -77,8 +78,14 @@ class LLM:
         limit = self.args.max_num_tokens
         if not self.args.enable_chunked_prefill and limit and len(inputs) > limit:
             raise RequestError(f"the prompt's {len(inputs)} tokens exceed max_num_tokens ({limit})")
+        if disaggregated_params:
+            if not (self.args.cache_transceiver_config or {}).get("backend"):
+                raise ValueError("a disaggregated request needs cache_transceiver_config.backend")
+            is_context = disaggregated_params.request_type == "context_only"
+            if is_context and (streaming or params.max_tokens != 1):
+                raise ValueError("a context_only request makes one token, and is not streamed")
         return self._executor.submit(
-            inputs, params, streaming, scheduling_params, cache_salt, priority
+            inputs, params, streaming, scheduling_params, cache_salt, priority, disaggregated_params
         )
 
     def get_kv_cache_capacity(self):

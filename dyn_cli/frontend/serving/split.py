@@ -1,0 +1,90 @@
+"""Pairs a model's decode workers with its prefill workers."""
+
+import logging
+from collections.abc import Sequence
+
+from dyn_cli.core.blocks import CacheIdentity
+from dyn_cli.core.kv_transfer import describe_mismatch
+from dyn_cli.core.request import Request
+from dyn_cli.core.revision import RequestVersion
+from dyn_cli.core.routing import RouteTarget
+from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.models.worker_client import WorkerClient
+from dyn_cli.router.router import RouteCandidate
+from dyn_cli.router.split import SplitDecision, decide_split
+
+log = logging.getLogger(__name__)
+
+
+class SplitPlanner:
+    """Finds the prefill worker, if any, for a sequence that was routed to a decode worker."""
+
+    def __init__(self, model: ServedModel, min_tokens: int) -> None:
+        self.min_tokens = min_tokens
+        self.needs_handoffs = False
+        """Whether any decode worker cannot compute a prompt itself."""
+        self._model = model
+        self._prefill_workers: list[WorkerClient] = []
+        self._warnings: set[str] = set()
+
+    def on_workers_changed(self) -> None:
+        self._prefill_workers = self._model.prefill_workers
+        decoders = (w for w in self._model.workers.values() if w.role == "decode")
+        engines = {str(w.engine.handoff_format): w.engine for w in decoders if w.engine}.values()
+        self.needs_handoffs = any(engine.needs_handoff for engine in engines)
+        for worker in self._prefill_workers if engines else ():
+            if worker.engine and worker.id not in self._warnings:
+                own = worker.engine.handoff_format
+                mismatches = [describe_mismatch(own, engine.handoff_format) for engine in engines]
+                if all(mismatches):
+                    self._warnings.add(worker.id)
+                    log.warning("No decode worker can use %s: %s", worker.id, mismatches[0])
+
+    def remove_stranded(self, targets: list[RouteTarget], adapter: str | None) -> list[RouteTarget]:
+        """Return the targets without those that need a handoff and have no prefill worker."""
+        workers = {target.worker: self._model.workers[target.worker] for target in targets}
+        stranded = {
+            name
+            for name, worker in workers.items()
+            if _needs_handoff(worker) and not self._list_targets(worker, adapter)
+        }
+        return [target for target in targets if target.worker not in stranded]
+
+    def decide(
+        self,
+        request: Request,
+        token_ids: Sequence[int],
+        identity: CacheIdentity,
+        route: RouteCandidate,
+        *,
+        prefers_local: bool = False,
+    ) -> SplitDecision:
+        """Decide for a route to a decode worker."""
+        decoder = self._model.workers[route.target.worker]
+        min_tokens = None if _needs_handoff(decoder) else self.min_tokens
+        # Prompt logprobs come from the worker that computes the prompt.
+        if min_tokens is not None and (
+            prefers_local or request.sampling.prompt_logprobs is not None
+        ):
+            return SplitDecision(None, "unsupported")
+        targets = self._list_targets(decoder, request.adapter)
+        return decide_split(self._model.router, route, targets, token_ids, identity, min_tokens)
+
+    def _list_targets(self, decoder: WorkerClient, adapter: str | None) -> list[RouteTarget]:
+        """Return the ready ranks whose KV `decoder` can use for a request with this adapter."""
+        assert decoder.engine
+        version = RequestVersion.of_engine(decoder.engine, adapter)
+        return [
+            target
+            for worker in self._prefill_workers
+            if worker.state == "ready"
+            and worker.engine
+            and worker.engine.handoff_format == decoder.engine.handoff_format
+            and (adapter is None or adapter in worker.engine.adapters)
+            and RequestVersion.of_engine(worker.engine, adapter) == version
+            for target in worker.targets
+        ]
+
+
+def _needs_handoff(worker: WorkerClient) -> bool:
+    return bool(worker.engine and worker.engine.needs_handoff)
