@@ -29,7 +29,7 @@ BENCHMARKS = {
     "costly-requests": Benchmark(
         "costly_requests", "Measure what the costliest requests do to other clients' streams."
     ),
-    "cluster": Benchmark("cluster", "Measure one frontend's CPU and memory with 16 and 256 ranks."),
+    "cluster": Benchmark("cluster", "Measure one frontend's cost with up to 1,000 workers."),
     "dynamo": Benchmark("dynamo", "Compare dyn's CPU time, latency and memory with Dynamo's."),
     "engines": Benchmark(
         "engines", "Compare dyn's throughput or launch time with an engine's own server."
@@ -58,6 +58,7 @@ BENCHMARKS = {
     "schema-coverage": Benchmark(
         "schema_coverage", "Count the JSON schemas that each grammar backend supports."
     ),
+    "split": Benchmark("split", "Measure the prefill/decode split, and pulls between workers."),
     "streams": Benchmark(
         "streams", "Compare the CPU time per token of text, reasoning and tool calls in each API."
     ),

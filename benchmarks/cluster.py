@@ -1,37 +1,73 @@
-"""Measure one frontend's CPU time and memory, with 16 `sim` ranks and with 256."""
+"""Measure one `dyn frontend` with up to 1,000 `sim` workers, over TCP and with a real etcd."""
 
+import subprocess
+import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
 
 from benchmarks.support.console import MIB, build_parser
-from benchmarks.support.loads import measure_cpu
-from benchmarks.support.servers import build_dyn_commands, read_cpu_s, run_system
-from tests.support.models import model_dir
+from benchmarks.support.loads import run_bench
+from benchmarks.support.servers import read_cpu_s
+from tests.support.etcd import run_etcd
+from tests.support.server import Server, environment, free_port
 
-WORKER_COUNTS = (2, 32)
-RANKS_PER_WORKER = 8
-IDLE_S = 5
-LOAD = "-c 16 -n 4400 --prompt-tokens 4000 --max-tokens 1"
-"""Enough unique prompts to fill the larger cluster's caches, which hold a million blocks."""
+IDLE_S = 10
+REQUESTS = 4400
+LOAD = f"--warmup 0 -c 16 -n {REQUESTS} --prompt-tokens 4000 --max-tokens 1"
+"""Enough unique prompts to fill the caches of 1,000 workers, which hold a million blocks."""
+SECRET = {"DYN_LINK_SECRET": "sixteen or more characters"}
 
 
-def measure_frontend(workers: int) -> None:
-    flags = f"--step-ms 0 --num-blocks 4096 -dp {RANKS_PER_WORKER} --dyn-stall-timeout 60"
-    with run_system(build_dyn_commands(model_dir(), workers, flags)) as system:
-        (frontend,) = system.frontends
-        cpu_before = read_cpu_s([frontend])
+@contextmanager
+def run_cluster(num_workers: int) -> Iterator[Server]:
+    """Yield the frontend once it has a link to every worker."""
+    endpoint = f"127.0.0.1:{free_port()}"
+    flags = ("--dyn-discovery", f"etcd://{endpoint}/benchmark", "--dyn-stall-timeout", "60")
+    command = [sys.executable, "-m", "benchmarks.support.many_workers", str(num_workers), *flags]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        run_etcd(Path(directory, "etcd"), f"http://{endpoint}"),
+        Server(*flags, "--dyn-frontends", 1, role="frontend", env=SECRET) as frontend,
+        subprocess.Popen(command, env=environment(**SECRET)) as workers,
+    ):
+        try:
+            while frontend.ready().states() != ["ready"] * num_workers:
+                assert workers.poll() is None
+                time.sleep(1)
+            yield frontend
+        finally:
+            workers.kill()
+
+
+def measure_frontend(num_workers: int) -> None:
+    with run_cluster(num_workers) as server:
+        frontend = psutil.Process(server.http.get("/dyn/status").json()["frontends"][0]["pid"])
+        time.sleep(3)  # The tokenizer warms up.
+        started_cpu_s = read_cpu_s([frontend])
         time.sleep(IDLE_S)
-        idle_share = (read_cpu_s([frontend]) - cpu_before) / IDLE_S
-        empty_mib = frontend.memory_info().rss / MIB
-        cost = measure_cpu(system, LOAD)
+        idle_cpu_s, empty_mib = read_cpu_s([frontend]), frontend.memory_info().rss / MIB
+        idle_share = (idle_cpu_s - started_cpu_s) / IDLE_S
+        started = time.monotonic()
+        assert not run_bench(server.url, LOAD)["failed"]
+        load_cpu_s = read_cpu_s([frontend]) - idle_cpu_s - idle_share * (time.monotonic() - started)
         full_mib = frontend.memory_info().rss / MIB
     print(
-        f"{workers * RANKS_PER_WORKER} ranks: the frontend uses {idle_share:.1%} of a core when "
-        f"idle, {1000 * cost.frontend_cpu_s / cost.report['requests']:.2f} ms of CPU per 4k-token "
-        f"request, {empty_mib:.0f} MiB with empty caches and {full_mib:.0f} MiB with full ones"
+        f"{num_workers} workers: the frontend uses {idle_share:.1%} of a core when idle, "
+        f"{1000 * load_cpu_s / REQUESTS:.2f} ms more for each 4k-token request, {empty_mib:.0f} "
+        f"MiB with empty caches and {full_mib:.0f} MiB with full ones",
+        flush=True,
     )
 
 
 def main(argv: list[str]) -> None:
-    build_parser("cluster", __doc__).parse_args(argv)
-    for workers in WORKER_COUNTS:
-        measure_frontend(workers)
+    parser = build_parser("cluster", __doc__)
+    parser.add_argument(
+        "workers", nargs="*", type=int, default=[10, 100, 1000], help="default: 10 100 1000"
+    )
+    for num_workers in parser.parse_args(argv).workers:
+        measure_frontend(num_workers)

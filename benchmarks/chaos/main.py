@@ -1,6 +1,7 @@
 """Check that no stream fails or changes, whatever happens to the workers and their environment.
 
 streams  10,000 streams on four `sim` workers through 200 faults of nine kinds
+split    the same with two prefill workers besides, which get the faults too
 resume   the time until all streams go on after three kills, and after a poison request
 vllm     five streams on real vLLM, with grammars and tools, through three faults
 sglang   the same on real SGLang
@@ -20,7 +21,7 @@ from tests.support.engines import SGLANG, VLLM
 
 def main(argv: list[str]) -> int:
     parser = build_parser("chaos", __doc__)
-    add_measurements_argument(parser, ["streams", "resume", "vllm", "sglang"])
+    add_measurements_argument(parser, ["streams", "split", "resume", "vllm", "sglang"])
     for name, default, meaning in (
         ("requests", 10_000, "requests in each of the two runs of `streams`"),
         ("faults", 200, "faults during the second run"),
@@ -33,6 +34,7 @@ def main(argv: list[str]) -> int:
     options = vars(parser.parse_args(argv))
     runs = {
         "streams": lambda: [run_chaos(**options)],
+        "split": lambda: [run_chaos(**options, prefill_workers=2)],
         "resume": lambda: map(run_resume, (32, 256, 1024)),
         "vllm": lambda: [run_on_engine(VLLM, 3)],
         "sglang": lambda: [run_on_engine(SGLANG, 3)],

@@ -19,6 +19,7 @@ from dyn_cli.commands.manage.address import ServerAddress
 from dyn_cli.core.tasks import wait_all
 from tests.support.models import model_dir
 from tests.support.server import Server, is_running, wait_until
+from tests.support.tiers import sum_tier_stat
 
 CLIENTS = 64
 REQUEST_TIMEOUT_S = 120
@@ -26,6 +27,8 @@ SERVER_FLAGS = (
     *("--backend", "sim", "--step-ms", 5, "--dyn-stall-timeout", 2, "--enable-log-outputs"),
     *("--dyn-crash-window", 0),  # no worker causes these faults, so dyn must not park any
 )
+# The caches are small, so that a prompt is split again when it is repeated.
+SPLIT_FLAGS = ("--dyn-min-split-tokens", 32, "--num-blocks", 600, "--dyn-kv-host-size", "4MiB")
 
 
 class StreamOutcome(NamedTuple):
@@ -83,13 +86,17 @@ async def send_all(
     return outcomes
 
 
-def run_chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, Any]:
+def run_chaos(
+    requests: int, faults: int, workers: int, seed: int, prefill_workers: int = 0
+) -> dict[str, Any]:
     """Send the same requests without faults and with them, and return the report."""
     random = Random(seed)
     bodies = build_bodies(requests, random)
     with tempfile.TemporaryDirectory() as directory:
         log = LogReader(Path(directory))
         flags = (*SERVER_FLAGS, "--dyn-workers", workers)
+        if prefill_workers:
+            flags += ("--dyn-prefill-workers", prefill_workers, *SPLIT_FLAGS)
         with Server(model_dir(), *flags, prefix=log.prefix) as server:
             expected = dict(uvloop.run(send_all(server.ready(), bodies)))
             injector = FaultInjector(server, log, workers, random)
@@ -97,6 +104,7 @@ def run_chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, 
             wait_until(lambda: server.command("status").returncode == 0)
             server.wait_until_all_ready()
             server.wait_until_idle()
+            wait_until(lambda: not sum_tier_stat(server, "host", "held_blocks"))
             status, processes = server.http.get("/dyn/status").json(), server.descendants()
             problems = {
                 "failed requests": Counter(outcome.error for _, outcome in actual if outcome.error),
@@ -105,7 +113,7 @@ def run_chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, 
                 "tracebacks in the log": log.text.count(b"Traceback"),
                 "requests still queued": status["queued"] + status["models"][0]["waiting"],
                 # The frontend and each worker have one reaper.
-                "extra processes": len(processes) - 2 * (1 + workers),
+                "extra processes": len(processes) - 2 * (1 + workers + prefill_workers),
                 "exit status": server.stop(),
                 "processes left": sum(map(is_running, processes)),
                 "files left": [path.name for path in server.folder.iterdir() if path.name != "log"],
@@ -115,5 +123,6 @@ def run_chaos(requests: int, faults: int, workers: int, seed: int) -> dict[str, 
         "faults": injector.counts,
         "signals": injector.num_signals,
         "moves": status["models"][0]["moves"],
+        "splits": status["models"][0]["splits"],
         "problems": problems,
     }

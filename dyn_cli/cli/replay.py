@@ -67,6 +67,31 @@ def replay(
             "The size of each rank's KV cache, in tokens. Default: as recorded, or 1048576."
         ),
     ] = None,
+    host_tokens: Annotated[
+        int | None,
+        make_int_option("The size of each rank's host tier, in tokens. Default: no host tier."),
+    ] = None,
+    kv_sharing: Annotated[
+        bool, typer.Option(help="Let ranks pull prefixes from each other's host tiers.")
+    ] = True,
+    pull_tokens_per_s: Annotated[
+        float,
+        make_float_option(
+            "The number of tokens whose KV one pull or handoff moves per second. The default is "
+            "2.6 GB/s at 64 KiB for each token."
+        ),
+    ] = 40_000,
+    prefill_workers: Annotated[
+        int | None,
+        make_int_option(
+            "The number of prefill workers beside --workers, which then decode. Default: no split.",
+            "--prefill-workers",
+            "--dyn-prefill-workers",
+        ),
+    ] = None,
+    min_split_tokens: Annotated[
+        int, make_int_option("The --dyn-min-split-tokens to simulate.")
+    ] = 512,
     speed: Annotated[
         float, make_float_option("Play the trace this many times as fast as it was recorded.")
     ] = 1,
@@ -136,6 +161,7 @@ def replay(
     The simulation needs no model and no GPU.
     """
     from dyn_cli.commands.replay.command import ReplayOptions, run_replay
+    from dyn_cli.commands.replay.transfers import SimulatedTransfers
     from dyn_cli.config.limits import AutoscalingSettings
     from dyn_cli.config.values import SecondsAtLeast, parse_share
     from dyn_cli.core.scaling import WorkerRange
@@ -157,6 +183,13 @@ def replay(
             scale_down_delay_s=parse_parameter(
                 SecondsAtLeast(1), scale_down_delay, "--scale-down-delay"
             ),
+        ),
+        transfers=SimulatedTransfers(
+            host_tokens=host_tokens or 0,
+            shares_kv=kv_sharing,
+            pull_tokens_per_s=pull_tokens_per_s,
+            prefill_workers=prefill_workers or 0,
+            min_split_tokens=min_split_tokens,
         ),
         ttft_target_s=ttft_target_s,
         target_share=parse_parameter(parse_share, target_share, "--target-share"),

@@ -5,18 +5,17 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import ExitStack, aclosing
 
-import httpx
 import pytest
 import trustme
 
 from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.etcd.client import EtcdClient
+from tests.support.etcd import run_etcd
 from tests.support.load import under_load
 from tests.support.network import BRIDGE_ADDRESS, create_bridge, require, simulate_host
-from tests.support.server import Server, free_port, is_running, join_text, run_dyn, wait_until
+from tests.support.server import Server, is_running, join_text, run_dyn, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -28,32 +27,6 @@ _host_numbers = itertools.count(2)
 def _bridge():
     require(all(map(shutil.which, ("etcd", "ip", "nsenter"))), "etcd and iproute2")
     create_bridge()
-
-
-@contextmanager
-def run_etcd(data_dir, url, *flags, verify=False):
-    """Run etcd during the block, and yield an HTTP client for its JSON gateway."""
-    peer = f"http://127.0.0.1:{free_port()}"
-    defaults = ("--data-dir", data_dir, "--listen-client-urls", url, "--advertise-client-urls", url)
-    command = ["etcd", *map(str, defaults), "--listen-peer-urls", peer, *map(str, flags)]
-    quiet = subprocess.DEVNULL
-    with (
-        subprocess.Popen(command, stdout=quiet, stderr=quiet) as process,
-        httpx.Client(base_url=f"{url}/v3", verify=verify, trust_env=False) as http,
-    ):
-
-        def is_up():
-            assert process.poll() is None
-            try:
-                return http.post("/lease/leases", json={}).is_success
-            except httpx.TransportError:
-                return False
-
-        try:
-            wait_until(is_up)
-            yield http
-        finally:
-            process.kill()
 
 
 @pytest.fixture

@@ -6,14 +6,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.engines import VLLM, ForkServer
 from tests.support.load import under_load
 from tests.support.network import assert_isolated, require
 from tests.support.server import Server, environment, is_running, run_dyn, wait_until
+from tests.support.tiers import complete_greedily, make_prompt, wait_for_tier_stat
+from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -174,3 +178,32 @@ def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, n
         assert sorted(len(list_workers_on(node)) for node in nodes) == [0, 2]
         assert server.stop() == 0
         assert "did not exit cleanly" not in server.log
+
+
+def test_an_engine_spans_two_nodes_and_restarts_as_a_whole(serve, nodes):
+    with serve("--nnodes", 2, "-tp", 8) as server, under_load(server.ready()):
+        old = [worker for node in nodes for worker in list_workers_on(node)]
+        assert [len(list_workers_on(node)) for node in nodes] == [1, 1]
+        (follower,) = (worker for worker in old if worker.pid != server.workers()[0]["pid"])
+        follower.kill()
+        wait_until(lambda: not any(map(is_running, old)))
+        wait_until(lambda: server.workers()[0]["restarts"] == 1)
+        server.wait_until_all_ready()
+
+
+def test_real_vllm_splits_prefill_from_decode_on_ray(env, nodes, tmp_path):
+    reference, prompt = make_tiny_model(tmp_path, **FOR_ENGINES), make_prompt(0, 600)
+    flags = ("--dyn-ray", ADDRESS, "--dyn-prefill-workers", 1, "--dyn-kv-host-size", "8MiB")
+    with closing(ForkServer(VLLM, prefix=())) as forks:
+        # Ray's nodes do not have the launcher's environment.
+        python = tmp_path / "python"
+        settings = " ".join(f"{name}={value}" for name, value in VLLM.env.items() if value)
+        python.write_text(
+            f'#!/bin/sh\nunset CUDA_VISIBLE_DEVICES\n{settings} exec {forks.python} "$@"'
+        )
+        python.chmod(0o755)
+        engine = ("--backend", "vllm", "--dyn-python", python, *VLLM.flags)
+        with Server(tmp_path, *engine, *flags, env=env) as server:
+            assert complete_greedily(server.ready(), prompt) == (greedy(reference, prompt, 6), 0)
+            wait_for_tier_stat(server, "host", "pulled_blocks", 600 // 32)
+            assert server.stop() == 0

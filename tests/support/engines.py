@@ -104,11 +104,13 @@ class RealEngine:
 class ForkServer:
     """A running `fork_server.py` for one engine, which lasts until pytest exits.
 
-    Where the machine allows it, the server and all its forks have a network namespace of their own.
-    dyn reaches its workers over Unix sockets, so it need not be inside.
+    Where the machine allows it, the server and all its forks have a network namespace of their own,
+    unless a command `prefix` chooses one. dyn reaches its workers over Unix sockets, so it need not
+    be inside.
     """
 
-    def __init__(self, engine):
+    def __init__(self, engine, prefix=None):
+        prefix = (loopback_only() or ()) if prefix is None else prefix
         engine_python, script = engine.python, _SUPPORT / "fork_server.py"
         self._temporary = tempfile.TemporaryDirectory(prefix="t-")
         directory = Path(self._temporary.name)
@@ -123,21 +125,27 @@ class ForkServer:
         command = [engine_python, "-P", "-u", script, "serve", socket_path, self.python]
         with log.open("wb") as output:
             self._process = subprocess.Popen(
-                [*(loopback_only() or ()), *command, *engine.preloads],
+                [*prefix, *command, *engine.preloads],
                 env=environment(**engine.env, PYTHONPATH=None),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
             )
-        atexit.register(self._close)
+        atexit.register(self.close)
         wait_until(lambda: socket_path.exists() or self._process.poll() is not None, 500)
         assert self._process.poll() is None, log.read_text()
+
+    def list_processes(self):
+        """Return the processes of the running commands, the newest last."""
+        processes = filter(is_running, psutil.Process(self._process.pid).children(recursive=True))
+        return sorted(processes, key=psutil.Process.create_time)
 
     def wait_until_idle(self):
         """Wait until every command has ended, so that only one engine runs at a time."""
         wait_until(lambda: not psutil.Process(self._process.pid).children())
 
-    def _close(self):
+    def close(self):
+        atexit.unregister(self.close)
         self._process.communicate()
         self._temporary.cleanup()
 
@@ -189,6 +197,9 @@ SGLANG = RealEngine(
     # Not the scheduler: its import reads environment variables that dyn's adapter must set first.
     preloads=("sglang.srt.server_args", "sglang.srt.entrypoints.openai.serving_chat"),
 )
+NIXL = ("--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}')
+NIXL_ENV = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
+MOONCAKE = ("--disaggregation-transfer-backend", "mooncake_tcp")
 PREVIOUS_VLLM = replace(VLLM, release="previous")
 PREVIOUS_SGLANG = replace(SGLANG, release="previous")
 

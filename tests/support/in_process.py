@@ -68,9 +68,8 @@ def start_engine(card, *flags, start=sim.BACKEND.start):
     return start(EngineLaunch(list(map(str, flags)), card, Path(), lambda _: None))
 
 
-@asynccontextmanager
-async def listening_worker(card, address, engine, postprocessor):
-    """Yield the `LinkServer` of `worker-0`. It has no grammars, and the caller must `run` it."""
+def build_link_server(name, card, engine, postprocessor):
+    """Return a worker's `LinkServer`. It has no grammars, and the caller must `run` it."""
     postprocessor, vocabulary = PostprocessorHandle(postprocessor), LazyVocabulary(card)
     grammars = GrammarCache(card, engine.info, 10, TaskSet())
     structured_outputs = StructuredOutputManager(card, postprocessor, vocabulary, grammars)
@@ -83,7 +82,12 @@ async def listening_worker(card, address, engine, postprocessor):
         GrammarLibraries(build_grammar_vocabulary(card, engine.info.vocab_size)),
         SpeculationStats(logs=False),
     )
-    server = LinkServer("worker-0", runner, engine.info, build_model_spec(card))
+    return LinkServer(name, runner, engine.info, build_model_spec(card))
+
+
+@asynccontextmanager
+async def listening_worker(card, address, engine, postprocessor):
+    server = build_link_server("worker-0", card, engine, postprocessor)
     async with server.listen(address):
         yield server
 

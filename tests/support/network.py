@@ -63,11 +63,12 @@ class SimulatedHost:
 @contextmanager
 def simulate_host(number):
     """Yield a new, connected host, whose address ends in `number`."""
-    with subprocess.Popen(["unshare", "--net", "sleep", "3600"]) as holder:
+    with subprocess.Popen(["unshare", "--mount", "--net", "sleep", "3600"]) as holder:
         try:
-            own_namespace = Path("/proc/self/ns/net").readlink()
-            wait_until(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != own_namespace)
-            host = SimulatedHost(number, ("nsenter", "--target", str(holder.pid), "--net"))
+            wait_until(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n")
+            host = SimulatedHost(number, ("nsenter", f"--target={holder.pid}", "--net", "--mount"))
+            # An engine's ranks take those with which they share memory for one host.
+            subprocess.run([*host.prefix, "mount", "-t", "tmpfs", "shm", "/dev/shm"], check=True)
             run_ip(f"link add to{number} type veth peer name eth0 netns {holder.pid}")
             host.connect()
             run_ip(f"addr add {host.address}/24 dev eth0", host.prefix)

@@ -26,6 +26,7 @@ from dyn_cli.commands.replay.results import (
 from dyn_cli.commands.replay.simulation import ClusterSimulation, SimulatedCluster
 from dyn_cli.commands.replay.sizing import format_sizing, save_sizing_chart, search_sizes
 from dyn_cli.commands.replay.trace import RequestTrace, read_trace
+from dyn_cli.commands.replay.transfers import SimulatedTransfers, TransferSimulation
 from dyn_cli.commands.reporting import check_chart_path
 from dyn_cli.config.limits import AutoscalingSettings
 from dyn_cli.core.errors import ConfigError, LaunchError
@@ -52,6 +53,7 @@ class ReplayOptions:
     policies: Sequence[str]
     workers: WorkerRange | None
     autoscaling: AutoscalingSettings
+    transfers: SimulatedTransfers
     ttft_target_s: float | None
     target_share: float
     rates: MeasuredRates
@@ -79,20 +81,33 @@ class _Replay:
         return self.options.ttft_target_s or _DEFAULT_TTFT_TARGET_S
 
     def simulate(self, workers: WorkerRange, policy: str) -> PolicyResult:
-        cluster = replace(self.cluster, workers=workers.low)
-        if workers.is_fixed:
+        cluster, transfers = replace(self.cluster, workers=workers.low), self.options.transfers
+        simulation: ClusterSimulation
+        if transfers.is_needed:
+            simulation = TransferSimulation(self.trace, cluster, policy, transfers)
+        elif workers.is_fixed:
             simulation = ClusterSimulation(self.trace, cluster, policy)
         else:
             autoscaling = SimulatedAutoscaling(workers, self.options.autoscaling, self.startup_s)
             simulation = AutoscaledSimulation(self.trace, cluster, policy, autoscaling)
         stats = simulation.run(self.options.speed)
-        return summarize_simulation(policy, stats, workers, cluster.dp_size, self.ttft_target_s)
+        return summarize_simulation(
+            policy, stats, workers, transfers.prefill_workers, cluster.dp_size, self.ttft_target_s
+        )
 
 
 def run_replay(options: ReplayOptions) -> None:
     searches_sizes = options.ttft_target_s is not None and options.workers is None
     workers = options.workers or _DEFAULT_WORKERS
-    policies = _parse_policies(options.policies, autoscales=searches_sizes or not workers.is_fixed)
+    autoscales = searches_sizes or not workers.is_fixed
+    if autoscales and options.transfers.is_needed:
+        raise ConfigError(
+            "--host-tokens and --prefill-workers are simulated only with a fixed number of "
+            "--workers."
+        )
+    policies = _parse_policies(
+        options.policies, is_plain=not (autoscales or options.transfers.is_needed)
+    )
     _check_options(options)
     if searches_sizes and len(policies) > 1:
         raise ConfigError(
@@ -123,6 +138,10 @@ def _check_options(options: ReplayOptions) -> None:
         raise ConfigError(
             f"dyn replay does not simulate unloading. Use --workers 1..{options.workers.high}."
         )
+    if not options.transfers.pull_tokens_per_s > 0:
+        raise ConfigError(
+            "--pull-tokens-per-s must be above 0. To turn pulls off, use --no-kv-sharing."
+        )
     if options.ttft_target_s == 0:
         raise ConfigError("--ttft-target-s must be above 0.")
     if options.chart:
@@ -134,7 +153,7 @@ def _compare_policies(replay: _Replay, workers: WorkerRange, policies: Sequence[
     block_size = cluster.scheduler_config.block_size
     report = ReplayReport(
         requests=len(trace.requests),
-        ranks=workers.high * cluster.dp_size,
+        ranks=(workers.high + options.transfers.prefill_workers) * cluster.dp_size,
         ttft_target_s=replay.ttft_target_s,
         hit_rate_ceiling=trace.compute_hit_rate_ceiling(block_size, cluster.context_length),
         results=_map_in_processes(partial(replay.simulate, workers), policies),
@@ -175,17 +194,18 @@ def _map_in_processes(
         ) from error
 
 
-def _parse_policies(arguments: Sequence[str], *, autoscales: bool) -> list[str]:
+def _parse_policies(arguments: Sequence[str], *, is_plain: bool) -> list[str]:
     """Return the distinct policies in the values of `--policy`, each of which may list several."""
     names = [name.strip() for argument in arguments for name in argument.split(",")]
     unknown = [name for name in names if name not in _ALL_POLICIES]
     if unknown:
         raise ConfigError(f"--policy: {unknown[0]!r} is not one of {', '.join(_ALL_POLICIES)}.")
-    if autoscales and not POLICIES.keys() >= set(names):
+    if not is_plain and not POLICIES.keys() >= set(names):
         raise ConfigError(
-            "The dynamo policies are simulated only with a fixed number of --workers."
+            "The dynamo policies are simulated only with a fixed number of --workers, and without "
+            "--host-tokens or --prefill-workers."
         )
-    return list(dict.fromkeys(names)) or (["kv"] if autoscales else _DEFAULT_POLICIES)
+    return list(dict.fromkeys(names)) or (_DEFAULT_POLICIES if is_plain else ["kv"])
 
 
 def _build_cluster(options: ReplayOptions, rates: WorkerRates) -> SimulatedCluster:

@@ -38,7 +38,7 @@ class PolicyResult(Struct, frozen=True, kw_only=True):
     workers: str
     """The number or the range of workers, as `--dyn-workers` takes it."""
     mean_workers: float
-    """The mean number of workers, with those that are starting or draining."""
+    """The mean number of workers, with prefill workers and those that are starting or draining."""
     peak_workers: int
     scaling_changes: int
     share_within_target: float
@@ -58,11 +58,18 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
 
 
 def summarize_simulation(
-    policy: str, stats: SimulationStats, workers: WorkerRange, dp_size: int, ttft_target_s: float
+    policy: str,
+    stats: SimulationStats,
+    workers: WorkerRange,
+    prefill_workers: int,
+    dp_size: int,
+    ttft_target_s: float,
 ) -> PolicyResult:
     served = len(stats.first_token_s)
     mean_workers = workers.low if workers.is_fixed else stats.worker_s / (stats.duration_s or 1)
+    mean_workers += prefill_workers
     ranks = mean_workers * dp_size
+    num_routed = stats.requests_by_target.total()  # A split request counts on both of its ranks.
     return PolicyResult(
         policy=policy,
         served=served,
@@ -70,11 +77,13 @@ def summarize_simulation(
         hit_rate=stats.cached_tokens / (stats.prompt_tokens or 1),
         first_token_ms=summarize_latencies(Counter(stats.first_token_s)),
         inter_token_ms=summarize_latencies(stats.inter_token_s),
-        busiest_share=max(stats.requests_by_target.values(), default=0) * ranks / (served or 1),
+        busiest_share=max(stats.requests_by_target.values(), default=0)
+        * ranks
+        / (num_routed if prefill_workers else served or 1),
         utilization=stats.busy_s / (stats.duration_s * ranks or 1),
         workers=str(workers),
         mean_workers=mean_workers,
-        peak_workers=stats.peak_workers,
+        peak_workers=stats.peak_workers + prefill_workers,
         scaling_changes=stats.scaling_changes,
         share_within_target=sum(s <= ttft_target_s for s in stats.first_token_s) / (served or 1),
     )

@@ -86,12 +86,12 @@ class _ReplayRouter(Protocol):
 class KvRouterAdapter:
     """dyn's own router as a `_ReplayRouter`."""
 
-    def __init__(self, policy: str, cluster: SimulatedCluster, random: Random) -> None:
-        self._router = KvRouter(POLICIES[policy], random)
-        self._config = cluster.scheduler_config
-        self._targets: list[RouteTarget] = []
-        for target in cluster.targets:
-            self.add(target)
+    def __init__(
+        self, router: KvRouter, config: SchedulerConfig, targets: list[RouteTarget]
+    ) -> None:
+        self._router = router
+        self._config = config
+        self._targets = targets
 
     def add(self, target: RouteTarget) -> None:
         config = self._config
@@ -182,17 +182,21 @@ class ClusterSimulation:
             self._submit(*self._held.popleft())
 
     def _submit(self, entry: TraceRequest, arrived_at_s: float) -> SimulatedRequest:
-        token_ids, max_tokens = self._trace.build_token_ids(entry), entry.max_tokens
-        target, reservation = self._router.route(token_ids)
-        request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
-        seq = ScheduledSequence(request, list(token_ids))
+        seq = build_sequence(self._trace.build_token_ids(entry), entry.max_tokens)
+        target, reservation = self._router.route(seq.request.token_ids)
         self._running[seq] = SimulatedRequest(entry, target, reservation, arrived_at_s)
+        self._enqueue(target, seq)
+        return self._running[seq]
+
+    def _enqueue(self, target: RouteTarget, seq: ScheduledSequence) -> None:
         self._schedulers[target].add(seq)
         self._stats.requests_by_target[target] += 1
+        self._wake(target)
+
+    def _wake(self, target: RouteTarget) -> None:
         if target not in self._busy_targets:
             self._busy_targets.add(target)
             self._call_later(0, partial(self._step, target, []))
-        return self._running[seq]
 
     def _step(self, target: RouteTarget, computed: Sequence[TokenChunk]) -> None:
         """Complete the engine step that computed these chunks, and schedule the rank's next one."""
@@ -230,8 +234,16 @@ class ClusterSimulation:
             self._running.pop(seq).reservation.release()
 
 
+def build_sequence(token_ids: list[int], max_tokens: int) -> ScheduledSequence:
+    request = Request(id="", token_ids=token_ids, sampling=Sampling(max_tokens=max_tokens))
+    return ScheduledSequence(request, list(token_ids))
+
+
 def _build_router(policy: str, cluster: SimulatedCluster, random: Random) -> _ReplayRouter:
     if policy in DYNAMO_PREFILL_WEIGHTS:
         block_size = cluster.scheduler_config.block_size
         return DynamoRouter(DYNAMO_PREFILL_WEIGHTS[policy], cluster.targets, block_size, random)
-    return KvRouterAdapter(policy, cluster, random)
+    adapter = KvRouterAdapter(KvRouter(POLICIES[policy], random), cluster.scheduler_config, [])
+    for target in cluster.targets:
+        adapter.add(target)
+    return adapter

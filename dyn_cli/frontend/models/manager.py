@@ -125,7 +125,9 @@ class ModelManager:
             return
         if update.id not in model.workers:
             on_ready = partial(self._on_worker_ready, model, update.id)
-            model.workers[update.id] = WorkerClient(update.id, model.card, model.router, on_ready)
+            model.workers[update.id] = WorkerClient(
+                update.id, model.card, model.router, on_ready, model.discard_roster
+            )
         worker = model.workers[update.id]
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         worker.was_killed, worker.startup_s = update.was_killed, update.startup_s
@@ -185,7 +187,7 @@ class ModelManager:
         if self._links.get(worker.id) is link:
             worker.state, worker.pid = "dead", None
         await self._wait_for(
-            lambda: worker.is_listed or model.usable_workers != [worker],
+            lambda: worker.is_listed or model.roster.usable != [worker],
             self._job.fault_tolerance.wait_timeout_s,
         )
         if self._links.get(worker.id) is link:
@@ -193,8 +195,9 @@ class ModelManager:
 
     def _remove_worker(self, model: ServedModel, worker_id: str) -> None:
         model.workers.pop(worker_id, None)
+        model.discard_roster()
         self._links.pop(worker_id, None)
-        model.has_lost_workers = not model.generating_workers
+        model.has_lost_workers = not model.roster.generating
         self._listener.on_workers_changed(model)
 
     async def _on_worker_ready(self, model: ServedModel, worker_id: str) -> None:

@@ -9,6 +9,7 @@ from dyn_cli.core.errors import InvalidRequest, ServiceUnavailable, UnknownModel
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.frontend.models.preprocessing import AsyncPreprocessor
+from dyn_cli.frontend.models.roster import WorkerRoster
 from dyn_cli.frontend.models.worker_client import WorkerClient
 from dyn_cli.ipc.control import ModelOnDemand, ModelSpec
 from dyn_cli.ipc.status import ModelState, compute_model_state
@@ -37,6 +38,7 @@ class ServedModel:
     resumed: asyncio.Event | None = None
     """Set while new requests must wait before they are tokenized. They wait for this event."""
     created: int = field(default_factory=lambda: int(time.time()))
+    _roster: WorkerRoster | None = None
 
     @property
     def card(self) -> ModelCard:
@@ -49,40 +51,34 @@ class ServedModel:
     @property
     def is_loadable(self) -> bool:
         """Whether a request may wait for the launcher to start a worker."""
-        return bool(self.on_demand) and all(w.state != "parked" for w in self.generating_workers)
+        return bool(self.on_demand) and all(w.state != "parked" for w in self.roster.generating)
 
     @property
-    def generating_workers(self) -> list[WorkerClient]:
-        """The workers to which requests are routed: all but the prefill workers."""
-        return [worker for worker in self.workers.values() if worker.role != "prefill"]
+    def roster(self) -> WorkerRoster:
+        self._roster = self._roster or WorkerRoster(self.workers.values())
+        return self._roster
 
-    @property
-    def prefill_workers(self) -> list[WorkerClient]:
-        return [worker for worker in self.workers.values() if worker.role == "prefill"]
-
-    @property
-    def usable_workers(self) -> list[WorkerClient]:
-        """The generating workers that serve now, or that have served and are being restarted."""
-        return [w for w in self.generating_workers if w.engine and w.state != "parked"]
+    def discard_roster(self) -> None:
+        """Note that a worker has been added, removed or changed."""
+        self._roster = None
 
     @property
     def state(self) -> ModelState:
-        workers = self.generating_workers
+        workers = self.roster.generating
         if self.on_demand and not workers:
             return "unavailable" if self.on_demand.failure else "asleep"
         state = _summarize_states(workers)
-        prefill_state = _summarize_states(self.prefill_workers)
+        prefill_state = _summarize_states(self.roster.prefilling)
         if state == "ready" and all(w.engine and w.engine.needs_handoff for w in workers):
             return prefill_state
-        is_parked = any(worker.state == "parked" for worker in self.prefill_workers)
+        is_parked = any(worker.state == "parked" for worker in self.roster.prefilling)
         return "degraded" if state == "ready" and is_parked else state
 
     @property
     def engines(self) -> list[EngineInfo]:
-        """The usable workers' engines. Raises `ServiceUnavailable` if there is none."""
-        engines = [worker.engine for worker in self.usable_workers if worker.engine]
-        if engines:
-            return engines + [worker.engine for worker in self.prefill_workers if worker.engine]
+        """The usable workers' distinct engines. Raises `ServiceUnavailable` if there is none."""
+        if self.roster.serving_engines:
+            return self.roster.serving_engines
         if self.on_demand and self.on_demand.engine and self.is_loadable:
             return [self.on_demand.engine]
         states = ", ".join(f"{worker.id} is {worker.state}" for worker in self.workers.values())
@@ -120,9 +116,8 @@ class ServedModel:
         return min(engine.vocab_size for engine in self.engines)
 
     def _list_known_engines(self) -> list[EngineInfo]:
-        engines = [worker.engine for worker in self.workers.values() if worker.engine]
         standby = self.on_demand and self.on_demand.engine
-        return engines or ([standby] if standby else [])
+        return self.roster.known_engines or ([standby] if standby else [])
 
 
 def _summarize_states(workers: list[WorkerClient]) -> ModelState:
@@ -145,7 +140,7 @@ class ModelRegistry:
         """Return the models that have a usable worker, or raise `ServiceUnavailable` if none do."""
         if self.is_draining:
             raise ServiceUnavailable("The server is shutting down.")
-        models = [model for model in self.models if model.usable_workers or model.is_loadable]
+        models = [model for model in self.models if model.roster.usable or model.is_loadable]
         if models:
             return models
         if all(worker.state == "starting" for worker in self.workers):

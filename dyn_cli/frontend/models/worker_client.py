@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo, RankLoad
@@ -83,7 +84,8 @@ class StreamListener(Protocol):
 class WorkerClient:
     """Sends sequences to one worker, delivers their outputs, and keeps the router informed.
 
-    The client outlives the worker's restarts. `on_ready` is called whenever the link comes up.
+    The client outlives the worker's restarts. `on_ready` is called whenever the link comes up, and
+    `on_changed` whenever `state` or `engine` is set.
     """
 
     def __init__(
@@ -92,9 +94,11 @@ class WorkerClient:
         card: ModelCard,
         router: KvRouter,
         on_ready: Callable[[], Awaitable[None]],
+        on_changed: Callable[[], None] = lambda: None,
     ) -> None:
         self.id = worker_id
-        self.state: WorkerState = "starting"
+        self._state: WorkerState = "starting"
+        self._on_changed = on_changed
         self.restarts = 0
         self.was_killed = False
         """Whether the last exit that the launcher has reported was by SIGKILL."""
@@ -105,7 +109,9 @@ class WorkerClient:
         self.role: WorkerRole = "both"
         self.rank_counters: defaultdict[int, RankCounters] = defaultdict(RankCounters)
         self.pid: int | None = None
-        self.engine: EngineInfo | None = None
+        self._engine: EngineInfo | None = None
+        self.engine_key = b""
+        """A value that is equal for workers whose engines have the same configuration."""
         self.targets: list[RouteTarget] = []
         """One for each data-parallel rank, while the link is up."""
         self.engine_load: list[RankLoad] = []
@@ -122,6 +128,25 @@ class WorkerClient:
         self._has_logged_outage = False
         self._metrics: list[MetricFamily] = []
         self._metrics_arrived = asyncio.Event()
+
+    @property
+    def state(self) -> WorkerState:
+        return self._state
+
+    @state.setter
+    def state(self, state: WorkerState) -> None:
+        self._state = state
+        self._on_changed()
+
+    @property
+    def engine(self) -> EngineInfo | None:
+        return self._engine
+
+    @engine.setter
+    def engine(self, engine: EngineInfo | None) -> None:
+        self._engine = engine
+        self.engine_key = msgspec.msgpack.encode(engine and replace(engine, peer_addresses=()))
+        self._on_changed()
 
     @property
     def is_drained(self) -> bool:

@@ -73,7 +73,7 @@ class TraceRecorder:
 
     def _measure(self, service: GenerationService) -> MeasuredRates | None:
         models = service.registry.models
-        worker = next((w for model in models[:1] for w in model.usable_workers), None)
+        worker = next((w for model in models[:1] for w in model.roster.usable), None)
         if not (worker and worker.engine):
             return None
         engine, capacity = worker.engine, service.demand_meters[models[0]].capacity

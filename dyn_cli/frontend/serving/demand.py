@@ -47,8 +47,8 @@ class DemandMeter:
         )
         self._prefill_window.add(now, prefill_sample)
         model = dispatcher.model
-        self.capacity = _measure_capacity(model.generating_workers, self.capacity)
-        self._prefill_capacity = _measure_capacity(model.prefill_workers, self._prefill_capacity)
+        self.capacity = _measure_capacity(model.roster.generating, self.capacity)
+        self._prefill_capacity = _measure_capacity(model.roster.prefilling, self._prefill_capacity)
 
     def compute_demand(self) -> ModelDemand:
         return self._add_activity(self._window.compute_demand(self.capacity))

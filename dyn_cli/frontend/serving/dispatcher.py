@@ -226,7 +226,7 @@ class RequestDispatcher:
 
     def reschedule(self) -> None:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
-        engines = filter(None, (worker.engine for worker in self.model.workers.values()))
+        engines = self.model.roster.known_engines
         self._has_versions |= any(e.weights_digest or e.adapter_digests for e in engines)
         self.split_planner.on_workers_changed()
         self._dispatch_waiting()
@@ -396,6 +396,8 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
         raise ServiceUnavailable(
             f"{model.card.name} is no longer served: its last worker has left."
         )
+    if pin.worker is None and pin.dp_rank is None and adapter is None and model.roster.usable:
+        return model.roster.ready_targets
     if pin.worker is not None and pin.worker not in model.workers:
         raise InvalidRequest(
             f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
@@ -405,7 +407,7 @@ def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> 
         raise InvalidRequest(
             f"{pin.worker} is a prefill worker, which generates nothing. Pin another.", "dyn.worker"
         )
-    workers = [worker for worker in model.usable_workers if pin.worker in (None, worker.id)]
+    workers = [worker for worker in model.roster.usable if pin.worker in (None, worker.id)]
     if not workers and model.on_demand and model.is_loadable:
         if model.on_demand.failure:
             raise ServiceUnavailable(

@@ -78,7 +78,7 @@ class HoldingQueue(Generic[Work]):
 
     def on_workers_changed(self) -> None:
         """Take sequences back from the engines' queues, if a worker has become ready."""
-        ready = {worker.id for worker in self._model.generating_workers if worker.state == "ready"}
+        ready = {worker.id for worker in self._model.roster.generating if worker.state == "ready"}
         has_new_worker, self._ready_workers = bool(ready - self._ready_workers), ready
         if has_new_worker and len(ready) > 1:  # A lone worker would only get the same ones again.
             self._recall_queued()
@@ -91,8 +91,7 @@ class HoldingQueue(Generic[Work]):
             worker.recall_queued()
 
     def _start_while_room(self) -> None:
-        ready = [worker for worker in self._model.generating_workers if worker.state == "ready"]
-        ranks = [target for worker in ready for target in worker.targets]
+        ranks = self._model.roster.ready_targets
         while self._queue and (not ranks or self.has_room(ranks)):
             self._start(self._queue.pop())
         if self._queue:

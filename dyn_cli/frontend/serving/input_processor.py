@@ -120,10 +120,9 @@ def _select_constraint(request: GenerationRequest, model: ServedModel) -> Struct
     """Return the request's constraint, unless it is optional and an engine has no grammars."""
     constraint = request.structured_outputs
     if constraint and constraint.is_optional:
-        for worker in model.workers.values():
-            if worker.engine and "structured_outputs" in worker.engine.refusals:
-                backend = worker.engine.backend
-                report_unenforced_tools(f"The {backend} backend has no structured output.")
+        for engine in model.roster.known_engines:
+            if "structured_outputs" in engine.refusals:
+                report_unenforced_tools(f"The {engine.backend} backend has no structured output.")
                 return None
     return constraint
 

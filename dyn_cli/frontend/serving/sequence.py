@@ -247,7 +247,7 @@ class SequenceState:
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty
         if not (is_seeded or has_penalty or sampling.bad_words or self.request.structured_outputs):
             return True
-        return all(w.engine.resumes for w in self._dispatcher.model.workers.values() if w.engine)
+        return all(engine.resumes for engine in self._dispatcher.model.roster.known_engines)
 
 
 def _limit_max_tokens(request: Request, max_tokens: int) -> Request:

@@ -28,7 +28,7 @@ class SplitPlanner:
         self._warnings: set[str] = set()
 
     def on_workers_changed(self) -> None:
-        self._prefill_workers = self._model.prefill_workers
+        self._prefill_workers = self._model.roster.prefilling
         decoders = (w for w in self._model.workers.values() if w.role == "decode")
         engines = {str(w.engine.handoff_format): w.engine for w in decoders if w.engine}.values()
         self.needs_handoffs = any(engine.needs_handoff for engine in engines)

@@ -9,7 +9,7 @@ from dyn_cli.frontend.models.registry import ServedModel
 
 def list_versions(model: ServedModel, adapter: str | None) -> dict[str, RequestVersion]:
     """Return the version that each usable worker would give a request, by the worker's id."""
-    workers = model.usable_workers
+    workers = model.roster.usable
     return {w.id: RequestVersion.of_engine(w.engine, adapter) for w in workers if w.engine}
 
 

@@ -155,7 +155,9 @@ def test_requests_wait_for_a_restart_for_only_so_long(card):
         assert server.http.get("/dyn/status").json()["queued"] == 0
 
 
-def test_no_request_is_lost_under_random_faults():
-    report = run_chaos(requests=300, faults=9, workers=2, seed=0)
+@pytest.mark.parametrize("prefill_workers", [0, 1])
+def test_no_request_is_lost_under_random_faults(prefill_workers):
+    report = run_chaos(requests=300, faults=9, workers=2, seed=0, prefill_workers=prefill_workers)
+    assert bool(report["splits"]["split"]) == bool(prefill_workers)
     assert not any(report["problems"].values()), report
     assert report["moves"]["crash"]

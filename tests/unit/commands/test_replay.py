@@ -55,6 +55,30 @@ def test_a_small_trace_gives_the_figures_worked_out_by_hand(trace):
     assert kv["inter_token_ms"]["p99"] == 10
 
 
+@pytest.mark.parametrize(
+    ("flags", "hit_rate", "second_ms"),
+    [((), 0.45, 10 + 90 + 90 + 100), (("--no-kv-sharing",), 0, 1010)],
+)
+def test_a_pull_takes_its_time_and_counts_as_a_hit(trace, flags, hit_rate, second_ms):
+    """A pull and a load each take 0.1 ms for each token, and a prefill 1 ms."""
+    path = trace(line(0, 1000, [*range(10)]), line(9000, 1000, [*range(10)]))
+    sizes = ("--workers", 2, "--trace-block-size", 100, "--host-tokens", 2000, *flags)
+    rates = ("--prefill-tokens-per-s", 1000, "--pull-tokens-per-s", 10_000)
+    result = replay(path, *sizes, *rates, "--policy", "round-robin")[1]["round-robin"]
+    assert result["hit_rate"] == hit_rate
+    assert result["first_token_ms"]["mean"] == pytest.approx((1010 + second_ms) / 2)
+
+
+def test_a_split_spares_a_running_stream_the_prefill(trace):
+    path = trace(line(0, 100, [99], out=300), line(500, 1000, [*range(10)]))
+    flags = ("--workers", 1, "--trace-block-size", 100, "--prefill-tokens-per-s", 1000)
+    unsplit = replay(path, *flags, "--policy", "kv")[1]["kv"]
+    report, results = replay(path, *flags, "--prefill-workers", 1)
+    # The decode worker computes the last block of the prompt again.
+    assert (unsplit["inter_token_ms"]["max"], results["kv"]["inter_token_ms"]["max"]) == (1010, 110)
+    assert (report["ranks"], results["kv"]["served"], results["kv"]["hit_rate"]) == (2, 2, 0)
+
+
 def test_the_ceiling_counts_only_as_much_of_a_block_as_was_sent(trace):
     parsed = read_trace(trace(line(0, 600, [1, 2]), line(1, 1400, [1, 2, 3])), 512)
     assert (

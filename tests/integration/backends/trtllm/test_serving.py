@@ -5,6 +5,7 @@ import pytest
 from tests.support.engines import ROOT
 from tests.support.media import ask_about, make_media_model
 from tests.support.server import Server, run_dyn, wait_until
+from tests.support.tiers import make_prompt
 from tests.support.trtllm import TRTLLM_ENV, TRTLLM_FLAGS
 
 pytestmark = pytest.mark.slow
@@ -70,3 +71,14 @@ def test_an_image_is_expanded_counted_and_cached_apart_from_another(tmp_path):
     assert {usage["prompt_tokens"] for usage in usages} == {text_tokens + 2 + 224 // 4}
     hits = [usage["prompt_tokens_details"]["cached_tokens"] > 56 for usage in usages]
     assert hits == [False, True, False]
+
+
+def test_a_split_request_has_the_tokens_of_an_unsplit_one(model):
+    flags = ("--backend", "trtllm", "--dyn-prefill-workers", 1, "--dyn-min-split-tokens", 100)
+    fields = {"prompt": make_prompt(0, 200), "temperature": 0, "logprobs": 2, "max_tokens": 8}
+    with Server(model, *flags, env=TRTLLM_ENV) as server:
+        split = server.ready().complete(**fields).json()["choices"]
+        assert server.model()["splits"] == {"split": 1, "busy": 0, "absent": 0, "failed": 0}
+        assert server.command("scale", 0, "--pool", "prefill").returncode == 0
+        assert server.complete(**fields, cache_salt="new").json()["choices"] == split
+        assert server.model()["splits"]["split"] == 1
