@@ -4,10 +4,14 @@ These records are apart from `settings.py` so that a frontend can decode them wi
 option table. Each field holds the option of the same name, which `options/table.py` describes.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 UNIX_SCHEME = "unix://"
 """The URL of a server that was started with `--uds` is this scheme and an absolute path."""
+
+LoggedRequests = Literal["failed", "all", "none"]
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
@@ -37,6 +41,7 @@ class ApiSettings(Struct, frozen=True, kw_only=True):
 
     admin_key: str | None
     record_trace: str | None
+    log_requests: LoggedRequests
     strict_fields: bool
     tgi_compat: bool
     lmi_formatter: str

@@ -41,6 +41,7 @@ from dyn_cli.config.sources import (
     read_environment,
     read_text_file,
 )
+from dyn_cli.config.tracing import build_tracing_settings
 from dyn_cli.config.yaml_file import read_yaml_file
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import TierCapacity
@@ -112,6 +113,9 @@ def resolve_settings(
         name=values["dyn-name"],
         detach=values["dyn-detach"],
         log_format=values["dyn-log-format"],
+        log_level=values["dyn-log-level"],
+        log_max_size=values["dyn-log-max-size"],
+        tracing=build_tracing_settings(values["otlp-traces-endpoint"], environ),
         autoscaling=_build_struct(AutoscalingSettings, values),
         router=values["dyn-router"],
         min_split_tokens=values["dyn-min-split-tokens"],
@@ -319,6 +323,7 @@ def _build_pool_settings(
         python=values["dyn-python"],
         workers=WorkerRange.parse(str(values["dyn-workers"])),
         role=values["dyn-role"],
+        otlp_traces_endpoint=values["otlp-traces-endpoint"],
         nodes=build_node_settings(resolved),
         idle_timeout_s=values["dyn-idle-timeout"],
         gpus=tuple(gpu for listed in values["dyn-gpus"] for gpu in listed.split(",")),

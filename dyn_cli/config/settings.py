@@ -5,13 +5,14 @@ Most fields hold one option each, which `options/table.py` describes.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from dyn_cli.config.cluster import ClusterSettings, ServerRole
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
 from dyn_cli.config.nodes import NodeSettings
 from dyn_cli.config.sources import EngineFlag, OptionValue
+from dyn_cli.config.tracing import TracingSettings
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.kv_transfer import WorkerRole
 from dyn_cli.core.media import MediaAccess
@@ -89,6 +90,7 @@ class PoolSettings:
     role: WorkerRole | None
     """None leaves the role to the engine's own flags."""
     nodes: NodeSettings
+    otlp_traces_endpoint: str | None
     idle_timeout_s: float
     gpus: tuple[str, ...]
     log_speculation: bool
@@ -129,6 +131,9 @@ class ServerSettings:
     name: str | None
     detach: bool
     log_format: str
+    log_level: Literal["info", "warning", "error"]
+    log_max_size: int
+    tracing: TracingSettings | None
     router: str
     min_split_tokens: int
     autoscaling: AutoscalingSettings

@@ -94,6 +94,8 @@ class EngineLaunch:
     """The address at which other workers reach this one, for the engine's own KV transport."""
     node: EngineNode | None = None
     """This host's part in an engine that spans several. See `Backend.follow`."""
+    otlp_traces_endpoint: str | None = None
+    """Where an engine that has spans of its own should send them. See `Request.trace_headers`."""
 
 
 def _reject_all_flags(args: Sequence[str], visible_gpus: int) -> Probe:

@@ -151,6 +151,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
     handoff: bytes = b""
     """A prefill worker's handoff for this very prompt, with which to fetch its KV."""
+    trace_headers: dict[str, str] = {}
+    """The W3C trace context under which an engine that traces should put its spans."""
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from dyn_cli.config.http import ApiSettings, HttpSettings
 from dyn_cli.config.limits import AutoscalingSettings, FaultToleranceSettings, RequestLimits
+from dyn_cli.config.tracing import TracingSettings
 from dyn_cli.ipc.transport import LinkSettings
 
 LISTEN_BACKLOG = 4096
@@ -30,6 +31,7 @@ class FrontendJob(Struct, frozen=True, kw_only=True):
     router: str
     """The name of the routing policy."""
     min_split_tokens: int
+    tracing: TracingSettings | None
     autoscaling: AutoscalingSettings
     admin_socket: str
     """The path of the launcher's admin socket, to which the admin routes pass their requests."""

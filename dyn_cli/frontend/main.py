@@ -14,6 +14,7 @@ from dyn_cli.frontend.load import watch_load
 from dyn_cli.frontend.models.manager import ModelManager
 from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
+from dyn_cli.frontend.monitoring.observer import RequestMonitor
 from dyn_cli.frontend.monitoring.status import StatusCollector
 from dyn_cli.frontend.monitoring.trace_recorder import TraceRecorder
 from dyn_cli.frontend.serving.generation import Generation
@@ -65,7 +66,8 @@ class Frontend:
         self._status = StatusCollector(
             self._service, metrics, job.router, job.label, self._siblings
         )
-        self._middleware = RequestMiddleware(job.http, metrics.count_request)
+        monitor = RequestMonitor(metrics, job.api.log_requests, job.tracing)
+        self._middleware = RequestMiddleware(job.http, monitor)
         self._response_store = ResponseStoreClient(job.response_store)
         app = build_app(job, self._service, self._response_store, self._status, self._middleware)
         self._server = HttpServer(app, job.http, job.limits)

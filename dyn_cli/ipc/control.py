@@ -175,6 +175,8 @@ class LogMessage(Struct, frozen=True, tag=True):
     text: str
     level: LogLevel | None = None
     """None for raw output, such as an engine's own log lines."""
+    fields: dict[str, str | int | float] = {}
+    """The values in the text, by name, which a JSON log repeats as keys."""
 
     def format(self) -> str:
         """Return the text behind `Warning: ` or `Error: `. Raw output stays as it is."""

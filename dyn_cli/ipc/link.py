@@ -22,8 +22,10 @@ from dyn_cli.ipc.control import ModelSpec
 
 PROTOCOL_VERSION = 1
 
-LinkExtension = Literal["packed_prompt", "merging"]
+LinkExtension = Literal["packed_prompt", "merging", "cache_reset"]
 """A part of the protocol that a frontend may use only if the worker's `WorkerHello` lists it."""
+
+ResetOutcome = Literal["reset", "busy", "unsupported"]
 
 IsolationState = Literal["waiting", "started", "isolated"]
 """Whether a worker holds a sequence back from its engine, or started it with others or alone."""
@@ -81,6 +83,16 @@ class EngineMetrics(Struct, frozen=True, tag=True):
     """The engine's own Prometheus metrics."""
 
     families: list[MetricFamily]
+
+
+class ResetCache(Struct, frozen=True, tag=True):
+    """A request to empty the engine's prefix cache. The worker replies with `CacheReset`."""
+
+
+class CacheReset(Struct, frozen=True, tag=True):
+    """The result of `ResetCache`. Every frontend has been sent the cache events before it."""
+
+    outcome: ResetOutcome
 
 
 class ModelFilesRequest(Struct, frozen=True, tag="AskModel"):
@@ -173,7 +185,9 @@ class WorkerDraining(Struct, frozen=True, tag="Leaving"):
     """The worker accepts no new sequences, and exits once its own have finished or migrated."""
 
 
-ToWorker = GenerateRequest | AbortRequest | MergeOutputs | MetricsRequest | ModelFilesRequest
+ToWorker = (
+    GenerateRequest | AbortRequest | MergeOutputs | MetricsRequest | ModelFilesRequest | ResetCache
+)
 ToFrontend = (
     WorkerHello
     | StepOutputs
@@ -181,6 +195,7 @@ ToFrontend = (
     | Heartbeat
     | EngineMetrics
     | ModelFiles
+    | CacheReset
     | WorkerDraining
     | LinkRejected
 )

@@ -113,7 +113,9 @@ class ChildLogHandler(logging.Handler):
             text = self.format(record)[:_MAX_LOG_CHARACTERS]
             # Messages quote paths and client input, which need not be valid Unicode.
             text = text.encode(errors="backslashreplace").decode()
-            message = LogMessage(text, _convert_level(record.levelno))
+            message = LogMessage(
+                text, _convert_level(record.levelno), getattr(record, "fields", {})
+            )
             # A process that the engine has forked inherits this handler. Its frames would
             # interleave with those of the socket's owner.
             if self._parent and os.getpid() == self._pid:

@@ -92,6 +92,7 @@ class FrontendGroup:
             links=settings.links,
             api=settings.api,
             router=settings.router,
+            tracing=settings.tracing,
             min_split_tokens=settings.min_split_tokens,
             autoscaling=settings.autoscaling,
             admin_socket=str(self._context.run_dir.admin_socket),

@@ -237,5 +237,6 @@ def build_worker_job(
         offload=offload,
         revision=revision,
         role=plan.role,
+        otlp_traces_endpoint=plan.settings.otlp_traces_endpoint,
         peer_port=settings.kv_port,
     )

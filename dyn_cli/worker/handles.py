@@ -90,6 +90,13 @@ class SupportsSleep(Protocol):
     async def wake(self) -> None: ...
 
 
+class SupportsCacheReset(Protocol):
+    """An engine that can empty its device's prefix cache."""
+
+    async def reset_prefix_cache(self) -> bool:
+        """Empty the cache and return True, or return False if requests are using it."""
+
+
 class SupportsReasoningMarkers(Protocol):
     """A postprocessor that can describe a reasoning format that dyn does not know."""
 
@@ -127,6 +134,7 @@ class EngineHandle:
         self.media_expander = find_ability(engine, SupportsMedia)
         self.adapter_loader = find_ability(engine, SupportsAdapterChanges)
         self.weight_loader = find_ability(engine, SupportsWeightUpdates)
+        self.cache_resetter = find_ability(engine, SupportsCacheReset)
         self.sleeper = find_ability(engine, SupportsSleep)
         self._tiers: TieredEngine | None = None
         self.sharing: BlockSharing | None = None

@@ -60,6 +60,7 @@ class WorkerJob(Struct, frozen=True, tag=True, kw_only=True):
     peer_port: int = 0
     """The first port on which to try serving the host tier to other hosts. 0 picks any."""
     node: EngineNode | None = None
+    otlp_traces_endpoint: str | None = None
 
     @property
     def card(self) -> ModelCard:

@@ -80,6 +80,7 @@ def _build_launch(job: WorkerJob, parent: ParentConnection) -> EngineLaunch:
         role=job.role,
         host=job.links.public_host if job.links else "127.0.0.1",
         node=job.node,
+        otlp_traces_endpoint=job.otlp_traces_endpoint,
     )
 
 

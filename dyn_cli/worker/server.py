@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from dyn_cli.core.blocks import BlocksStored, CacheEvent
+from dyn_cli.core.blocks import AllBlocksCleared, BlocksStored, CacheEvent
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.routing import TargetLoad
 from dyn_cli.core.tasks import TaskSet, wait_all
@@ -19,6 +19,7 @@ from dyn_cli.ipc.link import (
     CacheUpdate,
     Heartbeat,
     LinkExtension,
+    ResetOutcome,
     ToFrontend,
     ToWorker,
     WorkerDraining,
@@ -116,7 +117,9 @@ class LinkServer:
         self._link_tasks[link] = self._tasks.start(self._serve_link(link))
 
     async def _serve_link(self, link: FrontendLink) -> None:
-        session = self._sessions[link] = LinkSession(link, self._runner, self._model)
+        session = self._sessions[link] = LinkSession(
+            link, self._runner, self._model, self._reset_cache
+        )
         try:
             self._send_heartbeat([link])
             await session.serve()
@@ -124,6 +127,20 @@ class LinkServer:
             del self._sessions[link]
             await link.close()
             del self._link_tasks[link]
+
+    async def _reset_cache(self) -> ResetOutcome:
+        """Empty the devices' caches, and tell every frontend without waiting for the engine."""
+        resetter = self._runner.engine.cache_resetter
+        if not resetter:
+            return "unsupported"
+        if not await resetter.reset_prefix_cache():
+            return "busy"
+        for dp_rank, mirror in enumerate(self._mirrors):
+            offloaded = [
+                e for e in mirror.snapshot() if isinstance(e, BlocksStored) and e.tier != "device"
+            ]
+            self._publish_cache_events(dp_rank, [AllBlocksCleared(), *offloaded])
+        return "reset"
 
     async def _wait_for_links_to_close(self) -> None:
         if self._link_tasks:

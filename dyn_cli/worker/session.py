@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from dyn_cli.core.errors import EngineDied, EngineError, LinkError, RequestError
@@ -13,6 +14,7 @@ from dyn_cli.ipc.channel import InvalidFrame, MessageChannel
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.ipc.link import (
     AbortRequest,
+    CacheReset,
     EngineMetrics,
     GenerateRequest,
     IsolationState,
@@ -21,6 +23,8 @@ from dyn_cli.ipc.link import (
     MetricsRequest,
     ModelFiles,
     ModelFilesRequest,
+    ResetCache,
+    ResetOutcome,
     SequenceOutput,
     StepOutputs,
     ToFrontend,
@@ -40,7 +44,14 @@ _MAX_MODEL_FILE_BYTES = 64 * 2**20
 class LinkSession:
     """The worker's end of one link. Each of the link's sequences runs as a task of its own."""
 
-    def __init__(self, link: FrontendLink, runner: RequestRunner, model: ModelSpec) -> None:
+    def __init__(
+        self,
+        link: FrontendLink,
+        runner: RequestRunner,
+        model: ModelSpec,
+        reset_cache: Callable[[], Awaitable[ResetOutcome]],
+    ) -> None:
+        self._reset_cache = reset_cache
         self._link = link
         self._runner = runner
         self._model = model
@@ -64,6 +75,8 @@ class LinkSession:
                             self._outbox.max_delay_s = max_delay_s
                         case MetricsRequest():
                             tasks.create_task(self._send_metrics())
+                        case ResetCache():
+                            self._link.send(CacheReset(await self._reset_cache()))
                         case ModelFilesRequest():
                             self._link.send(await asyncio.to_thread(_pack_model_files, self._model))
         except InvalidFrame as error:

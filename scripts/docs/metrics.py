@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dyn_cli.frontend.monitoring.exposition import render_metrics
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
+from dyn_cli.frontend.request_record import RequestRecord
 from dyn_cli.frontend.serving.generation import TokenUsage
 from dyn_cli.ipc.status import FrontendSnapshot, ServerStatus
 from scripts.docs.markdown import format_names, format_plain_text, format_table
@@ -68,10 +69,13 @@ def _collect_metrics() -> list[Metric]:
     generation: Any = SimpleNamespace(
         model=SimpleNamespace(card=SimpleNamespace(name="model")),
         usage=TokenUsage(1, 1, 1, 1),
-        context=SimpleNamespace(arrived_at=0, first_output_at=1, finished_at=2),
+        context=SimpleNamespace(
+            arrived_at=0, first_output_at=1, finished_at=2, record=RequestRecord()
+        ),
     )
     requests.on_first_output(generation)
     requests.on_finished(generation)
+    requests.get_token_gaps("model")
     status = _make_example(type_info.type_info(ServerStatus))
     body = render_metrics(status, [FrontendSnapshot("", status, requests.collect())], {})
     return list(text_string_to_metric_families(body.decode()))

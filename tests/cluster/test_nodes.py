@@ -60,7 +60,7 @@ def check_serving_through_a_kill(frontend, leader, follower, expected):
     assert complete_greedily(frontend, PROMPT)[1] >= 64
 
     follower.forks.list_processes()[-1].kill()  # Idle vLLM would not notice this.
-    leader.wait_for_log("restart")
+    wait_until(lambda: frontend.workers()[0]["restarts"])
     assert complete_greedily(frontend, PROMPT) == (expected, 0)
     assert leader.stop() == follower.exit_status() == 0
     for node in (leader, follower):

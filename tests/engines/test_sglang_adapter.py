@@ -21,8 +21,8 @@ constrained-json-max-whitespace-cnt"""
     ("flags", "message"),
     [
         (["--context-lenght", "8"], "Did you mean --context-length?"),
-        (["--disaggregation-mode", "prefill"], "does not support --disaggregation-mode"),
-        (["--nnode", "2"], "does not support --nnodes"),
+        (["--encoder-only"], "does not support --encoder-only"),
+        (["--nnode", "2"], "dyn must see --nnodes too"),
     ],
 )
 def test_bad_flags_fail_before_any_worker_starts(model, flags, message):

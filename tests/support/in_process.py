@@ -167,6 +167,7 @@ class InProcessServer(Server):
             api=settings.api,
             links=None,
             router=settings.router,
+            tracing=settings.tracing,
             min_split_tokens=settings.min_split_tokens,
             autoscaling=settings.autoscaling,
             admin_socket=f"{self._directory.name}/admin",

@@ -140,6 +140,8 @@ class SglangEngine:
         kwargs = build_generate_kwargs(request, self._priority_sign)
         if request.media:
             kwargs |= await self._media.build_kwargs(request.media)
+        if request.trace_headers:
+            kwargs["external_trace_header"] = request.trace_headers
         if self._rooms:
             if request.prefills_only:
                 request = replace(request, handoff=self._rooms.create_handoff(request.dp_rank))
@@ -183,6 +185,9 @@ class SglangEngine:
         succeeded, message, *_ = await self._manager.update_weights_from_disk(request, None)
         if not succeeded:
             raise LaunchError(message)
+
+    async def reset_prefix_cache(self) -> bool:
+        return bool((await self._manager.flush_cache()).success)
 
     async def sleep(self) -> None:
         request = io_struct.ReleaseMemoryOccupationReqInput()

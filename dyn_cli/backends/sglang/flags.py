@@ -44,7 +44,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "enable-response-store": Needless("dyn stores responses. See --dyn-response-store-size."),
     "incremental-streaming-output": Needless("dyn always streams incrementally."),
     **assign_to_flags(
-        Needless("dyn logs no requests and no prompts."),
+        Needless("dyn has its own request log, without prompts. See --dyn-log-requests."),
         "log-level-http uvicorn-access-log-exclude-prefixes",
     ),
     "nccl-port": Needless("dyn gives each worker its own ports."),

@@ -49,6 +49,7 @@ def follow_leader(launch: EngineLaunch) -> None:
 def _create_engine(args: argparse.Namespace, launch: EngineLaunch) -> Any:
     # The launcher applied these flags, so this process sees only the GPUs that they selected.
     args.base_gpu_id, args.gpu_id_step = 0, 1
+    args.otlp_traces_endpoint = launch.otlp_traces_endpoint or args.otlp_traces_endpoint
     if launch.offload:
         add_hicache(args, launch)  # before dyn's own settings, which are not part of the cache key
     configure_disaggregation(args, launch)

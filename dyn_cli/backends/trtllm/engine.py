@@ -103,6 +103,8 @@ class TrtllmEngine:
         try:
             with self._loads.track_request(request.dp_rank):
                 kwargs = self._requests.build_generate_kwargs(request)
+                if request.trace_headers:
+                    kwargs["trace_headers"] = request.trace_headers
                 if self.info.handoff_format:
                     kwargs |= build_split_kwargs(request)
                 if images:

@@ -37,6 +37,8 @@ def start_engine(launch: EngineLaunch) -> TrtllmEngine:
     card = launch.card
     options = settings.build_llm_kwargs(_enable_reports(add_transceiver(arguments.options, launch)))
     options |= build_tokenizer_options(card)
+    if launch.otlp_traces_endpoint:
+        options["otlp_traces_endpoint"] = launch.otlp_traces_endpoint
     if launch.offload:
         options |= build_connector_options(arguments.options, launch)
     usable = select_grammar_backends(

@@ -67,6 +67,7 @@ class VllmEngine:
         self._publish: PublishEvents = lambda dp_rank, events: None
         self._media = MediaRenderer(llm, config.model_config)
         self._batchers = [PrefillBatcher() for _ in loads] if batch_prefills else []
+        self._traces = bool(config.observability_config.otlp_traces_endpoint)
         self._died = asyncio.Event()
         self._groups = CacheGroups(0, {})  # a placeholder until `warm_up` asks the engine core
         cache = config.cache_config
@@ -176,6 +177,9 @@ class VllmEngine:
         await self._llm.resume_generation()
         self._publish_cleared()
 
+    async def reset_prefix_cache(self) -> bool:
+        return bool(await self._llm.reset_prefix_cache())
+
     async def sleep(self) -> None:
         await self._llm.sleep(1)  # Level 1 keeps the weights in host memory.
         self._publish_cleared()
@@ -200,6 +204,7 @@ class VllmEngine:
             raise build_unloaded_adapter_error()
         return {
             "lora_request": self._adapters[request.adapter] if request.adapter else None,
+            "trace_headers": request.trace_headers if self._traces else None,
             "priority": request.sampling.priority,
             "data_parallel_rank": request.dp_rank if self.info.dp_size > 1 else None,
         }

@@ -68,7 +68,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
         "requests cannot set the options of media processing. Use --mm-processor-kwargs."
     ),
     **assign_to_flags(
-        Needless("dyn logs no requests and no prompts."),
+        Needless("dyn has its own request log, without prompts. See --dyn-log-requests."),
         "disable-uvicorn-access-log disable-access-log-for-endpoints uvicorn-log-level max-log-len",
     ),
     "log-error-stack": Needless("dyn always logs the stack trace of an unexpected error."),

@@ -95,6 +95,7 @@ def _parse_launch_args(launch: EngineLaunch) -> argparse.Namespace:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     args = parse_engine_args(launch.args)
     args.device_ids = None  # the launcher applied this flag, so this process sees only those GPUs
+    args.otlp_traces_endpoint = launch.otlp_traces_endpoint
     if launch.node:
         _join_nodes(args, launch.node)
     return args

@@ -238,6 +238,22 @@ _PROCESSES = (
     Option("dyn-log-format", "FORMAT", OneOf("text", "json"), "text",
            scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
            help="The format of the log: text, or json for one JSON object per line."),
+    Option("dyn-log-level", "LEVEL", OneOf("info", "warning", "error"), "info",
+           scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
+           help="The least severe lines that the log shows, of dyn and of the engine: info, "
+                "warning or error."),
+    Option("dyn-log-requests", "WHICH", OneOf("failed", "all", "none"), "failed",
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="The requests that get a line in the log: failed, all or none. No line has a "
+                "request's text."),
+    Option("dyn-log-max-size", "SIZE", values.parse_buffer_size, 64 * 2**20,
+           scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
+           help="The size at which the log of a server with --dyn-detach is rotated. Three older "
+                "logs are kept."),
+    Option("otlp-traces-endpoint", "URL",
+           scope="pool", commands=_SERVE | _FRONTEND | _WORKER | _CHECK,
+           help="Send OpenTelemetry traces to this OTLP endpoint, from dyn and from the engine. "
+                "dyn's own spans need the otel extra."),
     _switch("dyn-log-speculation",
            scope="pool", commands=_SERVE | _WORKER,
            help="Log how many draft tokens speculative decoding accepted for each request."),
@@ -445,9 +461,9 @@ _HTTP = (
            scope="server", commands=_SERVE | _FRONTEND,
            help="Allow cross-origin requests to send cookies (CORS). Needs --allowed-origins."),
     Option("dyn-admin-key", "KEY", secret=True,
-           scope="server", commands=_SERVE,
-           help="Serve the routes that load LoRA adapters and update weights, to clients that send "
-                "this key. Those routes read any path on the server."),
+           scope="server", commands=_SERVE | _FRONTEND,
+           help="Serve the routes that load LoRA adapters, update weights and reset the prefix "
+                "cache, to clients that send this key. They can read any path on the server."),
     _switch("dyn-strict-fields",
            scope="server", commands=_SERVE | _FRONTEND,
            help="Reject requests that have unknown fields, instead of ignoring those fields."),

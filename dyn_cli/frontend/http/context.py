@@ -17,6 +17,7 @@ from dyn_cli.frontend.http.connection import HttpConnection
 from dyn_cli.frontend.http.errors import ErrorRenderer
 from dyn_cli.frontend.http.form import Form, decode_form
 from dyn_cli.frontend.memory_budget import MemoryReservation
+from dyn_cli.frontend.request_record import RequestRecord
 from dyn_cli.frontend.threads import let_streams_run, run_by_size
 from dyn_cli.frontend.validation import Json
 
@@ -58,6 +59,7 @@ class HttpContext:
         """False for a request to a public route that lacks the server's API key."""
         self.is_disconnected = False
         self.memory = MemoryReservation(self._connection.limiter.memory)
+        self.record = RequestRecord()
         self.body_bytes = 0
         self.status: int | None = None
         """The response's status, or None until its headers have been sent."""
@@ -159,6 +161,7 @@ class HttpContext:
     async def fail(self, error: DynError) -> int:
         """Report an error to the client. Returns its status, even if a stream already sent 200."""
         status, body = self.render_error(error)
+        self.record.error, self.record.param = type(error).__name__, getattr(error, "param", None)
         if self.status is None:
             if status in (429, 503):
                 self.response_headers["retry-after"] = "1"

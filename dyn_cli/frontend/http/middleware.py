@@ -1,10 +1,11 @@
-"""The steps around every handler: authentication, error responses and request counting."""
+"""The steps around every handler: authentication, error responses and reporting."""
 
 import asyncio
 import hmac
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -19,16 +20,24 @@ log = logging.getLogger(__name__)
 
 Handler = Callable[[HttpContext], Awaitable[None]]
 
-_CLIENT_DISCONNECTED = 499  # nginx's status for this case; it appears only in metrics
+CLIENT_DISCONNECTED = 499  # nginx's status for this case, which no client ever gets
+
+
+class RequestObserver(Protocol):
+    """The receiver of each request's start and end. `route` is the pattern that has matched."""
+
+    def on_request_started(self, route: str, http: HttpContext) -> None: ...
+
+    def on_request_ended(self, route: str, status: int, http: HttpContext) -> None: ...
 
 
 class RequestMiddleware:
-    """Wraps handlers to check the API key, turn errors into responses and count requests."""
+    """Wraps handlers to check the API key, turn errors into responses and report requests."""
 
-    def __init__(self, settings: HttpSettings, count_request: Callable[[str, int], None]) -> None:
+    def __init__(self, settings: HttpSettings, observer: RequestObserver) -> None:
         self._api_keys = [key.encode() for key in settings.api_keys]
         self._allowed_origins = settings.allowed_origins
-        self._count_request = count_request
+        self._observer = observer
         self._num_open_requests = 0
         self.idle = asyncio.Event()
         """Set while no request is being handled."""
@@ -54,9 +63,10 @@ class RequestMiddleware:
     async def handle(self, endpoint: "_HttpEndpoint", http: HttpContext) -> None:
         self._num_open_requests += 1
         self.idle.clear()
-        status, task = _CLIENT_DISCONNECTED, asyncio.current_task()
+        status, task = CLIENT_DISCONNECTED, asyncio.current_task()
         assert task
         try:
+            self._observer.on_request_started(endpoint.path, http)
             http.cancel_on_disconnect(task)
             if self._api_keys:
                 self._check_api_key(http, is_required=not endpoint.is_public)
@@ -80,10 +90,10 @@ class RequestMiddleware:
             status = await http.fail(DynError("Internal error in dyn. See the server's log."))
         finally:
             http.close()
-            self._count_request(endpoint.path, status)
             self._num_open_requests -= 1
             if not self._num_open_requests:
                 self.idle.set()
+            self._observer.on_request_ended(endpoint.path, status, http)
 
     def _check_api_key(self, http: HttpContext, *, is_required: bool) -> None:
         scheme, _, bearer = http.get_header(b"authorization").partition(" ")

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.link import (
     PROTOCOL_VERSION,
     AbortRequest,
+    CacheReset,
     CacheUpdate,
     EngineMetrics,
     GenerateRequest,
@@ -33,6 +34,8 @@ from dyn_cli.ipc.link import (
     LinkRejected,
     MergeOutputs,
     MetricsRequest,
+    ResetCache,
+    ResetOutcome,
     SequenceOutput,
     StepOutputs,
     ToFrontend,
@@ -128,6 +131,7 @@ class WorkerClient:
         self._has_logged_outage = False
         self._metrics: list[MetricFamily] = []
         self._metrics_arrived = asyncio.Event()
+        self._cache_resets: deque[asyncio.Future[ResetOutcome]] = deque()
 
     @property
     def state(self) -> WorkerState:
@@ -238,6 +242,16 @@ class WorkerClient:
             await asyncio.wait_for(self._metrics_arrived.wait(), _METRICS_TIMEOUT_S)
         return self._metrics
 
+    async def reset_cache(self) -> ResetOutcome:
+        """Have the worker empty its prefix cache. One without a link counts as busy."""
+        if self._link is None:
+            return "busy"
+        if "cache_reset" not in self._extensions:
+            return "unsupported"
+        self._cache_resets.append(asyncio.get_running_loop().create_future())
+        self._link.send(ResetCache())
+        return await asyncio.shield(self._cache_resets[-1])
+
     async def run(self, open_link: OpenLink, stall_timeout_s: float) -> None:
         """Keep the link up until cancelled, or until the worker has drained or is unlisted."""
         self._drained.clear()
@@ -295,6 +309,8 @@ class WorkerClient:
         if self._link is None:
             return
         self._link, self._max_output_delay_s = None, 0
+        while self._cache_resets:
+            self._cache_resets.pop().set_result("busy")
         crashed = self.state == "ready"
         if crashed:
             self.state = "unreachable"
@@ -327,6 +343,8 @@ class WorkerClient:
                 case EngineMetrics(families):
                     self._metrics = families
                     self._metrics_arrived.set()
+                case CacheReset(outcome) if self._cache_resets:
+                    self._cache_resets.popleft().set_result(outcome)
                 case LinkRejected() as rejection:
                     raise rejection.to_error()
                 case WorkerDraining():

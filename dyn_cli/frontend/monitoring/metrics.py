@@ -1,20 +1,45 @@
 """The Prometheus metrics that a frontend records about its requests."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from dyn_cli.core.metrics import MetricFamily, convert_metric_families
 from dyn_cli.frontend.serving.generation import Generation
 from dyn_cli.frontend.serving.request import RequestContext
+from dyn_cli.frontend.serving.token_gaps import GAP_BUCKETS_S, TokenGapHistogram
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
+class _TokenGapCollector(Collector):
+    """Presents each model's `TokenGapHistogram` to Prometheus."""
+
+    def __init__(self) -> None:
+        self.by_model: defaultdict[str, TokenGapHistogram] = defaultdict(TokenGapHistogram)
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(
+            "dyn_inter_token_latency_seconds",
+            "Seconds between a sequence's tokens, as they reach the frontend. Tokens that arrive "
+            "together share the time since the one before them.",
+            labels=["model"],
+        )
+        bounds = [*(str(float(bound)) for bound in GAP_BUCKETS_S), "+Inf"]
+        for model, gaps in self.by_model.items():
+            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
+            family.add_metric([model], buckets, gaps.total_s)
+        yield family
+
+
 class RequestMetrics:
-    """Counters and histograms that are updated once per request, and never per token.
+    """Counters and histograms. All but the inter-token latency are updated once per request.
 
     Each metric's `labels` method is cached, because the look-up costs more than the update.
     """
@@ -48,6 +73,13 @@ class RequestMetrics:
             "dyn_time_to_first_token_seconds",
             "Seconds from a request's arrival at the frontend to its first output token.",
         )
+        self._queue_time = self._add_histogram(
+            "dyn_queue_time_seconds",
+            "Seconds for which a tokenized request waited in the frontend for a worker with room. "
+            "The wait in the engine's own queue is not included.",
+        )
+        self._token_gaps = _TokenGapCollector()
+        self._registry.register(self._token_gaps)
         self._duration = self._add_histogram(
             "dyn_request_duration_seconds",
             "Seconds from a request's arrival at the frontend to the end of its response, for "
@@ -57,11 +89,15 @@ class RequestMetrics:
     def count_request(self, route: str, status: int) -> None:
         self._requests(route, status).inc()
 
+    def get_token_gaps(self, model: str) -> TokenGapHistogram:
+        return self._token_gaps.by_model[model]
+
     def on_first_output(self, generation: Generation) -> None:
         context = generation.context
         assert context.first_output_at
         seconds = context.first_output_at - context.arrived_at
         self._time_to_first_token(generation.model.card.name).observe(seconds)
+        self._queue_time(generation.model.card.name).observe(context.record.queue_s or 0)
 
     def on_finished(self, generation: Generation) -> None:
         """Record the token usage and latency of a generation that has ended."""

@@ -8,6 +8,7 @@ from dyn_cli.core.errors import DynError
 from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.routing import LoadReservation
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
+from dyn_cli.frontend.request_record import AttemptRecord
 from dyn_cli.ipc.link import IsolationState, SequenceOutput
 from dyn_cli.router.router import RouteCandidate
 
@@ -42,7 +43,7 @@ class WorkerAttempt:
     shares_prefill: bool
     """Whether another choice of the same prompt is charged for the prefill on this rank."""
     counters: RankCounters
-    sent_at: float = field(default_factory=time.monotonic)
+    record: AttemptRecord
     num_outputs: int = 0
     isolation: IsolationState = "started"
     started_at: float = field(default_factory=time.monotonic)
@@ -84,6 +85,7 @@ class WorkerAttempt:
 
     def close(self, *, finished: bool) -> None:
         """End the attempt, and abort it unless it has `finished`."""
+        self.record.ended_at = time.monotonic()
         self.release_sources()
         self.reservation.release()
         self.worker.close_stream(self.stream_id, finished=finished)

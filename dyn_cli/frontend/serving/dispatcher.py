@@ -30,6 +30,7 @@ from dyn_cli.core.revision import RequestVersion
 from dyn_cli.core.routing import RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import StreamListener
+from dyn_cli.frontend.request_record import AttemptKind, AttemptRecord
 from dyn_cli.frontend.serving.admission import WaitQueue
 from dyn_cli.frontend.serving.attempt import PrefillLeg, WorkerAttempt
 from dyn_cli.frontend.serving.holding import HoldingQueue
@@ -60,6 +61,7 @@ class Dispatchable(StreamListener, Protocol):
     failed_handoffs: int
     """The number of splits that have failed since the work last had a first output."""
     expands_media: bool
+    attempt_records: list[AttemptRecord]
 
     @property
     def token_ids(self) -> PackedTokens:
@@ -110,6 +112,8 @@ class RequestDispatcher:
         self._max_attempts = settings.max_tries
         self._load_timeout_s = settings.startup_timeout_s
         self._request_worker = request_worker
+        self._placing_since = 0.0
+        """The time at which the routing of the current sequence began."""
         self._has_versions = False
         """Whether the weights or an adapter have ever changed. Until then, routing skips that."""
 
@@ -172,7 +176,8 @@ class RequestDispatcher:
         attempt.reservation.finish_prefill()
         attempt.release_sources()
         attempt.counters.requests += 1
-        attempt.counters.first_token_seconds += time.monotonic() - attempt.sent_at
+        attempt.record.first_output_at = now = time.monotonic()
+        attempt.counters.first_token_seconds += now - attempt.record.sent_at
         if cached_tokens is None:
             return
         attempt.counters.prompt_tokens += route.prompt_tokens
@@ -222,6 +227,8 @@ class RequestDispatcher:
     def migrate(self, work: Dispatchable, cause: Literal["crash", "drain"]) -> None:
         """Dispatch `work` again, after it was released from a worker that crashed or drains."""
         self.migrations[cause] += 1
+        generating = (each for each in reversed(work.attempt_records) if each.kind == "generate")
+        next(generating).migration = cause
         self.dispatch(work)
 
     def reschedule(self) -> None:
@@ -248,6 +255,7 @@ class RequestDispatcher:
     def _place(
         self, work: Dispatchable, shared_route: RouteCandidate | None = None, may_hold: bool = False
     ) -> None:
+        self._placing_since = time.monotonic()
         try:
             self._restart_if_version_is_gone(work)
             version, targets = self._list_targets(work)
@@ -367,7 +375,14 @@ class RequestDispatcher:
         reservation = model.router.reserve(route, pinned=pinned, shares_prefill=shares_prefill)
         counters = worker.rank_counters[target.dp_rank]
         stream_id = worker.open_stream(listener)
-        attempt = WorkerAttempt(worker, stream_id, route, reservation, shares_prefill, counters)
+        kind: AttemptKind = "prefill" if worker.role == "prefill" else "generate"
+        record = AttemptRecord(
+            target, kind, self._placing_since, time.monotonic(), route.cached_tokens
+        )
+        work.attempt_records.append(record)
+        attempt = WorkerAttempt(
+            worker, stream_id, route, reservation, shares_prefill, counters, record
+        )
         if self.poison_detector.is_suspect(work.crash_history):
             attempt.isolation = "waiting"  # until the worker says otherwise, it may be dead
         return attempt

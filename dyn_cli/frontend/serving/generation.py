@@ -14,6 +14,7 @@ from dyn_cli.frontend.serving.dispatcher import RequestDispatcher
 from dyn_cli.frontend.serving.held_output import ChoiceDelta, HeldOutput
 from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence, RequestContext
 from dyn_cli.frontend.serving.sequence import SequenceState
+from dyn_cli.frontend.serving.token_gaps import TokenGapHistogram
 from dyn_cli.ipc.link import SequenceOutput
 from dyn_cli.router.router import RouteCandidate
 
@@ -30,6 +31,8 @@ class TokenUsage(NamedTuple):
 
 class GenerationObserver(Protocol):
     """The receiver of each generation's measurements."""
+
+    def get_token_gaps(self, model: str) -> TokenGapHistogram: ...
 
     def on_first_output(self, generation: "Generation") -> None: ...
 
@@ -74,6 +77,8 @@ class Generation:
         self._completion_tokens = 0
         self._reasoning_tokens = [0] * len(self._sequences)
         self._num_unfinished = len(self._sequences)
+        self._last_token_times = [0.0] * len(self._sequences)
+        self._token_gaps = observer.get_token_gaps(self.model.card.name)
         self.held = HeldOutput(
             len(self._sequences), context.memory, request.field_names["logprobs"]
         )
@@ -130,6 +135,7 @@ class Generation:
             self._dispatcher.release(sequence)
         self._ticket.release_all()
         self.context.finished_at = time.monotonic()
+        self.context.record.add_usage(*self.usage[:3])
         self._observer.on_finished(self)
         # Break the reference cycles, so that this object is freed without the garbage collector.
         self._sequences, self._sink = [], None
@@ -156,7 +162,13 @@ class Generation:
         choice, emitted = sequence.choice, sequence.emitted
         if emitted.num_deltas == 1:
             self._on_first_output(choice, output.cached_tokens)
-        self._completion_tokens += len(delta.token_ids)
+        num_tokens = len(delta.token_ids)
+        if num_tokens:
+            now, previous = time.monotonic(), self._last_token_times[choice]
+            if previous:
+                self._token_gaps.add(now - previous, num_tokens)
+            self._last_token_times[choice] = now
+            self._completion_tokens += num_tokens
         if delta.reasoning:
             self._reasoning_tokens[choice] = output.reasoning_end or len(emitted.token_ids)
             if not self._request.include_reasoning:
@@ -166,6 +178,7 @@ class Generation:
         part = ChoiceDelta(choice, delta, output.logprobs)
         if delta.finish:
             self._num_unfinished -= 1
+            self.context.record.finish_reasons.append(delta.finish)
         try:
             if self._sink is None:
                 self.held.add(part)
@@ -204,7 +217,8 @@ class Generation:
 
     def _on_first_output(self, choice: int, cached_tokens: int) -> None:
         if self.context.first_output_at is None:
-            self.context.first_output_at = time.monotonic()
+            self.context.first_output_at = now = time.monotonic()
+            self.context.record.first_output_at = self.context.record.first_output_at or now
             self._observer.on_first_output(self)
         self._ticket.release(choice)
         prompt_index, index_in_prompt = divmod(choice, self._request.n)

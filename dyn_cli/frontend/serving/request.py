@@ -1,5 +1,6 @@
 """The request that every API is parsed into, and the facts that accompany it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from dyn_cli.core.request import Decoding, Request
 from dyn_cli.core.revision import RequestVersion
 from dyn_cli.frontend.media.loader import MediaLoader
 from dyn_cli.frontend.memory_budget import MemoryReservation
+from dyn_cli.frontend.request_record import RequestRecord
 from dyn_cli.frontend.serving.truncation import PromptTruncation
 from dyn_cli.frontend.validation import FieldNames
 
@@ -91,6 +93,7 @@ class RequestContext:
     arrived_at: float
     api_key_index: int
     memory: MemoryReservation
+    record: RequestRecord = dataclasses.field(default_factory=RequestRecord)
     first_output_at: float | None = None
     finished_at: float | None = None
     has_several_sequences: bool = False

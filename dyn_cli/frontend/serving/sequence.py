@@ -104,6 +104,8 @@ class SequenceState:
         self._may_merge_outputs = prepared.may_merge_outputs
         self.expands_media = prepared.expands_media
         self.failed_handoffs = 0
+        is_reported = choice == 0 and not prepared.expands_media
+        self.attempt_records = context.record.attempts if is_reported else []
         self._owner = owner
         self._dispatcher = dispatcher
 
@@ -136,6 +138,8 @@ class SequenceState:
             if room <= len(self.emitted.token_ids):
                 raise _build_migration_error("it is too long for the new worker's context")
             request = _limit_max_tokens(request, room)
+        if self.context.record.trace_headers:
+            request = replace(request, trace_headers=self.context.record.trace_headers)
         if request.dp_rank != dp_rank:
             request = replace(request, dp_rank=dp_rank)
         if request.sampling.priority and "priority" in worker.engine.refusals:

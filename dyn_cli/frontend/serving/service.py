@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -67,13 +68,17 @@ class GenerationService:
         model = self.registry.find_for(
             "transcribe" if request.recording else "generate", request.model
         )
-        dispatcher = self.dispatchers[model]
+        dispatcher, record = self.dispatchers[model], context.record
+        record.model = request.model or model.card.name
+        record.operation = "chat" if isinstance(request.sources[0], Chat) else "text_completion"
         ticket = self.admission_queue.admit(request.num_sequences, context.api_key_index)
         try:
             if model.resumed:
                 await model.resumed.wait()
             prompts = await build_sequences(request, self.encoders[model], context)
             check_expanded_size(prompts, self.limits)
+            # A long recording is transcribed by several generations.
+            record.preprocessed_at = record.preprocessed_at or time.monotonic()
             return Generation(request, context, prompts, dispatcher, ticket, self._observer)
         except BaseException as error:
             ticket.release_all()
@@ -85,15 +90,18 @@ class GenerationService:
     ) -> tuple[list[Sequence[float]], int]:
         """Return the embedding or the scores of each input, and the inputs' number of tokens."""
         count, dispatcher = len(request.inputs), self.dispatchers[model]
+        record = context.record
+        record.model, record.operation = request.model or model.card.name, "embeddings"
         ticket = self.admission_queue.admit(count, context.api_key_index)
         try:
             if model.resumed:
                 await model.resumed.wait()
             batch = await PoolingInputBuilder(request, model, context).build()
+            record.preprocessed_at = time.monotonic()
             results = await collect_results(dispatcher, batch, context, request.pin)
         finally:
             ticket.release_all()
-        num_tokens = sum(len(sequence.prompt_ids) for sequence in batch)
+        num_tokens = record.prompt_tokens = sum(len(sequence.prompt_ids) for sequence in batch)
         self._observer.on_pooled(model.card.name, context, num_tokens)
         return [array("f", result) for result in results], num_tokens
 

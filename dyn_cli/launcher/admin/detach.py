@@ -4,24 +4,26 @@ import os
 import select
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from dyn_cli.launcher.admin.log_file import open_new_log, redirect_output, rotate_forever
 from dyn_cli.launcher.console.plain import write_line
 
 _POLL_S = 0.05
 
 
-def detach(log_path: Path) -> Callable[[str], None]:
+def detach(log_path: Path, max_log_bytes: int = 2**26) -> Callable[[str], None]:
     """Fork into a new session that writes to `log_path`, and return only in the new process.
 
     The original process shows the log until the returned function is called. It then prints that
     function's argument and exits. Forking keeps API keys off any command line, but it means that
     this must be called before any thread has started.
     """
-    log_fd = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    log_fd = open_new_log(log_path)
     ready_read_fd, ready_write_fd = os.pipe()
     launcher_pid = os.fork()
     if launcher_pid:
@@ -29,14 +31,17 @@ def detach(log_path: Path) -> Callable[[str], None]:
         _wait_until_ready(launcher_pid, ready_read_fd, log_path)
     os.setsid()
     null_fd = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((null_fd, 0), (log_fd, 1), (log_fd, 2)):
-        os.dup2(source, target)
-    for descriptor in (null_fd, log_fd, ready_read_fd):
+    os.dup2(null_fd, 0)
+    redirect_output(log_fd)
+    for descriptor in (null_fd, ready_read_fd):
         os.close(descriptor)
 
     def report_ready(result: str) -> None:
         with suppress(BrokenPipeError), os.fdopen(ready_write_fd, "w") as pipe:
             pipe.write(result)
+        # Not sooner, because the original process was reading this very file.
+        limits = log_path, max_log_bytes
+        threading.Thread(target=rotate_forever, args=limits, name="log", daemon=True).start()
 
     return report_ready
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TextIO
+from typing import TextIO, get_args
 
 from dyn_cli.ipc.admin import LogLine
-from dyn_cli.ipc.control import LogMessage, StartupPhase
+from dyn_cli.ipc.control import LogLevel, LogMessage, StartupPhase
 
 LAUNCHER_SOURCE = "dyn"
 
@@ -16,7 +16,8 @@ LAUNCHER_SOURCE = "dyn"
 class Console:
     """A console for log files and CI, which prints each line behind the name of its source."""
 
-    def __init__(self) -> None:
+    def __init__(self, level: LogLevel = "info") -> None:
+        self._shown_levels = get_args(LogLevel)[get_args(LogLevel).index(level) :]
         self._last_phases: dict[str, tuple[str, int]] = {}
         self._on_line: Callable[[LogLine], None] | None = None
 
@@ -31,7 +32,8 @@ class Console:
 
     def log(self, message: LogMessage, source: str = LAUNCHER_SOURCE) -> None:
         """Print a message of the launcher, or of the child process named `source`."""
-        self._print(source, message)
+        if "info" in self._shown_levels or message.resolve_level() in self._shown_levels:
+            self._print(source, message)
         if self._on_line:
             self._on_line(LogLine(source, message.text, message.level))
 
@@ -80,7 +82,7 @@ class JsonConsole(Console):
             "source": source,
             "message": message.text,
         }
-        return json.dumps(entry)
+        return json.dumps(entry | message.fields)
 
 
 class SilentConsole(Console):
@@ -90,15 +92,17 @@ class SilentConsole(Console):
         pass
 
 
-def open_console(environ: Mapping[str, str], log_format: str = "text") -> Console:
+def open_console(
+    environ: Mapping[str, str], log_format: str = "text", level: LogLevel = "info"
+) -> Console:
     """Return the console that suits the log format and whatever stderr is connected to."""
     if log_format == "json":
-        return JsonConsole()
+        return JsonConsole(level)
     if sys.stderr.isatty() and environ.get("TERM") != "dumb" and not environ.get("CI"):
         from dyn_cli.launcher.console.terminal import TerminalConsole  # rich is slow to import
 
-        return TerminalConsole()
-    return Console()
+        return TerminalConsole(level)
+    return Console(level)
 
 
 def write_line(stream: TextIO, text: str) -> None:

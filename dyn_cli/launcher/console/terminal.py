@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from dyn_cli.ipc.control import LogMessage, StartupPhase
+from dyn_cli.ipc.control import LogLevel, LogMessage, StartupPhase
 from dyn_cli.launcher.console.plain import LAUNCHER_SOURCE, Console, format_progress
 
 
@@ -27,8 +27,8 @@ class _ProgressRow:
 class TerminalConsole(Console):
     """A console with a live row for each starting process, and the log scrolling above them."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, level: LogLevel = "info") -> None:
+        super().__init__(level)
         self._rows: dict[str, _ProgressRow] = {}
         self._spinner = Spinner("dots", style="cyan")
         self._console = RichConsole(stderr=True, highlight=False)

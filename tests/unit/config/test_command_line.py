@@ -110,8 +110,8 @@ def test_api_keys_are_never_printed():
         (["--ssl-certfile", "a", "--uds", "b"], "TLS only on a port"),
         (["--dyn-gpus", "0", "--dyn-ray", "auto"], "Ray chooses"),
         (["--reasoning-effort-map", '{"low": 1}'], "strings to strings"),
-        (["--headless"], "does not support --headless"),
-        (["-n", "2"], "does not support --nnodes"),
+        (["--headless"], "--headless is for a follower"),
+        (["-dpl", "2"], "does not support --data-parallel-size-local"),
         (["--served-model-name", "\udcff"], "UTF-8"),
     ],
 )
@@ -124,7 +124,7 @@ def test_unneeded_server_flags_are_dropped_with_a_notice():
     args = ["m", "--backend", "vllm", "--nnodes", "1", "--uvicorn-log-level", "info"]
     (pool,) = plan_pools(resolve_settings(args, {}), Machine([], [0]), {})
     assert pool.user_args == []
-    assert [notice.split()[0] for notice in pool.notices] == ["--nnodes", "--uvicorn-log-level"]
+    assert [notice.split()[0] for notice in pool.notices] == ["--uvicorn-log-level"]
 
 
 WORDS = st.sampled_from([f"--{name}" for name in OPTIONS if name != "config"]) | st.text()

@@ -126,7 +126,6 @@ def test_the_probe_leaves_checks_that_need_the_tokenizer_to_the_worker():
         ("max_beam_width: 4", "not support beam search"),
         ("num_postprocess_workers: 4", "dyn's workers do the postprocessing"),
         ("lora_config: {lora_dir: [a]}", "no flag that names adapters"),
-        ("cache_transceiver_config: {backend: NIXL}", "lacks that feature"),
         ("orchestrator_type: ray", "on this host"),
         ("{tensor_parallel_size: 4, gpus_per_node: 2}", "on this host"),
         ("- a list", "expected lines of"),

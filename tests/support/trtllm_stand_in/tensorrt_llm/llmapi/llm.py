@@ -56,6 +56,7 @@ class LLM:
         cache_salt=None,
         priority=0.5,
         disaggregated_params=None,
+        trace_headers=None,
     ):
         params = sampling_params or SamplingParams()
         if not isinstance(params, SamplingParams):
