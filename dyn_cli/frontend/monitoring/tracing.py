@@ -43,18 +43,21 @@ class RequestTracer:
         self._provider = TracerProvider(resource=resource)  # It flushes when the process exits.
         self._provider.add_span_processor(BatchSpanProcessor(_create_exporter(settings)))
         self._tracer = self._provider.get_tracer("dyn", __version__)
-        self._spans: dict[HttpContext, trace.Span] = {}
+        self._spans: dict[HttpContext, tuple[trace.Span, int]] = {}
 
     def begin(self, route: str, http: HttpContext) -> None:
         names = propagate.get_global_textmap().fields
         headers = {name: http.get_header(name.lower().encode()) for name in names}
         parent = propagate.extract({name: value for name, value in headers.items() if value})
-        span = self._tracer.start_span(f"POST {route}", parent, trace.SpanKind.SERVER)
+        start_ns = time.time_ns() - int((time.monotonic() - http.arrived_at) * 1e9)
+        kind = trace.SpanKind.SERVER
+        span = self._tracer.start_span(f"POST {route}", parent, kind, start_time=start_ns)
         propagate.inject(http.record.trace_headers, trace.set_span_in_context(span, parent))
-        self._spans[http] = span
+        self._spans[http] = span, start_ns
 
     def end(self, route: str, status: int, http: HttpContext) -> None:
-        span, record, now = self._spans.pop(http, None), http.record, time.monotonic()
+        span, arrived_ns = self._spans.pop(http, (None, 0))
+        record, now = http.record, time.monotonic()
         if span is None or not span.is_recording():
             return
         if record.operation:
@@ -62,14 +65,14 @@ class RequestTracer:
         span.set_attributes(_describe_request(route, status, http))
         if status >= 500:
             span.set_status(trace.StatusCode.ERROR)
-        context, epoch_ns = trace.set_span_in_context(span), time.time_ns() - int(now * 1e9)
+        context, epoch_ns = trace.set_span_in_context(span), arrived_ns - int(http.arrived_at * 1e9)
         for name, start, end, attributes in _list_stages(record, http.arrived_at, now):
             start_ns, end_ns = (epoch_ns + int(seconds * 1e9) for seconds in (start, end))
             stage = self._tracer.start_span(
                 name, context, attributes=attributes, start_time=start_ns
             )
             stage.end(end_ns)
-        span.end()
+        span.end(epoch_ns + int(now * 1e9))
 
 
 def _create_exporter(settings: TracingSettings) -> SpanExporter:
