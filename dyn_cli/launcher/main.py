@@ -53,6 +53,8 @@ from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
 from dyn_cli.launcher.servers.base import ManagedServer
 from dyn_cli.launcher.servers.follower import FollowerServer
 from dyn_cli.launcher.servers.standalone import StandaloneServer
+from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
+from dyn_cli.launcher.systemd import SystemdNotifier, remove_systemd_variables
 from dyn_cli.process.orphans import reap_orphans_forever
 
 
@@ -134,8 +136,10 @@ def _launch(
             frontends=[],
             api_key=next(iter(settings.http.api_keys), None),
         )
+        systemd = SystemdNotifier(environ, console.warning)
+        environ = remove_systemd_variables(environ)
         open_context = partial(open_launch_context, settings, environ, machine, console, run_dir)
-        launcher = Launcher(info, registry, read_settings, exec_command, report_ready)
+        launcher = Launcher(info, registry, read_settings, exec_command, report_ready, systemd)
         server = _compose_server(settings, open_context, pools, listener)
         exit_status = asyncio.run(launcher.run(server, listener, admin_listener))
         console.info("Stopped.")
@@ -222,6 +226,7 @@ class Launcher:
         read_settings: Callable[[], ServerSettings],
         exec_command: str | None,
         report_ready: Callable[[str], None] | None,
+        systemd: SystemdNotifier,
     ) -> None:
         """`report_ready` is given after `--dyn-detach`, and reaches the process that waits."""
         self._info = info
@@ -229,6 +234,7 @@ class Launcher:
         self._read_settings = read_settings
         self._exec_command = exec_command
         self._report_ready = report_ready
+        self._systemd = systemd
         self._stop_requests = asyncio.Semaphore(0)
         """The first request starts a drain, and the second cuts it short."""
         self._exit_status = 0
@@ -241,11 +247,13 @@ class Launcher:
     ) -> int:
         """Run the server until it has stopped, and return the exit status."""
         self._install_signal_handlers()
+        self._systemd.report_status("Starting")
         async with composition as (context, server):
             console, info = context.console, self._info
             admin = AdminServer(server, info, console, self._read_settings, self._request_stop)
             async with admin.serve(admin_listener), TaskSet() as tasks:
                 tasks.start(maintain_files(context.run_dir, self._registry, info.name, console))
+                tasks.start(self._systemd.feed_watchdog())
                 if os.getpid() == 1:
                     tasks.start(reap_orphans_forever())
                 try:
@@ -258,6 +266,8 @@ class Launcher:
                 if listener:
                     listener.close()  # once the frontends have exited too, connections are refused
                 timeout_s = context.settings.fault_tolerance.drain_timeout_s
+                # After the drain, the frontends and then the workers each get time to exit.
+                self._systemd.report_stopping(timeout_s + 2 * EXIT_TIMEOUT_S)
                 console.info(
                     f"Stopping. Open requests have {timeout_s:g} s to finish. To stop now, press "
                     "Ctrl-C or run `dyn stop --force`."
@@ -297,12 +307,13 @@ class Launcher:
         serving = f"Serving {', '.join(c.name for c in cards) or 'no model yet'} at {info.url}"
         is_scripted = self._exec_command or self._report_ready or settings.log_format != "text"
         if settings.is_follower:
-            context.console.info(f"Ready to follow the leader at {info.url}")
-        elif isinstance(server, StandaloneServer) and not is_scripted:
+            serving = f"Ready to follow the leader at {info.url}"
+        if isinstance(server, StandaloneServer) and not is_scripted:
             write_line(sys.stdout, f"\n{serving}\nTry it:\n{format_example(info, cards[0])}\n")
         else:
             context.console.info(serving)
         await run_in_thread(context.run_dir.write_ready_file, info.url)
+        self._systemd.report_ready(serving)
         if self._report_ready:
             self._report_ready(json.dumps(info.summarize()) if settings.json else info.url)
 
