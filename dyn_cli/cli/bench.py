@@ -10,10 +10,13 @@ from dyn_cli.cli.parameters import (
     ChartOption,
     JsonFlag,
     ModelOption,
+    PortOption,
     ServerNameOption,
     make_float_option,
     make_int_option,
+    select_server,
 )
+from dyn_cli.core.errors import ConfigError
 
 
 def _complete_workloads() -> list[str]:
@@ -32,6 +35,10 @@ def bench(
         ),
     ] = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url_option: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="The same as the URL argument.")
+    ] = None,
     model: ModelOption = None,
     api_key: ApiKeyOption = None,
     concurrency: Annotated[
@@ -184,9 +191,10 @@ def bench(
     from dyn_cli.commands.bench.command import BenchOptions, run_bench
     from dyn_cli.commands.bench.workloads import select_workload
 
+    if url and url_option:
+        raise ConfigError("The URL argument and --url both choose the server. Keep one.")
     options = BenchOptions(
-        url=url,
-        server_name=name,
+        server=select_server(name, port, url or url_option),
         model=model,
         api_key=api_key,
         concurrency=concurrency,

@@ -10,41 +10,58 @@ from dyn_cli.cli.parameters import (
     ApiKeyOption,
     JsonFlag,
     ModelOption,
+    PortOption,
     ServerNameOption,
     UrlOption,
     make_float_option,
     make_int_option,
     parse_parameter,
+    select_server,
 )
 
 
-def status(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:
+def status(
+    name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Show the running servers and their workers.
 
-    The exit status is 1 unless every server shown is ready.
+    The exit status is 1 unless every server shown is ready. With --port or --url, the server may
+    also be another user's, in a container, or on another machine.
     """
     from dyn_cli.commands.manage.status import show_status
 
-    raise typer.Exit(0 if show_status(name, os.environ, as_json=as_json) else 1)
+    is_ready = show_status(select_server(name, port, url), api_key, os.environ, as_json=as_json)
+    raise typer.Exit(0 if is_ready else 1)
 
 
 def wait(
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     timeout: Annotated[
         float | None,
         make_float_option("Fail if the server is not ready after this many seconds.", "SECONDS"),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Wait until a server is ready, and print its URL."""
+    """Wait until a server is ready, and print its URL.
+
+    With --port or --url, the server may be any that has a /health route.
+    """
     from dyn_cli.commands.manage.control import wait_until_ready
 
-    info = wait_until_ready(name, os.environ, timeout)
-    print(json.dumps(info.summarize()) if as_json else info.url)
+    summary = wait_until_ready(select_server(name, port, url), os.environ, timeout)
+    print(json.dumps(summary) if as_json else summary["url"])
 
 
 def logs(
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing new lines until the server exits.")
     ] = False,
@@ -55,11 +72,13 @@ def logs(
     """
     from dyn_cli.commands.manage.control import print_logs
 
-    print_logs(name, os.environ, follow=follow)
+    print_logs(select_server(name, port, url), os.environ, follow=follow)
 
 
 def stop(
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     force: Annotated[
         bool, typer.Option("--force", help="Stop at once, and abort the running requests.")
     ] = False,
@@ -71,7 +90,7 @@ def stop(
     """
     from dyn_cli.commands.manage.control import stop_server
 
-    stop_server(name, os.environ, force=force)
+    stop_server(select_server(name, port, url), os.environ, force=force)
 
 
 def scale(
@@ -86,6 +105,8 @@ def scale(
         typer.Option(metavar="NAME", help="The pool to scale, if the server has several."),
     ] = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Change the number of workers of a running server.
@@ -98,10 +119,15 @@ def scale(
 
     limits = parse_parameter(WorkerRange.parse, workers, "N")
     request = ScaleRequest(limits.low, pool, None if limits.is_fixed else limits.high)
-    change_server(request, name, os.environ, as_json=as_json)
+    change_server(request, select_server(name, port, url), os.environ, as_json=as_json)
 
 
-def reload(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:
+def reload(
+    name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Apply a changed config file to a running server.
 
     The workers are replaced one at a time.
@@ -109,11 +135,12 @@ def reload(name: ServerNameOption = None, as_json: JsonFlag = False) -> None:
     from dyn_cli.commands.manage.control import change_server
     from dyn_cli.ipc.admin import ReloadRequest
 
-    change_server(ReloadRequest(), name, os.environ, as_json=as_json)
+    change_server(ReloadRequest(), select_server(name, port, url), os.environ, as_json=as_json)
 
 
 def top(
     name: ServerNameOption = None,
+    port: PortOption = None,
     url: UrlOption = None,
     api_key: ApiKeyOption = None,
     interval: Annotated[
@@ -128,7 +155,7 @@ def top(
     from dyn_cli.commands.manage.servers import find_address
     from dyn_cli.commands.manage.top import run_top
 
-    run_top(find_address(url, name, api_key, os.environ), interval, once=once)
+    run_top(find_address(select_server(name, port, url), api_key, os.environ), interval, once=once)
 
 
 def chat(
@@ -159,6 +186,7 @@ def chat(
     ] = None,
     model: ModelOption = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
     url: UrlOption = None,
     api_key: ApiKeyOption = None,
 ) -> None:
@@ -166,7 +194,7 @@ def chat(
     from dyn_cli.commands.manage.chat import run_chat
     from dyn_cli.commands.manage.servers import find_address
 
-    address = find_address(url, name, api_key, os.environ)
+    address = find_address(select_server(name, port, url), api_key, os.environ)
     fields = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
     run_chat(address, " ".join(question or ()), system, fields, image or ())
 
@@ -187,6 +215,7 @@ def explain(
         ),
     ] = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
     url: UrlOption = None,
     api_key: ApiKeyOption = None,
     as_json: JsonFlag = False,
@@ -199,7 +228,8 @@ def explain(
     from dyn_cli.commands.manage.explain import run_explain
     from dyn_cli.commands.manage.servers import find_address
 
-    run_explain(find_address(url, name, api_key, os.environ), earlier, later, api, as_json=as_json)
+    address = find_address(select_server(name, port, url), api_key, os.environ)
+    run_explain(address, earlier, later, api, as_json=as_json)
 
 
 COMMANDS = (status, wait, logs, stop, scale, reload, top, chat, explain)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dyn_cli.cli.parameters import JsonFlag, ServerNameOption
+from dyn_cli.cli.parameters import JsonFlag, PortOption, ServerNameOption, UrlOption, select_server
 
 _AdapterName = Annotated[
     str, typer.Argument(metavar="ADAPTER", help="The name that requests give as their model.")
@@ -27,13 +27,15 @@ def unload(
         ),
     ] = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Stop the workers of a model that is loaded on demand, until its next request."""
     from dyn_cli.commands.manage.control import change_server
     from dyn_cli.ipc.admin import UnloadRequest
 
-    change_server(UnloadRequest(pool), name, os.environ, as_json=as_json)
+    change_server(UnloadRequest(pool), select_server(name, port, url), os.environ, as_json=as_json)
 
 
 def load_lora(
@@ -43,6 +45,8 @@ def load_lora(
     ],
     model: _Model = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Load a LoRA adapter into a running server, or replace the one of that name."""
@@ -50,17 +54,23 @@ def load_lora(
     from dyn_cli.ipc.admin import AdapterRequest
 
     request = AdapterRequest(adapter, str(directory.absolute()), model)
-    change_server(request, name, os.environ, as_json=as_json)
+    change_server(request, select_server(name, port, url), os.environ, as_json=as_json)
 
 
 def unload_lora(
-    adapter: _AdapterName, name: ServerNameOption = None, as_json: JsonFlag = False
+    adapter: _AdapterName,
+    name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Unload a LoRA adapter from a running server. Its open requests finish."""
     from dyn_cli.commands.manage.control import change_server
     from dyn_cli.ipc.admin import AdapterRequest
 
-    change_server(AdapterRequest(adapter, None), name, os.environ, as_json=as_json)
+    change_server(
+        AdapterRequest(adapter, None), select_server(name, port, url), os.environ, as_json=as_json
+    )
 
 
 def update_weights(
@@ -81,6 +91,8 @@ def update_weights(
     ] = False,
     model: _Model = None,
     name: ServerNameOption = None,
+    port: PortOption = None,
+    url: UrlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Replace the weights of a running server's model, one worker at a time."""
@@ -88,7 +100,7 @@ def update_weights(
     from dyn_cli.ipc.admin import WeightsRequest
 
     request = WeightsRequest(str(directory.absolute()), version, not all_at_once, model)
-    change_server(request, name, os.environ, as_json=as_json)
+    change_server(request, select_server(name, port, url), os.environ, as_json=as_json)
 
 
 COMMANDS = (unload, load_lora, unload_lora, update_weights)

@@ -3,15 +3,24 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+
+if TYPE_CHECKING:
+    from dyn_cli.commands.manage.selector import ServerSelector
 
 
 def _complete_server_names() -> list[str]:
     from dyn_cli.launcher.admin.registry import ServerRegistry
 
     return list(ServerRegistry.open(os.environ).list_running())
+
+
+def _check_port(port: int | None) -> int | None:
+    if port is not None and not 0 < port < 2**16:
+        raise typer.BadParameter("the value must be from 1 to 65535.")
+    return port
 
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -37,6 +46,12 @@ ServerNameOption = Annotated[
         autocompletion=_complete_server_names,
     ),
 ]
+PortOption = Annotated[
+    int | None,
+    typer.Option(
+        "--port", metavar="PORT", callback=_check_port, help="The server's port on this machine."
+    ),
+]
 UrlOption = Annotated[
     str | None,
     typer.Option(
@@ -55,6 +70,13 @@ ModelOption = Annotated[
 
 
 _Value = TypeVar("_Value")
+
+
+def select_server(name: str | None, port: int | None, url: str | None) -> "ServerSelector":
+    """Return the server that --dyn-name, --port or --url chooses."""
+    from dyn_cli.commands.manage.selector import ServerSelector  # it imports httpx, which is slow
+
+    return ServerSelector.resolve(name, port, url, os.environ)
 
 
 def make_int_option(summary: str, *flags: str, minimum: int = 1) -> Any:

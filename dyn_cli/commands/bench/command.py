@@ -29,6 +29,7 @@ from dyn_cli.commands.bench.workloads import (
     TraceWorkload,
     Workload,
 )
+from dyn_cli.commands.manage.selector import ServerSelector
 from dyn_cli.commands.manage.servers import find_address
 from dyn_cli.commands.reporting import check_chart_path
 from dyn_cli.config.sources import read_text_file
@@ -45,8 +46,7 @@ _WARMUP_SEED = -1
 class BenchOptions:
     """The command-line options of `dyn bench`, which `cli/bench.py` describes."""
 
-    url: str | None
-    server_name: str | None
+    server: ServerSelector
     model: str | None
     api_key: str | None
     concurrency: int | None
@@ -74,7 +74,7 @@ def run_bench(options: BenchOptions) -> bool:
     seed = secrets.randbits(31) if options.seed is None else options.seed
     workload = options.workload
     conversations = workload.generate(_read_words(options.text_file), seed)
-    address = find_address(options.url, options.server_name, options.api_key, os.environ)
+    address = find_address(options.server, options.api_key, os.environ)
     model = options.model or address.fetch_first_model()
 
     raise_open_file_limit()

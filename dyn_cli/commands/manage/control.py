@@ -7,7 +7,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from dyn_cli.commands.manage.servers import ServerNotRunning, find_server, list_running_servers
+from dyn_cli.commands.manage.address import ServerAddress
+from dyn_cli.commands.manage.remote import check_health, summarize_remote
+from dyn_cli.commands.manage.selector import ServerSelector
+from dyn_cli.commands.manage.servers import (
+    RunningServer,
+    ServerNotRunning,
+    find_server,
+    find_server_or_address,
+    list_running_servers,
+)
 from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.ipc.admin import ChangeRequest, ServerInfo
@@ -20,46 +29,61 @@ _REGISTRATION_TIMEOUT_S = 10
 
 
 def wait_until_ready(
-    name: str | None, environ: Mapping[str, str], timeout_s: float | None
-) -> ServerInfo:
-    """Poll a server until it is ready. Raise if it stops, exits or exceeds `timeout_s`."""
+    selector: ServerSelector, environ: Mapping[str, str], timeout_s: float | None
+) -> dict[str, object]:
+    """Poll a server until it is ready, and return its summary.
+
+    Raise if it stops, exits or exceeds `timeout_s`.
+    """
     started_at = time.monotonic()
     registration_timeout_s = _REGISTRATION_TIMEOUT_S if timeout_s is None else timeout_s
-    server = None
+    server: RunningServer | ServerAddress | None = None
+    has_responded = False
     while True:
         waited_s = time.monotonic() - started_at
         try:
-            server = server or find_server(name, environ)
-            info = server.describe()
+            if not isinstance(server, RunningServer):  # a launcher binds its port, then registers
+                server = find_server_or_address(selector, None, environ)
+            state, summary = _fetch_state(server)
         except ServerNotRunning:
-            if server or waited_s >= registration_timeout_s:
+            has_exited = has_responded or isinstance(server, RunningServer)
+            if has_exited or waited_s >= registration_timeout_s:
                 raise
         else:
-            if info.state == "ready":
-                return info
-            if info.state == "stopping" or (timeout_s is not None and waited_s >= timeout_s):
+            has_responded = True
+            if state == "ready":
+                return summary
+            if state == "stopping" or (timeout_s is not None and waited_s >= timeout_s):
                 raise LaunchError(
-                    f"The server {info.name} is not ready after {waited_s:.0f} s: it is "
-                    f"{info.state}."
+                    f"The server {summary['name'] or summary['url']} is not ready after "
+                    f"{waited_s:.0f} s: it is {state}."
                 )
         time.sleep(_POLL_INTERVAL_S)
 
 
-def stop_server(name: str | None, environ: Mapping[str, str], *, force: bool) -> None:
-    server = find_server(name, environ)
+def _fetch_state(server: RunningServer | ServerAddress) -> tuple[str, dict[str, object]]:
+    if isinstance(server, RunningServer):
+        info = server.describe()
+        return info.state, info.summarize()
+    state = "ready" if check_health(server) else "failing its health check"
+    return state, summarize_remote(server, state)
+
+
+def stop_server(selector: ServerSelector, environ: Mapping[str, str], *, force: bool) -> None:
+    server = find_server(selector, environ)
     server.stop(force=force)
     Console().info(f"Stopped {server.name}.")
 
 
 def change_server(
     request: ChangeRequest,
-    name: str | None,
+    selector: ServerSelector,
     environ: Mapping[str, str],
     *,
     as_json: bool,
 ) -> None:
     """Change a server, show the launcher's progress, and print the new status."""
-    server = find_server(name, environ)
+    server = find_server(selector, environ)
     info = server.send(request, Console().log_line)
     status = server.fetch_status()
     if status:
@@ -69,14 +93,14 @@ def change_server(
     print_status(info, status, as_json=as_json)
 
 
-def print_logs(name: str | None, environ: Mapping[str, str], *, follow: bool) -> None:
+def print_logs(selector: ServerSelector, environ: Mapping[str, str], *, follow: bool) -> None:
     """Print the log of a detached server, or the last log of one that has exited."""
     server = None
     try:
-        server = find_server(name, environ)
+        server = find_server(selector, environ)
         log_path = _get_log_path(server.describe())
     except ServerNotRunning:
-        last_log = _find_last_log(name, ServerRegistry.open(environ))
+        last_log = _find_last_log(selector, ServerRegistry.open(environ))
         if last_log is None:
             raise
         log_path = last_log
@@ -100,7 +124,12 @@ def _get_log_path(info: ServerInfo) -> Path:
     return Path(info.log)
 
 
-def _find_last_log(name: str | None, registry: ServerRegistry) -> Path | None:
-    """Return the log of the server called `name`, or without a name the most recent log."""
+def _find_last_log(selector: ServerSelector, registry: ServerRegistry) -> Path | None:
+    """Return the log of the selected server, or the most recent log if no flag selects one."""
+    name = selector.name
+    if selector.http_url and not selector.is_from_environment:
+        if selector.local_port is None:
+            return None
+        name = f"port-{selector.local_port}"  # only a default name tells a server's port
     paths = [path for path in registry.directory.glob("*.log") if name in (None, path.stem)]
     return max(paths, key=lambda path: path.stat().st_mtime, default=None)

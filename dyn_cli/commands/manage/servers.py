@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dyn_cli.commands.manage.address import DEFAULT_URL, ServerAddress, strip_api_path
+from dyn_cli.commands.manage.address import DEFAULT_URL, ServerAddress
+from dyn_cli.commands.manage.selector import ServerSelector
 from dyn_cli.config.engine_aliases import VLLM_API_KEY
 from dyn_cli.config.sources import read_environment
 from dyn_cli.core.errors import ConfigError, LaunchError, LinkError
@@ -25,6 +26,9 @@ from dyn_cli.ipc.status import ServerStatus
 from dyn_cli.launcher.admin.registry import ServerRegistry
 
 _REPLY_TIMEOUT_S = 10
+_ONLY_OWN_SERVERS = (
+    "This command finds only the servers that you started on this machine, outside a container."
+)
 
 
 class ServerNotRunning(LaunchError):
@@ -96,55 +100,60 @@ def list_running_servers(environ: Mapping[str, str]) -> list[RunningServer]:
 
 
 def find_server(
-    name: str | None, environ: Mapping[str, str], *, needs_http: bool = False
+    selector: ServerSelector, environ: Mapping[str, str], *, needs_http: bool = False
 ) -> RunningServer:
-    """Return the server called `name`.
+    """Return the user's server that `selector` chooses, or else the only one that is running.
 
-    Without a name, return the server at `DYN_URL`, which `dyn run` sets, or else the only one that
-    is running. `needs_http` leaves out every `dyn worker`.
+    `needs_http` leaves out every `dyn worker`.
     """
     servers = list_running_servers(environ)
     if needs_http:
         servers = [server for server in servers if _serves_http(server)]
-    url = environ.get("DYN_URL")
-    if name:
-        matches, wanted = [s for s in servers if s.name == name], f"server named {name}"
-    elif url:
-        matches, wanted = [s for s in servers if _has_url(s, url)], f"server at DYN_URL ({url})"
-    else:
-        matches, wanted = servers, "server"
+    matches = [server for server in servers if _is_selected(server, selector)]
     names = ", ".join(server.name for server in servers)
     if len(matches) > 1:
-        raise ConfigError(f"Several servers are running: {names}. Pick one with --dyn-name.")
+        flags = "--dyn-name" if selector.is_set else "--dyn-name or --port"
+        raise ConfigError(f"Several servers are running: {names}. Pick one with {flags}.")
     if not matches:
         fix = (
             f"Running servers: {names}." if servers else "Start one with `dyn serve --dyn-detach`."
         )
+        if selector.http_url:
+            fix = f"{_ONLY_OWN_SERVERS} {fix}"
         raise ServerNotRunning(
-            f"No {wanted} is {'serving HTTP' if needs_http else 'running'}. {fix}"
+            f"No {selector.describe()} is {'serving HTTP' if needs_http else 'running'}. {fix}"
         )
     return matches[0]
 
 
 def find_address(
-    url: str | None, name: str | None, api_key: str | None, environ: Mapping[str, str]
+    selector: ServerSelector, api_key: str | None, environ: Mapping[str, str]
 ) -> ServerAddress:
     """Return the address for an HTTP command such as `dyn chat`.
 
-    The first of these applies: `url`, a running server of the user's (which also supplies its API
-    key), `DYN_URL`, and the default port of this machine.
+    The first of these applies: a URL on the command line, a running server of the user's (which
+    also supplies its API key), `--port` or `DYN_URL`, and the default port of this machine.
     """
-    if url and name and name != environ.get("DYN_NAME"):
-        raise ConfigError("A URL and --dyn-name both choose the server. Keep one.")
-    env_key = _read_api_key(environ)
-    if not url:
+    if not selector.url or selector.is_from_environment:
         try:
-            info = find_server(name, environ, needs_http=True).describe()
-            return ServerAddress.parse(info.url, api_key or info.api_key or env_key)
+            info = find_server(selector, environ, needs_http=True).describe()
+            return ServerAddress.parse(info.url, api_key or info.api_key or _read_api_key(environ))
         except ServerNotRunning:
-            if name:
+            if selector.name:
                 raise
-    return ServerAddress.parse(url or environ.get("DYN_URL") or DEFAULT_URL, api_key or env_key)
+    return ServerAddress.parse(selector.http_url or DEFAULT_URL, api_key or _read_api_key(environ))
+
+
+def find_server_or_address(
+    selector: ServerSelector, api_key: str | None, environ: Mapping[str, str]
+) -> RunningServer | ServerAddress:
+    """Return the user's own server, or else the address of whatever has the port or the URL."""
+    try:
+        return find_server(selector, environ)
+    except ServerNotRunning:
+        if not selector.http_url:
+            raise
+    return ServerAddress.parse(selector.http_url, api_key or _read_api_key(environ))
 
 
 def _read_api_key(environ: Mapping[str, str]) -> str | None:
@@ -162,7 +171,9 @@ def _serves_http(server: RunningServer) -> bool:
     return True
 
 
-def _has_url(server: RunningServer, url: str) -> bool:
+def _is_selected(server: RunningServer, selector: ServerSelector) -> bool:
+    if not selector.http_url:
+        return selector.name in (None, server.name)
     with suppress(LaunchError):
-        return server.describe().url == strip_api_path(url)
+        return selector.matches_url(server.describe().url)
     return False

@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import asdict
 
-from dyn_cli.commands.manage.servers import find_server, list_running_servers
+from dyn_cli.commands.manage.address import ServerAddress, sanitize_for_terminal
+from dyn_cli.commands.manage.remote import fetch_remote_status, summarize_remote
+from dyn_cli.commands.manage.selector import ServerSelector
+from dyn_cli.commands.manage.servers import find_server_or_address, list_running_servers
 from dyn_cli.ipc.admin import ServerInfo
 from dyn_cli.ipc.control import WorkerUpdate
 from dyn_cli.ipc.status import (
@@ -37,16 +40,20 @@ _STATE_NOTES = {
 }
 
 
-def show_status(name: str | None, environ: Mapping[str, str], *, as_json: bool) -> bool:
+def show_status(
+    selector: ServerSelector, api_key: str | None, environ: Mapping[str, str], *, as_json: bool
+) -> bool:
     """Print the status of a server, and return whether it is ready.
 
     If nothing selects a server and the output is text, this prints all servers, and returns whether
     all are ready.
     """
-    shows_all = not (name or as_json or environ.get("DYN_URL"))
-    servers = list_running_servers(environ) if shows_all else []
+    servers = [] if selector.is_set or as_json else list_running_servers(environ)
     if not servers:
-        servers = [find_server(name, environ)]
+        found = find_server_or_address(selector, api_key, environ)
+        if isinstance(found, ServerAddress):
+            return _show_remote_status(found, as_json=as_json)
+        servers = [found]
     infos = [server.describe() for server in servers]
     for server, info in zip(servers, infos, strict=True):
         print_status(info, server.fetch_status(), as_json=as_json)
@@ -60,27 +67,40 @@ def print_status(info: ServerInfo, status: ServerStatus | None, *, as_json: bool
         report = info.summarize() | {"workers": workers} | (asdict(status) if status else {})
         write_line(sys.stdout, msgspec.json.encode(report).decode())
     else:
-        write_line(sys.stdout, _format_status(info, workers, status))
+        heading = f"{info.name}: {info.shown_state} at {info.url}, pid {info.pid}"
+        details = _format_details(info.shown_state, len(info.frontends), workers, status)
+        write_line(sys.stdout, "\n".join([heading, *details]))
 
 
-def _format_status(
-    info: ServerInfo, workers: Sequence[WorkerStatus], status: ServerStatus | None
-) -> str:
+def _show_remote_status(address: ServerAddress, *, as_json: bool) -> bool:
+    state, status = fetch_remote_status(address)
+    if as_json:
+        report = summarize_remote(address, state) | asdict(status)
+        write_line(sys.stdout, msgspec.json.encode(report).decode())
+    else:
+        details = _format_details(state, len(status.frontends), status.workers, status)
+        lines = [f"dyn {status.version}: {state} at {address.url}", *details]
+        write_line(sys.stdout, sanitize_for_terminal("\n".join(lines)))
+    return state == "ready"
+
+
+def _format_details(
+    state: str, num_frontends: int, workers: Sequence[WorkerStatus], status: ServerStatus | None
+) -> list[str]:
     has_several_pools = len({worker.pool for worker in workers}) > 1
     rows = [_format_row(worker, shows_pool=has_several_pools) for worker in workers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{info.name}: {info.shown_state} at {info.url}, pid {info.pid}"]
-    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if len(info.frontends) > 1:
-        lines.append(f"  {len(info.frontends)} frontends")
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if num_frontends > 1:
+        lines.append(f"  {num_frontends} frontends")
     models = _list_model_states(workers)
     asleep = [model for model in (status.models if status else ()) if model.state == "asleep"]
     models |= {model.names[0]: model.state for model in asleep}
     if len(models) > 1 or asleep:
         lines += [f"  model {name}: {state}" for name, state in models.items()]
-    states = {info.shown_state, *models.values(), *(worker.state for worker in workers)}
-    lines += [f"  ({state}: {note})" for state, note in _STATE_NOTES.items() if state in states]
-    return "\n".join(lines)
+    states = {state, *models.values(), *(worker.state for worker in workers)}
+    lines += [f"  ({name}: {note})" for name, note in _STATE_NOTES.items() if name in states]
+    return lines
 
 
 def _list_model_states(workers: Sequence[WorkerStatus]) -> dict[str, ModelState]:

@@ -1,6 +1,7 @@
 import pytest
 
 from dyn_cli.commands.manage.address import ServerAddress, format_http_error
+from dyn_cli.commands.manage.selector import ServerSelector
 from dyn_cli.commands.manage.servers import find_address
 from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError
@@ -10,7 +11,9 @@ from dyn_cli.ipc.control import WorkerUpdate
 
 def test_clients_accept_the_environment_of_dyn_serve(tmp_path):
     environ = {"DYN_API_KEY": "a,b", "DYN_NAME": "p", "DYN_STATE_DIR": str(tmp_path)}
-    address = find_address("http://127.0.0.1:1", "p", None, environ)
+    address = find_address(
+        ServerSelector.resolve("p", None, "http://127.0.0.1:1", environ), None, environ
+    )
     assert address == ServerAddress.parse("http://127.0.0.1:1", "a")
 
 
