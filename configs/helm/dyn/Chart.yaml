@@ -1,0 +1,5 @@
+apiVersion: v2
+name: dyn
+description: dyn's frontends and workers, which find each other through etcd
+type: application
+version: 0.1.0
