@@ -17,20 +17,35 @@ ensure_venv() {
     exit 2
   fi
   "$python" -m venv "$project_venv"
-  "$project_venv/bin/python" -m pip install --quiet -c "$root/constraints.txt" uv >&2
+  # pip warns about its own configuration, which matters only if the installation fails.
+  local output
+  if ! output=$("$project_venv/bin/python" -m pip install --quiet -c "$root/constraints.txt" uv 2>&1); then
+    echo "$output" >&2
+    echo "pip could not install uv into $project_venv. Check the network and pip's settings." >&2
+    exit 1
+  fi
 }
 
-# install_into VENV ARGS...
+# install_into VENV ARGS... uv is quiet, unless shows_progress is set.
 install_into() {
-  "$project_venv/bin/uv" pip install --quiet --compile-bytecode --python "$1/bin/python" "${@:2}"
+  local quiet=--quiet
+  [[ -z ${shows_progress:-} ]] || quiet=
+  "$project_venv/bin/uv" pip install $quiet --compile-bytecode --python "$1/bin/python" "${@:2}"
 }
 
 # install_cpu_torch VENV VERSION. The default Linux wheel brings several GB of CUDA libraries.
 install_cpu_torch() {
-  install_into "$1" "torch==$2+cpu" 2>/dev/null ||                   # a wheel folder or mirror
-    install_into "$1" --torch-backend cpu "torch==$2" 2>/dev/null || # PyTorch's own index
+  if can_install "$1" "torch==$2+cpu"; then # from a wheel folder or a mirror
+    install_into "$1" "torch==$2+cpu"
+  elif can_install "$1" --torch-backend cpu "torch==$2"; then # from PyTorch's own index
+    install_into "$1" --torch-backend cpu "torch==$2"
+  else
     install_into "$1" "torch==$2"
+  fi
 }
+
+# can_install VENV ARGS... Asking first keeps a failed attempt's errors off the screen.
+can_install() { install_into "$1" --dry-run "${@:2}" >/dev/null 2>&1; }
 
 # site_packages PYTHON
 site_packages() { "$1" -c "import sysconfig; print(sysconfig.get_path('purelib'))"; }
