@@ -54,6 +54,11 @@ class ServerSelector:
         return f"http://127.0.0.1:{self.port}" if self.port else self.url
 
     @property
+    def may_serve_http(self) -> bool:
+        """Whether `http_url` is worth trying. A `dyn worker` has a URL, but no HTTP routes."""
+        return bool(self.http_url) and not (self.url or "").startswith(_LAUNCHER_SCHEMES)
+
+    @property
     def local_port(self) -> int | None:
         """The port of this machine that is selected, by `port` or by a URL on loopback."""
         endpoint = _find_endpoint(self.url) if self.url else None

@@ -151,7 +151,7 @@ def find_server_or_address(
     try:
         return find_server(selector, environ)
     except ServerNotRunning:
-        if not selector.http_url:
+        if not (selector.http_url and selector.may_serve_http):
             raise
     return ServerAddress.parse(selector.http_url, api_key or _read_api_key(environ))
 

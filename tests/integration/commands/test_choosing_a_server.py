@@ -56,6 +56,7 @@ def test_an_unused_port_is_an_error(as_stranger):
         result = as_stranger(*command, "--port", free_port())
         assert result.returncode == 1
         assert "Cannot reach a server" in result.stderr
+    assert "No server at etcd" in as_stranger("status", "--url", "etcd://127.0.0.1:1/a").stderr
 
 
 def test_a_server_is_followed_by_port_from_its_start_to_its_last_log(model, tmp_path, as_stranger):
