@@ -78,6 +78,8 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     """The paths of the sockets at which the frontends report their status."""
     api_key: str | None
     workers: list[WorkerUpdate] = []
+    version: str = ""
+    """The launcher's release of dyn. The first release reports none."""
 
     @property
     def shown_state(self) -> str:

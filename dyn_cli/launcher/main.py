@@ -78,7 +78,7 @@ def launch(
     except DynError as error:
         if settings.log_format == "text":
             raise
-        open_console(environ, settings.log_format).error(str(error))
+        open_console(environ, settings.log_format, settings.log_level).error(str(error))
         return error.exit_status
 
 
@@ -89,7 +89,10 @@ def _launch(
     exec_command: str | None,
 ) -> int:
     """Acquire the sockets, files and name, detach if asked to, and then start the event loop."""
-    console, machine = open_console(environ, settings.log_format), inspect_machine(environ)
+    console, machine = (
+        open_console(environ, settings.log_format, settings.log_level),
+        inspect_machine(environ),
+    )
     pools = plan_pools(settings, machine, environ)
     if settings.dry_run:
         _log_notices(console, pools)
@@ -117,8 +120,10 @@ def _launch(
         log_path, report_ready = None, None
         if settings.detach:
             log_path = registry.get_log_path(name)
-            report_ready = detach(log_path)
-            console = open_console(environ, settings.log_format)  # stderr is now the log file
+            report_ready = detach(log_path, settings.log_max_size)
+            console = open_console(
+                environ, settings.log_format, settings.log_level
+            )  # stderr is now the log file
         stack.enter_context(unblock_standard_streams(console.describe_dropped))
         stack.callback(console.end_startup)
 
@@ -135,6 +140,7 @@ def _launch(
             log=str(log_path) if log_path else None,
             frontends=[],
             api_key=next(iter(settings.http.api_keys), None),
+            version=__version__,
         )
         systemd = SystemdNotifier(environ, console.warning)
         environ = remove_systemd_variables(environ)

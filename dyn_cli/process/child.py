@@ -270,8 +270,8 @@ class ChildProcess:
         with suppress(LinkError):
             while True:
                 match await self._incoming.receive():
-                    case LogMessage(text, level):
-                        message = LogMessage(remove_control_characters(text), level)
+                    case LogMessage(text, level, fields):
+                        message = LogMessage(remove_control_characters(text), level, fields)
                         self._add_to_tail(message)
                         on_log(message)
                     case StartupPhase() as phase:

@@ -16,6 +16,7 @@ from tests.support.etcd import run_etcd
 from tests.support.load import under_load
 from tests.support.network import BRIDGE_ADDRESS, create_bridge, require, simulate_host
 from tests.support.server import Server, is_running, join_text, run_dyn, wait_until
+from tests.support.tiers import complete_greedily, make_prompt, wait_for_tier_stat
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -207,3 +208,19 @@ async def test_a_watch_ends_at_a_compaction_and_an_expired_lease_is_noticed(tmp_
             await etcd.revoke(lease)
             async with aclosing(etcd.watch(revision)) as watch:
                 assert (await anext(watch), await etcd.renew(lease)) == ({"key": None}, False)
+
+
+def test_workers_join_with_a_role_and_pull_over_tcp(start, tmp_path):
+    discovery = ("--dyn-discovery", f"etcd://{BRIDGE_ADDRESS}:2381/split")
+    with run_etcd(tmp_path / "etcd", f"http://{BRIDGE_ADDRESS}:2381"):
+        frontend = start("frontend", *discovery)
+        start("worker", *discovery, "--dyn-role", "decode")
+        start("worker", *discovery, "--dyn-role", "prefill", "--block-size", 32)
+        frontend.wait_for_log("No decode worker can use")
+        expected = complete_greedily(frontend, make_prompt(0, 1001))
+        assert frontend.model()["splits"]["absent"] == 1
+
+        start("worker", *discovery, "--dyn-role", "prefill")
+        wait_for_workers([frontend], 3)
+        assert complete_greedily(frontend, make_prompt(0, 1001), cache_salt="new") == expected
+        wait_for_tier_stat(frontend, "host", "pulled_blocks", 62)

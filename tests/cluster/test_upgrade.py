@@ -71,6 +71,12 @@ def test_frontends_and_workers_of_both_releases_serve_together(start, old_dyn):
     expected = old.chat(**constrained).json()["choices"][0]["message"]["content"]
     assert expected in ("left", "right")
     assert new.chat(**constrained).json()["choices"][0]["message"]["content"] == expected
+    newer_fields = {"allowed_token_ids": [1000], "bad_words": ["left"], "thinking_token_budget": 1}
+    for name, value in newer_fields.items():
+        error = new.chat(**{name: value}).json()["error"]
+        assert error["param"] == name
+        assert "runs an older release" in error["message"]
+    assert "runs an older release" in run_dyn("scale", "1..3", "--dyn-name", "old-worker").stderr
 
     with under_load(old), under_load(new):
         start(DYN, "worker", "new-worker").ready()
@@ -80,4 +86,5 @@ def test_frontends_and_workers_of_both_releases_serve_together(start, old_dyn):
     assert old_worker.exit_status() == 0
     check_prefix_is_routed_and_reused(old, list(range(500, 800)))
     assert old.chat(**constrained).json()["choices"][0]["message"]["content"] == expected
+    assert new.chat(allowed_token_ids=[1000], max_tokens=2).status_code == 200
     assert "Warning" not in old.log + new.log

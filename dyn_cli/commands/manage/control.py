@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from dyn_cli.commands.manage.servers import (
 )
 from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError, LaunchError
-from dyn_cli.ipc.admin import ChangeRequest, ServerInfo
+from dyn_cli.ipc.admin import ChangeRequest, ReloadRequest, ScaleRequest, ServerInfo
 from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.console.plain import Console
 
@@ -84,6 +84,7 @@ def change_server(
 ) -> None:
     """Change a server, show the launcher's progress, and print the new status."""
     server = find_server(selector, environ)
+    _check_release(server, request)
     info = server.send(request, Console().log_line)
     status = server.fetch_status()
     if status:
@@ -91,6 +92,16 @@ def change_server(
         current_ids = {worker.id for worker in info.workers}
         status.workers = [worker for worker in status.workers if worker.id in current_ids]
     print_status(info, status, as_json=as_json)
+
+
+def _check_release(server: RunningServer, request: ChangeRequest) -> None:
+    """Reject what a launcher of the first release cannot do. It would read 1..8 as 1."""
+    is_fixed_scale = isinstance(request, ScaleRequest) and request.max_workers is None
+    if not (is_fixed_scale or isinstance(request, ReloadRequest) or server.describe().version):
+        raise LaunchError(
+            f"The server {server.name} runs an older release of dyn, which can only be reloaded or "
+            "scaled to a fixed number. Restart it with this release."
+        )
 
 
 def print_logs(selector: ServerSelector, environ: Mapping[str, str], *, follow: bool) -> None:
@@ -104,14 +115,24 @@ def print_logs(selector: ServerSelector, environ: Mapping[str, str], *, follow: 
         if last_log is None:
             raise
         log_path = last_log
-    with suppress(BrokenPipeError, KeyboardInterrupt), log_path.open("rb") as log:
+    with suppress(BrokenPipeError, KeyboardInterrupt):
+        while _copy_log(log_path, lambda: follow and server in list_running_servers(environ)):
+            pass
+
+
+def _copy_log(path: Path, keep_following: Callable[[], bool]) -> bool:
+    """Copy one log file to stdout, and return whether a rotation has put a new one in its place."""
+    with path.open("rb") as log:
         while True:
-            # Check before reading, so that the last read comes after the server's last line.
-            keep_following = follow and server in list_running_servers(environ)
+            # Check before reading, so that the last read comes after the file's last line.
+            is_followed = keep_following()
+            is_rotated = False
+            with suppress(FileNotFoundError):  # The rotation is halfway.
+                is_rotated = not os.path.samestat(path.stat(), os.fstat(log.fileno()))
             while data := log.read(2**16):
                 os.write(sys.stdout.fileno(), data)
-            if not keep_following:
-                return
+            if is_rotated or not is_followed:
+                return is_rotated
             time.sleep(_POLL_INTERVAL_S)
 
 

@@ -45,6 +45,11 @@ class WorkerRoster:
         """The engines of all workers, even of parked ones."""
         return _list_engines(self._workers)
 
+    @cached_property
+    def first_release_worker(self) -> WorkerClient | None:
+        """Any worker that runs dyn 0.1.0."""
+        return next((worker for worker in self._workers if worker.is_first_release), None)
+
 
 def _list_engines(workers: Iterable[WorkerClient]) -> list[EngineInfo]:
     return list({worker.engine_key: worker.engine for worker in workers if worker.engine}.values())

@@ -118,6 +118,8 @@ class WorkerClient:
         self.targets: list[RouteTarget] = []
         """One for each data-parallel rank, while the link is up."""
         self.engine_load: list[RankLoad] = []
+        self.is_first_release = False
+        """Whether the worker runs dyn 0.1.0, which drops request fields that it does not know."""
         self._card = card
         self._router = router
         self._on_ready = on_ready
@@ -287,6 +289,7 @@ class WorkerClient:
             log.info("The link to %s is up again.", self.id)
         self._has_logged_outage = False
         engine, self._extensions = hello.engine, hello.extensions
+        self.is_first_release = not hello.extensions
         self._link, self.pid, self.engine = link, hello.pid, engine
         self.targets = [RouteTarget(self.id, rank) for rank in range(engine.dp_size)]
         self.engine_load = [RankLoad()] * engine.dp_size

@@ -26,6 +26,7 @@ from dyn_cli.processing.structured_output.strictness import report_unenforced_to
 
 # vLLM takes 128, the model's own included, and a whole vocabulary of them crashes SGLang.
 _MAX_STOP_TOKEN_IDS = 100
+_FIRST_RELEASE_MAX_LOGPROBS = 20
 _TYPICAL_OUTPUT_TOKENS = 1024
 # A prompt is tokenized whole before it is truncated, so its length needs a limit too.
 _MAX_TOKENS_TO_TRUNCATE = 2**18
@@ -64,6 +65,7 @@ async def build_sequences(
         )
         first, spans = _attach_media(first, prompt.media, model, names)
         _check_engines_support(first, model, names)
+        _check_releases_support(first, model, names)
         num_logprobs += request.n * _estimate_logprobs(sampling, len(prompt.token_ids))
         if num_logprobs > MAX_LOGPROBS_PER_RESPONSE:
             raise InvalidRequest(
@@ -336,6 +338,28 @@ def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNa
             raise InvalidRequest(
                 f"The {engine.backend} backend does not support {what}. {fix}", param
             )
+
+
+def _check_releases_support(sequence: Request, model: ServedModel, names: FieldNames) -> None:
+    """Reject a field that a worker of the first release would ignore, or drop its link for."""
+    old = model.roster.first_release_worker
+    if old is None:
+        return
+    sampling = sequence.sampling
+    is_used = {
+        "allowed_token_ids": sampling.allowed_token_ids is not None,
+        "bad_words": bool(sampling.bad_words),
+        "thinking_token_budget": sequence.thinking_token_budget is not None,
+        "logprobs": (sampling.logprobs or 0) > _FIRST_RELEASE_MAX_LOGPROBS,
+        "prompt_logprobs": (sampling.prompt_logprobs or 0) > _FIRST_RELEASE_MAX_LOGPROBS,
+    }
+    param = next((names[field] for field in is_used if is_used[field]), None)
+    if param:
+        raise InvalidRequest(
+            f"The worker {old.id} runs an older release of dyn, which cannot apply this {param}. "
+            "Remove it from the request, or upgrade the worker.",
+            param,
+        )
 
 
 def _check_can_parse_calls(model: ServedModel, constraint: StructuredOutputs | None) -> None:

@@ -16,7 +16,7 @@ from dyn_cli.launcher.console.plain import write_line
 _POLL_S = 0.05
 
 
-def detach(log_path: Path, max_log_bytes: int = 2**26) -> Callable[[str], None]:
+def detach(log_path: Path, max_log_bytes: int) -> Callable[[str], None]:
     """Fork into a new session that writes to `log_path`, and return only in the new process.
 
     The original process shows the log until the returned function is called. It then prints that
