@@ -92,6 +92,8 @@ def measure_generating_worker(
 ) -> tuple[list[float], list[list[int]]]:
     """Return the CPU time that each long prompt costs the worker that generates, and its tokens."""
     seconds, outputs = [], []
+    if engine is VLLM:
+        flags += ("--max-model-len", 2048)
     with engine.serve(model_dir(weights=True), *flags, env=NIXL_ENV) as server:
         processes = find_generating_processes(server)
         for seed in range(rounds + 1):

@@ -40,7 +40,8 @@ def _format_row(option: Option) -> list[str]:
     if option.aliases:
         description += f" Also spelled {format_names(f'--{alias}' for alias in option.aliases)}."
     if option.multi_node_only and "serve" in option.commands:
-        description += " `dyn serve` takes this option only with `--dyn-ray`."
+        also = " or `--nnodes`" if option.name.startswith("dyn-link-secret") else ""
+        description += f" `dyn serve` takes this option only with `--dyn-ray`{also}."
     return [
         "<br>".join(f"`{name}`" for name in names),
         f"`{option.default_text}`" if option.default_text else "",
