@@ -12,10 +12,10 @@ from dyn_cli.frontend.monitoring.cache_miss import TokenizedBody, compare_reques
 from dyn_cli.frontend.monitoring.request_bodies import ApiName, detect_api, parse_body
 from dyn_cli.frontend.protocols.common.handler import build_request_context
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
-from dyn_cli.frontend.serving.dispatcher import build_cache_identity, filter_targets
 from dyn_cli.frontend.serving.input_processor import build_sequences
 from dyn_cli.frontend.serving.limits import check_counts
 from dyn_cli.frontend.serving.request import PreparedSequence, RoutingPin
+from dyn_cli.frontend.serving.targets import build_cache_identity, filter_targets
 from dyn_cli.frontend.serving.versions import narrow_to_version
 from dyn_cli.frontend.validation import Json, convert_fields, drop_nulls
 from dyn_cli.router.indexer import SOURCE_COSTS, BlockSource

@@ -4,7 +4,6 @@ The dispatcher never looks at a sequence's outputs. `SequenceState` handles thos
 """
 
 import logging
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -37,6 +36,7 @@ from dyn_cli.frontend.serving.holding import HoldingQueue
 from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
 from dyn_cli.frontend.serving.split import SplitPlanner
+from dyn_cli.frontend.serving.targets import build_cache_identity, filter_targets, is_restricted
 from dyn_cli.frontend.serving.versions import list_versions, narrow_to_version
 from dyn_cli.router.router import RouteCandidate
 
@@ -371,7 +371,7 @@ class RequestDispatcher:
     ) -> WorkerAttempt:
         model, target = self.model, route.target
         worker = model.workers[target.worker]
-        pinned = _is_restricted(model, work.pin, work.request.adapter)
+        pinned = is_restricted(model, work.pin, work.request.adapter)
         reservation = model.router.reserve(route, pinned=pinned, shares_prefill=shares_prefill)
         counters = worker.rank_counters[target.dp_rank]
         stream_id = worker.open_stream(listener)
@@ -400,65 +400,3 @@ def _has_output(work: Dispatchable) -> bool:
     """Return whether `work` or another choice of its request has output. All need one version."""
     context = work.context
     return work.has_output or (context.has_several_sequences and bool(context.first_output_at))
-
-
-def filter_targets(model: ServedModel, pin: RoutingPin, adapter: str | None) -> list[RouteTarget]:
-    """Return the ready ranks that may take a request with this pin and LoRA adapter.
-
-    The list is empty while the suitable workers are down. Raises if none of them will come back.
-    """
-    if model.is_abandoned:
-        raise ServiceUnavailable(
-            f"{model.card.name} is no longer served: its last worker has left."
-        )
-    if pin.worker is None and pin.dp_rank is None and adapter is None and model.roster.usable:
-        return model.roster.ready_targets
-    if pin.worker is not None and pin.worker not in model.workers:
-        raise InvalidRequest(
-            f"There is no worker {pin.worker!r}. Use one of: {', '.join(model.workers)}.",
-            "dyn.worker",
-        )
-    if pin.worker is not None and model.workers[pin.worker].role == "prefill":
-        raise InvalidRequest(
-            f"{pin.worker} is a prefill worker, which generates nothing. Pin another.", "dyn.worker"
-        )
-    workers = [worker for worker in model.roster.usable if pin.worker in (None, worker.id)]
-    if not workers and model.on_demand and model.is_loadable:
-        if model.on_demand.failure:
-            raise ServiceUnavailable(
-                f"{model.card.name} failed to load: {model.on_demand.failure} See the server's log."
-            )
-        return []
-    if not workers:
-        raise ServiceUnavailable(
-            f"{pin.worker or 'Every worker'} is unable to serve, because it has not started or "
-            "has crashed too often to be restarted. See /dyn/status and the server's log."
-        )
-    if adapter is not None:
-        workers = [w for w in workers if w.engine and adapter in w.engine.adapters]
-        if not workers:
-            raise ServiceUnavailable(
-                f"No worker that could take this request has the LoRA adapter {adapter}."
-            )
-    targets = [target for w in workers if w.state == "ready" for target in w.targets]
-    if pin.dp_rank is None:
-        return targets
-    num_ranks = max(w.engine.dp_size for w in workers if w.engine)
-    if not 0 <= pin.dp_rank < num_ranks:
-        raise InvalidRequest(f"dyn.dp_rank must be from 0 to {num_ranks - 1}.", "dyn.dp_rank")
-    return [target for target in targets if target.dp_rank == pin.dp_rank]
-
-
-def build_cache_identity(request: Request, media: Sequence[MediaSpan]) -> CacheIdentity:
-    """Return what decides, beside its tokens, which cached blocks a request can reuse."""
-    if request.sampling.prompt_logprobs is not None:
-        # Engines bypass the prefix cache for prompt logprobs, so nothing may match.
-        return CacheIdentity(secrets.token_hex(16))
-    return CacheIdentity(request.cache_salt, request.adapter, media)
-
-
-def _is_restricted(model: ServedModel, pin: RoutingPin, adapter: str | None) -> bool:
-    """Return whether the pin or the adapter rules out any of the model's ready ranks."""
-    if pin.worker is None and pin.dp_rank is None and adapter is None:
-        return False
-    return len(filter_targets(model, pin, adapter)) < len(filter_targets(model, RoutingPin(), None))
