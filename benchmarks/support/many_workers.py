@@ -40,6 +40,7 @@ class SingleRank:
         self.info = replace(engine.info, dp_size=1)
         self._engine = engine
         self._dp_rank = dp_rank
+        self.close = engine.close
 
     def generate(self, request: Request) -> AsyncGenerator[EngineOutput, None]:
         return self._engine.generate(replace(request, dp_rank=self._dp_rank))
@@ -55,7 +56,7 @@ class SingleRank:
 async def serve_workers(count: int, arguments: list[str]) -> None:
     cluster = resolve_settings(arguments, os.environ, "worker").cluster
     card = read_card(model_dir())
-    engine = start_engine(card, "--step-ms", 0, "--num-blocks", BLOCKS_PER_WORKER, "-dp", count)
+    engine = start_engine(card, "--step-ms", 0, "--num-blocks", BLOCKS_PER_WORKER, "--data-parallel-size", count)
     ranks = [SingleRank(engine, dp_rank) for dp_rank in range(count)]
     registrations = RegistrationPublisher(EtcdClient(cluster.etcd), print)
     directory, postprocessor = EtcdPublisher(registrations), default_postprocessor(card)
