@@ -2,7 +2,7 @@
 
 latency    the p99 inter-token latency on `sim`, split and unsplit, with long prompts among streams
 pulls      the bytes that a pull over loopback TCP moves for each second of CPU time
-vllm       the decode worker's CPU time for a long prompt, on real vLLM with dyn's host tiers
+vllm       what a long prompt costs the decode worker, on real vLLM with dyn's host tiers
 vllm-nixl  the same with vLLM's NIXL connector
 sglang     the same on real SGLang with Mooncake
 
@@ -13,7 +13,9 @@ every interface, so they are started in a network namespace.
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count
+from itertools import count, pairwise, takewhile
+from operator import attrgetter
+from typing import NamedTuple
 
 import psutil
 
@@ -33,8 +35,8 @@ from tests.support.server import Server
 from tests.support.tiers import complete_greedily, make_prompt
 
 STREAMS = "--warmup 0 -c 16 -n 32 --prompt-tokens 32 --max-tokens 500"
-LONG_PROMPT_TOKENS = 6000
-LONG_PROMPT_INTERVAL_S = 0.5
+LONG_PROMPT_TOKENS = 2000
+LONG_PROMPT_INTERVAL_S = 0.15
 REAL_PROMPT_TOKENS = 1025
 BLOCK_BYTES = 2 * MIB  # 16 tokens of Llama 3.1 8B
 PULLED_BLOCKS = 256
@@ -87,20 +89,43 @@ def measure_pulls(rounds: int) -> None:
         print_median(f"Pulled for each second of {label}", column, "GB")
 
 
-def measure_generating_worker(
-    engine: RealEngine, rounds: int, *flags: object
-) -> tuple[list[float], list[list[int]]]:
-    """Return the CPU time that each long prompt costs the worker that generates, and its tokens."""
-    seconds, outputs = [], []
+class PromptCost(NamedTuple):
+    """What one long prompt has cost the worker that generates."""
+
+    token_ids: list[int]
+    cpu_s: float
+    """The CPU time beyond what the worker uses when idle. NIXL over TCP keeps a thread spinning."""
+    pause_s: float
+    """The longest gap in another stream, during a second such prompt."""
+
+
+def measure_generating_worker(engine: RealEngine, rounds: int, *flags: object) -> list[PromptCost]:
     if engine is VLLM:
         flags += ("--max-model-len", 2048)
     with engine.serve(model_dir(weights=True), *flags, env=NIXL_ENV) as server:
         processes = find_generating_processes(server)
-        for seed in range(rounds + 1):
-            before = read_cpu_s(processes)
-            outputs.append(complete_greedily(server, make_prompt(seed, REAL_PROMPT_TOKENS), 2)[0])
-            seconds.append(read_cpu_s(processes) - before)
-    return seconds[1:], outputs
+        return [measure_prompt(server, processes, seed) for seed in range(rounds + 1)][1:]
+
+
+def measure_prompt(server: Server, processes: list[psutil.Process], seed: int) -> PromptCost:
+    idle_cpu_s = read_cpu_s(processes)
+    time.sleep(1)
+    started_cpu_s, started = read_cpu_s(processes), time.perf_counter()
+    token_ids, _ = complete_greedily(server, make_prompt(seed, REAL_PROMPT_TOKENS), 2)
+    idle_share, duration_s = started_cpu_s - idle_cpu_s, time.perf_counter() - started
+    cpu_s = read_cpu_s(processes) - started_cpu_s - idle_share * duration_s
+    with (
+        server.stream(after=2, ignore_eos=True, max_tokens=900) as events,
+        ThreadPoolExecutor() as client,
+    ):
+        times = [time.perf_counter()]
+        response = client.submit(
+            complete_greedily, server, make_prompt(-seed - 100, REAL_PROMPT_TOKENS), 2
+        )
+        for _ in takewhile(lambda _: not response.done(), events):
+            times.append(time.perf_counter())
+        times.append(time.perf_counter())
+    return PromptCost(token_ids, cpu_s, max(b - a for a, b in pairwise(times)))
 
 
 def find_generating_processes(server: Server) -> list[psutil.Process]:
@@ -110,15 +135,13 @@ def find_generating_processes(server: Server) -> list[psutil.Process]:
 
 
 def compare_decode_cpu(engine: RealEngine, split_flags: tuple, rounds: int) -> None:
-    unsplit_s, expected = measure_generating_worker(engine, rounds)
-    split_s, found = measure_generating_worker(
-        engine, rounds, "--dyn-prefill-workers", 1, *split_flags
-    )
-    assert found == expected
-    print_median(f"{engine}: CPU time of an unsplit worker", unsplit_s, "s")
-    print_median(f"{engine}: CPU time of a decode worker", split_s, "s")
-    ratios = [a / b for a, b in zip(split_s, unsplit_s, strict=True)]
-    print_median(f"{engine}: split over unsplit, with the same tokens", ratios, "times")
+    unsplit = measure_generating_worker(engine, rounds)
+    split = measure_generating_worker(engine, rounds, "--dyn-prefill-workers", 1, *split_flags)
+    assert [cost.token_ids for cost in split] == [cost.token_ids for cost in unsplit]
+    for label, read in (("CPU time", attrgetter("cpu_s")), ("pause", attrgetter("pause_s"))):
+        print_median(f"{engine}: {label} of an unsplit worker", list(map(read, unsplit)), "s")
+        ratios = [read(a) / read(b) for a, b in zip(split, unsplit, strict=True)]
+        print_median(f"{engine}: {label} of a decode worker, over that", ratios, "times")
 
 
 def main(argv: list[str]) -> None:

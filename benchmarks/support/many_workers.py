@@ -56,7 +56,9 @@ class SingleRank:
 async def serve_workers(count: int, arguments: list[str]) -> None:
     cluster = resolve_settings(arguments, os.environ, "worker").cluster
     card = read_card(model_dir())
-    engine = start_engine(card, "--step-ms", 0, "--num-blocks", BLOCKS_PER_WORKER, "--data-parallel-size", count)
+    engine = start_engine(
+        card, "--step-ms", 0, "--num-blocks", BLOCKS_PER_WORKER, "--data-parallel-size", count
+    )
     ranks = [SingleRank(engine, dp_rank) for dp_rank in range(count)]
     registrations = RegistrationPublisher(EtcdClient(cluster.etcd), print)
     directory, postprocessor = EtcdPublisher(registrations), default_postprocessor(card)

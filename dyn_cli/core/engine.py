@@ -101,6 +101,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     An engine that moves KV between workers by itself fills this in. For others, dyn does.
     """
+    max_handoff_tokens: int | None = None
+    """The size of a rank's host tier, if handoffs go through it. dyn sets this."""
     needs_handoff: bool = False
     """Whether this decode engine cannot compute a prompt itself."""
     peer_addresses: tuple[str, ...] = ()

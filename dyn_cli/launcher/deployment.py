@@ -138,7 +138,11 @@ class Deployment:
                 f"The pool {pool.name} always has a worker. To let it unload, run `dyn scale "
                 f"0..{pool.state.limits.high}` first."
             )
-        workers = [worker for worker in self._reconciler.workers if worker.pool is pool]
+        pools = [pool]
+        if pool.plan.role == "decode":  # Prefill workers have nothing to do without it.
+            same_model = (each for each in self._desired if each.card.name == pool.card.name)
+            pools += [p for p in same_model if p.plan.role == "prefill" and not p.state.limits.low]
+        workers = [worker for worker in self._reconciler.workers if worker.pool in pools]
         for worker in workers:
             self._reconciler.remove_soon(worker, lambda: None)
         if workers:
@@ -173,9 +177,8 @@ class Deployment:
         async with self._change(self._desired):
             old_names = set(self._directory.models)
             pools = await run_in_thread(plan_pools, settings, context.machine, context.environ)
-            for pool in pools:
-                for notice in pool.notices:
-                    self._console.info(notice)
+            for notice in dict.fromkeys(notice for pool in pools for notice in pool.notices):
+                self._console.info(notice)
             try:
                 desired = await self._prepare(pools, self._register_new_model)
                 # A model that has several pools takes its settings from the first.
@@ -277,10 +280,10 @@ class Deployment:
 
     def _find_pool(self, name: str | None) -> PreparedPool:
         pools = {pool.name: pool for pool in self._desired}
-        generating = [pool for pool in self._desired if pool.plan.role != "prefill"] or [
-            *self._desired
+        generating = [pool for pool in self._desired if pool.plan.role != "prefill"]
+        of_model = [
+            pool for pool in generating or self._desired if name is None or name in pool.card.names
         ]
-        of_model = [pool for pool in generating if name is None or name in pool.card.names]
         if name not in pools and len(of_model) == 1:
             return of_model[0]
         if name not in pools:

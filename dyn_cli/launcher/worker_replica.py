@@ -26,6 +26,7 @@ from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, WorkerSlot
 from dyn_cli.launcher.planning.kv_offload import build_offload_config
+from dyn_cli.launcher.planning.split import size_default_host_tier
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 from dyn_cli.process.child import ChildProcess
 from dyn_cli.worker.jobs import WorkerJob
@@ -213,10 +214,12 @@ def build_worker_job(
 ) -> WorkerJob:
     plan, card, settings = slot.pool.plan, slot.pool.card, context.settings
     separate_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
-    scratch_dir, tiers = context.run_dir.path / name, settings.tiers or plan.default_tiers
+    scratch_dir, tiers = context.run_dir.path / name, settings.tiers
+    parts = slot.host_tier_parts
+    if plan.default_host_budget:
+        tiers, parts = size_default_host_tier(plan.default_host_budget, parts), 1
     offload = None
     if tiers:
-        parts = slot.host_tier_parts if settings.tiers else 1
         offload = build_offload_config(tiers, parts, scratch_dir)
         state_dir = str(ServerRegistry.open(context.environ).directory)
         offload = replace(offload, is_shared=plan.shares_kv, state_dir=state_dir)

@@ -11,7 +11,7 @@ from dyn_cli.router.router import KvRouter, RouteCandidate
 # that, a prompt waits that long for each of them, up to this many, and once more for itself.
 _MAX_STREAMS_COUNTED = 3
 
-SplitReason = Literal["required", "long", "short", "busy", "absent", "unsupported"]
+SplitReason = Literal["required", "long", "short", "busy", "absent", "oversized", "unsupported"]
 
 
 class SplitDecision(NamedTuple):

@@ -167,7 +167,8 @@ class EngineHandle:
     ) -> EngineInfo:
         """Share the host tier with other workers, and return `info` with its addresses."""
         self.sharing = BlockSharing(offload, info.block_size)
-        return await self.sharing.start(info, links)
+        host = self.load()[0].tiers["host"]
+        return await self.sharing.start(info, links, host.capacity_blocks * info.block_size)
 
     def collect_metrics(self) -> Iterable[Any]:
         """Return the engine's own Prometheus metric families. This may block, so use a thread."""

@@ -55,7 +55,9 @@ class BlockSharing:
         self._offload = offload
         self._block_size = block_size
 
-    async def start(self, info: EngineInfo, links: LinkSettings | None) -> EngineInfo:
+    async def start(
+        self, info: EngineInfo, links: LinkSettings | None, host_tokens: int
+    ) -> EngineInfo:
         """Have every rank serve its peers, and return `info` with what frontends need for that."""
         reply_type = tuple[SharingStarted | None, ErrorInfo | None]
         for dp_rank in range(info.dp_size):
@@ -65,6 +67,7 @@ class BlockSharing:
                 self.addresses.append(started.address)
         return replace(
             info,
+            max_handoff_tokens=None if info.handoff_format else host_tokens,
             peer_addresses=tuple(self.addresses),
             peer_space=compute_space_id(started.description).hex(),
             handoff_format=info.handoff_format or started.description,

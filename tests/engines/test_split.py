@@ -75,3 +75,16 @@ def test_split_requests_have_the_references_tokens_even_after_a_kill(data_path, 
         assert complete_greedily(server, PROMPTS[3]) == (expected[3], 0)
         wait_until(lambda: count_transfers(server) == transfers + 1)
         wait_until(lambda: sum_tier_stat(server, "host", "held_blocks") == 0)
+
+
+def test_sglangs_decode_worker_says_what_it_cannot_do_and_wakes_its_prefill_worker(tmp_path):
+    reference = make_tiny_model(tmp_path, **FOR_ENGINES)
+    flags = ("--dyn-prefill-workers", "0..1", "--reasoning-parser", "deepseek-r1")
+    with SGLANG.serve(tmp_path, *flags, *MOONCAKE) as server:
+        assert (server.health(), server.model()["state"]) == (200, "asleep")
+        assert complete_greedily(server, PROMPTS[0])[0] == greedy(reference, PROMPTS[0], 6)
+        assert server.chat(thinking_token_budget=3, max_tokens=12).is_success
+        assert server.model()["splits"]["failed"] == 0
+        response = server.chat(thinking_token_budget=3, structured_outputs={"regex": "[a-f]{4}"})
+        assert response.status_code == 400
+        assert "cannot combine a thinking budget" in response.text

@@ -86,6 +86,17 @@ def test_the_split_works_with_a_disk_tier_a_grammar_and_an_adapter(tmp_path):
         assert server.model()["splits"]["split"] == 0
 
 
+def test_all_choices_of_a_split_request_finish_during_a_rolling_update(tmp_path):
+    for seed in range(2):
+        make_tiny_model(tmp_path / str(seed), seed=seed, **FOR_ENGINES)
+    flags = ("--backend", "sim", "--dyn-prefill-workers", 1, "--prefill-tokens-per-s", 250)
+    with Server(tmp_path / "0", *flags) as server, ThreadPoolExecutor() as client:
+        response = client.submit(server.ready().complete, make_prompt(0, 900), n=3, max_tokens=2)
+        wait_until(lambda: server.total("engine_running"))
+        assert server.command("update-weights", tmp_path / "1").returncode == 0
+        assert len(response.result().raise_for_status().json()["choices"]) == 3
+
+
 def test_workers_that_autoscaling_adds_during_a_weight_update_get_the_new_weights(tmp_path):
     for seed in range(2):
         make_tiny_model(tmp_path / str(seed), seed=seed, **FOR_ENGINES)

@@ -24,7 +24,7 @@ def build_offload_error(cause: str) -> ConfigError:
     """Build the error for a model or an engine setting that rules out KV offload."""
     return ConfigError(
         f"dyn cannot offload this KV cache: {cause}. Change that, or leave out the --dyn-kv-* "
-        "options."
+        "options and any prefill/decode split, which uses the host tier."
     )
 
 

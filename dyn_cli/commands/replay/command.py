@@ -142,6 +142,8 @@ def _check_options(options: ReplayOptions) -> None:
         raise ConfigError(
             "--pull-tokens-per-s must be above 0. To turn pulls off, use --no-kv-sharing."
         )
+    if options.transfers.prefill_workers and not options.transfers.shares_kv:
+        raise ConfigError("--prefill-workers hand their KV to others. Remove --no-kv-sharing.")
     if options.ttft_target_s == 0:
         raise ConfigError("--ttft-target-s must be above 0.")
     if options.chart:

@@ -70,7 +70,7 @@ class ServedModel:
         state = _summarize_states(workers)
         prefill_state = _summarize_states(self.roster.prefilling)
         if state == "ready" and all(w.engine and w.engine.needs_handoff for w in workers):
-            return prefill_state
+            return "asleep" if self.on_demand and not self.roster.prefilling else prefill_state
         is_parked = any(worker.state == "parked" for worker in self.roster.prefilling)
         return "degraded" if state == "ready" and is_parked else state
 

@@ -28,6 +28,7 @@ _SPLIT_REASONS: dict[SplitReason, str] = {
     "short": "The decode worker lacks {missing} tokens, and --dyn-min-split-tokens is {limit}.",
     "busy": "The decode worker computes the prompt much sooner than any prefill worker would.",
     "absent": "No prefill worker that suits the decode worker is ready.",
+    "oversized": "The prompt's KV is too large for the host tiers. Raise --dyn-kv-host-size.",
     "unsupported": "Prompt logprobs need the decode worker to compute the prompt.",
 }
 

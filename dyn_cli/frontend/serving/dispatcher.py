@@ -101,7 +101,7 @@ class RequestDispatcher:
         self.split_prefill_tokens = 0
         """The tokens that prefill workers were sent, or would have been sent if they had room."""
         self.split_planner = SplitPlanner(model, min_split_tokens)
-        self.splits = Counter(split=0, busy=0, absent=0, failed=0)
+        self.splits = Counter(split=0, busy=0, absent=0, oversized=0, failed=0)
         self.last_active_at = time.monotonic()
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
         """The sequences whose workers are all down."""
@@ -126,6 +126,17 @@ class RequestDispatcher:
         self.held.watch_for_competition(work)
         self._place(work, shared_route, may_hold=self._may_hold(work))
 
+    def dispatch_beside(self, work: Dispatchable, route: RouteCandidate) -> None:
+        """Start a further choice on the rank that has just got its prompt's KV in a handoff.
+
+        That rank may have begun to drain, but it is the one that certainly has the right version.
+        """
+        work.version, self._placing_since = work.context.version, time.monotonic()
+        try:
+            self._start_attempt(work, route, shares_prefill=True)
+        except RequestError as error:
+            work.fail(error)
+
     def recall(self, work: Dispatchable) -> bool:
         """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
         is_split = work.attempt and work.attempt.prefill_leg
@@ -149,7 +160,11 @@ class RequestDispatcher:
 
     def retry_handoff(self, work: Dispatchable, error: DynError) -> None:
         """End both halves of a split that has failed, and dispatch `work` again or fail it."""
-        self._give_up_split(work)
+        # A decode worker also asks for a new handoff after it has begun, which is no failure.
+        is_transfer = work.attempt and work.attempt.prefill_leg
+        self._give_up_split(
+            work, is_failure=bool(is_transfer) and not isinstance(error, InvalidRequest)
+        )
         # A decode worker that can compute the prompt reports the error too, if it is the request's.
         is_final = isinstance(error, InvalidRequest) and self.split_planner.needs_handoffs
         if is_final or work.failed_handoffs > self._max_attempts:
@@ -157,8 +172,8 @@ class RequestDispatcher:
         else:
             self.dispatch(work)
 
-    def _give_up_split(self, work: Dispatchable) -> None:
-        self.splits["failed"] += 1
+    def _give_up_split(self, work: Dispatchable, *, is_failure: bool = True) -> None:
+        self.splits["failed"] += is_failure
         work.failed_handoffs += 1
         self.release(work)
 
@@ -357,7 +372,9 @@ class RequestDispatcher:
         prefill, reason = self.split_planner.decide(
             work.request, work.token_ids, _identify_cache(work), route, prefers_local=prefers_local
         )
-        if prefill or reason in ("busy", "absent"):
+        if reason == "oversized":
+            self.splits[reason] += 1
+        elif prefill or reason in ("busy", "absent"):
             self.splits["split" if prefill else reason] += 1
             self.split_prefill_tokens += (prefill or route).prefill_tokens
         return prefill

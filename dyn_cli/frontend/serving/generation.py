@@ -121,10 +121,12 @@ class Generation:
         try:
             for first in self._sequences[:: self._request.n]:
                 self._dispatcher.dispatch(first)
-                if first.attempt and first.attempt.prefill_leg:
+                is_split = first.attempt and first.attempt.prefill_leg
+                if is_split and not self._dispatcher.split_planner.needs_handoffs:
                     self._split_choices.add(first.choice)
                 else:
-                    self._dispatch_other_choices(first)
+                    for other in self._list_other_choices(first):
+                        self._dispatcher.dispatch(other, first.route)
         except BaseException:
             self.__exit__()
             raise
@@ -210,10 +212,9 @@ class Generation:
         self._reasoning_tokens[sequence.choice] = 0
         return True
 
-    def _dispatch_other_choices(self, first: SequenceState) -> None:
-        """Send a prompt's further choices along its first one's route, to share its prefill."""
-        for sequence in self._sequences[first.choice + 1 : first.choice + self._request.n]:
-            self._dispatcher.dispatch(sequence, first.route)
+    def _list_other_choices(self, first: SequenceState) -> list[SequenceState]:
+        """Return a prompt's further choices. They follow its first one, to share its prefill."""
+        return self._sequences[first.choice + 1 : first.choice + self._request.n]
 
     def _on_first_output(self, choice: int, cached_tokens: int) -> None:
         if self.context.first_output_at is None:
@@ -226,4 +227,7 @@ class Generation:
             self._cached_tokens[prompt_index] = cached_tokens
         if choice in self._split_choices:
             self._split_choices.remove(choice)
-            self._dispatch_other_choices(self._sequences[choice])
+            first = self._sequences[choice]
+            assert first.route
+            for other in self._list_other_choices(first):
+                self._dispatcher.dispatch_beside(other, first.route)

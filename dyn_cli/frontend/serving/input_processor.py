@@ -325,7 +325,16 @@ def _estimate_logprobs(sampling: Sampling, prompt_tokens: int) -> int:
 
 def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNames) -> None:
     """Reject a feature that any of the model's engines lacks, since a sequence may migrate."""
+    has_budget_and_grammar = (
+        sequence.thinking_token_budget is not None and sequence.structured_outputs
+    )
     for engine in model.engines:
+        if has_budget_and_grammar and engine.needs_handoff:
+            raise InvalidRequest(
+                f"With the prefill/decode split, the {engine.backend} backend cannot combine a "
+                "thinking budget with structured output or strict tools. Remove one of them.",
+                names["thinking_token_budget"],
+            )
         for feature, note in engine.refusals.items():
             # The frontend's own queue honors a priority on every engine.
             if feature == "priority" or not uses_feature(sequence, feature):

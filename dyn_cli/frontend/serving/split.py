@@ -15,6 +15,8 @@ from dyn_cli.router.split import SplitDecision, decide_split
 
 log = logging.getLogger(__name__)
 
+_MIN_CARRIED_SHARE = 0.75
+
 
 class SplitPlanner:
     """Finds the prefill worker, if any, for a sequence that was routed to a decode worker."""
@@ -29,16 +31,19 @@ class SplitPlanner:
 
     def on_workers_changed(self) -> None:
         self._prefill_workers = self._model.roster.prefilling
-        decoders = (w for w in self._model.workers.values() if w.role == "decode")
+        decoders = [w for w in self._model.workers.values() if w.role == "decode"]
         engines = {str(w.engine.handoff_format): w.engine for w in decoders if w.engine}.values()
         self.needs_handoffs = any(engine.needs_handoff for engine in engines)
-        for worker in self._prefill_workers if engines else ():
-            if worker.engine and worker.id not in self._warnings:
+        # A decode worker that is still starting may turn out to suit any prefill worker.
+        if not self._model.roster.usable or (decoders and not engines):
+            return
+        for worker in self._prefill_workers:
+            if worker.engine:
                 own = worker.engine.handoff_format
                 mismatches = [describe_mismatch(own, engine.handoff_format) for engine in engines]
                 if all(mismatches):
-                    self._warnings.add(worker.id)
-                    log.warning("No decode worker can use %s: %s", worker.id, mismatches[0])
+                    cause = next(iter(mismatches), "no worker has --dyn-role decode.")
+                    self._warn_once(f"No decode worker can use {worker.id}: {cause}")
 
     def remove_stranded(self, targets: list[RouteTarget], adapter: str | None) -> list[RouteTarget]:
         """Return the targets without those that need a handoff and have no prefill worker."""
@@ -68,7 +73,31 @@ class SplitPlanner:
         ):
             return SplitDecision(None, "unsupported")
         targets = self._list_targets(decoder, request.adapter)
-        return decide_split(self._model.router, route, targets, token_ids, identity, min_tokens)
+        decision = decide_split(self._model.router, route, targets, token_ids, identity, min_tokens)
+        if decision.prefill and not self._fits_host_tiers(route, decision.prefill):
+            return SplitDecision(None, "oversized")
+        return decision
+
+    def _fits_host_tiers(self, decode: RouteCandidate, prefill: RouteCandidate) -> bool:
+        """Return whether the tiers can carry most of a handoff. The rest is computed twice."""
+        for route, num_tokens in (
+            (decode, decode.missing_tokens),
+            (prefill, prefill.prompt_tokens),
+        ):
+            engine = self._model.workers[route.target.worker].engine
+            capacity = engine.max_handoff_tokens if engine else None
+            if capacity is not None and capacity < _MIN_CARRIED_SHARE * num_tokens:
+                self._warn_once(
+                    f"The host tier of {route.target.worker} holds only {capacity} tokens, so "
+                    "much longer prompts are not split. Raise --dyn-kv-host-size."
+                )
+                return False
+        return True
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.warning("%s", text)
 
     def _list_targets(self, decoder: WorkerClient, adapter: str | None) -> list[RouteTarget]:
         """Return the ready ranks whose KV `decoder` can use for a request with this adapter."""

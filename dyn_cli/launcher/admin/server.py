@@ -117,8 +117,8 @@ class AdminServer:
             raise LaunchError(f"The server is {state}. Run `dyn wait` to wait until it is ready.")
         if deployment is None:
             raise ConfigError(
-                "This server is a dyn frontend, which has no workers of its own. Scale or reload a "
-                "dyn worker instead."
+                "This server has no workers of its own, because it is a dyn frontend or follows "
+                "another host's engine. Give the command to the server that runs the workers."
             )
 
         async def apply() -> DynError | None:

@@ -12,7 +12,7 @@ from dyn_cli.config.cluster import read_link_secret
 from dyn_cli.core.errors import ConfigError, LaunchError, LinkError
 from dyn_cli.core.nodes import RENDEZVOUS_PORTS, EngineNode
 from dyn_cli.core.ports import find_free_ports
-from dyn_cli.core.tasks import wait_first
+from dyn_cli.core.tasks import run_in_thread, wait_first
 from dyn_cli.ipc.channel import MessageChannel
 from dyn_cli.ipc.control import StartupPhase
 from dyn_cli.ipc.handshake import TIMEOUT_S, authenticate_client
@@ -20,6 +20,7 @@ from dyn_cli.ipc.transport import join_host_and_port
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.executors.base import WorkerSlot
 from dyn_cli.launcher.executors.local import LocalExecutor
+from dyn_cli.launcher.nodes.fingerprint import find_different_file, fingerprint_model
 from dyn_cli.launcher.nodes.protocol import (
     FollowerFailed,
     JoinEngine,
@@ -63,6 +64,8 @@ class LeaderExecutor(LocalExecutor):
         self._secret = read_link_secret(context.settings.resolved)
         self._followers: dict[int, _JoinedFollower] = {}
         self._joined = asyncio.Condition()
+        self._model_files: dict[str, str] = {}
+        self._knows_model = asyncio.Event()
 
     async def check_host(self) -> None:
         """Begin to accept followers."""
@@ -74,6 +77,11 @@ class LeaderExecutor(LocalExecutor):
                 f"Cannot wait for followers on port {self._nodes.leader_port}: {error.strerror}. "
                 "Pass another port to --master-port on every host."
             ) from error
+        if host is None and not self._secret:
+            self._console.warning(
+                f"Any machine that reaches port {self._nodes.leader_port} can join this engine. "
+                "To prevent that, set DYN_LINK_SECRET to the same value on every host."
+            )
         if links and not self._nodes.leader_host:
             port = server.sockets[0].getsockname()[1]
             self._leader_address = join_host_and_port(links.public_host, port)
@@ -100,6 +108,8 @@ class LeaderExecutor(LocalExecutor):
 
     @asynccontextmanager
     async def start_worker(self, slot: WorkerSlot, job: WorkerJob) -> AsyncIterator[ChildProcess]:
+        self._model_files = await run_in_thread(fingerprint_model, slot.pool)
+        self._knows_model.set()
         followers = await self._wait_for_followers(job.id)
         host, port = followers[0].leader_host, find_free_ports(RENDEZVOUS_PORTS)
         node = EngineNode(
@@ -172,6 +182,7 @@ class LeaderExecutor(LocalExecutor):
                     join = await channel.receive()
                 if not isinstance(join, JoinEngine):
                     return
+                await self._knows_model.wait()
                 rejection = self._check_join(join)
                 if rejection:
                     channel.send(rejection)
@@ -187,6 +198,9 @@ class LeaderExecutor(LocalExecutor):
             if join.settings.get(name) != ours:
                 # The leader's value stays unsaid, as its flags may hold a secret.
                 return JoinRejected(f"the two hosts differ in {name}", is_final=True)
+        different = find_different_file(self._model_files, join.model_files)
+        if different:
+            return JoinRejected(f"the two hosts differ in the model's {different}", is_final=True)
         if join.rank in self._followers or join.rank not in range(1, self._nodes.count):
             return JoinRejected(f"it has a host with --node-rank {join.rank}", is_final=False)
         return None

@@ -17,6 +17,8 @@ class JoinEngine(Struct, frozen=True, tag=True):
     rank: int
     settings: dict[str, str]
     """The result of `describe_shared_settings`."""
+    model_files: dict[str, str]
+    """The result of `fingerprint_model`."""
 
 
 class JoinRejected(Struct, frozen=True, tag=True):

@@ -24,9 +24,10 @@ def format_dry_run(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
     for pool in report["pools"][1:]:
         lines += ["", f"Pool {pool['name']}:", *_format_table(pool)]
     lines.append("")
-    lines += [
-        f"{w['id']}: {shlex.join([w['backend'], *w['engine_args']])}" for w in report["workers"]
-    ]
+    for worker in report["workers"]:
+        role = "" if worker["role"] == "both" else f" ({worker['role']})"
+        command = shlex.join([worker["backend"], *worker["engine_args"]])
+        lines.append(f"{worker['id']}{role}: {command}")
     return "\n".join(lines)
 
 
@@ -74,6 +75,7 @@ def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[s
         {
             "id": f"worker-{number}",
             "pool": pool.settings.name,
+            "role": pool.role,
             "backend": pool.backend.name,
             "engine_args": _mask_secrets(
                 pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)

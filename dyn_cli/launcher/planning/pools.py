@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from dyn_cli.backends.registry import FALLBACK_BACKEND, PREFERRED_BACKENDS, load_backend
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
-from dyn_cli.config.settings import KvOffloadSettings, PoolSettings, ServerSettings
+from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
 from dyn_cli.core.backend import Backend, Probe
 from dyn_cli.core.engine import EngineInfo
@@ -22,6 +22,7 @@ from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
 from dyn_cli.launcher.planning.split import (
     choose_role,
     find_sharing_problem,
+    read_default_host_budget,
     read_split_flags,
     size_default_host_tier,
 )
@@ -38,8 +39,8 @@ class PoolPlan:
     role: WorkerRole = "both"
     shares_kv: bool = False
     """Whether the workers serve their host tiers, if they have any, to other workers."""
-    default_tiers: KvOffloadSettings | None = None
-    """Each worker's own host tier, if the split needs one and the server has none."""
+    default_host_budget: int = 0
+    """The bytes for all workers' host tiers, if the split needs those and the server has none."""
 
     @property
     def user_args(self) -> list[str]:
@@ -197,12 +198,13 @@ def _plan_kv_transfer(plan: PoolPlan, settings: ServerSettings) -> PoolPlan:
         )
     if settings.tiers:
         return plan
-    tiers = size_default_host_tier(settings.pools)
+    budget = read_default_host_budget()
+    tiers = size_default_host_tier(budget, sum(pool.workers.high for pool in settings.pools))
     notice = (
         f"The prefill/decode split moves KV through {format_size(tiers.host.bytes)} of host memory "
         "for each worker, which bounds the length of a prompt's KV. --dyn-kv-host-size changes it."
     )
-    return replace(plan, default_tiers=tiers, notices=[*plan.notices, notice])
+    return replace(plan, default_host_budget=budget, notices=[*plan.notices, notice])
 
 
 def _check_nodes(plan: PoolPlan, settings: ServerSettings) -> None:
@@ -214,7 +216,7 @@ def _check_nodes(plan: PoolPlan, settings: ServerSettings) -> None:
             f"{origin}: the {plan.backend.name} backend cannot spread an engine over several "
             "hosts. Remove --nnodes, or pass --backend vllm or --backend sglang."
         )
-    if settings.tiers or plan.default_tiers:
+    if settings.tiers or plan.default_host_budget:
         fix = "Remove the --dyn-kv-* options" if settings.tiers else "Use vLLM's NixlConnector"
         raise ConfigError(
             f"{origin}: dyn's KV tiers do not work for an engine on several hosts. {fix}."

@@ -1,6 +1,6 @@
 """Gives each pool its role in the prefill/decode split, and the host tier that the split needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from dyn_cli.config.settings import KvOffloadSettings, PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
@@ -41,9 +41,12 @@ def find_sharing_problem(settings: ServerSettings, backend: Backend) -> str | No
     return None
 
 
-def size_default_host_tier(pools: Iterable[PoolSettings]) -> KvOffloadSettings:
-    """Return one worker's host tier, for a split without `--dyn-kv-host-size`."""
-    num_workers = sum(pool.workers.high for pool in pools)
-    fair_share = int(read_available_memory() * _MAX_MEMORY_SHARE) // num_workers
-    host_bytes = min(_DEFAULT_HOST_BYTES, max(fair_share >> 20, 1) << 20)
+def read_default_host_budget() -> int:
+    """Return the bytes that all host tiers may take together, without `--dyn-kv-host-size`."""
+    return int(read_available_memory() * _MAX_MEMORY_SHARE)
+
+
+def size_default_host_tier(budget: int, num_workers: int) -> KvOffloadSettings:
+    """Return the host tier of one of `num_workers` workers."""
+    host_bytes = min(_DEFAULT_HOST_BYTES, max(budget // num_workers >> 20, 1) << 20)
     return KvOffloadSettings(TierCapacity(host_bytes), TierCapacity(), None)

@@ -82,6 +82,11 @@ class Autoscaler:
             own = [each for each in self._pools.values() if _get_demand_key(each.pool) == key]
             state = own[0].pool.state
             is_on_demand = not any(each.pool.state.limits.low for each in own)
+            # A request for such an engine waits for a prefill worker too.
+            if state.engine and state.engine.needs_handoff:
+                prefill = DemandKey(name, is_prefill=True)
+                ranges = (p.state.limits for p in pools if _get_demand_key(p) == prefill)
+                is_on_demand |= any(limits.high and not limits.low for limits in ranges)
             engine = (
                 state.revision.describe(state.engine) if is_on_demand and state.engine else None
             )

@@ -20,6 +20,7 @@ from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.local import LocalDirectory
 from dyn_cli.launcher.executors.base import WorkerSlot
 from dyn_cli.launcher.executors.local import LocalExecutor
+from dyn_cli.launcher.nodes.fingerprint import fingerprint_model
 from dyn_cli.launcher.nodes.protocol import (
     FollowerFailed,
     JoinEngine,
@@ -46,6 +47,7 @@ class FollowerServer:
 
     deployment = None
     _slot: WorkerSlot
+    _join: JoinEngine
 
     def __init__(
         self, context: LaunchContext, plan: PoolPlan, list_leaders: Callable[[], Sequence[str]]
@@ -78,6 +80,8 @@ class FollowerServer:
         self._executor.check_capacity({pool: 1})
         await self._executor.fetch_weights(pool)
         self._slot = self._executor.reserve(pool, {pool: 1}, None)
+        model_files = await run_in_thread(fingerprint_model, pool)
+        self._join = JoinEngine(self._nodes.rank, describe_shared_settings(self._plan), model_files)
 
     async def supervise(self) -> None:
         """Follow the leader until it stops. The task is shielded, since a drain still needs it."""
@@ -125,12 +129,12 @@ class FollowerServer:
         try:
             await asyncio.wait_for(authenticate_to_server(reader, writer, self._secret), TIMEOUT_S)
             detect_lost_host(writer, self._context.settings.fault_tolerance.stall_timeout_s)
-            leader.send(JoinEngine(self._nodes.rank, describe_shared_settings(self._plan)))
+            leader.send(self._join)
             match await leader.receive():
                 case JoinRejected(reason, is_final):
                     message = f"The leader at {address} does not take this host: {reason}."
                     if is_final and self._nodes.leader_host:
-                        raise ConfigError(f"{message} Start dyn with the same flags on every host.")
+                        raise ConfigError(f"{message} Use the same model and flags on every host.")
                     self._log_once(message)
                 case LauncherStopping():
                     self._is_stopping = True

@@ -69,6 +69,11 @@ class SequenceResumer:
                     yield output
                 else:
                     return
+            if info.needs_handoff:
+                raise MigrationFailed(
+                    f"a decode worker of the {info.backend} backend cannot enforce a grammar from "
+                    "its middle"
+                )
             if kept:
                 logprobs = output.logprobs and output.logprobs[:kept]
                 token_ids = output.token_ids[:kept]

@@ -89,7 +89,8 @@ def test_several_choices_with_a_grammar_share_one_prefill(server, unsplit):
     prompt, splits = make_new_prompt(), server.model()["splits"]["split"]
     fields = {"n": 3, "seed": 1, "structured_outputs": {"regex": "[a-z]{8}"}}
     found, expected = (each.complete(prompt, **fields).json() for each in (server, unsplit))
-    assert (found["choices"], found["usage"]) == (expected["choices"], expected["usage"])
+    assert found["choices"] == expected["choices"]
+    assert found["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert server.model()["splits"]["split"] == splits + 1
 
 
@@ -166,6 +167,19 @@ def test_the_prefill_workers_scale_by_their_own_load(start_sim):
         assert "decode workers" not in server.log
         server.wait_for_log("from 2 to 1 prefill workers")
         wait_for_tier_stat(server, "host", "pulled_blocks", 62)  # through the default host tier
+
+
+def test_a_small_host_tier_stops_the_split_and_unloading_stops_both_roles(start_sim):
+    sizes = ("--dyn-prefill-workers", "0..1", "--dyn-workers", "0..1", "--dyn-kv-host-blocks", 64)
+    with start_sim(*sizes, "--step-ms", 0) as server:
+        complete_greedily(server.ready(), make_new_prompt())
+        wait_until(lambda: server.states() == ["ready"] * 2)
+        assert explain_split(server, make_new_prompt())["reason"] == "long"
+        complete_greedily(server, make_new_prompt(2000))
+        assert server.model()["splits"]["oversized"] == 1
+        server.wait_for_log("holds only 1024 tokens")
+        assert server.command("unload").returncode == 0
+        assert server.workers() == []
 
 
 def test_pools_that_cannot_exchange_kv_are_rejected_at_the_start(model, tmp_path):

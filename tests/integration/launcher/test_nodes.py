@@ -1,11 +1,13 @@
 """`--nnodes` on `sim`, with the launchers of a leader and of its followers on loopback."""
 
+import json
 import signal
 from contextlib import ExitStack
 
 import pytest
 
-from tests.support.server import free_port, is_running, join_text, run_dyn, wait_until
+from tests.support.models import copy_model
+from tests.support.server import Server, free_port, is_running, join_text, run_dyn, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -13,13 +15,14 @@ LONG = {"ignore_eos": True, "max_tokens": 200}
 
 
 @pytest.fixture
-def start_node(start_sim):
+def start_node(model):
     """A function that starts one host of an engine, which lasts until the end of the test."""
     flags = ("--master-addr", "127.0.0.1", "--master-port", free_port(), "--dyn-crash-window", 0)
     with ExitStack() as stack:
 
-        def start(rank, *more, num_nodes=2, **options):
-            node = start_sim("--nnodes", num_nodes, "--node-rank", rank, *flags, *more, **options)
+        def start(rank, *more, num_nodes=2, model=model, **options):
+            own = ("--backend", "sim", "--nnodes", num_nodes, "--node-rank", rank)
+            node = Server(model, *own, *flags, *more, **options)
             return stack.enter_context(node)
 
         yield start
@@ -62,12 +65,17 @@ def test_hosts_start_fail_and_stop_together(start_node):
     assert [node.exit_status() for node in (leader, first, second)] == [0, 0, 0]
 
 
-def test_a_follower_with_other_flags_or_another_secret_is_not_taken(start_node):
+def test_a_follower_with_another_model_flag_or_secret_is_not_taken(start_node, tmp_path):
     secret = {"DYN_LINK_SECRET": "sixteen or more characters"}
     leader, stranger = start_node(0, env=secret), start_node(1)
     misfit = start_node(1, "--block-size", 32, env=secret)
     assert misfit.exit_status() == 2
     assert "the two hosts differ in the engine's flags" in misfit.log
+    config = copy_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    misfit = start_node(1, env=secret, model=tmp_path)
+    assert misfit.exit_status() == 2
+    assert "the two hosts differ in the model's config.json" in misfit.log
     stranger.wait_for_log("secret")
     assert not leader.ready_file.exists()
 

@@ -8,6 +8,7 @@ from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.devices.machine import Machine
 from dyn_cli.launcher.planning.pools import plan_pools
+from dyn_cli.launcher.planning.split import size_default_host_tier
 
 
 def plan_worker(backend, *flags):
@@ -34,7 +35,12 @@ def nixl(kv_role):
 )
 def test_a_workers_role_comes_from_either_flag(backend, flags, role, gets_host_tier):
     pool = plan_worker(backend, *flags)
-    assert (pool.role, bool(pool.default_tiers)) == (role, gets_host_tier)
+    assert (pool.role, bool(pool.default_host_budget)) == (role, gets_host_tier)
+
+
+def test_default_host_tiers_share_their_budget():
+    sizes = [size_default_host_tier(10 * 2**30, workers).host.bytes for workers in (1, 10)]
+    assert sizes == [4 * 2**30, 2**30]
 
 
 def test_two_flags_with_different_roles_are_rejected():

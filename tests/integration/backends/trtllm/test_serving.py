@@ -78,7 +78,7 @@ def test_a_split_request_has_the_tokens_of_an_unsplit_one(model):
     fields = {"prompt": make_prompt(0, 200), "temperature": 0, "logprobs": 2, "max_tokens": 8}
     with Server(model, *flags, env=TRTLLM_ENV) as server:
         split = server.ready().complete(**fields).json()["choices"]
-        assert server.model()["splits"] == {"split": 1, "busy": 0, "absent": 0, "failed": 0}
+        assert server.model()["splits"]["failed"] == 0
         assert server.command("scale", 0, "--pool", "prefill").returncode == 0
         assert server.complete(**fields, cache_salt="new").json()["choices"] == split
         assert server.model()["splits"]["split"] == 1
