@@ -100,14 +100,15 @@ class PromptCost(NamedTuple):
 
 
 def measure_generating_worker(engine: RealEngine, rounds: int, *flags: object) -> list[PromptCost]:
-    if engine is VLLM:
-        flags += ("--max-model-len", 2048)
+    flags += ("--max-model-len", 2048) if engine is VLLM else ("--max-total-tokens", 8192)
     with engine.serve(model_dir(weights=True), *flags, env=NIXL_ENV) as server:
         processes = find_generating_processes(server)
         return [measure_prompt(server, processes, seed) for seed in range(rounds + 1)][1:]
 
 
 def measure_prompt(server: Server, processes: list[psutil.Process], seed: int) -> PromptCost:
+    server.wait_until_idle()
+    time.sleep(1)  # The last round's stream may have one more step.
     idle_cpu_s = read_cpu_s(processes)
     time.sleep(1)
     started_cpu_s, started = read_cpu_s(processes), time.perf_counter()
