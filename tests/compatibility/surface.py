@@ -138,7 +138,7 @@ def list_http_api():
         yield from (f"header {name}" for name in server.chat().headers if name.startswith("x-"))
         # The error for an unknown route lists the known ones.
         message = server.http.get("/unknown").json()["error"]["message"]
-        for path in set(re.findall(r"(?:GET|POST) (/[\w/{}]+)", message)) - {"/unknown"}:
+        for path in set(re.findall(r"(?:GET|POST) (/[\w/{}]+(?:\.json)?)", message)) - {"/unknown"}:
             for method in server.http.put(path).headers["allow"].split(", "):
                 yield f"route {method} {path}"
         for family in text_string_to_metric_families(server.http.get("/metrics").text):

@@ -14,14 +14,15 @@ log = logging.getLogger(__name__)
 _PROBES = frozenset({"/health", "/ping", "/live"})  # They fail all through a normal start.
 _POLLED = frozenset({"/metrics", "/load", "/dyn/status"})
 _PLAIN_VALUE = re.compile(r"[\w./:@=+\[\]-]+", re.ASCII)
-_MAX_PARAM_CHARACTERS = 80
+_MAX_CLIENT_CHARACTERS = 80
 
 
 def log_request(logged: LoggedRequests, route: str, status: int, http: HttpContext) -> None:
     """Log a request if `--dyn-log-requests` asks for its kind."""
     has_failed = status >= 400 and status != CLIENT_DISCONNECTED
     is_wanted = logged != "none" if has_failed else logged == "all" and route not in _POLLED
-    if not is_wanted or route in _PROBES:
+    is_probe = route in _PROBES or (route == "/v1/models" and status == 503)
+    if is_probe or not is_wanted:
         return
     fields = _describe(route, status, http)
     text = " ".join(f"{name}={_quote(value)}" for name, value in fields.items())
@@ -37,9 +38,10 @@ def _describe(route: str, status: int, http: HttpContext) -> dict[str, str | int
         "id": http.request_id,
         "method": http.scope["method"],
         "route": route,
+        "path": http.scope["path"][:_MAX_CLIENT_CHARACTERS] if route == "other" else None,
         "status": status,
         "error": record.error,
-        "param": record.param and record.param[:_MAX_PARAM_CHARACTERS],
+        "param": record.param and record.param[:_MAX_CLIENT_CHARACTERS],
         "model": record.model,
         "worker": workers.get("generate"),
         "prefill_worker": workers.get("prefill"),
