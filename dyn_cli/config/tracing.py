@@ -37,7 +37,22 @@ def build_tracing_settings(
             f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}, but dyn exports traces only with "
             f"{' or '.join(_PROTOCOLS)}. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to one of them."
         )
+    if (
+        endpoint
+        and protocol == "http/protobuf"
+        and not endpoint.startswith(("http://", "https://"))
+    ):
+        raise ConfigError(
+            "With the protocol http/protobuf, --otlp-traces-endpoint must be a whole URL, such as "
+            "http://localhost:4318/v1/traces."
+        )
     return TracingSettings(endpoint, protocol)
+
+
+def parse_endpoint(text: str) -> str:
+    if len(text.split()) != 1:
+        raise ValueError("must be a URL or HOST:PORT, such as grpc://localhost:4317")
+    return text.strip()
 
 
 def has_tracing_libraries() -> bool:

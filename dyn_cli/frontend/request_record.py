@@ -1,5 +1,6 @@
 """What became of one HTTP request, for the request log and for its trace. It holds no text."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,7 +29,7 @@ class RequestRecord:
     """The facts that each stage of a request adds. All times are from `time.monotonic`."""
 
     operation: str | None = None
-    """The kind of work, in OpenTelemetry's terms: `chat`, `text_completion` or `embeddings`."""
+    """The kind of work, in OpenTelemetry's terms: `chat`, `embeddings` and so on."""
     model: str | None = None
     preprocessed_at: float | None = None
     first_output_at: float | None = None
@@ -53,6 +54,7 @@ class RequestRecord:
     @property
     def queue_s(self) -> float | None:
         """The time for which the request waited in the frontend for a worker with room."""
-        if self.preprocessed_at is None or not self.attempts:
+        if self.preprocessed_at is None:
             return None
-        return self.attempts[0].routing_started_at - self.preprocessed_at
+        left_at = self.attempts[0].routing_started_at if self.attempts else time.monotonic()
+        return left_at - self.preprocessed_at

@@ -21,7 +21,7 @@ from dyn_cli.commands.manage.status import print_status
 from dyn_cli.core.errors import ConfigError, LaunchError
 from dyn_cli.ipc.admin import ChangeRequest, ReloadRequest, ScaleRequest, ServerInfo
 from dyn_cli.launcher.admin.registry import ServerRegistry
-from dyn_cli.launcher.console.plain import Console
+from dyn_cli.launcher.console.plain import Console, write_line
 
 _POLL_INTERVAL_S = 0.1
 # In `dyn serve & dyn wait`, the server has not registered yet when the wait begins.
@@ -115,6 +115,8 @@ def print_logs(selector: ServerSelector, environ: Mapping[str, str], *, follow: 
         if last_log is None:
             raise
         log_path = last_log
+    if Path(f"{log_path}.1").exists():
+        write_line(sys.stderr, f"Earlier lines are in {log_path}.1.")
     with suppress(BrokenPipeError, KeyboardInterrupt):
         while _copy_log(log_path, lambda: follow and server in list_running_servers(environ)):
             pass

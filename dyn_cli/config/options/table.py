@@ -7,6 +7,7 @@ from functools import partial
 
 from dyn_cli.config import values
 from dyn_cli.config.options.spec import CommandName, Option
+from dyn_cli.config.tracing import parse_endpoint
 from dyn_cli.config.values import IntRange, OneOf, SecondsAtLeast
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -241,7 +242,7 @@ _PROCESSES = (
     Option("dyn-log-level", "LEVEL", OneOf("info", "warning", "error"), "info",
            scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
            help="The least severe lines that the log shows, of dyn and of the engine: info, "
-                "warning or error."),
+                "warning or error. --dyn-log-requests alone chooses the lines for requests."),
     Option("dyn-log-requests", "WHICH", OneOf("failed", "all", "none"), "failed",
            scope="server", commands=_SERVE | _FRONTEND,
            help="The requests that get a line in the log: failed, all or none. No line has a "
@@ -250,7 +251,7 @@ _PROCESSES = (
            scope="server", commands=(_SERVE | _FRONTEND | _WORKER) - {"verify"},
            help="The size at which the log of a server with --dyn-detach is rotated. Three older "
                 "logs are kept."),
-    Option("otlp-traces-endpoint", "URL",
+    Option("otlp-traces-endpoint", "URL", parse_endpoint,
            scope="pool", commands=_SERVE | _FRONTEND | _WORKER | _CHECK,
            help="Send OpenTelemetry traces to this OTLP endpoint, from dyn and from the engine. "
                 "dyn's own spans need the otel extra."),

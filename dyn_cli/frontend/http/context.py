@@ -93,6 +93,10 @@ class HttpContext:
         self._has_many_values = decoded.num_values > _MAX_PLAIN_BODY_VALUES
         return decoded.fields
 
+    async def has_body(self) -> bool:
+        """Return whether the request has a body other than an empty JSON object."""
+        return (await self._read_body()).strip() not in (b"", b"{}")
+
     async def read_form(self) -> Form:
         body, content_type = bytes(await self._read_body()), self.get_header(b"content-type")
         return await run_by_size(self.body_bytes, decode_form, body, content_type)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dyn_cli.config.http import LoggedRequests
 from dyn_cli.config.tracing import TracingSettings, has_tracing_libraries
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.monitoring.metrics import RequestMetrics
 from dyn_cli.frontend.monitoring.request_log import log_request
@@ -27,7 +28,7 @@ class RequestMonitor:
         self._tracer = _create_tracer(tracing) if tracing else None
 
     def on_request_started(self, route: str, http: HttpContext) -> None:
-        if not self._is_tracing_wanted or http.scope["method"] != "POST":
+        if not self._is_tracing_wanted or http.scope["method"] != "POST" or route == "/ping":
             return
         if self._tracer:
             self._tracer.begin(route, http)
@@ -48,6 +49,14 @@ def _create_tracer(settings: TracingSettings) -> "RequestTracer | None":
             "extra. Install that, or set OTEL_TRACES_EXPORTER=none."
         )
         return None
-    from dyn_cli.frontend.monitoring.tracing import RequestTracer
+    try:  # The SDK reads some of its variables during the import, and raises bare exceptions.
+        from dyn_cli.frontend.monitoring.tracing import RequestTracer
 
-    return RequestTracer(settings)
+        tracer = RequestTracer(settings)
+    except Exception as error:
+        raise ConfigError(
+            f"OpenTelemetry rejects its settings: {str(error).rstrip('.')}. Check the OTEL_* "
+            "environment variables."
+        ) from error
+    log.info("Exporting traces with the OTLP protocol %s.", settings.protocol)
+    return tracer

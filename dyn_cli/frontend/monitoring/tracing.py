@@ -4,7 +4,10 @@ The request's own span is open while it runs, so that the engine can be given a 
 its stages are made afterwards from its `RequestRecord`, so no stage knows of OpenTelemetry.
 """
 
+import atexit
+import logging
 import os
+import threading
 import time
 from collections.abc import Iterator
 from itertools import pairwise
@@ -40,10 +43,16 @@ class RequestTracer:
         resource = Resource.create({"service.version": __version__})
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "dyn"}))
-        self._provider = TracerProvider(resource=resource)  # It flushes when the process exits.
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_create_exporter(settings)))
         self._tracer = self._provider.get_tracer("dyn", __version__)
         self._spans: dict[HttpContext, tuple[trace.Span, int]] = {}
+        # The thread starts now, because Python allows no new thread while it exits.
+        self._must_flush = threading.Event()
+        self._flusher = threading.Thread(target=self._flush_when_asked, daemon=True)
+        self._flusher.start()
+        atexit.register(self._flush_briefly)
+        logging.getLogger("opentelemetry").addHandler(_SdkWarningHandler(logging.WARNING))
 
     def begin(self, route: str, http: HttpContext) -> None:
         names = propagate.get_global_textmap().fields
@@ -73,6 +82,26 @@ class RequestTracer:
             )
             stage.end(end_ns)
         span.end(epoch_ns + int(now * 1e9))
+
+    def _flush_briefly(self) -> None:
+        """Export what is left. The SDK's own flush would retry each batch for a dead collector."""
+        self._must_flush.set()
+        self._flusher.join(_FLUSH_TIMEOUT_S)
+
+    def _flush_when_asked(self) -> None:
+        self._must_flush.wait()
+        self._provider.force_flush()
+
+
+class _SdkWarningHandler(logging.Handler):
+    """Puts the SDK's warnings in dyn's log, at most one a minute. Each failed batch has several."""
+
+    _next_warning_at = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() >= self._next_warning_at:
+            self._next_warning_at = time.monotonic() + _WARNING_INTERVAL_S
+            log.warning("Traces may be lost: %s", record.getMessage())
 
 
 def _create_exporter(settings: TracingSettings) -> SpanExporter:

@@ -91,7 +91,8 @@ class GenerationService:
         """Return the embedding or the scores of each input, and the inputs' number of tokens."""
         count, dispatcher = len(request.inputs), self.dispatchers[model]
         record = context.record
-        record.model, record.operation = request.model or model.card.name, "embeddings"
+        record.model = request.model or model.card.name
+        record.operation = "embeddings" if model.task == "embed" else model.task
         ticket = self.admission_queue.admit(count, context.api_key_index)
         try:
             if model.resumed:

@@ -10,7 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from dyn_cli.launcher.admin.log_file import open_new_log, redirect_output, rotate_forever
+from dyn_cli.launcher.admin.log_file import (
+    mark_as_ready,
+    open_first_log,
+    redirect_output,
+    rotate_forever,
+)
 from dyn_cli.launcher.console.plain import write_line
 
 _POLL_S = 0.05
@@ -23,7 +28,7 @@ def detach(log_path: Path, max_log_bytes: int) -> Callable[[str], None]:
     function's argument and exits. Forking keeps API keys off any command line, but it means that
     this must be called before any thread has started.
     """
-    log_fd = open_new_log(log_path)
+    log_fd = open_first_log(log_path)
     ready_read_fd, ready_write_fd = os.pipe()
     launcher_pid = os.fork()
     if launcher_pid:
@@ -37,6 +42,7 @@ def detach(log_path: Path, max_log_bytes: int) -> Callable[[str], None]:
         os.close(descriptor)
 
     def report_ready(result: str) -> None:
+        mark_as_ready(log_path)
         with suppress(BrokenPipeError), os.fdopen(ready_write_fd, "w") as pipe:
             pipe.write(result)
         # Not sooner, because the original process was reading this very file.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 _OLD_LOGS_KEPT = 3
 _CHECK_INTERVAL_S = 0.5
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
 def open_new_log(path: Path) -> int:
@@ -15,7 +16,20 @@ def open_new_log(path: Path) -> int:
     for number in reversed(range(_OLD_LOGS_KEPT)):
         with suppress(FileNotFoundError):
             names[number].replace(names[number + 1])
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    return os.open(path, _FLAGS, 0o600)
+
+
+def open_first_log(path: Path) -> int:
+    """Do as `open_new_log` does, but replace a log whose server never became ready.
+
+    Otherwise a few starts with a mistyped flag would push out the logs of the last real run.
+    """
+    marker = _get_marker(path)
+    if marker.exists():
+        path.unlink(missing_ok=True)
+        return os.open(path, _FLAGS, 0o600)
+    marker.touch()
+    return open_new_log(path)
 
 
 def redirect_output(log_fd: int) -> None:
@@ -23,6 +37,14 @@ def redirect_output(log_fd: int) -> None:
     for target in (1, 2):
         os.dup2(log_fd, target)
     os.close(log_fd)
+
+
+def mark_as_ready(path: Path) -> None:
+    _get_marker(path).unlink(missing_ok=True)
+
+
+def _get_marker(path: Path) -> Path:
+    return path.with_suffix(".starting")
 
 
 def rotate_forever(path: Path, max_bytes: int) -> None:

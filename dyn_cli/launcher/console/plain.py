@@ -32,7 +32,9 @@ class Console:
 
     def log(self, message: LogMessage, source: str = LAUNCHER_SOURCE) -> None:
         """Print a message of the launcher, or of the child process named `source`."""
-        if "info" in self._shown_levels or message.resolve_level() in self._shown_levels:
+        # Only the request log has fields, and an option of its own.
+        is_exempt = "info" in self._shown_levels or message.fields
+        if is_exempt or message.resolve_level() in self._shown_levels:
             self._print(source, message)
         if self._on_line:
             self._on_line(LogLine(source, message.text, message.level))
