@@ -95,7 +95,7 @@ class HttpContext:
 
     async def has_body(self) -> bool:
         """Return whether the request has a body other than an empty JSON object."""
-        return (await self._read_body()).strip() not in (b"", b"{}")
+        return bytes(await self._read_body()).strip() not in (b"", b"{}")
 
     async def read_form(self) -> Form:
         body, content_type = bytes(await self._read_body()), self.get_header(b"content-type")

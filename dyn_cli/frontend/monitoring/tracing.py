@@ -24,6 +24,11 @@ from dyn_cli.config.tracing import TracingSettings
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.request_record import AttemptRecord, RequestRecord
 
+log = logging.getLogger(__name__)
+
+_FLUSH_TIMEOUT_S = 2
+_WARNING_INTERVAL_S = 60
+
 _Attributes = dict[str, str | int | list[str]]
 
 
