@@ -45,6 +45,9 @@ BENCHMARKS = {
         "kv_offload",
         "Measure what offloading the KV cache to host memory and disk gains and costs.",
     ),
+    "llamacpp": Benchmark(
+        "llamacpp", "Compare the llamacpp backend's throughput with that of llama-server."
+    ),
     "modalities": Benchmark(
         "modalities", "Compare embedding throughput, or measure the pause that an image causes."
     ),

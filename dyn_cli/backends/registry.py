@@ -12,7 +12,9 @@ PREFERRED_BACKENDS = ("vllm", "sglang", "trtllm")
 """Without `--backend`, dyn uses the first of these that is installed and can run on the host."""
 FALLBACK_BACKEND = "transformers"
 """The backend that dyn falls back to when it can use none of those."""
-BUILT_IN = (*PREFERRED_BACKENDS, FALLBACK_BACKEND, "sim")
+GGUF_BACKEND = "llamacpp"
+"""The backend that dyn uses for a GGUF model, whatever else is installed."""
+BUILT_IN = (*PREFERRED_BACKENDS, FALLBACK_BACKEND, GGUF_BACKEND, "sim")
 
 
 def list_backend_names() -> list[str]:

@@ -10,6 +10,21 @@ from dyn_cli.core.output_format import OutputFormat
 
 ContentFormat = Literal["auto", "string", "openai"]
 
+GGUF_WEIGHTS = "*.gguf"
+"""The entry of `Probe.weights` by which a backend says that it loads GGUF files."""
+
+
+class GgufFile(Struct, frozen=True, kw_only=True):
+    """The GGUF file that holds a model's weights."""
+
+    path: str
+    """The local path of the file, or of its first part if the model is split."""
+    size_bytes: int
+    """The size of all parts together."""
+    num_parameters: int
+    quantization: str
+    """llama.cpp's name for the file's type, such as `Q4_K_M`, or empty if it is unknown."""
+
 
 class ModelCard(Struct, frozen=True, kw_only=True):
     """A model's names, files, chat templates and defaults.
@@ -70,6 +85,8 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     """How the model makes an embedding or scores, if it is used for that."""
     whisper: WhisperTokens | None = None
     """The prompt tokens of a Whisper model."""
+    gguf: GgufFile | None = None
+    """The file of a GGUF model. `model_dir` then has no weights, only the file's metadata."""
 
     @property
     def name(self) -> str:

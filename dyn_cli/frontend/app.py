@@ -19,6 +19,8 @@ from dyn_cli.frontend.protocols.anthropic.routes import AnthropicRoutes
 from dyn_cli.frontend.protocols.common.handler import ApiHandler
 from dyn_cli.frontend.protocols.lmi.response import render_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
+from dyn_cli.frontend.protocols.ollama.response import render_ollama_error
+from dyn_cli.frontend.protocols.ollama.routes import OllamaRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
 from dyn_cli.frontend.protocols.pooling.routes import PoolingRoutes
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
@@ -80,10 +82,11 @@ def _build_routes(
     openai, anthropic = OpenAIRoutes(api), AnthropicRoutes(api)
     responses = ResponsesRoutes(api, response_store)
     lmi, monitoring = LmiRoutes(api), MonitoringRoutes(responses, status)
-    pooling, speech = PoolingRoutes(api), SpeechRoutes(api)
+    pooling, speech, ollama = PoolingRoutes(api), SpeechRoutes(api), OllamaRoutes(api)
     route = middleware.build_route
     anthropic_route = partial(route, render_error=render_anthropic_error)
     lmi_route = partial(route, render_error=render_payload_error)
+    ollama_route = partial(route, render_error=render_ollama_error)
     routes = [
         route("POST", "/v1/chat/completions", openai.create_chat_completion),
         route("POST", "/v1/completions", openai.create_completion),
@@ -106,6 +109,14 @@ def _build_routes(
         route("POST", "/classify", pooling.classify),
         route("POST", "/v1/audio/transcriptions", speech.transcribe),
         route("POST", "/v1/audio/translations", speech.translate),
+        ollama_route("POST", "/api/chat", ollama.chat),
+        ollama_route("POST", "/api/generate", ollama.generate),
+        ollama_route("POST", "/api/embed", ollama.embed),
+        ollama_route("POST", "/api/embeddings", ollama.embed_prompt),
+        ollama_route("POST", "/api/show", ollama.show_model),
+        ollama_route("GET", "/api/tags", ollama.list_models),
+        ollama_route("GET", "/api/ps", ollama.list_loaded_models),
+        ollama_route("GET", "/api/version", ollama.get_version),
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),
@@ -137,5 +148,7 @@ async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
         methods = sorted({method for route in exact or same_path for method in route.methods or ()})
         status, fix = 405, f"Use {' or '.join(methods)} for this path"
         http.response_headers["allow"] = ", ".join(methods)
-    _, body = render_openai_error(InvalidRequest(f"There is no route {asked}. {fix}."))
+    is_ollama = http.scope["path"].startswith("/api/")
+    render_error = render_ollama_error if is_ollama else render_openai_error
+    _, body = render_error(InvalidRequest(f"There is no route {asked}. {fix}."))
     await http.respond(body, status)

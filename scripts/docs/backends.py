@@ -36,7 +36,7 @@ dyn replaces each engine's HTTP server, and implements many of that server's fla
 [its own options](configuration.md). The flags below are the remainder. dyn prints a notice for an
 *unnecessary* flag and continues. A *rejected* flag stops the launch."""
 
-_BUILT_IN_ENGINES = ("transformers", "sim")
+_BUILT_IN_ENGINES = ("transformers", "llamacpp", "sim")
 
 
 def render() -> Iterator[str]:

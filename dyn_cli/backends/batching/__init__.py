@@ -1,1 +1,1 @@
-"""Continuous batching over a paged prefix cache, shared by the sim and transformers backends."""
+"""Continuous batching over a paged prefix cache, for the engines that are built into dyn."""

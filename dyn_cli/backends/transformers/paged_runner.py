@@ -69,7 +69,7 @@ class PagedModelRunner(TorchModelRunner):
         await self._run_on_torch_thread(replace_model)
 
     async def _run_on_torch_thread(self, function: Callable[[], None]) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._torch_thread, function)
+        await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
     async def add_sequence(self, seq: ScheduledSequence) -> None:
         if seq.request.adapter and seq.request.adapter not in self._adapters:

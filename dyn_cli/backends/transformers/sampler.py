@@ -1,15 +1,18 @@
 """Samples one sequence's next token from its logits, applying each setting in vLLM's order."""
 
-from random import Random
-
 import torch
 from torch import Tensor
 
+from dyn_cli.backends.batching.sampling_runner import (
+    MIN_TEMPERATURE,
+    NO_TOKEN_LEFT,
+    draw_uniform,
+    list_bad_word_endings,
+)
 from dyn_cli.backends.batching.scheduler import ScheduledSequence
 from dyn_cli.core.errors import EngineError
 from dyn_cli.core.request import Logprob, Sampling
 
-_MIN_TEMPERATURE = 1e-5  # sampling is greedy below this
 _BIT_VALUES = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8)
 
 
@@ -19,14 +22,11 @@ def sample(logits: Tensor, seq: ScheduledSequence) -> int:
     _apply_bias_and_penalties(logits, seq)
     if sampling.allowed_token_ids or sampling.bad_words:
         _mask_banned_tokens(logits, seq)
-    if sampling.temperature < _MIN_TEMPERATURE:
+    if sampling.temperature < MIN_TEMPERATURE:
         return int(logits.argmax())
     weights, token_ids = _filter_candidates((logits / sampling.temperature).softmax(-1), sampling)
-    # The random number depends only on the seed and the position, so batching, preemption and
-    # migration do not change a seeded sequence.
-    seed = None if sampling.seed is None else f"{sampling.seed}/{seq.num_generated}"
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    index = int(torch.searchsorted(cumulative, cumulative[-1] * Random(seed).random(), right=True))
+    index = int(torch.searchsorted(cumulative, cumulative[-1] * draw_uniform(seq), right=True))
     index = min(index, len(cumulative) - 1)
     return index if token_ids is None else int(token_ids[index])
 
@@ -44,6 +44,10 @@ def compute_logprob(logits: Tensor, token_id: int, num_top: int) -> Logprob:
     top_logprobs, top_ids = logprobs.topk(num_top)
     top = list(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
     return Logprob(token_id, float(logprobs[token_id]), top)
+
+
+def copy_logits(logits: Tensor) -> Tensor:
+    return logits.clone()
 
 
 def _apply_bias_and_penalties(logits: Tensor, seq: ScheduledSequence) -> None:
@@ -74,12 +78,10 @@ def _mask_banned_tokens(logits: Tensor, seq: ScheduledSequence) -> None:
         is_banned = torch.ones_like(logits, dtype=torch.bool)
         is_banned[list(request.sampling.allowed_token_ids)] = False
         logits.masked_fill_(is_banned, -torch.inf)
-    for *prefix, last in request.bad_words_token_ids:
-        start = len(seq.token_ids) - len(prefix)
-        if start >= len(request.token_ids) and seq.token_ids[start:] == prefix:
-            logits[last] = -torch.inf
+    for token_id in list_bad_word_endings(seq):
+        logits[token_id] = -torch.inf
     if logits.max() == -torch.inf:
-        raise EngineError("allowed_token_ids or bad_words leave no token to continue the response.")
+        raise EngineError(NO_TOKEN_LEFT)
 
 
 def _filter_candidates(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:

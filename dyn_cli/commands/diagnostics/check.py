@@ -76,7 +76,7 @@ async def _compare(pool: PoolPlan, console: Console, environ: Mapping[str, str])
     comparisons = []
     with open_run_dir(None) as run_dir:
         async with open_process_manager(run_dir, console, environ) as processes:
-            card = await ModelSource(pool.settings, processes).fetch_card()
+            card = await ModelSource(pool.settings, processes).fetch_card(run_dir)
             processors = choose_processors(
                 card, inspect_model_support(card), settings, pool.backend
             )

@@ -24,6 +24,7 @@ from dyn_cli.launcher.devices.machine import CUDA_VARIABLE, Machine, inspect_mac
 from dyn_cli.launcher.executors.base import Executor, check_pools_fit
 from dyn_cli.launcher.listener import listen
 from dyn_cli.launcher.main import create_executor
+from dyn_cli.launcher.models.gguf_names import parse_hub_gguf
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.kv_offload import check_tiers
@@ -201,11 +202,18 @@ async def _check_launch(
     context: LaunchContext, executor: Executor, pools: Sequence[PoolPlan]
 ) -> list[Finding]:
     """Run the launcher's own checks, which download a model's small files but no weights."""
-    findings = []
+    findings: list[Finding] = []
     try:
         for pool in pools:  # first, so that the model is checked even if its engine is missing
-            card = await ModelSource(pool.settings, context.processes).fetch_card()
-            findings.append(Finding("model", "ok", f"{card.name}, in {card.model_dir}"))
+            if parse_hub_gguf(pool.settings.model):
+                detail = (
+                    f"The launch is not checked, because that would download all of "
+                    f"{pool.settings.model}. To check a GGUF model, pass the path of its file."
+                )
+                return [*findings, Finding("model", "note", detail)]
+            card = await ModelSource(pool.settings, context.processes).fetch_card(context.run_dir)
+            location = card.gguf.path if card.gguf else card.model_dir
+            findings.append(Finding("model", "ok", f"{card.name}, in {location}"))
     except DynError as error:
         return [*findings, Finding("model", "problem", str(error))]
     try:

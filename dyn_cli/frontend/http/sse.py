@@ -20,10 +20,12 @@ class StreamFraming(NamedTuple):
 
 SSE = StreamFraming("text/event-stream; charset=utf-8", b"data: ", b"\n\n", b"data: [DONE]\n\n")
 JSON_LINES = StreamFraming("application/jsonlines", b"", b"\n", b"")
+NDJSON = JSON_LINES._replace(content_type="application/x-ndjson")
 KEEP_ALIVE_BY_CONTENT_TYPE = {
     SSE.content_type: b": keep-alive\n\n",
     # JSON lines have no comments, and clients fail on an empty line. JSON may begin with spaces.
     JSON_LINES.content_type: b" ",
+    NDJSON.content_type: b" ",
 }
 """The bytes that keep a silent stream's connection busy, and that clients ignore."""
 

@@ -3,7 +3,6 @@
 A download has a process of its own so that Ctrl-C can end it at once, in the middle of a transfer.
 """
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -20,8 +19,12 @@ from tqdm import tqdm
 from dyn_cli.core.errors import ConfigError, DynError, LaunchError
 from dyn_cli.ipc.control import DownloadResult, StartupPhase
 from dyn_cli.ipc.parent import ParentConnection, run_child
+from dyn_cli.launcher.models.gguf_names import (
+    choose_gguf_files,
+    list_gguf_stems,
+    suggest_gguf_names,
+)
 from dyn_cli.launcher.models.weight_files import (
-    NO_GGUF,
     DownloadJob,
     choose_weight_files,
     is_cached,
@@ -42,7 +45,10 @@ _FetchFile = Callable[[str], Path]
 
 
 def main(job: DownloadJob, parent: ParentConnection) -> None:
-    """Download the job's files, or fall back on the cache, and report their directory."""
+    """Download the job's files, or fall back on the cache, and report their directory.
+
+    For a GGUF model, the report has the path of the file instead.
+    """
     try:
         try:
             info = hub.model_info(
@@ -53,17 +59,20 @@ def main(job: DownloadJob, parent: ParentConnection) -> None:
                 token=job.token,
             )
         except Exception:
-            directory = _find_cached(job)
-            if directory is None:
+            path = _find_cached_gguf(job, job.gguf_tag) if job.gguf_tag else _find_cached(job)
+            if path is None:
                 raise
         else:
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-            directory = _download(job, sizes, parent)
+            if job.gguf_tag:
+                path = _download_gguf(job, job.gguf_tag, sizes, parent)
+            else:
+                path = _download(job, sizes, parent)
     except DynError:
         raise
     except Exception as error:  # the library passes on its HTTP client's errors, unwrapped
         raise _convert_error(job, error) from error
-    parent.report(DownloadResult(str(directory)))
+    parent.report(DownloadResult(str(path)))
 
 
 def _choose_files(
@@ -73,10 +82,9 @@ def _choose_files(
     usable = [name for name in names if not any(fnmatch(name, p) for p in _TRAINING_FILES)]
     weights = choose_weight_files(usable, prefer_cached_format(directory, job.weights), fetch)
     if job.weights and not weights:
-        gguf = f" {NO_GGUF}" if any(name.endswith(".gguf") for name in usable) else ""
+        fix = _describe_gguf_files(job.repo, usable) or "Pick a repository that has them."
         raise ConfigError(
-            f"{job.repo} has no weights that this backend loads ({', '.join(job.weights)}).{gguf} "
-            "Pick a repository that has them."
+            f"{job.repo} has no weights that this backend loads ({', '.join(job.weights)}). {fix}"
         )
     patterns = (*_SMALL_FILES, "*.py") if job.with_code else _SMALL_FILES
     small = [
@@ -96,10 +104,8 @@ def _download(job: DownloadJob, sizes: Mapping[str, int], parent: ParentConnecti
     download = partial(hub.hf_hub_download, job.repo, cache_dir=job.cache_dir, token=job.token)
     marker = next((name for name in _MARKER_FILES if name in sizes), None)
     if marker is None:
-        gguf = f" {NO_GGUF}" if any(name.endswith(".gguf") for name in sizes) else ""
-        raise ConfigError(
-            f"{job.repo} has no config.json, so it is not in Hugging Face format.{gguf}"
-        )
+        problem = f"{job.repo} has no config.json, so it is not in Hugging Face format."
+        raise ConfigError(f"{problem} {_describe_gguf_files(job.repo, sizes)}".rstrip())
     directory = Path(download(marker, revision=job.revision)).parent
     # The directory is named after its commit. Pin that, since a branch may move between files.
     download = partial(download, revision=directory.name)
@@ -113,6 +119,48 @@ def _download(job: DownloadJob, sizes: Mapping[str, int], parent: ParentConnecti
     with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
         list(threads.map(fetch, missing))
     return directory
+
+
+def _download_gguf(
+    job: DownloadJob, tag: str, sizes: Mapping[str, int], parent: ParentConnection
+) -> Path:
+    """Download all parts of one GGUF model, and return the path of the first."""
+    first, *others = choose_gguf_files(job.repo, tag, sizes)
+    progress = _DownloadProgress({name: sizes.get(name, 0) for name in (first, *others)}, parent)
+
+    def fetch(name: str, revision: str | None) -> Path:
+        bar_class = progress.create_bar_class(name)
+        download = partial(hub.hf_hub_download, cache_dir=job.cache_dir, token=job.token)
+        return Path(download(job.repo, name, revision=revision, tqdm_class=bar_class))
+
+    path = fetch(first, job.revision)
+    commit = path.parents[first.count("/")].name  # a branch may move between parts
+    with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
+        list(threads.map(partial(fetch, revision=commit), others))
+    return path
+
+
+def _describe_gguf_files(repo: str, names: Iterable[str]) -> str:
+    """Return sentences that tell how to serve a repository's GGUF files, if it has any."""
+    stems = list_gguf_stems(names)
+    return f"It has GGUF files. {suggest_gguf_names(repo, stems)}" if stems else ""
+
+
+def _find_cached_gguf(job: DownloadJob, tag: str) -> Path | None:
+    """Return a GGUF model whose parts were all downloaded earlier."""
+    repo_dir = Path(job.cache_dir or hub.constants.HF_HUB_CACHE).expanduser()
+    repo_dir /= f"models--{job.repo.replace('/', '--')}"
+    names = {
+        str(path.relative_to(snapshot))
+        for snapshot in repo_dir.glob("snapshots/*")
+        for path in snapshot.rglob("*")
+    }
+    try:
+        parts = choose_gguf_files(job.repo, tag, names)
+    except ConfigError:
+        return None
+    paths = [hub.try_to_load_from_cache(job.repo, n, job.cache_dir, job.revision) for n in parts]
+    return Path(str(paths[0])) if all(isinstance(path, str) for path in paths) else None
 
 
 def _find_cached(job: DownloadJob) -> Path | None:
@@ -173,8 +221,6 @@ def _convert_error(job: DownloadJob, error: Exception) -> DynError:
             )
         case errors.RevisionNotFoundError():
             return ConfigError(f"{repo} has no revision {job.revision!r}. Check --revision.")
-        case errors.HFValidationError() if re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", repo):
-            return ConfigError(f"{repo} names a GGUF quantization. {NO_GGUF}")
         case errors.HFValidationError():
             return ConfigError(
                 f"{repo!r} is neither a directory nor a model name such as org/model."

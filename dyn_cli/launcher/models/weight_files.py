@@ -14,8 +14,6 @@ from msgspec import Struct
 from dyn_cli.core.backend import MISTRAL_WEIGHTS
 from dyn_cli.core.errors import ConfigError
 
-NO_GGUF = "dyn does not load GGUF files yet, so name the model's safetensors repository."
-
 _INDEX_FILES = {
     MISTRAL_WEIGHTS: "consolidated.safetensors.index.json",
     "model*.safetensors": "model.safetensors.index.json",
@@ -36,6 +34,8 @@ class DownloadJob(Struct, frozen=True, kw_only=True):
     """File patterns in order of preference. If there are none, only the small files are fetched."""
     token: str | None = None
     """The value of `--hf-token`. Without it, huggingface_hub looks in its usual places."""
+    gguf_tag: str | None = None
+    """The quantization or name of a GGUF file, which is then the only thing to fetch."""
 
 
 def choose_weight_files(

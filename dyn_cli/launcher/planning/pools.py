@@ -3,7 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from dyn_cli.backends.registry import FALLBACK_BACKEND, PREFERRED_BACKENDS, load_backend
+from dyn_cli.backends.registry import (
+    FALLBACK_BACKEND,
+    GGUF_BACKEND,
+    PREFERRED_BACKENDS,
+    load_backend,
+)
 from dyn_cli.config.engine_flags import merge_engine_flags, remove_server_flags
 from dyn_cli.config.settings import PoolSettings, ServerSettings
 from dyn_cli.config.sources import EngineFlag
@@ -16,6 +21,7 @@ from dyn_cli.core.scaling import WorkerRange
 from dyn_cli.ipc.control import ModelSpec
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.devices.machine import Machine
+from dyn_cli.launcher.models.gguf_names import is_gguf_model
 from dyn_cli.launcher.planning.interpreter import Installation, Interpreter
 
 
@@ -112,7 +118,10 @@ def _plan_pool(
     if pool.model_is_default:
         notices.append(f"No model was given, so dyn uses its default, {pool.model}.")
     name = pool.backend
-    if name is None:
+    if name is None and is_gguf_model(pool.model):
+        name = GGUF_BACKEND
+        notices.append(f"Using the {name} backend, because the model is in GGUF format.")
+    elif name is None:
         name, reason = _choose_backend(Interpreter.find(pool.python), machine, environ)
         notices.append(
             f"Using the {name} backend, because {reason}. Pass --backend to choose another."

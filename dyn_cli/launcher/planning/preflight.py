@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
-from dyn_cli.core.backend import Backend
+from dyn_cli.backends.registry import GGUF_BACKEND
+from dyn_cli.core.backend import Backend, Probe
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import check_default_sampling
 from dyn_cli.core.media import MediaKind
-from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_card import GGUF_WEIGHTS, ModelCard
 from dyn_cli.core.tasks import run_in_thread, task_group
 from dyn_cli.ipc.control import HelperPoolSpec, ModelSpec, StartupPhase
 from dyn_cli.ipc.helper import HelperJob
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.executors.base import Executor
+from dyn_cli.launcher.models.gguf_names import is_gguf_model
 from dyn_cli.launcher.models.source import ModelSource
 from dyn_cli.launcher.planning.compatibility import check_pools_compatible
 from dyn_cli.launcher.planning.interpreter import Interpreter
@@ -47,6 +49,12 @@ class Preflight:
         With `starts_early`, the processes that parse them go on to become the pools' workers.
         """
         # A missing or unsupported engine in any pool must cost no download.
+        for pool in pools:
+            if not self._executor.is_local and is_gguf_model(pool.settings.model):
+                raise ConfigError(
+                    f"{pool.settings.model} is a GGUF model, which dyn cannot serve on Ray. Remove "
+                    "--dyn-ray, or run `dyn worker` on each host."
+                )
         pythons = [await run_in_thread(self._executor.find_interpreter, p) for p in pools]
         if starts_early:
             await self._executor.start_early(pools, pythons)
@@ -57,6 +65,7 @@ class Preflight:
                 resolving = tasks.create_task(self._resolve_model(pool, python, register_model))
                 self._console.show_phase(backend_name, StartupPhase("checking its arguments"))
                 probe, gpus = await self._executor.probe(pool, python)
+                _check_weight_format(pool, probe)
                 self._console.show_phase(
                     backend_name, StartupPhase("arguments accepted"), done=True
                 )
@@ -84,7 +93,8 @@ class Preflight:
 
     async def _build_model_spec(self, pool: PoolPlan, python: Interpreter) -> ModelSpec:
         backend, settings = pool.backend, pool.settings.processing
-        card = await ModelSource(pool.settings, self._context.processes).fetch_card()
+        source = ModelSource(pool.settings, self._context.processes)
+        card = await source.fetch_card(self._context.run_dir)
         check_default_sampling(card, backend.name, backend.features.refusals())
         support = await run_in_thread(inspect_model_support, card)
         engine_problem = await run_in_thread(self._find_engine_problem, pool, python, card)
@@ -146,6 +156,23 @@ class Preflight:
         ((name, uses),) = sum(by_model.values(), Counter[str]()).most_common(1)
         if uses > 1:
             raise ConfigError(f"Two models or LoRA adapters are named {name}. Rename one of them.")
+
+
+def _check_weight_format(pool: PoolPlan, probe: Probe) -> None:
+    """Reject a GGUF model on a backend for Hugging Face's format, and the reverse."""
+    model, backend = pool.settings.model, pool.backend.name
+    if not is_gguf_model(model):
+        if probe.weights == (GGUF_WEIGHTS,):
+            raise ConfigError(
+                f"The {backend} backend loads only GGUF models, and {model} does not name one. "
+                "Pass a file such as model.gguf, or a repository and a quantization such as "
+                "org/repo:Q4_K_M."
+            )
+    elif probe.weights and GGUF_WEIGHTS not in probe.weights:
+        raise ConfigError(
+            f"{model} is a GGUF model, which dyn does not load with the {backend} backend. Pass "
+            f"--backend {GGUF_BACKEND}, or name the model's safetensors repository."
+        )
 
 
 def _check_task(card: ModelCard, backend: Backend) -> None:

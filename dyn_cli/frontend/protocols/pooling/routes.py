@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from dyn_cli.core.errors import InvalidRequest
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
+from dyn_cli.frontend.protocols.common.embeddings import MAX_INLINE_VALUES, shorten_embedding
 from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 from dyn_cli.frontend.protocols.pooling.request import (
     Body,
@@ -28,8 +29,6 @@ from dyn_cli.frontend.serving.pooling import PoolingInput, PoolingRequest
 from dyn_cli.frontend.threads import run_by_size
 from dyn_cli.frontend.validation import Json, check_count
 
-_MAX_INLINE_VALUES = 2**14  # Writing more would pause other clients' streams.
-
 
 @dataclass(frozen=True, slots=True)
 class PoolingRoutes:
@@ -42,7 +41,7 @@ class PoolingRoutes:
         model = self.api.service.registry.find_for("embed", body.model)
         request = body.build_request(body.list_inputs(), add_special_tokens=body.add_special_tokens)
         vectors, num_tokens = await self._pool(http, model, request, "input")
-        if len(vectors) * len(vectors[0]) > _MAX_INLINE_VALUES:
+        if len(vectors) * len(vectors[0]) > MAX_INLINE_VALUES:
             data = await run_by_size(http.body_bytes, _render_embeddings, vectors, body)
         else:
             data = _render_embeddings(vectors, body)
@@ -151,26 +150,12 @@ def _render_embeddings(vectors: list[Sequence[float]], body: EmbeddingsBody) -> 
     """Encode each entry apart, so that other threads get the GIL in between."""
     entries = []
     for index, whole in enumerate(vectors):
-        vector = array("f", _shorten(whole, body.dimensions or len(whole)))
+        vector = array("f", shorten_embedding(whole, body.dimensions or len(whole)))
         is_base64 = body.encoding_format == "base64"
         value = base64.b64encode(vector).decode() if is_base64 else vector.tolist()
         entry = {"object": "embedding", "index": index, "embedding": value}
         entries.append(msgspec.Raw(msgspec.json.encode(entry)))
     return entries
-
-
-def _shorten(vector: Sequence[float], dimensions: int) -> Sequence[float]:
-    """Keep the leading dimensions. A vector of length 1 is scaled to have that length again."""
-    if dimensions > len(vector):
-        raise InvalidRequest(
-            f"dimensions is {dimensions}, and this model's embeddings have {len(vector)}.",
-            "dimensions",
-        )
-    if dimensions == len(vector):
-        return vector
-    kept = vector[:dimensions]
-    scale = math.hypot(*kept) if math.isclose(math.hypot(*vector), 1, rel_tol=0.01) else 1
-    return [value / (scale or 1) for value in kept]
 
 
 def _render_list(

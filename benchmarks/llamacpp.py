@@ -1,0 +1,99 @@
+"""Compare the llamacpp backend's throughput with that of llama-server.
+
+Both load the same GGUF file with the same number of threads. They also run the same machine code,
+because the xllamacpp wheel holds llama.cpp's server as well as its library. llama-server runs in
+both of its KV cache layouts. The servers take turns in each round, while the others are stopped.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.support.console import add_rounds_argument, build_parser, print_median
+from benchmarks.support.loads import measure_tokens_per_s
+from benchmarks.support.servers import RunningSystem, SystemCommands, read_cpu_s, run_system
+from tests.support.gguf_models import convert_to_gguf
+from tests.support.models import model_dir
+from tests.support.server import DYN
+
+STREAMS = (1, 8)
+CACHE_TOKENS = 16384  # dyn's default for the test model
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+"""llama-server's default sampling."""
+
+
+class Throughput(NamedTuple):
+    """Output tokens for each second on the clock, and for each CPU-second of all processes."""
+
+    per_s: float
+    per_cpu_s: float
+
+
+def list_servers(model: Path, threads: int) -> dict[str, SystemCommands]:
+    script = Path(__file__).parent / "support" / "llama_server.py"
+    dyn = [DYN, "serve", model, "--served-model-name", "m", "--threads", threads]
+
+    def build_reference(layout: str) -> SystemCommands:
+        settings = [threads, max(STREAMS), CACHE_TOKENS, layout]
+        return lambda port: [[*map(str, [sys.executable, script, model, port, *settings])]]
+
+    return {
+        "dyn": lambda port: [[*map(str, [*dyn, "--port", port])]],
+        "llama-server": build_reference("per-slot"),
+        "llama-server --kv-unified": build_reference("unified"),
+    }
+
+
+def measure(
+    system: RunningSystem, streams: int, prompt_words: int, tokens: int, fields: dict[str, float]
+) -> Throughput:
+    """Resume a stopped server for one batch of streams."""
+    processes = [p for root in system.roots for p in (root, *root.children(recursive=True))]
+    system.send_signal(signal.SIGCONT)
+    cpu_before_s = read_cpu_s(processes)
+    rate = asyncio.run(measure_tokens_per_s(system.url, streams, prompt_words, tokens, **fields))
+    cpu_s = read_cpu_s(processes) - cpu_before_s
+    system.send_signal(signal.SIGSTOP)
+    return Throughput(rate, streams * tokens / cpu_s)
+
+
+def print_ratios(streams: int, rounds: list[dict[str, Throughput]]) -> None:
+    for name in sorted(rounds[0].keys() - {"dyn"}):
+        for field, unit in (("per_s", "tokens/s"), ("per_cpu_s", "tokens/CPU-s")):
+            ours, theirs = ([getattr(each[n], field) for each in rounds] for n in ("dyn", name))
+            label = f"{streams} streams: dyn / {name} ({statistics.median(theirs):.0f} {unit})"
+            print_median(label, [a / b for a, b in zip(ours, theirs, strict=True)], "times")
+
+
+def main(argv: list[str]) -> None:
+    parser = build_parser("llamacpp", __doc__)
+    parser.add_argument("model", nargs="?", type=Path, help="default: the test model, as Q8_0")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--prompt-words", type=int, default=100)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--sample", action="store_true", help=f"sample with {SAMPLED}")
+    add_rounds_argument(parser)
+    args = parser.parse_args(argv)
+    load = (args.prompt_words, args.max_tokens, SAMPLED if args.sample else {})
+    with contextlib.ExitStack() as stack:
+        scratch_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = args.model or convert_to_gguf(
+            model_dir(weights=True), scratch_dir / "model.gguf", "Q8_0"
+        )
+        systems = {}
+        for name, commands in list_servers(model, args.threads).items():
+            systems[name] = stack.enter_context(run_system(commands))
+            systems[name].send_signal(signal.SIGSTOP)
+        for streams in STREAMS:
+            rounds = []
+            for number in range(1 + args.rounds):
+                order = reversed(systems) if number % 2 else systems
+                rounds.append({name: measure(systems[name], streams, *load) for name in order})
+            print_ratios(streams, rounds[1:])  # the first is a warm-up
+    print(f"Load average: {os.getloadavg()[0]:.1f}")

@@ -1,0 +1,1 @@
+"""Ollama's API: chat, generation, embeddings, and the descriptions of the served models."""
