@@ -1,7 +1,5 @@
 """Reads the `options` and `keep_alive` of Ollama's requests. Each is supported or rejected."""
 
-
-
 import re
 from typing import Annotated, NamedTuple
 
