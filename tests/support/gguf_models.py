@@ -4,9 +4,11 @@ import json
 
 import gguf
 import numpy as np
+from msgspec.structs import replace
 from safetensors import deserialize
 
-from tests.support.models import model_dir
+from dyn_cli.processing.gguf.conversion import convert_metadata
+from tests.support.models import model_dir, read_card
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -26,7 +28,7 @@ def convert_to_gguf(directory, path, quantization="F32", **writer_options):
     prefix = "ALL" if quantization == "F32" else "MOSTLY"
     writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{quantization}"])
     _add_hyperparameters(writer, config)
-    add_test_vocabulary(writer, directory)
+    _add_vocabulary(writer, directory, config["vocab_size"])
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, weights in _read_tensors(directory / "model.safetensors"):
         weights = _adapt_tensor(name, weights, config)
@@ -36,38 +38,54 @@ def convert_to_gguf(directory, path, quantization="F32", **writer_options):
         if name == "model.embedding_norm.weight":  # LFM2's last norm
             gguf_name = "token_embd_norm.weight"
         writer.add_tensor(gguf_name, gguf.quantize(weights, kind), raw_dtype=kind)
-    finish_file(writer)
+    _finish_file(writer)
     return path
 
 
-def write_metadata(path, architecture="llama", **metadata):
-    """Write a file without weights, with the test model's vocabulary and these further keys."""
+def write_metadata(path, metadata, architecture="llama"):
+    """Write a file that has these keys and no weights, and return `path`."""
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_context_length(2048)
-    add_test_vocabulary(writer, model_dir())
     for key, value in metadata.items():
-        for entries in writer.kv_data:
-            entries.pop(key, None)
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    finish_file(writer)
+    _finish_file(writer)
     return path
 
 
-def add_test_vocabulary(writer, directory):
-    tokenizer = json.loads((directory / "tokenizer.json").read_text())
-    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+def build_vocabulary(size=None, directory=None, **changes):
+    """Return the keys under `tokenizer.ggml` for the first `size` tokens of the test model."""
+    tokenizer = json.loads(((directory or model_dir()) / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)[:size]
     types = [gguf.TokenType.NORMAL] * len(tokens)
     for added in tokenizer["added_tokens"]:
         types[added["id"]] = gguf.TokenType["CONTROL" if added["special"] else "USER_DEFINED"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_add_bos_token(False)
-    gguf.SpecialVocab(directory, load_merges=True).add_to_gguf(writer, quiet=True)
+    merges = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": tokens,
+        "token_type": list(map(int, types)),
+        "merges": [merge for merge in merges if ids[merge.replace(" ", "")] < len(tokens)],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (vocabulary | changes).items()}
 
 
-def finish_file(writer):
+def read_gguf_card(path):
+    """Return a GGUF file's card. Its small files go into a new directory beside it."""
+    converted, directory = convert_metadata(path), path.with_suffix("")
+    directory.mkdir()
+    for name, data in converted.files.items():
+        (directory / name).write_bytes(data)
+    return replace(read_card(directory), gguf=converted.gguf)
+
+
+def _add_vocabulary(writer, directory, size):
+    for key, value in build_vocabulary(size, directory).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    gguf.SpecialVocab(directory).add_to_gguf(writer, quiet=True)  # the special ids and the template
+
+
+def _finish_file(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
