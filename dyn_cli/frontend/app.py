@@ -20,7 +20,7 @@ from dyn_cli.frontend.protocols.common.handler import ApiHandler
 from dyn_cli.frontend.protocols.lmi.response import render_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
 from dyn_cli.frontend.protocols.ollama.response import render_ollama_error
-from dyn_cli.frontend.protocols.ollama.routes import OllamaRoutes
+from dyn_cli.frontend.protocols.ollama.routes import FIXES_BY_MISSING_PATH, OllamaRoutes
 from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
 from dyn_cli.frontend.protocols.pooling.routes import PoolingRoutes
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
@@ -141,7 +141,7 @@ async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
     """Respond with 404 and the known routes, or with 405 if only the method is wrong."""
     known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
     asked = f"{http.scope['method']} {http.scope['path'][:200]}"
-    status, fix = 404, f"dyn serves {known}"
+    status, fix = 404, FIXES_BY_MISSING_PATH.get(http.scope["path"], f"dyn serves {known}")
     same_path = [route for route in routes if route.matches(http.scope)[0] is Match.PARTIAL]
     if same_path:
         exact = [route for route in same_path if route.path == http.scope["path"]]

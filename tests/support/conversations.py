@@ -1,4 +1,4 @@
-"""One conversation with a tool call, as each of the three chat APIs spells it."""
+"""One conversation with a tool call, as each chat API spells it."""
 
 from tests.support.chats import WEATHER, call, say
 
@@ -59,5 +59,19 @@ MESSAGES = {
                 }
             ],
         ),
+    ],
+}
+OLLAMA_CHAT = {
+    "tools": [WEATHER],
+    "messages": [
+        say("system", "Be brief."),
+        say("user", "Weather?"),
+        say(
+            "assistant",
+            "Wait.",
+            thinking="Hm.",
+            tool_calls=[{"function": {"name": "get_weather", "arguments": {"city": "Oslo"}}}],
+        ),
+        say("tool", "Snow.", tool_name="get_weather"),
     ],
 }

@@ -17,7 +17,7 @@ _ARCHITECTURES = {
 }
 
 
-def convert_to_gguf(directory, path, quantization="F32", **writer_options):
+def convert_to_gguf(directory, path, quantization="F32", metadata=None, **writer_options):
     """Write a Llama, Gemma 3 or LFM2 model that has the test model's tokenizer, and return `path`.
 
     `quantization` is a type that the `gguf` package can compute: F32, F16, Q8_0 or Q4_0.
@@ -28,7 +28,8 @@ def convert_to_gguf(directory, path, quantization="F32", **writer_options):
     prefix = "ALL" if quantization == "F32" else "MOSTLY"
     writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{quantization}"])
     _add_hyperparameters(writer, config)
-    _add_vocabulary(writer, directory, config["vocab_size"])
+    _add_metadata(writer, build_vocabulary(config["vocab_size"]) | (metadata or {}))
+    gguf.SpecialVocab(directory).add_to_gguf(writer, quiet=True)  # the special ids and the template
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, weights in _read_tensors(directory / "model.safetensors"):
         weights = _adapt_tensor(name, weights, config)
@@ -45,15 +46,14 @@ def convert_to_gguf(directory, path, quantization="F32", **writer_options):
 def write_metadata(path, metadata, architecture="llama"):
     """Write a file that has these keys and no weights, and return `path`."""
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    _add_metadata(writer, metadata)
     _finish_file(writer)
     return path
 
 
-def build_vocabulary(size=None, directory=None, **changes):
+def build_vocabulary(size=None, **changes):
     """Return the keys under `tokenizer.ggml` for the first `size` tokens of the test model."""
-    tokenizer = json.loads(((directory or model_dir()) / "tokenizer.json").read_text())
+    tokenizer = json.loads((model_dir() / "tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"]
     tokens = sorted(ids, key=ids.get)[:size]
     types = [gguf.TokenType.NORMAL] * len(tokens)
@@ -79,10 +79,11 @@ def read_gguf_card(path):
     return replace(read_card(directory), gguf=converted.gguf)
 
 
-def _add_vocabulary(writer, directory, size):
-    for key, value in build_vocabulary(size, directory).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    gguf.SpecialVocab(directory).add_to_gguf(writer, quiet=True)  # the special ids and the template
+def _add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        is_integer = kind == gguf.GGUFValueType.INT32  # llama.cpp insists on unsigned ones
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_integer else kind)
 
 
 def _finish_file(writer):

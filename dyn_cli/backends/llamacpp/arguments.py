@@ -25,7 +25,7 @@ def build_parser() -> EngineArgumentParser:
         "--threads",
         type=make_integer_parser(minimum=1),
         help="Number of threads that compute a step (default: one for each physical core of the "
-        "worker, up to `OMP_NUM_THREADS`)",
+        "worker, up to `OMP_NUM_THREADS` and the container's CPU limit)",
     )
     parser.add_argument(
         "--kv-cache-dtype",

@@ -126,7 +126,13 @@ def load_library() -> ctypes.CDLL:
     package = util.find_spec("xllamacpp")
     assert package
     assert package.origin
-    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("xllamacpp*.so"))))
+    try:
+        library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("xllamacpp*.so"))))
+    except OSError as error:  # slim container images lack OpenMP, which the wheel does not bring
+        raise ConfigError(
+            f"llama.cpp's library cannot be loaded: {error}. It needs the system's libgomp and "
+            "libstdc++. On Debian or Ubuntu, run `apt-get install libgomp1 libstdc++6`."
+        ) from error
     if library.ggml_cpu_has_avx2() and _lacks_avx2():
         raise ConfigError(
             "The installed llama.cpp is built for AVX2, which this CPU lacks. Build xllamacpp "

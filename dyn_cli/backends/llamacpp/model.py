@@ -92,6 +92,9 @@ class LlamaContext:
         params.n_threads = params.n_threads_batch = config.threads
         params.type_k = params.type_v = _GGML_TYPES[config.kv_cache_dtype]
         params.flash_attn_type = _FLASH_ATTENTION_TYPES[config.flash_attention]
+        if (config.kv_cache_dtype, config.flash_attention) == ("f32", "auto"):
+            # The fused kernel would convert the whole cache to 16 bits in every step.
+            params.flash_attn_type = _FLASH_ATTENTION_TYPES["off"]
         # Sequences can share cells only in a unified cache, and a prefix can be reused only if
         # sliding-window layers keep all of it.
         params.kv_unified = params.swa_full = True

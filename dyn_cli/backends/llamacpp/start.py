@@ -18,6 +18,7 @@ from dyn_cli.backends.llamacpp.kv_cache import LlamaKvCache, count_sequence_ids
 from dyn_cli.backends.llamacpp.library import list_cpu_features
 from dyn_cli.backends.llamacpp.model import ContextConfig, LlamaContext, LlamaModel, TokenRun
 from dyn_cli.backends.llamacpp.model_runner import LlamaModelRunner
+from dyn_cli.backends.llamacpp.threads import count_default_threads
 from dyn_cli.core.backend import EngineLaunch
 from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
@@ -61,7 +62,7 @@ def _build_engine(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingE
         num_cells=2,
         num_sequence_ids=1,
         max_batch_tokens=2,
-        threads=args.threads or _count_default_threads(),
+        threads=args.threads or count_default_threads(os.environ),
         kv_cache_dtype=args.kv_cache_dtype,
         flash_attention=args.flash_attn,
     )
@@ -152,13 +153,3 @@ def _choose_num_blocks(model: LlamaModel, args: argparse.Namespace, token_bytes:
     affordable = min(int(host_bytes * _CACHE_FRACTION), _MAX_CACHE_BYTES) // token_bytes
     wanted = max(args.max_model_len or model.context_length, _MIN_CACHE_TOKENS)
     return cdiv(max(min(wanted, affordable), args.max_model_len or 1), args.block_size)
-
-
-def _count_default_threads() -> int:
-    """Count this process's physical cores, since two threads on one core only slow ggml down."""
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(len(cores), int(limit))) if limit.isdecimal() else len(cores)

@@ -108,10 +108,8 @@ class ModelSource:
         converted = await run_in_thread(convert_metadata, path, with_tokenizer=not pool.tokenizer)
         # The name comes from the content, so that a reload of the same model makes no further copy.
         digest = hashlib.sha256(msgspec.msgpack.encode(converted)).hexdigest()
-        name = f"gguf-{digest[:16]}"
-        return converted.gguf, await run_in_thread(
-            run_dir.create_scratch_dir, name, converted.files
-        )
+        # Not on a thread, which would go on writing while a cancelled launch removes `run_dir`.
+        return converted.gguf, run_dir.create_scratch_dir(f"gguf-{digest[:16]}", converted.files)
 
     async def _fetch_small_files(self, name: str, revision: str | None) -> Path:
         directory = await run_in_thread(find_local_directory, name)

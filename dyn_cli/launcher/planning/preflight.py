@@ -13,6 +13,7 @@ from dyn_cli.core.tasks import run_in_thread, task_group
 from dyn_cli.ipc.control import HelperPoolSpec, ModelSpec, StartupPhase
 from dyn_cli.ipc.helper import HelperJob
 from dyn_cli.launcher.context import LaunchContext
+from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.executors.base import Executor
 from dyn_cli.launcher.models.gguf_names import is_gguf_model
 from dyn_cli.launcher.models.source import ModelSource
@@ -48,28 +49,27 @@ class Preflight:
         `register_model` gets each model once, while the engine is still parsing its arguments.
         With `starts_early`, the processes that parse them go on to become the pools' workers.
         """
-        # A missing or unsupported engine in any pool must cost no download.
         for pool in pools:
             if not self._executor.is_local and is_gguf_model(pool.settings.model):
                 raise ConfigError(
                     f"{pool.settings.model} is a GGUF model, which dyn cannot serve on Ray. Remove "
                     "--dyn-ray, or run `dyn worker` on each host."
                 )
+        # A missing or unsupported engine in any pool must cost no download.
         pythons = [await run_in_thread(self._executor.find_interpreter, p) for p in pools]
         if starts_early:
             await self._executor.start_early(pools, pythons)
         for pool, python in zip(pools, pythons, strict=True):
-            backend_name = pool.backend.name
             self._console.show_phase("model", StartupPhase(f"resolving {pool.settings.model}"))
-            async with task_group() as tasks:
-                resolving = tasks.create_task(self._resolve_model(pool, python, register_model))
-                self._console.show_phase(backend_name, StartupPhase("checking its arguments"))
-                probe, gpus = await self._executor.probe(pool, python)
-                _check_weight_format(pool, probe)
-                self._console.show_phase(
-                    backend_name, StartupPhase("arguments accepted"), done=True
-                )
-            model = resolving.result()
+            if is_gguf_model(pool.settings.model):
+                # A GGUF model's small files are inside its weights, which must wait for the probe.
+                probe, gpus = await self._probe(pool, python)
+                model = await self._resolve_model(pool, python, register_model)
+            else:
+                async with task_group() as tasks:
+                    resolving = tasks.create_task(self._resolve_model(pool, python, register_model))
+                    probe, gpus = await self._probe(pool, python)
+                model = resolving.result()
             if probe.weights:  # a backend that loads no weights needs only the tokenizer
                 await run_in_thread(check_architecture, model.card)
                 _check_task(model.card, pool.backend)
@@ -78,6 +78,14 @@ class Preflight:
             )
         self._check_unique_names()
         return self._prepared
+
+    async def _probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
+        name = pool.backend.name
+        self._console.show_phase(name, StartupPhase("checking its arguments"))
+        probe, gpus = await self._executor.probe(pool, python)
+        _check_weight_format(pool, probe)
+        self._console.show_phase(name, StartupPhase("arguments accepted"), done=True)
+        return probe, gpus
 
     async def _resolve_model(
         self, pool: PoolPlan, python: Interpreter, register_model: RegisterModel | None

@@ -81,7 +81,8 @@ def test_a_lora_adapter_is_listed_and_routed_only_to_the_worker_that_has_it(mode
 def test_dyn_backends_lists_built_in_backends_and_plugins_as_json(tmp_path):
     result = run_dyn("backends", "--json", env=install_plugins(tmp_path, future="FUTURE"))
     found = {backend["name"]: backend for backend in json.loads(result.stdout)}
-    assert list(found) == ["vllm", "sglang", "trtllm", "transformers", "sim", "future", "hello"]
+    built_in = ["vllm", "sglang", "trtllm", "transformers", "llamacpp", "sim"]
+    assert list(found) == [*built_in, "future", "hello"]
     assert found["transformers"]["version"].startswith("5.")
     assert found["vllm"]["installed"] is False
     assert found["vllm"]["install"].split()[-1] == "vllm"

@@ -9,6 +9,7 @@ from safetensors.torch import load, save
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.models.source import ModelSource
+from tests.support.gguf_models import convert_to_gguf
 from tests.support.hub import run_hub
 from tests.support.launcher import open_context, run_preflight
 from tests.support.server import Server, is_running, run_dyn, wait_until
@@ -95,7 +96,7 @@ class TestTwoWorkersOfAShardedModel:
 async def test_a_model_without_an_index_costs_one_copy_of_its_weights(hub):
     async with open_context("org/model", env=hub.env) as context:
         source = ModelSource(context.settings.pools[0], context.processes)
-        await source.fetch_weights(await source.fetch_card(), HUGGING_FACE_WEIGHTS)
+        await source.fetch_weights(await source.fetch_card(context.run_dir), HUGGING_FACE_WEIGHTS)
     assert hub.downloads == dict.fromkeys(hub.files.keys() - UNWANTED.keys(), 1)
 
 
@@ -150,6 +151,40 @@ def test_a_bad_engine_flag_costs_no_download_of_weights(hub):
     assert "model.safetensors" not in hub.downloads
 
 
+class TestARepositoryOfGgufFiles:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def files(tmp_path_factory):
+        directory = tmp_path_factory.mktemp("gguf")
+        make_tiny_model(directory, vocab_size=300)
+        convert_to_gguf(directory, directory / "m-Q8_0.gguf", "Q8_0", split_max_tensors=12)
+        parts = {f"Q8_0/{path.name}": path.read_bytes() for path in directory.glob("*.gguf")}
+        return parts | {"m-Q4_K_M.gguf": b"another quantization"}
+
+    async def test_one_quantization_is_downloaded_served_and_found_again_offline(self, hub):
+        with Server("org/model:q8_0", env=hub.env) as server:
+            assert server.ready().chat(model="org/model:q8_0", max_tokens=1).status_code == 200
+        assert hub.downloads == {f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf": 1 for n in (1, 2)}
+        (pool,) = await run_preflight("hf.co/org/model:Q8_0", env=hub.env | {"HF_HUB_OFFLINE": 1})
+        assert (pool.plan.backend.name, pool.card.gguf.quantization) == ("llamacpp", "Q8_0")
+
+    @pytest.mark.parametrize(
+        ("args", "message"),
+        [
+            (["org/model"], "Choose one of Q4_K_M, Q8_0, and write it as org/model:Q4_K_M."),
+            (["org/model:Q5_0"], "has no GGUF file for Q5_0. Choose one of Q4_K_M, Q8_0"),
+            (["org/model:Q8_0", "--backend", "transformers"], "Pass --backend llamacpp"),
+            (["org/model:Q8_0", "--n-gpu-layers", 9], "runs on the CPU only"),
+            (["org/model:Q8_0", "--threads", 0], "--threads"),
+        ],
+    )
+    async def test_a_mistake_costs_no_download(self, hub, args, message):
+        with pytest.raises(ConfigError) as error:
+            await run_preflight(*args, env=hub.env)
+        assert message in str(error.value)
+        assert not hub.downloads
+
+
 def test_ctrl_c_ends_a_download(hub):
     hub.weights_unblocked.clear()
     with Server("org/model", env=hub.env) as server:
@@ -167,8 +202,8 @@ def test_ctrl_c_ends_a_download(hub):
         (["org/gated"], {}, "org/gated is gated. Accept its terms"),
         (["org/model", "--revision", "v9"], {}, "has no revision 'v9'"),
         (["org/model"], {"HF_HUB_OFFLINE": 1}, "HF_HUB_OFFLINE is set"),
-        (["org/model:Q4_K_M"], {}, "does not load GGUF files yet"),
-        (["./model.Q4.GGUF"], {}, "does not load GGUF files yet"),
+        (["org/model:Q4_K_M"], {}, "has no GGUF files. Remove `:Q4_K_M`"),
+        (["./model.Q4.GGUF"], {}, "model.Q4.GGUF cannot be read: No such file"),
         (["a/b/c"], {}, "neither a directory nor a model name"),
     ],
 )

@@ -36,7 +36,7 @@ def test_two_plugins_with_the_same_name_are_rejected(tmp_path, monkeypatch):
     ("name", "fix"),
     [
         ("vlm", "Did you mean vllm"),
-        ("llamacpp", "Choose one of vllm, sglang, trtllm, transformers, sim, hello"),
+        ("mlx-lm-server", "Choose one of vllm, sglang, trtllm, transformers, llamacpp, sim, hello"),
         ("pytorch", "pass --backend trtllm"),
     ],
 )

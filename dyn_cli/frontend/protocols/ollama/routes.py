@@ -42,6 +42,13 @@ from dyn_cli.frontend.validation import Json, check_count
 _OLLAMA_VERSION = "0.12.11"
 _DEFAULT_TAG = ":latest"
 
+FIXES_BY_MISSING_PATH = dict.fromkeys(
+    ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"),
+    "A client cannot add or change a model. Name it in `dyn serve`, or change the server's config "
+    "file and run `dyn reload`. /api/tags lists the served models",
+)
+"""What to do instead of calling those of Ollama's routes that dyn lacks."""
+
 _Parser = Callable[
     [ServedModel, Json, FieldValidator, ApiSettings], tuple[OllamaBody, GenerationRequest | None]
 ]

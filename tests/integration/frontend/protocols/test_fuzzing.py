@@ -21,10 +21,12 @@ from dyn_cli.frontend import app, protocols
 from dyn_cli.frontend.protocols.admin import routes as admin
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.lmi.request import LmiPayload, _LmiParameters
+from dyn_cli.frontend.protocols.ollama import request as ollama
+from dyn_cli.frontend.protocols.ollama.options import OPTION_NAMES
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
 from dyn_cli.frontend.protocols.pooling import request as pooling
 from dyn_cli.frontend.protocols.responses.request import ResponsesBody
-from tests.support.conversations import CHAT, MESSAGES, RESPONSES
+from tests.support.conversations import CHAT, MESSAGES, OLLAMA_CHAT, RESPONSES
 from tests.support.media import encode_audio
 from tests.support.models import EMBEDDER, RERANKER, WHISPER, download_model
 from tests.support.server import Server
@@ -104,6 +106,9 @@ RESPONSE_BODIES = build_bodies(RESPONSES, ResponsesBody)
 PAYLOADS = build_bodies({"inputs": "a"}, LmiPayload) | build_fields(_LmiParameters, Sampling).map(
     lambda parameters: {"inputs": "a", "parameters": parameters}
 )
+OLLAMA_OPTIONS = st.dictionaries(
+    st.sampled_from([*OPTION_NAMES.values(), "num_ctx", "repeat_last_n"]), ANY_JSON, max_size=2
+)
 ANY_BODY = CHATS | PROMPTS | MESSAGE_BODIES | RESPONSE_BODIES | PAYLOADS
 BODIES = {
     "/v1/chat/completions": CHATS,
@@ -115,6 +120,10 @@ BODIES = {
     "/v1/messages/count_tokens": MESSAGE_BODIES,
     "/invocations": PAYLOADS | CHATS,
     "/predictions/red": PAYLOADS,
+    "/api/chat": build_bodies(OLLAMA_CHAT, ollama.OllamaChatBody),
+    "/api/generate": build_bodies({"prompt": "a"}, ollama.OllamaGenerateBody)
+    | OLLAMA_OPTIONS.map(lambda options: {"prompt": "a", "options": options}),
+    "/api/show": mutate({"model": "red", "verbose": False}),
     "/tokenize": CHATS | PROMPTS,
     "/detokenize": mutate({"tokens": [1, 2], "model": "red"}),
     "/dyn/explain": ANY_BODY
@@ -125,6 +134,8 @@ BODIES = {
 }
 TASK_BODIES = {
     "/v1/embeddings": build_bodies({"input": ["a"]}, pooling.EmbeddingsBody),
+    "/api/embed": build_bodies({"input": ["a"]}, ollama.OllamaEmbedBody),
+    "/api/embeddings": build_bodies({"prompt": "a"}, ollama.OllamaEmbedBody),
     "/classify": build_bodies({"input": ["a"]}, pooling.ClassifyBody),
     "/rerank": build_bodies({"query": "a", "documents": ["b"]}, pooling.RerankBody),
     "/score": build_bodies({"text_1": "a", "text_2": ["b"]}, pooling.ScoreBody),

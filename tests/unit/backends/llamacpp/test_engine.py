@@ -23,7 +23,7 @@ PROMPTS = [
     Random(n).choices(range(3, 128), k=length) for n, length in enumerate([1, 5, 17, 40, 33])
 ]
 SMALL_BATCHES = ("--block-size", "4", "--max-num-batched-tokens", "16")
-EXACT = ("--kv-cache-dtype", "f32", "--flash-attn", "off")  # so that only rounding differs
+EXACT = ("--kv-cache-dtype", "f32")  # so that only rounding differs
 LAYOUTS = {
     "full": {"model_type": "llama"},
     "window": {
@@ -42,7 +42,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def make_model(tmp_path_factory):
-    """Return a function that gives the card of a layout's GGUF file, and the same model in torch."""
+    """A function that returns the card of a layout's GGUF file, and the same model in torch."""
 
     @cache
     def make(layout="full"):

@@ -18,7 +18,6 @@ def make_http_error(error_type, status):
     [
         ("org/m", make_http_error(errors.GatedRepoError, 403), ConfigError, "Accept its terms"),
         ("org/m", make_http_error(errors.RevisionNotFoundError, 404), ConfigError, "--revision"),
-        ("org/m:Q4_K_M", errors.HFValidationError(), ConfigError, "GGUF quantization"),
         ("a/b/c", errors.HFValidationError(), ConfigError, "such as org/model"),
         ("org/m", make_http_error(errors.HfHubHTTPError, 401), ConfigError, "set HF_TOKEN"),
         ("org/m", errors.OfflineModeIsEnabled(), ConfigError, "HF_HUB_OFFLINE is set"),

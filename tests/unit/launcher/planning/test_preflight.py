@@ -6,6 +6,7 @@ import venv
 import pytest
 
 from dyn_cli.core.errors import ConfigError
+from tests.support.gguf_models import build_vocabulary, write_metadata
 from tests.support.launcher import run_preflight
 from tests.support.models import copy_model, model_without_tokenizer_json
 
@@ -64,3 +65,36 @@ async def test_one_served_name_cannot_have_two_tokenizers(model, tmp_path):
     config = tmp_path / "dyn.yaml"
     config.write_text(json.dumps({"backend": "sim", "served-model-name": "red", "pools": pools}))
     assert "their tokenizers differ" in await get_error_message("--config", config)
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "m.gguf"
+    return write_metadata(path, build_vocabulary(300, eos_token_id=2))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--revision", "v2"], "is a local file, so it has no revision"),
+        (["--tokenizer-revision", "v2"], "--tokenizer-revision needs --tokenizer"),
+        (["--tokenizer", "other.gguf"], "other.gguf is a GGUF model, which can only be MODEL"),
+        (["--ctx-size", 512], "--max-model-len"),
+        (["--max-num-seqs", 128], "runs at most 127 sequences"),
+        (["--kv-cache-dtype", "q8_0", "--flash-attn", "off"], "needs flash attention"),
+    ],
+)
+async def test_a_flag_that_does_not_fit_a_gguf_model_is_rejected(gguf_file, args, message):
+    assert message in await get_error_message(gguf_file, *args)
+
+
+async def test_llamacpp_needs_the_path_of_a_gguf_file(model, gguf_file):
+    assert "loads only GGUF models" in await get_error_message(model, "--backend", "llamacpp")
+    assert f"Pass one of them, such as {gguf_file}." in await get_error_message(gguf_file.parent)
+
+
+async def test_a_gguf_model_can_take_its_tokenizer_and_template_from_elsewhere(model, tmp_path):
+    path = write_metadata(tmp_path / "m.gguf", build_vocabulary(pre="unknown", eos_token_id=2))
+    (pool,) = await run_preflight(path, "--tokenizer", model)
+    assert (pool.card.gguf.path, pool.card.tokenizer_dir) == (str(path), str(model))
+    assert "SmolLM" in pool.card.chat_templates["default"]
