@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -22,17 +21,17 @@ from tests.support.gguf_models import convert_to_gguf
 from tests.support.models import model_dir
 from tests.support.server import DYN
 
-STREAMS = (1, 8)
+SLOTS = 8
 CACHE_TOKENS = 16384  # dyn's default for the test model
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 """llama-server's default sampling."""
 
 
-class Throughput(NamedTuple):
-    """Output tokens for each second on the clock, and for each CPU-second of all processes."""
+class Measurement(NamedTuple):
+    """The speed of one batch's output tokens, prefill included, and the cost in all processes."""
 
-    per_s: float
-    per_cpu_s: float
+    tokens_per_s: float
+    cpu_ms_per_token: float
 
 
 def list_servers(model: Path, threads: int) -> dict[str, SystemCommands]:
@@ -40,7 +39,7 @@ def list_servers(model: Path, threads: int) -> dict[str, SystemCommands]:
     dyn = [DYN, "serve", model, "--served-model-name", "m", "--threads", threads]
 
     def build_reference(layout: str) -> SystemCommands:
-        settings = [threads, max(STREAMS), CACHE_TOKENS, layout]
+        settings = [threads, SLOTS, CACHE_TOKENS, layout]
         return lambda port: [[*map(str, [sys.executable, script, model, port, *settings])]]
 
     return {
@@ -52,7 +51,7 @@ def list_servers(model: Path, threads: int) -> dict[str, SystemCommands]:
 
 def measure(
     system: RunningSystem, streams: int, prompt_words: int, tokens: int, fields: dict[str, float]
-) -> Throughput:
+) -> Measurement:
     """Resume a stopped server for one batch of streams."""
     processes = [p for root in system.roots for p in (root, *root.children(recursive=True))]
     system.send_signal(signal.SIGCONT)
@@ -60,21 +59,27 @@ def measure(
     rate = asyncio.run(measure_tokens_per_s(system.url, streams, prompt_words, tokens, **fields))
     cpu_s = read_cpu_s(processes) - cpu_before_s
     system.send_signal(signal.SIGSTOP)
-    return Throughput(rate, streams * tokens / cpu_s)
+    return Measurement(rate, 1000 * cpu_s / (streams * tokens))
 
 
-def print_ratios(streams: int, rounds: list[dict[str, Throughput]]) -> None:
-    for name in sorted(rounds[0].keys() - {"dyn"}):
-        for field, unit in (("per_s", "tokens/s"), ("per_cpu_s", "tokens/CPU-s")):
-            ours, theirs = ([getattr(each[n], field) for each in rounds] for n in ("dyn", name))
-            label = f"{streams} streams: dyn / {name} ({statistics.median(theirs):.0f} {unit})"
-            print_median(label, [a / b for a, b in zip(ours, theirs, strict=True)], "times")
+def print_rounds(streams: int, rounds: list[dict[str, Measurement]]) -> None:
+    print(f"\nStreams: {streams}")
+    for field, unit in (("tokens_per_s", "tokens/s"), ("cpu_ms_per_token", "CPU ms/token")):
+        samples = {name: [getattr(each[name], field) for each in rounds] for name in rounds[0]}
+        for name, values in sorted(samples.items()):
+            print_median(f"{unit}: {name}", values, "")
+        for name in sorted(samples.keys() - {"dyn"}):
+            ratios = [a / b for a, b in zip(samples["dyn"], samples[name], strict=True)]
+            print_median(f"{unit}: dyn / {name}", ratios, "times")
 
 
 def main(argv: list[str]) -> None:
     parser = build_parser("llamacpp", __doc__)
     parser.add_argument("model", nargs="?", type=Path, help="default: the test model, as Q8_0")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument(
+        "--streams", type=int, nargs="+", default=[1, SLOTS], choices=range(1, SLOTS + 1)
+    )
     parser.add_argument("--prompt-words", type=int, default=100)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--sample", action="store_true", help=f"sample with {SAMPLED}")
@@ -90,10 +95,10 @@ def main(argv: list[str]) -> None:
         for name, commands in list_servers(model, args.threads).items():
             systems[name] = stack.enter_context(run_system(commands))
             systems[name].send_signal(signal.SIGSTOP)
-        for streams in STREAMS:
+        for streams in args.streams:
             rounds = []
             for number in range(1 + args.rounds):
                 order = reversed(systems) if number % 2 else systems
                 rounds.append({name: measure(systems[name], streams, *load) for name in order})
-            print_ratios(streams, rounds[1:])  # the first is a warm-up
+            print_rounds(streams, rounds[1:])  # the first is a warm-up
     print(f"Load average: {os.getloadavg()[0]:.1f}")

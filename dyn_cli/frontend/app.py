@@ -117,6 +117,7 @@ def _build_routes(
         ollama_route("GET", "/api/tags", ollama.list_models),
         ollama_route("GET", "/api/ps", ollama.list_loaded_models),
         ollama_route("GET", "/api/version", ollama.get_version),
+        route("GET", "/", monitoring.check_liveness),  # the `ollama` command asks this first
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),

@@ -26,7 +26,9 @@ def server(tmp_path_factory):
     for_tools = {"tokenizer.chat_template.tool_use": TOOL_TEMPLATE}  # the model's own has no tools
     convert_to_gguf(model_dir(weights=True), path, "F16", for_tools)
     flags = ("--dyn-workers", 2, "--threads", 1, "--max-model-len", 512, "--num-blocks", 64)
-    with Server(path, "--served-model-name", "smol", *flags) as server:
+    with Server(
+        path, "--served-model-name", "smol", "--reasoning-parser", "none", *flags
+    ) as server:
         server.ready().wait_until_all_ready()
         yield server
         assert "dyn's tokenizer encodes" not in server.log
@@ -43,7 +45,7 @@ def test_prompts_greedy_text_and_logprobs_match_transformers(server):
     for chat, response in zip(CHATS, responses, strict=True):
         (choice,) = response["choices"]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
-        assert response["prompt_token_ids"] == prompt
+        assert server.http.post("/tokenize", json={"messages": chat}).json()["tokens"] == prompt
         # One pass over dyn's tokens gives the token that greedy decoding would choose after each.
         with torch.no_grad():
             logits = model(torch.tensor([prompt + choice["token_ids"]])).logits

@@ -14,7 +14,7 @@ from dyn_cli.core.processing import Prompt
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.protocols.common.embeddings import MAX_INLINE_VALUES
-from dyn_cli.frontend.protocols.common.fields import FieldValidator
+from dyn_cli.frontend.protocols.common.fields import FieldValidator, UnsupportedFields
 from dyn_cli.frontend.protocols.common.handler import ApiHandler, build_request_context
 from dyn_cli.frontend.protocols.ollama.descriptions import (
     read_model_facts,
@@ -41,6 +41,9 @@ from dyn_cli.frontend.validation import Json, check_count
 # Clients turn features on by Ollama's version. This is the release that added logprobs.
 _OLLAMA_VERSION = "0.12.11"
 _DEFAULT_TAG = ":latest"
+_UNSUPPORTED_IN_SHOW: UnsupportedFields = {"verbose": (False,), "system": ("",), "template": ("",)}
+# dyn schedules no time to unload a model. Without a date, `ollama ps` would show it as stopping.
+_NO_EXPIRY = "2200-01-01T00:00:00Z"
 
 FIXES_BY_MISSING_PATH = dict.fromkeys(
     ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"),
@@ -107,13 +110,13 @@ class OllamaRoutes:
         entries = []
         for model in self.api.service.registry.list_servable():
             if model.usable_workers:
-                context = {"context_length": model.context_length}
-                entries += [entry | context for entry in await _render_listings([model])]
+                state = {"context_length": model.context_length, "expires_at": _NO_EXPIRY}
+                entries += [entry | state for entry in await _render_listings([model])]
         await http.respond({"models": entries})
 
     async def show_model(self, http: HttpContext) -> None:
         fields = await http.read_json()
-        self.api.validator.check(fields, ("model", "name"), {"verbose": (False,)})
+        self.api.validator.check(fields, ("model", "name"), _UNSUPPORTED_IN_SHOW)
         name = self._resolve_name(fields.get("model") or fields.get("name"))
         model = self.api.service.registry.find(name)
         facts = await asyncio.to_thread(read_model_facts, model.card)

@@ -281,6 +281,12 @@ class TestInProcess:
         with pytest.raises(ollama.ResponseError, match="keep_alive has no effect"):
             client.chat("model", keep_alive="5m")
 
+    def test_the_ollama_commands_heartbeat_and_empty_fields_are_accepted(self, server):
+        key = {"x-api-key": "k"}
+        assert server.http.head("/", headers=key).status_code == 200
+        body = {"model": "", "name": "model", "system": "", "template": "", "verbose": False}
+        assert server.http.post("/api/show", json=body, headers=key).status_code == 200
+
     def test_a_missing_key_is_rejected(self, server):
         with connect(server) as client, pytest.raises(ollama.ResponseError) as error:
             client.list()
