@@ -28,7 +28,7 @@ def server(model, tmp_path_factory):
         "agent": {"model": str(model), "chat-template": TOOL_TEMPLATE, **sampling},
         "vision:1b": {"model": str(make_media_model(directory / "vision"))},
         "embedder": {"model": str(download_model(EMBEDDER, weights=False)), "max-model-len": 64},
-        "idle": {"model": str(model), "dyn-workers": "0-1"},
+        "idle": {"model": str(model), "dyn-workers": "0..1"},
     }
     pools = [
         {"name": f"p{n}", "served-model-name": name, **pool}
