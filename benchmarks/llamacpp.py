@@ -90,7 +90,8 @@ async def run_streams(url: str, plan: list[list[Json]]) -> tuple[int, float]:
             num_tokens += usage_event["usage"]["completion_tokens"]
         return num_tokens
 
-    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as http:
+    limits = httpx.Limits(max_keepalive_connections=0)  # llama-server closes one after a stream
+    async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits, trust_env=False) as http:
         started = time.perf_counter()
         counts = await asyncio.gather(*map(run_stream, plan))
         return sum(counts), time.perf_counter() - started
