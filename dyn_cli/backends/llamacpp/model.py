@@ -153,9 +153,9 @@ class LlamaContext:
         """Add the cells of one sequence's positions `start:end` to another, without copying."""
         self._library.llama_memory_seq_cp(self._memory, source_id, target_id, start, end)
 
-    def clear_sequence(self, sequence_id: int) -> None:
-        """Remove a sequence from its cells, which frees those that no other sequence has."""
-        self._library.llama_memory_seq_rm(self._memory, sequence_id, -1, -1)
+    def clear_sequence(self, sequence_id: int, start: int = 0) -> None:
+        """Remove a sequence's positions from `start` on, and free the cells that no other has."""
+        self._library.llama_memory_seq_rm(self._memory, sequence_id, start, -1)
 
     def measure_sequence(self, sequence_id: int) -> int:
         """Return the number of bytes that `export_sequence` would return."""

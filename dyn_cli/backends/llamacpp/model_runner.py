@@ -30,9 +30,10 @@ class LlamaModelRunner(SamplingModelRunner[LogitsRow]):
 
     def compute_logits(self, chunks: Sequence[TokenChunk]) -> Iterable[LogitsRow]:
         self._kv_cache.drop_released_sequences()
+        self._kv_cache.regroup_cells()
         logits = self._context.decode([self._prepare_run(chunk) for chunk in chunks])
         for chunk in chunks:
-            self._kv_cache.save_full_blocks(chunk)
+            self._kv_cache.complete_chunk(chunk)
         return logits
 
     def close(self) -> None:

@@ -97,7 +97,7 @@ def _build_engine(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingE
         config.num_blocks,
         context_config.num_cells * token_bytes // 2**20,
     )
-    kv_cache = LlamaKvCache(context, config, has_sliding_window=model.sliding_window > 0)
+    kv_cache = LlamaKvCache(model, context, config)
     grammars = GrammarLibraries(build_grammar_vocabulary(card, info.vocab_size))
     runner = LlamaModelRunner(model, context, kv_cache, thread, grammars)
     return BatchingEngine(info, config, runner)

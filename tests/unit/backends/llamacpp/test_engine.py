@@ -101,6 +101,31 @@ async def test_batched_chunked_greedy_output_equals_generate(make_model, layout)
             assert await asyncio.gather(*(generate_tokens(engine, p) for p in PROMPTS)) == expected
 
 
+async def test_a_sliding_window_below_the_block_size_works_without_a_prefix_cache(make_model):
+    card, model = make_model("window")
+    async with run_engine(card, *EXACT, "--no-enable-prefix-caching") as engine:
+        await asyncio.gather(*(check_logprobs(engine, model, prompt, 40) for prompt in PROMPTS))
+
+
+@pytest.mark.parametrize("layout", ["full", "window"])
+async def test_tokens_that_a_running_sequence_has_just_decoded_can_be_shared(make_model, layout):
+    card, model = make_model(layout)
+
+    async def branch_off(prompt):
+        token_ids, branches = list(prompt), []
+        async with asyncio.TaskGroup() as tasks:
+            async for output in engine.generate(make_request(prompt, 30)):
+                token_ids += output.token_ids
+                branches.append(
+                    tasks.create_task(check_logprobs(engine, model, [*token_ids, 3], 6))
+                )
+        assert token_ids == prompt + greedy(model, prompt, 30)
+        assert branches[-1].result()[1] >= len(token_ids) - 4
+
+    async with run_engine(card, *SMALL_BATCHES, *EXACT) as engine:
+        await asyncio.gather(*map(branch_off, PROMPTS[1:3]))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 async def test_logprobs_stay_right_while_prefixes_are_shared_evicted_and_preempted(
     make_model, layout
