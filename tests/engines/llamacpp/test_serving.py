@@ -85,12 +85,11 @@ def test_a_forced_tool_call_has_valid_arguments(server):
 
 
 def test_ollamas_client_gets_the_files_details_and_a_formatted_response(server):
+    schema = Pet.model_json_schema() | {"additionalProperties": False}
     with ollama.Client(server.url, trust_env=False) as client:
         (listed,) = client.list().models
         options = {"temperature": 0, "num_predict": 60}
-        response = client.generate(
-            "smol", "A pet?", format=Pet.model_json_schema(), options=options
-        )
+        response = client.generate("smol", "A pet?", format=schema, options=options)
     details = listed.details
     assert (details.format, details.quantization_level) == ("gguf", "F16")
     assert details.parameter_size == "134.52M"
