@@ -24,11 +24,13 @@ _switch = partial(Option, parse=values.parse_bool, default=False, arity="switch"
 _MODEL = (
     Option("model", "MODEL", default=DEFAULT_MODEL, aliases=("model-path", "model-tag"),
            scope="pool", commands=_SERVE | _WORKER | _CHECK, common=True,
-           help="The model to serve: a Hugging Face repository name or a local directory."),
+           help="The model to serve: a Hugging Face repository name, a local directory, a GGUF "
+                "file, or a repository and a GGUF quantization such as org/repo:Q4_K_M."),
     Option("backend", "NAME", values.parse_lowercase,
            scope="pool", commands=_SERVE | _WORKER | _CHECK, common=True,
-           help="The inference engine: vllm, sglang, trtllm, transformers, sim, or a plug-in that "
-                "`dyn backends` lists. If unset, dyn picks the best one that is installed."),
+           help="The inference engine: vllm, sglang, trtllm, transformers, llamacpp, sim, or a "
+                "plug-in that `dyn backends` lists. If unset, dyn picks llamacpp for a GGUF "
+                "model, and otherwise the best one that is installed."),
     Option("served-model-name", "NAME...", default=(), arity="many",
            scope="pool", commands=_SERVE | _WORKER, common=True,
            help="The names by which clients request the model. If unset, the name is MODEL."),
