@@ -11,6 +11,7 @@ from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import render_openai_error
 from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.job import FrontendJob
+from dyn_cli.frontend.monitoring.openapi import respond_with_openapi
 from dyn_cli.frontend.monitoring.routes import MonitoringRoutes
 from dyn_cli.frontend.monitoring.status import StatusCollector
 from dyn_cli.frontend.protocols.admin.routes import AdminRoutes
@@ -46,7 +47,7 @@ def build_app(
     middleware: RequestMiddleware,
 ) -> ASGIApp:
     api = ApiHandler(service, job.api)
-    admin = AdminRoutes(job.api.admin_key, job.admin_socket, api.validator)
+    admin = AdminRoutes(job.api.admin_key, job.admin_socket, api.validator, service.registry)
     routes = _build_routes(api, admin, response_store, status, middleware)
     fallback = middleware.build_fallback(partial(_reject_unknown_route, routes))
 
@@ -122,7 +123,8 @@ def _build_routes(
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),
         route("POST", "/detokenize", openai.detokenize),
-        # These three check a key of their own.
+        # These four check a key of their own.
+        route("POST", "/reset_prefix_cache", admin.reset_prefix_cache, public=True),
         route("POST", "/v1/load_lora_adapter", admin.load_adapter, public=True),
         route("POST", "/v1/unload_lora_adapter", admin.unload_adapter, public=True),
         route("POST", "/update_weights_from_disk", admin.update_weights, public=True),
@@ -130,11 +132,14 @@ def _build_routes(
         lmi_route("GET POST", "/ping", monitoring.check_health, public=True),
         route("GET", "/live", monitoring.check_liveness, public=True),
         route("GET", "/metrics", monitoring.get_metrics),
+        route("GET", "/version", monitoring.get_version),
+        route("GET", "/load", monitoring.get_load),
         route("GET", "/dyn/status", monitoring.get_status),
         route("POST", "/dyn/explain", monitoring.explain),
     ]
     if api.settings.enable_tokenizer_info_endpoint:
         routes.append(route("GET", "/tokenizer_info", openai.get_tokenizer_info))
+    routes.append(route("GET", "/openapi.json", partial(respond_with_openapi, routes)))
     return routes
 
 

@@ -76,15 +76,12 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def reset(self) -> bool:
-        """Empty the prefix cache and return True, unless any block is in use."""
-        if self.num_free_blocks < self.num_blocks:
-            return False
+    def reset(self) -> None:
+        """Empty the prefix cache, without an event. No block may be in use."""
         self._empty += self._evictable
         for table in (self._evictable, self._block_by_hash, self._hash_by_block):
             table.clear()
         self._events.clear()
-        return True
 
     def take_events(self) -> list[CacheEvent]:
         """Return the events since the last call."""

@@ -4,9 +4,10 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dyn_cli.api import Backend, Features, Needless, Refused
+from dyn_cli.api import Backend, Needless, Refused
 from dyn_cli.backends.registry import BUILT_IN, load_backend
-from dyn_cli.core.features import COMMON_FIELDS, FEATURES
+from dyn_cli.core.features import COMMON_FIELDS
+from scripts.docs.feature_table import LEGEND, format_feature_table
 from scripts.docs.markdown import format_names, format_plain_text, format_table
 
 _INTRODUCTION = """\
@@ -20,8 +21,7 @@ _FEATURES = f"""\
 
 These request fields work on every backend: {format_names(COMMON_FIELDS)}.
 
-For the other fields, *no* means that a request with the field gets a 400, and *ignored* means that
-the field is accepted and has no effect. An asterisk refers to a note below the table."""
+{LEGEND}"""
 
 _VERSIONS = """\
 ## Engine versions
@@ -61,13 +61,7 @@ def render() -> Iterator[str]:
 
 
 def _format_features(backends: list[Backend]) -> Iterator[str]:
-    yield format_table(
-        ["Feature", *(f"`{backend.name}`" for backend in backends)],
-        (
-            [f"`{name}`", *(_format_support(backend.features, name) for backend in backends)]
-            for name in FEATURES
-        ),
-    )
+    yield format_feature_table(backends)
     yield format_table(
         ["Backend", "Feature", "Note"],
         (
@@ -76,11 +70,6 @@ def _format_features(backends: list[Backend]) -> Iterator[str]:
             for name, note in backend.features.notes.items()
         ),
     )
-
-
-def _format_support(features: Features, name: str) -> str:
-    support = "yes" if name in features.honoured else "ignored" if name in features.inert else "no"
-    return f"{support}\\*" if name in features.notes else support
 
 
 def _format_versions(backend: Backend) -> list[str]:

@@ -119,6 +119,14 @@ class BatchingEngine:
     async def run(self, publish: PublishEvents) -> None:
         await wait_all(*(self._run_rank(dp_rank, publish) for dp_rank in range(len(self._ranks))))
 
+    async def reset_prefix_cache(self) -> bool:
+        pools = [rank.scheduler.pool for rank in self._ranks]
+        if any(pool.num_free_blocks < pool.num_blocks for pool in pools):
+            return False
+        for pool in pools:
+            pool.reset()
+        return True
+
     def load(self) -> list[RankLoad]:
         schedulers = [rank.scheduler for rank in self._ranks]
         return [

@@ -1,9 +1,10 @@
-"""The handlers of /health, /live, /metrics, /dyn/status and /dyn/explain."""
+"""The handlers of /health, /live, /metrics, /version, /load, /dyn/status and /dyn/explain."""
 
 from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from dyn_cli import __version__
 from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.monitoring.explain import RequestExplainer
@@ -45,6 +46,16 @@ class MonitoringRoutes:
 
     async def get_metrics(self, http: HttpContext) -> None:
         await http.respond_bytes(await self.status.collect_metrics(), CONTENT_TYPE_LATEST)
+
+    async def get_version(self, http: HttpContext) -> None:
+        models = self.responses.api.service.registry.models
+        engines = {e.backend: e.version for model in models for e in model.roster.known_engines}
+        await http.respond({"version": __version__, "engines": engines})
+
+    async def get_load(self, http: HttpContext) -> None:
+        """Respond with the number of open sequences of all frontends, under vLLM's key."""
+        status = await self.status.collect_status()
+        await http.respond({"server_load": sum(m.demand.open_requests for m in status.models)})
 
     async def get_status(self, http: HttpContext) -> None:
         await http.respond(await self.status.collect_status())

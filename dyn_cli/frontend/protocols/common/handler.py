@@ -145,7 +145,12 @@ class ApiHandler:
 
 def build_request_context(http: HttpContext) -> RequestContext:
     return RequestContext(
-        http.request_id, http.body_bytes, http.arrived_at, http.api_key_index, http.memory
+        http.request_id,
+        http.body_bytes,
+        http.arrived_at,
+        http.api_key_index,
+        http.memory,
+        http.record,
     )
 
 

@@ -109,7 +109,7 @@ class OllamaRoutes:
     async def list_loaded_models(self, http: HttpContext) -> None:
         entries = []
         for model in self.api.service.registry.list_servable():
-            if model.usable_workers:
+            if model.roster.usable:
                 state = {"context_length": model.context_length, "expires_at": _NO_EXPIRY}
                 entries += [entry | state for entry in await _render_listings([model])]
         await http.respond({"models": entries})
@@ -132,7 +132,7 @@ class OllamaRoutes:
             await self.api.generate(http, request, partial(OllamaWriter, body))
             return
         name = body.model or model.card.name
-        if not model.usable_workers:  # only a waiting request makes the launcher load a model
+        if not model.roster.usable:  # only a waiting request makes the launcher load a model
             request = GenerationRequest(
                 model=name, sources=[Prompt([0])], sampling={"max_tokens": 1}
             )
@@ -149,7 +149,7 @@ class OllamaRoutes:
         check_count(len(request.inputs), limit, "inputs", "input", "--dyn-max-inputs")
         if request.inputs:
             return await service.pool(model, request, context)
-        if not model.usable_workers:
+        if not model.roster.usable:
             waking = PoolingRequest(model=request.model, inputs=[PoolingInput([0], "input")])
             await service.pool(model, waking, context)
         return [], 0

@@ -26,7 +26,7 @@ from dyn_cli.frontend.validation import FieldNames, Json, convert_fields
 from dyn_cli.processing.model_files import read_tokenizer_config
 
 
-class _DetokenizeBody(Struct):
+class DetokenizeBody(Struct):
     """The body of /detokenize."""
 
     tokens: list[TokenId]
@@ -81,7 +81,7 @@ class OpenAIRoutes:
         )
 
     async def detokenize(self, http: HttpContext) -> None:
-        body, service = convert_fields(await http.read_json(), _DetokenizeBody), self.api.service
+        body, service = convert_fields(await http.read_json(), DetokenizeBody), self.api.service
         text = await service.detokenize(service.registry.find(body.model), body.tokens, "tokens")
         await http.respond({"prompt": text})
 

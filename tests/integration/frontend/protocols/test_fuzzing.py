@@ -141,9 +141,11 @@ TASK_BODIES = {
     "/score": build_bodies({"text_1": "a", "text_2": ["b"]}, pooling.ScoreBody),
 }
 ADMIN_BODIES = {
-    "/v1/load_lora_adapter": build_bodies({"lora_name": "a", "lora_path": "b"}, admin._LoadBody),
-    "/v1/unload_lora_adapter": build_bodies({"lora_name": "a"}, admin._UnloadBody),
-    "/update_weights_from_disk": build_bodies({"model_path": "b"}, admin._WeightsBody),
+    "/v1/load_lora_adapter": build_bodies(
+        {"lora_name": "a", "lora_path": "b"}, admin.LoadAdapterBody
+    ),
+    "/v1/unload_lora_adapter": build_bodies({"lora_name": "a"}, admin.UnloadAdapterBody),
+    "/update_weights_from_disk": build_bodies({"model_path": "b"}, admin.UpdateWeightsBody),
 }
 SAME_HANDLERS = ("/v1/rerank", "/v2/rerank", "/v1/score")
 AUDIO_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
@@ -164,6 +166,7 @@ def server(agent_sim):
 
 def test_every_route_that_takes_a_body_is_fuzzed():
     posted = {path.replace("{name:path}", "red") for methods, path in ROUTES if methods == "POST"}
+    posted.remove("/reset_prefix_cache")  # It reads no body.
     assert posted == {*BODIES, *TASK_BODIES, *ADMIN_BODIES, *SAME_HANDLERS, *AUDIO_ROUTES}
 
 
