@@ -37,6 +37,9 @@ _CORS_EXPOSED_HEADERS = (
     "x-dyn-expected-cached-tokens",
     "x-dyn-weight-version",
 )
+_FIXES_BY_MISSING_PATH = FIXES_BY_MISSING_PATH | {
+    "/tokenizer_info": "To serve it, start dyn with --enable-tokenizer-info-endpoint"
+}
 
 
 def build_app(
@@ -147,7 +150,7 @@ async def _reject_unknown_route(routes: list[Route], http: HttpContext) -> None:
     """Respond with 404 and the known routes, or with 405 if only the method is wrong."""
     known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
     asked = f"{http.scope['method']} {http.scope['path'][:200]}"
-    status, fix = 404, FIXES_BY_MISSING_PATH.get(http.scope["path"], f"dyn serves {known}")
+    status, fix = 404, _FIXES_BY_MISSING_PATH.get(http.scope["path"], f"dyn serves {known}")
     same_path = [route for route in routes if route.matches(http.scope)[0] is Match.PARTIAL]
     if same_path:
         exact = [route for route in same_path if route.path == http.scope["path"]]

@@ -155,4 +155,7 @@ def _check_feature(pools: Sequence[PreparedPool], feature: str, action: str) -> 
         if pool.plan.settings.nodes.count > 1:
             raise ConfigError(f"An engine on several hosts cannot {action}. Restart it instead.")
         if feature not in backend.features.honoured:
-            raise ConfigError(f"The {backend.name} backend cannot {action}. Use `dyn reload`.")
+            raise ConfigError(
+                f"The {backend.name} backend cannot {action}. Use another backend, or "
+                "`dyn reload` with the changed model."
+            )

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from dyn_cli.core.engine import EngineInfo
-from dyn_cli.core.errors import EngineDied, ErrorInfo, LinkError
+from dyn_cli.core.errors import EngineDied, ErrorInfo, HandoffFailed, LinkError
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.request import EngineOutput
@@ -80,7 +80,10 @@ class BlockSharing:
         command = HoldBlocks(transfer.hashes, transfer.num_device_blocks, transfer.peer)
         started_at = time.monotonic()
         async with aclosing(outputs):
-            async with self._send(dp_rank, command, int) as num_pulled:
+            async with AsyncExitStack() as hold:
+                num_pulled = 0
+                with suppress(HandoffFailed):  # That makes it a cache miss.
+                    num_pulled = await hold.enter_async_context(self._send(dp_rank, command, int))
                 if num_pulled:
                     seconds = time.monotonic() - started_at
                     self.meters[dp_rank].record(num_pulled * self._block_size, seconds)
@@ -103,6 +106,8 @@ class BlockSharing:
             streams = await asyncio.open_unix_connection(
                 get_command_address(self._offload, dp_rank)
             )
+        except FileNotFoundError as error:  # It comes back once the run directory has.
+            raise HandoffFailed("The socket of the worker's KV tiers was deleted.") from error
         except ConnectionError as error:
             raise EngineDied("its KV tiers are gone") from error
         channel: MessageChannel[Any, object] = MessageChannel(*streams, reply_type)

@@ -166,20 +166,6 @@ def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, no
         assert levels["ERROR in raw output"] == "error"
 
 
-def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, nodes):
-    with serve("-tp", 2, "--dyn-workers", 2) as server:
-        with under_load(server.ready()):
-            lost = max(nodes, key=lambda node: len(list_workers_on(node)))
-            gone = list_workers_on(lost)
-            kill_process_tree(lost)
-            wait_until(lambda: sum(worker["restarts"] for worker in server.workers()))
-            server.wait_until_all_ready()
-        assert not any(map(is_running, gone))
-        assert sorted(len(list_workers_on(node)) for node in nodes) == [0, 2]
-        assert server.stop() == 0
-        assert "did not exit cleanly" not in server.log
-
-
 def test_an_engine_spans_two_nodes_and_restarts_as_a_whole(serve, nodes):
     with serve("--nnodes", 2, "-tp", 8) as server, under_load(server.ready()):
         old = [worker for node in nodes for worker in list_workers_on(node)]
@@ -207,3 +193,18 @@ def test_real_vllm_splits_prefill_from_decode_on_ray(env, nodes, tmp_path):
             assert complete_greedily(server.ready(), prompt) == (greedy(reference, prompt, 6), 0)
             wait_for_tier_stat(server, "host", "pulled_blocks", 600 // 32)
             assert server.stop() == 0
+
+
+def test_a_lost_nodes_requests_migrate_and_its_workers_are_placed_again(serve, nodes):
+    """This test comes last, because its node stays lost."""
+    with serve("-tp", 2, "--dyn-workers", 2) as server:
+        with under_load(server.ready()):
+            lost = max(nodes, key=lambda node: len(list_workers_on(node)))
+            gone = list_workers_on(lost)
+            kill_process_tree(lost)
+            wait_until(lambda: sum(worker["restarts"] for worker in server.workers()))
+            server.wait_until_all_ready()
+        assert not any(map(is_running, gone))
+        assert sorted(len(list_workers_on(node)) for node in nodes) == [0, 2]
+        assert server.stop() == 0
+        assert "did not exit cleanly" not in server.log

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 from dyn_cli.core.errors import ConfigError, ErrorInfo
 from dyn_cli.core.kv_offload import OffloadConfig
@@ -18,9 +18,7 @@ from dyn_cli.kvcache.sharing.protocol import (
     StartSharing,
     get_command_address,
 )
-from dyn_cli.kvcache.sharing.sockets import PeerConnector, ThreadedListener
-
-_BACKLOG = 1024
+from dyn_cli.kvcache.sharing.sockets import PeerConnector, ThreadedListener, ThreadedPathListener
 
 
 class SharingService:
@@ -41,8 +39,8 @@ class SharingService:
         self._tiers = tiers
         self._publisher = publisher
         self._listeners = ExitStack()
-        commands = _listen_on_path(get_command_address(config, dp_rank))
-        self._listeners.enter_context(closing(ThreadedListener(commands, self._serve_worker)))
+        commands = ThreadedPathListener(get_command_address(config, dp_rank), self._serve_worker)
+        self._listeners.callback(commands.close)
 
     def close(self) -> None:
         self._listeners.close()
@@ -64,15 +62,15 @@ class SharingService:
     def _start(self, links: LinkSettings | None) -> tuple[SharingStarted | None, ErrorInfo | None]:
         try:
             connector = PeerConnector(links)
-            listener = bind(links) if links else _listen_on_path(self._peer_path)
+            listener = bind(links) if links else None
         except ConfigError as error:
             return None, ErrorInfo.from_error(error)
         space = compute_space_id(self._description)
         self._shared = SharedHostTier(self._tiers, self._publisher, connector, space)
-        self._listeners.enter_context(closing(ThreadedListener(listener, self._shared.serve_peer)))
-        address = links.format_address(listener.getsockname()[1]) if links else self._peer_path
+        address, serve = self._peer_path, self._shared.serve_peer
+        if links and listener:
+            address = links.format_address(listener.getsockname()[1])
+            self._listeners.callback(ThreadedListener(listener, serve).close)
+        else:
+            self._listeners.callback(ThreadedPathListener(address, serve).close)
         return SharingStarted(address, self._description), None
-
-
-def _listen_on_path(path: str) -> socket.socket:
-    return socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from dyn_cli.core.errors import LinkError
@@ -23,6 +24,7 @@ STALL_TIMEOUT_S = 5
 _CONNECT_TIMEOUT_S = 2
 _MAX_VIEWS_PER_CALL = 1024  # Linux's IOV_MAX
 _MAX_CONNECTIONS = 2048
+_PATH_CHECK_INTERVAL_S = 1
 
 
 class ThreadedListener:
@@ -57,6 +59,32 @@ class ThreadedListener:
                 self._serve(connection)
         finally:
             self._vacancies.release()
+
+
+class ThreadedPathListener:
+    """A `ThreadedListener` on a Unix socket that comes back if its file is deleted."""
+
+    def __init__(self, path: str, serve: Callable[[socket.socket], None]) -> None:
+        self._path = path
+        self._serve = serve
+        self._listener = self._listen()
+        self._closed = threading.Event()
+        threading.Thread(target=self._restore, name="dyn-kv-listener", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._listener.close()
+
+    def _listen(self) -> ThreadedListener:
+        bound = socket.create_server(self._path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+        return ThreadedListener(bound, self._serve)
+
+    def _restore(self) -> None:
+        while not self._closed.wait(_PATH_CHECK_INTERVAL_S):
+            if not Path(self._path).exists():
+                with suppress(OSError):  # The launcher has not made the directory again yet.
+                    previous, self._listener = self._listener, self._listen()
+                    previous.close()
 
 
 class PeerConnector:

@@ -25,7 +25,7 @@ def format_dry_run(settings: ServerSettings, pools: Sequence[PoolPlan]) -> str:
         lines += ["", f"Pool {pool['name']}:", *_format_table(pool)]
     lines.append("")
     for worker in report["workers"]:
-        role = "" if worker["role"] == "both" else f" ({worker['role']})"
+        role = f" ({worker['role']})" if "role" in worker else ""
         command = shlex.join([worker["backend"], *worker["engine_args"]])
         lines.append(f"{worker['id']}{role}: {command}")
     return "\n".join(lines)
@@ -75,7 +75,7 @@ def _build_report(settings: ServerSettings, pools: Sequence[PoolPlan]) -> dict[s
         {
             "id": f"worker-{number}",
             "pool": pool.settings.name,
-            "role": pool.role,
+            **({} if pool.role == "both" else {"role": pool.role}),
             "backend": pool.backend.name,
             "engine_args": _mask_secrets(
                 pool.build_engine_args(pool.settings.model, pool.settings.tokenizer)

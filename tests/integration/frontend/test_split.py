@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -142,6 +143,19 @@ def test_losing_either_side_during_the_prefill_loses_no_request(
         os.kill(victim["pid"], signal_number)
         assert response.result()[0] == complete_greedily(unsplit, prompt)[0]
     wait_until(lambda: victim["pid"] not in [worker["pid"] for worker in server.workers()])
+
+
+def test_the_split_comes_back_after_the_run_directory_is_deleted(server):
+    (run_dir,) = server.folder.glob("dyn-*")
+    shutil.rmtree(run_dir)
+
+    def is_pulled():
+        pulled = sum_tier_stat(server, "host", "served_blocks")
+        complete_greedily(server, make_new_prompt())
+        return sum_tier_stat(server, "host", "served_blocks") > pulled
+
+    wait_until(is_pulled)
+    assert "Traceback" not in server.log
 
 
 def test_many_concurrent_prompts_get_their_own_kv(server, unsplit):

@@ -46,6 +46,9 @@ _REPLACEMENTS = {
     "context": "/api/chat, with the earlier messages",
     "template": "raw with a finished prompt, or start dyn with --chat-template",
     "response_format": "format",
+    # Without these, a request with another route's input would only load the model.
+    "prompt": "/api/generate, or this route's own field for its input",
+    "messages": "/api/chat",
 }
 
 

@@ -79,6 +79,6 @@ def test_a_split_request_has_the_tokens_of_an_unsplit_one(model):
     with Server(model, *flags, env=TRTLLM_ENV) as server:
         split = server.ready().complete(**fields).json()["choices"]
         assert server.model()["splits"]["failed"] == 0
-        assert server.command("scale", 0, "--pool", "prefill").returncode == 0
-        assert server.complete(**fields, cache_salt="new").json()["choices"] == split
+        whole = server.complete(**fields, cache_salt="new", prompt_logprobs=0).json()["choices"]
+        assert (whole[0]["text"], whole[0]["logprobs"]) == (split[0]["text"], split[0]["logprobs"])
         assert server.model()["splits"]["split"] == 1
