@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import Generic, Protocol, TypeVar
@@ -16,9 +16,20 @@ from dyn_cli.grammar.libraries import GrammarLibraries
 
 Logits = TypeVar("Logits")
 """One position's float32 logits, as a torch tensor or a numpy array."""
+Built = TypeVar("Built")
 
 MIN_TEMPERATURE = 1e-5  # sampling is greedy below this
 NO_TOKEN_LEFT = "allowed_token_ids or bad_words leave no token to continue the response."
+
+
+def build_on_model_thread(name: str, build: Callable[[ThreadPoolExecutor], Built]) -> Built:
+    """Call `build` on a new thread, which it gets as its argument, to keep for every step."""
+    thread = ThreadPoolExecutor(1, name)
+    try:
+        return thread.submit(build, thread).result()
+    except BaseException:
+        thread.shutdown(wait=False)
+        raise
 
 
 class TokenSampler(Protocol[Logits]):

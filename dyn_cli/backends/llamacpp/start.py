@@ -6,10 +6,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_context_length
 from dyn_cli.backends.batching.engine import BatchingEngine
+from dyn_cli.backends.batching.sampling_runner import build_on_model_thread
 from dyn_cli.backends.batching.scheduler import cdiv
 from dyn_cli.backends.common.grammars import build_grammar_vocabulary, has_tokenizer_json
 from dyn_cli.backends.llamacpp import XLLAMACPP_VERSION
@@ -24,6 +26,7 @@ from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.kvcache.offload.host_memory import read_total_memory
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,12 +42,7 @@ _TOKENIZER_TEST_TEXT = "Hello, world! It's 2024:\n\n    naïve_code(x) == 雪 an
 
 def start_engine(launch: EngineLaunch) -> BatchingEngine:
     # OpenMP keeps a team of threads for each caller, so one thread makes every call.
-    thread = ThreadPoolExecutor(1, "llama.cpp")
-    try:
-        return thread.submit(_build_engine, launch, thread).result()
-    except BaseException:
-        thread.shutdown(wait=False)
-        raise
+    return build_on_model_thread("llama.cpp", partial(_build_engine, launch))
 
 
 def _build_engine(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingEngine:
@@ -149,7 +147,7 @@ def _measure_token_bytes(model: LlamaModel, config: ContextConfig) -> int:
 
 def _choose_num_blocks(model: LlamaModel, args: argparse.Namespace, token_bytes: int) -> int:
     """Return the KV cache's size for a launch without `--num-blocks`."""
-    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    host_bytes = read_total_memory()
     affordable = min(int(host_bytes * _CACHE_FRACTION), _MAX_CACHE_BYTES) // token_bytes
     wanted = max(args.max_model_len or model.context_length, _MIN_CACHE_TOKENS)
     return cdiv(max(min(wanted, affordable), args.max_model_len or 1), args.block_size)

@@ -2,8 +2,8 @@
 
 import argparse
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from dyn_cli.backends.batching.arguments import (
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.kv_offload import BatchOffloadConnector
 from dyn_cli.backends.batching.pooling_engine import PoolingEngine
+from dyn_cli.backends.batching.sampling_runner import build_on_model_thread
 from dyn_cli.backends.batching.scheduler import cdiv
 from dyn_cli.backends.common.grammars import build_grammar_vocabulary
 from dyn_cli.backends.common.kv_offload import check_prefix_caching, with_cache_identity
@@ -44,6 +45,7 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.kvcache.offload.host_memory import read_total_memory
 from dyn_cli.kvcache.offload.tensors import TensorCache
 
 log = logging.getLogger(__name__)
@@ -58,12 +60,7 @@ _MAX_WHISPER_SEQUENCES = 8  # They are not batched, so more would only take memo
 def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
     # torch is slower when its work moves between threads, so one thread both loads the model and
     # computes every step.
-    torch_thread = ThreadPoolExecutor(1, "torch")
-    try:
-        return torch_thread.submit(_build_engine, launch, torch_thread).result()
-    except BaseException:
-        torch_thread.shutdown(wait=False)
-        raise
+    return build_on_model_thread("torch", partial(_build_engine, launch))
 
 
 def _build_engine(
@@ -256,5 +253,5 @@ def _compute_cache_budget(device: torch.device) -> int:
     if device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info()
         return int(free_bytes * _GPU_CACHE_FRACTION)
-    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    host_bytes = read_total_memory()
     return min(int(host_bytes * _CPU_CACHE_FRACTION), _MAX_CPU_CACHE_BYTES)

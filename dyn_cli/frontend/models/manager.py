@@ -132,7 +132,8 @@ class ModelManager:
         worker.pool, worker.restarts, worker.engine = update.pool, update.restarts, update.engine
         worker.was_killed, worker.startup_s = update.was_killed, update.startup_s
         worker.role = update.role
-        model.has_lost_workers &= update.role == "prefill"
+        if update.role != "prefill":
+            model.has_lost_workers = False
         if update.state == "listening":
             worker.is_listed = True
             open_link = partial(connect, update.address, self._job.links)

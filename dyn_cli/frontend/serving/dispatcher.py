@@ -112,8 +112,6 @@ class RequestDispatcher:
         self._max_attempts = settings.max_tries
         self._load_timeout_s = settings.startup_timeout_s
         self._request_worker = request_worker
-        self._placing_since = 0.0
-        """The time at which the routing of the current sequence began."""
         self._has_versions = False
         """Whether the weights or an adapter have ever changed. Until then, routing skips that."""
 
@@ -131,9 +129,9 @@ class RequestDispatcher:
 
         That rank may have begun to drain, but it is the one that certainly has the right version.
         """
-        work.version, self._placing_since = work.context.version, time.monotonic()
+        work.version = work.context.version
         try:
-            self._start_attempt(work, route, shares_prefill=True)
+            self._start_attempt(work, route, time.monotonic(), shares_prefill=True)
         except RequestError as error:
             work.fail(error)
 
@@ -270,7 +268,7 @@ class RequestDispatcher:
     def _place(
         self, work: Dispatchable, shared_route: RouteCandidate | None = None, may_hold: bool = False
     ) -> None:
-        self._placing_since = time.monotonic()
+        routing_started_at = time.monotonic()
         try:
             self._restart_if_version_is_gone(work)
             version, targets = self._list_targets(work)
@@ -286,7 +284,9 @@ class RequestDispatcher:
             else:
                 route = shared_route or self._choose_route(work, targets)
                 work.context.version = version
-                self._start_attempt(work, route, shares_prefill=shared_route is not None)
+                self._start_attempt(
+                    work, route, routing_started_at, shares_prefill=shared_route is not None
+                )
         except RequestError as error:
             work.fail(error)
 
@@ -330,11 +330,18 @@ class RequestDispatcher:
         return self.model.router.choose(targets, work.token_ids, _identify_cache(work))
 
     def _start_attempt(
-        self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
+        self,
+        work: Dispatchable,
+        route: RouteCandidate,
+        routing_started_at: float,
+        *,
+        shares_prefill: bool,
     ) -> None:
         work.route = route
         prefill_route = self._choose_prefill_route(work, route, shares_prefill=shares_prefill)
-        attempt = work.attempt = self._open_attempt(work, work, route, shares_prefill)
+        attempt = work.attempt = self._open_attempt(
+            work, work, route, routing_started_at, shares_prefill
+        )
         self.running.add(work)
         if prefill_route is None:
             self.sent_prefill_tokens += attempt.reservation.prefill_tokens
@@ -358,7 +365,9 @@ class RequestDispatcher:
             on_error=partial(self.retry_handoff, work),
             on_lost=partial(self._on_prefill_worker_lost, work),
         )
-        leg.attempt = self._open_attempt(work, leg, prefill_route, shares_prefill=False)
+        leg.attempt = self._open_attempt(
+            work, leg, prefill_route, routing_started_at, shares_prefill=False
+        )
         transfer = self._plan_pull(leg.attempt) or leg.attempt.describe_blocks()
         work.send(leg.attempt, replace(transfer, prefills_only=True))
 
@@ -384,6 +393,7 @@ class RequestDispatcher:
         work: Dispatchable,
         listener: StreamListener,
         route: RouteCandidate,
+        routing_started_at: float,
         shares_prefill: bool,
     ) -> WorkerAttempt:
         model, target = self.model, route.target
@@ -394,7 +404,7 @@ class RequestDispatcher:
         stream_id = worker.open_stream(listener)
         kind: AttemptKind = "prefill" if worker.role == "prefill" else "generate"
         record = AttemptRecord(
-            target, kind, self._placing_since, time.monotonic(), route.cached_tokens
+            target, kind, routing_started_at, time.monotonic(), route.cached_tokens
         )
         work.attempt_records.append(record)
         attempt = WorkerAttempt(

@@ -26,18 +26,16 @@ class SplitPlanner:
         self.needs_handoffs = False
         """Whether any decode worker cannot compute a prompt itself."""
         self._model = model
-        self._prefill_workers: list[WorkerClient] = []
         self._warnings: set[str] = set()
 
     def on_workers_changed(self) -> None:
-        self._prefill_workers = self._model.roster.prefilling
         decoders = [w for w in self._model.workers.values() if w.role == "decode"]
         engines = {str(w.engine.handoff_format): w.engine for w in decoders if w.engine}.values()
         self.needs_handoffs = any(engine.needs_handoff for engine in engines)
         # A decode worker that is still starting may turn out to suit any prefill worker.
         if not self._model.roster.usable or (decoders and not engines):
             return
-        for worker in self._prefill_workers:
+        for worker in self._model.roster.prefilling:
             if worker.engine:
                 own = worker.engine.handoff_format
                 mismatches = [describe_mismatch(own, engine.handoff_format) for engine in engines]
@@ -105,7 +103,7 @@ class SplitPlanner:
         version = RequestVersion.of_engine(decoder.engine, adapter)
         return [
             target
-            for worker in self._prefill_workers
+            for worker in self._model.roster.prefilling
             if worker.state == "ready"
             and worker.engine
             and worker.engine.handoff_format == decoder.engine.handoff_format

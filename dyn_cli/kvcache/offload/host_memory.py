@@ -40,6 +40,11 @@ class SharedHostBuffer:
         os.close(self.descriptor)
 
 
+def read_total_memory() -> int:
+    """Return the machine's physical memory, in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def read_available_memory() -> int:
     """Return the lesser of the machine's available memory and the container's limit, in bytes.
 
