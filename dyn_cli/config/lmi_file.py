@@ -66,7 +66,7 @@ _IGNORED_FILES = {
 _IGNORED_KEYS = {
     **dict.fromkeys(("option.mpi_mode", "option.async_mode"), "dyn starts the engine itself"),
     **dict.fromkeys(("batch_size", "max_batch_delay"), "engines batch continuously"),
-    "job_queue_size": "requests wait in the engine's own queue",
+    "job_queue_size": "--dyn-max-queue limits the waiting requests",
     "option.predict_timeout": "a request runs until it finishes or its client disconnects",
     "option.parallel_loading": "workers always start in parallel",
     "option.enable_streaming": "each request chooses whether to stream",

@@ -14,6 +14,7 @@ from dyn_cli.core.grammar import GrammarBackend
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.kv_transfer import SplitFlags, WorkerRole
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import ModelTask
 from dyn_cli.core.nodes import EngineNode
 from dyn_cli.core.processing import PostprocessorFactory, PreprocessorFactory
 
@@ -68,6 +69,8 @@ class Probe(Struct, frozen=True, kw_only=True):
     """
     devices_flag: str | None = None
     """The engine's flag that chose `devices`, for error messages."""
+    task: ModelTask | None = None
+    """The task that the arguments ask for, if they override the one in the model's files."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,3 +61,14 @@ class WhisperTokens(Struct, frozen=True, kw_only=True):
     languages: dict[str, int]
     """The token of each language by its code. An English-only model has none."""
     tasks: dict[str, int]
+
+
+TASKS_BY_RUNNER: dict[str, ModelTask] = {"generate": "generate", "pooling": "embed"}
+"""The task that each value of vLLM's `--runner` asks for."""
+
+
+def choose_task(asked: ModelTask | None, own: ModelTask) -> ModelTask:
+    """Return a model's task, from the one that flags ask for and the one that its files name."""
+    # The flags that turn on pooling do not tell embedding from classifying.
+    keeps_own = own == "transcribe" or (asked, own) == ("embed", "classify")
+    return own if asked is None or keeps_own else asked

@@ -147,7 +147,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefills_only: bool = False
     """Whether to compute only the prompt, and return an `EngineOutput.handoff` for its KV.
 
-    Only an engine with `EngineInfo.handoff_format` gets this, or the next field.
+    Only an engine that sets `EngineInfo.handoff_format` itself gets this, or the next field.
     """
     handoff: bytes = b""
     """A prefill worker's handoff for this very prompt, with which to fetch its KV."""

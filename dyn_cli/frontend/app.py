@@ -7,23 +7,43 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dyn_cli.core.errors import InvalidRequest
+from dyn_cli.frontend.explain.explainer import explain_request
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.http.errors import render_openai_error
 from dyn_cli.frontend.http.middleware import RequestMiddleware
 from dyn_cli.frontend.job import FrontendJob
-from dyn_cli.frontend.monitoring.openapi import respond_with_openapi
 from dyn_cli.frontend.monitoring.routes import MonitoringRoutes
 from dyn_cli.frontend.monitoring.status import StatusCollector
-from dyn_cli.frontend.protocols.admin.routes import AdminRoutes
+from dyn_cli.frontend.openapi import respond_with_openapi
+from dyn_cli.frontend.protocols.admin.routes import (
+    AdminRoutes,
+    LoadAdapterBody,
+    UnloadAdapterBody,
+    UpdateWeightsBody,
+)
+from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.anthropic.response import render_anthropic_error
 from dyn_cli.frontend.protocols.anthropic.routes import AnthropicRoutes
 from dyn_cli.frontend.protocols.common.handler import ApiHandler
 from dyn_cli.frontend.protocols.lmi.response import render_payload_error
 from dyn_cli.frontend.protocols.lmi.routes import LmiRoutes
+from dyn_cli.frontend.protocols.ollama.request import (
+    OllamaChatBody,
+    OllamaEmbedBody,
+    OllamaGenerateBody,
+)
 from dyn_cli.frontend.protocols.ollama.response import render_ollama_error
 from dyn_cli.frontend.protocols.ollama.routes import FIXES_BY_MISSING_PATH, OllamaRoutes
-from dyn_cli.frontend.protocols.openai.routes import OpenAIRoutes
+from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
+from dyn_cli.frontend.protocols.openai.routes import DetokenizeBody, OpenAIRoutes
+from dyn_cli.frontend.protocols.pooling.request import (
+    ClassifyBody,
+    EmbeddingsBody,
+    RerankBody,
+    ScoreBody,
+)
 from dyn_cli.frontend.protocols.pooling.routes import PoolingRoutes
+from dyn_cli.frontend.protocols.responses.request import ResponsesBody
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.protocols.speech.routes import SpeechRoutes
 from dyn_cli.frontend.serving.service import GenerationService
@@ -85,37 +105,38 @@ def _build_routes(
 ) -> list[Route]:
     openai, anthropic = OpenAIRoutes(api), AnthropicRoutes(api)
     responses = ResponsesRoutes(api, response_store)
-    lmi, monitoring = LmiRoutes(api), MonitoringRoutes(responses, status)
+    lmi, monitoring = LmiRoutes(api), MonitoringRoutes(api.service.registry, status)
     pooling, speech, ollama = PoolingRoutes(api), SpeechRoutes(api), OllamaRoutes(api)
     route = middleware.build_route
     anthropic_route = partial(route, render_error=render_anthropic_error)
+    admin_route = partial(route, public=True)  # These check a key of their own.
     lmi_route = partial(route, render_error=render_payload_error)
     ollama_route = partial(route, render_error=render_ollama_error)
     routes = [
-        route("POST", "/v1/chat/completions", openai.create_chat_completion),
-        route("POST", "/v1/completions", openai.create_completion),
-        route("POST", "/v1/responses", responses.create_response),
+        route("POST", "/v1/chat/completions", openai.create_chat_completion, ChatBody),
+        route("POST", "/v1/completions", openai.create_completion, CompletionBody),
+        route("POST", "/v1/responses", responses.create_response, ResponsesBody),
         route("POST", "/v1/responses/input_tokens", responses.count_input_tokens),
         route("POST", "/v1/responses/compact", responses.reject_compaction),
         route("GET", "/v1/responses/{id}", responses.get_response),
         route("DELETE", "/v1/responses/{id}", responses.delete_response),
         route("GET", "/v1/responses/{id}/input_items", responses.list_input_items),
-        anthropic_route("POST", "/v1/messages", anthropic.create_message),
+        anthropic_route("POST", "/v1/messages", anthropic.create_message, MessagesBody),
         anthropic_route("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
         lmi_route("POST", "/invocations", lmi.invoke),
         lmi_route("POST", "/predictions/{name:path}", lmi.invoke),
-        route("POST", "/v1/embeddings", pooling.create_embeddings),
-        route("POST", "/v1/rerank", pooling.rerank),
-        route("POST", "/v2/rerank", pooling.rerank),
-        route("POST", "/rerank", pooling.rerank),
-        route("POST", "/v1/score", pooling.score),
-        route("POST", "/score", pooling.score),
-        route("POST", "/classify", pooling.classify),
+        route("POST", "/v1/embeddings", pooling.create_embeddings, EmbeddingsBody),
+        route("POST", "/v1/rerank", pooling.rerank, RerankBody),
+        route("POST", "/v2/rerank", pooling.rerank, RerankBody),
+        route("POST", "/rerank", pooling.rerank, RerankBody),
+        route("POST", "/v1/score", pooling.score, ScoreBody),
+        route("POST", "/score", pooling.score, ScoreBody),
+        route("POST", "/classify", pooling.classify, ClassifyBody),
         route("POST", "/v1/audio/transcriptions", speech.transcribe),
         route("POST", "/v1/audio/translations", speech.translate),
-        ollama_route("POST", "/api/chat", ollama.chat),
-        ollama_route("POST", "/api/generate", ollama.generate),
-        ollama_route("POST", "/api/embed", ollama.embed),
+        ollama_route("POST", "/api/chat", ollama.chat, OllamaChatBody),
+        ollama_route("POST", "/api/generate", ollama.generate, OllamaGenerateBody),
+        ollama_route("POST", "/api/embed", ollama.embed, OllamaEmbedBody),
         ollama_route("POST", "/api/embeddings", ollama.embed_prompt),
         ollama_route("POST", "/api/show", ollama.show_model),
         ollama_route("GET", "/api/tags", ollama.list_models),
@@ -125,12 +146,11 @@ def _build_routes(
         route("GET", "/v1/models", openai.list_models),
         route("GET", "/v1/models/{name:path}", openai.get_model),
         route("POST", "/tokenize", openai.tokenize),
-        route("POST", "/detokenize", openai.detokenize),
-        # These four check a key of their own.
-        route("POST", "/reset_prefix_cache", admin.reset_prefix_cache, public=True),
-        route("POST", "/v1/load_lora_adapter", admin.load_adapter, public=True),
-        route("POST", "/v1/unload_lora_adapter", admin.unload_adapter, public=True),
-        route("POST", "/update_weights_from_disk", admin.update_weights, public=True),
+        route("POST", "/detokenize", openai.detokenize, DetokenizeBody),
+        admin_route("POST", "/reset_prefix_cache", admin.reset_prefix_cache),
+        admin_route("POST", "/v1/load_lora_adapter", admin.load_adapter, LoadAdapterBody),
+        admin_route("POST", "/v1/unload_lora_adapter", admin.unload_adapter, UnloadAdapterBody),
+        admin_route("POST", "/update_weights_from_disk", admin.update_weights, UpdateWeightsBody),
         route("GET", "/health", monitoring.check_health, public=True),
         lmi_route("GET POST", "/ping", monitoring.check_health, public=True),
         route("GET", "/live", monitoring.check_liveness, public=True),
@@ -138,7 +158,7 @@ def _build_routes(
         route("GET", "/version", monitoring.get_version),
         route("GET", "/load", monitoring.get_load),
         route("GET", "/dyn/status", monitoring.get_status),
-        route("POST", "/dyn/explain", monitoring.explain),
+        route("POST", "/dyn/explain", partial(explain_request, responses, status.routing_policy)),
     ]
     if api.settings.enable_tokenizer_info_endpoint:
         routes.append(route("GET", "/tokenizer_info", openai.get_tokenizer_info))

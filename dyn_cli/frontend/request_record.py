@@ -31,6 +31,9 @@ class RequestRecord:
     operation: str | None = None
     """The kind of work, in OpenTelemetry's terms: `chat`, `embeddings` and so on."""
     model: str | None = None
+    """The name that the client used, which may be an alias or a LoRA adapter."""
+    metrics_model: str | None = None
+    """The model's label in metrics, once a worker has produced output for the request."""
     preprocessed_at: float | None = None
     first_output_at: float | None = None
     attempts: list[AttemptRecord] = field(default_factory=list)

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
+from msgspec.structs import replace
+
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError
@@ -147,11 +149,13 @@ class Deployment:
             self._reconciler.remove_soon(worker, lambda: None)
         if workers:
             await asyncio.wait([self._reconciler.leaving[worker] for worker in workers])
+        for each in pools:
+            await self._reconciler.stop_sleeper(each)
 
     async def update_model(self, request: AdapterRequest | WeightsRequest) -> None:
         """Change a model's adapters or weights. If this raises, the old ones stay in effect."""
         # On one host, no worker is replaced, so the other models can go on scaling meanwhile.
-        async with nullcontext() if self._executor.is_local else self._change(self._desired):
+        async with nullcontext() if self._executor.takes_commands else self._change(self._desired):
             updater = ModelUpdater(self._context, self._executor, self._reconciler, self._desired)
             try:
                 if isinstance(request, AdapterRequest):
@@ -236,8 +240,11 @@ class Deployment:
         """Keep a model's updated weights and its adapters through a reload of the same files."""
         old = next((old for old in self._desired if old.card.name == pool.card.name), None)
         if old and old.card.model_dir == pool.card.model_dir:
-            pool.state.revision = old.state.revision
-            pool.state.untried_adapters = set(old.state.untried_adapters)
+            revision, at_launch = old.state.revision, old.probe.adapters
+            # An adapter that was loaded and unloaded must not hide one that the new config names.
+            adapters = {n: each for n, each in revision.adapters.items() if each or n in at_launch}
+            pool.state.revision = replace(revision, adapters=adapters)
+            pool.state.untried_adapters = old.state.untried_adapters & adapters.keys()
         elif old and (old.state.revision.weights or old.state.revision.list_engine_adapters()):
             self._console.warning(
                 f"{pool.card.name} has other files now, so the reload drops the weights and LoRA "

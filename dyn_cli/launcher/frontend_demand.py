@@ -3,17 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from dyn_cli.core.tasks import run_in_thread
+from dyn_cli.process.limits import CGROUP, read_cpu_quota
 from dyn_cli.process.stats import read_process_stats
 
 _CHECK_INTERVAL_S = 1
 _CHECKS_IN_A_ROW = 3
 _BUSY_SHARE = 0.6  # below the share at which a frontend has its workers merge outputs
 _MIN_IDLE_CORES = 0.5
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class CpuSample(NamedTuple):
@@ -65,9 +64,11 @@ def take_sample(pids: Sequence[int | None], cores: Sequence[int]) -> CpuSample:
 
 def _read_unused_quota_s(now: float) -> float | None:
     """Read `CpuSample.unused_quota_s`. A container sees idle cores that it may not use."""
-    try:
-        quota_us, period_us = map(int, (_CGROUP / "cpu.max").read_text().split())
-        usage_us = int((_CGROUP / "cpu.stat").read_text().split()[1])
-    except (OSError, ValueError):  # without a limit, the quota is the word `max`
+    quota = read_cpu_quota()
+    if quota is None:
         return None
-    return now * quota_us / period_us - usage_us / 1e6
+    try:
+        usage_us = int((CGROUP / "cpu.stat").read_text().split()[1])
+    except OSError:
+        return None
+    return now * quota - usage_us / 1e6

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import ConfigError, DynError
-from dyn_cli.core.revision import ModelRevision
 from dyn_cli.core.tasks import run_in_thread
 from dyn_cli.ipc.admin import AdapterRequest, WeightsRequest
 from dyn_cli.launcher.context import LaunchContext
@@ -53,21 +52,28 @@ class ModelUpdater:
             loaded = ", ".join(each for pool in pools for each in _list_adapters(pool)) or "none"
             raise ConfigError(f"No LoRA adapter is named {name}. The loaded ones are: {loaded}.")
         serving = {worker.pool for worker in self._list_serving_workers(pools)}
-        for pool in pools:
-            if adapter and self._executor.is_local and pool not in serving:
+
+        def change(pool: PreparedPool) -> None:
+            pool.state.revision = pool.state.revision.add_adapters({name: adapter})
+            if adapter and self._executor.takes_commands and pool not in serving:
                 pool.state.untried_adapters.add(name)
-        await self._apply(pools, lambda old: old.add_adapters({name: adapter}))
+
+        await self._apply(pools, change)
         self._console.info(f"{'Loaded' if adapter else 'Unloaded'} the LoRA adapter {name}.")
         await run_in_thread(self._remove_old_copies)
 
     async def update_weights(self, request: WeightsRequest) -> None:
         pools = self._find_pools(request.model)
         _check_feature(pools, "weight_updates", "update its weights")
-        if not (request.is_rolling or self._executor.is_local):
+        if not (request.is_rolling or self._executor.takes_commands):
             raise ConfigError("With --dyn-ray, weights are updated only one worker at a time.")
         card = pools[0].card
         weights = await run_in_thread(check_weights, request.path, request.version, card.model_dir)
-        await self._apply(pools, lambda old: replace(old, weights=weights), request.is_rolling)
+
+        def change(pool: PreparedPool) -> None:
+            pool.state.revision = replace(pool.state.revision, weights=weights)
+
+        await self._apply(pools, change, request.is_rolling)
         self._console.info(f"{card.name} now has the weights of version {weights.version}.")
 
     def _find_pools(self, name: str | None) -> list[PreparedPool]:
@@ -87,19 +93,22 @@ class ModelUpdater:
     async def _apply(
         self,
         pools: Sequence[PreparedPool],
-        change: Callable[[ModelRevision], ModelRevision],
+        change: Callable[[PreparedPool], None],
         is_rolling: bool = True,
     ) -> None:
-        previous = {pool: pool.state.revision for pool in pools}
+        previous = {pool: (pool.state.revision, set(pool.state.untried_adapters)) for pool in pools}
         for pool in pools:
-            pool.state.revision = change(pool.state.revision)
+            change(pool)
             pool.state.is_updating = True
         try:
             await self._update_workers(pools, is_rolling)
         except DynError:
-            for pool, revision in previous.items():
-                pool.state.revision = revision
-            await self._reconciler.stop_unstarted()
+            for pool, (revision, untried) in previous.items():
+                pool.state.revision, pool.state.untried_adapters = revision, untried
+            if self._executor.takes_commands:
+                await self._reconciler.stop_unstarted()
+            else:  # An old worker may have made room for the one that failed to start.
+                await self._reconciler.roll_back(self._desired)
             try:
                 await self._update_workers(pools, is_rolling)
             except DynError as error:
@@ -127,9 +136,9 @@ class ModelUpdater:
                     raise result
 
     async def _update_worker(self, worker: WorkerReplica) -> None:
-        if self._executor.is_local:
+        if self._executor.takes_commands:
             await worker.apply_revision(worker.pool.state.revision)
-        else:  # A worker on Ray takes no commands, so a new one replaces it.
+        else:
             await self._reconciler.replace_worker(worker, self._desired)
 
     def _remove_old_copies(self) -> None:
@@ -148,7 +157,7 @@ def _list_adapters(pool: PreparedPool) -> Sequence[str]:
 def _check_feature(pools: Sequence[PreparedPool], feature: str, action: str) -> None:
     for pool in pools:
         backend = pool.plan.backend
-        if pool.card.task != "generate":
+        if pool.task != "generate":
             raise ConfigError(
                 f"{pool.card.name} does not generate text, so it cannot {action}. Use `dyn reload`."
             )

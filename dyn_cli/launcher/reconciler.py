@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
 from itertools import count
 
 from dyn_cli.core.errors import DynError, LaunchError
@@ -57,7 +58,7 @@ class Reconciler:
         """
         missing, surplus = self._find_missing_and_surplus(desired)
         for pool in self._sleeping.keys() - desired.keys():
-            await self._stop_sleeper(pool)
+            await self.stop_sleeper(pool)
         oversized = self._executor.list_oversized(desired)
         for worker in [w for w in self.workers if w.slot in oversized and w not in surplus]:
             self._context.console.info(f"Replacing {worker.name}, to divide the host tier anew.")
@@ -218,7 +219,7 @@ class Reconciler:
         return worker
 
     async def _start_and_supervise(self, worker: WorkerReplica) -> None:
-        await self._stop_sleeper(worker.pool)  # It has a copy of the weights in host memory.
+        await self.stop_sleeper(worker.pool)  # It has a copy of the weights in host memory.
         try:
             await worker.start()
         except DynError as error:
@@ -240,7 +241,8 @@ class Reconciler:
         unstarted = [worker for worker in self.workers if worker not in busy]
         await wait_all(*map(self._stop, unstarted))
 
-    async def _stop_sleeper(self, pool: PreparedPool) -> None:
+    async def stop_sleeper(self, pool: PreparedPool) -> None:
+        """Stop the pool's sleeping worker, if it has one."""
         worker = self._sleeping.pop(pool, None)
         if worker:
             await worker.stop()
@@ -257,17 +259,19 @@ class Reconciler:
             await asyncio.wait([supervisor])
             self._context.console.show_phase(worker.name, StartupPhase("draining"))
         pool, engine = worker.pool, worker.pool.state.engine
-        can_sleep = engine and engine.can_sleep and self._executor.is_local and worker.is_serving
-        if may_sleep and can_sleep and not starting and pool not in self._sleeping:
-            await worker.sleep()
-        else:
-            await worker.stop()
+        can_sleep = engine and engine.can_sleep and self._executor.takes_commands and not starting
+        lock = self._executor.lock_gpus(worker.slot, worker.name)
+        async with lock if worker.is_serving else nullcontext():
+            if may_sleep and can_sleep and worker.is_serving and pool not in self._sleeping:
+                await worker.sleep()
+            else:
+                await worker.stop()
         if worker.is_asleep:
             self._context.console.show_phase(worker.name, StartupPhase("asleep"), done=True)
             self._sleeping[pool] = worker
         self.workers.remove(worker)
         self._stopped.append(worker)
-        self._executor.release(worker.slot)
+        self._executor.release(worker.slot, is_asleep=worker.is_asleep)
 
 
 def _is_same_place(old: WorkerSlot, new: WorkerSlot) -> bool:

@@ -21,15 +21,12 @@ from dyn_cli.ipc.control import (
     WorkerListening,
     WorkerUpdate,
 )
-from dyn_cli.launcher.admin.registry import ServerRegistry
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, WorkerSlot
-from dyn_cli.launcher.planning.kv_offload import build_offload_config
-from dyn_cli.launcher.planning.split import size_default_host_tier
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
+from dyn_cli.launcher.worker_job import build_worker_job
 from dyn_cli.process.child import ChildProcess
-from dyn_cli.worker.jobs import WorkerJob
 
 _SLEEP_TIMEOUT_S = 120
 
@@ -81,16 +78,18 @@ class WorkerReplica:
 
     async def start(self) -> None:
         """Start a new process, and wait until requests can reach it."""
+        wakes, self.is_asleep = self.is_asleep, False
+        if not wakes:
+            self._starts += 1
         # Requests must not wait for a parked worker, which is likely to fail again.
-        self._announce(state="parked" if self.is_parked else "starting", restarts=self._starts)
-        self._starts += 1
+        self._announce(state="parked" if self.is_parked else "starting", restarts=self._starts - 1)
         state, started_at = self.pool.state, time.monotonic()
         self.revision = state.revision.remove_adapters(state.untried_adapters)
-        wakes, self.is_asleep = self.is_asleep, False
         if wakes:
-            self._context.console.show_phase(self.name, StartupPhase("waking"))
-            self.child.send(Wake(self.revision))
-            listening = await self._wait_until_listening()
+            async with self._executor.lock_gpus(self.slot, self.name):
+                self._context.console.show_phase(self.name, StartupPhase("waking"))
+                self.child.send(Wake(self.revision))
+                listening = await self._wait_until_listening()
         else:
             await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
             job = await run_in_thread(
@@ -172,7 +171,7 @@ class WorkerReplica:
         """Give a process that does not serve yet the pool's latest revision, or kill it."""
         state = self.pool.state
         for name in list(state.untried_adapters):
-            adapter = {name: state.revision.adapters[name]}
+            adapter = {name: state.revision.adapters.get(name)}
             try:
                 await self._send_revision(self.revision.add_adapters(adapter))
             except ConfigError as error:  # The model itself must still serve.
@@ -180,7 +179,7 @@ class WorkerReplica:
                 state.revision = state.revision.add_adapters({name: None})
             state.untried_adapters.discard(name)
         try:
-            while self._executor.is_local and self.revision != self.pool.state.revision:
+            while self._executor.takes_commands and self.revision != self.pool.state.revision:
                 await self._send_revision(self.pool.state.revision)
         except ConfigError:
             await self._context.processes.kill(self.name)
@@ -207,39 +206,3 @@ class WorkerReplica:
                 "--dyn-startup-timeout"
             )
             raise self.child.build_error() from None
-
-
-def build_worker_job(
-    name: str, slot: WorkerSlot, context: LaunchContext, revision: ModelRevision
-) -> WorkerJob:
-    plan, card, settings = slot.pool.plan, slot.pool.card, context.settings
-    separate_tokenizer = card.tokenizer_dir if card.tokenizer_dir != card.model_dir else None
-    scratch_dir, tiers = context.run_dir.path / name, settings.tiers
-    parts = slot.host_tier_parts
-    if plan.default_host_budget:
-        tiers, parts = size_default_host_tier(plan.default_host_budget, parts), 1
-    offload = None
-    if tiers:
-        offload = build_offload_config(tiers, parts, scratch_dir)
-        state_dir = str(ServerRegistry.open(context.environ).directory)
-        offload = replace(offload, is_shared=plan.shares_kv, state_dir=state_dir)
-    return WorkerJob(
-        id=name,
-        backend=plan.backend.name,
-        engine_args=plan.build_engine_args(card.model_dir, separate_tokenizer),
-        model=slot.pool.model,
-        links=settings.links,
-        scratch_dir=str(scratch_dir),
-        fault_tolerance=settings.fault_tolerance,
-        log_speculation=plan.settings.log_speculation,
-        log_outputs=plan.settings.log_outputs,
-        log_deltas=plan.settings.log_deltas,
-        hf_token=plan.settings.hf_token,
-        grammar_backend=plan.settings.grammar_backend,
-        grammar_timeout_s=plan.settings.grammar_timeout_s,
-        offload=offload,
-        revision=revision,
-        role=plan.role,
-        otlp_traces_endpoint=plan.settings.otlp_traces_endpoint,
-        peer_port=settings.kv_port,
-    )

@@ -58,7 +58,7 @@ class CommandHandler:
 
     async def _try_to_change(self, revision: ModelRevision) -> RevisionApplied:
         try:
-            self.revisions.check(revision)
+            await self.revisions.check(revision)
             if revision.weights != self.revisions.revision.weights:
                 await self.server.close_links(max(self.drain_timeout_s, _MIN_UPDATE_WAIT_S))
             await self._serve(revision)
@@ -68,6 +68,6 @@ class CommandHandler:
         return RevisionApplied()
 
     async def _serve(self, revision: ModelRevision) -> None:
-        self.revisions.check(revision)
+        await self.revisions.check(revision)
         await self.revisions.apply(revision)
         self.server.accept_links(revision.describe(self.listening.engine))

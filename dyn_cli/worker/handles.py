@@ -154,6 +154,11 @@ class EngineHandle:
     def info(self) -> EngineInfo:
         return self._engine.info
 
+    @property
+    def has_own_transport(self) -> bool:
+        """Whether the engine moves a split request's KV itself, instead of dyn's host tiers."""
+        return bool(self.info.handoff_format)
+
     async def warm_up(self) -> None:
         """Do all the start-up work that needs the event loop."""
         if self._warmable is not None:

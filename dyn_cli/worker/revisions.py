@@ -37,7 +37,7 @@ class RevisionLoader:
         self._loaded = set(self._at_launch)
         self._lock = asyncio.Lock()
 
-    def check(self, revision: ModelRevision) -> None:
+    async def check(self, revision: ModelRevision) -> None:
         """Raise `ConfigError` if the engine cannot change in this way. Nothing has happened yet."""
         backend = self._engine.info.backend
         if revision.weights and not self._engine.weight_loader:
@@ -45,7 +45,7 @@ class RevisionLoader:
         if revision.list_engine_adapters() and not self._engine.adapter_loader:
             raise ConfigError(f"The {backend} backend cannot load LoRA adapters while it serves.")
         if revision.weights and revision.weights != self.revision.weights:
-            _check_unchanged(revision.weights)
+            await asyncio.to_thread(_check_unchanged, revision.weights)
 
     async def apply(self, revision: ModelRevision) -> None:
         """Load what is new in `revision`. After a `ConfigError`, the engine serves as before."""
@@ -67,7 +67,7 @@ class RevisionLoader:
         try:
             await self._engine.weight_loader.update_weights(path)
             if weights:
-                _check_unchanged(weights)
+                await asyncio.to_thread(_check_unchanged, weights)
         except Exception as error:  # The engine may now have some of each checkpoint.
             raise LaunchError(f"loading the weights in {path} failed: {error}") from error
 

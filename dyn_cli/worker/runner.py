@@ -159,7 +159,7 @@ class RequestRunner:
     ) -> None:
         """Compute a prompt for a decode worker. Emit its handoff, and then that it is computed."""
         engine, request, stream_id = self.engine, message.request, message.stream_id
-        if engine.info.handoff_format:
+        if engine.has_own_transport:
             request, _ = await self._prepare(message)
         emitted = message.emitted.token_ids if message.emitted else []
         request = build_prefill_request(request, emitted, engine)

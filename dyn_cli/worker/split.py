@@ -13,7 +13,7 @@ _ONE_TOKEN = Sampling(max_tokens=1, temperature=0, ignore_eos=True)
 
 def build_prefill_request(request: Request, emitted: list[int], engine: EngineHandle) -> Request:
     """Return the request that computes the KV of the prompt and of the tokens in `emitted`."""
-    if not engine.info.handoff_format:
+    if not engine.has_own_transport:
         sampling = replace(_ONE_TOKEN, priority=request.sampling.priority)
         token_ids = request.token_ids + emitted
         return replace(request, token_ids=token_ids, sampling=sampling, structured_outputs=None)
@@ -29,7 +29,7 @@ def apply_handoff(message: GenerateRequest, engine: EngineHandle) -> GenerateReq
     transfer = message.transfer
     if not (transfer and transfer.handoff):
         return message
-    if engine.info.handoff_format:
+    if engine.has_own_transport:
         request = replace(message.request, handoff=transfer.handoff)
         return replace(message, request=request, transfer=None)
     return replace(message, transfer=replace(transfer, peer=transfer.handoff.decode()))

@@ -65,16 +65,14 @@ def render() -> Iterator[str]:
 
 def _collect_metrics() -> list[Metric]:
     requests = RequestMetrics()
-    requests.count_request("route", 200)
     generation: Any = SimpleNamespace(
         model=SimpleNamespace(card=SimpleNamespace(name="model")),
         usage=TokenUsage(1, 1, 1, 1),
-        context=SimpleNamespace(
-            arrived_at=0, first_output_at=1, finished_at=2, record=RequestRecord()
-        ),
+        context=SimpleNamespace(arrived_at=0, first_output_at=1, record=RequestRecord()),
     )
     requests.on_first_output(generation)
     requests.on_finished(generation)
+    requests.count_request("route", 200, generation.context)
     requests.get_token_gaps("model")
     status = _make_example(type_info.type_info(ServerStatus))
     body = render_metrics(status, [FrontendSnapshot("", status, requests.collect())], {})

@@ -5,13 +5,15 @@ import sys
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from dyn_cli.backends.batching.scheduler import SchedulerConfig
 from dyn_cli.backends.common.arguments import make_integer_parser
+from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.media import MediaKind
 from dyn_cli.core.model_card import ModelCard
-from dyn_cli.core.model_tasks import ModelTask
+from dyn_cli.core.model_tasks import TASKS_BY_RUNNER, ModelTask, choose_task
 from dyn_cli.core.request import Count
 
 
@@ -85,6 +87,30 @@ def resolve_context_length(
     return max_model_len or min(model_limit, capacity)
 
 
+def check_max_model_len(max_model_len: int | None, model_limit: int) -> None:
+    if (max_model_len or 0) > model_limit:
+        raise ConfigError(
+            f"--max-model-len is {max_model_len}, but this model's context is {model_limit} "
+            "tokens. Lower --max-model-len."
+        )
+
+
+def add_scheduler_info(
+    info: EngineInfo, config: SchedulerConfig, max_model_len: int | None
+) -> EngineInfo:
+    """Return `info`, which has the model's own context length, as a `BatchingEngine` serves it."""
+    return replace(
+        info,
+        block_size=config.block_size,
+        blocks_per_rank=config.num_blocks,
+        prefix_caching=config.prefix_caching,
+        context_length=resolve_context_length(max_model_len, info.context_length, config),
+        max_running=config.max_num_seqs,
+        resumes=True,
+        isolates_slow_grammars=True,
+    )
+
+
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
     """Add vLLM's flags for choosing what the model is used for."""
     parser.add_argument(
@@ -103,10 +129,13 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def read_asked_task(args: argparse.Namespace) -> ModelTask | None:
+    """Return the value of `Probe.task`."""
+    return TASKS_BY_RUNNER.get(args.runner)
+
+
 def resolve_task(args: argparse.Namespace, card: ModelCard) -> ModelTask:
-    if args.runner == "generate" and card.task != "transcribe":
-        return "generate"
-    return "embed" if args.runner == "pooling" and card.task == "generate" else card.task
+    return choose_task(read_asked_task(args), card.task)
 
 
 def resolve_media_limits(

@@ -9,7 +9,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from dyn_cli.backends.batching.arguments import build_scheduler_config, resolve_context_length
+from dyn_cli.backends.batching.arguments import (
+    add_scheduler_info,
+    build_scheduler_config,
+    check_max_model_len,
+)
 from dyn_cli.backends.batching.engine import BatchingEngine
 from dyn_cli.backends.batching.sampling_runner import build_on_model_thread
 from dyn_cli.backends.batching.scheduler import cdiv
@@ -26,7 +30,7 @@ from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.grammar.libraries import GrammarLibraries
-from dyn_cli.kvcache.offload.host_memory import read_total_memory
+from dyn_cli.process.limits import read_total_memory
 from dyn_cli.processing.tokenizer.loading import load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -69,16 +73,11 @@ def _build_engine(launch: EngineLaunch, thread: ThreadPoolExecutor) -> BatchingE
     info = EngineInfo(
         backend="llamacpp",
         version=XLLAMACPP_VERSION,
-        block_size=config.block_size,
-        blocks_per_rank=config.num_blocks,
-        prefix_caching=config.prefix_caching,
-        context_length=resolve_context_length(args.max_model_len, model.context_length, config),
+        context_length=model.context_length,
         vocab_size=model.vocab_size,
         grammar_backends=launch.grammar_backends,
-        resumes=True,
-        max_running=config.max_num_seqs,
-        isolates_slow_grammars=True,
     )
+    info = add_scheduler_info(info, config, args.max_model_len)
     context_config = replace(
         smallest,
         num_cells=config.num_blocks * config.block_size,
@@ -107,11 +106,7 @@ def _check_model(model: LlamaModel, args: argparse.Namespace, card: ModelCard) -
             f"{card.name} is an encoder-decoder or diffusion model, and the llamacpp backend runs "
             "only decoder-only models. Serve it with llama.cpp's own programs."
         )
-    if (args.max_model_len or 0) > model.context_length:
-        raise ConfigError(
-            f"--max-model-len is {args.max_model_len}, but this model's context is "
-            f"{model.context_length} tokens. Lower --max-model-len."
-        )
+    check_max_model_len(args.max_model_len, model.context_length)
     # llama.cpp would export only the part of such a block that is inside the window.
     if args.enable_prefix_caching and 0 < model.sliding_window < args.block_size:
         raise ConfigError(

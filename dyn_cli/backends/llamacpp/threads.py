@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from dyn_cli.process.limits import read_cpu_quota
+
 
 def count_default_threads(environ: Mapping[str, str], sysfs: Path = Path("/sys")) -> int:
     """Return this process's physical cores, up to `OMP_NUM_THREADS` and its cgroup's CPU limit."""
@@ -18,9 +20,9 @@ def count_default_threads(environ: Mapping[str, str], sysfs: Path = Path("/sys")
     limits = [len(cores)]
     if environ.get("OMP_NUM_THREADS", "").isdecimal():
         limits.append(int(environ["OMP_NUM_THREADS"]))
-    quota_us, _, period_us = _read_text(sysfs / "fs/cgroup/cpu.max").partition(" ")
-    if quota_us.isdecimal():  # it is `max` without a limit
-        limits.append(int(quota_us) // int(period_us))
+    quota = read_cpu_quota(sysfs / "fs/cgroup")
+    if quota is not None:
+        limits.append(int(quota))
     return max(1, min(limits))
 
 

@@ -43,6 +43,7 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         gpu_memory_flag="--mem-fraction-static",
         devices=_select_devices(parsed, gpus, visible_gpus),
         devices_flag="--base-gpu-id" if parsed.base_gpu_id else "--gpu-id-step",
+        task="embed" if parsed.is_embedding else None,
     )
 
 

@@ -50,7 +50,7 @@ SERVER_FLAGS: dict[str, Needless | Refused] = {
     "nccl-port": Needless("dyn gives each worker its own ports."),
     "load-balance-method": Needless("dyn's router picks the data-parallel rank. See --dyn-router."),
     "enable-http-worker-reuseport": Needless("dyn's frontends always share one port."),
-    "admin-api-key": Needless("dyn has no admin routes, and is managed over a private socket."),
+    "admin-api-key": Needless("dyn's admin routes are off unless --dyn-admin-key is set."),
     "use-ray": Refused(
         "To run on Ray, pass --dyn-ray, with --nnodes for an engine on several hosts."
     ),

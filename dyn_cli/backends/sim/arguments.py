@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags
+from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags, read_asked_task
 from dyn_cli.backends.common.arguments import (
     EngineArgumentParser,
     make_integer_parser,
@@ -121,4 +121,5 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         weights=(),
         gpu_memory_fraction=parsed.gpu_memory_utilization,
         gpu_memory_flag="--gpu-memory-utilization",
+        task=read_asked_task(parsed),
     )

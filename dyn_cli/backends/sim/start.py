@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from dyn_cli import __version__
 from dyn_cli.backends.batching.arguments import (
+    add_scheduler_info,
     build_scheduler_config,
-    resolve_context_length,
     resolve_media_limits,
     resolve_task,
 )
@@ -51,23 +51,18 @@ def start_engine(launch: EngineLaunch) -> BatchingEngine | PoolingEngine:
         backend="sim",
         version=__version__,
         dp_size=args.data_parallel_size,
-        block_size=config.block_size,
-        blocks_per_rank=config.num_blocks,
-        prefix_caching=config.prefix_caching,
         cache_events=args.cache_events,
-        context_length=resolve_context_length(args.max_model_len, model_limit, config),
+        context_length=model_limit,
         vocab_size=max(tokenizer.vocab.values()) + 1,
         reports_speculation=True,
         takes_backend_options=True,
         grammar_backends=launch.grammar_backends,
-        resumes=True,
-        max_running=config.max_num_seqs,
-        isolates_slow_grammars=True,
         task=task,
         media=resolve_media_limits(args, card.media),
         hashes_media=True,
         can_sleep=args.wake_s is not None,
     )
+    info = add_scheduler_info(info, config, args.max_model_len)
     launch.announce("loading")
     time.sleep(args.startup_s)
 

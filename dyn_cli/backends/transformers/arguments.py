@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags
+from dyn_cli.backends.batching.arguments import add_scheduler_flags, add_task_flags, read_asked_task
 from dyn_cli.backends.common.arguments import EngineArgumentParser
 from dyn_cli.core.backend import Probe
 
@@ -57,13 +57,17 @@ def parse_launch_args(args: Sequence[str]) -> argparse.Namespace:
 
 def probe(args: Sequence[str], visible_gpus: int) -> Probe:
     """Validate the flags and report whether a worker needs a GPU."""
-    device = build_parser().read(args).device
-    uses_gpu = device == "cuda"
-    if device == "auto" and visible_gpus:
+    parsed = build_parser().read(args)
+    uses_gpu = parsed.device == "cuda"
+    if parsed.device == "auto" and visible_gpus:
         import torch
 
         uses_gpu = torch.cuda.is_available()  # a CPU build of torch cannot use the visible GPUs
-    return Probe(gpus_per_worker=1 if uses_gpu else 0, gpu_memory_flag="--num-blocks")
+    return Probe(
+        gpus_per_worker=1 if uses_gpu else 0,
+        gpu_memory_flag="--num-blocks",
+        task=read_asked_task(parsed),
+    )
 
 
 def _parse_processor_kwargs(text: str) -> dict[str, object]:

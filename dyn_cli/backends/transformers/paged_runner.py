@@ -1,6 +1,7 @@
 """Runs a decoder-only model with paged attention, in one forward pass for each step."""
 
 import asyncio
+import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -61,6 +62,11 @@ class PagedModelRunner(TorchModelRunner):
         """Load a whole new model, since the layers of the old one may have repacked weights."""
 
         def replace_model() -> None:
+            # The KV cache has left no room for two models on a GPU. A failure ends the worker.
+            self._model = None
+            if self._image_encoder:
+                self._image_encoder.model = None
+            gc.collect()
             self._model = self._load_checkpoint(path)
             self._adapters.move_to(self._model)
             if self._image_encoder:

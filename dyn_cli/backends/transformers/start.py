@@ -10,7 +10,9 @@ import torch
 import transformers
 
 from dyn_cli.backends.batching.arguments import (
+    add_scheduler_info,
     build_scheduler_config,
+    check_max_model_len,
     resolve_context_length,
     resolve_media_limits,
     resolve_task,
@@ -45,8 +47,8 @@ from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.model_card import ModelCard
 from dyn_cli.grammar.libraries import GrammarLibraries
-from dyn_cli.kvcache.offload.host_memory import read_total_memory
 from dyn_cli.kvcache.offload.tensors import TensorCache
+from dyn_cli.process.limits import read_total_memory
 
 log = logging.getLogger(__name__)
 
@@ -159,18 +161,13 @@ def _build_text_engine(
         backend="transformers",
         version=transformers.__version__,
         dp_size=1,
-        block_size=config.block_size,
-        blocks_per_rank=config.num_blocks,
-        prefix_caching=config.prefix_caching,
-        context_length=resolve_context_length(args.max_model_len, model_limit, config),
+        context_length=model_limit,
         vocab_size=hf_config.get_text_config().vocab_size,
         grammar_backends=launch.grammar_backends,
-        resumes=True,
-        max_running=config.max_num_seqs,
-        isolates_slow_grammars=True,
         media=resolve_media_limits(args, ["image"] if has_vision else []),
         hashes_media=True,
     )
+    info = add_scheduler_info(info, config, args.max_model_len)
     log.info(
         "Loaded the model as %s on %s. Context length: %d tokens. KV cache: %d blocks, %d MiB when "
         "full.",
@@ -228,11 +225,7 @@ def _select_device(name: str) -> torch.device:
 
 def _check_max_model_len(args: argparse.Namespace, model_limit: int) -> None:
     """Reject a `--max-model-len` that cannot work, before the weights take their time to load."""
-    if (args.max_model_len or 0) > model_limit:
-        raise ConfigError(
-            f"--max-model-len is {args.max_model_len}, but this model's context is {model_limit} "
-            "tokens. Lower --max-model-len."
-        )
+    check_max_model_len(args.max_model_len, model_limit)
     if args.num_blocks:
         config = build_scheduler_config(args, args.num_blocks)
         resolve_context_length(args.max_model_len, model_limit, config)

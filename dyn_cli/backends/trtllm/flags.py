@@ -23,11 +23,11 @@ ALIASES = {
 }
 
 NO_ADAPTERS = "`trtllm-serve` has no flag that names adapters. Merge the adapter into the model."
-_ONLY_TEXT = "dyn supports only text input and output."
+_ONLY_TEXT = "dyn's trtllm backend supports only text input and output."
 
 SERVER_FLAGS: dict[str, Needless | Refused] = {
     "num-input-processor-workers": Needless("dyn's frontend tokenizes the prompts."),
-    "num-media-load-workers": Needless("dyn loads no media."),
+    "num-media-load-workers": Needless("dyn's trtllm backend takes no media."),
     "postprocess-tokenizer-dir": Needless("dyn's workers decode with the model's tokenizer."),
     "num-postprocess-workers": Refused("dyn's workers do the postprocessing.", harmless=("0",)),
     "post-processor-hook": Refused("Use --dyn-postprocessor instead."),

@@ -12,6 +12,7 @@ from dyn_cli.backends.common.arguments import parse_arguments, reject_server_fla
 from dyn_cli.backends.vllm.flags import PARALLELISM_KINDS, SERVER_FLAGS
 from dyn_cli.core.backend import HUGGING_FACE_WEIGHTS, MISTRAL_WEIGHTS, Probe
 from dyn_cli.core.errors import ConfigError
+from dyn_cli.core.model_tasks import TASKS_BY_RUNNER
 
 _WEIGHTS_BY_LOAD_FORMAT = {
     "auto": (MISTRAL_WEIGHTS, *HUGGING_FACE_WEIGHTS, "*.pt"),  # in vLLM's order of preference
@@ -39,6 +40,7 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         if size < 1:
             raise ConfigError(f"--{kind}-parallel-size must be 1 or more.")
         gpus *= size
+    is_converted = parsed.convert in ("embed", "classify")
     return Probe(
         gpus_per_worker=gpus if current_platform.is_cuda_alike() else 0,
         weights=_WEIGHTS_BY_LOAD_FORMAT.get(parsed.load_format, HUGGING_FACE_WEIGHTS),
@@ -48,6 +50,7 @@ def probe(args: Sequence[str], visible_gpus: int) -> Probe:
         gpu_memory_flag="--gpu-memory-utilization",
         devices=tuple(parsed.device_ids or ()),
         devices_flag="--device-ids",
+        task=parsed.convert if is_converted else TASKS_BY_RUNNER.get(parsed.runner),
     )
 
 

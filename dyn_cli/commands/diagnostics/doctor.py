@@ -16,7 +16,6 @@ from dyn_cli.config.resolution import resolve_settings
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import DynError
 from dyn_cli.core.sizes import format_size
-from dyn_cli.kvcache.offload.host_memory import read_available_memory
 from dyn_cli.launcher.admin.run_dir import open_run_dir
 from dyn_cli.launcher.console.plain import SilentConsole, write_line
 from dyn_cli.launcher.context import LaunchContext, open_launch_context
@@ -30,6 +29,7 @@ from dyn_cli.launcher.planning.interpreter import Interpreter
 from dyn_cli.launcher.planning.kv_offload import check_tiers
 from dyn_cli.launcher.planning.pools import PoolPlan, plan_pools
 from dyn_cli.launcher.planning.preflight import Preflight
+from dyn_cli.process.limits import read_available_memory
 
 _MIN_OPEN_FILES = 8192
 _MIN_SHARED_MEMORY_BYTES = 2**30

@@ -101,6 +101,11 @@ class HttpContext:
         body, content_type = bytes(await self._read_body()), self.get_header(b"content-type")
         return await run_by_size(self.body_bytes, decode_form, body, content_type)
 
+    def add_to_body_size(self, num_bytes: int) -> None:
+        """Count stored input that the body refers to, as if the client had sent it."""
+        self.memory.grow(num_bytes)
+        self.body_bytes += num_bytes
+
     async def run_blocking(self, function: Callable[[*Args], Result], *args: *Args) -> Result:
         """Call a function whose cost grows with the body's size.
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -48,19 +49,20 @@ class RequestMiddleware:
         methods: str,
         path: str,
         handler: Handler,
+        body: type[Struct] | None = None,
         *,
         public: bool = False,
         render_error: ErrorRenderer = render_openai_error,
     ) -> Route:
         """Return a route for the space-separated `methods`. A `public` route needs no API key."""
-        endpoint = _HttpEndpoint(self, path, handler, public, render_error)
+        endpoint = HttpEndpoint(self, path, handler, public, render_error, body)
         return Route(path, endpoint, methods=methods.split())
 
     def build_fallback(self, handler: Handler) -> ASGIApp:
         """Return the app for requests that match no route, which metrics label as `other`."""
-        return _HttpEndpoint(self, "other", handler, False, render_openai_error)
+        return HttpEndpoint(self, "other", handler, False, render_openai_error)
 
-    async def handle(self, endpoint: "_HttpEndpoint", http: HttpContext) -> None:
+    async def handle(self, endpoint: "HttpEndpoint", http: HttpContext) -> None:
         self._num_open_requests += 1
         self.idle.clear()
         status, task = CLIENT_DISCONNECTED, asyncio.current_task()
@@ -112,7 +114,7 @@ class RequestMiddleware:
 
 
 @dataclass(frozen=True, slots=True)
-class _HttpEndpoint:
+class HttpEndpoint:
     """A handler as an ASGI app. Starlette would call a plain function with a `Request` instead."""
 
     middleware: RequestMiddleware
@@ -120,6 +122,8 @@ class _HttpEndpoint:
     handler: Handler
     is_public: bool
     render_error: ErrorRenderer
+    body: type[Struct] | None = None
+    """The class that describes the request's JSON body in /openapi.json."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.middleware.handle(self, HttpContext(scope, receive, send, self.render_error))

@@ -308,7 +308,7 @@ class WorkerClient:
         self.state = "ready"
 
     def _on_disconnected(self) -> None:
-        """Treat the worker as dead: migrate its sequences, and drop its blocks from the router."""
+        """Treat the worker as dead: drop its blocks from the router, and migrate its sequences."""
         if self._link is None:
             return
         self._link, self._max_output_delay_s = None, 0
@@ -317,10 +317,11 @@ class WorkerClient:
         crashed = self.state == "ready"
         if crashed:
             self.state = "unreachable"
-        for listener in list(self._streams.values()):
-            listener.on_worker_lost(crashed=crashed)
+        # This comes first, or a migrating sequence would try to pull its KV from this worker.
         self._router.drop(*self.targets)
         self.targets, self.engine_load = [], []
+        for listener in list(self._streams.values()):
+            listener.on_worker_lost(crashed=crashed)
 
     async def _receive_messages(self, link: _Link) -> None:
         while True:

@@ -1,1 +1,1 @@
-"""The routes that report on the server: health, metrics, status and routing decisions."""
+"""What the frontend reports about itself: health, metrics, status, the request log and traces."""

@@ -11,6 +11,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from dyn_cli.core.metrics import MetricFamily, convert_metric_families
+from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.serving.generation import Generation
 from dyn_cli.frontend.serving.request import RequestContext
 from dyn_cli.frontend.serving.token_gaps import GAP_BUCKETS_S, TokenGapHistogram
@@ -86,8 +87,11 @@ class RequestMetrics:
             "requests that produced output.",
         )
 
-    def count_request(self, route: str, status: int) -> None:
+    def count_request(self, route: str, status: int, http: HttpContext) -> None:
+        """Record an HTTP request that has ended. It may have had several generations."""
         self._requests(route, status).inc()
+        if http.record.metrics_model:
+            self._duration(http.record.metrics_model).observe(time.monotonic() - http.arrived_at)
 
     def get_token_gaps(self, model: str) -> TokenGapHistogram:
         return self._token_gaps.by_model[model]
@@ -100,9 +104,9 @@ class RequestMetrics:
         self._queue_time(generation.model.card.name).observe(context.record.queue_s or 0)
 
     def on_finished(self, generation: Generation) -> None:
-        """Record the token usage and latency of a generation that has ended."""
+        """Record the token usage of a generation that has ended."""
         context = generation.context
-        if context.first_output_at is None or context.finished_at is None:
+        if context.first_output_at is None:
             return
         if self._on_finished:
             self._on_finished(generation)
@@ -110,11 +114,11 @@ class RequestMetrics:
         self._prompt_tokens(model).inc(usage.prompt_tokens)
         self._cached_tokens(model).inc(usage.cached_tokens)
         self._completion_tokens(model).inc(usage.completion_tokens)
-        self._duration(model).observe(context.finished_at - context.arrived_at)
+        context.record.metrics_model = model
 
     def on_pooled(self, model: str, context: RequestContext, prompt_tokens: int) -> None:
         self._prompt_tokens(model).inc(prompt_tokens)
-        self._duration(model).observe(time.monotonic() - context.arrived_at)
+        context.record.metrics_model = model
 
     def collect(self) -> list[MetricFamily]:
         return convert_metric_families(self._registry.collect())

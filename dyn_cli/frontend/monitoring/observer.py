@@ -36,7 +36,7 @@ class RequestMonitor:
             http.record.trace_headers["traceparent"] = http.get_header(b"traceparent")
 
     def on_request_ended(self, route: str, status: int, http: HttpContext) -> None:
-        self._metrics.count_request(route, status)
+        self._metrics.count_request(route, status, http)
         log_request(self._logged, route, status, http)
         if self._tracer:
             self._tracer.end(route, status, http)

@@ -1,4 +1,4 @@
-"""The handlers of /health, /live, /metrics, /version, /load, /dyn/status and /dyn/explain."""
+"""The handlers of /health, /live, /metrics, /version, /load and /dyn/status."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from dyn_cli import __version__
 from dyn_cli.core.errors import ServiceUnavailable, UnknownModel
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.monitoring.explain import RequestExplainer
+from dyn_cli.frontend.models.registry import ModelRegistry
 from dyn_cli.frontend.monitoring.status import StatusCollector
-from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.validation import Json
 
 
@@ -17,13 +16,12 @@ from dyn_cli.frontend.validation import Json
 class MonitoringRoutes:
     """The handlers that report on the server and generate nothing."""
 
-    responses: ResponsesRoutes
-    """/dyn/explain reads stored conversations as the Responses API does."""
+    registry: ModelRegistry
     status: StatusCollector
 
     async def check_health(self, http: HttpContext) -> None:
         """Respond with 200 if the model in the query, or else any model, could start a request."""
-        registry, name = self.responses.api.service.registry, http.read_query().get("model")
+        registry, name = self.registry, http.read_query().get("model")
         registry.check_health()
         body: Json = {"status": "ready"}
         if name is not None:
@@ -48,7 +46,7 @@ class MonitoringRoutes:
         await http.respond_bytes(await self.status.collect_metrics(), CONTENT_TYPE_LATEST)
 
     async def get_version(self, http: HttpContext) -> None:
-        models = self.responses.api.service.registry.models
+        models = self.registry.models
         engines = {e.backend: e.version for model in models for e in model.roster.known_engines}
         await http.respond({"version": __version__, "engines": engines})
 
@@ -59,7 +57,3 @@ class MonitoringRoutes:
 
     async def get_status(self, http: HttpContext) -> None:
         await http.respond(await self.status.collect_status())
-
-    async def explain(self, http: HttpContext) -> None:
-        explainer = RequestExplainer(self.responses, http, self.status.routing_policy)
-        await http.respond(await explainer.explain(await http.read_json()))

@@ -96,7 +96,7 @@ def _describe_model(service: GenerationService, model: ServedModel) -> ModelStat
         demand=service.demand_meters[model].compute_demand(),
         prefill_demand=service.demand_meters[model].compute_prefill_demand(),
         moves=dispatcher.migrations,
-        splits=dispatcher.splits,
+        splits=dispatcher.split_planner.outcomes,
         max_tokens_cap=model.card.max_tokens_cap,
         tool_call_parser=model.card.tool_parser,
         reasoning_parser=model.card.reasoning_parser,

@@ -1,10 +1,8 @@
-"""One run of a sequence on one worker, with the prefill leg or the peer that supplies its KV."""
+"""One run of a sequence on one worker, with the prefill worker or the peer that supplies its KV."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dyn_cli.core.errors import DynError
 from dyn_cli.core.kv_transfer import KvTransfer
 from dyn_cli.core.routing import LoadReservation
 from dyn_cli.frontend.models.worker_client import RankCounters, WorkerClient
@@ -48,8 +46,10 @@ class WorkerAttempt:
     isolation: IsolationState = "started"
     started_at: float = field(default_factory=time.monotonic)
     """The time at which the worker stopped holding the sequence back, if it ever did."""
-    prefill_leg: "PrefillLeg | None" = None
-    """Set from the start of a split request until the decode worker's first output."""
+    prefill: "WorkerAttempt | None" = None
+    """A split request's attempt on its prefill worker, until the decode worker's first output."""
+    prefill_cached_tokens: int | None = None
+    """The tokens that the prefill worker has found in its cache."""
     _peer_stream: tuple[WorkerClient, int] | None = None
 
     def plan_pull(self, peer: WorkerClient) -> KvTransfer:
@@ -62,12 +62,14 @@ class WorkerAttempt:
 
     def describe_blocks(self, *, peer: str = "", handoff: bytes = b"") -> KvTransfer:
         """Return a `KvTransfer` with the prompt's blocks."""
-        assert self.worker.engine
-        on_device = self.route.matched_tokens.get("device", 0) // self.worker.engine.block_size
+        engine = self.worker.engine
+        assert engine
+        on_device = self.route.matched_tokens.get("device", 0) // engine.block_size
+        uses_host_tier = peer or engine.max_handoff_tokens is not None
         return KvTransfer(
             handoff=handoff,
             peer=peer,
-            hashes=list(self.route.hashes),
+            hashes=list(self.route.hashes) if uses_host_tier else [],
             num_device_blocks=on_device,
         )
 
@@ -76,9 +78,9 @@ class WorkerAttempt:
 
     def release_sources(self) -> None:
         """Let go of the workers that had the prompt's KV."""
-        leg, self.prefill_leg = self.prefill_leg, None
-        if leg:
-            leg.attempt.close(finished=False)
+        prefill, self.prefill = self.prefill, None
+        if prefill:
+            prefill.close(finished=False)
         if self._peer_stream:
             (peer, stream_id), self._peer_stream = self._peer_stream, None
             peer.close_stream(stream_id, finished=True)
@@ -89,36 +91,3 @@ class WorkerAttempt:
         self.release_sources()
         self.reservation.release()
         self.worker.close_stream(self.stream_id, finished=finished)
-
-
-@dataclass(slots=True)
-class PrefillLeg(IdleStream):
-    """The listener of a split request's stream on its prefill worker.
-
-    That worker keeps the prompt's KV until the stream is closed. A draining one is waited for.
-    """
-
-    on_handoff: Callable[[bytes], None]
-    on_computed: Callable[[WorkerAttempt, int], None]
-    on_error: Callable[[DynError], None]
-    on_lost: Callable[[WorkerAttempt | None], None]
-    """A function that gets the leg's attempt if the worker crashed, and None if it drained."""
-    attempt: WorkerAttempt = field(init=False)
-    cached_tokens: int | None = None
-
-    def on_output(self, output: SequenceOutput) -> None:
-        if output.delta is None:
-            assert output.failure
-            self.on_error(output.failure.to_error())
-            return
-        if output.delta.finish:
-            self.cached_tokens = output.cached_tokens
-            self.on_computed(self.attempt, output.cached_tokens)
-        if output.result:
-            self.on_handoff(output.result)
-
-    def on_isolation_changed(self, state: IsolationState) -> None:
-        self.attempt.set_isolation(state)
-
-    def on_worker_lost(self, *, crashed: bool) -> None:
-        self.on_lost(self.attempt if crashed else None)

@@ -31,7 +31,7 @@ class DemandMeter:
         running = [work for work in dispatcher.running if work.attempt and work.attempt.num_outputs]
         unplaced = [*dispatcher.held, *dispatcher.waiting]
         attempts = [work.attempt for work in dispatcher.running if work.attempt]
-        legs = [attempt.prefill_leg.attempt for attempt in attempts if attempt.prefill_leg]
+        legs = [attempt.prefill for attempt in attempts if attempt.prefill]
         sample = LoadSample(
             sent_prefill_tokens=dispatcher.sent_prefill_tokens,
             running_requests=len(running),
@@ -42,7 +42,7 @@ class DemandMeter:
         )
         self._window.add(now, sample)
         prefill_sample = LoadSample(
-            sent_prefill_tokens=dispatcher.split_prefill_tokens,
+            sent_prefill_tokens=dispatcher.split_planner.prefill_tokens,
             waiting_tokens=sum(leg.reservation.prefill_tokens for leg in legs),
         )
         self._prefill_window.add(now, prefill_sample)

@@ -6,9 +6,8 @@ The dispatcher never looks at a sequence's outputs. `SequenceState` handles thos
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -22,65 +21,24 @@ from dyn_cli.core.errors import (
     ServiceUnavailable,
 )
 from dyn_cli.core.kv_transfer import KvTransfer
-from dyn_cli.core.media import MediaSpan
-from dyn_cli.core.packed import PackedTokens
-from dyn_cli.core.request import Request
 from dyn_cli.core.revision import RequestVersion
 from dyn_cli.core.routing import RouteTarget
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.models.worker_client import StreamListener
 from dyn_cli.frontend.request_record import AttemptKind, AttemptRecord
 from dyn_cli.frontend.serving.admission import WaitQueue
-from dyn_cli.frontend.serving.attempt import PrefillLeg, WorkerAttempt
+from dyn_cli.frontend.serving.attempt import WorkerAttempt
+from dyn_cli.frontend.serving.dispatchable import Dispatchable
 from dyn_cli.frontend.serving.holding import HoldingQueue
-from dyn_cli.frontend.serving.poison import CrashedAttempt, CrashHistory, PoisonRequestDetector
-from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
+from dyn_cli.frontend.serving.poison import CrashedAttempt, PoisonRequestDetector
+from dyn_cli.frontend.serving.prefill_leg import PrefillLeg
+from dyn_cli.frontend.serving.request import PreparedSequence
 from dyn_cli.frontend.serving.split import SplitPlanner
 from dyn_cli.frontend.serving.targets import build_cache_identity, filter_targets, is_restricted
 from dyn_cli.frontend.serving.versions import list_versions, narrow_to_version
 from dyn_cli.router.router import RouteCandidate
 
 log = logging.getLogger(__name__)
-
-
-class Dispatchable(StreamListener, Protocol):
-    """Work that the dispatcher can place on a worker. The dispatcher sets `route` and `attempt`."""
-
-    request: Request
-    prompt_ids: PackedTokens
-    media_spans: Sequence[MediaSpan]
-    context: RequestContext
-    pin: RoutingPin
-    crash_history: CrashHistory
-    route: RouteCandidate | None
-    """The router's latest decision."""
-    attempt: WorkerAttempt | None
-    """None while the work waits, and after it has ended."""
-    version: RequestVersion
-    """The version of the latest attempt."""
-    failed_handoffs: int
-    """The number of splits that have failed since the work last had a first output."""
-    expands_media: bool
-    attempt_records: list[AttemptRecord]
-
-    @property
-    def token_ids(self) -> PackedTokens:
-        """The tokens that the next worker has to prefill or find in its cache."""
-
-    @property
-    def num_tokens(self) -> int:
-        """The length of `token_ids`, without building them."""
-
-    @property
-    def has_output(self) -> bool: ...
-
-    def discard_output(self) -> bool:
-        """Forget the output so far and return True, unless the client already has some of it."""
-
-    def send(self, attempt: WorkerAttempt, transfer: KvTransfer | None) -> None:
-        """Send the work on the attempt's stream, or raise a `RequestError`."""
-
-    def fail(self, error: DynError) -> None: ...
 
 
 class RequestDispatcher:
@@ -98,10 +56,7 @@ class RequestDispatcher:
         self.running: set[Dispatchable] = set()
         """The sequences that are on a worker."""
         self.sent_prefill_tokens = 0
-        self.split_prefill_tokens = 0
-        """The tokens that prefill workers were sent, or would have been sent if they had room."""
         self.split_planner = SplitPlanner(model, min_split_tokens)
-        self.splits = Counter(split=0, busy=0, absent=0, oversized=0, failed=0)
         self.last_active_at = time.monotonic()
         self.waiting: WaitQueue[Dispatchable] = WaitQueue(settings.wait_timeout_s)
         """The sequences whose workers are all down."""
@@ -112,8 +67,8 @@ class RequestDispatcher:
         self._max_attempts = settings.max_tries
         self._load_timeout_s = settings.startup_timeout_s
         self._request_worker = request_worker
-        self._has_versions = False
-        """Whether the weights or an adapter have ever changed. Until then, routing skips that."""
+        self._seen_digests: set[str] = set()
+        """The weights and adapters that were loaded while serving. Routing is simpler without."""
 
     def dispatch(self, work: Dispatchable, shared_route: RouteCandidate | None = None) -> None:
         """Start `work` on the best worker, make it wait, or fail it if no worker can ever run it.
@@ -121,7 +76,8 @@ class RequestDispatcher:
         `shared_route` is the route of another choice of the same prompt, which `work` follows so
         that the prompt is prefilled once.
         """
-        self.held.watch_for_competition(work)
+        if not work.expands_media:
+            self.held.watch_for_competition(work)
         self._place(work, shared_route, may_hold=self._may_hold(work))
 
     def dispatch_beside(self, work: Dispatchable, route: RouteCandidate) -> None:
@@ -137,8 +93,7 @@ class RequestDispatcher:
 
     def recall(self, work: Dispatchable) -> bool:
         """Take `work` out of an engine's queue and hold it, and return whether that was allowed."""
-        is_split = work.attempt and work.attempt.prefill_leg
-        if is_split or not (self.has_ready_target(work) and self._may_hold(work)):
+        if work.is_split or not (self.has_ready_target(work) and self._may_hold(work)):
             return False
         if work.attempt:  # Its prompt is counted again when it is sent again.
             self.sent_prefill_tokens -= work.attempt.reservation.prefill_tokens
@@ -150,18 +105,19 @@ class RequestDispatcher:
         """Record an attempt's first output, and return the cached tokens to tell the client."""
         attempt = work.attempt
         assert attempt
-        leg, work.failed_handoffs = attempt.prefill_leg, 0
-        self._record_prefill(attempt, None if leg or attempt.shares_prefill else cached_tokens)
+        work.failed_handoffs = 0
+        has_computed = not (attempt.prefill or attempt.shares_prefill)
+        self.record_prefill(attempt, cached_tokens if has_computed else None)
         self.held.check_for_room()
         # To the decode worker, the tokens that were computed for this request look cached.
-        return cached_tokens if leg is None or leg.cached_tokens is None else leg.cached_tokens
+        on_prefill_worker = attempt.prefill_cached_tokens
+        return cached_tokens if on_prefill_worker is None else on_prefill_worker
 
     def retry_handoff(self, work: Dispatchable, error: DynError) -> None:
         """End both halves of a split that has failed, and dispatch `work` again or fail it."""
         # A decode worker also asks for a new handoff after it has begun, which is no failure.
-        is_transfer = work.attempt and work.attempt.prefill_leg
         self._give_up_split(
-            work, is_failure=bool(is_transfer) and not isinstance(error, InvalidRequest)
+            work, is_failure=work.is_split and not isinstance(error, InvalidRequest)
         )
         # A decode worker that can compute the prompt reports the error too, if it is the request's.
         is_final = isinstance(error, InvalidRequest) and self.split_planner.needs_handoffs
@@ -171,11 +127,12 @@ class RequestDispatcher:
             self.dispatch(work)
 
     def _give_up_split(self, work: Dispatchable, *, is_failure: bool = True) -> None:
-        self.splits["failed"] += is_failure
+        self.split_planner.outcomes["failed"] += is_failure
         work.failed_handoffs += 1
         self.release(work)
 
-    def _on_prefill_worker_lost(self, work: Dispatchable, crashed: WorkerAttempt | None) -> None:
+    def on_prefill_worker_lost(self, work: Dispatchable, crashed: WorkerAttempt | None) -> None:
+        """Dispatch `work` again or fail it. `crashed` is None if the worker has only drained."""
         self._give_up_split(work)
         error = self.record_crash(work, crashed) if crashed else None
         if error:
@@ -183,7 +140,7 @@ class RequestDispatcher:
         else:
             self.dispatch(work)
 
-    def _record_prefill(self, attempt: WorkerAttempt, cached_tokens: int | None) -> None:
+    def record_prefill(self, attempt: WorkerAttempt, cached_tokens: int | None) -> None:
         """Count a prompt as done. Check the router's prediction if this rank has computed it."""
         route = attempt.route
         attempt.reservation.finish_prefill()
@@ -237,17 +194,21 @@ class RequestDispatcher:
             return EngineError(f"{cause} The request seems to crash engines. See the server's log.")
         return ServiceUnavailable(f"{cause} Retry the request.")
 
-    def migrate(self, work: Dispatchable, cause: Literal["crash", "drain"]) -> None:
+    def migrate(
+        self, work: Dispatchable, left: WorkerAttempt, cause: Literal["crash", "drain"]
+    ) -> None:
         """Dispatch `work` again, after it was released from a worker that crashed or drains."""
         self.migrations[cause] += 1
-        generating = (each for each in reversed(work.attempt_records) if each.kind == "generate")
-        next(generating).migration = cause
+        left.record.migration = cause
         self.dispatch(work)
 
     def reschedule(self) -> None:
         """Retry the sequences that wait or are on draining workers, after the workers changed."""
-        engines = self.model.roster.known_engines
-        self._has_versions |= any(e.weights_digest or e.adapter_digests for e in engines)
+        for engine in self.model.roster.known_engines:
+            digests = {engine.weights_digest, *engine.adapter_digests.values()} - {""}
+            if digests - self._seen_digests:
+                self._seen_digests |= digests
+                self.poison_detector.forget_poison()
         self.split_planner.on_workers_changed()
         self._dispatch_waiting()
         for worker in self.model.workers.values():
@@ -293,9 +254,9 @@ class RequestDispatcher:
     def _list_targets(self, work: Dispatchable) -> tuple[RequestVersion, list[RouteTarget]]:
         adapter = work.request.adapter
         targets = filter_targets(self.model, work.pin, adapter)
-        if self.split_planner.needs_handoffs and not work.expands_media:
+        if not work.expands_media:
             targets = self.split_planner.remove_stranded(targets, adapter)
-        if not (targets and self._has_versions):
+        if not (targets and self._seen_digests):
             return work.version, targets
         context = work.context
         is_bound = _has_output(work) or (
@@ -305,7 +266,7 @@ class RequestDispatcher:
         return narrow_to_version(self.model, targets, adapter, kept)
 
     def _restart_if_version_is_gone(self, work: Dispatchable) -> None:
-        if not (self._has_versions and _has_output(work)):
+        if not (self._seen_digests and _has_output(work)):
             return
         versions = list_versions(self.model, work.request.adapter).values()
         if not versions or work.context.version in versions:
@@ -324,6 +285,8 @@ class RequestDispatcher:
 
     def _may_hold(self, work: Dispatchable) -> bool:
         """Return whether `work` is new. A stream that is underway must not pause for new ones."""
+        if work.expands_media:  # That takes no place in an engine's batch.
+            return False
         return not (work.has_output or self.poison_detector.is_suspect(work.crash_history))
 
     def _choose_route(self, work: Dispatchable, targets: list[RouteTarget]) -> RouteCandidate:
@@ -343,33 +306,23 @@ class RequestDispatcher:
             work, work, route, routing_started_at, shares_prefill
         )
         self.running.add(work)
-        if prefill_route is None:
+        if prefill_route:
+            self._start_prefill(work, attempt, prefill_route)
+        else:
             self.sent_prefill_tokens += attempt.reservation.prefill_tokens
             work.send(attempt, None if shares_prefill else self._plan_pull(attempt))
-            return
-        # The decode worker gets the request with the handoff. Its stream is open already, so that
-        # the sequence hears if that worker is lost meanwhile, and is not blamed for it.
-        attempt.reservation.finish_prefill()
-        isolation, attempt.isolation = attempt.isolation, "waiting"
 
-        def send_to_decode_worker(handoff: bytes) -> None:
-            attempt.set_isolation(isolation)
-            try:
-                work.send(attempt, attempt.describe_blocks(handoff=handoff))
-            except RequestError as error:
-                work.fail(error)
-
-        leg = attempt.prefill_leg = PrefillLeg(
-            on_handoff=send_to_decode_worker,
-            on_computed=self._record_prefill,
-            on_error=partial(self.retry_handoff, work),
-            on_lost=partial(self._on_prefill_worker_lost, work),
+    def _start_prefill(
+        self, work: Dispatchable, decode: WorkerAttempt, route: RouteCandidate
+    ) -> None:
+        """Send a split request to its prefill worker. The `PrefillLeg` takes it from there."""
+        decode.reservation.finish_prefill()
+        leg = PrefillLeg(self, work, decode)
+        prefill = decode.prefill = leg.attempt = self._open_attempt(
+            work, leg, route, decode.record.routing_started_at, shares_prefill=False
         )
-        leg.attempt = self._open_attempt(
-            work, leg, prefill_route, routing_started_at, shares_prefill=False
-        )
-        transfer = self._plan_pull(leg.attempt) or leg.attempt.describe_blocks()
-        work.send(leg.attempt, replace(transfer, prefills_only=True))
+        transfer = self._plan_pull(prefill) or prefill.describe_blocks()
+        work.send(prefill, replace(transfer, prefills_only=True))
 
     def _choose_prefill_route(
         self, work: Dispatchable, route: RouteCandidate, *, shares_prefill: bool
@@ -378,15 +331,11 @@ class RequestDispatcher:
         if self.model.workers[route.target.worker].role != "decode" or work.expands_media:
             return None
         prefers_local = shares_prefill or bool(work.failed_handoffs)
-        prefill, reason = self.split_planner.decide(
+        decision = self.split_planner.decide(
             work.request, work.token_ids, _identify_cache(work), route, prefers_local=prefers_local
         )
-        if reason == "oversized":
-            self.splits[reason] += 1
-        elif prefill or reason in ("busy", "absent"):
-            self.splits["split" if prefill else reason] += 1
-            self.split_prefill_tokens += (prefill or route).prefill_tokens
-        return prefill
+        self.split_planner.count(decision, route)
+        return decision.prefill
 
     def _open_attempt(
         self,

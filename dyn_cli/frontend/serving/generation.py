@@ -121,8 +121,7 @@ class Generation:
         try:
             for first in self._sequences[:: self._request.n]:
                 self._dispatcher.dispatch(first)
-                is_split = first.attempt and first.attempt.prefill_leg
-                if is_split and not self._dispatcher.split_planner.needs_handoffs:
+                if first.is_split and not self._dispatcher.split_planner.needs_handoffs:
                     self._split_choices.add(first.choice)
                 else:
                     for other in self._list_other_choices(first):

@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from dyn_cli.core.errors import InvalidRequest, PromptTooLong
-from dyn_cli.core.features import uses_feature
 from dyn_cli.core.grammar import StructuredOutputs
 from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.packed import PackedPrompt, PromptMedia, pack_tokens
@@ -19,17 +18,23 @@ from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.held_output import MAX_LOGPROBS_PER_RESPONSE
 from dyn_cli.frontend.serving.prompt_encoder import PromptEncoder
 from dyn_cli.frontend.serving.request import GenerationRequest, PreparedSequence, RequestContext
-from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
+from dyn_cli.frontend.serving.support import (
+    check_can_parse_calls,
+    check_engines_support,
+    check_releases_support,
+)
+from dyn_cli.frontend.serving.truncation import (
+    MAX_TOKENS_TO_TRUNCATE,
+    PromptTruncation,
+    truncate_prompt,
+)
 from dyn_cli.frontend.validation import FieldNames, convert_fields
 from dyn_cli.processing.chat.normalize import extract_text
 from dyn_cli.processing.structured_output.strictness import report_unenforced_tools
 
 # vLLM takes 128, the model's own included, and a whole vocabulary of them crashes SGLang.
 _MAX_STOP_TOKEN_IDS = 100
-_FIRST_RELEASE_MAX_LOGPROBS = 20
 _TYPICAL_OUTPUT_TOKENS = 1024
-# A prompt is tokenized whole before it is truncated, so its length needs a limit too.
-_MAX_TOKENS_TO_TRUNCATE = 2**18
 
 
 async def build_sequences(
@@ -45,7 +50,7 @@ async def build_sequences(
     num_logprobs = 0
     for source in request.sources:
         if isinstance(source, Chat) and source.tools:
-            _check_can_parse_calls(model, constraint)
+            check_can_parse_calls(model, constraint)
         prompt = await _tokenize(source, request, encoder, context, salt)
         sampling = _build_sampling(request, model, prompt)
         if isinstance(source, Prompt) or not model.preprocessor.fits_vocabulary(model.vocab_size):
@@ -64,8 +69,8 @@ async def build_sequences(
             thinking_token_budget=_resolve_thinking_budget(request, sampling),
         )
         first, spans = _attach_media(first, prompt.media, model, names)
-        _check_engines_support(first, model, names)
-        _check_releases_support(first, model, names)
+        check_engines_support(first, model, names)
+        check_releases_support(first, model, names)
         num_logprobs += request.n * _estimate_logprobs(sampling, len(prompt.token_ids))
         if num_logprobs > MAX_LOGPROBS_PER_RESPONSE:
             raise InvalidRequest(
@@ -122,7 +127,7 @@ def _select_constraint(request: GenerationRequest, model: ServedModel) -> Struct
     """Return the request's constraint, unless it is optional and an engine has no grammars."""
     constraint = request.structured_outputs
     if constraint and constraint.is_optional:
-        for engine in model.roster.known_engines:
+        for engine in model.engines:
             if "structured_outputs" in engine.refusals:
                 report_unenforced_tools(f"The {engine.backend} backend has no structured output.")
                 return None
@@ -158,7 +163,7 @@ async def _tokenize(
     if isinstance(source, Prompt):
         prompt = PackedPrompt.from_prompt(source)
     else:
-        limit = max(model.context_length, _MAX_TOKENS_TO_TRUNCATE if truncation else 0)
+        limit = max(model.context_length, MAX_TOKENS_TO_TRUNCATE if truncation else 0)
         limit = sys.maxsize if truncates else limit
         prompt = await encoder.encode(source, limit, context, salt)
     if request.recording:
@@ -321,62 +326,3 @@ def _estimate_logprobs(sampling: Sampling, prompt_tokens: int) -> int:
     if sampling.logprobs is not None:
         total += (sampling.logprobs + 1) * min(sampling.max_tokens, _TYPICAL_OUTPUT_TOKENS)
     return total
-
-
-def _check_engines_support(sequence: Request, model: ServedModel, names: FieldNames) -> None:
-    """Reject a feature that any of the model's engines lacks, since a sequence may migrate."""
-    has_budget_and_grammar = (
-        sequence.thinking_token_budget is not None and sequence.structured_outputs
-    )
-    for engine in model.engines:
-        if has_budget_and_grammar and engine.needs_handoff:
-            raise InvalidRequest(
-                f"With the prefill/decode split, the {engine.backend} backend cannot combine a "
-                "thinking budget with structured output or strict tools. Remove one of them.",
-                names["thinking_token_budget"],
-            )
-        for feature, note in engine.refusals.items():
-            # The frontend's own queue honors a priority on every engine.
-            if feature == "priority" or not uses_feature(sequence, feature):
-                continue
-            param = names[feature]
-            if feature == "structured_outputs" and sequence.structured_outputs:
-                param = sequence.structured_outputs.param
-            what = feature if param == feature else f"{feature}, which {param} asks for"
-            fix = note or "Remove it from the request."
-            raise InvalidRequest(
-                f"The {engine.backend} backend does not support {what}. {fix}", param
-            )
-
-
-def _check_releases_support(sequence: Request, model: ServedModel, names: FieldNames) -> None:
-    """Reject a field that a worker of the first release would ignore, or drop its link for."""
-    old = model.roster.first_release_worker
-    if old is None:
-        return
-    sampling = sequence.sampling
-    is_used = {
-        "allowed_token_ids": sampling.allowed_token_ids is not None,
-        "bad_words": bool(sampling.bad_words),
-        "thinking_token_budget": sequence.thinking_token_budget is not None,
-        "logprobs": (sampling.logprobs or 0) > _FIRST_RELEASE_MAX_LOGPROBS,
-        "prompt_logprobs": (sampling.prompt_logprobs or 0) > _FIRST_RELEASE_MAX_LOGPROBS,
-    }
-    param = next((names[field] for field in is_used if is_used[field]), None)
-    if param:
-        raise InvalidRequest(
-            f"The worker {old.id} runs an older release of dyn, which cannot apply this {param}. "
-            "Remove it from the request, or upgrade the worker.",
-            param,
-        )
-
-
-def _check_can_parse_calls(model: ServedModel, constraint: StructuredOutputs | None) -> None:
-    """Reject tools if the model's calls cannot be parsed. A forced call needs no parser."""
-    is_forced = constraint and constraint.calls and constraint.calls.required
-    if not (is_forced or model.card.tool_parser or model.spec.postprocessor.code == "user"):
-        raise InvalidRequest(
-            f"{model.card.name} is served without a tool-call parser, so it cannot use tools. "
-            "Start dyn with --tool-call-parser, or with a --chat-template that has tool calls.",
-            "tools",
-        )

@@ -75,6 +75,10 @@ class PoisonRequestDetector:
             )
         return CrashHistory()
 
+    def forget_poison(self) -> None:
+        """Accept the known poison requests again, because their weights or adapter have changed."""
+        self._known_poison.clear()
+
     def is_suspect(self, history: CrashHistory) -> bool:
         return history.in_a_row >= max(_MIN_TRIES, self._max_tries) - 1
 

@@ -14,12 +14,15 @@ from dyn_cli.core.request import Request, Sampling
 from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.input_processor import check_token_ids, hash_salt
 from dyn_cli.frontend.serving.request import PreparedSequence, RequestContext, RoutingPin
-from dyn_cli.frontend.serving.truncation import PromptTruncation, truncate_prompt
+from dyn_cli.frontend.serving.truncation import (
+    MAX_TOKENS_TO_TRUNCATE,
+    PromptTruncation,
+    truncate_prompt,
+)
 from dyn_cli.frontend.threads import let_streams_run
 from dyn_cli.processing.chat.template import compile_template
 from dyn_cli.processing.prompt_size import TextTooLong
 
-_MAX_TOKENS_TO_TRUNCATE = 2**18
 _CHARS_PER_TURN = 2**13  # Tokenizing more at once would pause other clients' streams.
 _compile_template = lru_cache(8)(compile_template)
 
@@ -163,7 +166,7 @@ class PoolingInputBuilder:
             self._num_chars = 0
             await let_streams_run()
         may_cut = self._max_tokens or self._request.max_document_tokens
-        limit = _MAX_TOKENS_TO_TRUNCATE if may_cut else self._context_length
+        limit = MAX_TOKENS_TO_TRUNCATE if may_cut else self._context_length
         try:
             prompt = await self._model.preprocessor.encode(
                 Text(text, is_wrapped), len(text), None, limit

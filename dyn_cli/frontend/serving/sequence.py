@@ -123,6 +123,10 @@ class SequenceState:
     def has_output(self) -> bool:
         return bool(self.emitted.num_deltas)
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self.attempt and self.attempt.prefill)
+
     def send(self, attempt: WorkerAttempt, transfer: KvTransfer | None) -> None:
         worker, dp_rank = attempt.worker, attempt.route.target.dp_rank
         request = self.version.apply(self.request)
@@ -183,14 +187,14 @@ class SequenceState:
 
     def try_migrate(self) -> None:
         """Migrate off a draining worker, if another is ready and the output would be identical."""
-        dispatcher = self._dispatcher
-        if not dispatcher.has_ready_target(self):
+        attempt, dispatcher = self.attempt, self._dispatcher
+        if not (attempt and dispatcher.has_ready_target(self)):
             return
         max_length = len(self.prompt_ids) + self.request.sampling.max_tokens
         fits = max_length <= dispatcher.model.context_length
         if fits and (not self.emitted.num_deltas or self._can_resume_exactly()):
             dispatcher.release(self)
-            dispatcher.migrate(self, "drain")
+            dispatcher.migrate(self, attempt, "drain")
 
     def try_recall(self, dp_rank: int) -> bool:
         """Leave this rank's queue to be routed again, unless the sequence has begun. Say which."""
@@ -209,17 +213,16 @@ class SequenceState:
         # If resuming would change the output, starting over is better while that is still possible.
         if not self._can_resume_exactly():
             self.discard_output()
-        dispatcher.migrate(self, "crash" if crashed else "drain")
+        dispatcher.migrate(self, attempt, "crash" if crashed else "drain")
 
     def fail(self, error: DynError) -> None:
         self._dispatcher.release(self)
         self._owner.fail(error)
 
     def _on_error(self, error: DynError) -> None:
-        is_split = self.attempt and self.attempt.prefill_leg
         if isinstance(error, MigrationFailed):
             self._start_over(error)
-        elif isinstance(error, HandoffFailed) or (is_split and isinstance(error, EngineError)):
+        elif isinstance(error, HandoffFailed) or (self.is_split and isinstance(error, EngineError)):
             self._dispatcher.retry_handoff(self, error)
         else:
             self.fail(error)

@@ -1,6 +1,7 @@
 """Pairs a model's decode workers with its prefill workers."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 from dyn_cli.core.blocks import CacheIdentity
@@ -25,6 +26,9 @@ class SplitPlanner:
         self.min_tokens = min_tokens
         self.needs_handoffs = False
         """Whether any decode worker cannot compute a prompt itself."""
+        self.outcomes = Counter(split=0, busy=0, absent=0, oversized=0, failed=0)
+        self.prefill_tokens = 0
+        """The tokens that prefill workers were sent, or would have been sent if they had room."""
         self._model = model
         self._warnings: set[str] = set()
 
@@ -45,6 +49,8 @@ class SplitPlanner:
 
     def remove_stranded(self, targets: list[RouteTarget], adapter: str | None) -> list[RouteTarget]:
         """Return the targets without those that need a handoff and have no prefill worker."""
+        if not self.needs_handoffs:
+            return targets
         workers = {target.worker: self._model.workers[target.worker] for target in targets}
         stranded = {
             name
@@ -75,6 +81,15 @@ class SplitPlanner:
         if decision.prefill and not self._fits_host_tiers(route, decision.prefill):
             return SplitDecision(None, "oversized")
         return decision
+
+    def count(self, decision: SplitDecision, route: RouteCandidate) -> None:
+        """Count a decision that is carried out, for the status and for autoscaling."""
+        prefill, reason = decision
+        if reason == "oversized":
+            self.outcomes[reason] += 1
+        elif prefill or reason in ("busy", "absent"):
+            self.outcomes["split" if prefill else reason] += 1
+            self.prefill_tokens += (prefill or route).prefill_tokens
 
     def _fits_host_tiers(self, decode: RouteCandidate, prefill: RouteCandidate) -> bool:
         """Return whether the tiers can carry most of a handoff. The rest is computed twice."""

@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from dyn_cli.core.packed import PackedPrompt, PackedTokens, pack_tokens
 
+# A prompt is tokenized whole before it is truncated, so its length needs a limit too.
+MAX_TOKENS_TO_TRUNCATE = 2**18
+
 
 class PromptTruncation(Struct, frozen=True):
     """The length to which a request wants its prompts cut."""

@@ -2,13 +2,8 @@
 
 import mmap
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
-
-_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class SharedHostBuffer:
@@ -38,27 +33,3 @@ class SharedHostBuffer:
     def close(self) -> None:
         """Close the descriptor. The memory is freed once no process has it mapped."""
         os.close(self.descriptor)
-
-
-def read_total_memory() -> int:
-    """Return the machine's physical memory, in bytes."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def read_available_memory() -> int:
-    """Return the lesser of the machine's available memory and the container's limit, in bytes.
-
-    Check this before allocating. Linux grants more memory than it has, and kills a process later,
-    when the pages are used.
-    """
-    return min(_iter_memory_limits(), default=2**63)
-
-
-def _iter_memory_limits() -> Iterator[int]:
-    with suppress(OSError):
-        match = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
-        if match:
-            yield int(match[1]) * 1024
-    for path in _CGROUP_LIMIT_FILES:
-        with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
-            yield int(Path(path).read_text())

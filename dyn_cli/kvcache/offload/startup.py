@@ -11,12 +11,13 @@ from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.sizes import format_size
 from dyn_cli.kvcache.disk.tier import DiskTier
 from dyn_cli.kvcache.events.publisher import TierEventPublisher
-from dyn_cli.kvcache.offload.host_memory import SharedHostBuffer, read_available_memory
+from dyn_cli.kvcache.offload.host_memory import SharedHostBuffer
 from dyn_cli.kvcache.offload.host_tier import HostTier
 from dyn_cli.kvcache.offload.ranks import RankConnections
 from dyn_cli.kvcache.offload.scheduler import OffloadScheduler
 from dyn_cli.kvcache.offload.tiers import OffloadTiers
 from dyn_cli.kvcache.sharing.service import SharingService
+from dyn_cli.process.limits import read_available_memory
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
@@ -44,6 +45,8 @@ class DeviceAllocator:
         self._machine = machine
         self._threads = environ.get("OMP_NUM_THREADS")
         self._allocated: list[Placement] = []
+        self._sleeping: dict[GpuRequest, Sequence[str]] = {}
+        """The GPUs of each pool's sleeping worker. They are free, but it can wake nowhere else."""
 
     def check(self, demand: GpuDemand) -> None:
         """Raise `ConfigError` if these workers could not all run on this machine at once."""
@@ -81,14 +84,26 @@ class DeviceAllocator:
         if request.groups:
             placement = self._place_on_gpus(self._find_next_group(request, demand), request)
         elif request.count:
-            placement = self._place_on_gpus(self._list_free_gpus(demand)[: request.count], request)
+            placement = self._place_on_gpus(self._choose_free_gpus(request, demand), request)
         else:
             placement = self._place_on_cores(_count_cpu_workers(demand), leaving)
         self._allocated.append(placement)
+        self._sleeping.pop(request, None)
         return placement
 
-    def release(self, placement: Placement) -> None:
+    def predict(
+        self, request: GpuRequest, demand: GpuDemand, evictable: Sequence[Placement]
+    ) -> Placement:
+        """Return the next worker's placement. If there is no room, `evictable` counts as free."""
+        trial, gone = copy(self), () if self.has_room(request, demand) else evictable
+        trial._allocated = [each for each in self._allocated if each not in gone]
+        trial._sleeping = dict(self._sleeping)
+        return trial.allocate(request, demand)
+
+    def release(self, placement: Placement, *, is_asleep: bool = False) -> None:
         self._allocated.remove(placement)
+        if is_asleep:
+            self._sleeping[placement.request] = placement.gpus
 
     def has_too_few_cores(self, placement: Placement, demand: GpuDemand) -> bool:
         """Return whether a worker's cores were cut to fit more workers than `demand` has."""
@@ -143,6 +158,13 @@ class DeviceAllocator:
             return own // request.groups.count(group), is_full, later, now
 
         return min(request.groups, key=rate_crowding)
+
+    def _choose_free_gpus(self, request: GpuRequest, demand: GpuDemand) -> list[str]:
+        """Prefer the GPUs of the pool's sleeping worker, then those on which no worker sleeps."""
+        own, slept_on = self._sleeping.get(request, ()), set(chain(*self._sleeping.values()))
+        free = self._list_free_gpus(demand)
+        chosen = sorted(free, key=lambda gpu: (gpu not in own, gpu in slept_on))[: request.count]
+        return sorted(chosen, key=free.index)
 
     def _list_free_gpus(self, demand: GpuDemand) -> list[str]:
         busy = _collect_named_gpus(demand).union(*(placement.gpus for placement in self._allocated))

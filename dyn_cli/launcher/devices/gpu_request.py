@@ -79,5 +79,7 @@ def _find_named_gpus(
                 f"counted from 0. Lower it, or list more GPUs in {machine.gpu_variable}."
             )
         names.append(machine.gpus[device] if isinstance(device, int) else device)
+    if pool.role in ("prefill", "decode"):  # The other role's workers need some of them.
+        return flag, names
     # The engine's flag picks devices for the workers that start, and reserves no others.
     return flag, names[: pool.workers.high * probe.gpus_per_worker or None]

@@ -10,6 +10,7 @@ from itertools import takewhile
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
 HIP_VARIABLE = "HIP_VISIBLE_DEVICES"
 ROCR_VARIABLE = "ROCR_VISIBLE_DEVICES"
+_ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class Machine:
     gpu_variable: str = CUDA_VARIABLE
     """The environment variable in which the entries of `gpus` select a device."""
     has_hip_variable: bool = False
+    needs_pci_order: bool = False
+    """Whether `gpus` has nvidia-smi's indices. By default, CUDA numbers the fastest GPU first."""
 
     def build_environment(self, gpus: Sequence[str]) -> dict[str, str]:
         """Return the environment variables that limit a worker to `gpus`."""
@@ -33,13 +36,22 @@ class Machine:
         env[CUDA_VARIABLE] = listed
         if self.gpu_variable != CUDA_VARIABLE or self.has_hip_variable:
             env[HIP_VARIABLE] = listed  # vLLM for ROCm fails on import if the two differ
+        if self.needs_pci_order:
+            env[_ORDER_VARIABLE] = "PCI_BUS_ID"
         return env
 
 
 def inspect_machine(environ: Mapping[str, str]) -> Machine:
     """Find the usable cores, and the GPUs that the environment or the drivers list."""
     variable, gpus = _find_gpus(environ)
-    return Machine(gpus, list_usable_cores(), variable, bool(environ.get(HIP_VARIABLE)))
+    has_users_order = CUDA_VARIABLE in environ or _ORDER_VARIABLE in environ
+    return Machine(
+        gpus,
+        list_usable_cores(),
+        variable,
+        has_hip_variable=bool(environ.get(HIP_VARIABLE)),
+        needs_pci_order=variable == CUDA_VARIABLE and not has_users_order,
+    )
 
 
 def list_usable_cores() -> list[int]:

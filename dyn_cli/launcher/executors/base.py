@@ -35,6 +35,10 @@ class Executor(Protocol):
     def is_local(self) -> bool:
         """Whether workers use this machine's GPUs, memory and installed engines."""
 
+    @property
+    def takes_commands(self) -> bool:
+        """Whether a running worker can be told to sleep, or to change its weights or adapters."""
+
     async def check_host(self) -> None:
         """Check the server-wide settings against the workers' host, where that is known."""
 
@@ -67,7 +71,7 @@ class Executor(Protocol):
     def is_in_the_way(self, slot: WorkerSlot, pool: PreparedPool, current: DesiredReplicas) -> bool:
         """Return whether `slot` has a GPU that the next worker of `pool` could use."""
 
-    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+    async def keep_spares(self, pools: Sequence[PreparedPool], current: DesiredReplicas) -> None:
         """Keep a process that has already imported the engine of each of these pools."""
 
     def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
@@ -86,8 +90,14 @@ class Executor(Protocol):
     ) -> AbstractAsyncContextManager[ChildProcess]:
         """Spawn a worker. The caller waits inside the block until the engine has loaded."""
 
-    def release(self, slot: WorkerSlot) -> None:
-        """Free the resources of a worker that has exited and will not be restarted."""
+    def lock_gpus(self, slot: WorkerSlot, name: str) -> AbstractAsyncContextManager[None]:
+        """Keep other workers on the slot's GPUs from taking or freeing memory during the block.
+
+        Engines size their KV cache from the free memory, and vLLM fails if that grows meanwhile.
+        """
+
+    def release(self, slot: WorkerSlot, *, is_asleep: bool = False) -> None:
+        """Free the resources of a worker that is asleep, or has exited and will not restart."""
 
     def begin_shutdown(self) -> None:
         """Note that the server is stopping, so that no worker will start again."""

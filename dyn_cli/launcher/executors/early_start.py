@@ -10,7 +10,7 @@ import.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -63,19 +63,19 @@ class EarlyWorkers:
                 )
                 self._workers.append(_EarlyWorker(pool, placement, child))
 
-    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
-        """Start the spare processes that are missing for these pools, and kill all others."""
+    async def keep_spares(self, placements: Mapping[PreparedPool, Placement]) -> None:
+        """Keep spare processes for the next workers of these pools, and kill all others."""
         wanted = {
             _identify_engine(pool): pool
-            for pool in reversed(pools)
+            for pool in reversed(list(placements))
             if pool.plan.backend.gpu_count_flags is not None
         }
-        for key in self._spares.keys() - wanted.keys():
-            self._spares.pop(key).child.kill()
+        for key, spare in list(self._spares.items()):
+            if not (key in wanted and _is_same_place(spare.placement, placements[wanted[key]])):
+                self._spares.pop(key).child.kill()
         for key in wanted.keys() - self._spares.keys():
             pool, context = wanted[key], self._context
-            devices = DeviceAllocator(context.machine, context.environ)
-            placement = devices.allocate(pool.gpus, {pool.gpus: 1})
+            placement = placements[pool]
             child = await context.processes.spawn(
                 f"spare-{pool.plan.backend.name}",
                 WORKER_MODULE,
@@ -94,11 +94,7 @@ class EarlyWorkers:
         """Return a process with this placement. If the pool has only others, kill one of those."""
 
         def fits(worker: _EarlyWorker) -> bool:
-            is_same = (worker.placement.env, worker.placement.cores) == (
-                placement.env,
-                placement.cores,
-            )
-            return is_same and worker.child.status is None
+            return _is_same_place(worker.placement, placement) and worker.child.status is None
 
         own = (each for each in self._workers if each.pool is pool.plan)
         worker = max(own, key=fits, default=None)
@@ -123,6 +119,10 @@ class EarlyWorkers:
             demand[request] = pool.settings.workers.low
         devices.check(demand)
         return [[devices.allocate(each, demand) for _ in range(n)] for each, n in demand.items()]
+
+
+def _is_same_place(first: Placement, second: Placement) -> bool:
+    return (first.env, first.cores) == (second.env, second.cores)
 
 
 def _identify_engine(pool: PreparedPool) -> tuple[str, str]:

@@ -32,6 +32,7 @@ class LocalExecutor:
     """An `Executor` that divides this machine's GPUs, cores and host tier among the workers."""
 
     is_local = True
+    takes_commands = True
 
     def __init__(self, context: LaunchContext) -> None:
         self._context = context
@@ -40,7 +41,7 @@ class LocalExecutor:
         self._early_workers = EarlyWorkers(context)
         self._slots: list[WorkerSlot] = []
         self._leader_address = ""
-        self._gpu_start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._gpu_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         tiers = context.settings.tiers
         # --dyn-kv-host-size is a total for the machine, while --dyn-kv-host-blocks is per worker.
         self._is_host_tier_divided = tiers is not None and not tiers.host.blocks
@@ -103,8 +104,15 @@ class LocalExecutor:
         usable = self._devices.list_usable_gpus(pool.gpus, _compute_gpu_demand(current))
         return bool(pool.gpus.count) and not usable.isdisjoint(slot.placement.gpus)
 
-    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
-        await self._early_workers.keep_spares(pools)
+    async def keep_spares(self, pools: Sequence[PreparedPool], current: DesiredReplicas) -> None:
+        evictable = [slot.placement for slot in self._slots if not slot.pool.state.limits.low]
+        placements = {
+            pool: self._devices.predict(
+                pool.gpus, _compute_gpu_demand({**current, pool: 1}), evictable
+            )
+            for pool in pools
+        }
+        await self._early_workers.keep_spares(placements)
 
     def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
         parts = count_possible_workers(desired) if self._is_host_tier_divided else 0
@@ -126,17 +134,8 @@ class LocalExecutor:
 
     @asynccontextmanager
     async def start_worker(self, slot: WorkerSlot, job: WorkerJob) -> AsyncIterator[ChildProcess]:
-        """Spawn a worker once no other worker is starting on its GPUs.
-
-        Engines size their KV cache from the free memory, so two must not measure it at once.
-        """
         placement = slot.placement
-        async with AsyncExitStack() as locks:
-            for gpu in sorted(placement.gpus):  # one order for all workers avoids a deadlock
-                if self._gpu_start_locks[gpu].locked():
-                    waiting = StartupPhase(f"waiting for another worker to start on GPU {gpu}")
-                    self._console.show_phase(job.id, waiting)
-                await locks.enter_async_context(self._gpu_start_locks[gpu])
+        async with self.lock_gpus(slot, job.id):
             where = f" on {placement.summary}" if placement.summary else ""
             self._console.show_phase(job.id, StartupPhase(f"starting{where}"))
             try:
@@ -146,9 +145,19 @@ class LocalExecutor:
                     error.args = (f"{error}\n{_describe_shared_gpu(job.id, slot)}",)
                 raise
 
-    def release(self, slot: WorkerSlot) -> None:
+    @asynccontextmanager
+    async def lock_gpus(self, slot: WorkerSlot, name: str) -> AsyncIterator[None]:
+        async with AsyncExitStack() as locks:
+            for gpu in sorted(slot.placement.gpus):  # one order for all workers avoids a deadlock
+                if self._gpu_locks[gpu].locked():
+                    waiting = f"waiting for another worker to start or stop on GPU {gpu}"
+                    self._console.show_phase(name, StartupPhase(waiting))
+                await locks.enter_async_context(self._gpu_locks[gpu])
+            yield
+
+    def release(self, slot: WorkerSlot, *, is_asleep: bool = False) -> None:
         self._slots.remove(slot)
-        self._devices.release(slot.placement)
+        self._devices.release(slot.placement, is_asleep=is_asleep)
 
     def begin_shutdown(self) -> None:
         pass

@@ -11,7 +11,7 @@ from dyn_cli.core.kv_offload import OffloadConfig
 from dyn_cli.core.sizes import format_size
 from dyn_cli.ipc.control import LogMessage
 from dyn_cli.kvcache.disk.store import DISK_ERRORS, DISK_FULL_ERRNOS, DiskStore
-from dyn_cli.kvcache.offload.host_memory import read_available_memory
+from dyn_cli.process.limits import read_available_memory
 
 _MIN_FREE_BYTES = 2**20
 

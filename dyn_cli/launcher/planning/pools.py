@@ -17,6 +17,7 @@ from dyn_cli.core.engine import EngineInfo
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_transfer import WorkerRole, describe_mismatch
 from dyn_cli.core.model_card import ModelCard
+from dyn_cli.core.model_tasks import ModelTask, choose_task
 from dyn_cli.core.revision import ModelRevision
 from dyn_cli.core.scaling import WorkerRange
 from dyn_cli.core.sizes import format_size
@@ -112,6 +113,10 @@ class PreparedPool:
     @property
     def card(self) -> ModelCard:
         return self.model.card
+
+    @property
+    def task(self) -> ModelTask:
+        return choose_task(self.probe.task, self.card.task)
 
 
 DesiredReplicas = Mapping[PreparedPool, int]

@@ -8,7 +8,7 @@ from dyn_cli.core.backend import Backend
 from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.kv_offload import TierCapacity
 from dyn_cli.core.kv_transfer import SplitFlags, WorkerRole
-from dyn_cli.kvcache.offload.host_memory import read_available_memory
+from dyn_cli.process.limits import read_available_memory
 
 _DEFAULT_HOST_BYTES = 4 * 2**30  # for each worker: 32,768 tokens of Llama 3.1 8B
 _MAX_MEMORY_SHARE = 0.25

@@ -221,7 +221,7 @@ class Autoscaler:
             counts = reconciler.count_workers(self._pools)
             unloaded = [p for p, n in counts.items() if not (n or reconciler.is_asleep(p))]
             with suppress(DynError, OSError):  # A worker can start without a spare.
-                await self._executor.keep_spares(unloaded)
+                await self._executor.keep_spares(unloaded, counts)
 
     def _list_staying(self, pool: PreparedPool) -> list[WorkerReplica]:
         leaving = self._reconciler.leaving

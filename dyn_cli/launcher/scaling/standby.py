@@ -27,6 +27,6 @@ def guess_engine_info(pool: PreparedPool) -> EngineInfo:
         adapters=pool.probe.adapters,
         refusals=backend.features.refusals(),
         takes_backend_options=backend.name == "sim",
-        task=card.task,
+        task=pool.task,
         media={kind: sys.maxsize for kind in card.media if kind in backend.features.honoured},
     )

@@ -35,7 +35,7 @@ from dyn_cli.launcher.nodes.protocol import (
 from dyn_cli.launcher.planning.pools import PoolPlan
 from dyn_cli.launcher.planning.preflight import Preflight
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
-from dyn_cli.launcher.worker_replica import build_worker_job
+from dyn_cli.launcher.worker_job import build_worker_job
 from dyn_cli.process.child import ChildExited
 
 _RETRY_S = 0.25

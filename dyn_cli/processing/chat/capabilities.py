@@ -28,7 +28,6 @@ RenderMessages = Callable[[list[Message], Tools | None, bool], str]
 
 PROBE_QUESTION = "PROBE_QUESTION"
 PROBE_FUNCTION = "probe_function"
-PROBE_ARGUMENTS = {"probe_key": "PROBE_VALUE"}
 PROBE_TOOLS: Tools = [
     {
         "type": "function",

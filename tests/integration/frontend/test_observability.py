@@ -137,6 +137,8 @@ def test_the_openapi_document_describes_the_routes_and_their_bodies(server):
     validator = jsonschema.Draft202012Validator(document | content["application/json"]["schema"])
     assert validator.is_valid({"messages": HELLO, "temperature": 0.5})
     assert not validator.is_valid({"messages": HELLO, "temperature": "warm"})
+    assert not validator.is_valid({"messages": HELLO, "stream_options": {"include_usage": 5}})
+    assert not [name for name in document["components"]["schemas"] if name.startswith("_")]
 
 
 def test_resetting_the_prefix_cache_clears_the_engines_and_the_routers(server):

@@ -29,7 +29,7 @@ class AnthropicRoutes:
 
     async def count_tokens(self, http: HttpContext) -> None:
         body, chat = await self.api.parse(http, parse_count_tokens_request, await http.read_json())
-        model = self.api.service.registry.find(body.model)
+        model = self.api.service.registry.find_for("generate", body.model)
         context = build_request_context(http)
         token_ids = await self.api.service.tokenize(model, chat, context, FIELD_NAMES)
         await http.respond({"input_tokens": len(token_ids)})

@@ -51,7 +51,7 @@ class LmiRoutes:
 
     def _add_logprobs_if_supported(self, request: GenerationRequest) -> GenerationRequest:
         """Ask for each token's logprob, unless an engine lacks them. Tokens then show null."""
-        engines = self._api.service.registry.find(request.model).engines
+        engines = self._api.service.registry.find_for("generate", request.model).engines
         if request.sampling["logprobs"] or any("logprobs" in e.refusals for e in engines):
             return request
         return replace(request, sampling={**request.sampling, "logprobs": 0})

@@ -252,10 +252,11 @@ def _build_envelope(
 
 
 def _compute_fingerprint(settings: ApiSettings, model: ServedModel) -> str:
-    """Return a `system_fingerprint`, which changes with the model or an engine's release."""
+    """Return a `system_fingerprint`, which changes with the weights or an engine's release."""
     if settings.fingerprint_value:
         return settings.fingerprint_value
     engines = sorted({f"{engine.backend}-{engine.version}" for engine in model.engines})
-    digest = hashlib.sha256(encode([engines, model.card])).hexdigest()[:8]
+    weights = sorted({engine.weights_digest for engine in model.engines})
+    digest = hashlib.sha256(encode([engines, weights, model.card])).hexdigest()[:8]
     named = engines if settings.fingerprint_mode == "full" else []
     return "-".join(["dyn", __version__, *named, digest])

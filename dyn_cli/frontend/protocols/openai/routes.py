@@ -95,7 +95,7 @@ class OpenAIRoutes:
         """Return the text of each prompt, for `echo`."""
         service = self.api.service
         check_counts(request, service.limits)  # before any work that grows with the prompts
-        model, texts = service.registry.find(request.model), []
+        model, texts = service.registry.find_for("generate", request.model), []
         for source in request.sources:
             if isinstance(source, Prompt):
                 texts.append(await service.detokenize(model, source.token_ids, "prompt"))

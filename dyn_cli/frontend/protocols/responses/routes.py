@@ -23,6 +23,7 @@ from dyn_cli.frontend.protocols.responses.request import (
 from dyn_cli.frontend.protocols.responses.response import ResponsesWriter
 from dyn_cli.frontend.protocols.responses.storage import ResponseStorage
 from dyn_cli.frontend.protocols.responses.truncation import truncate_conversation
+from dyn_cli.frontend.serving.input_processor import hash_salt
 from dyn_cli.frontend.serving.limits import check_chat_counts
 from dyn_cli.frontend.serving.request import GenerationRequest
 from dyn_cli.frontend.validation import Json, convert_fields
@@ -72,7 +73,8 @@ class ResponsesRoutes:
         items = await self._read_conversation(http, fields)
         parser = partial(parse_input_tokens_request, items=items)
         parsed = await self.api.parse(http, parser, fields)
-        model, chat = self.api.service.registry.find(parsed.body.model), parsed.chat
+        model = self.api.service.registry.find_for("generate", parsed.body.model)
+        chat = parsed.chat
         if parsed.body.truncation == "auto":
             _, chat = await self._truncate(http, parsed.body, chat, items)
         context = build_request_context(http)
@@ -113,7 +115,8 @@ class ResponsesRoutes:
         self, http: HttpContext, body: ResponsesBody, chat: Chat, items: Sequence[InputItem]
     ) -> tuple[Sequence[InputItem], Chat]:
         """Return the items that fit the context and leave room for the output, and their chat."""
-        model, limits = self.api.service.registry.find(body.model), self.api.service.limits
+        model = self.api.service.registry.find_for("generate", body.model)
+        limits = self.api.service.limits
         output_tokens = body.max_output_tokens or int(model.context_length * _DEFAULT_OUTPUT_SHARE)
         max_tokens = min(model.context_length - output_tokens, model.max_prompt_tokens)
 
@@ -130,7 +133,7 @@ class ResponsesRoutes:
             check_chat_counts(candidate, limits, FIELD_NAMES)
             try:
                 prompt = await encoder.encode(
-                    candidate, model.context_length, context, body.cache_salt
+                    candidate, model.context_length, context, hash_salt(body.cache_salt)
                 )
             except PromptTooLong:
                 return False

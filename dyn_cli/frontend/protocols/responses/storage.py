@@ -109,7 +109,7 @@ class ResponseStorage:
                     "The items that input refers to are over the limit of "
                     f"{format_size(self._max_body_size)} (--dyn-max-body-size)."
                 )
-        self._http.body_bytes += num_bytes
+        self._http.add_to_body_size(num_bytes)
         return resolved
 
     async def _find_output_item(self, item_id: str) -> Json | None:
@@ -125,8 +125,8 @@ class ResponseStorage:
     async def _find(self, response_id: str, *, with_items: bool) -> StoredResponse | None:
         request = LoadResponse(self._build_key(response_id), with_items)
         stored = (await self._store.call(request)).response
-        if stored:  # the size decides whether the request's later steps run on threads
-            self._http.body_bytes += sum(map(len, stored.items))
+        if stored:
+            self._http.add_to_body_size(sum(map(len, stored.items)))
         return stored
 
     def _build_key(self, response_id: str) -> ResponseKey:

@@ -1,7 +1,7 @@
 """The launcher's side of running workers on Ray."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 
 from dyn_cli import __version__
@@ -27,6 +27,7 @@ class RayExecutor:
     """An `Executor` that lets Ray choose each worker's node and GPUs."""
 
     is_local = False
+    takes_commands = False
 
     def __init__(self, context: LaunchContext, address: str, placement_timeout_s: float) -> None:
         self._context = context
@@ -82,7 +83,7 @@ class RayExecutor:
     def is_in_the_way(self, slot: WorkerSlot, pool: PreparedPool, current: DesiredReplicas) -> bool:
         return False
 
-    async def keep_spares(self, pools: Sequence[PreparedPool]) -> None:
+    async def keep_spares(self, pools: Sequence[PreparedPool], current: DesiredReplicas) -> None:
         """Do nothing, since a worker's node is not known in advance."""
 
     def list_oversized(self, desired: DesiredReplicas) -> list[WorkerSlot]:
@@ -106,7 +107,10 @@ class RayExecutor:
         ray_job = self._build_job(pool.plan, job, gpus, _list_downloads(pool))
         yield await self._context.processes.spawn(job.id, _DRIVER_MODULE, ray_job)
 
-    def release(self, slot: WorkerSlot) -> None:
+    def lock_gpus(self, slot: WorkerSlot, name: str) -> AbstractAsyncContextManager[None]:
+        return nullcontext()  # Workers on Ray share no GPU.
+
+    def release(self, slot: WorkerSlot, *, is_asleep: bool = False) -> None:
         self._slots.remove(slot)
 
     def begin_shutdown(self) -> None:

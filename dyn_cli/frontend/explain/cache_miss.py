@@ -16,9 +16,7 @@ import msgspec
 from dyn_cli.core.errors import RequestError
 from dyn_cli.core.media import MediaSpan
 from dyn_cli.core.request import Request
-from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.monitoring.body_diff import (
+from dyn_cli.frontend.explain.body_diff import (
     CONVERSATION_FIELDS,
     BodyChange,
     JsonPath,
@@ -28,6 +26,8 @@ from dyn_cli.frontend.monitoring.body_diff import (
     list_changes,
     undo_changes,
 )
+from dyn_cli.frontend.http.context import HttpContext
+from dyn_cli.frontend.models.registry import ServedModel
 from dyn_cli.frontend.serving.request import RoutingPin
 from dyn_cli.frontend.validation import Json
 

@@ -1,4 +1,4 @@
-"""The body of /dyn/explain: how a request would be routed, and why it would miss the cache."""
+"""The handler of /dyn/explain, and the part of its response that explains the routing."""
 
 from functools import partial
 
@@ -6,10 +6,10 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from dyn_cli.core.errors import InvalidRequest, RequestError, ServiceUnavailable
+from dyn_cli.frontend.explain.cache_miss import TokenizedBody, compare_requests
+from dyn_cli.frontend.explain.request_bodies import ApiName, detect_api, parse_body
 from dyn_cli.frontend.http.context import HttpContext
 from dyn_cli.frontend.models.registry import ServedModel
-from dyn_cli.frontend.monitoring.cache_miss import TokenizedBody, compare_requests
-from dyn_cli.frontend.monitoring.request_bodies import ApiName, detect_api, parse_body
 from dyn_cli.frontend.protocols.common.handler import build_request_context
 from dyn_cli.frontend.protocols.responses.routes import ResponsesRoutes
 from dyn_cli.frontend.serving.input_processor import build_sequences
@@ -39,6 +39,14 @@ class _BodyPair(Struct, forbid_unknown_fields=True):
     earlier: Json
     later: Json
     api: ApiName | None = None
+
+
+async def explain_request(
+    responses: ResponsesRoutes, routing_policy: str, http: HttpContext
+) -> None:
+    """Handle /dyn/explain, which reads stored conversations as the Responses API does."""
+    explainer = RequestExplainer(responses, http, routing_policy)
+    await http.respond(await explainer.explain(await http.read_json()))
 
 
 class RequestExplainer:
@@ -101,7 +109,9 @@ class RequestExplainer:
     def _explain_routing(self, request: TokenizedBody) -> Json:
         """Return the router's choice and every rank's score."""
         sequence, router = request.sequence, request.model.router
+        planner = self._api.service.dispatchers[request.model].split_planner
         targets = filter_targets(request.model, request.pin, sequence.adapter)
+        targets = planner.remove_stranded(targets, sequence.adapter)
         if not targets:
             raise ServiceUnavailable(
                 "The workers that could take this request are restarting, or the model is asleep."
@@ -119,7 +129,6 @@ class RequestExplainer:
             "ranks": [_describe_candidate(router, candidate) for candidate in candidates],
         }
         if request.model.workers[chosen.target.worker].role == "decode":
-            planner = self._api.service.dispatchers[request.model].split_planner
             prefill, reason = planner.decide(sequence, token_ids, identity, chosen)
             explanation["split"] = {
                 "prefill": _describe_candidate(router, prefill) if prefill else None,

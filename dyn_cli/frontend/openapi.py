@@ -1,6 +1,7 @@
 """The body of /openapi.json: the server's routes, with the schemas of their request bodies."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -9,55 +10,27 @@ from starlette.routing import Route
 from dyn_cli import __version__
 from dyn_cli.core.request import Sampling
 from dyn_cli.frontend.http.context import HttpContext
-from dyn_cli.frontend.protocols.admin.routes import (
-    LoadAdapterBody,
-    UnloadAdapterBody,
-    UpdateWeightsBody,
-)
+from dyn_cli.frontend.http.middleware import HttpEndpoint
 from dyn_cli.frontend.protocols.anthropic.request import MessagesBody
 from dyn_cli.frontend.protocols.common.request import SAMPLING_FIELDS
-from dyn_cli.frontend.protocols.ollama.request import (
-    OllamaChatBody,
-    OllamaEmbedBody,
-    OllamaGenerateBody,
-)
 from dyn_cli.frontend.protocols.openai.request import ChatBody, CompletionBody
-from dyn_cli.frontend.protocols.openai.routes import DetokenizeBody
-from dyn_cli.frontend.protocols.pooling.request import (
-    ClassifyBody,
-    EmbeddingsBody,
-    RerankBody,
-    ScoreBody,
-)
 from dyn_cli.frontend.protocols.responses.request import ResponsesBody
 from dyn_cli.frontend.validation import Json
 
-_BODIES: dict[str, type[msgspec.Struct]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/v1/responses": ResponsesBody,
-    "/v1/messages": MessagesBody,
-    "/v1/embeddings": EmbeddingsBody,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
-    **dict.fromkeys(("/v1/score", "/score"), ScoreBody),
-    "/classify": ClassifyBody,
-    "/detokenize": DetokenizeBody,
-    "/api/chat": OllamaChatBody,
-    "/api/generate": OllamaGenerateBody,
-    "/api/embed": OllamaEmbedBody,
-    "/v1/load_lora_adapter": LoadAdapterBody,
-    "/v1/unload_lora_adapter": UnloadAdapterBody,
-    "/update_weights_from_disk": UpdateWeightsBody,
-}
+# A schema is named after its class, which may be private.
+_PRIVATE_SCHEMA_NAME = re.compile(rb'(?<=["/])_(?=[A-Z])')
 
 
 async def respond_with_openapi(routes: Sequence[Route], http: HttpContext) -> None:
-    await http.respond(await asyncio.to_thread(_build_document, routes))
+    document = msgspec.json.encode(await asyncio.to_thread(_build_document, routes))
+    await http.respond_bytes(_PRIVATE_SCHEMA_NAME.sub(b"", document), "application/json")
 
 
 def _build_document(routes: Sequence[Route]) -> Json:
+    endpoints = [route.app for route in routes if isinstance(route.app, HttpEndpoint)]
+    classes = {endpoint.path: endpoint.body for endpoint in endpoints if endpoint.body}
     references, schemas = msgspec.json.schema_components(
-        _BODIES.values(), ref_template="#/components/schemas/{name}"
+        classes.values(), ref_template="#/components/schemas/{name}"
     )
     # These fields are validated only once the model is known, so the bodies' classes lack them.
     sampling = msgspec.json.schema(Sampling)["$defs"]["Sampling"]["properties"]
@@ -65,7 +38,7 @@ def _build_document(routes: Sequence[Route]) -> Json:
         for name in sorted(SAMPLING_FIELDS):
             schema = {key: value for key, value in sampling[name].items() if key != "default"}
             schemas[kind.__name__]["properties"].setdefault(name, schema)
-    bodies = dict(zip(_BODIES, references, strict=True))
+    bodies = dict(zip(classes, references, strict=True))
     paths: dict[str, Json] = {}
     for route in routes:
         for method in sorted((route.methods or set()) - {"HEAD"}):
