@@ -8,4 +8,4 @@ import os
 
 # Child processes import this package through a link in a temporary directory, which may be deleted.
 __path__ = list(map(os.path.realpath, __path__))
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.engines import VLLM, ForkServer
 from tests.support.load import under_load
+from tests.support.lora import make_adapter
 from tests.support.network import assert_isolated, require
 from tests.support.server import Server, environment, is_running, run_dyn, wait_until
 from tests.support.tiers import complete_greedily, make_prompt, wait_for_tier_stat
@@ -41,6 +42,17 @@ from dyn_cli import api
 def create(card):
     logging.getLogger("dyn_cli.test").warning("A record.")
     print("ERROR in raw output")
+    return api.default_postprocessor(card)
+"""
+FAILS_ONCE_POSTPROCESSOR = """
+import pathlib
+from dyn_cli import api
+
+def create(card):
+    order = pathlib.Path(__file__).with_name("fail")
+    if order.exists():
+        order.unlink()
+        raise RuntimeError("This start fails.")
     return api.default_postprocessor(card)
 """
 LEFTOVERS_SCRIPT = f"""
@@ -164,6 +176,18 @@ def test_workers_get_their_gpus_scale_reload_and_die_with_the_launcher(serve, no
         levels = {e["message"]: e["level"] for e in entries if e["source"] == "worker-3"}
         assert (levels["loading"], levels["A record."]) == ("info", "warning")
         assert levels["ERROR in raw output"] == "error"
+
+
+def test_a_rejected_adapter_leaves_the_worker_serving(serve, model, tmp_path):
+    (tmp_path / "fragile.py").write_text(FAILS_ONCE_POSTPROCESSOR)
+    adapter = make_adapter(tmp_path / "adapter", model)
+    with serve("-tp", 4, "--dyn-postprocessor", f"{tmp_path}/fragile.py:create") as server:
+        server.ready()
+        (tmp_path / "fail").touch()
+        assert server.command("load-lora", "odd", adapter).returncode != 0
+        assert (server.states(), server.chat(model="odd").status_code) == (["ready"], 404)
+        assert server.command("load-lora", "odd", adapter).returncode == 0
+        assert server.chat(model="odd", max_tokens=2).is_success
 
 
 def test_an_engine_spans_two_nodes_and_restarts_as_a_whole(serve, nodes):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from dyn_cli import api
 from dyn_cli.backends import sim
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.core.features import FEATURES
 from dyn_cli.core.tasks import wait_first
 
@@ -132,3 +133,15 @@ FUTURE = _derive_from_sim("future", api_version=api.API_VERSION + 1)
 DATED = _derive_from_sim(
     "dated", start=FaultyEngine, requires={"msgspec": "msgspec"}, tested=("0.1", "0.2")
 )
+
+
+def _start_picky(launch):
+    async def reject(name, path):
+        raise ConfigError("This engine takes no adapter.")
+
+    engine = sim.BACKEND.start(launch)
+    engine.load_adapter = reject
+    return engine
+
+
+PICKY = dataclasses.replace(sim.BACKEND, name="picky", start=_start_picky)

@@ -2,4 +2,4 @@ apiVersion: v2
 name: dyn
 description: dyn's frontends and workers, which find each other through etcd
 type: application
-version: 0.1.0
+version: 0.2.0

@@ -22,6 +22,7 @@ from dyn_cli.core.model_card import ModelCard
 from dyn_cli.core.request import Request, Sampling
 from dyn_cli.core.revision import build_unloaded_adapter_error
 from dyn_cli.grammar.libraries import GrammarLibraries
+from dyn_cli.process.tuning import freeze_startup_memory
 
 
 class PagedModelRunner(TorchModelRunner):
@@ -66,8 +67,10 @@ class PagedModelRunner(TorchModelRunner):
             self._model = None
             if self._image_encoder:
                 self._image_encoder.model = None
+            gc.unfreeze()
             gc.collect()
             self._model = self._load_checkpoint(path)
+            freeze_startup_memory()
             self._adapters.move_to(self._model)
             if self._image_encoder:
                 self._image_encoder.model = self._model

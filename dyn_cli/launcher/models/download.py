@@ -3,6 +3,7 @@
 A download has a process of its own so that Ctrl-C can end it at once, in the middle of a transfer.
 """
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -221,6 +222,11 @@ def _convert_error(job: DownloadJob, error: Exception) -> DynError:
             )
         case errors.RevisionNotFoundError():
             return ConfigError(f"{repo} has no revision {job.revision!r}. Check --revision.")
+        case errors.HFValidationError() if re.fullmatch(r"[\w.-]+:[\w.-]+", repo):
+            return ConfigError(
+                f"{repo!r} looks like a model of Ollama's library, and dyn downloads only from the "
+                "Hugging Face Hub. Name a GGUF repository there, as in org/model-GGUF:Q4_K_M."
+            )
         case errors.HFValidationError():
             return ConfigError(
                 f"{repo!r} is neither a directory nor a model name such as org/model."

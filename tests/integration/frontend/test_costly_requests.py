@@ -78,6 +78,17 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(server):
     wait_until(lambda: server.chat(**large).is_success)
 
 
+def test_stored_history_counts_towards_the_budget(server):
+    body = {"input": "Hi", "max_output_tokens": 1, "truncation": "auto"}
+    history = [{"role": "user", "content": "Hello", "id": "a" * 2 * MIB}]
+    stored = server.http.post("/v1/responses", json=body | {"input": history}).raise_for_status()
+    body["previous_response_id"] = stored.json()["id"]
+    with connect(server) as upload:
+        upload.sendall(encode_head(30 * MIB) + b" " * 2 * MIB)
+        wait_until(lambda: server.http.post("/v1/responses", json=body).status_code == 429)
+    wait_until(lambda: server.http.post("/v1/responses", json=body).is_success)
+
+
 @pytest.mark.parametrize(
     "next_request", [b"", b"GET /live HTTP/1.1\r\n\r\n"], ids=["", "pipelined"]
 )

@@ -15,7 +15,7 @@ from tests.support.media import (
     make_media_model,
     to_data_url,
 )
-from tests.support.server import Server, join_text, run_dyn
+from tests.support.server import Server, join_text, run_dyn, wait_until
 
 RED = encode_image(draw_disc("red"))
 QUESTION = "What color is the circle? Be brief."
@@ -214,3 +214,14 @@ def test_dyn_bench_sends_images(server):
 def test_dyn_verify_checks_images(media_model):
     result = run_dyn("verify", media_model, "--backend", "sim", "--step-ms", 0, "--json")
     assert {"check": "image", "result": "pass", "detail": ""} in json.loads(result.stdout)["checks"]
+
+
+def test_a_new_image_is_expanded_without_waiting_in_the_queue(media_model):
+    endless = {"prompt": "a", "ignore_eos": True, "max_tokens": 8000, "n": 4}
+    with (
+        Server(media_model, "--backend", "sim", "--max-num-seqs", 1) as server,
+        server.ready().unread_request("/v1/completions", **endless),
+    ):
+        wait_until(lambda: server.model()["held"] == 2)
+        assert tokenize(server, ask_about("blue"))
+        assert server.model()["held"] == 2

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.server import join_text, wait_until
+from tests.support.server import join_text, read_events, wait_until
 from tests.support.tiers import complete_greedily, make_prompt, sum_tier_stat, wait_for_tier_stat
 
 pytestmark = pytest.mark.slow
@@ -80,3 +80,20 @@ def test_a_request_takes_its_kv_along_from_a_draining_worker(start_sim):
         server.signal_busy_worker(signal.SIGTERM)
         assert len(join_text(events).split()) == 200
         wait_for_tier_stat(server, "host", "pulled_blocks", 125)
+
+
+def test_a_migrating_request_does_not_pull_from_the_worker_that_crashed(server):
+    prompt, _ = compute_on_first_worker(server)
+    survivor = server.workers()[1]["id"]
+
+    def count_failed_pulls():
+        (worker,) = (each for each in server.workers() if each["id"] == survivor)
+        return worker["ranks"][0]["tiers"]["host"].get("failed_pulls", 0)
+
+    before, body = count_failed_pulls(), {"prompt": prompt, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body | {"max_tokens": 800}) as response:
+        events = read_events(response)
+        next(events)
+        assert server.signal_busy_worker()["id"] != survivor
+        assert [*events][-1] == "[DONE]"
+    assert count_failed_pulls() == before

@@ -149,3 +149,29 @@ def test_a_recorded_trace_has_no_text_and_replays_with_the_measured_rates(start_
     result = run_dyn("replay", trace, "--policy", "kv", "--json")
     assert "Using the rates in" in result.stderr
     assert json.loads(result.stdout)["results"][0]["hit_rate"] == 1024 / 3248
+
+
+def test_each_sleeping_worker_wakes_on_its_own_gpu_until_it_is_unloaded(model, tmp_path):
+    config = write_pools(tmp_path, {"wake-s": 0.1}, {"wake-s": 0.1})
+    with Server(model, "--config", config, *QUICK, env={"CUDA_VISIBLE_DEVICES": "0,1"}) as server:
+
+        def wake(name):
+            wait_until(lambda: not server.workers())
+            with server.stream(model=name, ignore_eos=True, after=2):
+                (worker,) = server.workers()
+            return worker["pid"], worker["restarts"]
+
+        server.ready()
+        first = {name: wake(name) for name in ("red", "blue")}
+        assert {name: wake(name) for name in ("blue", "red")} == first
+        gpus = [psutil.Process(pid).environ()["CUDA_VISIBLE_DEVICES"] for pid, _ in first.values()]
+        assert gpus == ["0", "1"]
+        wait_until(lambda: not server.workers())
+        assert server.command("unload", "--model", "red").returncode == 0
+        assert [psutil.pid_exists(pid) for pid, _ in first.values()] == [False, True]
+
+
+def test_a_request_loads_a_model_whose_task_comes_from_a_flag(start_sim):
+    with start_sim("--runner", "pooling", "--dyn-workers", "0..1") as server:
+        response = server.ready().http.post("/v1/embeddings", json={"input": "Rain."})
+        assert len(response.raise_for_status().json()["data"]) == 1

@@ -205,6 +205,7 @@ def test_ctrl_c_ends_a_download(hub):
         (["org/model:Q4_K_M"], {}, "has no GGUF files. Remove `:Q4_K_M`"),
         (["./model.Q4.GGUF"], {}, "model.Q4.GGUF cannot be read: No such file"),
         (["a/b/c"], {}, "neither a directory nor a model name"),
+        (["llama3:8b"], {}, "looks like a model of Ollama's library"),
     ],
 )
 async def test_an_unavailable_model_is_reported_with_a_fix(hub, args, env, message):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.lora import make_adapter
 from tests.support.models import copy_model_with_tokens
+from tests.support.plugins import install_plugins
 from tests.support.server import Server, join_text, wait_until
 from tests.support.tiers import complete_greedily, make_prompt
 from tests.support.tiny_models import FOR_ENGINES, make_tiny_model
@@ -194,3 +195,22 @@ def test_an_update_lets_other_models_load_and_lasts_through_a_new_range(checkpoi
         assert server.command("reload").returncode == 0
         assert server.command("unload", "--model", "red").returncode == 0
         assert server.chat(model="red", max_tokens=1).headers["x-dyn-weight-version"] == "v1"
+
+
+def test_a_rejected_adapter_leaves_no_trace_in_a_pool_without_workers(checkpoints, tmp_path):
+    pools = [{"name": "on"}, {"name": "off", "dyn-workers": "0..1"}]
+    (config := tmp_path / "dyn.yaml").write_text(json.dumps({"backend": "picky", "pools": pools}))
+    adapter = make_adapter(tmp_path / "adapter", checkpoints[0])
+    env = install_plugins(tmp_path, picky="PICKY")
+    with Server(checkpoints[0], "--config", config, env=env) as server:
+        assert "takes no adapter" in server.ready().command("load-lora", "odd", adapter).stderr
+        assert server.command("scale", 1, "--pool", "off").returncode == 0
+        assert server.states() == ["ready"] * 2
+        assert "odd is unloaded" not in server.log
+
+
+def test_the_fingerprint_changes_with_the_weights(checkpoints):
+    with Server(checkpoints[0], "--backend", "sim", "--fingerprint-mode", "hash") as server:
+        before = server.ready().chat(max_tokens=1).json()["system_fingerprint"]
+        assert server.command("update-weights", checkpoints[1]).returncode == 0
+        assert server.chat(max_tokens=1).json()["system_fingerprint"] != before

@@ -35,7 +35,7 @@ def test_two_models_and_two_workers_share_a_gpu_and_start_in_turn(model, tmp_pat
         order = dict(steps)
         assert sorted(order) == ["0", "1", "2"]
         assert steps == [(n, step) for n in order for step in ("starting on GPU 1", "loading")]
-        assert len(re.findall("waiting for another worker to start on GPU 1", server.log)) == 2
+        assert server.log.count("waiting for another worker to start or stop on GPU 1") == 2
 
         too_many = server.command("scale", 3, "--pool", "red")
         assert "4 workers share GPU 1" in too_many.stderr

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ def server(model, tmp_path_factory):
         pool |= {"model": str(directory), "backend": "sim", "step-ms": 1}
         pool.pop("device", None)
     config["pools"][1] |= {"dyn-workers": 2, "max-num-batched-tokens": 64}
+    config["pools"].append(config["pools"].pop(0))  # The default model then generates no text.
     file = tmp_path_factory.mktemp("config") / "dyn.yaml"
     file.write_text(yaml.safe_dump(config, sort_keys=False))
     with Server("--config", file) as running:
@@ -165,6 +167,27 @@ def test_a_streamed_transcript_equals_the_whole_one(server):
     assert len(deltas) == 3
     assert "".join(event.delta for event in deltas) == done.text == whole.text
     assert whole.usage.seconds == 70
+
+
+def test_a_long_recording_counts_as_one_request(server):
+    def count_requests():
+        pattern = r'request_duration_seconds_count\S*"speech"\S* (\S+)'
+        return sum(map(float, re.findall(pattern, server.http.get("/metrics").text)))
+
+    before, file = count_requests(), encode_audio(np.zeros(22050 * 40, "h"))
+    with server.openai() as client:
+        client.audio.transcriptions.create(model="speech", file=file)
+    assert count_requests() == before + 1
+
+
+def test_without_a_name_token_counts_and_echoes_use_the_model_that_generates(server):
+    messages = [{"role": "user", "content": QUERY}]
+    expected = server.chat(messages, max_tokens=1).json()["usage"]["prompt_tokens"]
+    assert post(server, "/v1/messages/count_tokens", messages=messages)["input_tokens"] == expected
+    counted = post(server, "/v1/responses/input_tokens", input=QUERY, truncation="auto")
+    assert counted["input_tokens"] == expected
+    prompt = post(server, "/tokenize", model="chat", prompt=QUERY)["tokens"]
+    assert server.complete(prompt, echo=True).json()["choices"][0]["text"].startswith(QUERY)
 
 
 def test_the_retrieval_example_uses_all_three_models(server):

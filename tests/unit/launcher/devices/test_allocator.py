@@ -202,3 +202,27 @@ def test_a_reload_keeps_pools_apart_and_uses_a_spare_gpu_only_if_no_other_pool_i
     demand = dict.fromkeys(new, 1)
     assert [allocator.list_usable_gpus(r, demand) for r in new] == [{"4"}, {"5"}, {"7"}]
     assert [allocator.has_room(r, demand) for r in new] == [True, False, True]
+
+
+def test_gpus_from_nvidia_smi_keep_its_order_unless_the_user_has_chosen_one(tmp_path):
+    install_tool(tmp_path, "nvidia-smi", "0\n1")
+    for given, order in (({}, "PCI_BUS_ID"), ({"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, None)):
+        machine = inspect_machine({"PATH": str(tmp_path), **given})
+        assert machine.build_environment(["1"]).get("CUDA_DEVICE_ORDER") == order
+
+
+def test_a_prediction_allocates_nothing_and_evicts_only_without_room():
+    allocator = DeviceAllocator(Machine(["0", "1"], [0]), {})
+    pinned, swapped, wanted = (GpuRequest(name, 1) for name in "abc")
+    first = allocator.allocate(pinned, {})
+    assert allocator.predict(wanted, {}, [first]).gpus == ["1"]
+    second = allocator.allocate(swapped, {})
+    assert allocator.predict(wanted, {}, [second]).gpus == ["1"]
+    assert not allocator.has_room(wanted, {})
+
+
+def test_the_engines_device_flag_covers_both_roles_of_a_split():
+    pools = resolve_settings(["--dyn-prefill-workers", "1"], {}).pools
+    probe = Probe(gpus_per_worker=1, gpu_memory_fraction=1, devices=(2, 3))
+    demand = {resolve_gpu_request(pool, probe, FOUR_GPUS): 1 for pool in pools}
+    assert allocate_gpus(demand) == ["6", "7"]
