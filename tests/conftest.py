@@ -28,14 +28,19 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tell pytest-xdist which tests must run in one process.
 
-    Each file stays together, so that its servers start once. All tests of real engines stay
-    together too, so that only one engine runs at a time, and they start first because they take
-    the longest.
+    Each file stays together, so that its servers start once. The tests of vLLM and SGLang stay
+    together too, so that only one of those engines runs at a time, and they start first because
+    they take the longest.
     """
     for item in items:
-        is_engine_test = item.get_closest_marker("engine")
-        item.add_marker(pytest.mark.xdist_group("engines" if is_engine_test else item.path.stem))
-    items.sort(key=lambda item: not item.get_closest_marker("engine"))
+        group = "engines" if _runs_large_engine(item) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: not _runs_large_engine(item))
+
+
+def _runs_large_engine(item):
+    is_embedded = item.path.parent.name in ("llamacpp", "transformers")
+    return item.get_closest_marker("engine") and not is_embedded
 
 
 @pytest.fixture(scope="session")

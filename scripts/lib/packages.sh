@@ -26,11 +26,13 @@ ensure_venv() {
   fi
 }
 
-# install_into VENV ARGS... uv is quiet, unless shows_progress is set.
+# install_into VENV ARGS... uv is quiet, unless shows_progress is set. It compiles all bytecode,
+# unless UV_COMPILE_BYTECODE is 0.
 install_into() {
   local quiet=--quiet
   [[ -z ${shows_progress:-} ]] || quiet=
-  "$project_venv/bin/uv" pip install $quiet --compile-bytecode --python "$1/bin/python" "${@:2}"
+  UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE:-1} \
+    "$project_venv/bin/uv" pip install $quiet --python "$1/bin/python" "${@:2}"
 }
 
 # install_cpu_torch VENV VERSION. The default Linux wheel brings several GB of CUDA libraries.

@@ -5,7 +5,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.server import Server, wait_until
+from tests.support.engines import TRANSFORMERS
+from tests.support.server import wait_until
 from tests.support.tiers import complete_greedily, disk_flags
 from tests.support.tiny_models import make_tiny_model
 
@@ -14,9 +15,9 @@ pytestmark = pytest.mark.slow
 
 def test_blocks_survive_moving_the_model_but_not_other_weights_or_another_dtype(tmp_path):
     def count_cached_tokens(model, *flags):
-        flags = ("--backend", "transformers", *flags, *disk_flags(tmp_path))
-        with Server(model, "--served-model-name", "same", *flags) as server:
-            _, cached_tokens = complete_greedily(server.ready(), list(range(3, 36)))
+        flags = (*flags, *disk_flags(tmp_path))
+        with TRANSFORMERS.serve(model, "--served-model-name", "same", *flags) as server:
+            _, cached_tokens = complete_greedily(server, list(range(3, 36)))
             wait_until(lambda: server.total("disk_blocks") == 2)
             return cached_tokens
 

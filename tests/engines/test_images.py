@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from tests.support.engines import SGLANG, VLLM
+from tests.support.engines import SGLANG, TRANSFORMERS, VLLM
 from tests.support.media import ask_about, draw_disc, to_data_url
 from tests.support.models import VISION_MODEL, download_model
-from tests.support.server import Server, wait_until
+from tests.support.server import wait_until
 from tests.support.vision_models import make_tiny_qwen_vl
 
 pytestmark = pytest.mark.engine
@@ -28,8 +28,8 @@ def serve_smolvlm(backend):
             yield server
     else:  # A prefill chunk ends inside the image.
         sizes = ("--num-blocks", 16, "--max-num-batched-tokens", 50)
-        with Server(model, "--backend", backend, *flags, *sizes) as server:
-            yield server.ready()
+        with TRANSFORMERS.serve(model, *flags, *sizes) as server:
+            yield server
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.engines import SGLANG, VLLM
+from tests.support.engines import ENGINES, SGLANG, VLLM
 from tests.support.lora import build_lora_flags, make_adapter
-from tests.support.server import Server, wait_until
+from tests.support.server import wait_until
 from tests.support.tiers import (
     complete_greedily,
     disk_flags,
@@ -33,9 +33,7 @@ SMALL_CACHE = {
 
 
 def serve(backend, model, *flags):
-    if backend == "transformers":
-        return Server(model, "--backend", backend, *SMALL_CACHE[backend], *flags)
-    return {"vllm": VLLM, "sglang": SGLANG}[backend].serve(model, *SMALL_CACHE[backend], *flags)
+    return ENGINES[backend].serve(model, *SMALL_CACHE[backend], *flags)
 
 
 @pytest.mark.parametrize("backend", SMALL_CACHE)
@@ -45,7 +43,6 @@ def test_prefixes_are_loaded_from_host_and_disk_and_after_a_restart(backend, tmp
     expected = [greedy(reference, prompt, 6) for prompt in PROMPTS]
     flags = (*HOST_TIER, *disk_flags(tmp_path / "kv"))
     with serve(backend, model, *flags) as server:
-        server.ready()
         for n, prompt in enumerate(PROMPTS):
             assert complete_greedily(server, prompt) == (expected[n], 0)
             wait_until(lambda: server.total("disk_blocks") == 5 * (n + 1))  # noqa: B023
@@ -63,7 +60,7 @@ def test_prefixes_are_loaded_from_host_and_disk_and_after_a_restart(backend, tmp
         wait_until(lambda: server.total("disk_blocks") == 30)
         assert server.stop() == 0
     with serve(backend, model, *flags) as server:
-        assert explain_overlap(server.ready(), PROMPTS[1], cache_salt="other")["disk"] == CACHED
+        assert explain_overlap(server, PROMPTS[1], cache_salt="other")["disk"] == CACHED
         assert complete_greedily(server, PROMPTS[1], cache_salt="other") == (expected[1], CACHED)
         assert complete_greedily(server, PROMPTS[3]) == (expected[3], CACHED)
         assert complete_greedily(server, PROMPTS[4], prompt_logprobs=0) == (expected[4], 0)

@@ -3,35 +3,32 @@
 Without versions in the cache's identity, vLLM loads stale KV here and gives other tokens.
 """
 
-import contextlib
 import json
 
 import pytest
 
-from tests.support.engines import SGLANG, VLLM
+from tests.support.engines import ENGINES
 from tests.support.lora import make_adapter, merge_adapter
-from tests.support.server import Server
 from tests.support.tiers import complete_greedily, disk_flags, make_prompt
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model
 
 pytestmark = pytest.mark.engine
 
 PROMPT, CACHED = make_prompt(0, 200), 192
+LORA = ("--enable-lora", "--max-lora-rank", 8)
+FLAGS = {
+    "transformers": ("--block-size", 32),
+    "vllm": LORA,
+    "sglang": (
+        *(*LORA, "--lora-target-modules", "o_proj", "--lora-backend", "torch_native"),
+        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+        *("--page-size", 32),
+    ),
+}
 
 
-@contextlib.contextmanager
 def serve(backend, model, *flags):
-    lora = ("--enable-lora", "--max-lora-rank", 8)
-    if backend == "vllm":
-        starting = VLLM.serve(model, *lora, *flags)
-    elif backend == "sglang":
-        lora += ("--lora-target-modules", "o_proj", "--lora-backend", "torch_native")
-        tiers = ("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first")
-        starting = SGLANG.serve(model, *lora, *tiers, "--page-size", 32, *flags)
-    else:
-        starting = Server(model, "--backend", backend, "--block-size", 32, *flags)
-    with starting as server:
-        yield server.ready()
+    return ENGINES[backend].serve(model, *FLAGS[backend], *flags)
 
 
 def test_an_adapter_that_the_engine_rejects_at_a_wake_costs_only_itself(tmp_path):

@@ -1,6 +1,5 @@
 """Embeddings, scores and transcripts from the real engines, compared with transformers."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -11,10 +10,9 @@ import torch
 import transformers
 
 from dyn_cli.frontend.media.audio import decode_samples
-from tests.support.engines import SGLANG, VLLM
+from tests.support.engines import ENGINES, SGLANG
 from tests.support.media import encode_audio, speak
 from tests.support.models import EMBEDDER, RERANKER, WHISPER, download_model
-from tests.support.server import Server
 
 pytestmark = pytest.mark.engine
 
@@ -22,16 +20,10 @@ QUERY = "What is the capital of France?"
 TEXTS = ["The cat sits on the mat.", "Paris is the capital of France.", "Ünï 雪", "word " * 254]
 
 
-@contextlib.contextmanager
 def serve(backend, model, *vllm_flags):
-    if backend == "transformers":
-        with Server(model, "--backend", backend) as server:
-            yield server.ready()
-    else:
-        sglang_flags = ("--mem-fraction-static", 0.5)  # On a CPU, its own estimate is below 0.
-        engine, flags = (VLLM, vllm_flags) if backend == "vllm" else (SGLANG, sglang_flags)
-        with engine.serve(model, *flags) as server:
-            yield server
+    sglang_flags = ("--mem-fraction-static", 0.5)  # On a CPU, its own estimate is below 0.
+    flags = {"vllm": vllm_flags, "sglang": sglang_flags}.get(backend, ())
+    return ENGINES[backend].serve(model, *flags)
 
 
 def run_reference(model_class, directory, *texts):

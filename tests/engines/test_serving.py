@@ -20,14 +20,14 @@ from tests.support.constraints import (
     check_whitespace_is_limited,
     json_schema,
 )
-from tests.support.engines import ROOT, SGLANG, VLLM, kill_engine_core
+from tests.support.engines import ROOT, SGLANG, TRANSFORMERS, VLLM, kill_engine_core
 from tests.support.models import MODEL, model_dir
 from tests.support.request_fields import (
     check_banned_tokens,
     check_stops_beside_a_grammar,
     check_thinking_budget,
 )
-from tests.support.server import HELLO, Server, environment, join_text, wait_until
+from tests.support.server import HELLO, environment, join_text, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -139,9 +139,7 @@ def check_follow_ups_find_their_prefix(server, cache_salt=None):
 @pytest.fixture(scope="module")
 def from_transformers():
     """The responses and logprobs of the transformers backend."""
-    flags = ("--backend", "transformers", "--chat-template", TEMPLATE)
-    with Server(model_dir(weights=True), *flags) as server:
-        server.ready()
+    with TRANSFORMERS.serve(model_dir(weights=True), "--chat-template", TEMPLATE) as server:
         return {
             "responses": collect_portable_responses(server),
             "logprobs": collect_logprobs(server),

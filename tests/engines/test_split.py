@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from tests.support.engines import MOONCAKE, NIXL, NIXL_ENV, SGLANG, VLLM
-from tests.support.server import Server, wait_until
+from tests.support.engines import MOONCAKE, NIXL, NIXL_ENV, SGLANG, TRANSFORMERS, VLLM
+from tests.support.server import wait_until
 from tests.support.tiers import complete_greedily, make_prompt, sum_tier_stat
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model
 
@@ -35,7 +35,7 @@ def count_splits(server):
 
 DATA_PATHS = {
     "transformers": (
-        lambda model: Server(model, "--backend", "transformers", "--block-size", 32, *SPLIT),
+        lambda model: TRANSFORMERS.serve(model, "--block-size", 32, *SPLIT),
         count_pulls,
     ),
     "vllm": (lambda model: VLLM.serve(model, *SPLIT, *HOST_TIER), count_pulls),
@@ -53,7 +53,6 @@ def test_split_requests_have_the_references_tokens_even_after_a_kill(data_path, 
     expected = [greedy(reference, prompt, 6) for prompt in PROMPTS]
     serve, count_transfers = DATA_PATHS[data_path]
     with serve(tmp_path) as server:
-        server.ready()
         assert complete_greedily(server, PROMPTS[0]) == (expected[0], 0)
         wait_until(lambda: count_transfers(server) == 1)
         assert complete_greedily(server, PROMPTS[0][:20])[0] == greedy(

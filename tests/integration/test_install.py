@@ -69,9 +69,10 @@ def test_the_transformers_extra_serves(sources, venv):
     torch = next(
         line for line in (ROOT / "constraints.txt").read_text().split() if "torch==" in line
     )
-    shell('install_cpu_torch "$1" "$2"', venv, torch.removeprefix("torch=="))
+    quickly = "UV_COMPILE_BYTECODE=0"  # Most of torch's modules are never imported.
+    shell(f'{quickly} install_cpu_torch "$1" "$2"', venv, torch.removeprefix("torch=="))
     package = f"dyn-cli[transformers] @ {sources['wheel']}"
-    shell('install_into "$1" -c "$0/constraints.txt" "$2"', venv, package)
+    shell(f'{quickly} install_into "$1" -c "$0/constraints.txt" "$2"', venv, package)
     assert "Paris" in serve_and_ask(venv)["choices"][0]["message"]["content"]
 
 

@@ -1,4 +1,4 @@
-"""Runs real vLLM and SGLang on a test machine's CPU. None of this belongs in dyn itself."""
+"""Runs the real engines on a test machine's CPU. None of this belongs in dyn itself."""
 
 import atexit
 import contextlib
@@ -44,7 +44,9 @@ class RealEngine:
 
     @property
     def python(self):
-        """The interpreter that has the engine installed, and does not have dyn."""
+        """The interpreter that has the engine installed. Only transformers' has dyn too."""
+        if self.name == "transformers":
+            return sys.executable
         env_var = f"DYN_TEST_{str(self).upper().replace('-', '_')}_PYTHON"
         if os.environ.get(env_var):
             return os.environ[env_var]
@@ -197,6 +199,13 @@ SGLANG = RealEngine(
     # Not the scheduler: its import reads environment variables that dyn's adapter must set first.
     preloads=("sglang.srt.server_args", "sglang.srt.entrypoints.openai.serving_chat"),
 )
+TRANSFORMERS = RealEngine(
+    "transformers",
+    (),
+    {},
+    preloads=("transformers.models.llama.modeling_llama", "transformers.processing_utils"),
+)
+ENGINES = {engine.name: engine for engine in (TRANSFORMERS, VLLM, SGLANG)}
 NIXL = ("--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}')
 NIXL_ENV = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 MOONCAKE = ("--disaggregation-transfer-backend", "mooncake_tcp")

@@ -25,10 +25,12 @@ HELLO = [{"role": "user", "content": "Hello!"}]
 
 def wait_until(condition, timeout_s=60):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
+    started_at = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {condition}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started_at
+        assert waited_s < timeout_s, f"gave up waiting for {condition}"
+        # Most conditions cost a request, which takes CPU time from the thing that is waited for.
+        time.sleep(min(0.1, 0.02 + waited_s / 25))
     return value
 
 

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 
 # The long context keeps a response running for long enough to test an abort.
 FAST_SIM = ("--step-ms", 1, "--max-model-len", 16384)
-# xgrammar imports torch, which takes longer than all of the checks together.
+# xgrammar imports torch, which takes longer than all of the checks together. The conformance
+# tests of the real engines check it.
 NO_XGRAMMAR = ("--dyn-grammar-backend", "llguidance")
 
 
@@ -24,7 +25,8 @@ def plugins(tmp_path, monkeypatch):
 
 
 def test_sim_passes_behind_an_api_key(model):
-    results = verify(model, "sim", *FAST_SIM, "--dyn-workers", 2, "-dp", 2, "--api-key", "k")
+    flags = ("--dyn-workers", 2, "-dp", 2, "--api-key", "k")
+    results = verify(model, "sim", *FAST_SIM, *NO_XGRAMMAR, *flags)
     assert results.keys() == {"pass", "inert", "skipped"}
     assert results["skipped"] == {
         *("lora", "speculation_metrics", "thinking_token_budget", "include_reasoning")

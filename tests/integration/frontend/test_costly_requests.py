@@ -83,9 +83,14 @@ def test_stored_history_counts_towards_the_budget(server):
     history = [{"role": "user", "content": "Hello", "id": "a" * 2 * MIB}]
     stored = server.http.post("/v1/responses", json=body | {"input": history}).raise_for_status()
     body["previous_response_id"] = stored.json()["id"]
-    with connect(server) as upload:
-        upload.sendall(encode_head(30 * MIB) + b" " * 2 * MIB)
-        wait_until(lambda: server.http.post("/v1/responses", json=body).status_code == 429)
+
+    def is_rejected_beside_an_upload():
+        with connect(server) as upload:
+            upload.sendall(encode_head(30 * MIB) + b" " * 2 * MIB)
+            assert server.chat(max_tokens=5).is_success
+            return server.http.post("/v1/responses", json=body).status_code == 429
+
+    wait_until(is_rejected_beside_an_upload)
     wait_until(lambda: server.http.post("/v1/responses", json=body).is_success)
 
 

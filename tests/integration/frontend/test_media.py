@@ -212,7 +212,8 @@ def test_dyn_bench_sends_images(server):
 
 @pytest.mark.slow
 def test_dyn_verify_checks_images(media_model):
-    result = run_dyn("verify", media_model, "--backend", "sim", "--step-ms", 0, "--json")
+    flags = ("--backend", "sim", "--step-ms", 0, "--dyn-grammar-backend", "llguidance")
+    result = run_dyn("verify", media_model, *flags, "--json")
     assert {"check": "image", "result": "pass", "detail": ""} in json.loads(result.stdout)["checks"]
 
 

@@ -30,8 +30,8 @@ def test_everything_in_a_deleted_run_directory_comes_back(start_sim, tmp_path):
     with start_sim("--dyn-workers", 2, env=env) as server:
         stored = server.ready().http.post("/v1/responses", json={"input": "Hi"}).json()
         (run_dir,) = server.folder.glob("dyn-*")
-        shutil.rmtree(run_dir)
-        shutil.rmtree(tmp_path / "state")
+        for directory in (run_dir, tmp_path / "state"):  # dyn may write there during the deletion.
+            shutil.rmtree(directory.rename(directory.with_name("deleted")))
         kill_and_wait_for_restart(server)
         wait_until(lambda: run_dyn("status", env=env).returncode == 0)
         # A new frontend has to find the other worker and the response store by their sockets.
