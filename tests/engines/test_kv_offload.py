@@ -66,6 +66,18 @@ def test_prefixes_are_loaded_from_host_and_disk_and_after_a_restart(backend, tmp
         assert complete_greedily(server, PROMPTS[4], prompt_logprobs=0) == (expected[4], 0)
 
 
+@pytest.mark.parametrize("backend", ["transformers", "vllm"])
+def test_a_worker_pulls_the_prefix_that_another_has(backend, tmp_path):
+    prompt = make_prompt(0, 610)
+    reference = make_tiny_model(tmp_path, **FOR_ENGINES | {"max_position_embeddings": 1024})
+    expected, second = greedy(reference, prompt, 6), {"dyn": {"worker": "worker-1"}}
+    flags = ("--dyn-workers", 2, "--dyn-kv-host-size", "8MiB", "--block-size", 32)
+    with ENGINES[backend].serve(tmp_path, *flags) as server:
+        assert complete_greedily(server, prompt, dyn={"worker": "worker-0"}) == (expected, 0)
+        wait_until(lambda: explain_overlap(server, prompt, **second).get("peer") == 608)
+        assert complete_greedily(server, prompt, **second) == (expected, 608)
+
+
 @pytest.mark.parametrize(
     ("engine", "harmless_flag", "fp8"),
     [(VLLM, "--max-num-seqs", "fp8"), (SGLANG, "--max-total-tokens", "fp8_e4m3")],

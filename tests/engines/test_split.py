@@ -7,8 +7,9 @@ import signal
 import pytest
 
 from tests.support.engines import MOONCAKE, NIXL, NIXL_ENV, SGLANG, TRANSFORMERS, VLLM
+from tests.support.lora import make_adapter, merge_adapter
 from tests.support.server import wait_until
-from tests.support.tiers import complete_greedily, make_prompt, sum_tier_stat
+from tests.support.tiers import complete_greedily, disk_flags, make_prompt, sum_tier_stat
 from tests.support.tiny_models import FOR_ENGINES, greedy, make_tiny_model
 
 pytestmark = pytest.mark.engine
@@ -74,6 +75,25 @@ def test_split_requests_have_the_references_tokens_even_after_a_kill(data_path, 
         assert complete_greedily(server, PROMPTS[3]) == (expected[3], 0)
         wait_until(lambda: count_transfers(server) == transfers + 1)
         wait_until(lambda: sum_tier_stat(server, "host", "held_blocks") == 0)
+
+
+def test_vllm_splits_with_an_adapter_a_grammar_and_a_disk_tier(tmp_path):
+    model = tmp_path / "model"
+    reference = make_tiny_model(model, **FOR_ENGINES)
+    adapter = make_adapter(tmp_path / "adapter", model)
+    adapted = merge_adapter(reference, adapter)
+    flags = ("--enable-lora", "--dyn-kv-host-size", "24MiB")
+    with VLLM.serve(model, *SPLIT, *flags, *disk_flags(tmp_path / "kv")) as server:
+        assert server.command("load-lora", "odd", adapter).returncode == 0
+        assert complete_greedily(server, PROMPTS[0], model="odd") == (
+            greedy(adapted, PROMPTS[0], 6),
+            0,
+        )
+        fields = {"model": "odd", "structured_outputs": {"regex": "[a-f]{9}"}}
+        (choice,) = server.complete(PROMPTS[1], **fields).json()["choices"]
+        assert re.fullmatch("[a-f]{9}", choice["text"])
+        assert count_splits(server) == 2
+        wait_until(lambda: sum_tier_stat(server, "disk", "saved_blocks") >= 10)
 
 
 def test_sglangs_decode_worker_says_what_it_cannot_do_and_wakes_its_prefill_worker(tmp_path):
