@@ -183,7 +183,10 @@ def _plan_pool(
         notices.append(
             f"Using the {name} backend, because {reason}. Pass --backend to choose another."
         )
-    backend = load_backend(name)
+    try:
+        backend = load_backend(name)
+    except ConfigError as error:
+        raise ConfigError(f"{pool.resolved['backend'].origin}: {error}") from error
     if settings.tiers and not backend.supports_kv_offload:
         raise ConfigError(
             f"The {name} backend does not support KV cache offloading. Remove the --dyn-kv-* "

@@ -1,5 +1,6 @@
 """The checks that each pool passes before any weights are downloaded or loaded."""
 
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -82,7 +83,11 @@ class Preflight:
     async def _probe(self, pool: PoolPlan, python: Interpreter) -> tuple[Probe, GpuRequest]:
         name = pool.backend.name
         self._console.show_phase(name, StartupPhase("checking its arguments"))
-        probe, gpus = await self._executor.probe(pool, python)
+        try:
+            probe, gpus = await self._executor.probe(pool, python)
+        except ConfigError as error:
+            _name_flag_origins(error, pool)
+            raise
         _check_weight_format(pool, probe)
         self._console.show_phase(name, StartupPhase("arguments accepted"), done=True)
         return probe, gpus
@@ -181,6 +186,14 @@ def _check_weight_format(pool: PoolPlan, probe: Probe) -> None:
             f"{model} is a GGUF model, which dyn does not load with the {backend} backend. Pass "
             f"--backend {GGUF_BACKEND}, or name the model's safetensors repository."
         )
+
+
+def _name_flag_origins(error: ConfigError, pool: PoolPlan) -> None:
+    """Add the file and line of each flag that an engine's error names, if a file has set it."""
+    words = set(re.findall(r"--[\w.-]*\w", str(error)))
+    from_files = (flag for flag in pool.flags if flag not in pool.settings.command_line_flags)
+    places = [f"{f.args[0]} is set at {f.origin}." for f in from_files if f.args[0] in words]
+    error.args = (" ".join([str(error), *places]),)
 
 
 def _check_task(card: ModelCard, backend: Backend) -> None:

@@ -33,3 +33,16 @@ def test_a_running_server_keeps_its_ready_file(model, sim):
     message = get_error_message(model, "--backend", "sim", "--dyn-ready-file", sim.ready_file)
     assert f"belongs to a running dyn, pid {sim.process.pid}" in message
     assert sim.ready_file.exists()
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("port: 0\nbackend: vlm", "dyn.yaml:2: --backend: 'vlm' is not a backend"),
+        ("port: 0\nbackend: sim\nstep-mss: 3", "--step-mss is set at dyn.yaml:3."),
+    ],
+)
+def test_a_bad_backend_or_engine_key_names_its_line(model, tmp_path, lines, message):
+    (tmp_path / "dyn.yaml").write_text(lines)
+    result = run_dyn("serve", model, "--config", "dyn.yaml", cwd=tmp_path)
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
