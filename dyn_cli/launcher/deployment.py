@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
-from msgspec.structs import replace
-
 from dyn_cli.config.options import OPTIONS
 from dyn_cli.config.settings import ServerSettings
 from dyn_cli.core.errors import ConfigError, DynError
@@ -16,7 +14,7 @@ from dyn_cli.ipc.control import ModelSpec, StartupPhase
 from dyn_cli.launcher.context import LaunchContext
 from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, check_pools_fit
-from dyn_cli.launcher.model_updates import ModelUpdater
+from dyn_cli.launcher.model_updates import ModelUpdater, inherit_revisions
 from dyn_cli.launcher.planning.compatibility import identify_tokenizer
 from dyn_cli.launcher.planning.pools import (
     DesiredReplicas,
@@ -219,13 +217,17 @@ class Deployment:
         preflight = Preflight(self._context, self._executor)
         # At a reload, the old workers decide where the new ones can go.
         prepared = await preflight.check(pools, register_model, starts_early=not self._desired)
+        for name in inherit_revisions(list(self._desired), prepared):
+            self._console.warning(
+                f"{name} is gone or has other files now, so the reload drops the weights and LoRA "
+                "adapters that were loaded while it served."
+            )
         old_pools = {_identify_pool(pool): pool for pool in self._desired}
         desired = {}
         for pool in prepared:
             old = old_pools.get(_identify_pool(pool))
             if old:
                 pool.state.limits = old.state.limits
-            self._inherit_revision(pool)
             desired[pool] = self._desired[old] if old else pool.state.limits.low
             pool.state.engine = await run_in_thread(guess_engine_info, pool)
         minimums = {pool: pool.state.limits.low for pool in prepared}
@@ -235,21 +237,6 @@ class Deployment:
             await self._executor.fetch_weights(pool)
         self._console.show_phase("model", StartupPhase("on disk"), done=True)
         return desired
-
-    def _inherit_revision(self, pool: PreparedPool) -> None:
-        """Keep a model's updated weights and its adapters through a reload of the same files."""
-        old = next((old for old in self._desired if old.card.name == pool.card.name), None)
-        if old and old.card.model_dir == pool.card.model_dir:
-            revision, at_launch = old.state.revision, old.probe.adapters
-            # An adapter that was loaded and unloaded must not hide one that the new config names.
-            adapters = {n: each for n, each in revision.adapters.items() if each or n in at_launch}
-            pool.state.revision = replace(revision, adapters=adapters)
-            pool.state.untried_adapters = old.state.untried_adapters & adapters.keys()
-        elif old and (old.state.revision.weights or old.state.revision.list_engine_adapters()):
-            self._console.warning(
-                f"{pool.card.name} has other files now, so the reload drops the weights and LoRA "
-                "adapters that were loaded while it served."
-            )
 
     async def _register_new_model(self, model: ModelSpec) -> None:
         """Register a new model. `_apply` updates a known one, once its new workers serve."""
@@ -294,7 +281,8 @@ class Deployment:
         if name not in pools and len(of_model) == 1:
             return of_model[0]
         if name not in pools:
-            raise ConfigError(f"--pool must name one of this server's pools: {', '.join(pools)}.")
+            listed = ", ".join(f"{pool.name} ({pool.card.name})" for pool in self._desired)
+            raise ConfigError(f"Name one of this server's pools with --pool: {listed}.")
         return pools[name]
 
     def _shrink_to_fit(

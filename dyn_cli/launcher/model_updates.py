@@ -149,6 +149,50 @@ class ModelUpdater:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def inherit_revisions(old: Sequence[PreparedPool], new: Sequence[PreparedPool]) -> set[str]:
+    """Keep updated weights and adapters through a reload, for models with the same files.
+
+    Return the names of the models whose changes are dropped.
+    """
+    kept = set()
+    for pool in new:
+        same_files = (each for each in old if each.card.model_dir == pool.card.model_dir)
+        source = next(
+            (each for each in same_files if {*each.card.names} & {*pool.card.names}), None
+        )
+        if source:
+            _inherit_revision(source, pool)
+            kept.add(source.card.name)
+    for pool in new:
+        _check_inherited_names(pool, new)
+    updated = (
+        p for p in old if p.state.revision.weights or p.state.revision.list_engine_adapters()
+    )
+    return {pool.card.name for pool in updated} - kept
+
+
+def _check_inherited_names(pool: PreparedPool, pools: Sequence[PreparedPool]) -> None:
+    taken = {name for each in pools for name in each.card.names}
+    for other in pools:
+        if other.card.name != pool.card.name:
+            adapters = dict.fromkeys(other.probe.adapters, True) | other.state.revision.adapters
+            taken.update(filter(adapters.get, adapters))
+    for name, adapter in pool.state.revision.adapters.items():
+        if adapter and name in taken:
+            raise ConfigError(
+                f"The reload would give the name of the LoRA adapter {name} to something else too. "
+                f"Pick another name, or run `dyn unload-lora {name}` first."
+            )
+
+
+def _inherit_revision(old: PreparedPool, new: PreparedPool) -> None:
+    revision, at_launch = old.state.revision, old.probe.adapters
+    # An adapter that was loaded and unloaded must not hide one that the new config names.
+    adapters = {n: each for n, each in revision.adapters.items() if each or n in at_launch}
+    new.state.revision = replace(revision, adapters=adapters)
+    new.state.untried_adapters = old.state.untried_adapters & adapters.keys()
+
+
 def _list_adapters(pool: PreparedPool) -> Sequence[str]:
     state = pool.state
     return state.revision.describe(state.engine).adapters if state.engine else ()

@@ -81,9 +81,14 @@ class WorkerReplica:
         wakes, self.is_asleep = self.is_asleep, False
         if not wakes:
             self._starts += 1
-        # Requests must not wait for a parked worker, which is likely to fail again.
-        self._announce(state="parked" if self.is_parked else "starting", restarts=self._starts - 1)
         state, started_at = self.pool.state, time.monotonic()
+        self._announce(
+            # Requests must not wait for a parked worker, which is likely to fail again.
+            state="parked" if self.is_parked else "starting",
+            restarts=self._starts - 1,
+            # The adapters and weights may have changed while the worker was asleep or down.
+            engine=self._status.engine and state.revision.describe(self._engine_at_launch),
+        )
         self.revision = state.revision.remove_adapters(state.untried_adapters)
         if wakes:
             async with self._executor.lock_gpus(self.slot, self.name):

@@ -62,7 +62,7 @@ def build_parser() -> EngineArgumentParser:
         "--wake-s",
         type=parse_non_negative,
         help="Simulated time that a worker takes to wake, in seconds; with this flag, a model that "
-        "is unloaded sleeps instead of exiting",
+        "is idle or swapped out sleeps instead of exiting",
     )
     parser.add_argument(
         "--data-parallel-size",

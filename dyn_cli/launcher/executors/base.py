@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dyn_cli.core.backend import Probe
+from dyn_cli.core.errors import ConfigError
 from dyn_cli.launcher.devices.allocator import Placement
 from dyn_cli.launcher.devices.gpu_request import GpuRequest
 from dyn_cli.launcher.planning.interpreter import Interpreter
@@ -120,4 +121,10 @@ def check_pools_fit(executor: Executor, minimums: DesiredReplicas) -> None:
     executor.check_capacity(minimums)
     for pool, count in minimums.items():
         if not count:
-            executor.check_capacity({**minimums, pool: 1})
+            try:
+                executor.check_capacity({**minimums, pool: 1})
+            except ConfigError as error:
+                raise ConfigError(
+                    f"The pool {pool.name} could never load beside the other pools' minimum "
+                    f"numbers of workers. {error}"
+                ) from error

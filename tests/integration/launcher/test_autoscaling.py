@@ -119,7 +119,7 @@ def test_a_minimum_of_one_pins_a_model_so_the_minimums_must_fit(model, tmp_path)
     config = write_pools(tmp_path, red={"dyn-workers": "1..2"})
     result = run_dyn("serve", model, "--config", config, "--port", 0, env=ONE_GPU)
     assert result.returncode == 2
-    assert "GPU" in result.stderr
+    assert "The pool blue could never load" in result.stderr
 
 
 def test_a_model_that_comes_back_finds_its_prefixes_on_disk(start_sim, tmp_path):

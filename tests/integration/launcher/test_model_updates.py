@@ -214,3 +214,33 @@ def test_the_fingerprint_changes_with_the_weights(checkpoints):
         before = server.ready().chat(max_tokens=1).json()["system_fingerprint"]
         assert server.command("update-weights", checkpoints[1]).returncode == 0
         assert server.chat(max_tokens=1).json()["system_fingerprint"] != before
+
+
+def test_an_adapter_that_is_loaded_during_sleep_serves_the_next_request(checkpoints, tmp_path):
+    flags = ("--backend", "sim", "--dyn-workers", "0..1", "--wake-s", 0.3, "--dyn-idle-timeout", 1)
+    with Server(checkpoints[0], *flags) as server:
+        assert server.ready().chat(max_tokens=1).is_success
+        wait_until(lambda: not server.workers())
+        adapter = make_adapter(tmp_path, checkpoints[0])
+        assert server.command("load-lora", "odd", adapter).returncode == 0
+        assert server.chat(model="odd", max_tokens=1).headers["x-dyn-worker"] == "worker-0"
+
+
+def test_changes_follow_a_model_through_a_reload_that_changes_its_names(checkpoints, tmp_path):
+    def write_config(*names):
+        config.write_text(json.dumps({"backend": "sim", "served-model-name": names}))
+
+    config, adapter = tmp_path / "dyn.yaml", make_adapter(tmp_path / "adapter", checkpoints[0])
+    write_config("red")
+    with Server(checkpoints[0], "--config", config) as server:
+        server.ready().command("update-weights", checkpoints[1], "--version", "v1")
+        server.command("load-lora", "odd", adapter)
+        write_config("red", "odd")
+        assert "dyn unload-lora odd" in server.command("reload").stderr
+        write_config("blue", "red")
+        assert server.command("reload").returncode == 0
+        assert server.chat(model="odd", max_tokens=1).headers["x-dyn-weight-version"] == "v1"
+        write_config("green")
+        assert server.command("reload").returncode == 0
+        assert "the reload drops the weights" in server.log
+        assert "x-dyn-weight-version" not in server.chat(max_tokens=1).headers

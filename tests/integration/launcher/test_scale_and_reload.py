@@ -79,7 +79,7 @@ def test_pools_serve_by_name_and_requests_migrate_between_those_of_one_model(con
         listed = server.ready().http.get("/v1/models").json()["data"]
         assert [model["id"] for model in listed] == ["red", "blue"]
         assert server.chat(model="blue").headers["x-dyn-worker"] == "worker-2"
-        assert "a, b, pool-2" in server.command("scale", 2).stderr
+        assert "a (red), b (red), pool-2 (blue)" in server.command("scale", 2).stderr
         with under_load(server):
             server.signal_busy_worker()
         configure(pools=[*pools[:2], {"served-model-name": "green"}])
