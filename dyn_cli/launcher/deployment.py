@@ -28,7 +28,7 @@ from dyn_cli.launcher.reconciler import Reconciler
 from dyn_cli.launcher.scaling.autoscaler import Autoscaler
 from dyn_cli.launcher.scaling.standby import guess_engine_info
 from dyn_cli.launcher.scaling.traffic import ModelTraffic
-from dyn_cli.process.child import ChildExited, drain_children
+from dyn_cli.process.child import drain_children, get_cause
 
 UNCLEAN_EXIT = "did not exit cleanly"
 """Part of the warning about a worker's failed shutdown. `dyn verify` searches the log for it."""
@@ -316,8 +316,7 @@ class Deployment:
                 await self._directory.register_model(model)
             self._desired = desired
         except DynError as error:
-            cause = error.cause if isinstance(error, ChildExited) else error
-            self._console.warning(f"{cause} Rolling back to the previous workers.")
+            self._console.warning(f"{get_cause(error)} Rolling back to the previous workers.")
             for model in swapped_models:
                 await self._reconciler.stop_model(model.card.name)
             for name, model in previous_models.items():

@@ -15,7 +15,7 @@ from dyn_cli.launcher.executors.base import Executor, WorkerSlot
 from dyn_cli.launcher.planning.pools import DesiredReplicas, PreparedPool
 from dyn_cli.launcher.supervisor import supervise
 from dyn_cli.launcher.worker_replica import WorkerReplica
-from dyn_cli.process.child import ChildExited
+from dyn_cli.process.child import get_cause
 
 
 class Reconciler:
@@ -99,7 +99,7 @@ class Reconciler:
             except (DynError, OSError) as error:
                 del self._starting[worker]
                 self._context.console.error(str(error))
-                on_done(error.cause if isinstance(error, ChildExited) else str(error))
+                on_done(get_cause(error))
                 self.remove_soon(worker, lambda: None)
             else:
                 del self._starting[worker]
@@ -223,7 +223,7 @@ class Reconciler:
         try:
             await worker.start()
         except DynError as error:
-            self._last_failure = error.cause if isinstance(error, ChildExited) else str(error)
+            self._last_failure = get_cause(error)
             raise
         self._supervisors[worker] = self._context.tasks.start(self._supervise(worker))
 

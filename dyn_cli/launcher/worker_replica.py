@@ -26,7 +26,7 @@ from dyn_cli.launcher.discovery.base import WorkerDirectory
 from dyn_cli.launcher.executors.base import Executor, WorkerSlot
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 from dyn_cli.launcher.worker_job import build_worker_job
-from dyn_cli.process.child import ChildProcess
+from dyn_cli.process.child import ChildProcess, get_cause
 
 _SLEEP_TIMEOUT_S = 120
 
@@ -90,18 +90,7 @@ class WorkerReplica:
             engine=self._status.engine and state.revision.describe(self._engine_at_launch),
         )
         self.revision = state.revision.remove_adapters(state.untried_adapters)
-        if wakes:
-            async with self._executor.lock_gpus(self.slot, self.name):
-                self._context.console.show_phase(self.name, StartupPhase("waking"))
-                self.child.send(Wake(self.revision))
-                listening = await self._wait_until_listening()
-        else:
-            await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
-            job = await run_in_thread(
-                build_worker_job, self.name, self.slot, self._context, self.revision
-            )
-            async with self._executor.start_worker(self.slot, job) as self.child:
-                listening = await self._wait_until_listening()
+        listening = (await self._try_to_wake() if wakes else None) or await self._spawn()
         await self._catch_up()
         state.engine, state.startup_s = listening.engine, time.monotonic() - started_at
         self._status = replace(self._status, address=listening.address, startup_s=state.startup_s)
@@ -161,6 +150,29 @@ class WorkerReplica:
         self._announce(state="removed")
         if not self.is_asleep:
             await run_in_thread(self._context.run_dir.remove_scratch_dir, self.name)
+
+    async def _spawn(self) -> WorkerListening:
+        await run_in_thread(self._context.run_dir.create_scratch_dir, self.name)
+        job = await run_in_thread(
+            build_worker_job, self.name, self.slot, self._context, self.revision
+        )
+        async with self._executor.start_worker(self.slot, job) as self.child:
+            return await self._wait_until_listening()
+
+    async def _try_to_wake(self) -> WorkerListening | None:
+        """Wake the sleeping process. If that fails, kill it and return None."""
+        async with self._executor.lock_gpus(self.slot, self.name):
+            self._context.console.show_phase(self.name, StartupPhase("waking"))
+            self.child.send(Wake(self.revision))
+            try:
+                return await self._wait_until_listening()
+            except DynError as error:
+                cause = get_cause(error)
+                self._context.console.warning(f"{cause} Starting it again, since it did not wake.")
+                await self._context.processes.kill(self.name)
+        self._starts += 1
+        self._announce(restarts=self._starts - 1)
+        return None
 
     async def _send_revision(self, revision: ModelRevision) -> None:
         self.child.send(ApplyRevision(revision))

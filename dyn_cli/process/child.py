@@ -49,6 +49,11 @@ class ChildExited(LaunchError):
         self.cause = cause
 
 
+def get_cause(error: Exception) -> str:
+    """Return an error's message, without the last lines of a child that has exited."""
+    return error.cause if isinstance(error, ChildExited) else str(error)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChildSpec:
     """The module that a child runs, and its job. `ManagedProcess.spawn` explains the rest."""

@@ -92,6 +92,13 @@ def test_the_architecture_page_names_only_code_that_exists():
         assert set(re.findall(r"\w+", names)) <= set(defined), path
 
 
+def test_a_class_links_to_the_file_that_defines_it():
+    links = [link for page in PAGES for link in list_links(page) if link[1].suffix == ".py"]
+    classes = [(text[1:-1], file) for text, file, _ in links if re.fullmatch(r"`[A-Z]\w+`", text)]
+    assert classes
+    assert [name for name, file in classes if f"class {name}" not in file.read_text()] == []
+
+
 def test_every_message_in_the_troubleshooting_page_is_in_the_source():
     """The first column quotes a message, with an ellipsis for each part that varies."""
     strings = "\n".join(

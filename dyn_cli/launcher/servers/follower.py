@@ -36,7 +36,7 @@ from dyn_cli.launcher.planning.pools import PoolPlan
 from dyn_cli.launcher.planning.preflight import Preflight
 from dyn_cli.launcher.supervisor import EXIT_TIMEOUT_S
 from dyn_cli.launcher.worker_job import build_worker_job
-from dyn_cli.process.child import ChildExited
+from dyn_cli.process.child import ChildExited, get_cause
 
 _RETRY_S = 0.25
 _LeaderChannel = MessageChannel[ToFollower, ToLeader]
@@ -164,7 +164,7 @@ class FollowerServer:
         try:
             await wait_first(self._run_process(node), self._wait_for_leader(leader))
         except DynError as error:
-            cause = error.cause if isinstance(error, ChildExited) else str(error)
+            cause = get_cause(error)
             leader.send(FollowerFailed(cause))
             if not self._is_stopping:
                 context.console.warning(f"{cause} Waiting for the leader to start again.")

@@ -171,6 +171,19 @@ def test_each_sleeping_worker_wakes_on_its_own_gpu_until_it_is_unloaded(model, t
         assert [psutil.pid_exists(pid) for pid, _ in first.values()] == [False, True]
 
 
+def test_a_worker_that_dies_while_it_wakes_is_started_again_for_the_waiting_request(start_sim):
+    flags = ("--dyn-workers", "0..1", "--wake-s", 3600)
+    with start_sim(*QUICK, *flags) as server, ThreadPoolExecutor() as threads:
+        with server.ready().stream(ignore_eos=True, after=2):
+            (sleeper,) = server.workers()
+        server.wait_for_log("[worker-0] asleep")
+        response = threads.submit(server.chat, max_tokens=2)
+        server.wait_for_log("[worker-0] waking")
+        psutil.Process(sleeper["pid"]).kill()
+        assert response.result().is_success, response.result().text
+        assert "did not wake" in server.log
+
+
 def test_a_request_loads_a_model_whose_task_comes_from_a_flag(start_sim):
     with start_sim("--runner", "pooling", "--dyn-workers", "0..1") as server:
         response = server.ready().http.post("/v1/embeddings", json={"input": "Rain."})
