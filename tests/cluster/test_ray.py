@@ -76,6 +76,7 @@ def env():
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
             "RAY_AUTH_MODE": "token",  # the cluster puts one into that HOME
+            "RAY_health_check_period_ms": 500,  # by default, noticing a lost node takes 15 s
             "CUDA_VISIBLE_DEVICES": None,
         }
 
