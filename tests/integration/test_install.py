@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import ROOT
-from tests.support.models import model_dir
+from tests.support.models import WHISPER, download_model, model_dir
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -88,3 +88,8 @@ def test_the_base_install_is_small_and_serves_through_another_interpreter(source
     assert own["choices"] == serve_and_ask(Path(sys.prefix), "--backend", "sim")["choices"]
     borrowed = serve_and_ask(venv, "--dyn-python", sys.executable)
     assert "Paris" in borrowed["choices"][0]["message"]["content"]
+
+    whisper = download_model(WHISPER, weights=False)
+    with Server(whisper, "--backend", "sim", dyn=venv / "bin/dyn") as server:
+        assert server.exit_status() == 2
+        assert "needs dyn's `audio` extra" in server.log

@@ -1,8 +1,10 @@
 """The checks that each pool passes before any weights are downloaded or loaded."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from importlib.util import find_spec
 
 from dyn_cli.backends.registry import GGUF_BACKEND
 from dyn_cli.core.backend import Backend, Probe
@@ -74,6 +76,8 @@ class Preflight:
             if probe.weights:  # a backend that loads no weights needs only the tokenizer
                 await run_in_thread(check_architecture, model.card)
                 _check_task(model.card, pool.backend)
+            if self._context.settings.role != "worker":  # only a frontend decodes audio
+                _check_audio_decoder(model.card)
             self._prepared.append(
                 PreparedPool(pool, python, model, probe, gpus, PoolState(pool.settings.workers))
             )
@@ -202,6 +206,15 @@ def _check_task(card: ModelCard, backend: Backend) -> None:
         raise ConfigError(
             f"The task of {card.name} is `{card.task}`, which the {backend.name} backend does not "
             "support. Pass --backend vllm or --backend transformers."
+        )
+
+
+def _check_audio_decoder(card: ModelCard) -> None:
+    """Reject a speech recognition model if every request to it would fail."""
+    if card.task == "transcribe" and not find_spec("av"):
+        raise ConfigError(
+            f"{card.name} is a speech recognition model, which needs dyn's `audio` extra. "
+            f"Run `pip install av` for {sys.executable}."
         )
 
 
