@@ -39,7 +39,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _runs_large_engine(item):
-    is_embedded = item.path.parent.name in ("llamacpp", "transformers")
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_embedded = params.get("backend", item.path.parent.name) in ("llamacpp", "transformers")
     return item.get_closest_marker("engine") and not is_embedded
 
 
