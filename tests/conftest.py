@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 def _runs_large_engine(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    is_embedded = params.get("backend", item.path.parent.name) in ("llamacpp", "transformers")
+    is_embedded = {item.path.parent.name, params.get("backend")} & {"llamacpp", "transformers"}
     return item.get_closest_marker("engine") and not is_embedded
 
 
