@@ -18,13 +18,13 @@ import json
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
+_HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> int:
@@ -41,10 +41,11 @@ def main() -> int:
     signal.set_wakeup_fd(wake)
     # Only the launcher decides when to stop. These are handlers because the command would
     # inherit SIG_IGN.
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
+    for number in _HANDLED_SIGNALS:
         signal.signal(number, lambda *_: None)
 
-    child = subprocess.Popen(command, pass_fds=spec["fds"])
+    os.set_inheritable(lifeline, False)
+    child = _start(command)
     for fd in spec["fds"]:
         os.close(fd)
 
@@ -52,7 +53,7 @@ def main() -> int:
     while status is None and request in (None, b"t"):
         if lifeline not in select.select([lifeline, wakeups], [], [])[0]:
             os.read(wakeups, 4096)
-            status = dict(_reap()).get(child.pid)
+            status = dict(_reap()).get(child)
         else:
             request = os.read(lifeline, 1)
             if request == b"t":
@@ -64,6 +65,26 @@ def main() -> int:
         _delete(spec["cleanup"])
     code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
+
+
+def _start(command: list[str]) -> int:
+    """Start the command, and return its pid.
+
+    `subprocess` would wait for the exec, and so never kill a child that is stopped before it.
+    """
+    # Blocking keeps a signal pending until the child no longer has this process's handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
+    pid = os.fork()
+    if pid == 0:
+        for number in (*_HANDLED_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if pid == 0:
+        try:
+            os.execvp(command[0], command)
+        except OSError as error:
+            sys.exit(f"Cannot run {command[0]}: {error.strerror}")
+    return pid
 
 
 def _reap() -> Iterator[tuple[int, int]]:
@@ -111,6 +132,8 @@ def _read_process_table() -> Iterator[tuple[int, int]]:
                     after_name = (entry / "stat").read_bytes().rpartition(b")")[2]
                     yield int(entry.name), int(after_name.split()[1])
     else:
+        import subprocess
+
         for line in subprocess.check_output(["ps", "-axo", "pid=,ppid="]).splitlines():
             pid, parent = line.split()
             yield int(pid), int(parent)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 import yaml
 
 from benchmarks.chaos.faults import LogReader
+from dyn_cli.process import reaper
 from tests.support.models import copy_model
 from tests.support.server import Server, run_dyn, wait_until
 
@@ -150,3 +152,18 @@ def test_as_a_containers_first_process_the_launcher_reaps_orphans(start_sim):
         )
         reaper.kill()
         wait_until(lambda: not psutil.pid_exists(worker.pid))
+
+
+def test_the_reaper_kills_a_child_that_is_stopped_before_its_exec():
+    script = (
+        "import os, runpy, signal\n"
+        "os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGSTOP))\n"
+        f"runpy.run_path({reaper.__file__!r}, run_name='__main__')"
+    )
+    spec = json.dumps({"fds": [], "cores": [], "cleanup": []})
+    command = [sys.executable, "-c", script, "0", spec, "true"]
+    with psutil.Popen(command, stdin=subprocess.PIPE) as process:
+        (child,) = wait_until(process.children)
+        wait_until(lambda: child.status() == psutil.STATUS_STOPPED)
+        process.communicate(b"k", timeout=60)
+    assert (process.returncode, child.is_running()) == (128 + signal.SIGKILL, False)
