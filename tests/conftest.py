@@ -28,9 +28,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tell pytest-xdist which tests must run in one process.
 
-    Each file stays together, so that its servers start once. The tests of vLLM and SGLang stay
-    together too, so that only one of those engines runs at a time, and they start first because
-    they take the longest.
+    The tests of vLLM and SGLang stay together, so that only one of those engines runs at a time,
+    and they start first because they take the longest. The other tests of each file stay together
+    too, so that their servers start once.
     """
     for item in items:
         group = "engines" if _runs_large_engine(item) else item.path.stem

@@ -13,7 +13,6 @@ import pytest
 import yaml
 
 from benchmarks.chaos.faults import LogReader
-from dyn_cli.process import reaper
 from tests.support.models import copy_model
 from tests.support.server import Server, run_dyn, wait_until
 
@@ -158,7 +157,7 @@ def test_the_reaper_kills_a_child_that_is_stopped_before_its_exec():
     script = (
         "import os, runpy, signal\n"
         "os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGSTOP))\n"
-        f"runpy.run_path({reaper.__file__!r}, run_name='__main__')"
+        "runpy.run_module('dyn_cli.process.reaper', run_name='__main__')"
     )
     spec = json.dumps({"fds": [], "cores": [], "cleanup": []})
     command = [sys.executable, "-c", script, "0", spec, "true"]
